@@ -1,0 +1,1 @@
+"""What every layer shares: errors, element types, integer expressions and counters."""

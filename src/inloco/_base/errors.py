@@ -1,0 +1,51 @@
+"""The error classes. Each derives from `InlocoError` and the built-in a caller would expect."""
+
+
+class InlocoError(Exception):
+    """Base of every error that inloco raises."""
+
+    # Set once the message names an operator and its origin, so that outer layers add no second one.
+    _located = False
+
+
+class ShapeError(InlocoError, ValueError):
+    """Sizes or ranks do not fit together."""
+
+
+class AliasingError(InlocoError, ValueError):
+    """Buffers overlap in a way that cannot be run, or an output cannot be written."""
+
+
+class ModelError(InlocoError, ValueError):
+    """A model file is unreadable or invalid."""
+
+
+class ArgumentError(InlocoError, ValueError):
+    """An argument or option has a value that makes no sense."""
+
+
+class DTypeError(InlocoError, TypeError):
+    """An element type is unknown, or wrong for the operation."""
+
+
+class BoundsError(InlocoError, IndexError):
+    """An index lies outside its axis."""
+
+
+class NumericsError(InlocoError, FloatingPointError):
+    """A checked computation met a NaN or an infinity."""
+
+
+class UnsupportedError(InlocoError, NotImplementedError):
+    """The request is valid, but inloco cannot run it."""
+
+
+class DeviceError(InlocoError, RuntimeError):
+    """The machine cannot run the generated code."""
+
+
+def locate(error: InlocoError, place: str) -> None:
+    """Put `place` before the message, unless an inner handler has named one."""
+    if not error._located:
+        error.args = (f"{place}: {error}",)
+        error._located = True

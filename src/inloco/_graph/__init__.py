@@ -1,0 +1,1 @@
+"""The primitives that operators are made of, and their reference interpreter."""

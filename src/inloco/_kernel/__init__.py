@@ -1,0 +1,1 @@
+"""The kernel IR: typed, structured loops over explicit vectors, free of any back end."""

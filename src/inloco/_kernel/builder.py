@@ -1,0 +1,224 @@
+"""Writing kernels."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+from typing import Any
+
+from inloco._base.dtypes import BOOL, INT64, Array, DType, signed_like
+from inloco._kernel.ir import Branch, Buffer, Instruction, Kernel, Loop, Operand, Statement, Value, Variable
+from inloco._kernel.machine import Machine
+
+
+class Builder:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._numbers = count()
+        self.kernel = Kernel(self._fresh(INT64, 1), self._fresh(INT64, 1))
+        self._block = self.kernel.body
+
+    def _fresh(self, dtype: DType, lanes: int, constant: Any = None) -> Value:
+        return Value(self, next(self._numbers), dtype, lanes, constant)
+
+    def emit(self, operation: str, dtype: DType, lanes: int, *operands: Value, detail: Any = None) -> Value:
+        result = self._fresh(dtype, lanes)
+        self._block.append(Instruction(operation, result, operands, detail))
+        return result
+
+    def effect(self, operation: str, *operands: Value, detail: Any = None) -> None:
+        self._block.append(Instruction(operation, None, operands, detail))
+
+    # Declarations
+
+    def integer_parameter(self) -> Value:
+        value = self._fresh(INT64, 1)
+        self.kernel.parameters.append(value)
+        return value
+
+    def buffer_parameter(self) -> Buffer:
+        buffer = Buffer(next(self._numbers))
+        self.kernel.parameters.append(buffer)
+        return buffer
+
+    def scratch(self, size: int) -> Buffer:
+        """`size` bytes on the thread's stack, aligned to 64."""
+        self.kernel.local_buffers.append(Buffer(next(self._numbers), scratch_bytes=size))
+        return self.kernel.local_buffers[-1]
+
+    def table(self, contents: Array) -> Buffer:
+        self.kernel.local_buffers.append(Buffer(next(self._numbers), table=contents))
+        return self.kernel.local_buffers[-1]
+
+    def variable(self, initial: Value) -> Variable:
+        variable = Variable(self, next(self._numbers), initial.dtype, initial.lanes)
+        self.kernel.variables.append(variable)
+        variable.set(initial)
+        return variable
+
+    def constant(self, number: float, dtype: DType = INT64, lanes: int = 1) -> Value:
+        return self._fresh(dtype, lanes, number)
+
+    def sequence(self, numbers: Sequence[float], dtype: DType = INT64) -> Value:
+        """A constant vector with one number in each lane."""
+        return self._fresh(dtype, len(numbers), tuple(numbers) if len(numbers) > 1 else numbers[0])
+
+    # Arithmetic
+
+    def coerce(self, operand: Operand, dtype: DType, lanes: int = 1) -> Value:
+        """`operand` as a value of `dtype`, repeated to `lanes` if it is a scalar."""
+        if not isinstance(operand, Value):
+            return self.constant(operand, dtype, lanes)
+        assert operand.dtype == dtype, f"{operand.dtype} where {dtype} is needed"
+        if operand.lanes == lanes:
+            return operand
+        assert operand.lanes == 1, f"{operand.lanes} lanes where {lanes} are needed"
+        if operand.constant is not None:
+            return self.constant(operand.constant, dtype, lanes)
+        return self.emit("splat", dtype, lanes, operand)
+
+    def align(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        lanes = max(lanes, *(value.lanes for value in values))
+        return [self.coerce(operand, values[0].dtype, lanes) for operand in operands]
+
+    def unary(self, operation: str, operand: Value) -> Value:
+        """Besides Value's operators: sqrt, count_ones, leading_zeros, and floor, ceil, trunc and rint
+        where the machine has rounding."""
+        return self.emit(operation, operand.dtype, operand.lanes, operand)
+
+    def binary(self, operation: str, left: Operand, right: Operand) -> Value:
+        left, right = self.align(left, right)
+        return self.emit(operation, left.dtype, left.lanes, left, right)
+
+    def compare(self, operation: str, left: Operand, right: Operand) -> Value:
+        left, right = self.align(left, right)
+        return self.emit(operation, BOOL, left.lanes, left, right)
+
+    def fma(self, left: Operand, right: Operand, addend: Operand) -> Value:
+        """`left * right + addend`, rounded once if the machine has the instruction."""
+        left, right, addend = self.align(left, right, addend)
+        if self.machine.has_fma and left.dtype.kind == "f":
+            return self.emit("fma", left.dtype, left.lanes, left, right, addend)
+        return left * right + addend
+
+    def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
+        if_true, if_false = self.align(if_true, if_false, lanes=condition.lanes)
+        return self.emit("select", if_true.dtype, if_true.lanes, condition, if_true, if_false)
+
+    def lesser(self, left: Operand, right: Operand) -> Value:
+        """The minimum in one instruction; `right` if either is NaN."""
+        left, right = self.align(left, right)
+        return self.select(left < right, left, right)
+
+    def greater(self, left: Operand, right: Operand) -> Value:
+        """The maximum in one instruction; `right` if either is NaN."""
+        left, right = self.align(left, right)
+        return self.select(left > right, left, right)
+
+    # Lanes
+
+    def any(self, mask: Value) -> Value:
+        return mask if mask.lanes == 1 else self.emit("any", BOOL, 1, mask)
+
+    def extract(self, vector: Value, lane: Operand) -> Value:
+        if vector.lanes == 1:
+            return vector
+        return self.emit("extract", vector.dtype, 1, vector, self.coerce(lane, INT64))
+
+    def insert(self, vector: Value, lane: Operand, scalar: Value) -> Value:
+        if vector.lanes == 1:
+            return scalar
+        return self.emit("insert", vector.dtype, vector.lanes, vector, scalar, self.coerce(lane, INT64))
+
+    def shuffle(self, vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
+        """The given lanes of equally long vectors laid end to end."""
+        width = vectors[0].lanes
+        if len(lanes) == 1:
+            return self.extract(vectors[lanes[0] // width], lanes[0] % width)
+        if len(vectors) <= 2:
+            return self.emit("shuffle", vectors[0].dtype, len(lanes), vectors[0], vectors[-1], detail=lanes)
+        pairs = [vectors[start : start + 2] for start in range(0, len(vectors), 2)]
+        return self.shuffle([self.shuffle(pair, range(2 * width)) for pair in pairs], lanes)
+
+    def first_lanes(self, active: Value, lanes: int, dtype: DType) -> Value:
+        """A mask of the first `active` lanes, compared at the width of `dtype` to suit its registers."""
+        counter = signed_like(dtype)
+        return self.sequence(range(lanes), counter) < active.convert(counter)
+
+    # Memory
+
+    def load(
+        self, buffer: Buffer, offset: Operand, dtype: DType, lanes: int = 1, active: Value | None = None
+    ) -> Value:
+        """Adjacent elements. With `active` (at least 1), later lanes are 0 and their memory is not read."""
+        offset = self.coerce(offset, INT64)
+        if active is None or lanes == 1:
+            return self.emit("load", dtype, lanes, offset, detail=buffer)
+        if dtype.itemsize in self.machine.masked_sizes:
+            mask = self.first_lanes(active, lanes, dtype)
+            return self.emit("masked_load", dtype, lanes, offset, mask, detail=buffer)
+        staging = self.scratch(lanes * dtype.itemsize)
+        self.store(staging, 0, self.constant(0, dtype, lanes))
+        with self.loop(0, active * dtype.itemsize, dtype.itemsize) as position:
+            self.store(staging, position, self.load(buffer, offset + position, dtype))
+        return self.load(staging, 0, dtype, lanes)
+
+    def store(self, buffer: Buffer, offset: Operand, value: Value, active: Value | None = None) -> None:
+        offset = self.coerce(offset, INT64)
+        if active is None or value.lanes == 1:
+            self.effect("store", offset, value, detail=buffer)
+        elif value.dtype.itemsize in self.machine.masked_sizes:
+            mask = self.first_lanes(active, value.lanes, value.dtype)
+            self.effect("masked_store", offset, value, mask, detail=buffer)
+        else:
+            steps = self.sequence(range(0, value.lanes * value.dtype.itemsize, value.dtype.itemsize))
+            self.scatter(buffer, offset + steps, value, active)
+
+    def gather(self, buffer: Buffer, offsets: Value, dtype: DType) -> Value:
+        """One element from each lane's offset; all of them must be valid."""
+        if offsets.lanes == 1:
+            return self.load(buffer, offsets, dtype)
+        return self.emit("gather", dtype, offsets.lanes, offsets, detail=buffer)
+
+    def scatter(self, buffer: Buffer, offsets: Value, value: Value, active: Value | None = None) -> None:
+        if active is None:
+            for lane in range(value.lanes):
+                self.store(buffer, self.extract(offsets, lane), self.extract(value, lane))
+            return
+        with self.loop(0, active) as position:
+            self.store(buffer, self.extract(offsets, position), self.extract(value, position))
+
+    def prefetch(self, buffer: Buffer, offset: Value, level: int = 1) -> None:
+        """Ask for a line in the cache of that level. Any offset is harmless."""
+        self.effect("prefetch", offset, detail=(buffer, level))
+
+    def report(self, status: Buffer, site: Value, detail: Value) -> None:
+        """Record a failure in the run's two status words, unless one is there already."""
+        self.effect("report", site, detail, detail=status)
+
+    # Control
+
+    @contextmanager
+    def _inside(self, block: list[Statement]) -> Iterator[None]:
+        outer, self._block = self._block, block
+        yield
+        self._block = outer
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        loop = Loop(self._fresh(INT64, 1), *(self.coerce(bound, INT64) for bound in (start, stop, step)))
+        self._block.append(loop)
+        with self._inside(loop.body):
+            yield loop.counter
+
+    def when(self, condition: Value, rare: bool = False) -> AbstractContextManager[None]:
+        assert condition.lanes == 1
+        branch = Branch(condition, rare)
+        self._block.append(branch)
+        return self._inside(branch.taken)
+
+    def otherwise(self) -> AbstractContextManager[None]:
+        """The other arm of the `when` that has just ended."""
+        branch = self._block[-1]
+        assert isinstance(branch, Branch)
+        return self._inside(branch.otherwise)

@@ -1,0 +1,22 @@
+"""What schedules and elementary functions may know about the processor."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    registers: int
+    # Without it, `fma` is a multiplication and an addition, each rounded.
+    has_fma: bool
+    has_half_conversion: bool
+    # Whether floor, ceil, trunc and rint are instructions.
+    has_rounding: bool
+    # Element sizes, in bytes, that have masked loads and stores.
+    masked_sizes: tuple[int, ...]
+
+
+AVX512 = Machine(64, 32, True, True, True, (1, 2, 4, 8))
+AVX2 = Machine(32, 16, True, True, True, (4, 8))
+SSE2 = Machine(16, 16, False, False, False, ())
+NEON = Machine(16, 32, True, True, True, ())

@@ -1,0 +1,1 @@
+"""The CPU back end: kernel IR to LLVM text, to object code, to callable addresses."""

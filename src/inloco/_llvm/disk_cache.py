@@ -1,0 +1,53 @@
+"""Object code on disk. Any fault in reading or writing is a miss: the cache only saves time."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+_SUFFIX = ".kernel"
+_DIGEST_BYTES = 32
+# About 100 MB of typical kernels.
+ENTRY_LIMIT = 20_000
+_PRUNE_ONE_WRITE_IN = 500
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("INLOCO_CACHE_DIR") or platformdirs.user_cache_dir("inloco")).expanduser()
+
+
+def _seal(key: str, code: bytes) -> bytes:
+    # Covers the key too, so that a sound entry under another's name is refused.
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+def read(key: str) -> bytes | None:
+    try:
+        entry = (_folder() / f"{key}{_SUFFIX}").read_bytes()
+    except OSError:
+        return None
+    code = entry[_DIGEST_BYTES:]
+    return code if entry[:_DIGEST_BYTES] == _seal(key, code) else None
+
+
+def write(key: str, code: bytes) -> None:
+    folder = _folder()
+    partial = folder / f"{key}.{os.urandom(8).hex()}{_SUFFIX}"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        partial.write_bytes(_seal(key, code) + code)
+        partial.replace(folder / f"{key}{_SUFFIX}")
+        if int(key[:8], 16) % _PRUNE_ONE_WRITE_IN == 0:
+            prune(ENTRY_LIMIT)
+    except OSError:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def prune(limit: int) -> None:
+    """Keep the `limit` newest entries."""
+    entries = sorted(_folder().glob(f"*{_SUFFIX}"), key=lambda entry: entry.stat().st_mtime, reverse=True)
+    for entry in entries[limit:]:
+        entry.unlink()

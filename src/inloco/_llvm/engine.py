@@ -1,0 +1,144 @@
+"""Compiling LLVM text and loading the result."""
+
+import hashlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from itertools import count
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from inloco._base import counters
+from inloco._base.errors import DeviceError
+from inloco._base.version import __version__
+from inloco._kernel.ir import Kernel
+from inloco._llvm import disk_cache
+from inloco._llvm.render import ENTRY, render
+from inloco._llvm.target import Target
+
+# Held around every use of LLVM, and across a fork so that no child inherits a half-done compile.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+# A linker session keeps 8 KB for each library it has ever held, so we move on to a new one now and
+# then. An old one goes with its last library.
+_LIBRARIES_PER_SESSION = 32
+_library_numbers = count()
+_loaded_kernels: "weakref.WeakValueDictionary[str, Library]" = weakref.WeakValueDictionary()
+# Code whose owner has died. The garbage collector may strike inside LLVM's lock, so it only queues.
+_unused: list[Any] = []
+
+
+class Library:
+    """Loaded code, which stays mapped for as long as this object lives."""
+
+    def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> None:
+        with lock:
+            while _unused:
+                tracker, session = _unused.pop()
+                tracker.close()
+            # The linker sees only `imports`, so any other undefined symbol is an error here, not a crash.
+            linker = llvm.JITLibraryBuilder().add_object_img(code)
+            for name, address in imports.items():
+                linker.import_symbol(name, address)
+            for name in exports:
+                linker.export_symbol(name)
+            number = next(_library_numbers)
+            session = _session(number // _LIBRARIES_PER_SESSION)
+            tracker = linker.link(session, f"inloco{number}")
+        self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
+        weakref.finalize(self, _unused.append, (tracker, session)).atexit = False
+
+
+@lru_cache(maxsize=1)
+def _session(generation: int) -> Any:
+    _initialise()
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise DeviceError(
+            f"this system forbids executable memory, which inloco needs to run its kernels ({error.strerror})"
+        ) from None
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@cache
+def _target_machine(target: Target) -> Any:
+    _initialise()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.processor, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+@contextmanager
+def _optimised(text: str, target: Target) -> Iterator[Any]:
+    with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        machine = _target_machine(target)
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        with llvm.create_pipeline_tuning_options(speed_level=1) as options:
+            # Schedules have made these choices already.
+            options.loop_vectorization = options.slp_vectorization = False
+            options.loop_unrolling = options.loop_interleaving = False
+            with llvm.create_pass_builder(machine, options) as builder:
+                passes = builder.getModulePassManager()
+                passes.run(module, builder)
+                # llvmlite's own close() resolves to a base class's empty method, and leaks 50 KB.
+                llvm.NewPassManager._dispose(passes)
+                passes.detach()
+        yield module
+
+
+def object_code(text: str, target: Target) -> bytes:
+    with _optimised(text, target) as module:
+        return bytes(_target_machine(target).emit_object(module))
+
+
+def assembly(text: str, target: Target) -> str:
+    with _optimised(text, target) as module:
+        return str(_target_machine(target).emit_assembly(module))
+
+
+def _key(text: str, target: Target) -> str:
+    identity = (__version__, llvmlite.__version__, llvm.llvm_version_info, target, text)
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _cached_code(key: str, text: str, target: Target) -> tuple[bytes, bool]:
+    """The object code, and whether it came from disk."""
+    code = disk_cache.read(key)
+    if code is not None:
+        return code, True
+    code = object_code(text, target)
+    disk_cache.write(key, code)
+    return code, False
+
+
+def load_module(text: str, target: Target, exports: Sequence[str], imports: Mapping[str, int]) -> Library:
+    return Library(_cached_code(_key(text, target), text, target)[0], exports, imports)
+
+
+def load_kernel(kernel: Kernel, target: Target) -> Library:
+    """The kernel's code: from memory, else from disk, else newly compiled."""
+    text = render(kernel)
+    key = _key(text, target)
+    with lock:
+        library = _loaded_kernels.get(key)
+        if library is None:
+            code, from_disk = _cached_code(key, text, target)
+            counters.count("kernels_from_disk" if from_disk else "kernels_compiled")
+            library = _loaded_kernels[key] = Library(code, [ENTRY], {})
+        return library

@@ -1,0 +1,300 @@
+"""Kernel IR as LLVM text.
+
+No instruction carries a fast-math flag: LLVM may neither contract nor reassociate, and keeps every
+test for NaN. The text holds nothing that a user wrote.
+"""
+
+import struct
+from itertools import count
+
+import numpy as np
+
+from inloco._base.dtypes import BOOL, DType
+from inloco._kernel.ir import Branch, Buffer, Instruction, Kernel, Loop, Statement, Value, Variable
+
+ENTRY = "kernel"
+
+# By operation: the spelling for floats, signed integers and unsigned integers.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "subtract": ("fsub", "sub", "sub"),
+    "multiply": ("fmul", "mul", "mul"),
+    "divide": ("fdiv", "sdiv", "udiv"),
+    "remainder": ("", "srem", "urem"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shift_left": ("", "shl", "shl"),
+    "shift_right": ("", "ashr", "lshr"),
+    "less": ("fcmp olt", "icmp slt", "icmp ult"),
+    "less_equal": ("fcmp ole", "icmp sle", "icmp ule"),
+    "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
+}
+_COLUMN = {"f": 0, "i": 1, "u": 2, "b": 2}
+_INTRINSICS = {
+    "sqrt": "sqrt",
+    "fma": "fma",
+    "floor": "floor",
+    "ceil": "ceil",
+    "trunc": "trunc",
+    "rint": "roundeven",
+    "count_ones": "ctpop",
+}
+# no-builtins stops LLVM from turning loops into calls to the C library, which we do not link.
+_ATTRIBUTES = (
+    'nounwind "no-builtins" "probe-stack"="inline-asm" '
+    '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+)
+
+
+def _element(dtype: DType) -> str:
+    if dtype.kind == "f":
+        return {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
+    return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+
+
+def _vector(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def _type(value: Value | Variable) -> str:
+    return _vector(_element(value.dtype), value.lanes)
+
+
+def _suffix(value: Value) -> str:
+    element = f"f{8 * value.dtype.itemsize}" if value.dtype.kind == "f" else _element(value.dtype)
+    return element if value.lanes == 1 else f"v{value.lanes}{element}"
+
+
+def _literal(number: float, dtype: DType) -> str:
+    if dtype == BOOL:
+        return "true" if number else "false"
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return "0x" + struct.pack(">d", dtype.type(number)).hex().upper()
+    half = 1 << (8 * dtype.itemsize - 1)
+    return str((int(number) + half) % (2 * half) - half)
+
+
+def _name(value: Value) -> str:
+    if value.constant is None:
+        return f"%v{value.number}"
+    element = _element(value.dtype)
+    if isinstance(value.constant, tuple):
+        return f"<{', '.join(f'{element} {_literal(each, value.dtype)}' for each in value.constant)}>"
+    literal = _literal(value.constant, value.dtype)
+    return literal if value.lanes == 1 else f"splat ({element} {literal})"
+
+
+def _typed(value: Value) -> str:
+    return f"{_type(value)} {_name(value)}"
+
+
+def _base(buffer: Buffer) -> str:
+    return f"%b{buffer.number}" if buffer.table is None else f"@table{buffer.number}"
+
+
+class _Renderer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.declarations: dict[str, None] = {}
+        self._numbers = count()
+        self._label = "entry"
+
+    def temporary(self, text: str) -> str:
+        name = f"%t{next(self._numbers)}"
+        self.lines.append(f"{name} = {text}")
+        return name
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self._label = label
+
+    def call(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
+        self.declarations[f"declare {result} @llvm.{name}({', '.join(kind for kind, _ in arguments)})"] = None
+        return f"call {result} @llvm.{name}({', '.join(' '.join(argument) for argument in arguments)})"
+
+    def address(self, buffer: Buffer, offset: Value) -> str:
+        return self.temporary(f"getelementptr i8, ptr {_base(buffer)}, {_typed(offset)}")
+
+    def block(self, statements: list[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                self.loop(statement)
+            elif isinstance(statement, Branch):
+                self.branch(statement)
+            elif statement.result is None:
+                self.effect(statement)
+            else:
+                text = self.computation(statement, statement.result)
+                self.lines.append(f"{_name(statement.result)} = {text}")
+
+    def loop(self, loop: Loop) -> None:
+        label, before = f"loop{next(self._numbers)}", self._label
+        counter, start, stop = _name(loop.counter), _name(loop.start), _name(loop.stop)
+        enters = self.temporary(f"icmp slt i64 {start}, {stop}")
+        self.lines.append(f"br i1 {enters}, label %{label}, label %{label}.end")
+        self.start(label)
+        self.lines.append(f"{counter} = phi i64 [{start}, %{before}], [{counter}.next, %{label}.latch]")
+        self.block(loop.body)
+        self.lines.append(f"br label %{label}.latch")
+        self.start(f"{label}.latch")
+        self.lines.append(f"{counter}.next = add nsw i64 {counter}, {_name(loop.step)}")
+        repeats = self.temporary(f"icmp slt i64 {counter}.next, {stop}")
+        self.lines.append(f"br i1 {repeats}, label %{label}, label %{label}.end")
+        self.start(f"{label}.end")
+
+    def branch(self, branch: Branch) -> None:
+        label = f"branch{next(self._numbers)}"
+        weights = ", !prof !0" if branch.rare else ""
+        self.lines.append(f"br {_typed(branch.condition)}, label %{label}.yes, label %{label}.no{weights}")
+        for arm, statements in (("yes", branch.taken), ("no", branch.otherwise)):
+            self.start(f"{label}.{arm}")
+            self.block(statements)
+            self.lines.append(f"br label %{label}.end")
+        self.start(f"{label}.end")
+
+    def effect(self, instruction: Instruction) -> None:
+        operands, detail = instruction.operands, instruction.detail
+        match instruction.operation:
+            case "set":
+                text = f"store {_typed(operands[0])}, ptr %r{detail.number}"
+            case "store":
+                text = f"store {_typed(operands[1])}, ptr {self.address(detail, operands[0])}, align 1"
+            case "masked_store":
+                offset, value, mask = operands
+                text = self.call(
+                    "void",
+                    f"masked.store.{_suffix(value)}.p0",
+                    (_type(value), _name(value)),
+                    ("ptr", self.address(detail, offset)),
+                    ("i32", "1"),
+                    (_type(mask), _name(mask)),
+                )
+            case "prefetch":
+                buffer, level = detail
+                pointer = ("ptr", self.address(buffer, operands[0]))
+                text = self.call(
+                    "void", "prefetch.p0", pointer, ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")
+                )
+            case "report":
+                self.report(detail, *operands)
+                return
+            case unknown:
+                raise AssertionError(f"no LLVM form for {unknown}")
+        self.lines.append(text)
+
+    def report(self, status: Buffer, site: Value, detail: Value) -> None:
+        label = f"report{next(self._numbers)}"
+        swap = self.temporary(f"cmpxchg ptr {_base(status)}, i64 0, {_typed(site)} seq_cst seq_cst")
+        first = self.temporary(f"extractvalue {{i64, i1}} {swap}, 1")
+        self.lines.append(f"br i1 {first}, label %{label}, label %{label}.end")
+        self.start(label)
+        slot = self.temporary(f"getelementptr i64, ptr {_base(status)}, i64 1")
+        self.lines += [f"store {_typed(detail)}, ptr {slot}", f"br label %{label}.end"]
+        self.start(f"{label}.end")
+
+    def computation(self, instruction: Instruction, result: Value) -> str:
+        operation, operands, detail = instruction.operation, instruction.operands, instruction.detail
+        kind, suffix = _type(result), _suffix(result)
+        if operation == "get":
+            return f"load {kind}, ptr %r{detail.number}"
+        first = operands[0]
+        if operation in _BINARY:
+            return f"{_BINARY[operation][_COLUMN[first.dtype.kind]]} {_typed(first)}, {_name(operands[1])}"
+        arguments = [(_type(operand), _name(operand)) for operand in operands]
+        if operation in _INTRINSICS:
+            return self.call(kind, f"{_INTRINSICS[operation]}.{suffix}", *arguments)
+        is_float = first.dtype.kind == "f"
+        match operation:
+            case "negate":
+                return f"fneg {_typed(first)}" if is_float else f"sub {kind} zeroinitializer, {_name(first)}"
+            case "not":
+                return f"xor {_typed(first)}, {_name(Value(first.builder, 0, first.dtype, first.lanes, -1))}"
+            case "absolute" if is_float:
+                return self.call(kind, f"fabs.{suffix}", *arguments)
+            case "absolute":
+                return self.call(kind, f"abs.{suffix}", *arguments, ("i1", "false"))
+            case "leading_zeros":
+                return self.call(kind, f"ctlz.{suffix}", *arguments, ("i1", "false"))
+            case "select":
+                return f"select {', '.join(map(_typed, operands))}"
+            case "convert":
+                return self.conversion(first, result)
+            case "bitcast":
+                return f"bitcast {_typed(first)} to {kind}"
+            case "widen_half":
+                halves = _vector("half", first.lanes)
+                return f"fpext {halves} {self.temporary(f'bitcast {_typed(first)} to {halves}')} to {kind}"
+            case "narrow_half":
+                halves = _vector("half", first.lanes)
+                return f"bitcast {halves} {self.temporary(f'fptrunc {_typed(first)} to {halves}')} to {kind}"
+            case "splat":
+                single = self.temporary(f"insertelement {kind} poison, {_typed(first)}, i64 0")
+                return f"shufflevector {kind} {single}, {kind} poison, <{result.lanes} x i32> zeroinitializer"
+            case "shuffle":
+                lanes = ", ".join(f"i32 {lane}" for lane in detail)
+                return (
+                    f"shufflevector {_typed(first)}, {_typed(operands[1])}, <{len(detail)} x i32> <{lanes}>"
+                )
+            case "extract":
+                return f"extractelement {', '.join(map(_typed, operands))}"
+            case "insert":
+                return f"insertelement {', '.join(map(_typed, operands))}"
+            case "any":
+                return self.call("i1", f"vector.reduce.or.{_suffix(first)}", *arguments)
+            case "load":
+                return f"load {kind}, ptr {self.address(detail, first)}, align 1"
+            case "masked_load":
+                pointer = ("ptr", self.address(detail, first))
+                rest = (("i32", "1"), arguments[1], (kind, "zeroinitializer"))
+                return self.call(kind, f"masked.load.{suffix}.p0", pointer, *rest)
+            case "gather":
+                pointers = (_vector("ptr", result.lanes), self.address(detail, first))
+                rest = (("i32", "1"), (_vector("i1", result.lanes), "splat (i1 true)"), (kind, "poison"))
+                return self.call(kind, f"masked.gather.{suffix}.v{result.lanes}p0", pointers, *rest)
+        raise AssertionError(f"no LLVM form for {operation}")
+
+    def conversion(self, source: Value, result: Value) -> str:
+        old, new = source.dtype, result.dtype
+        assert new != BOOL, "compare with 0 instead"
+        rest = f"{_typed(source)} to {_type(result)}"
+        if old.kind == "f" and new.kind == "f":
+            return f"{'fpext' if new.itemsize > old.itemsize else 'fptrunc'} {rest}"
+        if old.kind == "f":
+            # Out of range the result would be poison, which could spread to an address or a branch.
+            converted = self.temporary(f"{'fptosi' if new.kind == 'i' else 'fptoui'} {rest}")
+            return f"freeze {_type(result)} {converted}"
+        if new.kind == "f":
+            return f"{'sitofp' if old.kind == 'i' else 'uitofp'} {rest}"
+        if old == BOOL or new.itemsize > old.itemsize:
+            return f"{'sext' if old.kind == 'i' else 'zext'} {rest}"
+        return f"{'trunc' if new.itemsize < old.itemsize else 'bitcast'} {rest}"
+
+
+def render(kernel: Kernel) -> str:
+    """A module that defines `void kernel(i64 *arguments, i64 begin, i64 end)`."""
+    renderer = _Renderer()
+    tables = []
+    for position, parameter in enumerate(kernel.parameters):
+        slot = renderer.temporary(f"getelementptr i64, ptr %arguments, i64 {position}")
+        if isinstance(parameter, Buffer):
+            renderer.lines.append(f"{_base(parameter)} = load ptr, ptr {slot}")
+        else:
+            renderer.lines.append(f"{_name(parameter)} = load i64, ptr {slot}")
+    for buffer in kernel.local_buffers:
+        if buffer.table is None:
+            renderer.lines.append(f"{_base(buffer)} = alloca [{buffer.scratch_bytes} x i8], align 64")
+        else:
+            contents = "".join(f"\\{byte:02X}" for byte in buffer.table.tobytes())
+            tables.append(
+                f'{_base(buffer)} = private constant [{buffer.table.nbytes} x i8] c"{contents}", align 64'
+            )
+    renderer.lines += [f"%r{variable.number} = alloca {_type(variable)}" for variable in kernel.variables]
+    renderer.block(kernel.body)
+    header = f"define void @{ENTRY}(ptr %arguments, {_typed(kernel.begin)}, {_typed(kernel.end)}) #0 {{"
+    footer = [f"attributes #0 = {{ {_ATTRIBUTES} }}", '!0 = !{!"branch_weights", i32 1, i32 2000}']
+    return "\n".join(
+        [*tables, header, "entry:", *renderer.lines, "ret void", "}", *renderer.declarations, *footer, ""]
+    )

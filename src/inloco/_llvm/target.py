@@ -1,0 +1,64 @@
+"""The instruction sets we generate code for, and the choice among them."""
+
+import os
+import platform
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from inloco._base.errors import ArgumentError, DeviceError
+from inloco._kernel import machine
+from inloco._kernel.machine import Machine
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    machine: Machine
+    triple: str
+    processor: str
+    features: str = ""
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "avx512": Target("avx512", machine.AVX512, _X86, "x86-64-v4"),
+    "avx2": Target("avx2", machine.AVX2, _X86, "x86-64-v3"),
+    "baseline": Target("baseline", machine.SSE2, _X86, "x86-64"),
+    "neon": Target("neon", machine.NEON, "aarch64-unknown-linux-gnu", "generic", "+neon"),
+}
+_AVX2_FEATURES = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+
+@cache
+def runnable_targets() -> tuple[str, ...]:
+    """The targets this processor can run, best first."""
+    architecture = platform.machine().lower()
+    if architecture in ("aarch64", "arm64"):
+        return ("neon",)
+    if architecture not in ("x86_64", "amd64"):
+        raise DeviceError(f"inloco runs on x86-64 and AArch64, and this machine is {architecture}")
+    present = llvm.get_host_cpu_features()
+    needs = {"avx512": _AVX512_FEATURES, "avx2": _AVX2_FEATURES, "baseline": ()}
+    return tuple(name for name, features in needs.items() if all(map(present.get, features)))
+
+
+@cache
+def _host_target(name: str) -> Target:
+    runnable = runnable_targets()
+    name = name or runnable[0]
+    if name not in runnable:
+        raise ArgumentError(f"INLOCO_TARGET is {name!r}, but this processor runs only {', '.join(runnable)}")
+    target = replace(TARGETS[name], triple=llvm.get_process_triple())
+    if name != runnable[0] or name == "neon":
+        return target
+    # The real model brings its instruction timings.
+    return replace(
+        target, processor=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten()
+    )
+
+
+def current_target() -> Target:
+    return _host_target(os.environ.get("INLOCO_TARGET", "").strip().lower())

@@ -1,0 +1,1 @@
+"""Running plans on the buffers of a caller."""

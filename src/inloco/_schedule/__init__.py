@@ -1,0 +1,1 @@
+"""Stages (what one kernel computes) and the schedules that turn them into kernel IR."""
