@@ -1,4 +1,4 @@
-"""The elementary functions against wider arithmetic: float64 for float32, long double or mpmath for float64."""
+"""The elementary functions against wider arithmetic: float64, long double or mpmath."""
 
 import ctypes
 import math

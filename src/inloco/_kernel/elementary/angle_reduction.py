@@ -7,7 +7,13 @@ from functools import cache
 import numpy as np
 
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT64, UINT8, UINT64, Array, unsigned_like
-from inloco._kernel.elementary.floats import bits, fraction_bits, rounding_shift, split_constant
+from inloco._kernel.elementary.floats import (
+    bits,
+    fraction_bits,
+    rounding_shift,
+    split_constant,
+    sum_with_error,
+)
 from inloco._kernel.elementary.slow_lanes import repair_lanes
 from inloco._kernel.ir import Value
 
@@ -83,28 +89,35 @@ def _reduce_huge(angle: Value, steps_per_turn: int) -> list[Value]:
     return [count.convert(unsigned_like(angle.dtype)).bitcast(angle.dtype), reduced.convert(angle.dtype)]
 
 
+def _subtract_steps(angle: Value, count: Value, step: Fraction) -> tuple[Value, float]:
+    """Cody and Waite's reduction, and the largest angle that it serves.
+
+    Up to there, the products that cancel come off exactly, and the rest is within the fitted range.
+    """
+    builder, dtype = angle.builder, angle.dtype
+    if builder.machine.has_fma:
+        for term in split_constant(step, *[fraction_bits(dtype) + 1] * 3):
+            angle = builder.fma(count, -term, angle)
+        return angle, 2.0**17 if dtype == FLOAT32 else 2.0**39
+    if dtype == FLOAT32:
+        first, second = (count.convert(FLOAT64) * term for term in split_constant(step, 37, 53))
+        return (angle.convert(FLOAT64) - first - second).convert(FLOAT32), 2.0**15
+    first, second, third, fourth = (count * -term for term in split_constant(step, 33, 33, 33, 53))
+    rest, lost = sum_with_error(angle + first, second)
+    return rest + (lost + third) + fourth, 2.0**20
+
+
 def reduce_angle(angle: Value, steps_per_turn: int) -> tuple[Value, Value]:
     """An integer that equals n modulo `steps_per_turn`, and the rest, for an angle with no sign."""
     builder, dtype = angle.builder, angle.dtype
     step = 2 * PI / steps_per_turn
     shift = rounding_shift(dtype)
     shifted = builder.fma(angle, float(1 / step), shift)
-    count, reduced = shifted - shift, angle
-    # Up to `limit`, the first product comes off exactly, and the rest stays within the fitted range.
-    if builder.machine.has_fma:
-        limit = 2.0**17 if dtype == FLOAT32 else 2.0**39
-        widths = [fraction_bits(dtype) + 1] * 3
-    elif dtype == FLOAT32:
-        limit, widths = 2.0**15, [37, 53]
-        count, reduced = count.convert(FLOAT64), angle.convert(FLOAT64)
-    else:
-        limit, widths = 2.0**20, [33, 33, 33, 53]
-    for term in split_constant(step, *widths):
-        reduced = builder.fma(count, -term, reduced)
+    reduced, limit = _subtract_steps(angle, shifted - shift, step)
     shifted, reduced = repair_lanes(
         angle > limit,
         (angle,),
-        (shifted, reduced.convert(dtype)),
+        (shifted, reduced),
         lambda lane: (lane > limit) & (lane < math.inf),
         lambda lane: _reduce_huge(lane, steps_per_turn),
     )

@@ -14,7 +14,7 @@ from inloco._kernel.elementary.floats import (
     rounding_shift,
     split_constant,
 )
-from inloco._kernel.elementary.polynomial import evaluate, polynomial
+from inloco._kernel.elementary.polynomial import Approximation, evaluate
 from inloco._kernel.ir import Value
 
 
@@ -38,19 +38,28 @@ def reduce(x: Value, offset: int) -> tuple[Value, Value]:
     return shifted, x.builder.fma(exponent, -low, x.builder.fma(exponent, -high, x))
 
 
+def _reduced_exp(reduced: Value) -> Value:
+    return reduced.builder.fma(reduced, evaluate(coefficients.EXP, reduced), 1)
+
+
 def reduced_expm1(reduced: Value) -> Value:
     return reduced.builder.fma(reduced * reduced, evaluate(coefficients.EXPM1, reduced), reduced)
 
 
+def _last_product(left: Value, right: Value) -> Value:
+    """A product with no sign. Where it is subnormal, Zen 3 stalls in a multiplication but not in an FMA."""
+    return left.builder.fma(left, right, 0) if left.builder.machine.has_fma else left * right
+
+
 def scale_widely(value: Value, shifted: Value) -> Value:
-    """`value` times 2^n, where `shifted` holds n plus twice the bias.
+    """A positive `value` times 2^n, where `shifted` holds n plus twice the bias.
 
     Two factors reach both overflow and the subnormals, and only the second product rounds.
     """
     width = fraction_bits(value.dtype)
     first = (bits(shifted) >> 1) << width
     second = (bits(shifted) << width) - first
-    return value * first.bitcast(value.dtype) * second.bitcast(value.dtype)
+    return _last_product(value * first.bitcast(value.dtype), second.bitcast(value.dtype))
 
 
 def clamp_widely(x: Value, unit: float = math.log(2)) -> Value:
@@ -64,7 +73,7 @@ def clamp_widely(x: Value, unit: float = math.log(2)) -> Value:
 
 def exp(x: Value) -> Value:
     shifted, reduced = reduce(clamp_widely(x), 2 * exponent_bias(x.dtype))
-    return scale_widely(polynomial(reduced, (1, *coefficients.EXP[x.dtype].numerator)), shifted)
+    return scale_widely(_reduced_exp(reduced), shifted)
 
 
 def exp2(x: Value) -> Value:
@@ -72,7 +81,7 @@ def exp2(x: Value) -> Value:
     shift = rounding_shift(x.dtype) + 2 * exponent_bias(x.dtype)
     shifted = x + shift
     reduced = x - (shifted - shift)
-    return scale_widely(polynomial(reduced, (1, *coefficients.EXP2[x.dtype].numerator)), shifted)
+    return scale_widely(x.builder.fma(reduced, evaluate(coefficients.EXP2, reduced), 1), shifted)
 
 
 def scaled_expm1(x: Value, halvings: int) -> Value:
@@ -99,27 +108,32 @@ def expm1(x: Value) -> Value:
     return unless_tiny(x, half + half)
 
 
-def _exp_without_overflow(x: Value) -> Value:
-    """exp(x) for x far below overflow, where one factor can reach the subnormals.
+def _magnified_exp(x: Value) -> tuple[Value, float]:
+    """exp(x) times a constant, and that constant, for x far below overflow.
 
-    The factor is too large by a constant that the coefficients take back. It is 0 just where the
-    result must be.
+    It is normal wherever exp(x) is subnormal, and 0 below that, so only a caller's last operation can
+    meet the slow handling of subnormals.
     """
     headroom = fraction_bits(x.dtype) + 1
     offset = exponent_bias(x.dtype) + headroom
     shifted, reduced = reduce(x.builder.greater(-offset * math.log(2), x), offset)
-    terms = [term * 2.0**-headroom for term in (1, *coefficients.EXP[x.dtype].numerator)]
-    return polynomial(reduced, terms) * power_of_two(shifted)
+    return _reduced_exp(reduced) * power_of_two(shifted), 2.0**headroom
 
 
 def sigmoid(x: Value) -> Value:
-    growth = _exp_without_overflow(x.builder.lesser(saturation(x.dtype), x))
-    return growth / (growth + 1)
+    builder = x.builder
+    growth, one = _magnified_exp(builder.lesser(saturation(x.dtype), x))
+    # The quotient stays magnified, because division is slowest of all with subnormals.
+    return _last_product(growth / builder.fma(growth, 1 / one, 1), builder.constant(1 / one, x.dtype))
 
 
 def softplus(x: Value) -> Value:
     """max(x, 0) + log1p(exp(-|x|))."""
     builder = x.builder
-    decay = _exp_without_overflow(-abs(x))
-    ratio = builder.fma(decay, evaluate(coefficients.SOFTPLUS, decay), 1)
-    return builder.fma(decay, ratio, builder.greater(x, 0))
+    magnified, one = _magnified_exp(-abs(x))
+    # The addend is too small to show in the ratio, and keeps subnormals out of its polynomials.
+    decay = builder.fma(magnified, 1 / one, 2.0**-8 / one)
+    numerator, denominator = coefficients.SOFTPLUS[x.dtype]
+    slope = evaluate({x.dtype: Approximation(tuple(term / one for term in numerator), denominator)}, decay)
+    # With +0, LLVM would make two instructions of the maximum.
+    return builder.fma(magnified, builder.fma(decay, slope, 1 / one), builder.greater(x, -0.0))

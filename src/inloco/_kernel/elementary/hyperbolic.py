@@ -3,6 +3,7 @@
 import math
 
 from inloco._kernel.elementary.exponential import (
+    nearest_exponent,
     reduce,
     reduced_expm1,
     saturation,
@@ -42,7 +43,12 @@ def tanh(x: Value) -> Value:
     """q / (q + 2) for q = expm1(2 |x|), which cannot pass 1."""
     builder = x.builder
     magnitude = abs(x)
-    growth = scaled_expm1(builder.lesser(saturation(x.dtype), magnitude + magnitude), 0)
+    twice = builder.lesser(saturation(x.dtype), magnitude + magnitude)
+    shifted, exponent = nearest_exponent(twice, exponent_bias(x.dtype))
+    # One term of ln 2 is enough: tanh flattens faster than the error grows with n.
+    reduced = builder.fma(exponent, -math.log(2), twice)
+    scale = power_of_two(shifted)
+    growth = builder.fma(scale, reduced_expm1(reduced), scale - 1)
     return with_sign_of(growth / (growth + 2), x)
 
 
