@@ -157,22 +157,35 @@ class Builder:
         if dtype.itemsize in self.machine.masked_sizes:
             mask = self.first_lanes(active, lanes, dtype)
             return self.emit("masked_load", dtype, lanes, offset, mask, detail=buffer)
-        staging = self.scratch(lanes * dtype.itemsize)
-        self.store(staging, 0, self.constant(0, dtype, lanes))
-        with self.loop(0, active * dtype.itemsize, dtype.itemsize) as position:
-            self.store(staging, position, self.load(buffer, offset + position, dtype))
-        return self.load(staging, 0, dtype, lanes)
+        result = self.variable(self.constant(0, dtype, lanes))
+        with self.when(active.equals(lanes)):
+            result.set(self.load(buffer, offset, dtype, lanes))
+        with self.otherwise():
+            staging = self.scratch(lanes * dtype.itemsize)
+            self.store(staging, 0, result.get())
+            with self.loop(0, active * dtype.itemsize, dtype.itemsize) as position:
+                self.store(staging, position, self.load(buffer, offset + position, dtype))
+            result.set(self.load(staging, 0, dtype, lanes))
+        return result.get()
 
     def store(self, buffer: Buffer, offset: Operand, value: Value, active: Value | None = None) -> None:
-        offset = self.coerce(offset, INT64)
+        offset, dtype = self.coerce(offset, INT64), value.dtype
         if active is None or value.lanes == 1:
             self.effect("store", offset, value, detail=buffer)
-        elif value.dtype.itemsize in self.machine.masked_sizes:
-            mask = self.first_lanes(active, value.lanes, value.dtype)
-            self.effect("masked_store", offset, value, mask, detail=buffer)
-        else:
-            steps = self.sequence(range(0, value.lanes * value.dtype.itemsize, value.dtype.itemsize))
-            self.scatter(buffer, offset + steps, value, active)
+            return
+        # A masked store costs dozens of cycles on some processors, whatever its mask.
+        with self.when(active.equals(value.lanes)):
+            self.store(buffer, offset, value)
+        with self.otherwise():
+            if dtype.itemsize in self.machine.masked_sizes:
+                self.effect(
+                    "masked_store", offset, value, self.first_lanes(active, value.lanes, dtype), detail=buffer
+                )
+                return
+            staging = self.scratch(value.lanes * dtype.itemsize)
+            self.store(staging, 0, value)
+            with self.loop(0, active * dtype.itemsize, dtype.itemsize) as position:
+                self.store(buffer, offset + position, self.load(staging, position, dtype))
 
     def gather(self, buffer: Buffer, offsets: Value, dtype: DType) -> Value:
         """One element from each lane's offset; all of them must be valid."""

@@ -1,0 +1,138 @@
+"""Questions about symbolic sizes.
+
+What the bounds of the symbols cannot settle is answered from the example sizes of the call being
+traced, and the answer is recorded. The resulting code serves every call that gives the same answers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from inloco._base.symbolic import Expression, Integer, Symbol, evaluate, is_nonnegative, slope, substitute
+
+
+class ExamplesMustChange(Exception):
+    """Invented example sizes broke an equality that better ones would meet."""
+
+    def __init__(self, symbol: Symbol, value: int) -> None:
+        self.symbol, self.value = symbol, value
+
+
+@dataclass
+class Guards:
+    examples: dict[Symbol, int]
+    # True when no arrays were given, and the examples are our own.
+    invented: bool = False
+    # The recorded answers to "is this at least 0?" and "is this 0?".
+    signs: dict[Expression, bool] = field(default_factory=dict)
+    zeros: dict[Expression, bool] = field(default_factory=dict)
+    # Symbols that the recorded answers express through others.
+    solved: dict[Symbol, Integer] = field(default_factory=dict)
+
+    def hold_for(self, bindings: Mapping[Symbol, int]) -> bool:
+        try:
+            return all(
+                (evaluate(value, bindings) == 0) == answer for value, answer in self.zeros.items()
+            ) and all((evaluate(value, bindings) >= 0) == answer for value, answer in self.signs.items())
+        except ZeroDivisionError:
+            # The divisor is a size that another guard requires to be positive.
+            return False
+
+    def extended(self, examples: dict[Symbol, int]) -> Guards:
+        """Guards that start with no answers, for work that relies on these."""
+        return Guards(examples, self.invented, solved=dict(self.solved))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+
+_active: ContextVar[Guards] = ContextVar("guards")
+
+
+def resolve(value: Integer) -> Integer:
+    """`value` without the symbols that are known to equal something else."""
+    if isinstance(value, int):
+        return value
+    solved = _active.get().solved
+    return value if value.symbols.isdisjoint(solved) else substitute(value, solved)
+
+
+def examples() -> Mapping[Symbol, int]:
+    return _active.get().examples
+
+
+def spell(shape: Sequence[Integer]) -> str:
+    """A shape for a message: the caller's own numbers if there are any, else the sizes' names."""
+    return str(tuple(resolve(size) if _active.get().invented else example(size) for size in shape))
+
+
+def example(value: Integer) -> int:
+    """The value in the call being traced. It records nothing, so use it for messages and preferences."""
+    return value if isinstance(value, int) else int(evaluate(value, _active.get().examples))
+
+
+def is_at_most(left: Integer, right: Integer) -> bool:
+    margin = resolve(right - left)
+    if is_nonnegative(margin):
+        return True
+    if isinstance(margin, int) or is_nonnegative(-1 - margin):
+        return False
+    answer = _active.get().signs[margin] = example(margin) >= 0
+    return answer
+
+
+def is_less(left: Integer, right: Integer) -> bool:
+    return is_at_most(left + 1, right)
+
+
+def is_equal(left: Integer, right: Integer) -> bool:
+    difference = resolve(left - right)
+    if isinstance(difference, int):
+        return difference == 0
+    if is_nonnegative(difference - 1) or is_nonnegative(-1 - difference):
+        return False
+    guards = _active.get()
+    answer = guards.zeros[difference] = example(difference) == 0
+    solution = _solve(difference) if answer else None
+    if solution is not None:
+        learned = dict([solution])
+        guards.solved = {
+            symbol: substitute(value, learned) for symbol, value in guards.solved.items()
+        } | learned
+    return answer
+
+
+def must_equal(left: Integer, right: Integer) -> bool:
+    """`is_equal`, for a caller that will fail on False: invented examples get another try first."""
+    if is_equal(left, right):
+        return True
+    difference = resolve(left - right)
+    if isinstance(difference, Expression) and _active.get().invented:
+        solution = _solve(difference)
+        if solution is not None and example(solution[1]) > 0:
+            raise ExamplesMustChange(solution[0], example(solution[1]))
+    return False
+
+
+def specialise(value: Integer) -> int:
+    """The value as an int; the code will serve only calls that share it."""
+    number = example(value)
+    is_equal(value, number)
+    return number
+
+
+def _solve(difference: Expression) -> tuple[Symbol, Integer] | None:
+    # The latest symbol goes, so that sizes keep the names of the first input that has them.
+    for symbol in reversed(_active.get().examples):
+        rate = slope(difference, symbol)
+        if rate in (1, -1):
+            return symbol, symbol - difference * rate
+    return None

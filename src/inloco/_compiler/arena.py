@@ -1,0 +1,44 @@
+"""Sharing one block of scratch memory among values that are never alive together.
+
+Values are assigned to slots once. A call's sizes then only set how long each slot is.
+"""
+
+from collections.abc import Sequence
+
+from inloco._base import guards
+from inloco._schedule.stage import Stage, Storage
+
+
+def assign_slots(stages: Sequence[Stage]) -> list[list[Storage]]:
+    touched = [
+        [each for each in stage.storages("load") + stage.storages("store") if each.size != 0]
+        for stage in stages
+    ]
+    last_use = {storage: number for number, storages in enumerate(touched) for storage in storages}
+    slots: list[list[Storage]] = []
+    lengths: list[int] = []
+    slot_of: dict[Storage, int] = {}
+    free: list[int] = []
+    for number, storages in enumerate(touched):
+        for storage in storages:
+            if storage in slot_of:
+                continue
+            need = guards.example(storage.size)
+            # The tightest slot that fits, else the one that must grow least. Of equals the last freed is
+            # warmest. A much larger one is left for a larger value.
+            fitting = [slot for slot in reversed(free) if lengths[slot] <= 8 * need]
+            slot = min(
+                fitting,
+                key=lambda slot: (lengths[slot] < need, abs(lengths[slot] - need)),
+                default=len(slots),
+            )
+            if slot == len(slots):
+                slots.append([])
+                lengths.append(0)
+            else:
+                free.remove(slot)
+            slots[slot].append(storage)
+            lengths[slot] = max(lengths[slot], need)
+            slot_of[storage] = slot
+        free += [slot_of[storage] for storage in dict.fromkeys(storages) if last_use[storage] == number]
+    return slots

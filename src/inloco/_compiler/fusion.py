@@ -1,0 +1,202 @@
+"""Dividing a graph into kernels.
+
+Nodes are visited from last to first. By then all that reads a node is known, as a list of accesses.
+The node is either computed at each of them, which hands the accesses on to its operands, or stored.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from inloco._base.symbolic import Symbol, packed_strides, product, slope, variables_of
+from inloco._compiler.groups import Access, Group, Place
+from inloco._compiler.policy import Policy
+from inloco._graph import nodes
+from inloco._graph.nodes import Graph, Index, Node, at, axes
+from inloco._schedule.stage import Storage
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """How a node is computed for one access: the accesses to its operands, and the variables it opens."""
+
+    operands: tuple[Access, ...]
+    bound: tuple[Symbol, ...] = ()
+
+
+@dataclass
+class Fusion:
+    places: dict[Node, Place]
+    groups: list[Group] = field(default_factory=list)
+    expansions: dict[Node, dict[Access, Expansion]] = field(default_factory=dict)
+    # For a node kept a row at a time: the access that fills the row, and those that read it.
+    rows: dict[Node, tuple[Access, list[Access]]] = field(default_factory=dict)
+    reasons: dict[Node, str] = field(default_factory=dict)
+
+
+def fuse(graph: Graph, places: Mapping[Node, Place], apart: Collection[Node], policy: Policy) -> Fusion:
+    """`places` has the inputs and outputs. Nodes in `apart` get a kernel and memory of their own."""
+    return _Fuser(graph, places, apart, policy).run()
+
+
+class _Fuser:
+    def __init__(
+        self, graph: Graph, places: Mapping[Node, Place], apart: Collection[Node], policy: Policy
+    ) -> None:
+        self.graph, self.apart, self.policy = graph, apart, policy
+        self.result = Fusion(dict(places))
+        self.accesses: dict[Node, dict[Access, None]] = {node: {} for node in graph.nodes}
+        self.readers = Counter(operand for node in graph.nodes for operand in node.operands)
+        self.outputs = set(graph.outputs)
+        self.output_groups: dict[object, Group] = {}
+
+    def run(self) -> Fusion:
+        for position, node in reversed(list(enumerate(self.graph.nodes))):
+            accesses = list(self.accesses.pop(node))
+            if isinstance(node, nodes.Update):
+                self._update(node, position)
+            elif node.operands or isinstance(node, nodes.Formula):
+                self._visit(node, position, accesses)
+        self.result.groups.reverse()
+        return self.result
+
+    def _place(self, node: Node) -> Place:
+        if node not in self.result.places:
+            storage = Storage(size=product(node.shape) * node.dtype.itemsize)
+            self.result.places[node] = Place.strided(storage, packed_strides(node.shape, node.dtype.itemsize))
+        return self.result.places[node]
+
+    def _new_group(self, leader: Node, position: int, shaped_like: Node) -> Group:
+        self.result.groups.append(Group(leader, position, shaped_like.shape))
+        return self.result.groups[-1]
+
+    def _update(self, node: nodes.Update, position: int) -> None:
+        base, value = node.operands
+        self.result.places[base] = self._place(node)
+        group = self._new_group(node, position, value)
+        group.stored.append(node)
+        self.accesses[value][group.whole()] = None
+
+    def _visit(self, node: Node, position: int, accesses: list[Access]) -> None:
+        if node in self.apart:
+            self.result.reasons[node] = "a temporary, because the memory it goes to is still being read"
+        elif node not in self.result.places:
+            if not accesses:
+                return
+            if (
+                not isinstance(node, nodes.View)
+                and not self.policy.obstacle(node, accesses)
+                and self.policy.keeps_row(node, accesses)
+            ):
+                self._keep_row(node, accesses)
+                return
+            reason = self.policy.refusal(node, accesses)
+            if reason is None:
+                self._expand(node, accesses)
+                return
+            self.result.reasons[node] = reason
+        if self._hand_down(node, self._place(node)):
+            return
+        group = self._host(node, accesses) or self._new_group(node, position, node)
+        group.stored.insert(0, node)
+        if node in self.outputs and node not in self.apart:
+            self.output_groups[node.shape] = group
+        self._expand(node, [group.whole()])
+
+    def _hand_down(self, node: Node, place: Place) -> bool:
+        """Lets the operand of a reshape or transpose be written straight into the view's memory."""
+        if not isinstance(node, nodes.View) or node.inverse is None or node in self.apart:
+            return False
+        (source,) = node.operands
+        if self.readers[source] > 1 or source in self.result.places or source in self.apart:
+            return False
+        if not source.operands or isinstance(source, nodes.Update):
+            return False
+        offset = place.offset_at(node.inverse)
+        rates = [
+            slope(offset, axis)
+            for axis, size in zip(axes(len(source.shape)), source.shape, strict=True)
+            if size != 1
+        ]  # type: ignore[arg-type]
+        if None in rates or rates[-1:] not in ([], [node.dtype.itemsize]):
+            return False
+        self.result.places[source] = Place(place.storage, offset)
+        return True
+
+    def _host(self, node: Node, accesses: list[Access]) -> Group | None:
+        """A later kernel that can store the node on the side."""
+        if node in self.apart or isinstance(node, nodes.View):
+            return None
+        if accesses:
+            group = min((access.group for access in accesses), key=lambda group: group.position)
+            if any(access.group is group and access != group.whole() for access in accesses):
+                return None
+        elif node in self.outputs and not self.readers[node] and node.shape in self.output_groups:
+            group = self.output_groups[node.shape]
+        else:
+            return None
+        if group.shape != node.shape or isinstance(group.leader, nodes.Update):
+            return None
+        return None if self.policy.refusal(node, [group.whole()]) else group
+
+    def _keep_row(self, node: Node, accesses: list[Access]) -> None:
+        group = accesses[0].group
+        variable = group.new_variable(node.shape[-1])
+        assert isinstance(variable, Symbol)
+        group.kept_rows += 1
+        filling = Access(group, (*accesses[0].index[:-1], variable), (variable,))
+        self.result.rows[node] = filling, accesses
+        self._expand(node, [filling])
+
+    def _expand(self, node: Node, accesses: list[Access]) -> None:
+        expansions = self.result.expansions[node] = {}
+        self.policy.charge(node, accesses)
+        for access in accesses:
+            # All accesses to a reduction have one index, and share its loops.
+            is_repeat = isinstance(node, nodes.Reduce) and expansions
+            expansion = expansions[access] = (
+                expansions[accesses[0]] if is_repeat else _expansion(node, access)
+            )
+            for operand, needed in zip(node.operands, expansion.operands, strict=True):
+                self.accesses[operand][needed] = None
+
+
+def _expansion(node: Node, access: Access) -> Expansion:
+    group = access.group
+    match node:
+        case nodes.View():
+            return Expansion((access._replace(index=at(node.index, access.index)),))
+        case nodes.Gather():
+            index = list(at(node.index, access.index))
+            bound = tuple(group.new_lookup(node.operands[0].shape[axis]) for axis in node.looked_up)
+            for axis, variable in zip(node.looked_up, bound, strict=True):
+                index[axis] = variable
+            return Expansion((access._replace(index=tuple(index)), *[access] * len(bound)), bound)
+        case nodes.Reduce():
+            group.row_variables = variables_of(access.index)
+            index = list(access.index)
+            for axis in node.axes:
+                index[axis] = group.new_variable(node.operands[0].shape[axis])
+            bound = tuple(entry for axis in node.axes if isinstance(entry := index[axis], Symbol))
+            return Expansion((Access(group, tuple(index), bound),), bound)
+        case nodes.Matmul():
+            group.has_matmul = True
+            left, right = node.operands
+            depth = group.new_variable(left.shape[-1])
+            assert isinstance(depth, Symbol)
+            *batch, row, column = access.index
+            return Expansion(
+                (
+                    Access(group, (*_batch_index(left, tuple(batch)), row, depth), (depth,), "left"),
+                    Access(group, (*_batch_index(right, tuple(batch)), depth, column), (depth,), "right"),
+                ),
+                (depth,),
+            )
+    return Expansion((access,) * len(node.operands))
+
+
+def _batch_index(operand: Node, batch: Index) -> Index:
+    sizes = operand.shape[:-2]
+    return tuple(
+        0 if size == 1 else entry for size, entry in zip(sizes, batch[len(batch) - len(sizes) :], strict=True)
+    )

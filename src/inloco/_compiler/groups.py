@@ -1,0 +1,68 @@
+"""The records that fusion keeps: kernels in the making, and the reads that they ask of nodes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from inloco._base.symbolic import Integer, Shape, Symbol, dot, loop_variable
+from inloco._graph.nodes import Index, Node, at, axes
+from inloco._schedule.stage import Storage, lookup_variable
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a node's elements lie: `offset` is a formula of the position, in bytes."""
+
+    storage: Storage
+    offset: Integer
+
+    @staticmethod
+    def strided(storage: Storage, strides: Shape) -> Place:
+        return Place(storage, dot(axes(len(strides)), strides))
+
+    def offset_at(self, index: Index) -> Integer:
+        return at([self.offset], index)[0]
+
+
+@dataclass(eq=False)
+class Group:
+    """One kernel. It runs where `leader`, the last node that it stores, stands in program order."""
+
+    leader: Node
+    position: int
+    shape: Shape
+    stored: list[Node] = field(default_factory=list)
+    # The variables that its reductions and kept rows depend on. They all agree, so none is recomputed.
+    row_variables: frozenset[Symbol] | None = None
+    kept_rows: int = 0
+    has_matmul: bool = False
+    cost: int = 0
+    _named: int = 0
+
+    def __post_init__(self) -> None:
+        self.index: Index = tuple(self.new_variable(size) for size in self.shape)
+        self.variables = tuple(entry for entry in self.index if isinstance(entry, Symbol))
+
+    def new_variable(self, extent: Integer) -> Symbol | int:
+        """0 for an extent of 1. Names count up, so that like groups come out alike."""
+        self._named += 1
+        return 0 if extent == 1 else loop_variable(f"i{self._named}", extent)
+
+    def new_lookup(self, extent: Integer) -> Symbol:
+        self._named += 1
+        return lookup_variable(self._named, extent)
+
+    def whole(self) -> Access:
+        return Access(self, self.index)
+
+
+class Access(NamedTuple):
+    """A group's need for the element of some node at `index`."""
+
+    group: Group
+    index: Index
+    # The variables of the reduction or kept row that it is needed in.
+    sweep: tuple[Symbol, ...] = ()
+    # Set if it is needed as a side of a matrix product.
+    side: Literal["left", "right"] | None = None

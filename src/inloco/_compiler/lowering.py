@@ -1,0 +1,101 @@
+"""From fusion's decisions to stages."""
+
+from inloco._base import dtypes
+from inloco._base.symbolic import extent_of, packed_strides
+from inloco._compiler.fusion import Expansion, Fusion
+from inloco._compiler.groups import Access, Group, Place
+from inloco._compiler.passes import is_constant
+from inloco._compiler.weights import packed_place
+from inloco._graph import nodes
+from inloco._graph.nodes import Graph, Node, at
+from inloco._graph.origin import Origin
+from inloco._kernel.machine import Machine
+from inloco._schedule.matmul import tile_for
+from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, store, term
+
+
+def lower(graph: Graph, fusion: Fusion, machine: Machine) -> list[Stage]:
+    """A stage for each of `fusion.groups`."""
+    return _Lowering(fusion, machine).run(graph)
+
+
+class _Lowering:
+    def __init__(self, fusion: Fusion, machine: Machine) -> None:
+        self.fusion, self.machine = fusion, machine
+        self.terms: dict[tuple[Node, Access], Term] = {}
+
+    def run(self, graph: Graph) -> list[Stage]:
+        origins: dict[Group, dict[Origin, None]] = {group: {} for group in self.fusion.groups}
+        for node in graph.nodes:
+            for access, expansion in self.fusion.expansions.get(node, {}).items():
+                self.terms[node, access] = self._compute(node, access, expansion)
+                if node.origin is not None:
+                    origins[access.group][node.origin] = None
+            if node in self.fusion.rows:
+                filling, readers = self.fusion.rows[node]
+                row = term("row", node.dtype, [self.terms[node, filling]], bound=filling.sweep)
+                for access in readers:
+                    self.terms[node, access] = term(
+                        "row_element", node.dtype, [row], integers=access.index[-1:]
+                    )
+        stages = []
+        for group in self.fusion.groups:
+            if group.leader.origin is not None:
+                origins[group][group.leader.origin] = None
+            stores = tuple(self._store(node, group) for node in group.stored)
+            stages.append(Stage(group.variables, stores, tuple(origins[group])))
+        return stages
+
+    def _store(self, node: Node, group: Group) -> Term:
+        place, index = self.fusion.places[node], group.index
+        if isinstance(node, nodes.Update):
+            index, node = at(node.index, index), node.operands[1]
+        return store(place.storage, place.offset_at(index), self._read(node, group.whole()))
+
+    def _read(self, node: Node, access: Access) -> Term:
+        computed = self.terms.get((node, access))
+        if computed is not None:
+            return computed
+        if isinstance(node, nodes.Constant):
+            if node.values.size == 1:
+                return term(
+                    "literal", node.dtype, detail=node.values.view(dtypes.unsigned_like(node.dtype)).item()
+                )
+            if node not in self.fusion.places:
+                assert node.values.flags.c_contiguous
+                strides = packed_strides(node.shape, node.dtype.itemsize)
+                self.fusion.places[node] = Place.strided(Storage(constant=node.values), strides)
+        return _load(node, self.fusion.places[node], access)
+
+    def _compute(self, node: Node, access: Access, expansion: Expansion) -> Term:
+        operands = [self._read(*pair) for pair in zip(node.operands, expansion.operands, strict=True)]
+        match node:
+            case nodes.View() | nodes.Map(operation="copy"):
+                return operands[0]
+            case nodes.Map():
+                return term("map", node.dtype, operands, node.operation)
+            case nodes.Formula():
+                return term("integer", node.dtype, integers=at([node.value], access.index))
+            case nodes.Choose():
+                return term("choose", node.dtype, operands, integers=at([node.condition], access.index))
+            case nodes.Gather():
+                result = operands[0]
+                for index, variable in zip(operands[1:], expansion.bound, strict=True):
+                    check = IndexCheck(node.origin, extent_of(variable))
+                    result = term("lookup", node.dtype, [index, result], check, bound=[variable])
+                return result
+            case nodes.Reduce() if not expansion.bound:
+                return operands[0]
+            case nodes.Reduce():
+                return term("reduce", node.dtype, operands, node.operation, bound=expansion.bound)
+            case nodes.Matmul():
+                right, width = node.operands[1], 0
+                if is_constant(right):
+                    width = tile_for(self.machine, node.dtype, node.shape[-1]).columns
+                    operands[1] = _load(right, packed_place(right, width), expansion.operands[1])
+                return term("contract", node.dtype, operands, width, bound=expansion.bound)
+        raise AssertionError(f"no lowering for {node}")
+
+
+def _load(node: Node, place: Place, access: Access) -> Term:
+    return term("load", node.dtype, detail=place.storage, integers=[place.offset_at(access.index)])

@@ -1,0 +1,101 @@
+"""Rewrites of the graph that come before fusion."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from inloco._base import guards
+from inloco._base.dtypes import Array
+from inloco._base.symbolic import symbols_of
+from inloco._graph import nodes
+from inloco._graph.elements import OPERATIONS
+from inloco._graph.interpreter import interpret
+from inloco._graph.nodes import Graph, Node, beneath_views
+
+
+def resolve_sizes(graph: Graph) -> Graph:
+    """Gives sizes that tracing found to be equal one spelling."""
+
+    def rule(node: Node) -> Node:
+        changes = {
+            name: guards.resolve(old) if name in ("value", "condition") else tuple(map(guards.resolve, old))
+            for name in ("shape", "index", "inverse", "value", "condition")
+            if (old := getattr(node, name, None)) is not None
+        }
+        is_same = all(getattr(node, name) == new for name, new in changes.items())
+        return node if is_same else replace(node, **changes)  # type: ignore[arg-type]
+
+    return graph.rewritten(rule)
+
+
+def is_fixed(node: Node) -> bool:
+    """Whether the node's own sizes and formulas are the same in every call."""
+    formulas = (*getattr(node, "index", ()), getattr(node, "value", 0), getattr(node, "condition", 0))
+    positions = nodes.axes(len(node.operands[1].shape if isinstance(node, nodes.Update) else node.shape))
+    return all(isinstance(size, int) for size in node.shape) and all(
+        symbol in positions for formula in formulas for symbol in symbols_of(formula)
+    )
+
+
+def is_constant(node: Node) -> bool:
+    """Whether this is a constant, or a view of one that is the same in every call."""
+    while isinstance(node, nodes.View) and is_fixed(node):
+        node = node.operands[0]
+    return isinstance(node, nodes.Constant)
+
+
+def constant_values(node: Node) -> Array:
+    return interpret([node], (), {})[0]
+
+
+def _elements(node: Node) -> int:
+    return math.prod(map(guards.example, node.shape))
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Computes now what NumPy computes to the same bits, unless the result would outgrow its sources."""
+
+    def rule(node: Node) -> Node:
+        is_exact = (
+            OPERATIONS[node.operation].exact
+            if isinstance(node, nodes.Map)
+            else isinstance(node, nodes.Choose | nodes.Gather)
+        )
+        if not (is_exact and all(map(is_constant, node.operands)) and is_fixed(node)):
+            return node
+        if _elements(node) > sum(_elements(beneath_views(operand)) for operand in node.operands):
+            return node
+        values = np.array(constant_values(node), order="C")
+        return nodes.Constant(node.dtype, node.shape, (), values, origin=node.origin, number=node.number)
+
+    return graph.rewritten(rule)
+
+
+def copy_of(node: Node, before: Node | None = None) -> Node:
+    """A copy made just ahead of `before` in program order, or last of all."""
+    copy = nodes.Map(node.dtype, node.shape, (node,), "copy", origin=(before or node).origin)
+    return copy if before is None else replace(copy, number=before.number)
+
+
+def copy_on_write(graph: Graph, writable_inputs: Collection[int]) -> Graph:
+    """Leaves every update a base that it may overwrite: one that nothing reads afterwards."""
+    last_use: dict[Node, float] = {beneath_views(output): math.inf for output in graph.outputs}
+    for node in graph.nodes:
+        for operand in () if isinstance(node, nodes.View) else map(beneath_views, node.operands):
+            last_use[operand] = max(last_use.get(operand, 0), node.number)
+    must_copy = set()
+    for node in graph.nodes:
+        if isinstance(node, nodes.Update):
+            base = node.operands[0]
+            is_foreign = isinstance(base, nodes.Input) and base.position not in writable_inputs
+            if is_foreign or isinstance(base, nodes.Constant | nodes.View) or last_use[base] > node.number:
+                must_copy.add(node.number)
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, nodes.Update) and node.number in must_copy:
+            return replace(node, operands=(copy_of(node.operands[0], node), node.operands[1]))
+        return node
+
+    return graph.rewritten(rule) if must_copy else graph

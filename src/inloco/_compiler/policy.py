@@ -1,0 +1,225 @@
+"""Whether to compute a node inside the kernels that read it. Each refusal comes with its reason.
+
+`obstacle` says what a kernel cannot do. `objection` only weighs costs, and may be tuned freely.
+"""
+
+import math
+from collections.abc import Sequence
+
+from inloco._base import dtypes, guards
+from inloco._base.symbolic import (
+    Quotient,
+    atoms,
+    dot,
+    extent_of,
+    key_of,
+    packed_strides,
+    product,
+    slope,
+    variables_of,
+)
+from inloco._compiler.groups import Access
+from inloco._graph import nodes
+from inloco._graph.build import SERIAL_ELEMENTS
+from inloco._graph.elements import OPERATIONS
+from inloco._graph.nodes import Graph, Node, beneath_views
+from inloco._schedule.stage import ROW_ELEMENTS, is_lookup, typical
+
+# In vector instructions. LLVM's time grows faster than a kernel's length.
+_KERNEL_COST_LIMIT = 1500
+# Work up to this is cheaper to repeat than a store and a load.
+_CHEAP = 8
+# Characters of an index formula; each pad or scrambling reshape can double it.
+_INDEX_LIMIT = 3000
+_KEPT_ROW_LIMIT = 3
+
+
+def cost_of(node: Node) -> int:
+    if isinstance(node, nodes.Map):
+        kinds = {(each.dtype.itemsize, dtypes.is_float(each.dtype)) for each in (node, node.operands[0])}
+        # Few processors convert between floats and 64-bit integers in vectors.
+        is_slow = node.operation == "cast" and (8, False) in kinds and any(is_float for _, is_float in kinds)
+        return 16 if is_slow else max(OPERATIONS[node.operation].cost, 1)
+    return 0 if isinstance(node, nodes.View) or not node.operands else 2
+
+
+def _nesting_cost(node: Node) -> int:
+    # These nest in the emitter, whose depth must stay well inside Python's limit.
+    return 25 if isinstance(node, nodes.Choose | nodes.Gather | nodes.Reduce) else cost_of(node)
+
+
+class Policy:
+    def __init__(self, graph: Graph, avoids_scratch: bool) -> None:
+        self._avoids_scratch = avoids_scratch
+        # The position of the update that overwrites each node.
+        self._overwritten = {
+            node.operands[0]: position
+            for position, node in enumerate(graph.nodes)
+            if isinstance(node, nodes.Update)
+        }
+        # The latest reduction or product that a node depends on.
+        self._anchor: dict[Node, Node] = {}
+        # Nodes that are element for element a function of their anchor, and belong in its kernel.
+        self._tied: set[Node] = set()
+        # The cost of a node with all that would be computed for it.
+        self._weight: dict[Node, int] = {}
+        for node in graph.nodes:
+            self._survey(node)
+
+    def _survey(self, node: Node) -> None:
+        anchors = [self._anchor[operand] for operand in node.operands if operand in self._anchor]
+        if isinstance(node, nodes.Reduce | nodes.Matmul):
+            self._anchor[node] = node
+            self._tied.add(node)
+        elif anchors:
+            anchor = self._anchor[node] = max(anchors, key=lambda each: each.number)
+            carries = isinstance(node, nodes.Map) or (
+                isinstance(anchor, nodes.Reduce) and isinstance(node, nodes.View) and node.inverse is not None
+            )
+            if carries and any(each in self._tied and self._anchor[each] is anchor for each in node.operands):
+                self._tied.add(node)
+        is_free = node in self._tied or isinstance(node, nodes.Update)
+        weight = cost_of(node) + sum(self._weight[operand] for operand in node.operands)
+        self._weight[node] = 0 if is_free else min(weight, _KERNEL_COST_LIMIT)
+
+    def _is_trivial(self, node: Node) -> bool:
+        """One cheap step from what lies in memory anyway."""
+        if isinstance(node, nodes.Formula):
+            return True
+        return (
+            isinstance(node, nodes.Map)
+            and cost_of(node) == 1
+            and not any(beneath_views(each).operands for each in node.operands)
+        )
+
+    def refusal(self, node: Node, accesses: Sequence[Access]) -> str | None:
+        if isinstance(node, nodes.View):
+            return self._view_refusal(node, accesses)
+        return self.obstacle(node, accesses) or self.objection(node, accesses)
+
+    def charge(self, node: Node, accesses: Sequence[Access]) -> None:
+        for access in accesses:
+            access.group.cost += _nesting_cost(node)
+
+    def _view_refusal(self, node: nodes.View, accesses: Sequence[Access]) -> str | None:
+        if any(sum(len(key_of(entry)) for entry in access.index) > _INDEX_LIMIT for access in accesses):
+            return "its index would grow too intricate"
+        # A reshape of what lies in memory is likely to come out as plain strides.
+        if node.inverse is not None and not isinstance(node.operands[0], nodes.View):
+            return None
+        for access in accesses:
+            depths = access.sweep if access.side == "left" else ()
+            if any(
+                slope(entry, depth) is None
+                for depth in depths
+                for entry in nodes.at(node.index, access.index)
+            ):
+                return "a matrix product needs it in evenly spaced rows"
+        return None
+
+    def obstacle(self, node: Node, accesses: Sequence[Access]) -> str | None:
+        deadline = min(
+            (self._overwritten.get(beneath_views(each), math.inf) for each in node.operands), default=math.inf
+        )
+        if any(access.group.position > deadline for access in accesses):
+            return "it reads something that is overwritten later"
+        if any(access.side == "left" or (access.side and not self._is_trivial(node)) for access in accesses):
+            return "a matrix product reads it many times"
+        if any(access.group.cost + _nesting_cost(node) > _KERNEL_COST_LIMIT for access in accesses):
+            return "the kernel that reads it is full"
+        if isinstance(node, nodes.Matmul):
+            return self._product_obstacle(node, accesses)
+        if isinstance(node, nodes.Reduce):
+            return self._reduction_obstacle(accesses)
+        return None
+
+    def _product_obstacle(self, product_node: Node, accesses: Sequence[Access]) -> str | None:
+        (access, *others), shape = accesses, product_node.shape
+        group = access.group
+        if others or access.sweep or group.has_matmul or group.row_variables is not None:
+            return "it ends a matrix product, and what reads it is no epilogue"
+        is_same_order = dot(access.index, packed_strides(shape)) == dot(
+            group.index, packed_strides(group.shape)
+        )
+        keeps_rows = group.shape[-1:] == shape[-1:] and len(product_node.operands[1].shape) == 2
+        if is_same_order and (group.shape == shape or keeps_rows):
+            return None
+        return "it ends a matrix product, and is read in another order"
+
+    def _reduction_obstacle(self, accesses: Sequence[Access]) -> str | None:
+        if len({(access.group, access.index) for access in accesses}) > 1:
+            return "it is a reduction that is read in several places"
+        group, variables = accesses[0].group, variables_of(accesses[0].index)
+        if (
+            group.has_matmul
+            or not variables <= set(group.variables)
+            or group.row_variables not in (None, variables)
+        ):
+            return "it is a reduction whose loops do not fit those of its reader"
+        return None
+
+    def objection(self, node: Node, accesses: Sequence[Access]) -> str | None:
+        group = accesses[0].group
+        if any(access.group is not group for access in accesses) and not self._is_trivial(node):
+            return "several kernels read it"
+        size = math.prod(map(typical, node.shape))
+        if isinstance(node, nodes.Reduce):
+            variables = variables_of(accesses[0].index)
+            rest = product(extent_of(each) for each in group.variables if each not in variables)
+            if math.prod(typical(extent_of(each)) for each in variables) > 1.5 * size:
+                return "it is a reduction that would be repeated"
+            return (
+                None
+                if guards.is_at_most(rest, SERIAL_ELEMENTS)
+                else "its reader's rows are too long for one thread"
+            )
+        distinct = list({(access.group, access.index): access for access in accesses}.values())
+        if node in self._tied:
+            anchor = self._anchor[node]
+            if isinstance(anchor, nodes.Matmul):
+                return self._product_obstacle(anchor, accesses)
+            return self._reduction_obstacle(accesses)
+        if len(distinct) > 8 and len(distinct) > len({access.group for access in accesses}):
+            return "it is read at many different indices"
+        if (
+            self._weight[node] <= _CHEAP
+            or sum(self._evaluations(access, size) for access in distinct) <= 1.5 * size
+        ):
+            return None
+        if self._avoids_scratch or (
+            len(distinct) <= 3 and any(access.sweep for access in distinct) and len(distinct) > 1
+        ):
+            return None
+        return "it is costly, and its reader would compute each element several times"
+
+    def _evaluations(self, access: Access, size: int) -> int:
+        group, used = access.group, variables_of(access.index)
+        if access.sweep:
+            loops = used | set(access.sweep) | (group.row_variables or set())
+        elif any(map(is_lookup, used)):
+            loops = frozenset(group.variables)
+        else:
+            # It is hoisted out of the loops inside the last one that it depends on.
+            last = max((number for number, each in enumerate(group.variables) if each in used), default=-1)
+            loops = frozenset(group.variables[: last + 1])
+        count = math.prod(typical(extent_of(each)) for each in loops if not is_lookup(each))
+        repeats = any(isinstance(atom, Quotient) for entry in access.index for atom in atoms(entry))
+        # What a pad or a concatenation adds to the loops is cut away again, or is a thin border.
+        return min(count, size) if loops == used and not repeats else count
+
+    def keeps_row(self, node: Node, accesses: Sequence[Access]) -> bool:
+        """Whether to compute the node once for each row, into fast memory, for several sweeps to read."""
+        first = accesses[0]
+        group, outer = first.group, first.index[:-1]
+        if len({access.index for access in accesses}) < 2 or self._weight[node] <= _CHEAP:
+            return False
+        return (
+            all(access.index[:-1] == outer for access in accesses)
+            and any(access.sweep for access in accesses)
+            and group.row_variables == variables_of(outer)
+            and group.kept_rows < _KEPT_ROW_LIMIT
+            and all(access.group is group for access in accesses)
+            # Rows shorter than a vector or two are better spread across the lanes.
+            and typical(node.shape[-1]) >= 16
+            and guards.is_at_most(node.shape[-1], ROW_ELEMENTS)
+        )

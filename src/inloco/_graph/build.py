@@ -1,0 +1,211 @@
+"""Making nodes. Callers have checked types and shapes; here empty and needless nodes are removed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import BOOL, INT64, Array, DType
+from inloco._base.errors import BoundsError, ShapeError
+from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, dot, packed_strides, product, step
+from inloco._graph import nodes
+from inloco._graph.elements import COMPARISONS, identity_of
+from inloco._graph.nodes import Index, Node, axes, axis
+
+RANK_LIMIT = 32
+# Leaves room for byte offsets in 64 bits.
+_ELEMENT_LIMIT = 1 << 56
+# A longer reduction is done in pieces, which threads can share and which keep the rounding error low.
+# The pieces depend on the sizes alone, so the result is the same on any number of threads.
+SERIAL_ELEMENTS = 1 << 15
+_PIECE_ELEMENTS = 1 << 13
+
+
+def shape_of(node: Node) -> Shape:
+    return tuple(map(guards.resolve, node.shape))
+
+
+def is_empty(shape: Shape) -> bool:
+    return 0 in shape
+
+
+def settle(shape: Sequence[Integer]) -> Shape:
+    """A new shape in which every size is either the int 0 or, under a guard, positive."""
+    if len(shape) > RANK_LIMIT:
+        raise ShapeError(f"rank {len(shape)} is above the limit of {RANK_LIMIT}")
+    settled = tuple(guards.resolve(size) if guards.is_less(0, size) else 0 for size in shape)
+    examples = tuple(map(guards.example, settled))
+    if guards.example(product(size or 1 for size in examples)) > _ELEMENT_LIMIT:
+        raise ShapeError(f"shape {examples} has more than 2**56 elements")
+    return settled
+
+
+def constant(values: Array) -> Node:
+    return nodes.Constant(values.dtype, values.shape, (), values)
+
+
+def full(shape: Sequence[Integer], value: Any, dtype: DType) -> Node:
+    return view(constant(np.array(value, dtype)), shape, ())
+
+
+def formula(shape: Sequence[Integer], value: Integer) -> Node:
+    shape = settle(shape)
+    return nodes.Blank(INT64, shape, ()) if is_empty(shape) else nodes.Formula(INT64, shape, (), value)
+
+
+def apply(operation: str, *operands: Node, dtype: DType | None = None) -> Node:
+    if dtype is None:
+        dtype = BOOL if operation in COMPARISONS else operands[-1].dtype
+    shape = shape_of(operands[0])
+    return nodes.Blank(dtype, shape, ()) if is_empty(shape) else nodes.Map(dtype, shape, operands, operation)
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    return node if node.dtype == dtype else apply("cast", node, dtype=dtype)
+
+
+def view(
+    source: Node, shape: Sequence[Integer], index: Sequence[Integer], inverse: Index | None = None
+) -> Node:
+    shape = settle(shape)
+    if is_empty(shape):
+        return nodes.Blank(source.dtype, shape, ())
+    if shape == shape_of(source) and all(
+        size == 1 or position == axis(number)
+        for number, (size, position) in enumerate(zip(shape, index, strict=True))
+    ):
+        return source
+    return nodes.View(source.dtype, shape, (source,), tuple(index), inverse)
+
+
+def broadcast(source: Node, shape: Shape) -> Node:
+    """Each size of `source` is that of `shape`, or the int 1."""
+    added = len(shape) - len(source.shape)
+    index = [0 if size == 1 else axis(added + number) for number, size in enumerate(shape_of(source))]
+    return view(source, shape, index)
+
+
+def transpose(source: Node, order: Sequence[int]) -> Node:
+    index = [axis(order.index(number)) for number in range(len(order))]
+    return view(source, [source.shape[number] for number in order], index, tuple(map(axis, order)))
+
+
+def reshape_index(old: Shape, new: Shape) -> Index:
+    """Where each position of `new` lies in `old`, in row-major order."""
+    index: list[Integer] = [0] * len(old)
+    old_axes = [number for number, size in enumerate(old) if size != 1]
+    new_axes = [number for number, size in enumerate(new) if size != 1]
+    while old_axes and new_axes:
+        # The shortest runs of axes with equal products keep the formulas small.
+        runs = (
+            (old_count, new_count)
+            for old_count in range(1, len(old_axes) + 1)
+            for new_count in range(1, len(new_axes) + 1)
+            if product(old[number] for number in old_axes[:old_count])
+            == product(new[number] for number in new_axes[:new_count])
+        )
+        old_count, new_count = next(runs, (len(old_axes), len(new_axes)))
+        old_run, old_axes = old_axes[:old_count], old_axes[old_count:]
+        new_run, new_axes = new_axes[:new_count], new_axes[new_count:]
+        flat = dot(map(axis, new_run), packed_strides(tuple(new[number] for number in new_run)))
+        outer: Integer = 0
+        for number, stride in zip(
+            old_run, packed_strides(tuple(old[number] for number in old_run)), strict=True
+        ):
+            index[number] = flat // stride - outer * old[number]
+            outer = flat // stride
+    return tuple(index)
+
+
+def reshape(source: Node, shape: Sequence[Integer]) -> Node:
+    old, new = shape_of(source), settle(shape)
+    if is_empty(new):
+        return nodes.Blank(source.dtype, new, ())
+    return view(source, new, reshape_index(old, new), reshape_index(new, old))
+
+
+def choose(condition: Integer, if_true: Node, if_false: Node) -> Node:
+    if isinstance(condition, int) or is_empty(if_true.shape):
+        return if_false if condition == 0 else if_true
+    return nodes.Choose(if_true.dtype, shape_of(if_true), (if_true, if_false), condition)
+
+
+def embed(inner: Node, starts: Sequence[Integer], outer: Node) -> Node:
+    """`outer`, but for the block at `starts`, which shows `inner`."""
+    if is_empty(inner.shape):
+        return outer
+    index = []
+    inside: Integer = 1
+    for number, (start, size, whole) in enumerate(zip(starts, shape_of(inner), shape_of(outer), strict=True)):
+        position = axis(number) - start
+        index.append(position if size == whole else clamp(position, size))
+        if size != whole:
+            inside = inside * (1 - step(-1 - position)) * (1 - step(position - size))
+    return choose(inside, view(inner, shape_of(outer), index), outer)
+
+
+def gather(source: Node, index: Sequence[Integer | Node], shape: Shape) -> Node:
+    """`index` has, for each axis of `source`, a formula or an int64 node of `shape`."""
+    if is_empty(shape):
+        return nodes.Blank(source.dtype, shape, ())
+    if is_empty(source.shape):
+        raise BoundsError("no index is in range for an axis of size 0")
+    looked_up = {number: entry for number, entry in enumerate(index) if isinstance(entry, Node)}
+    formulas = tuple(0 if isinstance(entry, Node) else entry for entry in index)
+    return nodes.Gather(source.dtype, shape, (source, *looked_up.values()), formulas, tuple(looked_up))
+
+
+def update(base: Node, value: Node, index: Sequence[Integer]) -> Node:
+    if is_empty(value.shape):
+        return base
+    return nodes.Update(base.dtype, shape_of(base), (base, value), tuple(index))
+
+
+def reduce(operation: str, source: Node, reduced: Sequence[int]) -> Node:
+    assert not dtypes.is_half(source.dtype), "accumulate in float32"
+    shape = shape_of(source)
+    result = tuple(1 if number in reduced else size for number, size in enumerate(shape))
+    if is_empty(shape):
+        return full(result, identity_of(operation, source.dtype), source.dtype)
+    reduced = sorted(number for number in reduced if shape[number] != 1)
+    if not reduced:
+        return apply("copy", source)
+    if guards.is_at_most(product(shape[number] for number in reduced), SERIAL_ELEMENTS):
+        return nodes.Reduce(source.dtype, result, (source,), operation, tuple(reduced))
+    first, *others = reduced
+    inner = product(shape[number] for number in others)
+    if guards.is_at_most(_PIECE_ELEMENTS // 16, inner):
+        return reduce(operation, reduce(operation, source, others), [first])
+    rows = _PIECE_ELEMENTS // inner if isinstance(inner, int) else 32
+    pieces = ceiling_divide(shape[first], rows)
+    before, after = shape[:first], shape[first + 1 :]
+    filler = full((*before, pieces * rows, *after), identity_of(operation, source.dtype), source.dtype)
+    padded = embed(source, [0] * len(shape), filler)
+    every = axes(len(shape) + 1)
+    split = view(
+        padded,
+        (*before, pieces, rows, *after),
+        (*every[:first], every[first] * rows + every[first + 1], *every[first + 2 :]),
+    )
+    within = tuple(number + 1 for number in reduced)
+    partial_shape = tuple(1 if number in within else size for number, size in enumerate(split.shape))
+    partial = nodes.Reduce(source.dtype, partial_shape, (split,), operation, within)
+    return reshape(reduce(operation, partial, [first]), result)
+
+
+def matmul(left: Node, right: Node, shape: Shape) -> Node:
+    assert not dtypes.is_half(left.dtype), "accumulate in float32"
+    if is_empty(shape) or is_empty(left.shape):
+        return full(shape, 0, left.dtype)
+    if shape_of(left)[-1] == 1:
+        return apply("multiply", broadcast(left, shape), broadcast(right, shape))
+    if shape[-1] == 1:
+        # One column gives a register tile nothing to spread over, while a reduction can use the depth.
+        terms = (*shape[:-1], shape_of(left)[-1])
+        order = list(range(len(right.shape)))
+        row = transpose(right, [*order[:-2], order[-1], order[-2]])
+        return reduce(
+            "add", apply("multiply", broadcast(left, terms), broadcast(row, terms)), [len(shape) - 1]
+        )
+    return nodes.Matmul(left.dtype, shape, (left, right))

@@ -1,0 +1,80 @@
+"""The meaning of the primitives, in plain NumPy. It folds constants and is the tests' oracle."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import Array
+from inloco._base.errors import BoundsError
+from inloco._base.symbolic import Integer, Symbol, evaluate
+from inloco._graph import nodes
+from inloco._graph.elements import OPERATIONS
+from inloco._graph.nodes import Node
+from inloco._graph.origin import originating_from
+
+
+def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array]:
+    values: dict[Node, Array] = {}
+    for node in nodes.ancestors(roots):
+        if isinstance(node, nodes.Input):
+            values[node] = np.asarray(inputs[node.position])
+        else:
+            with np.errstate(all="ignore"), originating_from(node.origin):
+                result = _meaning(node, [values[operand] for operand in node.operands], sizes)
+                shape = [evaluate(size, sizes) for size in node.shape]
+                values[node] = np.broadcast_to(np.asarray(result).astype(node.dtype, copy=False), shape)
+    return [values[root] for root in roots]
+
+
+def index_error(value: int, size: int) -> BoundsError:
+    return BoundsError(f"index {value} is out of range for an axis of size {size}")
+
+
+def _on_grid(formulas: Iterable[Integer], node: Node, sizes: Mapping[Symbol, int]) -> list[Any]:
+    grid = np.indices([evaluate(size, sizes) for size in node.shape], dtype=np.int64, sparse=True)
+    bindings = {**sizes, **{nodes.axis(number): positions for number, positions in enumerate(grid)}}
+    return [evaluate(formula, bindings) for formula in formulas]
+
+
+def _meaning(node: Node, operands: list[Array], sizes: Mapping[Symbol, int]) -> Any:
+    match node:
+        case nodes.Constant():
+            return node.values
+        case nodes.Blank():
+            return 0
+        case nodes.Formula():
+            return _on_grid([node.value], node, sizes)[0]
+        case nodes.Map(operation="cast" | "bitcast"):
+            return OPERATIONS[node.operation].meaning(operands[0], node.dtype)
+        case nodes.Map():
+            operation = OPERATIONS[node.operation]
+            if not operation.moves_bits:
+                operands = [operand.astype(dtypes.widened(operand.dtype), copy=False) for operand in operands]
+            return operation.meaning(*operands)
+        case nodes.View():
+            return operands[0][tuple(_on_grid(node.index, node, sizes))]
+        case nodes.Choose():
+            return np.where(_on_grid([node.condition], node, sizes)[0], *operands)
+        case nodes.Gather():
+            index = _on_grid(node.index, node, sizes)
+            for axis, positions in zip(node.looked_up, operands[1:], strict=True):
+                size = operands[0].shape[axis]
+                outside = positions[(positions < -size) | (positions >= size)]
+                if outside.size:
+                    raise index_error(outside[0], size)
+                index[axis] = positions
+            return operands[0][tuple(index)]
+        case nodes.Update():
+            result = operands[0].copy()
+            *index, values = np.broadcast_arrays(*_on_grid(node.index, node.operands[1], sizes), operands[1])
+            result[tuple(index)] = values
+            return result
+        case nodes.Reduce():
+            exact = dtypes.FLOAT64 if dtypes.is_float(node.dtype) else node.dtype
+            return getattr(np, node.operation).reduce(operands[0], node.axes, dtype=exact, keepdims=True)
+        case nodes.Matmul():
+            exact = dtypes.FLOAT64 if dtypes.is_float(node.dtype) else node.dtype
+            return np.matmul(operands[0].astype(exact), operands[1].astype(exact))
+    raise AssertionError(f"no meaning for {node}")

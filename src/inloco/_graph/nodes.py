@@ -1,0 +1,166 @@
+"""The primitives. Nodes are immutable; `build` makes them, and `interpreter` defines their meaning.
+
+Every size of a node that is not the int 0 is at least 1 in every call that passes the guards, and
+every index that a node computes lies inside its operand. No back end has to think about either.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import count
+
+from inloco._base.dtypes import Array, DType
+from inloco._base.symbolic import Integer, Shape, Symbol, substitute
+from inloco._graph.origin import Origin, current_origin
+
+Index = tuple[Integer, ...]
+_numbers = count()
+
+
+@cache
+def axis(number: int) -> Symbol:
+    """Stands, in a node's formulas, for the position along one axis of its result."""
+    return Symbol(f"axis {number}", 0)
+
+
+def axes(rank: int) -> Index:
+    return tuple(map(axis, range(rank)))
+
+
+def at(formulas: Iterable[Integer], index: Index) -> Index:
+    """`formulas` for the element at `index`."""
+    replacements = dict(zip(axes(len(index)), index, strict=True))
+    return tuple(substitute(formula, replacements) for formula in formulas)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    dtype: DType
+    shape: Shape
+    operands: tuple[Node, ...]
+    origin: Origin | None = field(default_factory=current_origin, kw_only=True)
+    # Program order, in which operands come first.
+    number: int = field(default_factory=lambda: next(_numbers), kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.dtype} {self.shape}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Node):
+    values: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Blank(Node):
+    """Memory that updates will fill entirely before anything reads it."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Formula(Node):
+    """An int64 tensor computed from sizes and the position of each element."""
+
+    value: Integer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map(Node):
+    """An entry of `elements.OPERATIONS` on operands of the node's own shape."""
+
+    operation: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class View(Node):
+    """The operand at `index`. `inverse` leads back, for a view that only rearranges."""
+
+    index: Index
+    inverse: Index | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Choose(Node):
+    """The first operand where `condition`, a formula of the position, is 1; the second where it is 0."""
+
+    condition: Integer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Node):
+    """The first operand at `index`, but along `looked_up` axes at the values of the other operands.
+
+    Those are int64 and have the node's shape. Negative values count from the end, and one out of
+    range is an error.
+    """
+
+    index: Index
+    looked_up: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Update(Node):
+    """The first operand with the second written into it; `index` sends each element to its own place."""
+
+    index: Index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Node):
+    """Combines along `axes`, which keep a size of 1, by add, multiply, maximum or minimum."""
+
+    operation: str
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Matmul(Node):
+    """A product over the last two axes. Leading axes that are missing or of size 1 broadcast."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`nodes` are those the outputs need, in program order."""
+
+    inputs: tuple[Input, ...]
+    outputs: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+
+    @staticmethod
+    def of(inputs: Sequence[Input], outputs: Sequence[Node]) -> Graph:
+        return Graph(tuple(inputs), tuple(outputs), tuple(ancestors(outputs)))
+
+    def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
+        """Applies `rule` to each node in turn, once its operands have been replaced."""
+        new: dict[Node, Node] = {node: rule(node) for node in self.inputs}
+        for node in self.nodes:
+            if node not in new:
+                operands = tuple(new[operand] for operand in node.operands)
+                new[node] = rule(node if operands == node.operands else replace(node, operands=operands))
+        inputs = [node for node in map(new.__getitem__, self.inputs) if isinstance(node, Input)]
+        return Graph.of(inputs, [new[node] for node in self.outputs])
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """`roots` and all they depend on, in program order."""
+    found = dict.fromkeys(roots)
+    pending = list(found)
+    while pending:
+        for operand in pending.pop().operands:
+            if operand not in found:
+                found[operand] = None
+                pending.append(operand)
+    # A node that a pass puts in front of another shares its number, and is found after it.
+    return sorted(found, key=lambda node: -node.number)[::-1]
+
+
+def beneath_views(node: Node) -> Node:
+    while isinstance(node, View):
+        node = node.operands[0]
+    return node

@@ -1,0 +1,109 @@
+"""The graph's element-wise operations in kernel IR, with a defined result for every operand."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+from inloco._base import dtypes
+from inloco._base.dtypes import BOOL, DType
+from inloco._kernel import conversion
+from inloco._kernel.elementary import FUNCTIONS
+from inloco._kernel.ir import Value
+
+
+def _extreme(pick: str) -> Callable[[Value, Value], Value]:
+    def extreme(left: Value, right: Value) -> Value:
+        builder = left.builder
+        result: Value = getattr(builder, pick)(right, left)
+        # The test folds away where `right` is a constant.
+        return builder.select(right.differs(right), right, result) if left.dtype.kind == "f" else result
+
+    return extreme
+
+
+def _safe_divisor(divisor: Value) -> Value:
+    traps = divisor.equals(0) | divisor.equals(-1) if divisor.dtype.kind == "i" else divisor.equals(0)
+    return divisor.builder.select(traps, 1, divisor)
+
+
+def _truncating_divide(left: Value, right: Value) -> Value:
+    select = left.builder.select
+    quotient = left / _safe_divisor(right)
+    if left.dtype.kind == "i":
+        quotient = select(right.equals(-1), -left, quotient)
+    return select(right.equals(0), 0, quotient)
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    builder = base.builder
+    bits = exponent.bitcast(dtypes.unsigned_like(exponent.dtype))
+    result, square, rest = (
+        builder.variable(value) for value in (builder.constant(1, base.dtype, base.lanes), base, bits)
+    )
+    with builder.loop(0, 8 * base.dtype.itemsize), builder.when(builder.any(rest.get().differs(0))):
+        result.set(builder.select((rest.get() & 1).equals(1), result.get() * square.get(), result.get()))
+        square.set(square.get() * square.get())
+        rest.set(rest.get() >> 1)
+    if base.dtype.kind == "u":
+        return result.get()
+    return builder.select((exponent < 0) & abs(base).differs(1), 0, result.get())
+
+
+def _fits_width(count: Value) -> Value:
+    return count.bitcast(dtypes.unsigned_like(count.dtype)) < 8 * count.dtype.itemsize
+
+
+def _shift_left(value: Value, count: Value) -> Value:
+    return value.builder.select(_fits_width(count), value << (count & (8 * count.dtype.itemsize - 1)), 0)
+
+
+def _shift_right(value: Value, count: Value) -> Value:
+    select, last = value.builder.select, 8 * count.dtype.itemsize - 1
+    if value.dtype.kind == "i":
+        return value >> select(_fits_width(count), count, last)
+    return select(_fits_width(count), value >> (count & last), 0)
+
+
+_ANY_TYPE: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "truncating_divide": _truncating_divide,
+    "fmod": lambda left, right: left % _safe_divisor(right),
+    "power": _integer_power,
+    "negative": operator.neg,
+    "absolute": lambda value: value if value.dtype.kind == "u" else abs(value),
+    "sqrt": lambda value: value.builder.unary("sqrt", value),
+    "maximum": _extreme("greater"),
+    "minimum": _extreme("lesser"),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "shift_left": _shift_left,
+    "shift_right": _shift_right,
+    "count_ones": lambda value: value.builder.unary("count_ones", value),
+}
+
+
+def compute(operation: str, operands: Sequence[Value], source: DType, result: DType) -> Value:
+    """`operation` on operands of the element type `source`, rounded to the type `result`."""
+    builder = operands[0].builder
+    match operation:
+        case "copy":
+            return operands[0]
+        case "where":
+            return builder.select(*operands)
+        case "cast":
+            return conversion.cast(operands[0], source, result)
+        case "bitcast":
+            stored = conversion.to_memory(operands[0]).bitcast(conversion.memory_type(result))
+            return conversion.from_memory(stored, result)
+    values = builder.align(*(conversion.widen(operand, source) for operand in operands))
+    table = FUNCTIONS if dtypes.is_float(source) and operation in FUNCTIONS else _ANY_TYPE
+    value = table[operation](*values)
+    return value if result == BOOL else conversion.narrow(value, result)

@@ -1,0 +1,97 @@
+"""Casts between element types, and between the stored and the register form of a type."""
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT8, UINT16, UINT32, DType
+from inloco._kernel.ir import Value
+
+
+def register_type(dtype: DType) -> DType:
+    return UINT16 if dtypes.is_half(dtype) else dtype
+
+
+def memory_type(dtype: DType) -> DType:
+    return UINT8 if dtype == BOOL else register_type(dtype)
+
+
+def from_memory(value: Value, dtype: DType) -> Value:
+    return value.differs(0) if dtype == BOOL else value
+
+
+def to_memory(value: Value) -> Value:
+    return value.convert(UINT8) if value.dtype == BOOL else value
+
+
+def widen(value: Value, dtype: DType) -> Value:
+    """The float32 that the bits of a 16-bit float stand for. Other types pass."""
+    if not dtypes.is_half(dtype):
+        return value
+    builder = value.builder
+    if dtypes.is_bfloat16(dtype):
+        return (value.convert(UINT32) << 16).bitcast(FLOAT32)
+    if builder.machine.has_half_conversion:
+        return builder.emit("widen_half", FLOAT32, value.lanes, value)
+    bits = value.convert(INT32)
+    magnitude = bits & 0x7FFF
+    # The exponent's bias grows by 112, and by as much again to reach that of Inf and NaN.
+    normal = (magnitude << 13) + (112 << 23)
+    normal = builder.select(magnitude >= 0x7C00, normal + (112 << 23), normal)
+    subnormal = (magnitude.convert(FLOAT32) * 2.0**-24).bitcast(INT32)
+    return (builder.select(magnitude < 0x400, subnormal, normal) | ((bits & 0x8000) << 16)).bitcast(FLOAT32)
+
+
+def narrow(value: Value, dtype: DType) -> Value:
+    """A float32 rounded to the bits of a 16-bit `dtype`, ties to even. Other types pass."""
+    if not dtypes.is_half(dtype):
+        return value
+    builder = value.builder
+    bits = value.bitcast(UINT32)
+    is_nan = value.differs(value)
+    if dtypes.is_bfloat16(dtype):
+        rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+        return (builder.select(is_nan, bits | 0x400000, rounded) >> 16).convert(UINT16)
+    if builder.machine.has_half_conversion:
+        return builder.emit("narrow_half", UINT16, value.lanes, value)
+    size = builder.lesser(abs(value), 65536.0)
+    magnitude = size.bitcast(UINT32)
+    normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+    # At 0.5 a float32 has the spacing of float16's subnormals, so the addition does the rounding.
+    subnormal = (size + 0.5).bitcast(UINT32) - (126 << 23)
+    result = builder.select(is_nan, 0x7E00, builder.select(size < 2.0**-14, subnormal, normal))
+    return (result | ((bits >> 16) & 0x8000)).convert(UINT16)
+
+
+def _round_to_odd(value: Value) -> Value:
+    """A float64 as a float32 from which a second rounding, to 16 bits, gives the right answer."""
+    near = value.convert(FLOAT32)
+    back = near.convert(FLOAT64)
+    toward_zero = near.bitcast(UINT32) - (abs(back) > abs(value)).convert(UINT32)
+    return (toward_zero | ((back < value) | (back > value)).convert(UINT32)).bitcast(FLOAT32)
+
+
+def _saturate(value: Value, dtype: DType) -> Value:
+    builder = value.builder
+    low, high = dtypes.integer_range(dtype)
+    number = builder.select(value.differs(value), 0, value)
+    if dtype.itemsize < 4:
+        return builder.lesser(builder.greater(number, low), high).convert(INT32).convert(dtype)
+    # `high` may have no float, while `high + 1`, a power of two, has.
+    below = float(np.nextafter(value.dtype.type(high + 1), value.dtype.type(0)))
+    inside = builder.lesser(builder.greater(number, low), below).convert(dtype)
+    return builder.select(number >= float(high + 1), high, inside)
+
+
+def cast(value: Value, source: DType, target: DType) -> Value:
+    if source == target:
+        return value
+    value = widen(value, source)
+    if target == BOOL:
+        return value.differs(0)
+    if dtypes.is_half(target):
+        # An integer of more than 24 bits overflows float16 anyway.
+        may_round = source == FLOAT64 or (dtypes.is_bfloat16(target) and dtypes.is_integer(source))
+        return narrow(_round_to_odd(value.convert(FLOAT64)) if may_round else value.convert(FLOAT32), target)
+    if dtypes.is_float(source) and dtypes.is_integer(target):
+        return _saturate(value, target)
+    return value.convert(target)

@@ -1,0 +1,1 @@
+"""The operators. Each is one function over the primitives, and no back end hears of it."""

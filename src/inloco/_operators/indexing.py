@@ -1,0 +1,196 @@
+"""Indexing as NumPy does it, and gathers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import BOOL, INT64, UINT64
+from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, UnsupportedError
+from inloco._base.symbolic import Integer, ceiling_divide
+from inloco._graph import build, nodes
+from inloco._graph.interpreter import index_error
+from inloco._graph.nodes import Node
+from inloco._operators.arithmetic import minimum
+from inloco._operators.types import copy
+from inloco._operators.views import expand_dims, ravel
+from inloco._runtime.arrays import is_array_like
+from inloco._tracing.definition import operator
+from inloco._tracing.number import Number, as_int, as_position
+from inloco._tracing.operands import as_tensor, broadcast_shape, is_number, one_axis, stretch
+from inloco._tracing.protocols import OPERATORS
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import operating
+
+
+def clamped(value: Integer, size: Integer, low: Integer, high: Integer) -> Integer:
+    """A slice's bound, counted from the end if negative, and brought within `low` to `high`."""
+    if guards.is_less(value, 0):
+        value = value + size
+    # Asked in this order, "to the end" spelled as a huge number needs the same guard as any call.
+    return high if guards.is_less(high, value) else low if guards.is_less(value, low) else value
+
+
+def range_along(x: Tensor, axis: int, start: Integer, stop: Integer, step: int = 1) -> Tensor:
+    """A view of the positions `range(start, stop, step)`, which must lie inside the axis."""
+    shape, index = list(x.sizes), list(nodes.axes(x.ndim))
+    shape[axis] = ceiling_divide((stop - start) * (1 if step > 0 else -1), abs(step))
+    # A step past the end picks one element, however large it is.
+    index[axis] = start if abs(step) >= 1 << 56 else start + index[axis] * step
+    return x.view(build.view(x.node, shape, index))
+
+
+def _slice_along(x: Tensor, axis: int, entry: slice) -> Tensor:
+    size, step = x.sizes[axis], 1 if entry.step is None else as_int(entry.step)
+    if step == 0:
+        raise ArgumentError("a slice's step cannot be 0")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    first, last = (low, high) if step > 0 else (high, low)
+    start = first if entry.start is None else clamped(as_position(entry.start), size, low, high)
+    stop = last if entry.stop is None else clamped(as_position(entry.stop), size, low, high)
+    return range_along(x, axis, start, stop, step)
+
+
+def _pick_along(x: Tensor, axis: int, position: Integer) -> Tensor:
+    size = x.sizes[axis]
+    if guards.is_less(position, -size) or guards.is_at_most(size, position):
+        raise index_error(guards.example(position), guards.example(size))
+    index = list(nodes.axes(x.ndim - 1))
+    index.insert(axis, position + size if guards.is_less(position, 0) else position)
+    return x.view(build.view(x.node, x.sizes[:axis] + x.sizes[axis + 1 :], index))
+
+
+def _positions(indices: Tensor) -> Tensor:
+    if indices.dtype == BOOL:
+        raise UnsupportedError("a bool mask gives a size that depends on data; use where()")
+    if not dtypes.is_integer(indices.dtype) and not build.is_empty(indices.sizes):
+        raise DTypeError(f"indices must be integers, not {indices.dtype}")
+    # Wrapped round, a huge unsigned index would pass for a negative one.
+    return as_tensor(minimum(indices, 2**63 - 1) if indices.dtype == UINT64 else indices, INT64)
+
+
+def gather_along(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
+    """Looks up several axes at once. The indices' common shape stands at axis `place` of the result."""
+    common = broadcast_shape([each.sizes for each in indices.values()])
+    kept = [axis for axis in range(x.ndim) if axis not in indices]
+    shape = [x.sizes[axis] for axis in kept]
+    shape[place:place] = common
+    positions = nodes.axes(len(shape))
+    index: dict[int, Integer | Node] = dict(
+        zip(kept, positions[:place] + positions[place + len(common) :], strict=True)
+    )
+    for axis, each in indices.items():
+        index[axis] = build.view(
+            stretch(_positions(each), common), shape, positions[place : place + len(common)]
+        )
+    return Tensor(build.gather(x.node, [index[axis] for axis in range(x.ndim)], build.settle(shape)))
+
+
+def _entry(entry: Any) -> Any:
+    """One entry of an index as None, Ellipsis, a slice, a tensor of positions, or an int."""
+    if entry is None or entry is Ellipsis or isinstance(entry, slice):
+        return entry
+    if isinstance(entry, Tensor | bool | list | tuple) or (
+        is_array_like(entry) and getattr(entry, "shape", None) != ()
+    ):
+        return _positions(as_tensor(entry))
+    if isinstance(entry, Number) and entry.symbolic is None and type(entry.example) is int:
+        return as_tensor(entry)
+    if isinstance(entry, float) or (is_number(entry) and isinstance(getattr(entry, "example", 0), float)):
+        raise DTypeError(f"an index must be an integer, not {entry!r}")
+    return as_position(entry)
+
+
+def _entries(x: Tensor, key: Any) -> list[Any]:
+    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else [key])]
+    used = sum(entry is not None and entry is not Ellipsis for entry in entries)
+    if used > x.ndim:
+        raise BoundsError(f"{used} indices are too many for shape {guards.spell(x.sizes)}")
+    if sum(entry is Ellipsis for entry in entries) > 1:
+        raise BoundsError("an index can have only one ellipsis")
+    return entries
+
+
+def _select(x: Tensor, entries: Sequence[Any]) -> Tensor:
+    skipped = x.ndim - sum(entry is not None and entry is not Ellipsis for entry in entries)
+    axis, looked_up, advanced = 0, {}, []
+    place = 0
+    for number, entry in enumerate(entries):
+        if entry is None:
+            x, axis = expand_dims(x, axis), axis + 1
+        elif entry is Ellipsis:
+            axis += skipped
+        elif isinstance(entry, slice):
+            x, axis = _slice_along(x, axis, entry), axis + 1
+        else:
+            place = place if advanced else axis
+            advanced.append(number)
+            if isinstance(entry, Tensor):
+                looked_up[axis], axis = entry, axis + 1
+            else:
+                x = _pick_along(x, axis, entry)
+    if not looked_up:
+        return x
+    # NumPy moves the looked-up axes to the front unless their entries, ints included, stand together.
+    return gather_along(x, looked_up, place if advanced[-1] - advanced[0] == len(advanced) - 1 else 0)
+
+
+def _index(x: Tensor, key: Any) -> Tensor:
+    with operating("index"):
+        entries = _entries(x, key)
+        result = _select(x, entries)
+        # NumPy gives a single element as a value, which later writes do not change.
+        return (
+            copy(result) if result.ndim == 0 and not any(entry is Ellipsis for entry in entries) else result
+        )
+
+
+def _assign(x: Tensor, key: Any, value: Any) -> None:
+    with operating("assign"):
+        entries = _entries(x, key)
+        if any(isinstance(entry, Tensor) for entry in entries):
+            raise UnsupportedError(
+                "assigning at positions that come from an array is not supported; use ints and slices"
+            )
+        target, source = _select(x, entries), as_tensor(value, x.dtype)
+        if source.ndim > target.ndim and all(
+            guards.is_equal(size, 1) for size in source.sizes[: source.ndim - target.ndim]
+        ):
+            source = source.view(build.reshape(source.node, source.sizes[source.ndim - target.ndim :]))
+        target.assign(source.view(stretch(source, target.sizes)))
+
+
+OPERATORS.update(index=_index, assign=_assign)
+
+
+@operator
+def take(x: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
+    """The elements at `indices` along `axis`, or of the flattened `x`. Negative indices count from the end."""
+    if axis is None:
+        x, axis = ravel(x), 0
+    axis = one_axis(axis, x.ndim)
+    return gather_along(x, {axis: indices}, axis)
+
+
+@operator
+def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """`take`, along the first axis by default."""
+    return take(x, indices, axis)
+
+
+@operator
+def take_along_axis(x: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
+    """For each position of `indices`, the element that it names along `axis`."""
+    if axis is None:
+        x, axis = ravel(x), 0
+    axis = one_axis(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise ShapeError(
+            f"indices of shape {guards.spell(indices.sizes)} need the rank of shape {guards.spell(x.sizes)}"
+        )
+    shape = broadcast_shape([(*x.sizes[:axis], 1, *x.sizes[axis + 1 :]), indices.sizes])
+    source = stretch(x, (*shape[:axis], x.sizes[axis], *shape[axis + 1 :]))
+    index: list[Integer | Node] = list(nodes.axes(x.ndim))
+    index[axis] = stretch(_positions(indices), shape)
+    return Tensor(build.gather(source, index, shape))

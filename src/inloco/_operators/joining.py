@@ -1,0 +1,99 @@
+"""Putting tensors together, and taking them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from inloco._base import guards
+from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.symbolic import Integer, clamp, product, step, total
+from inloco._graph import build, nodes
+from inloco._graph.nodes import Node
+from inloco._operators.indexing import range_along
+from inloco._operators.views import expand_dims, ravel
+from inloco._tracing.definition import operator
+from inloco._tracing.number import as_int
+from inloco._tracing.operands import Operand, as_tensor, one_axis, type_of
+from inloco._tracing.tensor import Tensor
+
+# Up to this many pieces fuse into their reader. More are each written by a launch of their own, and
+# like pieces then share one kernel.
+_FUSED_PIECES = 4
+# But lists of sizes always fuse, so that their values stay known.
+_SHAPE_ELEMENTS = 64
+
+
+@operator
+def concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
+    """The arrays end to end along an axis."""
+    if not arrays:
+        raise ArgumentError("it needs at least one array")
+    dtype = type_of(arrays)
+    tensors = [as_tensor(each, dtype) for each in arrays]
+    if axis is None:
+        tensors, axis = [ravel(each) for each in tensors], 0
+    first = tensors[0]
+    axis = one_axis(axis, first.ndim)
+    for other in tensors[1:]:
+        if other.ndim != first.ndim or not all(
+            guards.must_equal(first.sizes[number], other.sizes[number])
+            for number in range(first.ndim)
+            if number != axis
+        ):
+            raise ShapeError(
+                f"shapes {guards.spell(first.sizes)} and {guards.spell(other.sizes)} differ off axis {axis}"
+            )
+    shape = build.settle(
+        [*first.sizes[:axis], total(each.sizes[axis] for each in tensors), *first.sizes[axis + 1 :]]
+    )
+    pieces = [each.node for each in tensors if not build.is_empty(each.sizes)]
+    starts = list(accumulate((piece.shape[axis] for piece in pieces), initial=0))
+    position = nodes.axes(len(shape))
+
+    def along(entry: Integer) -> list[Integer]:
+        return [*position[:axis], entry, *position[axis + 1 :]]
+
+    def chosen(low: int, high: int) -> Node:
+        if high - low == 1:
+            return build.view(
+                pieces[low], shape, along(clamp(position[axis] - starts[low], pieces[low].shape[axis]))
+            )
+        middle = (low + high) // 2
+        return build.choose(step(position[axis] - starts[middle]), chosen(middle, high), chosen(low, middle))
+
+    elements = product(shape)
+    if pieces and (
+        len(pieces) <= _FUSED_PIECES or (isinstance(elements, int) and elements <= _SHAPE_ELEMENTS)
+    ):
+        return Tensor(chosen(0, len(pieces)))
+    result: Node = nodes.Blank(dtype, shape, ())
+    for piece, start in zip(pieces, starts, strict=False):
+        result = build.update(result, piece, along(position[axis] + start))
+    return Tensor(result)
+
+
+@operator
+def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
+    """Arrays of one shape, side by side along a new axis."""
+    dtype = type_of(arrays)
+    return concatenate([expand_dims(as_tensor(each, dtype), axis) for each in arrays], axis)
+
+
+@operator
+def split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> tuple[Tensor, ...]:
+    """`x` cut along an axis into that many equal parts, or before each of the given positions."""
+    axis = one_axis(axis, x.ndim)
+    if isinstance(indices_or_sections, list | tuple | range) or getattr(indices_or_sections, "ndim", 0):
+        before = (slice(None),) * axis
+        return tuple(
+            x[(*before, slice(start, stop))] for start, stop in pairwise([None, *indices_or_sections, None])
+        )
+    count, size = as_int(indices_or_sections), x.sizes[axis]
+    if count < 1 or not guards.is_equal(size % count, 0):
+        raise ShapeError(
+            f"axis {axis} of shape {guards.spell(x.sizes)} does not divide into {count} equal parts"
+        )
+    part = size // count
+    return tuple(range_along(x, axis, part * number, part * (number + 1)) for number in range(count))

@@ -1,0 +1,40 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import BOOL, INT64
+from inloco._base.errors import ShapeError, UnsupportedError
+from inloco._graph import build
+from inloco._operators.arithmetic import multiply
+from inloco._operators.views import expand_dims, squeeze
+from inloco._tracing.definition import operator
+from inloco._tracing.operands import as_tensor, broadcast_shape, type_of
+from inloco._tracing.tensor import Tensor
+
+
+@operator
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, with leading axes broadcast. A constant `b` is packed once, when compiling."""
+    shapes = f"{guards.spell(a.sizes)} and {guards.spell(b.sizes)}"
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"it needs at least one axis on each side, not shapes {shapes}")
+    dtype = type_of([a, b])
+    wide = INT64 if dtype == BOOL else dtypes.widened(dtype)
+    left, right = as_tensor(a, wide), as_tensor(b, wide)
+    left, right = left if a.ndim > 1 else expand_dims(left, 0), right if b.ndim > 1 else expand_dims(right, 1)
+    if not guards.must_equal(left.sizes[-1], right.sizes[-2]):
+        raise ShapeError(f"inner sizes of {shapes} differ")
+    shape = (*broadcast_shape([left.sizes[:-2], right.sizes[:-2]]), left.sizes[-2], right.sizes[-1])
+    result = Tensor(build.matmul(left.node, right.node, shape))
+    return Tensor(as_tensor(squeeze(result, [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)), dtype).node)
+
+
+@operator
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's `dot`, for a `b` of at most two axes."""
+    if not a.ndim or not b.ndim:
+        return multiply(a, b)
+    if b.ndim > 2 and a.ndim > 1:
+        raise UnsupportedError(f"its second operand has {b.ndim} axes; use matmul for batches")
+    return matmul(a, b)

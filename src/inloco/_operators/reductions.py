@@ -1,0 +1,161 @@
+"""Reductions. Floats accumulate in at least float32, in an order that the thread count does not change."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import BOOL, FLOAT64, INT64, UINT8, UINT64, DType
+from inloco._base.errors import ShapeError
+from inloco._base.symbolic import dot, packed_strides, product
+from inloco._graph import build, nodes
+from inloco._operators.arithmetic import maximum, sqrt, square
+from inloco._operators.functions import exp, log
+from inloco._operators.logic import isfinite, isnan, where
+from inloco._tracing.definition import float_operator, operator
+from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes
+from inloco._tracing.tensor import Tensor
+
+
+def reduce(operation: str, x: Tensor, axis: Any, keepdims: bool = True) -> Tensor:
+    """The primitive, for any type; the maximum or minimum of nothing is the type's far end."""
+    axes = some_axes(axis, x.ndim)
+    if x.dtype == BOOL:
+        logical = {"add": "maximum", "multiply": "minimum"}.get(operation, operation)
+        return as_tensor(reduce(logical, as_tensor(x, UINT8), axes, keepdims), BOOL)
+    result = Tensor(build.reduce(operation, as_tensor(x, dtypes.widened(x.dtype)).node, axes))
+    return as_tensor(_finish(result, axes, keepdims), x.dtype)
+
+
+def _finish(result: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    if keepdims:
+        return result
+    return Tensor(
+        build.reshape(result.node, [size for number, size in enumerate(result.sizes) if number not in axes])
+    )
+
+
+def _accumulate(operation: str, x: Tensor, axis: Any, dtype: Any, keepdims: bool) -> Tensor:
+    if dtype is None:
+        dtype = x.dtype if dtypes.is_float(x.dtype) else UINT64 if x.dtype.kind == "u" else INT64
+    return reduce(operation, as_tensor(x, dtypes.as_dtype(dtype)), axis, keepdims)
+
+
+@operator
+def sum(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The sum over some axes, by default all. Integers are summed in 64 bits."""
+    return _accumulate("add", x, axis, dtype, keepdims)
+
+
+@operator
+def prod(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The product."""
+    return _accumulate("multiply", x, axis, dtype, keepdims)
+
+
+def _occupied_axes(x: Tensor, axis: Any) -> list[int]:
+    axes = some_axes(axis, x.ndim)
+    if 0 in (x.sizes[number] for number in axes):
+        raise ShapeError(f"it has no value over an empty axis, and the shape is {guards.spell(x.sizes)}")
+    return axes
+
+
+@operator
+def max(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The greatest element; NaN if any is."""
+    return reduce("maximum", x, _occupied_axes(x, axis), keepdims)
+
+
+@operator
+def min(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The least element; NaN if any is."""
+    return reduce("minimum", x, _occupied_axes(x, axis), keepdims)
+
+
+@operator
+def any(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element is other than 0."""
+    return reduce("maximum", as_tensor(x, BOOL), axis, keepdims)
+
+
+@operator
+def all(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element is other than 0."""
+    return reduce("minimum", as_tensor(x, BOOL), axis, keepdims)
+
+
+def _count(x: Tensor, axes: list[int]) -> Tensor:
+    count = product(x.sizes[number] for number in axes)
+    return as_tensor(count if isinstance(count, int) else Tensor(build.formula((), count)), x.dtype)
+
+
+def _for_averaging(x: Tensor, dtype: Any) -> tuple[Tensor, DType]:
+    result = dtypes.as_dtype(dtype) if dtype is not None else x.dtype if dtypes.is_float(x.dtype) else FLOAT64
+    return as_tensor(x, dtypes.widened(result) if dtypes.is_float(result) else FLOAT64), result
+
+
+@operator
+def mean(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The average; integers give float64."""
+    (x, dtype), axes = _for_averaging(x, dtype), some_axes(axis, x.ndim)
+    return as_tensor(reduce("add", x, axes, keepdims) / _count(x, axes), dtype)
+
+
+@operator
+def var(
+    x: Tensor, axis: Any = None, dtype: Any = None, *, ddof: Operand = 0, keepdims: bool = False
+) -> Tensor:
+    """The variance, from deviations about the mean."""
+    (x, dtype), axes = _for_averaging(x, dtype), some_axes(axis, x.ndim)
+    squares = reduce("add", square(x - mean(x, axes, keepdims=True)), axes, keepdims)
+    return as_tensor(squares / maximum(_count(x, axes) - ddof, 0), dtype)
+
+
+@operator
+def std(
+    x: Tensor, axis: Any = None, dtype: Any = None, *, ddof: Operand = 0, keepdims: bool = False
+) -> Tensor:
+    """The standard deviation."""
+    x, dtype = _for_averaging(x, dtype)
+    return as_tensor(sqrt(var(x, axis, ddof=ddof, keepdims=keepdims)), dtype)
+
+
+@float_operator
+def logsumexp(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    axes = some_axes(axis, x.ndim)
+    peak = reduce("maximum", x, axes)
+    shift = where(isfinite(peak), peak, 0)
+    return _finish(log(reduce("add", exp(x - shift), axes)) + shift, axes, keepdims)
+
+
+def flat_positions(x: Tensor, axes: list[int]) -> Tensor:
+    """Each element's row-major position within the given axes."""
+    axes = sorted(axes)
+    strides = packed_strides(tuple(x.sizes[number] for number in axes))
+    return Tensor(build.formula(x.sizes, dot(map(nodes.axis, axes), strides)))
+
+
+def position_of_extreme(
+    operation: str, x: Tensor, axes: list[int], keepdims: bool = True, is_last: bool = False
+) -> Tensor:
+    """Where the first, or last, maximum or minimum lies. A NaN counts as one."""
+    is_extreme = (x == reduce(operation, x, _occupied_axes(x, axes))) | isnan(x)
+    candidates = where(is_extreme, flat_positions(x, axes), -1 if is_last else 2**63 - 1)
+    return reduce("maximum" if is_last else "minimum", candidates, axes, keepdims)
+
+
+def _one_or_all(x: Tensor, axis: int | None) -> list[int]:
+    return list(range(x.ndim)) if axis is None else [one_axis(axis, x.ndim)]
+
+
+@operator
+def argmax(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first maximum or NaN, as int64."""
+    return position_of_extreme("maximum", x, _one_or_all(x, axis), keepdims)
+
+
+@operator
+def argmin(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first minimum or NaN, as int64."""
+    return position_of_extreme("minimum", x, _one_or_all(x, axis), keepdims)

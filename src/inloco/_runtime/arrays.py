@@ -1,0 +1,90 @@
+"""Callers' objects as NumPy views."""
+
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import Array
+from inloco._base.errors import AliasingError, ArgumentError, DeviceError, DTypeError, ShapeError
+from inloco._runtime.aliasing import overlaps_itself
+
+_DLPACK_HOST_DEVICES = (1, 3)
+
+
+def is_array_like(value: object) -> bool:
+    if isinstance(value, type):
+        return False
+    if isinstance(value, list) or any(
+        hasattr(value, name) for name in ("__array__", "__array_interface__", "__dlpack__")
+    ):
+        return True
+    try:
+        memoryview(value).release()  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return True
+
+
+def _view(value: Any, name: str) -> Array | None:
+    """`value` without a copy, or None if it has no memory to show."""
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise ArgumentError(
+            f"{name} is a masked array, whose mask would be ignored; pass its .filled() or .data"
+        )
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if isinstance(value, list | tuple | np.generic) or not is_array_like(value):
+        return None
+    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+        raise DeviceError(f"{name} is not in host memory")
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise ArgumentError(f"{name} cannot be viewed as an array: {error}") from error
+    # An `__array__` that makes a new array each time has given us a copy.
+    return array if array.size == 0 or not array.flags.owndata or array is np.asarray(value) else None
+
+
+def _checked(array: Array, name: str) -> Array:
+    try:
+        dtypes.as_dtype(array.dtype)
+    except DTypeError as error:
+        raise DTypeError(f"{name}: {error}") from None
+    return array
+
+
+def as_input(value: Any, name: str) -> Array:
+    """A view if there can be one, else a converted copy."""
+    array = _view(value, name)
+    if array is None:
+        try:
+            array = np.array(value)
+        except ValueError as error:
+            raise ShapeError(f"{name} is not a regular array: {error}") from None
+        array.flags.writeable = False
+    elif not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+        # A write to the copy would be lost, so it is refused as any write to read-only memory is.
+        array.flags.writeable = False
+    return _checked(array, name)
+
+
+def as_view(value: Any, name: str) -> Array:
+    array = _view(value, name)
+    if array is None:
+        raise ArgumentError(
+            f"{name} must be an array that can be used where it lies, not a {type(value).__name__}"
+        )
+    if not array.dtype.isnative:
+        raise ArgumentError(f"{name} has a foreign byte order, so it cannot be used where it lies")
+    return _checked(array, name)
+
+
+def check_writable(array: Array, name: str) -> None:
+    if not array.flags.writeable:
+        raise AliasingError(f"{name} is read-only, or had to be converted, and so cannot be written")
+    if overlaps_itself(array):
+        raise AliasingError(f"{name} overlaps itself (shape {array.shape}, strides {array.strides} in bytes)")

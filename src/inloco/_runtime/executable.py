@@ -1,0 +1,106 @@
+"""A plan as the table of 64-bit words that `native.ll` runs.
+
+    header    distances, launches, threads to start (0: keep the GIL), most arguments of a launch
+    distance  base, other base, least, range: run only if base - other - least is in 0..range, unsigned
+    launch    function, units, threads, arguments; then a base and an addend for each argument
+
+Base 0 is zero, base 1 the run's status words, and the others are the arrays passed: the arena first.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from inloco._base.dtypes import Array
+from inloco._base.memory import LINE_BYTES, address_of
+from inloco._base.symbolic import Integer, Symbol, evaluate
+from inloco._compiler.plan import Plan
+from inloco._runtime.aliasing import Distance
+from inloco._schedule.emitter import STATUS
+from inloco._schedule.stage import IndexCheck, Storage
+
+_STATUS, _ARENA, _FIRST_ARRAY = 1, 2, 3
+# Operations on elements that make a thread worth its hand-over: about 5 µs.
+_WORK_PER_THREAD = 150_000
+# A run this short keeps the GIL, since taking it back can cost far more than the run.
+_BRIEF_WORK = 100_000
+
+
+@dataclass(frozen=True)
+class Table:
+    words: Array
+    scratch_bytes: int
+
+
+class Executable:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.checks: list[IndexCheck] = []
+        # Each word is an entry of one short list: the distinct expressions, then the slots' offsets, then
+        # the thread counts. A new shape evaluates that list and gathers.
+        self._expressions: dict[Integer, int] = {}
+        self._slots = [list({self._number(storage.size) for storage in slot}) for slot in plan.slots]
+        self._loads = list(
+            dict.fromkeys((self._number(each.units), self._number(each.work)) for each in plan.launches)
+        )
+        load_numbers = {load: number for number, load in enumerate(self._loads)}
+        slot_of = {storage: number for number, slot in enumerate(plan.slots) for storage in slot}
+        picks: list[int] = []
+        self._launch_work = [self._number(launch.work) for launch in plan.launches]
+        for launch in plan.launches:
+            load = load_numbers[self._number(launch.units), self._number(launch.work)]
+            threads = load - len(self._loads)
+            picks += [
+                self._number(launch.address),
+                self._number(launch.units),
+                threads,
+                self._number(len(launch.arguments)),
+            ]
+            for argument in launch.arguments:
+                if isinstance(argument, Storage) and argument in slot_of:
+                    picks += [self._number(_ARENA), slot_of[argument] - len(self._slots) - len(self._loads)]
+                else:
+                    picks += map(self._number, self._base_and_addend(argument))
+        self._picks = np.array(picks, np.intp)
+        self._most_arguments = max((len(launch.arguments) for launch in plan.launches), default=0)
+
+    def _number(self, expression: Integer) -> int:
+        return self._expressions.setdefault(expression, len(self._expressions))
+
+    def _base_and_addend(self, argument: Storage | IndexCheck | Integer) -> tuple[int, Integer]:
+        if isinstance(argument, IndexCheck):
+            self.checks.append(argument)
+            return 0, len(self.checks)
+        if not isinstance(argument, Storage):
+            return 0, argument
+        if argument is STATUS:
+            return _STATUS, 0
+        if argument.constant is not None:
+            return 0, address_of(argument.constant)
+        assert argument.position is not None
+        return _FIRST_ARRAY + argument.position, 0
+
+    def table(self, sizes: Mapping[Symbol, int], threads: int, distances: Sequence[Distance]) -> Table:
+        values = [evaluate(expression, sizes) for expression in self._expressions]
+        offsets = [0]
+        for slot in self._slots:
+            offsets.append(
+                offsets[-1] + -(-max(values[number] for number in slot) // LINE_BYTES) * LINE_BYTES
+            )
+        counts = [
+            max(1, min(threads, values[units], values[work] // _WORK_PER_THREAD))
+            for units, work in self._loads
+        ]
+        is_brief = sum(values[work] for work in self._launch_work) < _BRIEF_WORK
+        header = [
+            len(distances),
+            len(self.plan.launches),
+            0 if is_brief else max(counts),
+            self._most_arguments,
+        ]
+        for each in distances:
+            header += [_FIRST_ARRAY + each.one, _FIRST_ARRAY + each.other, each.least, each.range]
+        # Only estimates of work can pass 64 bits, and no word is one.
+        entries = np.array([min(value, 1 << 62) for value in values] + offsets[:-1] + counts, np.int64)
+        return Table(np.concatenate([np.array(header, np.int64), entries[self._picks]]), offsets[-1])

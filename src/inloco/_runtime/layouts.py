@@ -1,0 +1,54 @@
+"""Classes of strides. Arrays of one class share their kernels, whatever their sizes."""
+
+from typing import Literal, TypeAlias
+
+from inloco._base.dtypes import Array
+from inloco._base.symbolic import Integer, Shape, Symbol, packed_strides
+from inloco._schedule.access import SHUFFLE_SPACING
+
+# For each axis: a stride in bytes; (axis, sign), the whole span of another axis; or None, any stride.
+_Rule: TypeAlias = int | tuple[int, int] | None
+StrideClass: TypeAlias = Literal["packed"] | tuple[_Rule, ...]
+
+
+def classify(array: Array) -> StrideClass:
+    if array.flags.c_contiguous:
+        return "packed"
+    rules: list[_Rule] = [0] * array.ndim
+    moving = [axis for axis in range(array.ndim) if array.shape[axis] > 1 and array.strides[axis]]
+    inner = None
+    for axis in sorted(moving, key=lambda axis: abs(array.strides[axis])):
+        stride = array.strides[axis]
+        if inner is None:
+            rules[axis] = stride if abs(stride) <= SHUFFLE_SPACING * array.itemsize else None
+        else:
+            span = array.strides[inner] * array.shape[inner]
+            rules[axis] = (inner, stride // span) if abs(stride) == abs(span) else None
+        inner = axis
+    return tuple(rules)
+
+
+def _stride_symbol(position: int, axis: int) -> Symbol:
+    return Symbol(f"stride {position}.{axis}", None)
+
+
+def free_strides(kind: StrideClass, array: Array, position: int) -> dict[Symbol, int]:
+    """The strides that the class leaves to be passed at run time."""
+    if kind == "packed":
+        return {}
+    return {
+        _stride_symbol(position, axis): array.strides[axis] for axis, rule in enumerate(kind) if rule is None
+    }
+
+
+def symbolic_strides(kind: StrideClass, shape: Shape, itemsize: int, position: int) -> Shape:
+    if kind == "packed":
+        return packed_strides(shape, itemsize)
+
+    def stride(axis: int) -> Integer:
+        rule = kind[axis]
+        if isinstance(rule, tuple):
+            return stride(rule[0]) * shape[rule[0]] * rule[1]
+        return _stride_symbol(position, axis) if rule is None else rule
+
+    return tuple(map(stride, range(len(shape))))

@@ -1,0 +1,99 @@
+"""Estimates that choose between loops. No choice made here can change an element-wise result."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from inloco._base import dtypes
+from inloco._base.symbolic import Integer, Symbol, extent_of, product, slope, total
+from inloco._kernel.machine import Machine
+from inloco._schedule.access import SHUFFLE_SPACING
+from inloco._schedule.stage import Term, is_lookup, typical, walk
+
+ACCESSES = ("load", "store", "row_element")
+SWEEPS = ("reduce", "row")
+
+
+def varying(roots: Iterable[Term], variable: Symbol) -> list[Term]:
+    return [each for each in walk(roots, lambda each: variable in each.free) if variable in each.free]
+
+
+def lane_count(roots: Sequence[Term], variable: Symbol, machine: Machine) -> int:
+    """As many lanes as fill a register with the widest type in the loop."""
+    sizes = [
+        dtypes.widened(each.dtype).itemsize for each in varying(roots, variable) if each.kind != "integer"
+    ]
+    return machine.vector_bytes // max(sizes, default=4)
+
+
+def spacing(access: Term, variable: Symbol) -> float:
+    """How many elements lie between neighbours along `variable`; infinite if that is not fixed."""
+    rate = slope(access.integers[0], variable)
+    if not isinstance(rate, int):
+        return math.inf
+    return rate if access.kind == "row_element" else rate / access.dtype.itemsize
+
+
+def is_scattered(access: Term, variable: Symbol) -> bool:
+    """Whether the access needs an instruction for each lane."""
+    distance = abs(spacing(access, variable))
+    return distance > SHUFFLE_SPACING or distance % 1 != 0
+
+
+def interleaving(roots: Sequence[Term], variable: Symbol) -> int:
+    """How many vectors a loop takes at once: enough to hide latency, few enough to compile quickly."""
+    terms = varying(roots, variable)
+    if any(each.kind == "lookup" and variable in each.operands[0].free for each in terms):
+        return 1
+    if any(each.kind in ACCESSES and spacing(each, variable) not in (0, 1, -1) for each in terms):
+        return 1
+    cost = sum(each.cost for each in terms)
+    return 4 if cost <= 48 else 2 if cost <= 160 else 1
+
+
+def _repeats(variables: Iterable[Symbol]) -> float:
+    return math.prod(float(typical(extent_of(variable))) for variable in variables if not is_lookup(variable))
+
+
+def loop_cost(roots: Sequence[Term], variable: Symbol | None, machine: Machine) -> float:
+    """The instructions that `roots` take, with vectors along `variable`."""
+    lanes = 1 if variable is None else lane_count(roots, variable, machine)
+    cost = 0.0
+    for each in walk(roots, lambda each: each.kind not in SWEEPS or variable in each.free):
+        if variable is None or variable not in each.free:
+            cost += each.cost * _repeats(each.free)
+            if each.kind in SWEEPS:
+                # Folding the lanes of a reduction into one takes a dozen dependent instructions.
+                cost += 12 * _repeats(each.free) + min(
+                    loop_cost(each.operands, inner, machine) for inner in each.bound
+                )
+            continue
+        vectors, remainder = divmod(typical(extent_of(variable)), lanes)
+        unit: float = each.cost
+        if each.kind in ACCESSES:
+            distance = abs(spacing(each, variable))
+            unit *= lanes * (1.5 if each.kind == "store" else 1) if is_scattered(each, variable) else distance
+        elif each.kind == "lookup" and variable in each.operands[0].free:
+            unit *= lanes
+        # A partial vector pays for its masks.
+        cost += unit * (vectors + 4 * bool(remainder)) * _repeats(each.free - {variable})
+    return cost
+
+
+def best_variable(roots: Sequence[Term], candidates: Sequence[Symbol], machine: Machine) -> Symbol:
+    """The cheapest variable to spread over the lanes; of equals, the innermost."""
+    if len(candidates) == 1:
+        return candidates[0]
+    return min(reversed(candidates), key=lambda variable: loop_cost(roots, variable, machine))
+
+
+def work(roots: Sequence[Term]) -> Integer:
+    """Operations on single elements, from which the runtime decides how many threads pay."""
+    costs: dict[frozenset[Symbol], int] = {}
+    for each in walk(roots):
+        if each.kind != "lookup":
+            variables = each.free.union(each.bound)
+            costs[variables] = costs.get(variables, 0) + (1 if each.kind == "contract" else each.cost)
+    return total(
+        product(extent_of(each) for each in variables if not is_lookup(each)) * cost
+        for variables, cost in costs.items()
+    )

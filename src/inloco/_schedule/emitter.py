@@ -1,0 +1,381 @@
+"""Terms as kernel IR. Each is computed once, in the outermost loop in which its variables are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any
+
+from inloco._base import dtypes
+from inloco._base.dtypes import BOOL, INT64, UINT64
+from inloco._base.symbolic import Atom, Integer, Quotient, Step, Symbol, extent_of, is_nonnegative, slope
+from inloco._graph.elements import identity_of
+from inloco._kernel import arithmetic, conversion
+from inloco._kernel.builder import Builder
+from inloco._kernel.ir import Buffer, Kernel, Value
+from inloco._kernel.machine import Machine
+from inloco._schedule import cost
+from inloco._schedule.access import Strip, lane_numbers
+from inloco._schedule.segments import segments
+from inloco._schedule.stage import ROW_ELEMENTS, IndexCheck, Storage, Term, walk
+
+# Stands, among a kernel's arguments, for the words in which a run records a failure.
+STATUS = Storage()
+Argument = Storage | IndexCheck | Integer
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kernel: Kernel
+    # What each parameter receives. Expressions are evaluated before the launch.
+    arguments: list[Argument]
+    # How many independent pieces the launch has, and its operations in all.
+    units: Integer
+    work: Integer
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The variable that is spread over the vector, from `first` on."""
+
+    variable: Symbol
+    first: Value
+    count: int
+    active: Value | None = None
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What has been computed at one point of the kernel."""
+
+    known: frozenset[Symbol] = frozenset()
+    lanes: Lanes | None = None
+    values: dict[Any, Value] = field(default_factory=dict)
+
+    def nested(self) -> Scope:
+        return replace(self, values=dict(self.values))
+
+    def having(self, variable: Symbol, value: Value) -> Scope:
+        return Scope(self.known | {variable}, self.lanes, {**self.values, variable: value})
+
+    def spreading(self, lanes: Lanes) -> Scope:
+        if lanes.count == 1:
+            return self.having(lanes.variable, lanes.first)
+        return Scope(self.known | {lanes.variable}, lanes, dict(self.values))
+
+    def width(self, term: Term) -> int:
+        if self.lanes is not None and self.lanes.variable in term.free:
+            return self.lanes.count
+        return max((self.values[variable].lanes for variable in term.free), default=1)
+
+
+Body = Callable[[Scope, Sequence[Term]], None]
+
+
+class Emitter:
+    def __init__(self, machine: Machine) -> None:
+        self.builder = Builder(machine)
+        self.machine = machine
+        self._parameters: dict[Argument, Any] = {}
+        self._rows: dict[Term, Buffer] = {}
+
+    def finish(self, units: Integer, work: Integer) -> Schedule:
+        return Schedule(self.builder.kernel, list(self._parameters), units, work)
+
+    def buffer(self, storage: Storage) -> Buffer:
+        if storage not in self._parameters:
+            self._parameters[storage] = self.builder.buffer_parameter()
+        buffer: Buffer = self._parameters[storage]
+        return buffer
+
+    def parameter(self, argument: Integer | IndexCheck) -> Value:
+        """A number that is fixed for the launch."""
+        if isinstance(argument, int):
+            return self.builder.constant(argument)
+        if argument not in self._parameters:
+            self._parameters[argument] = self.builder.integer_parameter()
+        value: Value = self._parameters[argument]
+        return value
+
+    # Integers
+
+    def integer(self, expression: Integer, scope: Scope) -> Value:
+        if isinstance(expression, int) or all(symbol.extent is None for symbol in expression.symbols):
+            return self.parameter(expression)
+        if expression not in scope.values:
+            scope.values[expression] = (
+                self._atom(expression, scope)
+                if isinstance(expression, Atom)
+                else self._polynomial(expression, scope)
+            )
+        return scope.values[expression]
+
+    def _polynomial(self, expression: Any, scope: Scope) -> Value:
+        summands = [
+            reduce(
+                lambda left, right: left * right,
+                [*(self.integer(atom, scope) for atom in monomial), self.builder.constant(factor)],
+            )
+            for monomial, factor in expression.terms.items()
+        ]
+        # Scalars first, so that as little as possible is vector work.
+        return reduce(lambda left, right: left + right, sorted(summands, key=lambda summand: summand.lanes))
+
+    def _atom(self, atom: Atom, scope: Scope) -> Value:
+        if isinstance(atom, Step):
+            return (self.integer(atom.parts[0], scope) >= 0).convert(INT64)
+        if isinstance(atom, Quotient):
+            numerator, divisor = (self.integer(part, scope) for part in atom.parts)
+            if is_nonnegative(atom.parts[0]):
+                return (numerator.bitcast(UINT64) / divisor.bitcast(UINT64)).bitcast(INT64)
+            # For n < 0, the floor of n / d is ~(~n / d).
+            sign = numerator >> 63
+            return ((numerator ^ sign).bitcast(UINT64) / divisor.bitcast(UINT64)).bitcast(INT64) ^ sign
+        lanes = scope.lanes
+        assert lanes is not None and atom == lanes.variable, f"{atom} has no value here"
+        return lanes.first + lane_numbers(lanes.first, lanes.count, lanes.active)
+
+    def strip(self, buffer: Buffer, offset: Integer, scope: Scope) -> Strip | Value:
+        """The lanes' offsets as a strip if they are evenly spaced, else as a scalar or a vector."""
+        lanes = scope.lanes
+        rate = 0 if lanes is None else slope(offset, lanes.variable)
+        if lanes is None or rate is None or rate == 0:
+            return self.integer(offset, scope)
+        start, stride = self.integer(offset - rate * lanes.variable, scope), self.integer(rate, scope)
+        if start.lanes > 1 or stride.lanes > 1:
+            return self.integer(offset, scope)
+        return Strip(
+            buffer,
+            start + lanes.first * stride,
+            rate if isinstance(rate, int) else stride,
+            lanes.count,
+            lanes.active,
+        )
+
+    # Terms
+
+    def value(self, root: Term, scope: Scope) -> Value:
+        for term in walk([root], lambda each: each.kind == "map" and each not in scope.values):
+            if term not in scope.values:
+                scope.values[term] = self._compute(term, scope)
+        return scope.values[root]
+
+    def hoist(self, roots: Sequence[Term], scope: Scope) -> None:
+        """Computes now all that does not depend on a loop yet to open."""
+
+        def is_ready(term: Term) -> bool:
+            return term.free <= scope.known and term.kind != "store"
+
+        for term in walk(roots, lambda each: not is_ready(each) and each not in scope.values):
+            if is_ready(term):
+                self.value(term, scope)
+
+    def _compute(self, term: Term, scope: Scope) -> Value:
+        match term.kind:
+            case "literal":
+                bits = self.builder.constant(term.detail, dtypes.unsigned_like(term.dtype))
+                return conversion.from_memory(bits.bitcast(conversion.memory_type(term.dtype)), term.dtype)
+            case "integer":
+                return self.integer(term.integers[0], scope)
+            case "load":
+                return self._load(self.buffer(term.detail), term.integers[0], term, scope)
+            case "row_element":
+                self.value(term.operands[0], scope)
+                return self._load(
+                    self._rows[term.operands[0]], term.integers[0] * term.dtype.itemsize, term, scope
+                )
+            case "map":
+                operands = [scope.values[operand] for operand in term.operands]
+                return arithmetic.compute(term.detail, operands, term.operands[-1].dtype, term.dtype)
+            case "choose":
+                return self._choose(term, scope)
+            case "lookup":
+                return self._lookup(term, scope)
+            case "reduce":
+                return self._reduce(term, scope)
+            case "row":
+                return self._fill_row(term, scope)
+        raise AssertionError(f"a {term.kind} term needs a schedule of its own")
+
+    def _load(self, buffer: Buffer, offset: Integer, term: Term, scope: Scope) -> Value:
+        place, stored = self.strip(buffer, offset, scope), conversion.memory_type(term.dtype)
+        value = place.load(stored) if isinstance(place, Strip) else self.builder.gather(buffer, place, stored)
+        return conversion.from_memory(value, term.dtype)
+
+    def write(self, buffer: Buffer, offset: Integer, value: Value, scope: Scope) -> None:
+        place, value = self.strip(buffer, offset, scope), conversion.to_memory(value)
+        if isinstance(place, Strip):
+            place.store(self.builder.coerce(value, value.dtype, place.lanes))
+        else:
+            active = scope.lanes.active if scope.lanes and place.lanes > 1 else None
+            self.builder.scatter(buffer, place, self.builder.coerce(value, value.dtype, place.lanes), active)
+
+    def store(self, scope: Scope, stores: Sequence[Term]) -> None:
+        values = [self.value(each.operands[0], scope) for each in stores]
+        for each, value in zip(stores, values, strict=True):
+            self.write(self.buffer(each.detail), each.integers[0], value, scope)
+
+    def _choose(self, term: Term, scope: Scope) -> Value:
+        builder = self.builder
+        condition = self.integer(term.integers[0], scope).differs(0)
+        if condition.lanes > 1:
+            return builder.select(condition, *(self.value(operand, scope) for operand in term.operands))
+        result = builder.variable(
+            builder.constant(0, conversion.register_type(term.dtype), scope.width(term))
+        )
+        with builder.when(condition):
+            result.set(self.value(term.operands[0], scope.nested()))
+        with builder.otherwise():
+            result.set(self.value(term.operands[1], scope.nested()))
+        return result.get()
+
+    def _lookup(self, term: Term, scope: Scope) -> Value:
+        builder, (variable,) = self.builder, term.bound
+        given, size = self.value(term.operands[0], scope), self.integer(extent_of(variable), scope)
+        index = builder.select(given < 0, given + size, given)
+        outside = index.bitcast(UINT64) >= size.bitcast(UINT64)
+        wrong = outside
+        if outside.lanes > 1 and scope.lanes is not None and scope.lanes.active is not None:
+            wrong = outside & builder.first_lanes(scope.lanes.active, outside.lanes, INT64)
+        with builder.when(builder.any(wrong), rare=True):
+            # An index of 0 is never wrong, so it can mark the innocent lanes.
+            culprits = builder.select(wrong, given, 0)
+            with (
+                builder.loop(0, culprits.lanes) as lane,
+                builder.when(builder.extract(culprits, lane).differs(0)),
+            ):
+                builder.report(
+                    self.buffer(STATUS), self.parameter(term.detail), builder.extract(culprits, lane)
+                )
+        return self.value(term.operands[1], scope.having(variable, builder.select(outside, 0, index)))
+
+    def _fill_row(self, row: Term, scope: Scope) -> Value:
+        (variable,), size = row.bound, row.dtype.itemsize
+        extent = extent_of(variable)
+        buffer = self._rows[row] = self.builder.scratch(
+            size * (extent if isinstance(extent, int) else ROW_ELEMENTS)
+        )
+        self.vector_loop(
+            replace(scope, lanes=None),
+            variable,
+            row.operands,
+            lambda inner, roots: self.write(buffer, variable * size, self.value(roots[0], inner), inner),
+        )
+        return self.builder.constant(True, BOOL)
+
+    def _reduce(self, term: Term, scope: Scope) -> Value:
+        builder, dtype = self.builder, term.dtype
+        identity = identity_of(term.detail, dtype)
+
+        def combine(left: Value, right: Value) -> Value:
+            return arithmetic.compute(term.detail, [left, right], dtype, dtype)
+
+        width = scope.width(term)
+        if width > 1:
+            # Each lane has a reduction of its own.
+            result = builder.variable(builder.constant(identity, dtype, width))
+            with self.scalar_loops(scope, term.bound, term.operands) as inner:
+                result.set(combine(result.get(), self.value(term.operands[0], inner)))
+            return result.get()
+
+        variable = cost.best_variable(term.operands, term.bound, self.machine)
+        widths = self.widths(term.operands, variable)
+        sums = {lanes: builder.variable(builder.constant(identity, dtype, lanes)) for lanes in (*widths, 1)}
+
+        def accumulate(inner: Scope, roots: Sequence[Term]) -> None:
+            lanes = inner.lanes.count if inner.lanes else 1
+            value = builder.coerce(self.value(roots[0], inner), dtype, lanes)
+            if inner.lanes is not None and inner.lanes.active is not None:
+                value = builder.select(builder.first_lanes(inner.lanes.active, lanes, dtype), value, identity)
+            sums[lanes].set(combine(sums[lanes].get(), value))
+
+        others = [each for each in term.bound if each != variable]
+        with self.scalar_loops(replace(scope, lanes=None), others, term.operands) as outer:
+            self.vector_loop(outer, variable, term.operands, accumulate, widths)
+        folded = sums[widths[0]].get()
+        while folded.lanes > 1:
+            half = folded.lanes // 2
+            folded = combine(*(builder.shuffle([folded], range(start, start + half)) for start in (0, half)))
+            if half in sums:
+                folded = combine(folded, sums[half].get())
+        return folded
+
+    # Loops
+
+    @contextmanager
+    def scalar_loops(
+        self, scope: Scope, variables: Sequence[Symbol], roots: Sequence[Term]
+    ) -> Iterator[Scope]:
+        self.hoist(roots, scope)
+        if not variables:
+            yield scope
+            return
+        with (
+            self.builder.loop(0, self.integer(extent_of(variables[0]), scope)) as counter,
+            self.scalar_loops(scope.having(variables[0], counter), variables[1:], roots) as inner,
+        ):
+            yield inner
+
+    def widths(self, roots: Sequence[Term], variable: Symbol) -> tuple[int, int]:
+        """The lanes of a loop's main part, and of its tail."""
+        lanes = cost.lane_count(roots, variable, self.machine)
+        return lanes * cost.interleaving(roots, variable), lanes
+
+    def vector_loop(
+        self,
+        scope: Scope,
+        variable: Symbol,
+        roots: Sequence[Term],
+        body: Body,
+        widths: tuple[int, int] | None = None,
+        span: tuple[Value, Value] | None = None,
+    ) -> None:
+        """Calls `body` for vectors that cover `variable`, or the part of it within `span`."""
+        builder = self.builder
+        self.hoist(roots, scope)
+        for segment in segments(roots, variable, scope.known):
+            starts = [self.integer(bound, scope) for bound in segment.starts]
+            stops = [self.integer(bound, scope) for bound in segment.stops]
+            if span is not None:
+                starts, stops = [*starts, span[0]], [*stops, span[1]]
+            start, stop = reduce(builder.greater, starts), reduce(builder.lesser, stops)
+            # The offsets of a segment are in range only if it has an element.
+            with builder.when(start < stop):
+                outer = scope.nested()
+                self.hoist(segment.roots, outer)
+                length = segment.fixed_length()
+                if length is not None and length <= 2:
+                    with builder.loop(start, stop) as counter:
+                        body(outer.having(variable, counter), segment.roots)
+                    continue
+                wide, narrow = widths or self.widths(segment.roots, variable)
+                # A span's ends are multiples of every width, so it leaves a tail where the whole would.
+                fixed = length if span is None or segment.starts == (0,) else None
+                if length is None or length >= wide:
+                    middle = start + ((stop - start) & -wide)
+                    with builder.loop(start, middle, wide) as first:
+                        body(outer.spreading(Lanes(variable, first, wide)), segment.roots)
+                    start = middle
+                if fixed is None or fixed % wide:
+                    with builder.loop(start, stop, narrow) as first:
+                        is_whole = fixed is not None and fixed % narrow == 0
+                        active = None if is_whole else builder.lesser(stop - first, narrow)
+                        body(outer.spreading(Lanes(variable, first, narrow, active)), segment.roots)
+
+    @contextmanager
+    def work_units(self, extents: Sequence[Integer]) -> Iterator[tuple[list[Value], Value, Value]]:
+        """Walks this thread's units of a box, a row at a time: the row's position, and a range within it."""
+        builder, kernel = self.builder, self.builder.kernel
+        if len(extents) == 1:
+            yield [], kernel.begin, kernel.end
+            return
+        *outer, length = (self.parameter(extent) for extent in extents)
+        with builder.loop(kernel.begin / length, (kernel.end - 1) / length + 1) as row:
+            position, rest = [], row
+            for extent in reversed(outer[1:]):
+                position.append(rest % extent)
+                rest = rest / extent
+            start = builder.greater(kernel.begin - row * length, 0)
+            yield [rest, *reversed(position)], start, builder.lesser(kernel.end - row * length, length)

@@ -1,0 +1,131 @@
+"""The CPU schedule for maps, and for reductions with whatever is fused around them.
+
+Loops nest as: the variables that threads share out, which include all that a reduction depends on;
+then the others. One variable of either kind is spread over the vector lanes.
+"""
+
+from collections.abc import Sequence
+
+from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, product, slope
+from inloco._kernel import conversion
+from inloco._kernel.machine import Machine
+from inloco._schedule import cost
+from inloco._schedule.access import SHUFFLE_SPACING, Strip
+from inloco._schedule.emitter import Emitter, Schedule, Scope
+from inloco._schedule.stage import Stage, Term, substituted, typical, walk
+
+# Elements of the vector variable in one unit of work. Both are multiples of every vector width.
+_CHUNK = 4096
+# Where each element costs a cache line or a reduction; the lines stay in L1 for the next row.
+_SHORT_CHUNK = 256
+
+
+def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
+    emitter, stores = Emitter(machine), stage.stores
+    sweeps = [each for each in walk(stores) if each.kind in cost.SWEEPS]
+    shared = [each for each in stage.variables if not sweeps or any(each in sweep.free for sweep in sweeps)]
+    private = [each for each in stage.variables if each not in shared]
+    vector = _vector_variable(stage, sweeps, private, machine)
+    body = emitter.store
+    if (
+        vector is not None
+        and (channel := _channel_variable(stores, vector, private if sweeps else shared)) is not None
+    ):
+        shared, private = ([each for each in group if each != channel] for group in (shared, private))
+        stores = tuple(
+            substituted([each], {channel: number})[0]
+            for each in stores
+            for number in range(typical(extent_of(channel)))
+        )
+
+        def body(scope: Scope, stores: Sequence[Term]) -> None:
+            _store_interleaved(emitter, scope, stores, typical(extent_of(channel)))
+
+    outer = sorted((each for each in shared if each != vector), key=lambda each: -_least_stride(stores, each))
+    inner = [each for each in private if each != vector]
+    is_short = vector is not None and (
+        bool(sweeps)
+        or any(each.kind in cost.ACCESSES and cost.is_scattered(each, vector) for each in walk(stores))
+    )
+    chunk = _SHORT_CHUNK if is_short else _CHUNK
+    # None stands for the chunks of the vector variable. They go outside the last loop, which makes tiles.
+    order: list[Symbol | None] = list(outer)
+    if vector in shared or not order:
+        order.insert(max(len(order) - 1, 0), None)
+    chunks: Integer = (
+        ceiling_divide(extent_of(vector), chunk) if vector is not None and vector in shared else 1
+    )
+    extents = [chunks if each is None else extent_of(each) for each in order]
+
+    def within_vector(scope: Scope, stores: Sequence[Term]) -> None:
+        with emitter.scalar_loops(scope, inner, stores) as innermost:
+            body(innermost, stores)
+
+    scope = Scope()
+    emitter.hoist(stores, scope)
+    with emitter.work_units(extents) as (position, start, stop):
+        for variable, value in zip(order, position, strict=False):
+            scope = scope if variable is None else scope.having(variable, value)
+        emitter.hoist(stores, scope)
+        if order == [None] and vector in shared and vector is not None:
+            emitter.vector_loop(scope, vector, stores, within_vector, span=(start * chunk, stop * chunk))
+        else:
+            with emitter.builder.loop(start, stop) as counter:
+                scope = scope.nested() if order[-1] is None else scope.having(order[-1], counter)
+                if vector is None:
+                    within_vector(scope, stores)
+                elif vector in shared:
+                    first = position[-1] * chunk
+                    emitter.vector_loop(scope, vector, stores, within_vector, span=(first, first + chunk))
+                else:
+                    with emitter.scalar_loops(scope, inner, stores) as row:
+                        emitter.vector_loop(row, vector, stores, body)
+    return emitter.finish(product(extents), cost.work(stage.stores))
+
+
+def _vector_variable(
+    stage: Stage, sweeps: list[Term], private: list[Symbol], machine: Machine
+) -> Symbol | None:
+    # A kept row holds one value for each of its own positions, so its lanes cannot run across rows.
+    candidates = private if any(sweep.kind == "row" for sweep in sweeps) else stage.variables
+    if not candidates:
+        return None
+    best = cost.best_variable(stage.stores, candidates, machine)
+    if sweeps and cost.loop_cost(stage.stores, None, machine) < cost.loop_cost(stage.stores, best, machine):
+        return None
+    return best
+
+
+def _least_stride(stores: Sequence[Term], variable: Symbol) -> int:
+    rates = [
+        slope(each.integers[0], variable)
+        for each in walk(stores)
+        if each.kind in ("load", "store") and len(each.free) > 1
+    ]
+    return min((typical(rate) for rate in rates if rate is not None and rate != 0), default=0)
+
+
+def _channel_variable(stores: Sequence[Term], vector: Symbol, candidates: Sequence[Symbol]) -> Symbol | None:
+    """A short variable whose elements fill the gaps between the lanes of every store, as colours do."""
+    for variable in candidates:
+        extent = extent_of(variable)
+        if (
+            isinstance(extent, int)
+            and extent <= SHUFFLE_SPACING
+            and all(
+                cost.spacing(each, variable) == 1 and cost.spacing(each, vector) == extent for each in stores
+            )
+        ):
+            return variable
+    return None
+
+
+def _store_interleaved(emitter: Emitter, scope: Scope, stores: Sequence[Term], channels: int) -> None:
+    if scope.lanes is None:
+        emitter.store(scope, stores)
+        return
+    values = [conversion.to_memory(emitter.value(each.operands[0], scope)) for each in stores]
+    for first in range(0, len(stores), channels):
+        strip = emitter.strip(emitter.buffer(stores[first].detail), stores[first].integers[0], scope)
+        assert isinstance(strip, Strip)
+        strip.store_interleaved(emitter.builder.align(*values[first : first + channels], lanes=strip.lanes))

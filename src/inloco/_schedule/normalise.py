@@ -1,0 +1,76 @@
+"""Reshaping the loops of a stage so that they are few, long and free of division."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from inloco._base.symbolic import (
+    Integer,
+    Quotient,
+    Symbol,
+    atoms,
+    extent_of,
+    loop_variable,
+    slope,
+    substitute,
+)
+from inloco._schedule.stage import Stage, Term, integers_in, rewrite, substituted, term, typical, walk
+
+
+def normalise(stage: Stage) -> Stage:
+    def rule(old: Term, operands: list[Term]) -> Term:
+        bound = list(old.bound)
+        if old.kind == "reduce":
+            bound, operands = _reshape(bound, operands)
+        return term(old.kind, old.dtype, operands, old.detail, old.integers, bound)
+
+    variables, stores = list(stage.variables), rewrite(stage.stores, rule)
+    if any(each.kind == "contract" for each in walk(stores)):
+        # The last variable stays whole and last: it runs along the columns.
+        variables, stores = _merge(variables, stores)
+    else:
+        variables, stores = _reshape(variables, stores)
+    return replace(stage, variables=tuple(variables), stores=tuple(stores))
+
+
+def _reshape(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], list[Term]]:
+    variables, roots = _split(variables, roots)
+    # The last access is a store if there is one, and writing in order matters most.
+    accesses = [each for each in walk(roots) if each.kind in ("load", "store")]
+    variables.sort(key=lambda variable: -_stride(accesses[::-1], variable))
+    return _merge(variables, roots)
+
+
+def _stride(accesses: Sequence[Term], variable: Symbol) -> int:
+    rates = (slope(access.integers[0], variable) for access in accesses)
+    return next((typical(rate) for rate in rates if rate is not None and rate != 0), 0)
+
+
+def _split(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], list[Term]]:
+    """Turns a variable that is divided by a factor of its extent into two."""
+    for integer in integers_in(roots):
+        for atom in atoms(integer, nested=True):
+            if not isinstance(atom, Quotient) or atom.parts[0] not in variables:
+                continue
+            position, divisor = variables.index(atom.parts[0]), atom.parts[1]
+            old = variables[position]
+            if extent_of(old) % divisor == 0:
+                outer = loop_variable(f"{old.name}h", extent_of(old) // divisor)
+                inner = loop_variable(f"{old.name}l", divisor)
+                parts = [*variables[:position], outer, inner, *variables[position + 1 :]]
+                return _split(parts, substituted(roots, {old: outer * divisor + inner}))
+    return variables, roots
+
+
+def _merge(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], list[Term]]:
+    """Joins neighbours that every offset steps through as one."""
+    integers = integers_in(roots)
+    for position, (outer, inner) in enumerate(pairwise(variables)):
+        joined = loop_variable(inner.name, extent_of(outer) * extent_of(inner))
+        forth: dict[Symbol, Integer] = {outer: 0, inner: joined}
+        back = {joined: outer * extent_of(inner) + inner}
+        if all(substitute(substitute(integer, forth), back) == integer for integer in integers):
+            return _merge(
+                [*variables[:position], joined, *variables[position + 2 :]], substituted(roots, forth)
+            )
+    return variables, roots

@@ -1,0 +1,186 @@
+"""What one kernel computes: stores of scalar terms over a box of loop variables.
+
+A stage says nothing about loop order, vectors or threads, so every device can schedule it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from inloco._base.dtypes import Array, DType
+from inloco._base.symbolic import (
+    Integer,
+    Symbol,
+    evaluate,
+    key_of,
+    loop_variable,
+    substitute,
+    symbols_of,
+    variables_of,
+)
+from inloco._graph.elements import OPERATIONS
+from inloco._graph.origin import Origin
+
+# The longest row that a kernel keeps beside it: 16 KB of float32, half of a small L1 cache.
+ROW_ELEMENTS = 4096
+
+
+@dataclass(eq=False)
+class Storage:
+    """A block of memory: the call's array at `position`, a constant, or `size` bytes of the arena."""
+
+    position: int | None = None
+    constant: Array | None = None
+    size: Integer = 0
+    is_input: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class IndexCheck:
+    """A place where a kernel tests indices that come from data."""
+
+    origin: Origin | None
+    size: Integer
+
+
+Kind = Literal[
+    "literal",  # detail: the bits
+    "integer",  # the value of integers[0]
+    "load",  # detail: a Storage; integers[0]: the offset in bytes
+    "store",  # operands[0], written like a load reads; only as a root
+    "map",  # detail: the operation
+    "choose",  # operands[0] where integers[0] is 1, else operands[1]
+    "lookup",  # operands[1], with bound[0] set to the index operands[0]; detail: an IndexCheck
+    "reduce",  # operands[0] over all of bound; detail: the operation
+    "row",  # operands[0] for each value of bound[0], kept in fast memory
+    "row_element",  # element integers[0] of the row operands[0]
+    "contract",  # operands[0] * operands[1] summed over bound[0]; detail: the panel width if packed, or 0
+]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Term:
+    """One value per setting of its `free` loop variables. Made by `term`, so equal terms are one object."""
+
+    kind: Kind
+    dtype: DType
+    operands: tuple[Term, ...]
+    detail: Any
+    integers: tuple[Integer, ...]
+    bound: tuple[Symbol, ...]
+    free: frozenset[Symbol]
+
+    @property
+    def cost(self) -> int:
+        """In vector instructions, without the operands."""
+        if self.kind == "map":
+            return OPERATIONS[self.detail].cost
+        return 0 if self.kind == "literal" else 2
+
+
+_terms: weakref.WeakValueDictionary[Hashable, Term] = weakref.WeakValueDictionary()
+
+
+def term(
+    kind: Kind,
+    dtype: DType,
+    operands: Sequence[Term] = (),
+    detail: Hashable = None,
+    integers: Sequence[Integer] = (),
+    bound: Sequence[Symbol] = (),
+) -> Term:
+    if kind == "choose" and isinstance(integers[0], int):
+        return operands[1 - integers[0]]
+    key = (kind, dtype, tuple(map(id, operands)), detail, tuple(integers), tuple(bound))
+    found = _terms.get(key)
+    if found is None:
+        free = variables_of(integers).union(*(operand.free for operand in operands)).difference(bound)
+        found = _terms[key] = Term(kind, dtype, tuple(operands), detail, tuple(integers), tuple(bound), free)
+    return found
+
+
+def lookup_variable(number: int, extent: Integer) -> Symbol:
+    """Stands for an index that is read from data."""
+    return loop_variable(f"lookup {number}", extent)
+
+
+def is_lookup(variable: Symbol) -> bool:
+    return variable.name.startswith("lookup ")
+
+
+def walk(roots: Iterable[Term], descend: Callable[[Term], bool] = lambda _: True) -> list[Term]:
+    """Each term once, operands first. The operands of a term that fails `descend` are left out."""
+    order: list[Term] = []
+    seen: set[Term] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        current, finished = pending.pop()
+        if finished:
+            order.append(current)
+        elif current not in seen:
+            seen.add(current)
+            pending.append((current, True))
+            if descend(current):
+                pending.extend((operand, False) for operand in reversed(current.operands))
+    return order
+
+
+def rewrite(roots: Sequence[Term], rule: Callable[[Term, list[Term]], Term]) -> list[Term]:
+    """Replaces each term by `rule` of it and its replaced operands."""
+    new: dict[Term, Term] = {}
+    for old in walk(roots):
+        new[old] = rule(old, [new[operand] for operand in old.operands])
+    return [new[root] for root in roots]
+
+
+def substituted(roots: Sequence[Term], replacements: Mapping[Any, Integer]) -> list[Term]:
+    def rule(old: Term, operands: list[Term]) -> Term:
+        integers = [substitute(each, replacements) for each in old.integers]
+        return term(old.kind, old.dtype, operands, old.detail, integers, old.bound)
+
+    return rewrite(roots, rule)
+
+
+def integers_in(roots: Iterable[Term]) -> list[Integer]:
+    return list(dict.fromkeys(integer for each in walk(roots) for integer in each.integers))
+
+
+def store(storage: Storage, offset: Integer, value: Term) -> Term:
+    return term("store", value.dtype, [value], storage, [offset])
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """For one setting of `variables`, every load comes before every store."""
+
+    variables: tuple[Symbol, ...]
+    stores: tuple[Term, ...]
+    origins: tuple[Origin, ...] = ()
+
+    def storages(self, kind: Kind) -> list[Storage]:
+        return list(dict.fromkeys(each.detail for each in walk(self.stores) if each.kind == kind))
+
+    def signature(self) -> tuple[Hashable, list[Storage | IndexCheck]]:
+        """A key that stages with the same code share, and the objects that it leaves out, in order."""
+        objects: dict[Storage | IndexCheck, int] = {}
+        numbers: dict[Term, int] = {}
+        entries = []
+        for each in walk(self.stores):
+            numbers[each] = len(numbers)
+            detail = each.detail
+            if isinstance(detail, Storage | IndexCheck):
+                detail = objects.setdefault(detail, len(objects))
+            operands = tuple(numbers[operand] for operand in each.operands)
+            entries.append(
+                (each.kind, each.dtype, operands, detail, tuple(map(key_of, each.integers + each.bound)))
+            )
+        return (tuple(map(key_of, self.variables)), tuple(entries)), list(objects)
+
+
+def typical(value: Integer) -> int:
+    """A stand-in for a size or stride in cost estimates. Real sizes would tie a kernel to one call."""
+    guesses = {symbol: 1 << 20 if symbol.low is None else 256 for symbol in symbols_of(value)}
+    return abs(int(evaluate(value, guesses)))

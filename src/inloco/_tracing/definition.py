@@ -1,0 +1,172 @@
+"""`@operator`, which turns a function over tensors into a public operator.
+
+Its parameters' annotations say what they take. `Tensor` is an array, `Operand` an array or a Python
+number, and `Sequence[Operand]` several of those. Anything else is fixed when compiling.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, overload
+
+from numpy import ndarray
+
+from inloco._base import dtypes
+from inloco._base.errors import ArgumentError, DTypeError
+from inloco._graph.origin import current_origin
+from inloco._runtime.arrays import as_input, as_view
+from inloco._tracing.dispatcher import Dispatcher
+from inloco._tracing.operands import Operand, as_operand, as_tensor, float_type, is_traced, type_of, write_out
+from inloco._tracing.protocols import OPERATORS
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.traced import Static
+
+# `power` has shortcuts for these exponents, which a run-time number could not take.
+SHORTCUT_EXPONENTS = (2, 3, 1, 0.5, -1)
+Exponent = Operand
+_OPERAND_KINDS = ("Tensor", "Operand", "Exponent", "Sequence[Operand]")
+
+
+class Operator(Protocol):
+    """Gives a traced tensor for traced operands, and a NumPy array for arrays."""
+
+    __name__: str
+
+    @overload
+    def __call__(self, first: Tensor, /, *arguments: Any, **keywords: Any) -> Tensor: ...
+    @overload
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+
+class _Definition:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, function.__name__
+        self.signature = inspect.signature(function)
+        self.kinds = {
+            name: kind
+            for name, parameter in self.signature.parameters.items()
+            if (kind := str(parameter.annotation).removesuffix(" | None")) in _OPERAND_KINDS
+        }
+        self._forms: dict[tuple[Any, ...], list[str]] = {}
+        self._dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
+
+    def names(self, form: tuple[Any, ...]) -> list[str]:
+        """The parameters that a call fills; `form` is its count of positional arguments, then its keywords."""
+        if form not in self._forms:
+            try:
+                self.signature.bind(*range(form[0]), **dict.fromkeys(form[1:]))
+            except TypeError as error:
+                with operating(self.name):
+                    raise ArgumentError(
+                        f"{error}; its parameters are {', '.join(self.signature.parameters)}"
+                    ) from None
+            self._forms[form] = [*list(self.signature.parameters)[: form[0]], *form[1:]]
+        return self._forms[form]
+
+    def trace(self, names: Sequence[str], values: Sequence[Any], out: Any) -> Any:
+        with operating(self.name):
+            given = dict(zip(names, values, strict=True))
+            for name, kind in self.kinds.items():
+                if (
+                    given.get(name) is None
+                    and self.signature.parameters[name].default is not inspect.Parameter.empty
+                ):
+                    given.pop(name, None)
+                elif kind == "Sequence[Operand]":
+                    given[name] = [as_operand(each) for each in _members(given[name])]
+                else:
+                    given[name] = (as_tensor if kind == "Tensor" else as_operand)(given[name])
+            result = self.function(**given)
+            if out is not None and not isinstance(result, Tensor):
+                raise ArgumentError("it has no single result, and so takes no out=")
+            return result if out is None else write_out(result, out)
+
+    def run(self, form: tuple[Any, ...], values: Sequence[Any], out: Any) -> Any:
+        """Runs at once on arrays, as a jitted function whose last argument is `out`."""
+        names = self.names(form)
+        flat, members = [], None
+        for name, value in zip(names, values, strict=True):
+            kind = self.kinds.get(name)
+            if (
+                kind is None
+                or value is None
+                or (kind == "Exponent" and type(value) in (int, float) and value in SHORTCUT_EXPONENTS)
+            ):
+                flat.append(Static(value))
+            elif kind == "Sequence[Operand]":
+                with operating(self.name):
+                    flat += [self._operand(each, name) for each in _members(value)]
+                members = len(value)
+            else:
+                flat.append(value if type(value) in (ndarray, float, int) else self._operand(value, name))
+        if out is not None:
+            flat.append(out if type(out) is ndarray else self._operand(out, "out=", as_view))
+        key = (form, members, out is None)
+        dispatcher = self._dispatchers.get(key)
+        if dispatcher is None:
+            dispatcher = self._dispatchers[key] = self._dispatcher(names, members, out is not None)
+        result = dispatcher(flat)
+        return result if out is None else out
+
+    def _operand(self, value: Any, name: str, convert: Callable[[Any, str], Any] = as_input) -> Any:
+        if convert is as_input and type(value) in (bool, int, float):
+            return value
+        with operating(self.name):
+            return convert(value, name)
+
+    def _dispatcher(self, names: Sequence[str], members: int | None, has_out: bool) -> Dispatcher:
+        def function(*flat: Any) -> Any:
+            values = list(flat[:-1] if has_out else flat)
+            if members is not None:
+                first = next(
+                    number for number, name in enumerate(names) if self.kinds.get(name) == "Sequence[Operand]"
+                )
+                values[first : first + members] = [values[first : first + members]]
+            result = self.trace(names, values, flat[-1] if has_out else None)
+            return None if has_out else result
+
+        labels = [
+            name
+            for name in names
+            for _ in range(members or 0 if self.kinds.get(name) == "Sequence[Operand]" else 1)
+        ]
+        return Dispatcher(function, self.name, labels + ["out="] * has_out, None, is_direct=True)
+
+
+def _members(value: Any) -> Sequence[Any]:
+    if not isinstance(value, list | tuple | ndarray | Tensor):
+        raise DTypeError(f"it takes a list of arrays, not a {type(value).__name__}")
+    return list(value)
+
+
+def operator(function: Callable[..., Any]) -> Operator:
+    # Reading signatures is left to the first call, to keep `import inloco` quick.
+    definition = functools.cache(lambda: _Definition(function))
+
+    @functools.wraps(function)
+    def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        form, values = (len(arguments), *keywords), (*arguments, *keywords.values())
+        # Inside a traced function an operator on plain arrays runs at once, as NumPy's would.
+        if active_trace.get() is not None and (current_origin() is not None or is_traced((values, out))):
+            return definition().trace(definition().names(form), values, out)
+        return definition().run(form, values, out)
+
+    OPERATORS[function.__name__] = call
+    return call
+
+
+def float_operator(function: Callable[..., Tensor]) -> Operator:
+    """An operator whose first operand is made a float. A 16-bit one is widened, and the result rounded once."""
+    first = function.__code__.co_varnames[0]
+
+    @functools.wraps(function)
+    def widened(**given: Any) -> Tensor:
+        others = [value for value in given.values() if isinstance(value, Tensor)]
+        dtype = float_type(type_of(others))
+        given[first] = as_tensor(given[first], dtypes.widened(dtype))
+        return as_tensor(function(**given), dtype)
+
+    return operator(widened)

@@ -1,0 +1,87 @@
+"""Descriptions of the tensors that a program takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import Array, DType
+from inloco._base.errors import ArgumentError, ShapeError
+from inloco._graph.build import RANK_LIMIT
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class TensorDesc:
+    """A tensor's shape, element type and, optionally, layout.
+
+    A size is an int, or a name that stands for any size. Strides count elements, and 0 broadcasts;
+    a tensor that has them is passed as the flat buffer that they step through.
+    """
+
+    shape: tuple[int | str, ...]
+    dtype: DType
+    strides: tuple[int, ...] | None
+
+    def __init__(
+        self, shape: Sequence[int | str] | int, dtype: Any, strides: Sequence[int] | None = None
+    ) -> None:
+        sizes = tuple(size if isinstance(size, str) else _count(size, "size") for size in _entries(shape))
+        if len(sizes) > RANK_LIMIT:
+            raise ShapeError(f"rank {len(sizes)} is above the limit of {RANK_LIMIT}")
+        steps = None if strides is None else tuple(_count(stride, "stride") for stride in _entries(strides))
+        if steps is not None and (len(steps) != len(sizes) or any(isinstance(size, str) for size in sizes)):
+            raise ShapeError(f"strides {steps} need a shape of {len(steps)} fixed sizes, not {sizes}")
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "dtype", dtypes.as_dtype(dtype))
+        object.__setattr__(self, "strides", steps)
+
+    def __repr__(self) -> str:
+        strides = "" if self.strides is None else f", strides={self.strides}"
+        return f"TensorDesc({self.shape}, {self.dtype.name!r}{strides})"
+
+
+def _entries(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if np.iterable(value) and not isinstance(value, str) else (value,)
+
+
+def _count(value: Any, noun: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
+        raise ShapeError(f"{value!r} is not a {noun}: it must be a whole number, 0 or more")
+    return int(value)
+
+
+def _fixed_shape(description: TensorDesc) -> tuple[int, ...]:
+    return tuple(map(int, description.shape))
+
+
+def buffer_length(description: TensorDesc) -> int:
+    """The elements of the smallest flat buffer that holds a tensor with strides."""
+    assert description.strides is not None
+    shape = _fixed_shape(description)
+    return (
+        0
+        if 0 in shape
+        else 1 + sum((size - 1) * stride for size, stride in zip(shape, description.strides, strict=True))
+    )
+
+
+def strided_view(buffer: Array, description: TensorDesc, name: str) -> Array:
+    """The tensor that a description with strides finds in `buffer`."""
+    assert description.strides is not None
+    shape, strides = (
+        _fixed_shape(description),
+        tuple(stride * buffer.itemsize for stride in description.strides),
+    )
+    if (buffer.shape, buffer.strides) == (shape, strides):
+        return buffer
+    if not buffer.flags.c_contiguous:
+        raise ArgumentError(f"{name} is described with strides, so it must be passed as one unbroken buffer")
+    if buffer.size < buffer_length(description):
+        raise ShapeError(
+            f"{name} has {buffer.size} elements, but {description} reaches {buffer_length(description)}"
+        )
+    return np.ndarray(shape, buffer.dtype, buffer.reshape(-1).view(np.uint8), 0, strides)

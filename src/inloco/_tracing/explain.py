@@ -1,0 +1,20 @@
+"""A plan in words."""
+
+from collections import Counter
+
+from inloco._compiler.plan import Plan
+
+
+def explain(plan: Plan) -> str:
+    count = len(plan.launches)
+    scratch = (
+        f"{len(plan.slots)} scratch buffer{'s' * (len(plan.slots) != 1)}" if plan.slots else "no scratch"
+    )
+    lines = [f"{count} kernel{'s' * (count != 1)}, {scratch}"]
+    for number, report in enumerate(plan.reports, 1):
+        operators = Counter(origin.operator for origin in report.origins)
+        names = ", ".join(name if uses == 1 else f"{name} x{uses}" for name, uses in operators.items())
+        place = f" (ends at {report.origins[-1].place})" if report.origins else ""
+        lines.append(f"kernel {number}: {names or 'copy'}{place}")
+        lines += [f"  kept {origin or 'a copy'}: {reason}" for origin, reason in report.kept]
+    return "\n".join(lines)

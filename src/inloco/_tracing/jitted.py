@@ -1,0 +1,164 @@
+"""`jit`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from types import MethodType
+from typing import Any, overload
+
+from inloco._base.errors import ArgumentError
+from inloco._runtime.arrays import is_array_like
+from inloco._tracing.descriptions import TensorDesc
+from inloco._tracing.dispatcher import Dispatcher, normalised
+from inloco._tracing.operands import as_operand, is_traced, write_results
+from inloco._tracing.options import Options
+from inloco._tracing.program import Interface, Program
+from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.traced import Static
+
+
+class Jitted:
+    """A function that is traced and compiled on its first call, and runs as machine code from then on."""
+
+    def __init__(self, function: Callable[..., Any], static: Iterable[str] | str, options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._title = getattr(function, "__name__", type(function).__name__)
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters
+        self._static = frozenset([static] if isinstance(static, str) else static)
+        if unknown := self._static - parameters.keys():
+            raise ArgumentError(
+                f"static= names {sorted(map(str, unknown))}, but {self._title} takes {list(parameters)}"
+            )
+        self._takes_out = "out" in parameters
+        # One for each way of passing arguments: how many by position, and which by name.
+        self._dispatchers: dict[Any, Dispatcher] = {}
+
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        if self._takes_out and out is not None:
+            keywords["out"], out = out, None
+        if active_trace.get() is not None:
+            return self._inline(arguments, keywords, out)
+        form = (len(arguments), *keywords) if keywords else len(arguments)
+        dispatcher = self._dispatchers.get(form)
+        if dispatcher is None:
+            names = self._names(len(arguments), list(keywords))
+            function = self._positional(list(keywords))
+            dispatcher = self._dispatchers[form] = Dispatcher(
+                function, self._title, names, self._options.threads
+            )
+        if keywords:
+            arguments += tuple(keywords.values())
+        if self._static:
+            arguments = tuple(self._marked(arguments, dispatcher.names))
+        return dispatcher(arguments, out)
+
+    def compile(self, *arguments: Any, **keywords: Any) -> Program:
+        """A program for arguments like these: a `TensorDesc` or an example for each array."""
+        names = self._names(len(arguments), list(keywords))
+        inputs, numbers, fixed = {}, {}, {}
+        with operating(self._title):
+            for name, value in zip(names, self._marked((*arguments, *keywords.values()), names), strict=True):
+                value = value if isinstance(value, TensorDesc) else normalised(value, name)
+                if isinstance(value, Static):
+                    fixed[name] = value.value
+                elif isinstance(value, int | float):
+                    numbers[name], inputs[name] = value, TensorDesc((), type(value))
+                else:
+                    inputs[name] = (
+                        value if isinstance(value, TensorDesc) else TensorDesc(value.shape, value.dtype)
+                    )
+        whole = self._positional(list(keywords))
+
+        def function(*values: Any) -> Any:
+            given = fixed | dict(zip(inputs, values, strict=True))
+            return whole(*(given[name] for name in names))
+
+        program = Program(function, Interface(self._title, inputs, numbers=numbers), self._options)
+        program.explain()
+        return program
+
+    def release(self) -> None:
+        """Frees the scratch memory that no running call uses."""
+        for dispatcher in list(self._dispatchers.values()):
+            dispatcher.release()
+
+    def _names(self, count: int, keywords: Sequence[str]) -> list[str]:
+        try:
+            bound = self._signature.bind(*range(count), **dict.fromkeys(keywords))
+        except TypeError as error:
+            with operating(self._title):
+                raise ArgumentError(str(error)) from None
+        names: list[str] = []
+        for name, value in bound.arguments.items():
+            names += (
+                [f"{name}_{number}" for number in range(len(value))] if isinstance(value, tuple) else [name]
+            )
+        return [*names[:count], *keywords]
+
+    def _marked(self, arguments: Sequence[Any], names: Sequence[str]) -> list[Any]:
+        return [
+            Static(value) if name in self._static else value
+            for name, value in zip(names, arguments, strict=True)
+        ]
+
+    def _positional(self, keywords: Sequence[str]) -> Callable[..., Any]:
+        original = self._function
+
+        def function(*values: Any) -> Any:
+            count = len(values) - len(keywords)
+            return original(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+
+        return function
+
+    def _inline(self, arguments: Sequence[Any], keywords: dict[str, Any], out: Any) -> Any:
+        names = self._names(len(arguments), list(keywords))
+        with operating(self._title):
+            values = [
+                as_operand(value)
+                if name not in self._static
+                and not isinstance(value, str | tuple)
+                and not is_traced(value)
+                and is_array_like(value)
+                else value
+                for name, value in zip(names, (*arguments, *keywords.values()), strict=True)
+            ]
+        return write_results(self._positional(list(keywords))(*values), out)
+
+
+@overload
+def jit(
+    function: Callable[..., Any],
+    *,
+    static: Iterable[str] | str = (),
+    threads: int | None = None,
+    device: str = "cpu",
+) -> Jitted: ...
+@overload
+def jit(
+    *, static: Iterable[str] | str = (), threads: int | None = None, device: str = "cpu"
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    *,
+    static: Iterable[str] | str = (),
+    threads: int | None = None,
+    device: str = "cpu",
+) -> Any:
+    """Compiles a function of arrays into fused kernels. Use it as `@jit` or `@jit(...)`.
+
+    `static` names the arguments whose values are fixed when compiling, and `threads` limits the
+    threads of one call.
+    """
+    options = Options(threads, device)
+    return (
+        (lambda later: Jitted(later, static, options))
+        if function is None
+        else Jitted(function, static, options)
+    )

@@ -1,0 +1,217 @@
+"""Python numbers whose value differs from call to call: arguments, and the sizes of tensors.
+
+Arithmetic among them stays in Python, and is repeated for each call. Only when one meets a tensor
+does it become an input of the kernel, in that tensor's type.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from inloco._base import guards
+from inloco._base.dtypes import DType
+from inloco._base.errors import ArgumentError
+from inloco._base.symbolic import Integer, Symbol, evaluate, is_nonnegative, symbols_of
+from inloco._graph.nodes import Node
+from inloco._tracing.protocols import OPERATORS, call_numpy
+from inloco._tracing.trace import check_is_current, current_trace, operating
+
+
+def _binary(function: Callable[[Any, Any], Any], name: str, is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Number, other: Any) -> Any:
+        operands = (other, self) if is_reflected else (self, other)
+        if isinstance(other, np.integer) and self.is_size:
+            operands = tuple(int(each) if each is other else each for each in operands)
+        elif isinstance(other, np.generic | np.ndarray):
+            return OPERATORS[name](*operands)
+        elif not isinstance(other, Number | int | float):
+            return NotImplemented
+        return _combine(function, *operands)
+
+    return method
+
+
+class Number:
+    """`is_size` if only tensors' sizes went into it. Python may then look at it, under a guard."""
+
+    def __init__(
+        self,
+        example: Any,
+        symbolic: Integer | None,
+        symbols: frozenset[Symbol],
+        is_size: bool,
+        slot: int | None = None,
+    ) -> None:
+        self.trace = current_trace()
+        self.example, self.symbolic, self.symbols, self.is_size = example, symbolic, symbols, is_size
+        self._slot = slot
+
+    def slot(self) -> int:
+        check_is_current(self.trace)
+        if self._slot is None:
+            symbolic = self.symbolic
+            assert symbolic is not None
+            self._slot = self.trace.new_step(lambda _, sizes: evaluate(symbolic, sizes))
+        return self._slot
+
+    def node(self, dtype: DType) -> Node:
+        return self.trace.scalar_input(self.slot(), self.example, dtype)
+
+    def _fixed(self, use: str) -> Any:
+        check_is_current(self.trace)
+        if not self.is_size:
+            with operating("a run-time number"):
+                raise ArgumentError(
+                    f"it is used as {use}, which must be known when compiling; name it in static="
+                )
+        for value in self.symbols if self.symbolic is None else [self.symbolic]:
+            guards.specialise(value)
+        return self.example
+
+    def __index__(self) -> int:
+        return operator.index(self._fixed("an axis or a count"))
+
+    def __int__(self) -> int:
+        return int(self._fixed("a plain int"))
+
+    def __float__(self) -> float:
+        return float(self._fixed("a plain float"))
+
+    def __bool__(self) -> bool:
+        if self.is_size and self.symbolic is not None:
+            return not guards.is_equal(self.symbolic, 0)
+        return bool(self._fixed("a condition"))
+
+    def __hash__(self) -> int:
+        return hash(self._fixed("a key"))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self._fixed("an element of a NumPy array"), dtype)
+
+    def __repr__(self) -> str:
+        return f"<{'size' if self.is_size else 'run-time number'}, now {self.example}>"
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+        return call_numpy(ufunc, arguments, keywords, method)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __pos__(self) -> Number:
+        return self
+
+    def __abs__(self) -> Any:
+        return lift(abs, self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return lift(lambda value: round(value, digits), self)
+
+    def __floor__(self) -> Any:
+        return lift(math.floor, self)
+
+    def __ceil__(self) -> Any:
+        return lift(math.ceil, self)
+
+    __add__, __radd__ = _binary(operator.add, "add"), _binary(operator.add, "add", True)
+    __sub__, __rsub__ = _binary(operator.sub, "subtract"), _binary(operator.sub, "subtract", True)
+    __mul__, __rmul__ = _binary(operator.mul, "multiply"), _binary(operator.mul, "multiply", True)
+    __truediv__, __rtruediv__ = _binary(operator.truediv, "divide"), _binary(operator.truediv, "divide", True)
+    __floordiv__ = _binary(operator.floordiv, "floor_divide")
+    __rfloordiv__ = _binary(operator.floordiv, "floor_divide", True)
+    __mod__, __rmod__ = _binary(operator.mod, "remainder"), _binary(operator.mod, "remainder", True)
+    __pow__, __rpow__ = _binary(operator.pow, "power"), _binary(operator.pow, "power", True)
+    __and__, __rand__ = _binary(operator.and_, "bitwise_and"), _binary(operator.and_, "bitwise_and", True)
+    __or__, __ror__ = _binary(operator.or_, "bitwise_or"), _binary(operator.or_, "bitwise_or", True)
+    __xor__, __rxor__ = _binary(operator.xor, "bitwise_xor"), _binary(operator.xor, "bitwise_xor", True)
+    __lshift__, __rlshift__ = (
+        _binary(operator.lshift, "left_shift"),
+        _binary(operator.lshift, "left_shift", True),
+    )
+    __rshift__, __rrshift__ = (
+        _binary(operator.rshift, "right_shift"),
+        _binary(operator.rshift, "right_shift", True),
+    )
+    __lt__, __le__ = _binary(operator.lt, "less"), _binary(operator.le, "less_equal")
+    __gt__, __ge__ = _binary(operator.gt, "greater"), _binary(operator.ge, "greater_equal")
+    __eq__, __ne__ = _binary(operator.eq, "equal"), _binary(operator.ne, "not_equal")
+
+
+_SIZE_COMPARISONS: dict[Any, Callable[[Integer, Integer], bool]] = {
+    operator.lt: guards.is_less,
+    operator.le: guards.is_at_most,
+    operator.gt: lambda left, right: guards.is_less(right, left),
+    operator.ge: lambda left, right: guards.is_at_most(right, left),
+    operator.eq: guards.is_equal,
+    operator.ne: lambda left, right: not guards.is_equal(left, right),
+}
+
+
+def size_number(size: Integer) -> Any:
+    """A size as the user's function sees it: an int if it is fixed."""
+    size = guards.resolve(size)
+    return size if isinstance(size, int) else Number(guards.example(size), size, size.symbols, True)
+
+
+def lift(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function` of Python numbers, evaluated anew in each call if any of them is a `Number`."""
+    numbers = [each for each in operands if isinstance(each, Number)]
+    example = function(*(each.example if isinstance(each, Number) else each for each in operands))
+    if not numbers:
+        return example
+    sources = [(each.slot(), None) if isinstance(each, Number) else (None, each) for each in operands]
+    slot = current_trace().new_step(
+        lambda values, _: function(
+            *(fixed if source is None else values[source] for source, fixed in sources)
+        )
+    )
+    symbols = frozenset().union(*(each.symbols for each in numbers))
+    return Number(example, None, symbols, all(each.is_size for each in numbers), slot)
+
+
+def _combine(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    first, second = (
+        each.symbolic if isinstance(each, Number) else each if isinstance(each, int) else None
+        for each in (left, right)
+    )
+    is_size = all(each.is_size for each in (left, right) if isinstance(each, Number))
+    symbolic = None
+    if first is not None and second is not None:
+        if is_size and function in _SIZE_COMPARISONS:
+            return _SIZE_COMPARISONS[function](first, second)
+        divides = function in (operator.floordiv, operator.mod) and is_nonnegative(second - 1)
+        if divides or function in (operator.add, operator.sub, operator.mul):
+            symbolic = function(first, second)
+    if is_size and symbolic is not None:
+        return size_number(symbolic)
+    result = lift(function, left, right)
+    result.symbolic = symbolic
+    return result
+
+
+def as_size(value: Any) -> Integer:
+    """An int or a size that an operator is given as a count."""
+    if isinstance(value, Number) and value.is_size and value.symbolic is not None:
+        return guards.resolve(value.symbolic)
+    return as_int(value)
+
+
+def as_position(value: Any) -> Integer:
+    """Like `as_size`, but an index may also be an int argument, which then compiles nothing when it changes."""
+    if isinstance(value, Number) and value.symbolic is not None:
+        value.trace.index_symbols.update(symbols_of(value.symbolic))
+        return guards.resolve(value.symbolic)
+    return as_int(value)
+
+
+def as_int(value: Any) -> int:
+    if isinstance(value, Number):
+        value = value._fixed("an axis or a count")
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{value!r} is not a whole number") from None

@@ -1,0 +1,199 @@
+"""What operators do to their operands first: conversion, promotion and broadcasting, all as NumPy 2."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import BOOL, FLOAT64, INT64, Array, DType
+from inloco._base.errors import ArgumentError, DTypeError, ShapeError
+from inloco._base.symbolic import Integer, Shape
+from inloco._graph import build
+from inloco._graph.nodes import Node, axis
+from inloco._runtime.arrays import as_input, is_array_like
+from inloco._tracing.number import Number, as_int, as_size
+from inloco._tracing.protocols import OPERATORS
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import current_trace, operating, scalar_array
+
+# A Python number has no type of its own: it takes that of the tensor it meets.
+Operand: TypeAlias = Tensor | Number | int | float
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Number | int | float) and not isinstance(value, np.generic)
+
+
+def is_traced(value: object) -> bool:
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    return isinstance(value, Tensor | Number) or (
+        isinstance(value, list | tuple) and any(map(is_traced, value))
+    )
+
+
+def constant(values: Array) -> Tensor:
+    """A tensor for a packed array that nothing will change."""
+    return Tensor(build.constant(values), refusal="it is a constant, or an array that the function captured")
+
+
+def _captured(value: Any) -> Tensor:
+    array = as_input(value, "a captured value")
+    # A loop that uses one weight many times keeps one copy.
+    copies = current_trace().captured
+    copy = copies.get(id(value))
+    if (
+        copy is None
+        or (copy.shape, copy.dtype) != (array.shape, array.dtype)
+        or copy.tobytes() != array.tobytes()
+    ):
+        copy = copies[id(value)] = np.array(array, dtypes.as_dtype(array.dtype), order="C")
+    return constant(copy)
+
+
+def as_operand(value: Any) -> Operand:
+    if isinstance(value, Tensor) or is_number(value):
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, list | tuple) and is_traced(value):
+        result: Tensor = OPERATORS["stack"](value)
+        return result
+    if not (isinstance(value, tuple) or is_array_like(value)):
+        raise DTypeError(f"a {type(value).__name__} is neither an array nor a number")
+    return _captured(value)
+
+
+def type_of(operands: Iterable[Operand]) -> DType:
+    """The type in which the operands meet."""
+    strong, kinds = [], set()
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            strong.append(operand.dtype)
+        else:
+            kinds.add(type(operand.example if isinstance(operand, Number) else operand))
+    dtype = reduce(dtypes.promote, strong, BOOL)
+    if any(issubclass(kind, complex) for kind in kinds):
+        raise DTypeError("complex numbers are not supported")
+    if any(issubclass(kind, float) for kind in kinds) and not dtypes.is_float(dtype):
+        return FLOAT64
+    return INT64 if dtype == BOOL and kinds - {bool} else dtype
+
+
+def float_type(dtype: DType) -> DType:
+    """The type in which NumPy's elementary functions take `dtype`."""
+    return dtype if dtypes.is_float(dtype) else dtypes.promote(dtype, dtypes.FLOAT16)
+
+
+def as_tensor(operand: Any, dtype: DType | None = None) -> Tensor:
+    operand = as_operand(operand)
+    dtype = dtype if dtype is not None else type_of([operand])
+    if isinstance(operand, Tensor):
+        return operand if operand.dtype == dtype else Tensor(build.cast(operand.node, dtype))
+    if isinstance(operand, Number):
+        return Tensor(operand.node(dtype), refusal="it is a number")
+    return constant(scalar_array(operand, dtype))
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    result: list[Integer] = []
+    for offset in range(-max(map(len, shapes)), 0):
+        size: Integer = 1
+        for other in (shape[offset] for shape in shapes if len(shape) >= -offset):
+            if size == 1 or other == 1:
+                size = other if size == 1 else size
+            elif guards.example(size) != guards.example(other) and 1 in (
+                guards.example(size),
+                guards.example(other),
+            ):
+                stretched, size = (size, other) if guards.example(size) == 1 else (other, size)
+                guards.specialise(stretched)
+            elif not guards.must_equal(size, other):
+                raise ShapeError(f"shapes {' and '.join(map(guards.spell, shapes))} do not broadcast")
+        result.append(size)
+    return tuple(map(guards.resolve, result))
+
+
+def stretch(tensor: Tensor, shape: Shape) -> Node:
+    """The tensor's node broadcast to `shape`."""
+    added = len(shape) - tensor.ndim
+    index: list[Integer] = []
+    for number, size in enumerate(tensor.sizes if added >= 0 else ()):
+        wanted = shape[added + number]
+        if size == 1 or (
+            guards.example(wanted) != 1 and guards.example(size) == 1 and guards.is_equal(size, 1)
+        ):
+            index.append(0)
+        elif guards.must_equal(size, wanted):
+            index.append(axis(added + number))
+    if len(index) != tensor.ndim:
+        raise ShapeError(f"shape {guards.spell(tensor.sizes)} does not broadcast to {guards.spell(shape)}")
+    return build.view(tensor.node, shape, index)
+
+
+def apply(operation: str, *tensors: Tensor, dtype: DType | None = None) -> Tensor:
+    """An element-wise primitive on tensors that already have their types."""
+    shape = broadcast_shape([tensor.sizes for tensor in tensors])
+    return Tensor(build.apply(operation, *(stretch(tensor, shape) for tensor in tensors), dtype=dtype))
+
+
+def apply_in(dtype: DType, operation: str, *operands: Operand) -> Tensor:
+    return apply(operation, *(as_tensor(operand, dtype) for operand in operands))
+
+
+def check_same_kind(source: DType, target: DType) -> None:
+    if not dtypes.can_cast_same_kind(source, target):
+        raise DTypeError(f"a {source} result cannot be written to an output of {target}; cast it first")
+
+
+def write_out(result: Tensor, out: Any) -> Tensor:
+    if not isinstance(out, Tensor):
+        raise ArgumentError("inside a traced function, out= must be an argument or another traced tensor")
+    check_same_kind(result.dtype, out.dtype)
+    out.assign(Tensor(stretch(as_tensor(result, out.dtype), out.sizes)))
+    return out
+
+
+def write_results(results: Any, out: Any) -> Any:
+    """`out=` for a function or program that is called inside a traced one."""
+    if out is None:
+        return results
+    values, outs = (list(each) if isinstance(each, tuple | list) else [each] for each in (results, out))
+    with operating("out="):
+        if len(values) != len(outs):
+            raise ArgumentError(f"there are {len(outs)} arrays for {len(values)} results")
+        # Taken before the first write, as a result may be a view of an output.
+        for value, target in zip([Tensor(as_tensor(value).node) for value in values], outs, strict=True):
+            write_out(value, target)
+    return out
+
+
+def one_axis(number: Any, rank: int) -> int:
+    number = as_int(number)
+    if not -rank <= number < rank:
+        raise ShapeError(f"axis {number} is out of range for rank {rank}")
+    return number % rank  # type: ignore[no-any-return]
+
+
+def as_sequence(value: Any) -> list[Any]:
+    """The entries of a shape or a list of axes; a single one may come bare."""
+    return (
+        list(value) if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1 else [value]
+    )
+
+
+def as_sizes(value: Any) -> Shape:
+    sizes = tuple(map(as_size, as_sequence(value)))
+    if any(guards.is_less(size, 0) for size in sizes):
+        raise ShapeError(f"{guards.spell(sizes)} has a negative entry")
+    return build.settle(sizes)
+
+
+def some_axes(numbers: Any, rank: int) -> list[int]:
+    """None means all."""
+    if numbers is None:
+        return list(range(rank))
+    found = [one_axis(number, rank) for number in as_sequence(numbers)]
+    if len(set(found)) < len(found):
+        raise ArgumentError(f"axes {tuple(found)} name one axis twice")
+    return found

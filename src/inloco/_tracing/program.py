@@ -1,0 +1,375 @@
+"""Programs: functions with declared inputs, and bindings of them to buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import UINT8, Array
+from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
+from inloco._base.guards import ExamplesMustChange, Guards
+from inloco._base.memory import aligned_empty
+from inloco._base.symbolic import Integer, Symbol
+from inloco._runtime.arrays import as_input, as_view
+from inloco._runtime.executable import Executable
+from inloco._tracing.calls import Call, NeedsCopies
+from inloco._tracing.descriptions import TensorDesc, buffer_length, strided_view
+from inloco._tracing.dispatcher import Dispatcher
+from inloco._tracing.explain import explain
+from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, write_results
+from inloco._tracing.options import Options
+from inloco._tracing.trace import NeedsInputs, active_trace, operating, scalar_array
+from inloco._tracing.traced import ArrayType, Traced, argument_symbol
+from inloco._tracing.variants import Destination, executable_for
+
+# Stand-ins for named sizes before any call has given real ones. The first divides by all that is
+# usual; the others suit a function that needs something small.
+_INVENTED_SIZES = (96, 8, 2)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a front end declares about its function."""
+
+    title: str
+    inputs: Mapping[str, TensorDesc]
+    # By default the results are named "output", or "output_0" and so on.
+    output_names: Sequence[str] | None = None
+    # Stands until tracing knows better, and gives outputs their strides.
+    declared_outputs: Mapping[str, TensorDesc] = field(default_factory=dict)
+    # Inputs that are Python numbers, with an example of each.
+    numbers: Mapping[str, int | float] = field(default_factory=dict)
+    # Whether sizes with one name must be equal. Models name sizes too carelessly for that.
+    names_bind: bool = True
+
+
+class Program:
+    """A compiled graph. Made by a jitted function's `compile`, by `load` and by `directml.compile_operator`.
+
+    Any number of threads may call one program at once.
+    """
+
+    def __init__(self, function: Callable[..., Any], interface: Interface, options: Options) -> None:
+        self._function, self._interface = function, interface
+        self._arrays = {
+            name: each for name, each in interface.inputs.items() if name not in interface.numbers
+        }
+        self._shapes = _symbolic_shapes(self._arrays, interface.names_bind)
+        self._dispatcher = Dispatcher(
+            function, interface.title, list(map(repr, interface.inputs)), options.threads, self._describe
+        )
+        self._first = self._trace_ahead()
+        self._outputs = self._describe_outputs()
+        self._is_strided = any(
+            each.strides is not None for each in (*self._arrays.values(), *self._outputs.values())
+        )
+
+    @property
+    def inputs(self) -> Mapping[str, TensorDesc]:
+        return MappingProxyType(self._interface.inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, TensorDesc]:
+        return MappingProxyType(self._outputs)
+
+    @property
+    def kernel_count(self) -> int:
+        """The launches of one run, for the shapes and buffers last met."""
+        return len(self._executable().plan.launches)
+
+    def explain(self) -> str:
+        """What each kernel computes, and why the values between kernels were not fused away."""
+        return explain(self._executable().plan)
+
+    def release(self) -> None:
+        """Frees the scratch memory that no running call uses. Bindings keep their own."""
+        self._dispatcher.release()
+
+    def __repr__(self) -> str:
+        return f"<Program {self._interface.title}: {dict(self.inputs)} -> {self._outputs}>"
+
+    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        """One array, or a tuple if there are several outputs."""
+        if active_trace.get() is not None and is_traced(arrays):
+            return write_results(self._inline(arrays), out)
+        with operating(self._interface.title):
+            arguments = self._arguments(arrays, as_input)
+            if out is None and any(each.strides is not None for each in self._outputs.values()):
+                out = self._strided_buffers()
+            views = self._output_views(out)
+        result = self._dispatcher(arguments, views)
+        return result if out is None else out
+
+    def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Takes inputs by name and gives outputs by name. `out` needs an array for every output."""
+        with operating(self._interface.title):
+            arrays = _in_order(feeds, self.inputs, "input")
+            outs = None if out is None else tuple(_in_order(out, self._outputs, "output"))
+        result = self(*arrays, out=outs)
+        return dict(zip(self._outputs, result if isinstance(result, tuple) else [result], strict=False))
+
+    def bind(self, *arrays: Any, out: Any = None) -> Binding:
+        """Checks the buffers once, for runs that cost one native call. Takes arrays in order, or dicts by name."""
+        with operating(self._interface.title):
+            if len(arrays) == 1 and isinstance(arrays[0], Mapping):
+                arrays = tuple(_in_order(arrays[0], self.inputs, "input"))
+            if isinstance(out, Mapping):
+                out = _in_order(out, self._outputs, "output")
+            arguments = self._arguments(arrays, as_view)
+            outs = self._output_views(out)
+            try:
+                call = self._dispatcher.prepare(arguments, outs)
+            except NeedsCopies as need:
+                raise AliasingError(need.reason) from None
+            if call.fresh:
+                raise ArgumentError("bind needs out=, the buffers for the outputs")
+            return Binding(call, arguments, outs or [])
+
+    def _arguments(self, values: Sequence[Any], convert: Callable[[Any, str], Array]) -> list[Any]:
+        inputs = self._interface.inputs
+        if len(values) != len(inputs):
+            raise ArgumentError(
+                f"it takes {len(inputs)} inputs ({', '.join(inputs)}), and was given {len(values)}"
+            )
+        return [self._argument(value, name, convert) for name, value in zip(inputs, values, strict=True)]
+
+    def _argument(self, value: Any, name: str, convert: Callable[[Any, str], Array]) -> Any:
+        description, label = self._interface.inputs[name], f"input {name!r}"
+        if name in self._interface.numbers:
+            kind = type(self._interface.numbers[name])
+            if not isinstance(
+                value, (int, np.integer) if kind is int else (int, float, np.integer, np.floating)
+            ):
+                raise DTypeError(
+                    f"{label} was compiled as a Python {kind.__name__}; compile it as a 0-d array to pass one"
+                )
+            return kind(value)
+        if is_number(value) or (convert is as_input and isinstance(value, list | tuple)):
+            array = _converted(value, description, label)
+        else:
+            array = convert(value, label)
+        if array.dtype != description.dtype:
+            raise DTypeError(f"{label} must be {description.dtype}, not {array.dtype}")
+        return array if description.strides is None else strided_view(array, description, label)
+
+    def _strided_buffers(self) -> Any:
+        buffers = tuple(
+            np.zeros(tuple(map(int, each.shape)) if each.strides is None else buffer_length(each), each.dtype)
+            for each in self._outputs.values()
+        )
+        return buffers[0] if len(buffers) == 1 else buffers
+
+    def _output_views(self, out: Any) -> list[Array] | None:
+        if out is None:
+            return None
+        views = self._dispatcher.views_of(out)
+        if len(views) != len(self._outputs):
+            raise ArgumentError(f"out= has {len(views)} arrays for {len(self._outputs)} outputs")
+        for number, (name, description) in enumerate(self._outputs.items()):
+            if views[number].dtype != description.dtype:
+                raise DTypeError(f"output {name!r} must be {description.dtype}, not {views[number].dtype}")
+            if description.strides is not None:
+                views[number] = strided_view(views[number], description, f"output {name!r}")
+        return views
+
+    def _describe(self, arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symbol, int]]:
+        sizes: dict[Symbol, int] = {}
+        for (name, description), shape, array in zip(self._arrays.items(), self._shapes, arrays, strict=True):
+            fits = len(shape) == array.ndim and all(
+                actual == (sizes.setdefault(size, actual) if isinstance(size, Symbol) else size)
+                for size, actual in zip(shape, array.shape, strict=True)
+            )
+            if not fits:
+                known = "".join(
+                    f", {size} = {sizes[size]}"
+                    for size in dict.fromkeys(shape)
+                    if isinstance(size, Symbol) and size in sizes and self._interface.names_bind
+                )
+                raise ShapeError(
+                    f"input {name!r} must have shape {description.shape}{known}, not {array.shape}"
+                )
+        # A symbol is at least 1, so an empty axis is a variant of its own.
+        types = [
+            ArrayType(
+                array.dtype,
+                tuple(size if actual else 0 for size, actual in zip(shape, array.shape, strict=True)),
+            )
+            for shape, array in zip(self._shapes, arrays, strict=True)
+        ]
+        return types, {symbol: size for symbol, size in sizes.items() if size}
+
+    def _inline(self, values: Sequence[Any]) -> Any:
+        with operating(self._interface.title):
+            if len(values) != len(self.inputs):
+                raise ArgumentError(f"it takes {len(self.inputs)} inputs, and was given {len(values)}")
+            if self._is_strided:
+                raise UnsupportedError(
+                    "a program with strides takes flat buffers, and cannot be called on traced tensors"
+                )
+            operands = dict(zip(self.inputs, map(as_operand, values), strict=True))
+            sizes: dict[Symbol, Integer] = {}
+            for (name, description), shape in zip(self._arrays.items(), self._shapes, strict=True):
+                tensor = operands[name] = as_tensor(
+                    operands[name], description.dtype if is_number(operands[name]) else None
+                )
+                if tensor.dtype != description.dtype:
+                    raise DTypeError(f"input {name!r} must be {description.dtype}, not {tensor.dtype}")
+                if tensor.ndim != len(shape) or not all(
+                    guards.must_equal(
+                        actual, sizes.setdefault(size, actual) if isinstance(size, Symbol) else size
+                    )
+                    for size, actual in zip(shape, tensor.sizes, strict=True)
+                ):
+                    raise ShapeError(
+                        f"input {name!r} must have shape {description.shape}, not {guards.spell(tensor.sizes)}"
+                    )
+        return self._function(*operands.values())
+
+    def _trace_ahead(self) -> Traced | None:
+        """A trace on invented sizes, which finds errors early and names the sizes of the outputs."""
+        numbers = self._interface.numbers
+        arguments = [numbers.get(name) for name in self._interface.inputs]
+        types = [
+            ArrayType(each.dtype, shape)
+            for each, shape in zip(self._arrays.values(), self._shapes, strict=True)
+        ]
+        symbols = list(
+            dict.fromkeys(size for shape in self._shapes for size in shape if isinstance(size, Symbol))
+        )
+        indices = {
+            argument_symbol(number): each for number, each in enumerate(arguments) if isinstance(each, int)
+        }
+        errors = []
+        for invented in _INVENTED_SIZES if symbols else _INVENTED_SIZES[:1]:
+            examples = dict.fromkeys(symbols, invented) | indices
+            try:
+                for _ in range(2 * len(symbols) + 1):
+                    try:
+                        return self._dispatcher.variants.trace(
+                            arguments, types, Guards(dict(examples), True), {}
+                        )
+                    except ExamplesMustChange as change:
+                        examples[change.symbol] = change.value
+                raise ShapeError("no sizes could be found that suit all of its operators")
+            except NeedsInputs:
+                return None
+            except (ShapeError, IndexError) as error:
+                errors.append(error)
+        # A model may need sizes that we did not guess. It fails, if it does, when it meets real ones.
+        if symbols and self._interface.declared_outputs:
+            return None
+        raise errors[0]
+
+    def _describe_outputs(self) -> dict[str, TensorDesc]:
+        traced, interface = self._first, self._interface
+        if traced is None:
+            return dict(interface.declared_outputs)
+        count = len(traced.results)
+        names = interface.output_names or (
+            ["output"] if count == 1 else [f"output_{number}" for number in range(count)]
+        )
+        outputs = {}
+        for name, result in zip(names, traced.results, strict=True):
+            node = traced.graph.outputs[result] if result >= 0 else traced.graph.inputs[~result]
+            with traced.guards.active():
+                shape = [
+                    size if isinstance(size, int) else str(size) for size in map(guards.resolve, node.shape)
+                ]
+            declared = interface.declared_outputs.get(name)
+            outputs[name] = TensorDesc(shape, node.dtype, declared.strides if declared else None)
+        return outputs
+
+    def _executable(self) -> Executable:
+        traced, dispatcher = self._first, self._dispatcher
+        if dispatcher.latest is None:
+            if traced is None:
+                raise UnsupportedError(
+                    "this program is compiled when it meets its first inputs; run it once first"
+                )
+            outputs, first = traced.graph.outputs, len(traced.graph.inputs)
+            positions = [*range(first, first + len(outputs) - len(traced.mutated)), *traced.mutated]
+            destinations = [
+                Destination(number, position, outputs[number].dtype)
+                for number, position in enumerate(positions)
+            ]
+            dispatcher.latest = executable_for(traced, range(first), destinations, {}, traced.guards.examples)
+        return dispatcher.latest
+
+
+class Binding:
+    """A program tied to its buffers, which it keeps alive. It serves one thread at a time."""
+
+    def __init__(self, call: Call, arguments: Sequence[Any], outs: Sequence[Array]) -> None:
+        self._call = call
+        # Views of our own, so that reshaping the caller's objects in place changes nothing here.
+        self._inputs = [each.view() for each in arguments if isinstance(each, np.ndarray)]
+        arena = aligned_empty((call.scratch_bytes,), UINT8)
+        scalars = call.traced.scalar_arrays(arguments, call.sizes)
+        self._run = partial(
+            call.run, call.words, arena, *self._inputs, *scalars, *(each.view() for each in outs)
+        )
+        self._fixed = call.traced.fixed_inputs
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._call.scratch_bytes
+
+    def explain(self) -> str:
+        """As `Program.explain`, for these buffers."""
+        return explain(self._call.executable.plan)
+
+    def dispatch(self) -> None:
+        """Runs the program on what the buffers hold now."""
+        if self._fixed and any(
+            self._inputs[position].tobytes() != values for position, values in self._fixed.items()
+        ):
+            raise ArgumentError("an input that sets a shape or an axis has changed since bind; bind again")
+        failure = self._run()
+        if failure is not None:
+            self._call.raise_failure(*failure)
+
+
+def _symbolic_shapes(inputs: Mapping[str, TensorDesc], names_bind: bool) -> list[tuple[Integer, ...]]:
+    used: set[str] = set()
+
+    def symbol(name: str) -> Symbol:
+        while name in used and not names_bind:
+            name += "'"
+        used.add(name)
+        return Symbol(name)
+
+    return [
+        tuple(symbol(size) if isinstance(size, str) else size for size in each.shape)
+        for each in inputs.values()
+    ]
+
+
+def _in_order(values: Mapping[str, Any], names: Mapping[str, TensorDesc], noun: str) -> list[Any]:
+    if not isinstance(values, Mapping):
+        raise ArgumentError(f"{noun}s must be given as a dict by name, not as a {type(values).__name__}")
+    if values.keys() != names.keys():
+        faults = [f"there is no {noun} {name!r}" for name in values if name not in names]
+        faults += [f"{noun} {name!r} is missing" for name in names if name not in values]
+        raise ArgumentError(f"{'; '.join(faults)} (the {noun}s are {', '.join(map(repr, names))})")
+    return [values[name] for name in names]
+
+
+def _converted(value: Any, description: TensorDesc, label: str) -> Array:
+    """Python numbers, alone or in lists, have no type yet, and take the input's if they fit it."""
+    array, dtype = as_input(value, label), description.dtype
+    if array.size and not (dtypes.is_integer(dtype) and dtypes.is_integer(array.dtype)):
+        if not dtypes.can_cast_same_kind(array.dtype, dtype):
+            raise DTypeError(f"{label} must be {dtype}, not {array.dtype}")
+    elif array.size:
+        scalar_array(int(array.min()), dtype)
+        scalar_array(int(array.max()), dtype)
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype)
+    converted.flags.writeable = False
+    return converted

@@ -1,0 +1,166 @@
+"""The state of one tracing of a function."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from inloco._base import guards
+from inloco._base.dtypes import Array, DType, integer_range, is_integer
+from inloco._base.errors import ArgumentError, UnsupportedError
+from inloco._base.symbolic import Integer, Shape, Symbol, product
+from inloco._graph import nodes
+from inloco._graph.interpreter import interpret
+from inloco._graph.known import known_values
+from inloco._graph.nodes import Node
+from inloco._graph.origin import Origin, current_origin, originating_from
+
+# The most elements of an input on whose values a program may be specialised.
+_SPECIALISED_ELEMENTS = 64
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+# Computes a Python number from the numbers before it (first the call's arguments) and the call's sizes.
+Step = Callable[[Sequence[Any], Mapping[Symbol, int]], Any]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A hidden input: the number at `slot`, converted for each call."""
+
+    slot: int
+    kind: type
+    dtype: DType
+    origin: Origin | None
+
+
+def scalar_array(value: Any, dtype: DType) -> Array:
+    """A Python number in `dtype`. As in NumPy, an int must fit and a float may overflow."""
+    if is_integer(dtype) and not integer_range(dtype)[0] <= value <= integer_range(dtype)[1]:
+        raise ArgumentError(f"the Python number {value} does not fit {dtype}")
+    if -65504 <= value <= 65504:
+        return np.array(value, dtype)
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(value if is_integer(dtype) else float(value), dtype)
+    except OverflowError:
+        raise ArgumentError(f"a Python int of {value.bit_length()} bits does not fit {dtype}") from None
+
+
+@dataclass
+class Trace:
+    argument_count: int
+    inputs: list[nodes.Input] = field(default_factory=list)
+    # The arrays of the call being traced; None where there is no such call.
+    examples: list[Array | None] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    scalars: list[Scalar] = field(default_factory=list)
+    # Inputs whose values the graph has been built for.
+    fixed_inputs: dict[int, bytes] = field(default_factory=dict)
+    # Python ints that serve as indices, and so are evaluated with the sizes.
+    index_symbols: set[Symbol] = field(default_factory=set)
+    # Copies of captured arrays, by the identity of the original.
+    captured: dict[int, Array] = field(default_factory=dict)
+    writes: int = 0
+    written_inputs: set[int] = field(default_factory=set)
+    # Pairs of an input that was read and one that had been written by then.
+    late_reads: set[tuple[int, int]] = field(default_factory=set)
+
+    def new_input(self, dtype: DType, shape: Shape, example: Array | None) -> nodes.Input:
+        self.inputs.append(nodes.Input(dtype, shape, (), len(self.inputs), origin=None))
+        self.examples.append(example)
+        return self.inputs[-1]
+
+    def new_step(self, step: Step) -> int:
+        self.steps.append(step)
+        return self.argument_count + len(self.steps) - 1
+
+    def scalar_input(self, slot: int, example: Any, dtype: DType) -> Node:
+        first = len(self.inputs) - len(self.scalars)
+        for number, scalar in enumerate(self.scalars):
+            if (scalar.slot, scalar.dtype) == (slot, dtype):
+                return self.inputs[first + number]
+        self.scalars.append(Scalar(slot, type(example), dtype, current_origin()))
+        return self.new_input(dtype, (), scalar_array(example, dtype))
+
+    def integers(self, node: Node) -> list[Integer]:
+        """The elements of a small integer tensor that decides a shape or an axis."""
+        if guards.example(product(node.shape)) > _SPECIALISED_ELEMENTS:
+            raise UnsupportedError(f"a shape or list of axes has more than {_SPECIALISED_ELEMENTS} entries")
+        known = known_values(node)
+        return known if known is not None else [int(value) for value in self.values(node).flat]
+
+    def values(self, node: Node) -> Array:
+        """The node's contents now. The trace then serves only calls with the sizes and inputs behind them."""
+        for each in nodes.ancestors([node]):
+            if isinstance(each, nodes.Input):
+                self._fix(each)
+            for integer in (*each.shape, *getattr(each, "index", ()), getattr(each, "value", 0)):
+                for symbol in () if isinstance(integer, int) else integer.symbols & guards.examples().keys():
+                    guards.specialise(symbol)
+        return interpret([node], self.examples, guards.examples())[0]
+
+    def _fix(self, node: nodes.Input) -> None:
+        example = self.examples[node.position]
+        if example is None:
+            raise NeedsInputs
+        if example.size > _SPECIALISED_ELEMENTS or node.position >= len(self.inputs) - len(self.scalars):
+            raise UnsupportedError(
+                f"a size or axis depends on data: on more than {_SPECIALISED_ELEMENTS} input elements, "
+                "or on a run-time number"
+            )
+        self.fixed_inputs[node.position] = example.tobytes()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = active_trace.set(self)
+        try:
+            with originating_from(None):
+                yield
+        finally:
+            active_trace.reset(token)
+
+
+class NeedsInputs(Exception):
+    """The graph depends on the values of an input, and no call has given any yet."""
+
+
+active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current_trace() -> Trace:
+    trace = active_trace.get()
+    if trace is None:
+        raise ArgumentError("a traced value was kept and used after its function had returned")
+    return trace
+
+
+def check_is_current(trace: Trace) -> None:
+    if trace is not current_trace():
+        raise ArgumentError("a traced value was kept from another call; pass it as an argument instead")
+
+
+def call_site() -> str:
+    """The line of the user's code that we were called from."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return (
+        "an unknown line"
+        if frame is None
+        else f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    )
+
+
+@contextmanager
+def operating(name: str) -> Iterator[None]:
+    """Attributes what happens inside to operator `name`, unless it is part of another."""
+    with originating_from(current_origin() or Origin(name, call_site())):
+        yield

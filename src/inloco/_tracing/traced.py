@@ -1,0 +1,161 @@
+"""Running a function once on stand-ins, and keeping the graph that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from inloco._base import counters, dtypes
+from inloco._base.dtypes import Array, DType
+from inloco._base.errors import ArgumentError, DTypeError
+from inloco._base.guards import Guards
+from inloco._base.symbolic import Shape, Symbol
+from inloco._graph import build
+from inloco._graph.nodes import Graph
+from inloco._graph.origin import originating_from
+from inloco._tracing.number import Number
+from inloco._tracing.operands import as_tensor
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import Scalar, Step, Trace, operating, scalar_array
+
+
+class Static:
+    """An argument that is fixed when compiling."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.key = value, _frozen(value)
+
+
+def _frozen(value: Any) -> Hashable:
+    """A key that tells apart what Python finds equal: 1, 1.0 and True, or 0.0 and -0.0."""
+    kind = type(value)
+    if kind is int or kind is str or value is None:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, tuple | list):
+        return kind, tuple(map(_frozen, value))
+    if isinstance(value, dict):
+        return kind, _frozen(tuple(value.items()))
+    if isinstance(value, slice):
+        return kind, _frozen((value.start, value.stop, value.step))
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.shape, value.dtype, value.tobytes()
+    if isinstance(value, float):
+        return kind, value.hex()
+    if not isinstance(value, Hashable):
+        raise ArgumentError(f"a compile-time argument must be hashable, and a {kind.__name__} is not")
+    return kind, value
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    dtype: DType
+    shape: Shape
+
+
+@dataclass
+class Traced:
+    """The graph's outputs are the function's results, then the last versions of the `mutated` inputs."""
+
+    graph: Graph
+    guards: Guards
+    # For each result: its number among the graph's outputs, or ~position for a mutated input itself.
+    results: list[int]
+    is_tuple: bool
+    mutated: list[int]
+    steps: list[Step]
+    scalars: list[Scalar]
+    fixed_inputs: dict[int, bytes]
+    index_symbols: set[Symbol]
+    late_reads: set[tuple[int, int]]
+    # Compiled forms, by the layout of the call's arrays.
+    plans: dict[Hashable, list[Any]] = field(default_factory=dict)
+
+    def serves(self, arrays: Sequence[Array], sizes: Mapping[Symbol, int]) -> bool:
+        return self.guards.hold_for(sizes) and all(
+            arrays[position].tobytes() == values for position, values in self.fixed_inputs.items()
+        )
+
+    def scalar_arrays(self, arguments: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array]:
+        values = arguments
+        if self.steps:
+            values = list(arguments)
+            for step in self.steps:
+                values.append(step(values, sizes))
+        arrays = []
+        for scalar in self.scalars:
+            value = values[scalar.slot]
+            try:
+                if type(value) is not scalar.kind:
+                    raise DTypeError(f"a number that was {scalar.kind.__name__} when traced is now {value!r}")
+                arrays.append(scalar_array(value, scalar.dtype))
+            except (ArgumentError, DTypeError):
+                with originating_from(scalar.origin):
+                    raise
+        return arrays
+
+
+def argument_symbol(number: int) -> Symbol:
+    return Symbol(f"argument {number}", None)
+
+
+def trace_function(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    types: Sequence[ArrayType],
+    guards: Guards,
+    twins: Mapping[int, int],
+) -> Traced:
+    """`arguments` are numbers, statics and arrays (None if there is no example); `types` describe the arrays.
+
+    `twins` maps an input that is the very same memory as an earlier one to that one.
+    """
+    counters.count("traces")
+    trace = Trace(len(arguments))
+    with guards.active(), trace.active():
+        tensors: list[Tensor] = []
+        stand_ins: list[Any] = []
+        for number, argument in enumerate(arguments):
+            if isinstance(argument, Static):
+                stand_ins.append(argument.value)
+            elif isinstance(argument, int | float):
+                symbol = argument_symbol(number) if isinstance(argument, int) else None
+                stand_ins.append(Number(argument, symbol, frozenset(), False, number))
+            else:
+                position = len(tensors)
+                kind = types[position]
+                node = trace.new_input(dtypes.as_dtype(kind.dtype), build.settle(kind.shape), argument)
+                tensors.append(tensors[twins[position]] if position in twins else Tensor(node, position))
+                stand_ins.append(tensors[-1])
+        returned = function(*stand_ins)
+        is_tuple = isinstance(returned, tuple | list)
+        mutated = [
+            position
+            for position in sorted(trace.written_inputs)
+            if tensors[position].node is not trace.inputs[position]
+        ]
+        outputs, results = [], []
+        with operating("return"):
+            for value in returned if is_tuple else () if returned is None else [returned]:
+                same = [position for position in trace.written_inputs if tensors[position] is value]
+                results.append(~same[0] if same else len(outputs))
+                if not same:
+                    outputs.append(as_tensor(value).node)
+        late_reads = set(trace.late_reads)
+        graph = Graph.of(trace.inputs, outputs + [tensors[position].node for position in mutated])
+    return Traced(
+        graph,
+        guards,
+        results,
+        is_tuple,
+        mutated,
+        trace.steps,
+        trace.scalars,
+        trace.fixed_inputs,
+        trace.index_symbols,
+        late_reads,
+    )

@@ -1,0 +1,112 @@
+"""The traces and plans of one function, each reused for as long as its guards hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inloco._base import guards
+from inloco._base.dtypes import Array, DType
+from inloco._base.guards import Guards
+from inloco._base.symbolic import Symbol
+from inloco._compiler.plan import Layout, make_plan
+from inloco._graph import build
+from inloco._graph.nodes import Graph
+from inloco._llvm.target import current_target
+from inloco._runtime.executable import Executable
+from inloco._runtime.layouts import StrideClass, symbolic_strides
+from inloco._tracing.traced import ArrayType, Static, Traced, trace_function
+
+# Bounds the memory of a function that specialises on ever new sizes or values.
+_VARIANT_LIMIT = 64
+_SIGNATURE_LIMIT = 256
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where one of the graph's outputs goes."""
+
+    graph_output: int
+    position: int
+    dtype: DType
+
+
+class Variants:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self._traces: dict[Hashable, list[Traced]] = {}
+
+    def traced(
+        self,
+        arguments: Sequence[Any],
+        arrays: Sequence[Array],
+        types: Sequence[ArrayType],
+        sizes: dict[Symbol, int],
+        twins: Mapping[int, int],
+    ) -> Traced:
+        for traced in self._traces.get(_signature(arguments, types, twins), ()):
+            if traced.serves(arrays, sizes):
+                return traced
+        return self.trace(arguments, types, Guards(dict(sizes)), twins)
+
+    def trace(
+        self, arguments: Sequence[Any], types: Sequence[ArrayType], guards: Guards, twins: Mapping[int, int]
+    ) -> Traced:
+        traced = trace_function(self.function, arguments, types, guards, twins)
+        if len(self._traces) >= _SIGNATURE_LIMIT:
+            self._traces = {}
+        key = _signature(arguments, types, twins)
+        self._traces[key] = [traced, *self._traces.get(key, ())][:_VARIANT_LIMIT]
+        return traced
+
+
+def _signature(arguments: Sequence[Any], types: Sequence[ArrayType], twins: Mapping[int, int]) -> Hashable:
+    kinds = tuple(
+        (each.key,) if isinstance(each, Static) else type(each) if isinstance(each, int | float) else None
+        for each in arguments
+    )
+    return kinds, tuple(types), tuple(twins.items())
+
+
+def executable_for(
+    traced: Traced,
+    homes: Sequence[int],
+    destinations: Sequence[Destination],
+    classes: Mapping[int, StrideClass],
+    sizes: dict[Symbol, int],
+) -> Executable:
+    """`homes` gives each input the position of its array; `classes` has the strides at each position."""
+    target = current_target()
+    key = (tuple(homes), tuple(destinations), tuple(classes.items()), target.name)
+    for conditions, executable in traced.plans.get(key, ()):
+        if conditions.hold_for(sizes):
+            return executable  # type: ignore[no-any-return]
+    conditions = traced.guards.extended(dict(sizes))
+    inputs = traced.graph.inputs
+    with conditions.active():
+        outputs = [build.cast(traced.graph.outputs[each.graph_output], each.dtype) for each in destinations]
+        placed = [
+            *zip(inputs, homes, strict=True),
+            *zip(outputs, (each.position for each in destinations), strict=True),
+        ]
+        # Tensors in one array must spell its sizes alike, or their offsets could not be compared.
+        for node, position in placed:
+            if position < len(inputs):
+                for size, other in zip(node.shape, inputs[position].shape, strict=True):
+                    guards.is_equal(size, other)
+        layouts = [
+            Layout(
+                position,
+                symbolic_strides(
+                    classes.get(position, "packed"), build.shape_of(node), node.dtype.itemsize, position
+                ),
+            )
+            for node, position in placed
+        ]
+        plan = make_plan(
+            Graph.of(inputs, outputs), layouts[: len(inputs)], layouts[len(inputs) :], traced.mutated, target
+        )
+    executable = Executable(plan)
+    traced.plans[key] = [(conditions, executable), *traced.plans.get(key, ())][:_VARIANT_LIMIT]
+    return executable
