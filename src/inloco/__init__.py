@@ -14,6 +14,7 @@ from inloco._base.errors import (
     UnsupportedError,
 )
 from inloco._base.version import __version__
+from inloco._load import load
 from inloco._operators.activations import (
     celu,
     elu,
@@ -232,6 +233,7 @@ __all__ = [
     "less",
     "less_equal",
     "linear",
+    "load",
     "log",
     "log1p",
     "log2",

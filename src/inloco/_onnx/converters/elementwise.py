@@ -1,0 +1,163 @@
+"""Element-wise operators. ONNX keeps the operands' type where NumPy's rules would widen it."""
+
+from functools import reduce
+
+from inloco._base import dtypes
+from inloco._base.dtypes import BOOL, FLOAT64
+from inloco._base.errors import UnsupportedError
+from inloco._graph import nodes
+from inloco._onnx.converters.arguments import Converter, chosen, scalar, scalar_value
+from inloco._onnx.tensors import element_type
+from inloco._operators import activations, arithmetic, functions, logic, types
+from inloco._tracing.definition import SHORTCUT_EXPONENTS, Operator
+from inloco._tracing.operands import as_tensor, stretch
+from inloco._tracing.tensor import Tensor
+
+
+def _variadic(operator: Operator) -> Converter:
+    return lambda *operands: reduce(operator, operands)
+
+
+def _mean(*operands: Tensor) -> Tensor:
+    dtype = operands[0].dtype
+    total = reduce(arithmetic.add, (as_tensor(each, dtypes.widened(dtype)) for each in operands))
+    return as_tensor(total / len(operands), dtype)
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return arithmetic.divide(a, b) if dtypes.is_float(a.dtype) else arithmetic.truncate_divide(a, b)
+
+
+def _modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    return chosen("fmod", fmod, {0: arithmetic.remainder, 1: arithmetic.fmod})(a, b)
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    node = exponent.node
+    if isinstance(node, nodes.Constant) and node.values.size == 1 and exponent.ndim <= base.ndim:
+        number = node.values.item()
+        if number in SHORTCUT_EXPONENTS:
+            return as_tensor(arithmetic.power(base, number), base.dtype)
+    if dtypes.is_integer(base.dtype) and exponent.dtype == dtypes.UINT64:
+        # NumPy's rules would send this pair through float64.
+        exponent = as_tensor(exponent, dtypes.INT64)
+    return as_tensor(arithmetic.power(base, exponent), base.dtype)
+
+
+def _erf(x: Tensor) -> Tensor:
+    return as_tensor(functions.erf(x if dtypes.is_float(x.dtype) else as_tensor(x, FLOAT64)), x.dtype)
+
+
+def _clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    bounds = (scalar(bound, "a bound") if isinstance(bound, Tensor) else bound for bound in (min, max))
+    return arithmetic.clip(x, *bounds)
+
+
+def _shift(a: Tensor, b: Tensor, *, direction: str) -> Tensor:
+    return chosen("direction", direction, {"LEFT": logic.left_shift, "RIGHT": logic.right_shift})(a, b)
+
+
+def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    if detect_negative:
+        return logic.isinf(x) if detect_positive else logic.isneginf(x)
+    return logic.isposinf(x) if detect_positive else types.zeros_like(x, BOOL)
+
+
+def _gelu(x: Tensor, *, approximate: str) -> Tensor:
+    return activations.gelu(x, chosen("approximate", approximate, {"none": "none", "tanh": "tanh"}))
+
+
+def _dropout(
+    x: Tensor,
+    ratio: Tensor | float | None = None,
+    training: Tensor | None = None,
+    *,
+    opset: int,
+    seed: int = 0,
+) -> tuple[Tensor, Tensor]:
+    is_training = training is not None and scalar_value(training, "training_mode")
+    if is_training and (not isinstance(ratio, Tensor) or scalar_value(ratio, "ratio")):
+        raise UnsupportedError("training mode, which drops elements at random, is not supported")
+    return x, types.ones_like(x, BOOL if opset >= 10 else x.dtype)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Abs": arithmetic.absolute,
+    "Add": arithmetic.add,
+    "Ceil": arithmetic.ceil,
+    "Clip": _clip,
+    "Div": _divide,
+    "Floor": arithmetic.floor,
+    "Max": _variadic(arithmetic.maximum),
+    "Mean": _mean,
+    "Min": _variadic(arithmetic.minimum),
+    "Mod": _modulo,
+    "Mul": arithmetic.multiply,
+    "Neg": arithmetic.negative,
+    "Pow": _power,
+    "Reciprocal": arithmetic.reciprocal,
+    "Round": arithmetic.rint,
+    "Sign": arithmetic.sign,
+    "Sqrt": arithmetic.sqrt,
+    "Sub": arithmetic.subtract,
+    "Sum": _variadic(arithmetic.add),
+    # Elementary functions
+    "Acos": functions.arccos,
+    "Acosh": functions.arccosh,
+    "Asin": functions.arcsin,
+    "Asinh": functions.arcsinh,
+    "Atan": functions.arctan,
+    "Atanh": functions.arctanh,
+    "Cos": functions.cos,
+    "Cosh": functions.cosh,
+    "Erf": _erf,
+    "Exp": functions.exp,
+    "Expm1": functions.expm1,
+    "Log": functions.log,
+    "Log1p": functions.log1p,
+    "Sin": functions.sin,
+    "Sinh": functions.sinh,
+    "Tan": functions.tan,
+    "Tanh": functions.tanh,
+    # Comparisons, truth values and bits
+    "And": logic.logical_and,
+    "BitShift": _shift,
+    "BitwiseAnd": logic.bitwise_and,
+    "BitwiseNot": logic.invert,
+    "BitwiseOr": logic.bitwise_or,
+    "BitwiseXor": logic.bitwise_xor,
+    "Equal": logic.equal,
+    "Greater": logic.greater,
+    "GreaterOrEqual": logic.greater_equal,
+    "IsInf": _is_infinite,
+    "IsNaN": logic.isnan,
+    "Less": logic.less,
+    "LessOrEqual": logic.less_equal,
+    "Not": logic.logical_not,
+    "Or": logic.logical_or,
+    "Where": logic.where,
+    "Xor": logic.logical_xor,
+    # Activations
+    "Celu": activations.celu,
+    "Elu": activations.elu,
+    "Gelu": _gelu,
+    "HardSigmoid": activations.hard_sigmoid,
+    "HardSwish": activations.hard_swish,
+    "LeakyRelu": activations.leaky_relu,
+    "Mish": activations.mish,
+    "PRelu": lambda x, slope: activations.prelu(x, Tensor(stretch(slope, x.sizes))),
+    "Relu": activations.relu,
+    "Selu": activations.selu,
+    "Shrink": activations.shrink,
+    "Sigmoid": functions.sigmoid,
+    "Softplus": activations.softplus,
+    "Softsign": activations.softsign,
+    "Swish": activations.swish,
+    "ThresholdedRelu": activations.thresholded_relu,
+    # Types; `saturate` and `round_mode` concern only the 8-bit floats.
+    "BitCast": lambda x, to: types.bitcast(x, element_type(to)),
+    "Cast": lambda x, to, saturate=1, round_mode="up": as_tensor(x, element_type(to)),
+    "CastLike": lambda x, like, saturate=1, round_mode="up": as_tensor(x, like.dtype),
+    "Dropout": _dropout,
+    "Identity": lambda x: x,
+}

@@ -1,0 +1,77 @@
+"""Operators that make a tensor from attributes and sizes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import FLOAT32, INT64, Array
+from inloco._base.errors import ModelError, ShapeError
+from inloco._base.symbolic import Integer, ceiling_divide, product
+from inloco._graph import build, nodes
+from inloco._onnx.converters.arguments import Converter, integers, scalar, scalar_value, size_numbers
+from inloco._onnx.tensors import element_type
+from inloco._operators.joining import concatenate
+from inloco._tracing.operands import as_sizes, as_tensor, constant
+from inloco._tracing.tensor import Tensor
+
+
+def _constant(
+    *,
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Tensor:
+    given = [] if value is None else [value]
+    given += [np.array(each, FLOAT32) for each in (value_float, value_floats) if each is not None]
+    given += [np.array(each, INT64) for each in (value_int, value_ints) if each is not None]
+    if len(given) != 1:
+        raise ModelError(f"it must have one value attribute, and has {len(given)}")
+    return constant(given[0])
+
+
+def _constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
+    value = np.zeros((), FLOAT32) if value is None else value
+    if value.size != 1:
+        raise ModelError(f"attribute 'value' must have one element, and has {value.size}")
+    return Tensor(build.broadcast(build.constant(value.reshape(())), as_sizes(size_numbers(integers(shape)))))
+
+
+def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    sizes = x.sizes[start:end]
+    if all(isinstance(size, int) for size in sizes):
+        return constant(np.array(sizes, INT64))
+    result: Tensor = concatenate([Tensor(build.formula((1,), size)) for size in sizes])
+    return result
+
+
+def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    start, limit, delta = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
+    if dtypes.is_float(start.dtype):
+        first, last, stride = (scalar_value(each, "a bound") for each in (start, limit, delta))
+        if not stride or not math.isfinite((last - first) / stride):
+            raise ShapeError(f"the range from {first} to {last} in steps of {stride} has no end")
+        wide = element_type(stash_type) if dtypes.is_half(start.dtype) else start.dtype
+        positions = _sequence(math.ceil((last - first) / stride), 0, 1)
+        return as_tensor(as_tensor(positions, wide) * delta + start, start.dtype)
+    (low,), (high,), step = integers(start), integers(limit), guards.specialise(integers(delta)[0])
+    if not step:
+        raise ShapeError("a range in steps of 0 has no end")
+    count = ceiling_divide(high - low if step > 0 else low - high, abs(step))
+    return as_tensor(_sequence(count, low, step), start.dtype)
+
+
+def _sequence(count: Integer, first: Integer, step: int) -> Tensor:
+    return Tensor(build.formula((count,), first + nodes.axis(0) * step))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Range": _range,
+    "Shape": _shape,
+    "Size": lambda x: Tensor(build.formula((), product(x.sizes))),
+}

@@ -1,0 +1,173 @@
+"""Operators that rearrange, select or join elements."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from inloco._base import guards
+from inloco._base.errors import ModelError, ShapeError
+from inloco._base.symbolic import Integer, ceiling_divide, product, total
+from inloco._graph import build, nodes
+from inloco._onnx.converters.arguments import (
+    Converter,
+    Integers,
+    checked_axes,
+    checked_axis,
+    chosen,
+    fixed_integers,
+    integers,
+    scalar,
+    size_numbers,
+)
+from inloco._operators import indexing, joining, logic, padding, views
+from inloco._tracing.operands import as_sizes, as_tensor, broadcast_shape, stretch
+from inloco._tracing.tensor import Tensor
+
+_PAD_MODES = {mode: mode for mode in ("constant", "edge", "reflect", "wrap")}
+
+
+def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    sizes = integers(shape)
+    for axis, size in enumerate(sizes):
+        if not allowzero and guards.is_equal(size, 0):
+            sizes[axis] = x.sizes[checked_axis(axis, x.ndim)]
+    return views.reshape(x, size_numbers(sizes))
+
+
+def _flatten(x: Tensor, *, axis: int) -> Tensor:
+    axis = axis if axis == x.ndim else checked_axis(axis, x.ndim)
+    return Tensor(build.reshape(x.node, [product(x.sizes[:axis]), product(x.sizes[axis:])]))
+
+
+def _squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
+    return views.squeeze(x, None if axes is None else checked_axes(axes, x.ndim))
+
+
+def _unsqueeze(x: Tensor, axes: Integers) -> Tensor:
+    places = fixed_integers(axes)
+    return views.expand_dims(x, checked_axes(places, x.ndim + len(places)))
+
+
+def _transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    if perm is not None and sorted(perm) != list(range(x.ndim)):
+        raise ModelError(f"perm {tuple(perm)} is not an order of all {x.ndim} axes")
+    return views.transpose(x, perm)
+
+
+def _expand(x: Tensor, shape: Tensor) -> Tensor:
+    return Tensor(stretch(x, broadcast_shape([x.sizes, as_sizes(size_numbers(integers(shape)))])))
+
+
+def _tile(x: Tensor, repeats: Tensor) -> Tensor:
+    counts = integers(repeats)
+    if len(counts) != x.ndim:
+        raise ModelError(f"it has {len(counts)} repeats for {x.ndim} axes")
+    return views.tile(x, size_numbers(counts))
+
+
+def _slice(
+    x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Tensor | None = None
+) -> Tensor:
+    firsts, lasts = integers(starts), integers(ends)
+    sliced = checked_axes(range(len(firsts)) if axes is None else axes, x.ndim)
+    strides = [1] * len(firsts) if steps is None else fixed_integers(steps)
+    if not len(firsts) == len(lasts) == len(sliced) == len(strides):
+        raise ModelError("its starts, ends, axes and steps differ in length")
+    if 0 in strides:
+        raise ModelError("a step cannot be 0")
+    for axis, first, last, step in zip(sliced, firsts, lasts, strides, strict=True):
+        size = x.sizes[axis]
+        if size != 0:
+            # Going backwards, ONNX clamps the start to the first element, and Python to before it.
+            low, high = (0, size) if step > 0 else (-1, size - 1)
+            start, stop = indexing.clamped(first, size, 0, high), indexing.clamped(last, size, low, high)
+            x = indexing.range_along(x, axis, start, stop, step)
+    return x
+
+
+def _pad(
+    x: Tensor, pads: Integers, value: Tensor | float | None = None, axes: Tensor | None = None, *, mode: str
+) -> Tensor:
+    amounts = size_numbers(integers(pads))
+    padded = range(x.ndim) if axes is None else checked_axes(axes, x.ndim)
+    if len(amounts) != 2 * len(padded):
+        raise ModelError(f"it has {len(amounts)} pads for {len(padded)} axes")
+    widths = {axis: amounts[number :: len(padded)] for number, axis in enumerate(padded)}
+    is_absent = value is None or (isinstance(value, Tensor) and build.is_empty(value.sizes))
+    return padding.pad(x, widths, chosen("mode", mode, _PAD_MODES), 0 if is_absent else value)
+
+
+def _concatenate(*operands: Tensor, axis: int) -> Tensor:
+    result: Tensor = joining.concatenate(operands, checked_axis(axis, operands[0].ndim))
+    return result
+
+
+def _split(
+    x: Tensor, split: Integers | None = None, *, axis: int, output_count: int, num_outputs: int | None = None
+) -> list[Tensor]:
+    axis = checked_axis(axis, x.ndim)
+    size = x.sizes[axis]
+    parts: list[Integer] = [] if split is None else integers(split)
+    if parts and num_outputs is not None:
+        raise ModelError("it has both split and num_outputs")
+    if (len(parts) or (output_count if num_outputs is None else num_outputs)) != output_count:
+        raise ModelError(f"it makes {len(parts) or num_outputs} parts for {output_count} outputs")
+    if not parts:
+        part = ceiling_divide(size, output_count)
+        parts = [part] * (output_count - 1) + [
+            part if num_outputs is None else size - part * (output_count - 1)
+        ]
+    if any(guards.is_less(part, 0) for part in parts) or not guards.must_equal(total(parts), size):
+        raise ShapeError(
+            f"axis {axis} of shape {guards.spell(x.sizes)} does not split into {guards.spell(parts)}"
+        )
+    return [indexing.range_along(x, axis, start, stop) for start, stop in pairwise([0, *accumulate(parts)])]
+
+
+def _gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    axis = checked_axis(axis, x.ndim)
+    if isinstance(indices.node, nodes.Constant) and not indices.ndim:
+        # One fixed position is a view, which needs no look-up when it runs.
+        return x[(*[slice(None)] * axis, int(indices.node.values), ...)]  # type: ignore[no-any-return]
+    return indexing.take(x, indices, axis)
+
+
+def _gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    axis = checked_axis(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise ModelError(f"its data has rank {x.ndim}, and its indices rank {indices.ndim}")
+    # Off the axis, ONNX's indices cover a corner of the data, where NumPy's broadcast.
+    for other, size in enumerate(indices.sizes):
+        if other != axis:
+            if guards.is_less(x.sizes[other], size):
+                raise ShapeError(
+                    f"indices of shape {guards.spell(indices.sizes)} exceed {guards.spell(x.sizes)}"
+                )
+            x = indexing.range_along(x, other, 0, size)
+    return indexing.take_along_axis(x, indices, axis)
+
+
+def _triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
+    if x.ndim < 2:
+        raise ModelError(f"it needs at least 2 axes, not {x.ndim}")
+    diagonal = Tensor(build.formula(x.sizes[-2:], nodes.axis(1) - nodes.axis(0)))
+    edge = 0 if k is None else scalar(k, "k")
+    is_kept = logic.greater_equal(diagonal, edge) if upper else logic.less_equal(diagonal, edge)
+    return logic.where(is_kept, x, as_tensor(0, x.dtype))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Concat": _concatenate,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Trilu": _triangle,
+    "Unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,80 @@
+"""Finding and parsing a model, and the files that hold its weights."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+
+from inloco._base.errors import ArgumentError, ModelError
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    proto: onnx.ModelProto
+    # None for a model that came from memory.
+    path: Path | None
+
+    @property
+    def title(self) -> str:
+        return "the model" if self.path is None else self.path.name
+
+
+def open_model(source: Source) -> ModelFile:
+    if isinstance(source, onnx.ModelProto):
+        return _checked(source, None)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parsed(bytes(source), None)
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}")
+    path = Path(os.fsdecode(source))
+    try:
+        contents = path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    return _parsed(contents, path)
+
+
+def _parsed(contents: bytes, path: Path | None) -> ModelFile:
+    try:
+        return _checked(onnx.ModelProto.FromString(contents), path)
+    except (DecodeError, UnicodeDecodeError):
+        raise ModelError(f"{path or 'the data'} is not an ONNX model, or is truncated or damaged") from None
+
+
+def _checked(proto: onnx.ModelProto, path: Path | None) -> ModelFile:
+    # A file that is cut between two fields still parses.
+    if not proto.HasField("graph") or not proto.opset_import:
+        lacking = "opset" if proto.HasField("graph") else "graph"
+        raise ModelError(f"{path or 'the data'} is not an ONNX model, or is truncated: it has no {lacking}")
+    return ModelFile(proto, path)
+
+
+def text(value: str | bytes) -> str:
+    """Protobuf hands over a damaged name as bytes."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def external_file(location: str, model: Path | None) -> Path:
+    """The file that a tensor's `location` names, which must lie in the model's folder."""
+    if model is None:
+        raise ModelError(f"its data is in the file {location!r}; load the model by its path, to locate that")
+    try:
+        found = (model.parent / location).resolve()
+        # Download caches link both the model and its data into one store, so that counts as its folder too.
+        is_inside = found.is_relative_to(model.parent.resolve()) or found.parent == model.resolve().parent
+        if Path(location).anchor or ".." in Path(location).parts or not is_inside:
+            raise ModelError(f"its data file {location!r} is outside the model's folder")
+        if not found.is_file():
+            raise ModelError(f"its data file {location!r} is missing from {model.absolute().parent}")
+    except ModelError:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ModelError(f"cannot find its data file {location!r}: {error}") from None
+    return found

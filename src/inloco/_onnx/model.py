@@ -1,0 +1,151 @@
+"""A whole model, validated and taken out of its proto."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import onnx
+from onnx import NodeProto, ValueInfoProto
+
+from inloco._base.dtypes import Array
+from inloco._base.errors import ArgumentError, InlocoError, ModelError, UnsupportedError, locate
+from inloco._onnx import tensors
+from inloco._onnx.files import ModelFile, text
+from inloco._onnx.nodes import Node, missing_features, read_node
+from inloco._onnx.structure import in_order, node_name, with_nested, without_local_functions
+from inloco._tracing.descriptions import TensorDesc
+
+# Only weights this small can be shapes or axes, so type inference needs no others.
+_INFERENCE_ELEMENTS = 64
+
+
+@dataclass(frozen=True)
+class Model:
+    title: str
+    inputs: Mapping[str, TensorDesc]
+    weights: Mapping[str, Array]
+    nodes: Sequence[Node]
+    outputs: Sequence[str]
+    # Those outputs whose type the file gives, or implies.
+    declared_outputs: Mapping[str, TensorDesc]
+
+
+class Selection:
+    """The part of a model that its chosen outputs need."""
+
+    def __init__(self, file: ModelFile, outputs: Sequence[str] | None = None) -> None:
+        graph = file.proto.graph
+        self.file, self.opset = file, default_opset(file.proto)
+        self.weights = {text(each.name): each for each in graph.initializer}
+        self.sparse = {text(each.values.name) for each in graph.sparse_initializer}
+        inputs = {text(each.name): each for each in graph.input}
+        if len(inputs) < len(graph.input) or len(self.weights) < len(graph.initializer):
+            raise ModelError("two of the graph's inputs, or two of its initializers, have one name")
+        constants = self.weights.keys() | self.sparse
+        self.inputs = {name: each for name, each in inputs.items() if name not in constants}
+        nodes, given = without_local_functions(file.proto), constants | inputs.keys()
+        if outputs is not None:
+            known = given.union(text(name) for node in nodes for name in node.output if name)
+            if unknown := [name for name in outputs if name not in known]:
+                raise ArgumentError(f"outputs= names {', '.join(map(repr, unknown))}, which the model lacks")
+        self.outputs = list(dict.fromkeys(outputs or (text(each.name) for each in graph.output)))
+        if not self.outputs:
+            raise ModelError("the graph has no outputs")
+        self.nodes = in_order(nodes, given, self.outputs)
+        self.used = {*self.outputs, *(text(name) for node in with_nested(self.nodes) for name in node.input)}
+
+    def missing(self) -> dict[str, str]:
+        """Everything that the model needs and we lack, each with the first place that needs it."""
+        found = missing_from(self.nodes, self.opset)
+        for name, value in self.inputs.items():
+            if name in self.used and tensors.description(value) is None:
+                kind = tensors.declared_type(value)
+                if kind is None:
+                    raise ModelError(f"input {name!r} has no type")
+                is_open = tensors.is_supported(value.type.tensor_type.elem_type)
+                found.setdefault("an open rank" if is_open else f"type {kind}", f"input {name!r}")
+        for name, tensor in self.weights.items():
+            if name in self.used and not tensors.is_supported(tensor.data_type):
+                found.setdefault(f"type {tensors.type_name(tensor.data_type)}", f"initializer {name!r}")
+        for name in sorted(self.sparse & self.used):
+            found.setdefault("type sparse_tensor", f"initializer {name!r}")
+        return found
+
+
+def default_opset(model: onnx.ModelProto) -> int:
+    """0 if the model imports none of ONNX's own operators."""
+    imports = (*model.opset_import, *(each for function in model.functions for each in function.opset_import))
+    return next((each.version for each in imports if each.domain in ("", "ai.onnx")), 0)
+
+
+def missing_from(nodes: Sequence[NodeProto], opset: int) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for node in with_nested(nodes):
+        for feature in missing_features(node, opset):
+            found.setdefault(feature, f"node {node_name(node)!r}")
+    return found
+
+
+def refuse(subject: str, missing: Mapping[str, str]) -> None:
+    if missing:
+        listing = ", ".join(f"{feature} ({place})" for feature, place in sorted(missing.items()))
+        raise UnsupportedError(f"{subject} needs what inloco does not support: {listing}")
+
+
+@contextmanager
+def _concerning(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InlocoError as error:
+        locate(error, place)
+        raise
+
+
+def read_model(file: ModelFile, outputs: Sequence[str] | None) -> Model:
+    selection = Selection(file, outputs)
+    refuse(file.title, selection.missing())
+    nodes = [read_node(node, selection.opset, file.path) for node in selection.nodes]
+    weights = {}
+    for name, tensor in selection.weights.items():
+        if name in selection.used:
+            with _concerning(f"initializer {name!r}"):
+                weights[name] = tensors.to_array(tensor, file.path)
+    # Inputs that feed nothing stay, so that one set of feeds serves every choice of outputs.
+    inputs = {name: found for name, each in selection.inputs.items() if (found := tensors.description(each))}
+    graph = file.proto.graph
+    declared = _descriptions(selection.outputs, [*graph.value_info, *graph.input, *graph.output])
+    if len(declared) < len(selection.outputs):
+        declared = _descriptions(selection.outputs, _inferred(selection, weights)) | declared
+    declared = {name: declared[name] for name in selection.outputs if name in declared}
+    return Model(file.title, inputs, weights, nodes, selection.outputs, declared)
+
+
+def _descriptions(names: Sequence[str], values: Sequence[ValueInfoProto]) -> dict[str, TensorDesc]:
+    wanted = set(names)
+    return {
+        each.name: found for each in values if each.name in wanted and (found := tensors.description(each))
+    }
+
+
+def _inferred(selection: Selection, weights: Mapping[str, Array]) -> list[ValueInfoProto]:
+    """ONNX's own inference, for tensors that the file does not declare."""
+    model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
+    model.opset_import.add(domain="", version=selection.opset)
+    graph = model.graph
+    graph.node.extend(selection.nodes)
+    graph.input.extend(selection.inputs.values())
+    for name, array in weights.items():
+        graph.input.append(
+            onnx.helper.make_tensor_value_info(name, tensors.type_code(array.dtype), array.shape)
+        )
+        if array.size <= _INFERENCE_ELEMENTS:
+            graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    # Tracing reports a faulty model better than this would.
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        graph = onnx.shape_inference.infer_shapes(model).graph
+    for value in graph.value_info:
+        if value.type.HasField("tensor_type") and not value.type.tensor_type.HasField("shape"):
+            value.type.tensor_type.shape.dim.add(dim_param="...")
+    return [*graph.input, *graph.value_info]

@@ -1,0 +1,170 @@
+"""One node, checked against ONNX's schema and matched with its converter."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, NodeProto, defs
+
+from inloco._base.dtypes import DType
+from inloco._base.errors import ModelError
+from inloco._graph.origin import Origin, originating_from
+from inloco._onnx.converters import CONVERTERS, EXPANDED
+from inloco._onnx.files import text
+from inloco._onnx.structure import operator_name, origin_of
+from inloco._onnx.tensors import is_supported, to_array, type_code, type_name
+
+OLDEST_OPSET = 9
+# A later revision of an operator may change its meaning, so it is refused until it has been read.
+_NEWEST_REVISION = 29
+_TYPE_ATTRIBUTES = ("to", "stash_type")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What we need of `defs.OpSchema`, whose fields are slow to read."""
+
+    definition: defs.OpSchema
+    attributes: Mapping[str, int]
+    required: Collection[str]
+    defaults: Mapping[str, AttributeProto]
+    # For each formal input: its name, its type variable, the types that allows, and whether it is optional.
+    inputs: Sequence[tuple[str, str, Collection[str], bool]]
+    # The converter's parameters; None for an operator that runs as its function body.
+    parameters: Collection[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """Holds no part of the model's proto, so that it can be freed."""
+
+    origin: Origin
+    schema: Schema
+    opset: int
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    # With defaults filled in.
+    attributes: Mapping[str, Any]
+    # The node itself, for an operator that runs as its function body.
+    serialised: bytes
+
+
+@cache
+def _schema(operator: str, opset: int) -> Schema | None:
+    """None if the operator, as that opset defines it, is not one of ours."""
+    if not 0 < opset <= defs.onnx_opset_version() or not defs.has(operator, opset):
+        return None
+    definition = defs.get_schema(operator, opset)
+    revision = definition.since_version
+    is_outdated = opset < OLDEST_OPSET and revision != defs.get_schema(operator, OLDEST_OPSET).since_version
+    has_body = definition.has_function or definition.has_context_dependent_function  # type: ignore[attr-defined]
+    if is_outdated or revision > _NEWEST_REVISION or not (operator in CONVERTERS or has_body):
+        return None
+    attributes, optional = definition.attributes, defs.OpSchema.FormalParameterOption.Optional
+    return Schema(
+        definition,
+        {name: int(each.type) for name, each in attributes.items()},
+        [name for name, each in attributes.items() if each.required],
+        {name: each.default_value for name, each in attributes.items() if each.default_value.type},
+        [(each.name, each.type_str, each.types, each.option == optional) for each in definition.inputs],
+        inspect.signature(CONVERTERS[operator]).parameters if operator in CONVERTERS else None,
+    )
+
+
+def missing_features(node: NodeProto, opset: int) -> Iterator[str]:
+    """What the node needs and we lack."""
+    operator = operator_name(node)
+    if operator not in CONVERTERS and operator not in EXPANDED:
+        yield f"operator {operator}"
+        return
+    schema = _schema(operator, opset)
+    if schema is None:
+        yield f"operator {operator} of opset {opset}"
+        return
+    for attribute in node.attribute:
+        name = attribute.name
+        if attribute.type != schema.attributes.get(name):
+            continue
+        if schema.parameters is not None and name not in schema.parameters:
+            yield f"attribute {name} of {operator}"
+        elif name in _TYPE_ATTRIBUTES and not is_supported(attribute.i):
+            yield f"type {type_name(attribute.i)}"
+        elif attribute.type == AttributeProto.TENSOR and not is_supported(attribute.t.data_type):
+            yield f"type {type_name(attribute.t.data_type)}"
+
+
+def read_node(node: NodeProto, opset: int, model: Path | None) -> Node:
+    """For a node with no missing features."""
+    origin = origin_of(node)
+    schema = _schema(origin.operator, opset)
+    assert schema is not None
+    with originating_from(origin):
+        inputs, outputs = list(map(text, node.input)), list(map(text, node.output))
+        _check_counts(schema, inputs, outputs)
+        attributes = {name: _value(each, model) for name, each in _attributes(node, schema).items()}
+    serialised = node.SerializeToString() if schema.parameters is None else b""
+    return Node(origin, schema, opset, inputs, outputs, attributes, serialised)
+
+
+def _check_counts(schema: Schema, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    definition = schema.definition
+    for noun, count, low, high in (
+        ("inputs", len(inputs), definition.min_input, definition.max_input),
+        ("outputs", len(outputs), definition.min_output, definition.max_output),
+    ):
+        if not low <= count <= high:
+            limit = low if low == high else f"at least {low}" if count < low else f"at most {high}"
+            raise ModelError(f"the number of its {noun} is {count}, and must be {limit}")
+    for number, name in enumerate(inputs):
+        formal, _, _, is_optional = schema.inputs[min(number, len(schema.inputs) - 1)]
+        if not name and not is_optional:
+            raise ModelError(f"its input {formal} is left out, and is not optional")
+
+
+def _attributes(node: NodeProto, schema: Schema) -> dict[str, AttributeProto]:
+    given: dict[str, AttributeProto] = {}
+    for attribute in node.attribute:
+        name = text(attribute.name)
+        if name not in schema.attributes:
+            raise ModelError(f"it has no attribute {name!r} in this opset")
+        if name in given or attribute.ref_attr_name:
+            raise ModelError(f"attribute {name!r} must have exactly one value")
+        if attribute.type != schema.attributes[name]:
+            expected, found = map(
+                AttributeProto.AttributeType.Name, (schema.attributes[name], attribute.type)
+            )
+            raise ModelError(f"attribute {name!r} must be of type {expected}, not {found}")
+        given[name] = attribute
+    for name in schema.required:
+        if name not in given:
+            raise ModelError(f"attribute {name!r} is missing")
+    return {**schema.defaults, **given}
+
+
+def _value(attribute: AttributeProto, model: Path | None) -> Any:
+    if attribute.type == AttributeProto.TENSOR:
+        return to_array(attribute.t, model)
+    value = onnx.helper.get_attribute_value(attribute)
+    return text(value) if isinstance(value, bytes) else value
+
+
+@cache
+def _spelling(dtype: DType) -> str:
+    return f"tensor({onnx.TensorProto.DataType.Name(type_code(dtype)).lower()})"
+
+
+def check_types(schema: Schema, types: Sequence[DType | None]) -> None:
+    """ONNX has no promotion, so operands that ours would quietly convert make the model invalid."""
+    bound: dict[str, DType] = {}
+    for number, dtype in enumerate(types):
+        formal, variable, allowed, _ = schema.inputs[min(number, len(schema.inputs) - 1)]
+        if dtype is not None and _spelling(dtype) not in allowed:
+            raise ModelError(f"its input {formal} cannot be {dtype} in this opset")
+        if dtype is not None and bound.setdefault(variable, dtype) != dtype:
+            raise ModelError(f"its inputs must have one type, and are {bound[variable]} and {dtype}")

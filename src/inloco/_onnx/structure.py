@@ -1,0 +1,135 @@
+"""The wiring of a graph: which nodes feed its outputs, in what order, and what function calls stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
+from itertools import zip_longest
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto
+
+from inloco._base.errors import ModelError
+from inloco._graph.origin import Origin
+from inloco._onnx.files import text
+
+# A small file of functions that call each other could otherwise grow without end.
+_NESTING_LIMIT = 32
+_NODE_LIMIT = 200_000
+
+
+def node_name(node: NodeProto) -> str:
+    return text(node.name or next(filter(None, node.output), ""))
+
+
+def operator_name(node: NodeProto) -> str:
+    """With its domain, unless that is ONNX's own."""
+    domain = "" if node.domain in ("", "ai.onnx") else f"{text(node.domain)}."
+    return domain + text(node.op_type)
+
+
+def origin_of(node: NodeProto) -> Origin:
+    return Origin(operator_name(node), f"node {node_name(node)!r}")
+
+
+def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs
+
+
+def with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those in their branches and loop bodies."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from with_nested(graph.node)
+
+
+def in_order(nodes: Sequence[NodeProto], given: Collection[str], wanted: Iterable[str]) -> list[NodeProto]:
+    """The nodes that make the `wanted` tensors from the `given` ones, each after those that feed it."""
+    makers: dict[str, int] = {}
+    for number, node in enumerate(nodes):
+        for name in map(text, filter(None, node.output)):
+            if name in makers or name in given:
+                raise ModelError(f"{origin_of(node)}: tensor {name!r} is already defined")
+            makers[name] = number
+
+    def makers_of(names: Iterable[str], reader: NodeProto | None) -> Iterator[int]:
+        for name in names:
+            if name in makers:
+                yield makers[name]
+            elif name not in given:
+                place = "the graph's outputs" if reader is None else origin_of(reader)
+                raise ModelError(f"{place}: nothing defines tensor {name!r}")
+
+    feeders: dict[int, list[int]] = {}
+    pending = list(makers_of(wanted, None))
+    while pending:
+        number = pending.pop()
+        if number not in feeders:
+            node = nodes[number]
+            inner = (text(name) for each in with_nested([node]) if each is not node for name in each.input)
+            captured = [name for name in inner if makers.get(name, number) != number]
+            feeders[number] = list(makers_of([*map(text, filter(None, node.input)), *captured], node))
+            pending += feeders[number]
+    if all(feeder < number for number in feeders for feeder in feeders[number]):
+        # The file's own order is the one its author expects errors in.
+        return [nodes[number] for number in sorted(feeders)]
+    try:
+        return [nodes[number] for number in TopologicalSorter(feeders).static_order()]
+    except CycleError as error:
+        raise ModelError(f"{origin_of(nodes[error.args[1][0]])}: it is part of a cycle") from None
+
+
+def instantiate(
+    function: FunctionProto, call: NodeProto, defaults: Iterable[AttributeProto]
+) -> list[NodeProto]:
+    """The function's body, wired to the call's tensors and given its attributes."""
+    if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+        raise ModelError(f"{origin_of(call)}: it has more inputs or outputs than its function")
+    prefix = text(next(filter(None, call.output), ""))
+    outer = {"": "", **dict(zip_longest(function.input, map(text, call.input), fillvalue=""))}
+    values = {attribute.name: attribute for attribute in (*defaults, *call.attribute)}
+
+    def renamed(names: Iterable[str]) -> list[str]:
+        return [outer.get(name, f"{prefix}::{text(name)}") for name in names]
+
+    body = []
+    for inner in function.node:
+        node = NodeProto(
+            op_type=text(inner.op_type),
+            domain=text(inner.domain),
+            overload=text(inner.overload),
+            name=f"{node_name(call)}::{node_name(inner)}",
+            input=renamed(inner.input),
+            output=renamed(inner.output),
+        )
+        for attribute in inner.attribute:
+            value = values.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+            if value is not None:
+                node.attribute.append(value)
+                node.attribute[-1].name = text(attribute.name)
+        body.append(node)
+    results = zip(renamed(function.output), map(text, call.output), strict=False)
+    return body + [
+        NodeProto(op_type="Identity", input=[inner], output=[name]) for inner, name in results if name
+    ]
+
+
+def without_local_functions(model: onnx.ModelProto) -> list[NodeProto]:
+    """The graph's nodes, with each call of one of the model's own functions replaced by its body."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    result: list[NodeProto] = []
+
+    def add(nodes: Iterable[NodeProto], depth: int) -> None:
+        for node in nodes:
+            function = functions.get((node.domain, node.op_type, node.overload))
+            if function is None:
+                result.append(node)
+            elif depth == _NESTING_LIMIT or len(result) > _NODE_LIMIT:
+                raise ModelError(f"function {operator_name(node)} calls itself, or expands too far")
+            elif any(node.output):
+                add(instantiate(function, node, function.attribute_proto), depth + 1)
+
+    add(model.graph.node, 0)
+    return result

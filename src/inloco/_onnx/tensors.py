@@ -1,0 +1,124 @@
+"""ONNX's element types, tensors and type declarations as ours."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from inloco._base import dtypes
+from inloco._base.dtypes import BOOL, Array, DType
+from inloco._base.errors import ModelError, UnsupportedError
+from inloco._graph.build import RANK_LIMIT
+from inloco._onnx.files import external_file, text
+from inloco._tracing.descriptions import TensorDesc
+
+_TYPES: dict[int, str] = {
+    TensorProto.BOOL: "bool",
+    TensorProto.INT8: "int8",
+    TensorProto.INT16: "int16",
+    TensorProto.INT32: "int32",
+    TensorProto.INT64: "int64",
+    TensorProto.UINT8: "uint8",
+    TensorProto.UINT16: "uint16",
+    TensorProto.UINT32: "uint32",
+    TensorProto.UINT64: "uint64",
+    TensorProto.FLOAT16: "float16",
+    TensorProto.BFLOAT16: "bfloat16",
+    TensorProto.FLOAT: "float32",
+    TensorProto.DOUBLE: "float64",
+}
+_CODES = {dtypes.as_dtype(name): code for code, name in _TYPES.items()}
+_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()} | _TYPES
+
+
+def type_name(code: int) -> str:
+    return _NAMES.get(code, f"number {code}")
+
+
+def is_supported(code: int) -> bool:
+    return code in _TYPES
+
+
+def element_type(code: int) -> DType:
+    if code not in _TYPES:
+        raise UnsupportedError(f"type {type_name(code)} is not supported")
+    return dtypes.as_dtype(_TYPES[code])
+
+
+def type_code(dtype: DType) -> int:
+    return _CODES[dtype]
+
+
+def declared_type(value: onnx.ValueInfoProto) -> str | None:
+    """An element type's name, or a kind such as "sequence"; None if the model does not say."""
+    kind = value.type.WhichOneof("value")
+    if kind == "tensor_type":
+        return type_name(value.type.tensor_type.elem_type) if value.type.tensor_type.elem_type else None
+    return None if kind is None else str(kind).removesuffix("_type")
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> list[int | str] | None:
+    """None if even the rank is open. An open size without a name is named after its place."""
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else text(size.dim_param) or f"{text(value.name)}[{axis}]"
+        for axis, size in enumerate(value.type.tensor_type.shape.dim)
+    ]
+
+
+def description(value: onnx.ValueInfoProto) -> TensorDesc | None:
+    """None unless this declares a tensor of a supported type and known rank."""
+    shape, code = declared_shape(value), value.type.tensor_type.elem_type
+    return TensorDesc(shape, _TYPES[code]) if shape is not None and code in _TYPES else None
+
+
+def external_entries(tensor: TensorProto) -> dict[str, str]:
+    return {text(entry.key): text(entry.value) for entry in tensor.external_data}
+
+
+def to_array(tensor: TensorProto, model: Path | None) -> Array:
+    """A packed, aligned array in native order, which does not keep the proto alive."""
+    dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+    if min(shape, default=0) < 0 or len(shape) > RANK_LIMIT:
+        raise ModelError(f"{shape} is not a valid shape")
+    if tensor.data_location == TensorProto.EXTERNAL:
+        contents = _external_bytes(tensor, model, math.prod(shape) * dtype.itemsize)
+    else:
+        contents = np.frombuffer(tensor.raw_data, np.uint8) if tensor.HasField("raw_data") else None
+    try:
+        if contents is None:
+            array = numpy_helper.to_array(tensor)
+        else:
+            bits = dtypes.unsigned_like(dtype)
+            array = contents.view(bits.newbyteorder("<")).astype(bits, copy=False).reshape(shape)
+            # Kernels rely on a bool being 0 or 1.
+            array = np.asarray(array != 0) if dtype == BOOL else array.view(dtype)
+    except (ValueError, TypeError, OverflowError):
+        raise ModelError(f"its data does not match its declared type {dtype} and shape {shape}") from None
+    return np.require(array, dtype, ["C", "A"])
+
+
+def _external_bytes(tensor: TensorProto, model: Path | None, needed: int) -> Array:
+    entries = external_entries(tensor)
+    location = entries.get("location", "")
+    path = external_file(location, model)
+    try:
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or needed)
+    except ValueError:
+        raise ModelError(f"the offset and length of its data are not whole numbers: {entries}") from None
+    if length != needed:
+        raise ModelError(f"its type and shape need {needed} bytes, but {location!r} holds {length} for it")
+    try:
+        size = path.stat().st_size
+        if not 0 <= offset <= size - length:
+            raise ModelError(f"it needs {length} bytes at offset {offset} of {location!r}, which has {size}")
+        return np.fromfile(path, np.uint8, length, offset=offset)
+    except OSError as error:
+        raise ModelError(f"cannot read its data file {location!r}: {error.strerror}") from None
