@@ -70,6 +70,14 @@ def _round_to_odd(value: Value) -> Value:
     return (toward_zero | ((back < value) | (back > value)).convert(UINT32)).bitcast(FLOAT32)
 
 
+def _fit_float64(value: Value) -> Value:
+    """A 64-bit integer rounded to odd, where it has more bits than a float64 can hold."""
+    select = value.builder.select
+    is_long = (value >= 1 << 53) | (value < -(1 << 53)) if value.dtype.kind == "i" else value >= 1 << 53
+    low_bits = value & 0x7FF
+    return select(is_long & low_bits.differs(0), (value ^ low_bits) | 0x800, value)
+
+
 def _saturate(value: Value, dtype: DType) -> Value:
     builder = value.builder
     low, high = dtypes.integer_range(dtype)
@@ -91,6 +99,8 @@ def cast(value: Value, source: DType, target: DType) -> Value:
     if dtypes.is_half(target):
         # An integer of more than 24 bits overflows float16 anyway.
         may_round = source == FLOAT64 or (dtypes.is_bfloat16(target) and dtypes.is_integer(source))
+        if may_round and dtypes.is_integer(source) and source.itemsize == 8:
+            value = _fit_float64(value)
         return narrow(_round_to_odd(value.convert(FLOAT64)) if may_round else value.convert(FLOAT32), target)
     if dtypes.is_float(source) and dtypes.is_integer(target):
         return _saturate(value, target)

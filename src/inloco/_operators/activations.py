@@ -6,7 +6,7 @@ import math
 
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError
-from inloco._operators.arithmetic import clip, maximum
+from inloco._operators.arithmetic import ceil, clip, maximum
 from inloco._operators.functions import erf, expm1, sigmoid, tanh
 from inloco._operators.logic import where
 from inloco._tracing.definition import float_operator, operator
@@ -116,15 +116,21 @@ def mish(x: Tensor) -> Tensor:
 def shrink(x: Tensor, lambd: Operand = 0.5, bias: Operand = 0.0) -> Tensor:
     """`x - bias` above `lambd`, `x + bias` below `-lambd`, else 0; integers too."""
     wide = as_tensor(x, dtypes.widened(x.dtype) if dtypes.is_float(x.dtype) else dtypes.FLOAT64)
-    return as_tensor(where(wide < -lambd, wide + bias, where(wide <= lambd, 0, wide - bias)), x.dtype)
+    result = where(wide < -lambd, wide + bias, where(wide <= lambd, 0, wide - bias))
+    if dtypes.is_float(x.dtype) or x.dtype.itemsize < 8:
+        return as_tensor(result, x.dtype)
+    # From 2**52 on a float64 drops the fraction, then low bits, so there the bias is taken in whole steps.
+    steps = as_tensor(as_tensor(ceil(as_tensor(bias, wide.dtype)), dtypes.INT64), x.dtype)
+    is_long = (abs(wide) >= 2.0**52) & (result != 0)
+    return where(is_long, where(wide < -lambd, x + steps, x - steps), as_tensor(result, x.dtype))
 
 
 @float_operator
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """`x * (1 + erf(x / sqrt(2))) / 2`, or its usual approximation if `approximate` is "tanh"."""
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise ArgumentError(f'approximate must be "none" or "tanh", not {approximate!r}')
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel.
         return x * sigmoid((x * x * (0.044715 * math.sqrt(8 / math.pi)) + math.sqrt(8 / math.pi)) * x)
-    if approximate != "none":
-        raise ArgumentError(f'approximate must be "none" or "tanh", not {approximate!r}')
     return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)

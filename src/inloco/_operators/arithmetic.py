@@ -28,6 +28,13 @@ def _signed_type(*operands: Operand) -> DType:
     return dtype
 
 
+def common_float_type(a: Operand, b: Operand) -> DType:
+    """The least float type that holds each operand, which for int8 and uint8 is below that of their sum."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and {a.dtype.kind, b.dtype.kind} == {"i", "u"}:
+        return dtypes.promote(float_type(a.dtype), float_type(b.dtype))
+    return float_type(type_of([a, b]))
+
+
 def _or_logical(operation: str, for_bool: str, a: Operand, b: Operand) -> Tensor:
     dtype = type_of([a, b])
     return apply_in(dtype, for_bool if dtype == BOOL else operation, a, b)
@@ -115,7 +122,7 @@ def power(a: Operand, b: Exponent) -> Tensor:
     """`a ** b`. For integers it is exact, and a negative exponent truncates toward zero."""
     dtype = _number_type(a, b)
     base = as_tensor(a, dtype)
-    if isinstance(b, int | float) and b in SHORTCUT_EXPONENTS:
+    if isinstance(b, int | float) and b in SHORTCUT_EXPONENTS and (b > 0 or dtype.kind != "u"):
         return _shortcut_power(base, b)
     result = apply_in(dtype, "power", base, b)
     if isinstance(b, Number) and dtypes.is_float(dtype):
@@ -140,7 +147,7 @@ def sqrt(x: Tensor) -> Tensor:
 @operator
 def reciprocal(x: Tensor) -> Tensor:
     """`1 / x`, in the type of `x`."""
-    return divide(1, x) if dtypes.is_float(x.dtype) else truncate_divide(1, as_tensor(x, _number_type(x)))
+    return apply_in(_number_type(x), "divide" if dtypes.is_float(x.dtype) else "truncating_divide", 1, x)
 
 
 @operator
@@ -175,7 +182,7 @@ def sign(x: Tensor) -> Tensor:
 @operator
 def copysign(a: Operand, b: Operand) -> Tensor:
     """The magnitude of `a` with the sign of `b`."""
-    dtype = float_type(type_of([a, b]))
+    dtype = common_float_type(a, b)
     sign_bit = as_tensor(-0.0, dtype)
     return bitwise_or(
         bitwise_and(as_tensor(a, dtype), invert(sign_bit)), bitwise_and(as_tensor(b, dtype), sign_bit)

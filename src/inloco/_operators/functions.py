@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from inloco._operators.arithmetic import common_float_type
 from inloco._tracing.definition import Operator, operator
-from inloco._tracing.operands import Operand, apply_in, float_type, type_of
+from inloco._tracing.operands import Operand, apply_in, float_type
 from inloco._tracing.tensor import Tensor
 
 
@@ -43,4 +44,4 @@ sigmoid = _function("sigmoid", "`1 / (1 + exp(-x))`.")
 @operator
 def arctan2(y: Operand, x: Operand) -> Tensor:
     """The angle of the point (`x`, `y`), from -pi to pi."""
-    return apply_in(float_type(type_of([y, x])), "arctan2", y, x)
+    return apply_in(common_float_type(y, x), "arctan2", y, x)

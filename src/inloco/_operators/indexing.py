@@ -114,8 +114,8 @@ def _entries(x: Tensor, key: Any) -> list[Any]:
 
 def _select(x: Tensor, entries: Sequence[Any]) -> Tensor:
     skipped = x.ndim - sum(entry is not None and entry is not Ellipsis for entry in entries)
-    axis, looked_up, advanced = 0, {}, []
-    place = 0
+    axis, place, looked_up = 0, 0, {}
+    advanced: list[int] = []
     for number, entry in enumerate(entries):
         if entry is None:
             x, axis = expand_dims(x, axis), axis + 1
@@ -166,7 +166,7 @@ OPERATORS.update(index=_index, assign=_assign)
 
 @operator
 def take(x: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
-    """The elements at `indices` along `axis`, or of the flattened `x`. Negative indices count from the end."""
+    """The elements at `indices` along `axis`, or of the flattened `x`. Negative ones count from the end."""
     if axis is None:
         x, axis = ravel(x), 0
     axis = one_axis(axis, x.ndim)

@@ -78,14 +78,19 @@ def concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
 def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
     """Arrays of one shape, side by side along a new axis."""
     dtype = type_of(arrays)
-    return concatenate([expand_dims(as_tensor(each, dtype), axis) for each in arrays], axis)
+    tensors, axis = [as_tensor(each, dtype) for each in arrays], as_int(axis)
+    for first, other in pairwise(tensors):
+        if first.ndim != other.ndim or not all(map(guards.must_equal, first.sizes, other.sizes)):
+            raise ShapeError(f"shapes {guards.spell(first.sizes)} and {guards.spell(other.sizes)} differ")
+    result: Tensor = concatenate([expand_dims(each, axis) for each in tensors], axis)
+    return result
 
 
 @operator
 def split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> tuple[Tensor, ...]:
     """`x` cut along an axis into that many equal parts, or before each of the given positions."""
     axis = one_axis(axis, x.ndim)
-    if isinstance(indices_or_sections, list | tuple | range) or getattr(indices_or_sections, "ndim", 0):
+    if isinstance(indices_or_sections, list | tuple | range) or getattr(indices_or_sections, "ndim", False):
         before = (slice(None),) * axis
         return tuple(
             x[(*before, slice(start, stop))] for start, stop in pairwise([None, *indices_or_sections, None])

@@ -56,10 +56,29 @@ def _source(position: Integer, size: Integer, before: Integer, after: Integer, m
     return phase + step(phase - size) * (2 * (reach - phase) - repeats_edge)
 
 
+def _pad_sides(x: Tensor, amounts: list[tuple[Integer, Integer]], values: Tensor) -> Tensor:
+    """A constant for each side of each axis. As in NumPy, later axes own the corners."""
+    try:
+        sides = stretch(values, (x.ndim, 2))
+    except ShapeError:
+        raise ShapeError(
+            f"constant_values must be one value, a pair, or a pair for each of {x.ndim} axes, "
+            f"not of shape {guards.spell(values.sizes)}"
+        ) from None
+    node = x.node
+    for axis, pair in enumerate(amounts):
+        for side, amount in enumerate(pair):
+            shape, starts = list(node.shape), list[Integer]([0] * x.ndim)
+            shape[axis] += amount
+            starts[axis] = 0 if side else amount
+            node = build.embed(node, starts, build.view(sides, shape, (axis, side)))
+    return Tensor(node)
+
+
 @operator
 def pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: Operand = 0) -> Tensor:
     """A border in mode "constant", "edge", "reflect", "symmetric" or "wrap". Negative amounts crop first."""
-    if mode not in _MODES:
+    if not isinstance(mode, str) or mode not in _MODES:
         raise ArgumentError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
     amounts = _amounts(pad_width, x.ndim)
     for axis, pair in enumerate(amounts):
@@ -76,9 +95,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: Oper
     if mode == "constant" or build.is_empty(shape):
         value = as_tensor(constant_values, x.dtype)
         if any(size != 1 for size in value.sizes):
-            raise ShapeError(
-                f"constant_values must be a single value, not of shape {guards.spell(value.sizes)}"
-            )
+            return _pad_sides(x, amounts, value)
         border = stretch(Tensor(build.reshape(value.node, ())), shape)
         return Tensor(build.embed(x.node, [before for before, _ in amounts], border))
     if build.is_empty(x.sizes):

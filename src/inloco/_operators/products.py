@@ -25,7 +25,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     left, right = left if a.ndim > 1 else expand_dims(left, 0), right if b.ndim > 1 else expand_dims(right, 1)
     if not guards.must_equal(left.sizes[-1], right.sizes[-2]):
         raise ShapeError(f"inner sizes of {shapes} differ")
-    shape = (*broadcast_shape([left.sizes[:-2], right.sizes[:-2]]), left.sizes[-2], right.sizes[-1])
+    try:
+        batch = broadcast_shape([left.sizes[:-2], right.sizes[:-2]])
+    except ShapeError:
+        raise ShapeError(f"leading sizes of {shapes} do not broadcast") from None
+    shape = (*batch, left.sizes[-2], right.sizes[-1])
     result = Tensor(build.matmul(left.node, right.node, shape))
     return Tensor(as_tensor(squeeze(result, [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)), dtype).node)
 

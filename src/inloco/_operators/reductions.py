@@ -6,7 +6,7 @@ from typing import Any
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64, INT64, UINT8, UINT64, DType
-from inloco._base.errors import ShapeError
+from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import dot, packed_strides, product
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import maximum, sqrt, square
@@ -28,6 +28,8 @@ def reduce(operation: str, x: Tensor, axis: Any, keepdims: bool = True) -> Tenso
 
 
 def _finish(result: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    if getattr(keepdims, "ndim", 0):
+        raise ArgumentError("keepdims must be True or False, not an array")
     if keepdims:
         return result
     return Tensor(

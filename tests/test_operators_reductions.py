@@ -1,0 +1,204 @@
+"""Reductions, softmax, norms and matrix products against NumPy."""
+
+import numpy as np
+import pytest
+from scipy import special
+from test_operators_support import (
+    FLOATS,
+    TYPES,
+    assert_same,
+    check_expressions,
+    edge_values,
+    is_float,
+    sample,
+)
+
+import inloco as il
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+EXACT = ["sum", "max", "min", "any", "all", "argmax", "argmin"]
+
+
+def numpy_reduction(name, x, *arguments, **keywords):
+    """Floats are reduced in float64, where NumPy would round each step to their type."""
+    result = getattr(np, name)(x.astype("float64") if is_float(x.dtype) else x, *arguments, **keywords)
+    return result.astype(x.dtype) if is_float(x.dtype) and is_float(result.dtype) else result
+
+
+def normal(shape, dtype="float32"):
+    return np.random.default_rng(1).standard_normal(shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_every_type(dtype):
+    x = sample((5, 67), dtype)
+    cases = [(name, 1) for name in [*EXACT, "mean"]] + [("sum", 0), ("prod", 0), ("max", 0)]
+    results = il.jit(lambda x: [getattr(il, name)(x, axis) for name, axis in cases])(x)
+    for (name, axis), result in zip(cases, results, strict=True):
+        assert_same(result, numpy_reduction(name, x, axis), (name, axis), zero_signs=False)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint64", "float16", "float32"])
+def test_edge_values_in_any_lane(dtype, target):
+    values = edge_values(dtype)
+    x = np.ones((values.size, 37), dtype)
+    x[np.arange(values.size), np.arange(values.size) * 7 % 37] = values
+    results = il.jit(lambda x: [getattr(il, name)(x, 1) for name in ["prod", *EXACT[1:]]])(x)
+    for name, result in zip(["prod", *EXACT[1:]], results, strict=True):
+        assert_same(result, numpy_reduction(name, x, 1), name)
+
+
+def test_axes_and_keepdims():
+    axes = [None, 0, 1, -1, (0, 2), (2, 1), ()]
+    lines = [f"x.sum({axis}, keepdims={keep})" for axis in axes for keep in (False, True)]
+    lines += [f"x.{name}({axis})" for name in ("min", "argmax") for axis in (None, 0, 1)]
+    lines += ["x.argmin(keepdims=True)", "x.sum(dtype='int8')", "x.T[::2].max(1)", "(x > 0).sum(0, bool)"]
+    check_expressions(lines, x=sample((3, 5, 19)))
+
+
+def test_empty_axes():
+    names = ["sum", "prod", "any", "all", "mean", "var"]
+    lines = [f"x.{name}({axis})" for name in names for axis in (None, 0, 1)]
+    check_expressions([*lines, "x.max(0)", "x.argmin(0)"], x=np.zeros((3, 0), "float32"))
+    assert il.softmax(np.zeros((3, 0))).shape == il.hardmax(np.zeros((3, 0))).shape == (3, 0)
+    assert il.logsumexp(np.zeros((1, 0)), 1).tolist() == [-np.inf]
+
+
+@pytest.mark.parametrize("shape", [(100_003,), (3, 40_001), (40_001, 3), (70, 1001)], ids=str)
+def test_reductions_long_enough_for_pieces(shape):
+    x = sample(shape)
+    x.flat[-2] = 7
+    check_expressions(["x.sum()", "x.sum(0)", "x.max(-1)", "x.argmax()", "(x < 7).all()"], x=x)
+
+
+def test_a_long_sum_is_accurate_on_any_number_of_threads(target):
+    x = np.random.default_rng(0).random(1 << 22, "float32")
+    total = il.jit(lambda x: x.sum(), threads=1)(x)
+    assert_same(total, x.sum(dtype="float64").astype("float32"), ulps=4)
+    assert_same(il.jit(lambda x: x.sum(), threads=2)(x), total)
+
+
+def test_variance_of_values_far_from_zero():
+    x = normal((6, 301)) + 100
+    cases = [("var", {"axis": 1}), ("std", {"axis": 1, "ddof": 1}), ("var", {"keepdims": True})]
+    results = il.jit(lambda x: [getattr(il, name)(x, **keywords) for name, keywords in cases])(x)
+    for (name, keywords), result in zip(cases, results, strict=True):
+        assert_same(result, numpy_reduction(name, x, **keywords), name, ulps=8)
+    assert_same(il.std(np.array([1, 3], "int8")), np.float64(1))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_softmax_family(dtype):
+    # Eighths make the differences from the maximum exact.
+    x = (np.rint(normal((6, 45)) * 16) / 8).astype(dtype)
+    x[0] += 1000
+    x[1, ::2], x[2, 40] = -np.inf, np.nan
+    wide = x.astype("float64")
+    expected = [
+        special.softmax(wide, -1),
+        special.softmax(wide[3:], 0),
+        special.softmax(wide[3:]),
+        special.log_softmax(wide, -1),
+        special.logsumexp(wide, 1),
+        np.arange(45) == wide.argmax(1)[:, None],
+    ]
+    results = il.jit(
+        lambda x: [
+            *(il.softmax(x), il.softmax(x[3:], 0), il.softmax(x[3:], (0, 1))),
+            *(il.log_softmax(x), il.logsumexp(x, 1), il.hardmax(x)),
+        ]
+    )(x)
+    for number, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        assert_same(result, wanted.astype(dtype), number, ulps=1 if dtype.itemsize == 2 else 8)
+
+
+def test_logsumexp_of_infinities():
+    assert il.logsumexp(np.array([[-np.inf, -np.inf], [np.inf, 1]]), 1).tolist() == [-np.inf, np.inf]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_norms(dtype, target):
+    x, scale, bias = normal((2, 3, 45), dtype) * 200, normal(45, dtype), sample(45, dtype)
+    wide = x.astype("float64")
+
+    def standardised(axes, epsilon):
+        return (wide - wide.mean(axes, keepdims=True)) / np.sqrt(wide.var(axes, keepdims=True) + epsilon)
+
+    expected = [
+        standardised(-1, 1e-5) * scale + bias,
+        standardised((1, 2), 1000),
+        wide / np.sqrt((wide * wide).mean(-1, keepdims=True) + 1e-5) * scale,
+    ]
+    results = il.jit(
+        lambda x, scale, bias: [
+            il.layer_norm(x, scale, bias),
+            il.layer_norm(x, axis=1, epsilon=1000),
+            il.rms_norm(x, scale),
+        ]
+    )(x, scale, bias)
+    for result, wanted in zip(results, expected, strict=True):
+        # Subtracting the mean and adding the bias cancel, and leave the rounding of terms up to 8.
+        assert_same(result, wanted.astype(dtype), ulps=1, slack=16 * 2.0**-23)
+
+
+def numpy_product(a, b):
+    return (a.astype("float64") @ b.astype("float64")).astype(a.dtype) if is_float(a.dtype) else a @ b
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_matmul_of_every_type(dtype, target):
+    a, b = sample((13, 21), dtype), sample((21, 70), dtype, 1)
+    if dtype.kind in "iu":
+        a[0] = np.iinfo(dtype).max
+    for result in il.jit(lambda a, right: (a @ right, il.matmul(a, b)))(a, b):
+        assert_same(result, numpy_product(a, b), zero_signs=False)
+
+
+def test_matmul_around_the_tile_edges(target):
+    product = il.jit(lambda a, b: a @ b)
+    for rows in (1, 2, 5, 6, 7, 12, 13, 97):
+        for columns in (5, 15, 16, 17, 63, 64, 65, 129):
+            for depth in (7, 401):
+                a, b = sample((rows, depth)), sample((depth, columns), seed=1)
+                assert_same(product(a, b), numpy_product(a, b), (rows, depth, columns), zero_signs=False)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1, 9), (2, 2), (9, 1), (33, 65), (1100, 130)])
+def test_matmul_by_a_constant(depth, columns):
+    b = sample((depth, columns), seed=1)
+    product = il.jit(lambda a: a @ b)
+    for rows in (1, 6, 7, 50):
+        a = sample((rows, depth))
+        assert_same(product(a), numpy_product(a, b), rows, zero_signs=False)
+
+
+def test_matmul_of_batches_and_vectors():
+    check_expressions(
+        """
+        a @ b
+        a[0, 0] @ b
+        a @ b[0]
+        a @ b[0, :, 0]
+        a[0, 0, 0] @ b
+        a[0, 0, 0] @ b[0, :, 0]
+        b.mT @ a.mT
+        a[..., ::-2] @ b[:, ::2]
+        a[..., :0] @ b[:, :0]
+        a[:0] @ b
+        a.astype("int8") @ b
+        a @ np.arange(3 * 9 * 20, dtype="float32").reshape(3, 9, 20)
+        np.arange(18, dtype="float32").reshape(2, 9) @ b
+        np.dot(a, b[0])
+        np.dot(a[0, 0, 0], b)
+        np.dot(a, b[0, 0, 0])
+        """,
+        a=sample((2, 1, 7, 9)),
+        b=sample((3, 9, 18), seed=1),
+    )
+
+
+def test_matmul_keeps_nan_in_its_own_row_and_column(target):
+    a, b = np.ones((7, 9), "float32"), np.ones((9, 17), "float32")
+    a[6, 8], b[8, 16] = np.inf, np.nan
+    assert_same(il.matmul(a, b), (a[:, :, None] * b).sum(1))
