@@ -1,0 +1,1 @@
+"""DirectML's operator descriptions, as a table over our operators."""

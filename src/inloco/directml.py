@@ -1,0 +1,38 @@
+"""DirectML's operator descriptions, compiled into programs."""
+
+import dataclasses
+from typing import Any
+
+from inloco._directml.description import describe
+from inloco._directml.table import TABLE
+from inloco._graph.origin import Origin, originating_from
+from inloco._tracing.options import Options
+from inloco._tracing.program import Interface, Program
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import call_site
+
+__all__ = ["OPERATOR_TYPES", "compile_operator"]
+
+OPERATOR_TYPES: tuple[str, ...] = tuple(sorted(TABLE))
+
+
+def compile_operator(type: str, **fields: Any) -> Program:
+    """A program for one DirectML operator. Its inputs are the tensor fields, in DirectML's order.
+
+    `type` is one of `OPERATOR_TYPES`, and `fields` are those of its struct without the counts:
+    tensors as `TensorDesc`, `ScaleBias=(scale, bias)`, enums as strings without their prefix, and
+    `FusedActivation` as a type or a pair of a type and a dict of its fields. Lower-case keywords
+    are the options of `jit`, such as `threads` and `device`.
+    """
+    origin = Origin(type if type in OPERATOR_TYPES else "compile_operator", call_site())
+    with originating_from(origin):
+        option_names = {field.name for field in dataclasses.fields(Options)} & fields.keys()
+        options = Options(**{name: fields.pop(name) for name in option_names})
+        description = describe(type, fields)
+
+    def function(*tensors: Tensor) -> Tensor:
+        with originating_from(origin):
+            return description.compute(*tensors)
+
+    outputs = {"OutputTensor": description.output}
+    return Program(function, Interface(type, description.inputs, list(outputs), outputs), options)
