@@ -49,6 +49,7 @@ each one serves.
 | Negative `pad` amounts | Crop first, where NumPy raises. |
 | Results | Always new row-major arrays outside `jit`, of rank 0 where NumPy gives a scalar. |
 | Bool masks as indices; assignment at array indices | `UnsupportedError` |
+| A plain array indexed by a traced tensor | NumPy does not hand that over; write `inloco.take(array, indices, axis)`. |
 | `where=`, `initial=`, `order="F"` in a reshape, `mode=` in `take` | `UnsupportedError` |
 """
 
