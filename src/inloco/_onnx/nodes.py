@@ -69,7 +69,7 @@ def _schema(operator: str, opset: int) -> Schema | None:
     attributes, optional = definition.attributes, defs.OpSchema.FormalParameterOption.Optional
     return Schema(
         definition,
-        {name: int(each.type) for name, each in attributes.items()},
+        {name: each.type.value for name, each in attributes.items()},
         [name for name, each in attributes.items() if each.required],
         {name: each.default_value for name, each in attributes.items() if each.default_value.type},
         [(each.name, each.type_str, each.types, each.option == optional) for each in definition.inputs],

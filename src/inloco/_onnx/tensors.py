@@ -88,6 +88,7 @@ def to_array(tensor: TensorProto, model: Path | None) -> Array:
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     if min(shape, default=0) < 0 or len(shape) > RANK_LIMIT:
         raise ModelError(f"{shape} is not a valid shape")
+    contents: Array | None
     if tensor.data_location == TensorProto.EXTERNAL:
         contents = _external_bytes(tensor, model, math.prod(shape) * dtype.itemsize)
     else:

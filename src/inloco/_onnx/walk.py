@@ -62,8 +62,10 @@ def _body(node: Node, operands: Sequence[Tensor | None]) -> list[Node]:
 
 def _function(node: Node, operands: Sequence[Tensor | None]) -> FunctionProto:
     definition: Any = node.schema.definition
+    function = FunctionProto()
     if definition.has_function:
-        return FunctionProto.FromString(definition.get_function_with_opset_version(node.opset))
+        function.ParseFromString(definition.get_function_with_opset_version(node.opset))
+        return function
     types = [
         onnx.TypeProto()
         if each is None
@@ -73,7 +75,7 @@ def _function(node: Node, operands: Sequence[Tensor | None]) -> FunctionProto:
         for each in operands
     ]
     try:
-        function = FunctionProto.FromString(
+        function.ParseFromString(
             definition.get_context_dependent_function_with_opset_version(
                 node.opset, node.serialised, [each.SerializeToString() for each in types]
             )

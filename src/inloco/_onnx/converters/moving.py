@@ -92,8 +92,14 @@ def _pad(
     if len(amounts) != 2 * len(padded):
         raise ModelError(f"it has {len(amounts)} pads for {len(padded)} axes")
     widths = {axis: amounts[number :: len(padded)] for number, axis in enumerate(padded)}
+    if chosen("mode", mode, _PAD_MODES) != "constant":
+        return padding.pad(x, widths, mode)
     is_absent = value is None or (isinstance(value, Tensor) and build.is_empty(value.sizes))
-    return padding.pad(x, widths, chosen("mode", mode, _PAD_MODES), 0 if is_absent else value)
+    # In this mode ONNX lets a crop reach through the data into the other side's border.
+    borders = {axis: [max(amount, 0) for amount in pair] for axis, pair in widths.items()}
+    crops = {axis: [min(amount, 0) for amount in pair] for axis, pair in widths.items()}
+    result = padding.pad(x, borders, mode, 0 if is_absent else value)
+    return result if borders == widths else padding.pad(result, crops)
 
 
 def _concatenate(*operands: Tensor, axis: int) -> Tensor:

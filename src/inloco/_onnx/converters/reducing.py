@@ -87,11 +87,19 @@ def _rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type
 
 
 def _gemm(
-    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+    opset: int,
 ) -> Tensor:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ModelError(f"it needs two matrices, not tensors of rank {a.ndim} and {b.ndim}")
-    result = products.matmul(_wide(a.T if transA else a), _wide(b.T if transB else b))
+    if b.ndim != 2 or not (a.ndim >= 1 if opset >= 29 else a.ndim == 2):
+        raise ModelError(f"it cannot multiply tensors of rank {a.ndim} and {b.ndim} in this opset")
+    result = products.matmul(_wide(a.mT if transA and a.ndim > 1 else a), _wide(b.T if transB else b))
     result = _scaled(result, alpha)
     if c is not None and beta != 0:
         result = result + _fitted(_scaled(_wide(c), beta), result)

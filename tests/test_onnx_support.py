@@ -1,0 +1,42 @@
+"""Small models for the ONNX tests."""
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+
+import inloco as il
+
+
+def parse(graph, opset=18, functions=""):
+    """A model from ONNX's text form, starting at the graph's signature."""
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
+    return onnx.parser.parse_model(f"{header} test {graph} {functions}")
+
+
+def random_feeds(program, **sizes):
+    generator = np.random.default_rng(0)
+    return {
+        name: (generator.standard_normal([sizes.get(size, size) for size in each.shape]) * 5).astype(
+            each.dtype
+        )
+        for name, each in program.inputs.items()
+    }
+
+
+def reference(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return dict(zip((each.name for each in session.get_outputs()), session.run(None, feeds), strict=True))
+
+
+def assert_matches_reference(model, program, feeds):
+    results, expected = program.run(feeds), reference(model, feeds)
+    assert list(results) == list(expected)
+    for name, result in results.items():
+        np.testing.assert_allclose(result, expected[name], rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
+
+
+def compiled():
+    return il.stats().get("kernels_compiled", 0) + il.stats().get("kernels_from_disk", 0)
