@@ -120,16 +120,17 @@ def without_local_functions(model: onnx.ModelProto) -> list[NodeProto]:
     """The graph's nodes, with each call of one of the model's own functions replaced by its body."""
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     result: list[NodeProto] = []
-
-    def add(nodes: Iterable[NodeProto], depth: int) -> None:
-        for node in nodes:
-            function = functions.get((node.domain, node.op_type, node.overload))
-            if function is None:
-                result.append(node)
-            elif depth == _NESTING_LIMIT or len(result) > _NODE_LIMIT:
+    pending = [(node, 0) for node in reversed(model.graph.node)]
+    added = 0
+    while pending:
+        node, depth = pending.pop()
+        function = functions.get((node.domain, node.op_type, node.overload))
+        if function is None:
+            result.append(node)
+        elif any(node.output):
+            added += 1 + len(function.node)
+            if depth == _NESTING_LIMIT or added > _NODE_LIMIT:
                 raise ModelError(f"function {operator_name(node)} calls itself, or expands too far")
-            elif any(node.output):
-                add(instantiate(function, node, function.attribute_proto), depth + 1)
-
-    add(model.graph.node, 0)
+            body = instantiate(function, node, function.attribute_proto)
+            pending += [(inner, depth + 1) for inner in reversed(body)]
     return result
