@@ -19,7 +19,7 @@ GROUPS = 16
 RANDOM = re.compile(r"test_training_dropout(_default)?(_mask)?")
 # Cases that hold us to another rounding than that of their own nodes.
 UNREACHABLE = {
-    r"test_logsoftmax_small_log_probability_.*_expanded.*": "its nodes take log(1 + tiny), which rounds to 0",
+    r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?": "its nodes round log(1 + tiny) to 0",
     r"test_attention_4d_causal_fp16(_expanded)?": "its answer rounds each step of Softmax to float16",
 }
 

@@ -66,10 +66,11 @@ def _schema(operator: str, opset: int) -> Schema | None:
     has_body = definition.has_function or definition.has_context_dependent_function  # type: ignore[attr-defined]
     if is_outdated or revision > _NEWEST_REVISION or not (operator in CONVERTERS or has_body):
         return None
-    attributes, optional = definition.attributes, defs.OpSchema.FormalParameterOption.Optional
+    attributes: Mapping[str, Any] = definition.attributes
+    optional = defs.OpSchema.FormalParameterOption.Optional
     return Schema(
         definition,
-        {name: each.type.value for name, each in attributes.items()},
+        {name: int(each.type) for name, each in attributes.items()},
         [name for name, each in attributes.items() if each.required],
         {name: each.default_value for name, each in attributes.items() if each.default_value.type},
         [(each.name, each.type_str, each.types, each.option == optional) for each in definition.inputs],
