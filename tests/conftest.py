@@ -4,6 +4,7 @@ import tempfile
 import pytest
 
 from inloco._llvm.target import runnable_targets
+from inloco._tracing.definition import definition_of
 
 
 def pytest_configure(config):
@@ -14,8 +15,20 @@ def pytest_configure(config):
         os.environ["INLOCO_CACHE_DIR"] = folder.name
 
 
+@pytest.fixture
+def use_target(monkeypatch):
+    """Switches the instruction set, and makes the operators forget what they compiled for another."""
+
+    def use(name):
+        monkeypatch.setenv("INLOCO_TARGET", name)
+        definition_of.cache_clear()
+
+    yield use
+    definition_of.cache_clear()
+
+
 @pytest.fixture(params=runnable_targets())
-def target(request, monkeypatch):
+def target(request, use_target):
     """Runs a test once for each instruction set that this processor has."""
-    monkeypatch.setenv("INLOCO_TARGET", request.param)
+    use_target(request.param)
     return request.param

@@ -1,5 +1,6 @@
 """inloco compiles graphs of tensor operators into fused SIMD kernels, and runs them in place."""
 
+from inloco import directml
 from inloco._base.counters import stats
 from inloco._base.errors import (
     AliasingError,
@@ -198,6 +199,7 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "directml",
     "divide",
     "dot",
     "elu",

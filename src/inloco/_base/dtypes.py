@@ -35,7 +35,8 @@ _STANDARD = {
 def bfloat16() -> DType:
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def as_dtype(spelling: Any) -> DType:

@@ -397,9 +397,9 @@ def _prove(value: Integer, budget: list[int]) -> bool:
     numerator, divisor = atom.parts
     if rises and _prove(numerator, budget) and _prove(rest, budget):
         return True
-    if not rises and isinstance(numerator, Symbol) and numerator.extent is not None:
-        if _prove(rest + factor * ((numerator.extent - 1) // divisor), budget):
-            return True
+    extent = numerator.extent if isinstance(numerator, Symbol) else None
+    if not rises and extent is not None and _prove(rest + factor * ((extent - 1) // divisor), budget):
+        return True
     # Multiplied by the divisor, the quotient lies between numerator - divisor + 1 and the numerator.
     scaled = numerator - divisor + 1 if rises else numerator
     return _prove(divisor * rest + factor * scaled + divisor - 1, budget)

@@ -6,13 +6,13 @@ The node is either computed at each of them, which hands the accesses on to its 
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from inloco._base.symbolic import Symbol, packed_strides, product, slope, variables_of
 from inloco._compiler.groups import Access, Group, Place
 from inloco._compiler.policy import Policy
 from inloco._graph import nodes
-from inloco._graph.nodes import Graph, Index, Node, at, axes
+from inloco._graph.nodes import Graph, Index, Node, at
 from inloco._schedule.stage import Storage
 
 
@@ -99,7 +99,8 @@ class _Fuser:
             return
         group = self._host(node, accesses) or self._new_group(node, position, node)
         group.stored.insert(0, node)
-        if node in self.outputs and node not in self.apart:
+        # The copy out of a temporary must run after all reads, so it takes no guests.
+        if node in self.outputs and not any(operand in self.apart for operand in node.operands):
             self.output_groups[node.shape] = group
         self._expand(node, [group.whole()])
 
@@ -113,11 +114,7 @@ class _Fuser:
         if not source.operands or isinstance(source, nodes.Update):
             return False
         offset = place.offset_at(node.inverse)
-        rates = [
-            slope(offset, axis)
-            for axis, size in zip(axes(len(source.shape)), source.shape, strict=True)
-            if size != 1
-        ]  # type: ignore[arg-type]
+        rates = [slope(offset, nodes.axis(number)) for number, size in enumerate(source.shape) if size != 1]
         if None in rates or rates[-1:] not in ([], [node.dtype.itemsize]):
             return False
         self.result.places[source] = Place(place.storage, offset)
@@ -142,7 +139,6 @@ class _Fuser:
     def _keep_row(self, node: Node, accesses: list[Access]) -> None:
         group = accesses[0].group
         variable = group.new_variable(node.shape[-1])
-        assert isinstance(variable, Symbol)
         group.kept_rows += 1
         filling = Access(group, (*accesses[0].index[:-1], variable), (variable,))
         self.result.rows[node] = filling, accesses
@@ -165,25 +161,24 @@ def _expansion(node: Node, access: Access) -> Expansion:
     group = access.group
     match node:
         case nodes.View():
-            return Expansion((access._replace(index=at(node.index, access.index)),))
+            return Expansion((replace(access, index=at(node.index, access.index)),))
         case nodes.Gather():
             index = list(at(node.index, access.index))
             bound = tuple(group.new_lookup(node.operands[0].shape[axis]) for axis in node.looked_up)
             for axis, variable in zip(node.looked_up, bound, strict=True):
                 index[axis] = variable
-            return Expansion((access._replace(index=tuple(index)), *[access] * len(bound)), bound)
+            return Expansion((replace(access, index=tuple(index)), *[access] * len(bound)), bound)
         case nodes.Reduce():
             group.row_variables = variables_of(access.index)
             index = list(access.index)
-            for axis in node.axes:
-                index[axis] = group.new_variable(node.operands[0].shape[axis])
-            bound = tuple(entry for axis in node.axes if isinstance(entry := index[axis], Symbol))
+            bound = tuple(group.new_variable(node.operands[0].shape[axis]) for axis in node.axes)
+            for axis, variable in zip(node.axes, bound, strict=True):
+                index[axis] = variable
             return Expansion((Access(group, tuple(index), bound),), bound)
         case nodes.Matmul():
             group.has_matmul = True
             left, right = node.operands
             depth = group.new_variable(left.shape[-1])
-            assert isinstance(depth, Symbol)
             *batch, row, column = access.index
             return Expansion(
                 (

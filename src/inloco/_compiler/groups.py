@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from inloco._base.symbolic import Integer, Shape, Symbol, dot, loop_variable
 from inloco._graph.nodes import Index, Node, at, axes
@@ -41,13 +41,13 @@ class Group:
     _named: int = 0
 
     def __post_init__(self) -> None:
-        self.index: Index = tuple(self.new_variable(size) for size in self.shape)
+        self.index: Index = tuple(0 if size == 1 else self.new_variable(size) for size in self.shape)
         self.variables = tuple(entry for entry in self.index if isinstance(entry, Symbol))
 
-    def new_variable(self, extent: Integer) -> Symbol | int:
-        """0 for an extent of 1. Names count up, so that like groups come out alike."""
+    def new_variable(self, extent: Integer) -> Symbol:
+        """Names count up, so that like groups come out alike."""
         self._named += 1
-        return 0 if extent == 1 else loop_variable(f"i{self._named}", extent)
+        return loop_variable(f"i{self._named}", extent)
 
     def new_lookup(self, extent: Integer) -> Symbol:
         self._named += 1
@@ -57,7 +57,8 @@ class Group:
         return Access(self, self.index)
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Access:
     """A group's need for the element of some node at `index`."""
 
     group: Group

@@ -84,13 +84,11 @@ class _Lowering:
                     check = IndexCheck(node.origin, extent_of(variable))
                     result = term("lookup", node.dtype, [index, result], check, bound=[variable])
                 return result
-            case nodes.Reduce() if not expansion.bound:
-                return operands[0]
             case nodes.Reduce():
                 return term("reduce", node.dtype, operands, node.operation, bound=expansion.bound)
             case nodes.Matmul():
                 right, width = node.operands[1], 0
-                if is_constant(right):
+                if is_constant(right) and node.shape[-1] != 1:
                     width = tile_for(self.machine, node.dtype, node.shape[-1]).columns
                     operands[1] = _load(right, packed_place(right, width), expansion.operands[1])
                 return term("contract", node.dtype, operands, width, bound=expansion.bound)

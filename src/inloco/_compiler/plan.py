@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inloco._base import counters
+from inloco._base import counters, guards
 from inloco._base.symbolic import Shape
 from inloco._compiler import passes
 from inloco._compiler.arena import assign_slots
@@ -64,6 +64,10 @@ def make_stages(
     graph = passes.resolve_sizes(graph)
     graph = passes.fold_constants(graph)
     graph = passes.copy_on_write(graph, mutated)
+    inputs, outputs = (
+        [Layout(each.position, tuple(map(guards.resolve, each.strides))) for each in layouts]
+        for layouts in (inputs, outputs)
+    )
     places = _input_places(graph, inputs)
     results = _own_outputs(graph, outputs, places)
     is_in_place = not {each.position for each in inputs}.isdisjoint(each.position for each in outputs)
@@ -71,6 +75,7 @@ def make_stages(
         isinstance(node, nodes.Map | nodes.View) or not node.operands for node in graph.nodes
     )
     apart: set[Node] = set()
+    size = len(graph.nodes) + len(results)
     # Each round moves the values whose stores would do harm into temporaries.
     while True:
         graph = Graph.of(graph.inputs, list(results))
@@ -79,6 +84,7 @@ def make_stages(
         found = list(hazards(stages))
         if not found:
             break
+        known = len(apart)
         for number, written, ruined in found:
             if written is ruined:
                 apart.add(fusion.groups[number].leader.operands[1])
@@ -87,6 +93,7 @@ def make_stages(
             if place.storage in endangering:
                 apart.add(node)
                 results[passes.copy_of(node)] = results.pop(node)
+        assert known < len(apart) <= 2 * size, "temporaries do not remove the hazards"
     reasons = {fusion.places[node].storage: reason for node, reason in fusion.reasons.items()}
     return stages, [
         Report(

@@ -37,6 +37,9 @@ def cast(values: Array, dtype: DType) -> Array:
         )
     if dtypes.is_bfloat16(dtype) and source not in (FLOAT32, BOOL):
         # ml_dtypes rounds twice. A first rounding to odd leaves the second one right.
+        if source.itemsize == 8 and dtypes.is_integer(source):
+            is_long = (np.abs(values.astype(FLOAT64)) >= 2.0**53) & (values % 2048 != 0)
+            values = np.where(is_long, (values >> 11 | 1) << 11, values)
         wide = values.astype(FLOAT64)
         near = wide.astype(FLOAT32)
         inexact = (near != wide) & ~np.isnan(wide)

@@ -1,4 +1,4 @@
-"""The values of small integer tensors as expressions of the sizes, so that shape arithmetic needs no kernel."""
+"""Small integer tensors as expressions of the sizes, so that shape arithmetic needs no kernel."""
 
 import operator
 from collections.abc import Callable

@@ -219,7 +219,8 @@ class Builder:
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-        loop = Loop(self._fresh(INT64, 1), *(self.coerce(bound, INT64) for bound in (start, stop, step)))
+        start, stop, step = (self.coerce(bound, INT64) for bound in (start, stop, step))
+        loop = Loop(self._fresh(INT64, 1), start, stop, step)
         self._block.append(loop)
         with self._inside(loop.body):
             yield loop.counter

@@ -92,7 +92,7 @@ def _entry(entry: Any) -> Any:
     if entry is None or entry is Ellipsis or isinstance(entry, slice):
         return entry
     if isinstance(entry, Tensor | bool | list | tuple) or (
-        is_array_like(entry) and getattr(entry, "shape", None) != ()
+        not is_number(entry) and is_array_like(entry) and getattr(entry, "shape", None) != ()
     ):
         return _positions(as_tensor(entry))
     if isinstance(entry, Number) and entry.symbolic is None and type(entry.example) is int:

@@ -6,7 +6,8 @@ from typing import Any
 
 from inloco._graph import build
 from inloco._operators.arithmetic import sqrt, square
-from inloco._operators.functions import exp, log
+from inloco._operators.functions import exp, log1p
+from inloco._operators.logic import where
 from inloco._operators.reductions import flat_positions, mean, position_of_extreme, reduce
 from inloco._tracing.definition import float_operator
 from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes
@@ -24,7 +25,10 @@ def softmax(x: Tensor, axis: Any = -1) -> Tensor:
 def log_softmax(x: Tensor, axis: Any = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     shifted = x - reduce("maximum", x, axis)
-    return shifted - log(reduce("add", exp(shifted), axis))
+    # The peak's own 1 is kept out of the sum, where it would swallow the small terms.
+    is_peak = shifted == 0
+    others = reduce("add", where(is_peak, 0, exp(shifted)), axis)
+    return shifted - log1p(others + (reduce("add", as_tensor(is_peak, x.dtype), axis) - 1))
 
 
 @float_operator

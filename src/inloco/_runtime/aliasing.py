@@ -77,7 +77,8 @@ def overlaps_itself(array: Array) -> bool:
     else:
         return False
     # Two positions that share a byte first differ on some axis; shift one of them to 0 there.
-    return any(
-        overlap(array[(*[0] * axis, slice(0, 1))], array[(*[0] * axis, slice(1, None))]) is not Overlap.NONE
-        for axis in range(array.ndim)
-    )
+    for _ in range(array.ndim):
+        if overlap(array[:1], array[1:]) is not Overlap.NONE:
+            return True
+        array = array[0, ...]
+    return False

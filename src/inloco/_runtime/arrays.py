@@ -7,6 +7,7 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import Array
 from inloco._base.errors import AliasingError, ArgumentError, DeviceError, DTypeError, ShapeError
+from inloco._base.memory import address_of
 from inloco._runtime.aliasing import overlaps_itself
 
 _DLPACK_HOST_DEVICES = (1, 3)
@@ -45,7 +46,7 @@ def _view(value: Any, name: str) -> Array | None:
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise ArgumentError(f"{name} cannot be viewed as an array: {error}") from error
     # An `__array__` that makes a new array each time has given us a copy.
-    return array if array.size == 0 or not array.flags.owndata or array is np.asarray(value) else None
+    return array if isinstance(value, bytes) or address_of(array) == address_of(np.asarray(value)) else None
 
 
 def _checked(array: Array, name: str) -> Array:

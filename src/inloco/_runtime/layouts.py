@@ -2,19 +2,21 @@
 
 from typing import Literal, TypeAlias
 
+from inloco._base import guards
 from inloco._base.dtypes import Array
 from inloco._base.symbolic import Integer, Shape, Symbol, packed_strides
 from inloco._schedule.access import SHUFFLE_SPACING
 
-# For each axis: a stride in bytes; (axis, sign), the whole span of another axis; or None, any stride.
-_Rule: TypeAlias = int | tuple[int, int] | None
+# For each axis: a stride in bytes; (axis, sign), the whole span of another axis; None, any stride; or
+# "single" for an axis of one element, whose stride means nothing.
+_Rule: TypeAlias = int | tuple[int, int] | Literal["single"] | None
 StrideClass: TypeAlias = Literal["packed"] | tuple[_Rule, ...]
 
 
 def classify(array: Array) -> StrideClass:
     if array.flags.c_contiguous:
         return "packed"
-    rules: list[_Rule] = [0] * array.ndim
+    rules: list[_Rule] = ["single" if size == 1 else 0 for size in array.shape]
     moving = [axis for axis in range(array.ndim) if array.shape[axis] > 1 and array.strides[axis]]
     inner = None
     for axis in sorted(moving, key=lambda axis: abs(array.strides[axis])):
@@ -47,6 +49,9 @@ def symbolic_strides(kind: StrideClass, shape: Shape, itemsize: int, position: i
 
     def stride(axis: int) -> Integer:
         rule = kind[axis]
+        if rule == "single":
+            guards.specialise(shape[axis])
+            return 0
         if isinstance(rule, tuple):
             return stride(rule[0]) * shape[rule[0]] * rule[1]
         return _stride_symbol(position, axis) if rule is None else rule

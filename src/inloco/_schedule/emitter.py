@@ -208,8 +208,11 @@ class Emitter:
         place, value = self.strip(buffer, offset, scope), conversion.to_memory(value)
         if isinstance(place, Strip):
             place.store(self.builder.coerce(value, value.dtype, place.lanes))
+        elif place.lanes == 1:
+            # Lanes share an offset only along a variable that has a single value.
+            self.builder.store(buffer, place, self.builder.extract(value, 0))
         else:
-            active = scope.lanes.active if scope.lanes and place.lanes > 1 else None
+            active = scope.lanes.active if scope.lanes else None
             self.builder.scatter(buffer, place, self.builder.coerce(value, value.dtype, place.lanes), active)
 
     def store(self, scope: Scope, stores: Sequence[Term]) -> None:

@@ -39,7 +39,7 @@ class Tile:
 
 
 def tile_for(machine: Machine, dtype: DType, columns: Integer) -> Tile:
-    """The sums, a row of the panel and one broadcast fill the registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32."""
+    """Sums, a panel row and a broadcast fill the registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32."""
     lanes = machine.vector_bytes // dtype.itemsize
     vectors = machine.registers // 8
     while vectors > 1 and typical(columns) <= vectors // 2 * lanes:
@@ -68,7 +68,10 @@ class _Product:
         self.stage, self.contraction = stage, contraction
         self.left, self.right = contraction.operands
         self.dtype, (self.depth,) = contraction.dtype, contraction.bound
-        *others, self.column = stage.variables
+        others = list(stage.variables)
+        # A size may have turned out to be 1 after the product was traced, and then has no variable.
+        has_columns = others and others[-1] not in self.left.free
+        self.column = others.pop() if has_columns else loop_variable("column", 1)
         candidates = [each for each in others if each not in self.right.free]
         self.row = max(
             reversed(candidates), key=lambda each: typical(extent_of(each)), default=loop_variable("row", 1)

@@ -52,8 +52,9 @@ def _split(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], li
         for atom in atoms(integer, nested=True):
             if not isinstance(atom, Quotient) or atom.parts[0] not in variables:
                 continue
-            position, divisor = variables.index(atom.parts[0]), atom.parts[1]
-            old = variables[position]
+            old, divisor = atom.parts
+            assert isinstance(old, Symbol)
+            position = variables.index(old)
             if extent_of(old) % divisor == 0:
                 outer = loop_variable(f"{old.name}h", extent_of(old) // divisor)
                 inner = loop_variable(f"{old.name}l", divisor)

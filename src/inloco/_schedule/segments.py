@@ -1,4 +1,4 @@
-"""Cutting a loop where its steps (the edges of pads and concatenations) change, so that none is left inside."""
+"""Cutting a loop at the edges of pads and concatenations, so that each piece is free of tests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

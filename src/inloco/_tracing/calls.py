@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import AliasingError, ArgumentError, ShapeError
+from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Symbol, evaluate
 from inloco._graph.interpreter import index_error
 from inloco._graph.origin import originating_from
@@ -26,6 +28,9 @@ from inloco._tracing.variants import Destination, Variants, executable_for
 
 # Gives the symbolic types of a call's arrays, and the values of their symbols.
 Describe = Callable[[Sequence[Array]], tuple[list[ArrayType], dict[Symbol, int]]]
+Allocation = tuple[Callable[..., Array], tuple[int, ...], DType]
+# From here on, stores that straddle cache lines cost more than aligning the array does.
+_ALIGNED_ELEMENTS = 1 << 14
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +47,7 @@ class Call:
     executable: Executable
     sizes: Mapping[Symbol, int]
     # The outputs to allocate, if the caller gave none.
-    fresh: list[tuple[tuple[int, ...], DType]]
+    fresh: list[Allocation]
     # Arguments, by number, whose values went into `words`.
     fixed_numbers: dict[int, int]
     # Whether there is more to check or convert than the key of the call covers.
@@ -134,7 +139,7 @@ def _twins(arrays: Sequence[Array], mutated: Sequence[int]) -> dict[int, int]:
 
 def _destinations(
     traced: Traced, outs: Sequence[Array] | None, sizes: Mapping[Symbol, int], first_output: int
-) -> tuple[list[Destination], list[tuple[tuple[int, ...], DType]]]:
+) -> tuple[list[Destination], list[Allocation]]:
     outputs = traced.graph.outputs
     versions = {
         position: len(outputs) - len(traced.mutated) + number
@@ -145,12 +150,13 @@ def _destinations(
     wanted = [
         each if each >= 0 else versions[~each] for each in traced.results if each >= 0 or outs is not None
     ]
-    destinations, fresh = [], []
+    destinations = []
+    fresh: list[Allocation] = []
     for number, graph_output in enumerate(wanted):
         node = outputs[graph_output]
         shape, dtype = tuple(int(evaluate(size, sizes)) for size in node.shape), node.dtype
         if outs is None:
-            fresh.append((shape, dtype))
+            fresh.append((np.empty if math.prod(shape) < _ALIGNED_ELEMENTS else aligned_empty, shape, dtype))
         else:
             dtype = dtypes.as_dtype(outs[number].dtype)
             check_same_kind(node.dtype, dtype)

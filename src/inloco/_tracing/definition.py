@@ -28,6 +28,7 @@ from inloco._tracing.traced import Static
 SHORTCUT_EXPONENTS = (2, 3, 1, 0.5, -1)
 Exponent = Operand
 _OPERAND_KINDS = ("Tensor", "Operand", "Exponent", "Sequence[Operand]")
+_PLAIN = frozenset((ndarray, float, int))
 
 
 class Operator(Protocol):
@@ -52,9 +53,11 @@ class _Definition:
         }
         self._forms: dict[tuple[Any, ...], list[str]] = {}
         self._dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
+        # Those for calls with nothing but operands, whose arguments need no sorting out.
+        self._plain: dict[tuple[Any, ...], Dispatcher] = {}
 
     def names(self, form: tuple[Any, ...]) -> list[str]:
-        """The parameters that a call fills; `form` is its count of positional arguments, then its keywords."""
+        """The parameters that a call fills; `form` counts its positional arguments, then names the rest."""
         if form not in self._forms:
             try:
                 self.signature.bind(*range(form[0]), **dict.fromkeys(form[1:]))
@@ -86,13 +89,24 @@ class _Definition:
 
     def run(self, form: tuple[Any, ...], values: Sequence[Any], out: Any) -> Any:
         """Runs at once on arrays, as a jitted function whose last argument is `out`."""
+        dispatcher = self._plain.get((form, out is None))
+        if (
+            dispatcher is not None
+            and _PLAIN.issuperset(map(type, values))
+            and (out is None or type(out) is ndarray)
+        ):
+            if out is None:
+                return dispatcher(values)
+            dispatcher((*values, out))
+            return out
         names = self.names(form)
-        flat, members = [], None
+        flat: list[Any] = []
+        members = None
         for name, value in zip(names, values, strict=True):
             kind = self.kinds.get(name)
             if (
                 kind is None
-                or value is None
+                or (value is None and kind != "Sequence[Operand]")
                 or (kind == "Exponent" and type(value) in (int, float) and value in SHORTCUT_EXPONENTS)
             ):
                 flat.append(Static(value))
@@ -108,6 +122,8 @@ class _Definition:
         dispatcher = self._dispatchers.get(key)
         if dispatcher is None:
             dispatcher = self._dispatchers[key] = self._dispatcher(names, members, out is not None)
+            if all(self.kinds.get(name) in ("Tensor", "Operand") for name in names):
+                self._plain[form, out is None] = dispatcher
         result = dispatcher(flat)
         return result if out is None else out
 
@@ -136,6 +152,10 @@ class _Definition:
         return Dispatcher(function, self.name, labels + ["out="] * has_out, None, is_direct=True)
 
 
+# Reading signatures is left to the first call, to keep `import inloco` quick.
+definition_of = functools.cache(_Definition)
+
+
 def _members(value: Any) -> Sequence[Any]:
     if not isinstance(value, list | tuple | ndarray | Tensor):
         raise DTypeError(f"it takes a list of arrays, not a {type(value).__name__}")
@@ -143,23 +163,21 @@ def _members(value: Any) -> Sequence[Any]:
 
 
 def operator(function: Callable[..., Any]) -> Operator:
-    # Reading signatures is left to the first call, to keep `import inloco` quick.
-    definition = functools.cache(lambda: _Definition(function))
-
     @functools.wraps(function)
     def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        definition = definition_of(function)
         form, values = (len(arguments), *keywords), (*arguments, *keywords.values())
         # Inside a traced function an operator on plain arrays runs at once, as NumPy's would.
         if active_trace.get() is not None and (current_origin() is not None or is_traced((values, out))):
-            return definition().trace(definition().names(form), values, out)
-        return definition().run(form, values, out)
+            return definition.trace(definition.names(form), values, out)
+        return definition.run(form, values, out)
 
     OPERATORS[function.__name__] = call
     return call
 
 
 def float_operator(function: Callable[..., Tensor]) -> Operator:
-    """An operator whose first operand is made a float. A 16-bit one is widened, and the result rounded once."""
+    """An operator whose first operand is made a float. 16-bit ones are widened, and rounded once."""
     first = function.__code__.co_varnames[0]
 
     @functools.wraps(function)

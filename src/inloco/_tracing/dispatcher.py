@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy import empty, ndarray
 
-from inloco._base.dtypes import UINT8, Array, DType
+from inloco._base.dtypes import UINT8, Array
 from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Integer, Symbol
 from inloco._runtime.arrays import as_input, as_view, is_array_like
@@ -23,8 +22,6 @@ from inloco._tracing.variants import Variants
 _CALL_LIMIT = 1024
 # Calls with one key differ in how their arrays overlap, or in values that they were prepared for.
 _CALLS_PER_KEY = 4
-# From here on, stores that straddle cache lines cost more than aligning the array does.
-_ALIGNED_ELEMENTS = 1 << 14
 _MOVED = -1
 NO_SCRATCH = empty(0, UINT8)
 
@@ -43,10 +40,6 @@ def describe_freely(arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symb
                 sizes[symbol] = size
         types.append(ArrayType(array.dtype, tuple(shape)))
     return types, sizes
-
-
-def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
-    return empty(shape, dtype) if math.prod(shape) < _ALIGNED_ELEMENTS else aligned_empty(shape, dtype)
 
 
 def normalised(value: Any, name: str, convert: Callable[[Any, str], Array] = as_input) -> Any:
@@ -148,20 +141,22 @@ class Dispatcher:
         return call
 
     def _still_serves(self, call: Call, arguments: Sequence[Any], arrays: Sequence[Array]) -> bool:
-        return (
-            all(arrays[position].flags.writeable for position in call.traced.mutated)
-            and all(arguments[number] == value for number, value in call.fixed_numbers.items())
-            and all(
-                arrays[position].tobytes() == values for position, values in call.traced.fixed_inputs.items()
-            )
-        )
+        for position in call.traced.mutated:
+            if not arrays[position].flags.writeable:
+                return False
+        for number, value in call.fixed_numbers.items():
+            if arguments[number] != value:
+                return False
+        return not call.traced.fixed_inputs or call.traced.has_values_of(arrays)
 
     def _run(
         self, call: Call, arguments: Sequence[Any], arrays: list[Array], outs: list[Array] | None
     ) -> list[Array] | None:
         """The outputs; None, with nothing written, if the arrays overlap otherwise than `call` expects."""
         if outs is None:
-            outs = [allocate(*each) for each in call.fresh]
+            outs = []
+            for allocate, shape, dtype in call.fresh:
+                outs.append(allocate(shape, dtype))
         if call.traced.scalars:
             arrays = arrays + call.traced.scalar_arrays(arguments, call.sizes)
         if call.scratch_bytes:

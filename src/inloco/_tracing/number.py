@@ -24,7 +24,7 @@ from inloco._tracing.trace import check_is_current, current_trace, operating
 
 def _binary(function: Callable[[Any, Any], Any], name: str, is_reflected: bool = False) -> Callable[..., Any]:
     def method(self: Number, other: Any) -> Any:
-        operands = (other, self) if is_reflected else (self, other)
+        operands: tuple[Any, ...] = (other, self) if is_reflected else (self, other)
         if isinstance(other, np.integer) and self.is_size:
             operands = tuple(int(each) if each is other else each for each in operands)
         elif isinstance(other, np.generic | np.ndarray):
@@ -201,7 +201,7 @@ def as_size(value: Any) -> Integer:
 
 
 def as_position(value: Any) -> Integer:
-    """Like `as_size`, but an index may also be an int argument, which then compiles nothing when it changes."""
+    """Like `as_size`, but an index may also be an int argument, whose new values compile nothing."""
     if isinstance(value, Number) and value.symbolic is not None:
         value.trace.index_symbols.update(symbols_of(value.symbolic))
         return guards.resolve(value.symbolic)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -70,6 +71,10 @@ class Program:
             each.strides is not None for each in (*self._arrays.values(), *self._outputs.values())
         )
 
+        is_plain = not self._is_strided and not interface.numbers
+        self._plain_types = [each.dtype for each in (*self._arrays.values(), *self._outputs.values())]
+        self._plain_counts = (len(self._arrays), len(self._plain_types)) if is_plain else (-1, -1)
+
     @property
     def inputs(self) -> Mapping[str, TensorDesc]:
         return MappingProxyType(self._interface.inputs)
@@ -98,6 +103,8 @@ class Program:
         """One array, or a tuple if there are several outputs."""
         if active_trace.get() is not None and is_traced(arrays):
             return write_results(self._inline(arrays), out)
+        if self._takes_as_they_are(arrays, out):
+            return self._dispatcher(arrays, out)
         with operating(self._interface.title):
             arguments = self._arguments(arrays, as_input)
             if out is None and any(each.strides is not None for each in self._outputs.values()):
@@ -108,19 +115,18 @@ class Program:
 
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Takes inputs by name and gives outputs by name. `out` needs an array for every output."""
-        with operating(self._interface.title):
-            arrays = _in_order(feeds, self.inputs, "input")
-            outs = None if out is None else tuple(_in_order(out, self._outputs, "output"))
+        arrays = self._in_order(feeds, self._interface.inputs, "input")
+        outs = None if out is None else tuple(self._in_order(out, self._outputs, "output"))
         result = self(*arrays, out=outs)
         return dict(zip(self._outputs, result if isinstance(result, tuple) else [result], strict=False))
 
     def bind(self, *arrays: Any, out: Any = None) -> Binding:
-        """Checks the buffers once, for runs that cost one native call. Takes arrays in order, or dicts by name."""
+        """Checks buffers, given in order or as dicts by name, for runs that cost one native call."""
         with operating(self._interface.title):
             if len(arrays) == 1 and isinstance(arrays[0], Mapping):
-                arrays = tuple(_in_order(arrays[0], self.inputs, "input"))
+                arrays = tuple(self._in_order(arrays[0], self.inputs, "input"))
             if isinstance(out, Mapping):
-                out = _in_order(out, self._outputs, "output")
+                out = self._in_order(out, self._outputs, "output")
             arguments = self._arguments(arrays, as_view)
             outs = self._output_views(out)
             try:
@@ -130,6 +136,28 @@ class Program:
             if call.fresh:
                 raise ArgumentError("bind needs out=, the buffers for the outputs")
             return Binding(call, arguments, outs or [])
+
+    def _in_order(self, values: Mapping[str, Any], names: Mapping[str, TensorDesc], noun: str) -> list[Any]:
+        if isinstance(values, Mapping) and values.keys() == names.keys():
+            return [values[name] for name in names]
+        with operating(self._interface.title):
+            if not isinstance(values, Mapping):
+                raise ArgumentError(
+                    f"{noun}s must be given as a dict by name, not as a {type(values).__name__}"
+                )
+            faults = [f"there is no {noun} {name!r}" for name in values if name not in names]
+            faults += [f"{noun} {name!r} is missing" for name in names if name not in values]
+            raise ArgumentError(f"{'; '.join(faults)} (the {noun}s are {', '.join(map(repr, names))})")
+
+    def _takes_as_they_are(self, arrays: Sequence[Any], out: Any) -> bool:
+        """Whether these are plain arrays of the right types, which leaves only shapes to check."""
+        if out is not None:
+            arrays = (*arrays, *out) if type(out) is tuple else (*arrays, out)
+        kinds = [each.dtype if type(each) is np.ndarray else "" for each in arrays]
+        return (
+            all(map(operator.is_, kinds, self._plain_types))
+            and len(kinds) == self._plain_counts[out is not None]
+        )
 
     def _arguments(self, values: Sequence[Any], convert: Callable[[Any, str], Array]) -> list[Any]:
         inputs = self._interface.inputs
@@ -227,7 +255,8 @@ class Program:
                     for size, actual in zip(shape, tensor.sizes, strict=True)
                 ):
                     raise ShapeError(
-                        f"input {name!r} must have shape {description.shape}, not {guards.spell(tensor.sizes)}"
+                        f"input {name!r} must have shape {description.shape}, "
+                        f"not {guards.spell(tensor.sizes)}"
                     )
         return self._function(*operands.values())
 
@@ -326,9 +355,7 @@ class Binding:
 
     def dispatch(self) -> None:
         """Runs the program on what the buffers hold now."""
-        if self._fixed and any(
-            self._inputs[position].tobytes() != values for position, values in self._fixed.items()
-        ):
+        if self._fixed and not self._call.traced.has_values_of(self._inputs):
             raise ArgumentError("an input that sets a shape or an axis has changed since bind; bind again")
         failure = self._run()
         if failure is not None:
@@ -348,16 +375,6 @@ def _symbolic_shapes(inputs: Mapping[str, TensorDesc], names_bind: bool) -> list
         tuple(symbol(size) if isinstance(size, str) else size for size in each.shape)
         for each in inputs.values()
     ]
-
-
-def _in_order(values: Mapping[str, Any], names: Mapping[str, TensorDesc], noun: str) -> list[Any]:
-    if not isinstance(values, Mapping):
-        raise ArgumentError(f"{noun}s must be given as a dict by name, not as a {type(values).__name__}")
-    if values.keys() != names.keys():
-        faults = [f"there is no {noun} {name!r}" for name in values if name not in names]
-        faults += [f"{noun} {name!r} is missing" for name in names if name not in values]
-        raise ArgumentError(f"{'; '.join(faults)} (the {noun}s are {', '.join(map(repr, names))})")
-    return [values[name] for name in names]
 
 
 def _converted(value: Any, description: TensorDesc, label: str) -> Array:

@@ -1,21 +1,25 @@
 """How Python's and NumPy's spellings reach our operators, which register themselves here by name."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inloco._base.errors import UnsupportedError
 from inloco._tracing.trace import operating
 
+if TYPE_CHECKING:
+    from inloco._tracing.tensor import Tensor
+
+Method = Callable[..., "Tensor"]
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
-_NUMPY_NAMES = {"amax": "max", "amin": "min", "around": "round", "astype": "cast", "fabs": "absolute"}
+_NUMPY_NAMES = {"amax": "max", "amin": "min", "around": "round", "astype": "cast"}
 
 
-def forward(name: str) -> Callable[..., Any]:
+def forward(name: str) -> Method:
     return lambda self, *arguments, **keywords: OPERATORS[name](self, *arguments, **keywords)
 
 
-def spellings(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+def spellings(name: str) -> tuple[Method, Method, Method]:
     """The methods behind `x + y`, `y + x` and `x += y`."""
     return (
         forward(name),

@@ -139,16 +139,16 @@ class Tensor:
     def mT(self) -> Any:
         return self.swapaxes(-1, -2)
 
-    def reshape(self, *shape: Any) -> Tensor:
-        result: Tensor = OPERATORS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, **keywords: Any) -> Tensor:
+        result: Tensor = OPERATORS["reshape"](self, shape[0] if len(shape) == 1 else shape, **keywords)
         return result
 
     def transpose(self, *axes: Any) -> Tensor:
         result: Tensor = OPERATORS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
         return result
 
-    def flatten(self) -> Any:
-        return self.ravel().copy()
+    def flatten(self, order: str = "C") -> Tensor:
+        return self.ravel(order).copy()
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -166,6 +166,7 @@ class Tensor:
         return f"<traced tensor, {self.dtype} {self._node.shape}>"
 
     def _refuse_value(self, *_: Any, **__: Any) -> NoReturn:
+        check_is_current(self._trace)
         with operating("a traced tensor"):
             raise ArgumentError(
                 "Python cannot look at its values, which exist only when the compiled code runs; "
@@ -187,7 +188,7 @@ class Tensor:
     __getitem__, __setitem__ = forward("index"), forward("assign")
     __neg__, __pos__, __abs__, __invert__ = map(forward, ("negative", "positive", "absolute", "invert"))
     __lt__, __le__, __gt__, __ge__ = map(forward, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = forward("equal"), forward("not_equal")
+    __eq__, __ne__ = forward("equal"), forward("not_equal")  # type: ignore[assignment]
     __add__, __radd__, __iadd__ = spellings("add")
     __sub__, __rsub__, __isub__ = spellings("subtract")
     __mul__, __rmul__, __imul__ = spellings("multiply")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
@@ -43,7 +43,7 @@ class Scalar:
 
 def scalar_array(value: Any, dtype: DType) -> Array:
     """A Python number in `dtype`. As in NumPy, an int must fit and a float may overflow."""
-    if is_integer(dtype) and not integer_range(dtype)[0] <= value <= integer_range(dtype)[1]:
+    if dtype.kind in "iu" and not integer_range(dtype)[0] <= value <= integer_range(dtype)[1]:
         raise ArgumentError(f"the Python number {value} does not fit {dtype}")
     if -65504 <= value <= 65504:
         return np.array(value, dtype)
@@ -159,8 +159,6 @@ def call_site() -> str:
     )
 
 
-@contextmanager
-def operating(name: str) -> Iterator[None]:
+def operating(name: str) -> AbstractContextManager[None]:
     """Attributes what happens inside to operator `name`, unless it is part of another."""
-    with originating_from(current_origin() or Origin(name, call_site())):
-        yield
+    return originating_from(current_origin() or Origin(name, call_site()))

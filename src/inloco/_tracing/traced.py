@@ -14,7 +14,7 @@ from inloco._base.errors import ArgumentError, DTypeError
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Shape, Symbol
 from inloco._graph import build
-from inloco._graph.nodes import Graph
+from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import originating_from
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
@@ -31,11 +31,11 @@ class Static:
         self.value, self.key = value, _frozen(value)
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """A key that tells apart what Python finds equal: 1, 1.0 and True, or 0.0 and -0.0."""
     kind = type(value)
     if kind is int or kind is str or value is None:
-        return value  # type: ignore[no-any-return]
+        return value
     if isinstance(value, tuple | list):
         return kind, tuple(map(_frozen, value))
     if isinstance(value, dict):
@@ -76,9 +76,10 @@ class Traced:
     plans: dict[Hashable, list[Any]] = field(default_factory=dict)
 
     def serves(self, arrays: Sequence[Array], sizes: Mapping[Symbol, int]) -> bool:
-        return self.guards.hold_for(sizes) and all(
-            arrays[position].tobytes() == values for position, values in self.fixed_inputs.items()
-        )
+        return self.guards.hold_for(sizes) and self.has_values_of(arrays)
+
+    def has_values_of(self, arrays: Sequence[Array]) -> bool:
+        return all(arrays[position].tobytes() == values for position, values in self.fixed_inputs.items())
 
     def scalar_arrays(self, arguments: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array]:
         values = arguments
@@ -138,7 +139,8 @@ def trace_function(
             for position in sorted(trace.written_inputs)
             if tensors[position].node is not trace.inputs[position]
         ]
-        outputs, results = [], []
+        outputs: list[Node] = []
+        results = []
         with operating("return"):
             for value in returned if is_tuple else () if returned is None else [returned]:
                 same = [position for position in trace.written_inputs if tensors[position] is value]

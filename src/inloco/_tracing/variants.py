@@ -61,7 +61,7 @@ class Variants:
         return traced
 
 
-def _signature(arguments: Sequence[Any], types: Sequence[ArrayType], twins: Mapping[int, int]) -> Hashable:
+def _signature(arguments: Sequence[Any], types: Sequence[ArrayType], twins: Mapping[int, int]) -> Any:
     kinds = tuple(
         (each.key,) if isinstance(each, Static) else type(each) if isinstance(each, int | float) else None
         for each in arguments

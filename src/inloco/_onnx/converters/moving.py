@@ -133,7 +133,7 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = checked_axis(axis, x.ndim)
     if isinstance(indices.node, nodes.Constant) and not indices.ndim:
         # One fixed position is a view, which needs no look-up when it runs.
-        return x[(*[slice(None)] * axis, int(indices.node.values), ...)]  # type: ignore[no-any-return]
+        return x[(*[slice(None)] * axis, int(indices.node.values), ...)]
     return indexing.take(x, indices, axis)
 
 

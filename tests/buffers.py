@@ -1,0 +1,44 @@
+"""Arrays in awkward places: against unreadable pages, strided, reversed and misaligned."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def fenced_bytes(size, at_end=True):
+    """`size` bytes that end, or start, at a page which may not be touched."""
+    page = mmap.PAGESIZE
+    inner = -(-max(size, 1) // page) * page
+    block = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for offset in (0, page + inner):
+        assert _libc.mprotect(ctypes.c_void_p(block.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+    start = page + inner - size if at_end else page
+    return block[start : start + size]
+
+
+def fenced(values, at_end=True):
+    array = np.ndarray(values.shape, values.dtype, fenced_bytes(values.nbytes, at_end))
+    array[...] = values
+    return array
+
+
+def scattered(values, random):
+    """The same values in a random layout whose last (or first) byte touches a fence."""
+    if values.size == 0 or random.random() < 0.4:
+        return fenced(values, random.random() < 0.7)
+    order = list(range(values.ndim))
+    if random.random() < 0.5:
+        random.shuffle(order)
+    strides = [0] * values.ndim
+    stride = values.itemsize * random.choice([1, 1, 1, 2, 3, 5]) + random.choice([0, 0, 0, 1])
+    for axis in reversed(order):
+        strides[axis] = stride * random.choice([1, 1, 1, -1])
+        stride = stride * values.shape[axis] + random.choice([0, 0, values.itemsize])
+    spans = [(size - 1) * step for size, step in zip(values.shape, strides, strict=True)]
+    block = fenced_bytes(sum(map(abs, spans)) + values.itemsize, random.random() < 0.7)
+    array = np.ndarray(values.shape, values.dtype, block, -sum(min(span, 0) for span in spans), strides)
+    array[...] = values
+    return array

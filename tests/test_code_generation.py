@@ -1,0 +1,221 @@
+"""Machine code for every target, also those that this processor cannot run, and the cache of it."""
+
+import re
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from buffers import fenced
+from numpy.testing import assert_allclose, assert_array_equal
+from processes import run_fresh
+
+import inloco as il
+from inloco._compiler import kernels
+from inloco._graph.elements import OPERATIONS
+from inloco._kernel import arithmetic, machine
+from inloco._kernel.elementary import FUNCTIONS
+from inloco._llvm import disk_cache, engine
+from inloco._llvm.render import render
+from inloco._llvm.target import TARGETS, current_target
+from inloco._runtime import native
+from inloco._tracing import variants
+
+WEIGHTS = np.linspace(-1, 1, 70 * 75, dtype=np.float32).reshape(70, 75)
+
+
+def kernel_texts(monkeypatch, target, function, *descriptions):
+    """The LLVM text of each kernel that `function` has on `target`."""
+    texts = []
+    with monkeypatch.context() as patch:
+        patch.setattr(variants, "current_target", lambda: target)
+        patch.setattr(kernels, "_recent", type(kernels._recent)())
+        patch.setattr(engine, "load_kernel", lambda kernel, _: texts.append(render(kernel)))
+        patch.setattr(kernels.Launch, "address", 0)
+        il.jit(function).compile(*descriptions)
+    return texts
+
+
+def undefined_symbols(code):
+    """From the symbol table of a 64-bit ELF object."""
+    start, count = int.from_bytes(code[40:48], "little"), int.from_bytes(code[60:62], "little")
+    sections = np.frombuffer(code, "u4,u4,u8,u8,u8,u8,u4,u4,u8,u8", count, start).tolist()
+    ((*_, offset, size, strings, _, _, _),) = [each for each in sections if each[1] == 2]
+    symbols = np.frombuffer(code, "u4,u1,u1,u2,u8,u8", size // 24, offset).tolist()
+    names = (
+        code[sections[strings][4] + name :].split(b"\0")[0]
+        for name, _, _, section, _, _ in symbols
+        if not section
+    )
+    return {name.decode() for name in names if name}
+
+
+def floats(x):
+    unary = [getattr(il, name) for name in FUNCTIONS if name not in ("arctan2", "power", "fmod")]
+    kinds = ["bool", "uint8", "int32", "int64", "uint64", "float16", "bfloat16", "float32", "float64"]
+    return (
+        *(function(x) for function in unary),
+        *(function(x, x[::-1]) for function in (il.arctan2, il.power, il.fmod, il.maximum)),
+        *(il.cast(il.cast(x, kind), x.dtype) for kind in kinds),
+    )
+
+
+def integers(x):
+    return (
+        x // x[::-1],
+        x**x,
+        x >> x,
+        il.bitwise_count(x),
+        il.take(x, x),
+        il.zeros_like(x[1:]),
+        il.copy(x[2:]),
+    )
+
+
+def network(x):
+    return il.softmax(il.pad(il.gelu(x @ WEIGHTS), 2, mode="reflect")), x @ x.T, il.argmax(x, 0)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize(
+    ("function", "shape", "kind"),
+    [
+        (floats, ("n",), "float32"),
+        (floats, ("n",), "float64"),
+        (integers, ("n",), "int64"),
+        (network, ("n", 70), "float16"),
+    ],
+)
+def test_no_kernel_needs_a_library(monkeypatch, name, function, shape, kind):
+    texts = kernel_texts(monkeypatch, TARGETS[name], function, il.TensorDesc(shape, kind))
+    assert texts
+    for text in texts:
+        assert undefined_symbols(engine.object_code(text, TARGETS[name])) == set()
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_runtime_needs_only_what_it_is_given(name):
+    needed = undefined_symbols(engine.object_code(native.source(TARGETS[name]), TARGETS[name]))
+    assert needed == {*native._PYTHON_FUNCTIONS, "timespec_get", "pool", "None"}
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction", "count"),
+    [
+        ("neon", r"fmla\s+v\d+\.4s", 24),
+        ("avx512", r"vfmadd\d+ps\s.*%zmm", 24),
+        ("avx2", r"vfmadd\d+ps\s.*%ymm", 12),
+        ("baseline", r"mulps\s.*%xmm", 10),
+    ],
+)
+def test_kernels_use_the_full_vectors_of_their_target(monkeypatch, name, instruction, count):
+    for function in (lambda x: x @ WEIGHTS, lambda x: il.exp(x)):
+        (text,) = kernel_texts(monkeypatch, TARGETS[name], function, il.TensorDesc(("n", 70), "float32"))
+        assert len(re.findall(instruction, engine.assembly(text, TARGETS[name]))) >= count
+
+
+@pytest.mark.parametrize("other", [machine.AVX512, machine.NEON])
+def test_the_schedules_of_other_machines_are_right(monkeypatch, other):
+    """Their tiles, widths and masks run here too, as LLVM splits vectors to fit this processor."""
+    host = current_target()
+    shape = replace(
+        host.machine,
+        vector_bytes=other.vector_bytes,
+        registers=other.registers,
+        masked_sizes=other.masked_sizes,
+    )
+    x = fenced(np.random.default_rng(0).standard_normal((45, 70)).astype(np.float32))
+    expected = il.jit(network)(x)
+    monkeypatch.setattr(variants, "current_target", lambda: replace(host, name="other", machine=shape))
+    for one, wanted in zip(il.jit(network)(x), expected, strict=True):
+        assert_allclose(one, wanted, rtol=1e-5, atol=1e-30)
+
+
+def test_every_element_wise_operation_has_a_lowering():
+    lowered = {*FUNCTIONS, *arithmetic._ANY_TYPE, "copy", "where", "cast", "bitcast"}
+    assert set(OPERATIONS) == lowered
+
+
+@pytest.mark.parametrize("kind", ["uint8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("at_end", [True, False])
+def test_no_access_passes_the_end_of_a_buffer(target, kind, at_end):
+    def function(x):
+        return x + x[::-1], x.max(), np.pad(x, 2, mode="edge"), x[::3] + 1, np.stack([x, x + 1, x], -1)
+
+    compiled = il.jit(function)
+    for length in [*range(1, 140), 4095, 4097]:
+        x = fenced((np.arange(length) % 100).astype(kind), at_end)
+        expected = [np.asarray(each) for each in function(x)]
+        outs = tuple(fenced(np.zeros_like(each), at_end) for each in expected)
+        for one, wanted in zip(compiled(x, out=outs), expected, strict=True):
+            assert_array_equal(one, wanted)
+
+
+def test_no_product_passes_the_end_of_a_buffer(target):
+    product = il.jit(lambda a, b, c: a @ b + c).compile(
+        *(il.TensorDesc(tuple(axes), "float32") for axes in ("mk", "kn", "n"))
+    )
+    generator = np.random.default_rng(1)
+    for rows, depth, columns in generator.integers(1, 70, (60, 3)):
+        a, b, c = (
+            fenced(generator.integers(0, 9, shape).astype(np.float32))
+            for shape in [(rows, depth), (depth, columns), columns]
+        )
+        assert_array_equal(product(a, b, c, out=fenced(np.zeros((rows, columns), np.float32))), a @ b + c)
+
+
+def test_a_target_that_cannot_run_is_refused(use_target):
+    use_target("avx1024")
+    with pytest.raises(il.ArgumentError, match="INLOCO_TARGET is 'avx1024'"):
+        il.exp(np.ones(3))
+
+
+COUNTS = """
+    assert il.jit(lambda x: il.exp(x) * 3)(x)[0] == 3
+    print(il.stats()["kernels_compiled"], il.stats()["kernels_from_disk"])
+"""
+
+
+def test_a_second_process_reuses_the_cache_and_damage_is_a_miss(tmp_path):
+    settings = {"INLOCO_CACHE_DIR": str(tmp_path / "cache"), "PATH": ""}
+    assert run_fresh(COUNTS, **settings) == ["1", "0"]
+    assert run_fresh(COUNTS, **settings) == ["0", "1"]
+    first, second = (tmp_path / "cache").iterdir()
+    first.write_bytes(second.read_bytes())
+    second.write_bytes(second.read_bytes()[:-40])
+    assert run_fresh(COUNTS, **settings) == ["1", "0"]
+    assert run_fresh(COUNTS, **settings) == ["0", "1"]
+
+
+def test_a_cache_that_cannot_be_written_is_a_miss(tmp_path):
+    # Under a file no one can make a folder, not even root.
+    (tmp_path / "file").touch()
+    assert run_fresh(COUNTS, INLOCO_CACHE_DIR=str(tmp_path / "file" / "cache")) == ["1", "0"]
+
+
+def test_the_cache_is_pruned_of_its_own_entries_only(tmp_path, monkeypatch):
+    monkeypatch.setenv("INLOCO_CACHE_DIR", str(tmp_path))
+    (tmp_path / "notes.txt").touch()
+    for number in range(1, 6):
+        disk_cache.write(f"{number:08x}", b"code")
+    disk_cache.prune(2)
+    assert sorted(each.suffix for each in tmp_path.iterdir()) == [".kernel", ".kernel", ".txt"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_thousands_of_compiles(tmp_path):
+    script = """
+        import gc
+        def resident():
+            gc.collect()
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        for number in range(2400):
+            assert il.jit(lambda x: x + number)(np.int32(1)) == number + 1
+            if number == 399:
+                before = resident()
+        print(il.stats()["kernels_compiled"], (resident() - before) // 2000)
+    """
+    compiled, growth = map(int, run_fresh(script, INLOCO_CACHE_DIR=str(tmp_path)))
+    assert compiled == 2400
+    # llvmlite itself loses 1.5 KB in each run of its passes. A loaded kernel takes 50 KB.
+    assert growth < 3000
