@@ -1,0 +1,84 @@
+"""The command line."""
+
+import argparse
+import ast
+import platform
+import re
+from contextlib import closing, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from benchmarks import first_result, kernels, minilm
+from benchmarks.cases import CASES
+from benchmarks.contest import Contest, Settings
+from inloco._runtime.threads import thread_count
+
+SECTIONS = (kernels, first_result, minilm)
+ROWS = [*(case.name for case in CASES), *first_result.ROWS, *minilm.ROWS]
+PACKAGES = ("inloco", "llvmlite", "numpy", "numexpr", "torch", "jax", "onnxruntime")
+
+
+def option(text: str) -> tuple[str, Any]:
+    name, value = text.split("=", 1)
+    with suppress(ValueError, SyntaxError):
+        return name, ast.literal_eval(value)
+    return name, value
+
+
+def parse_arguments() -> tuple[list[str], Settings]:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Time inloco beside its peers.")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (default: all)")
+    parser.add_argument("--threads", type=int, default=thread_count(None), help="for every contestant")
+    parser.add_argument("--rounds", type=int, help="turns of each contestant (default: 7)")
+    parser.add_argument("--size", type=float, default=1, help="a factor on the kernels' element counts")
+    parser.add_argument("--quick", action="store_true", help="a smoke run: one round, no torch.compile")
+    parser.add_argument(
+        "--option",
+        type=option,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="also time inloco with this option of jit and load, and show what it costs",
+    )
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.rows if name not in ROWS]:
+        parser.error(f"no row is named {', '.join(unknown)}; choose from {', '.join(ROWS)}")
+    rounds = (1 if arguments.quick else 7) if arguments.rounds is None else arguments.rounds
+    if not all(value > 0 for value in (arguments.threads, rounds, arguments.size)):
+        parser.error("--threads, --rounds and --size must be above 0")
+    settings = Settings(arguments.threads, rounds, arguments.size, arguments.quick, dict(arguments.option))
+    return arguments.rows or ROWS, settings
+
+
+def processor() -> str:
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return match[1]
+    return platform.machine()
+
+
+def describe(settings: Settings) -> str:
+    versions = [f"Python {platform.python_version()}"]
+    for package in PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions.append(f"{package} {version(package)}")
+    return (
+        f"{processor()}; threads: {settings.threads}; rounds: {settings.rounds}.\n{', '.join(versions)}.\n"
+        "Figures are medians. A ratio is the fastest peer's time over inloco's."
+    )
+
+
+def main() -> None:
+    rows, settings = parse_arguments()
+    print(describe(settings), flush=True)
+    for section in SECTIONS:
+        with closing(Contest(settings)) as contest:
+            for block in section.report(rows, contest):
+                print(f"\n{block}", flush=True)
+            for note in contest.notes:
+                print(f"\n{note}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

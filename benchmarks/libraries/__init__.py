@@ -1,0 +1,34 @@
+"""A module for each contestant, imported in that contestant's process.
+
+Each has `forms(task)`, which gives every promising way for the library to do the task, ready to call.
+Kernel libraries keep their ways of writing each work in `SPELLINGS`, and skip a work that is not there.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# A bare `import numpy` would share its name with this package's module.
+from numpy import ndarray, testing
+
+Forms = dict[str, Callable[[], Any]]
+Spellings = dict[str, list[Callable[..., Any]]]
+Feeds = dict[str, ndarray]
+
+
+@dataclass(frozen=True)
+class Task:
+    work: str
+    # A kernel's arrays, or a model's path and feeds.
+    arguments: tuple[Any, ...]
+    expected: ndarray
+    absolute_tolerance: float = 0
+    relative_tolerance: float = 0
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # Whether inloco is also timed allocating its result.
+    also_allocating: bool = False
+
+    def check(self, result: ndarray) -> None:
+        testing.assert_allclose(
+            result, self.expected, self.relative_tolerance, self.absolute_tolerance, strict=True
+        )

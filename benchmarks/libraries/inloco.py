@@ -1,0 +1,52 @@
+"""inloco, through a jitted call or `Program.run`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+import inloco as il
+from benchmarks import constants
+from benchmarks.constants import ALPHA, BETA, BIAS, HIGHEST, LOWEST, PADDING, SCALE, SLOPE
+from benchmarks.libraries import Feeds, Forms, Spellings, Task
+
+IMPORTED_ON_LOAD = ("inloco._onnx.loading", "llvmlite.binding", "ml_dtypes", "onnx")
+MEANS, SCALES = np.float32(constants.CHANNEL_MEANS), np.float32(constants.CHANNEL_SCALES)
+
+
+def photo(x: Any) -> Any:
+    planes = il.transpose((il.cast(x, "float32") - MEANS) * SCALES, (2, 0, 1))
+    return il.pad(planes, PADDING, mode="reflect")
+
+
+SPELLINGS: Spellings = {
+    "copy": [lambda x: il.copy(x)],
+    "chain": [lambda x: il.clip(il.leaky_relu(x * SCALE + BIAS, SLOPE), LOWEST, HIGHEST)],
+    "softplus": [lambda x: il.parametric_softplus(x, ALPHA, BETA)],
+    "tan": [lambda x: il.tan(x)],
+    "exp": [lambda x: il.exp(x)],
+    "log": [lambda x: il.log(x)],
+    "tanh": [lambda x: il.tanh(x)],
+    "sin": [lambda x: il.sin(x)],
+    "photo": [photo],
+}
+
+
+def load(path: str, options: Mapping[str, Any]) -> Callable[[Feeds], np.ndarray]:
+    program = il.load(path, **options)
+    (name,) = program.outputs
+    return lambda feeds: program.run(feeds)[name]
+
+
+def forms(task: Task) -> Forms:
+    out = np.empty(task.expected.shape, task.expected.dtype)
+    if task.work == "model":
+        path, feeds = task.arguments
+        program = il.load(path, **task.options)
+        (name,) = program.outputs
+        outs = {name: out}
+        return {"with out=": lambda: program.run(feeds, outs)[name]}
+    (spelling,) = SPELLINGS[task.work]
+    function, arguments = il.jit(spelling, **task.options), task.arguments
+    allocating: Forms = {"without": lambda: function(*arguments)} if task.also_allocating else {}
+    return {"with out=": lambda: function(*arguments, out=out)} | allocating
