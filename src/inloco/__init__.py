@@ -16,6 +16,7 @@ from inloco._base.errors import (
 )
 from inloco._base.version import __version__
 from inloco._load import load
+from inloco._operators import variables as _variables  # noqa: F401 (it registers how variables are indexed)
 from inloco._operators.activations import (
     celu,
     elu,
@@ -119,8 +120,10 @@ from inloco._operators.logic import (
     where,
 )
 from inloco._operators.normalisations import hardmax, layer_norm, log_softmax, rms_norm, softmax
+from inloco._operators.numerics import check_numerics
 from inloco._operators.padding import pad
 from inloco._operators.products import dot, matmul
+from inloco._operators.quantisation import dequantize, normalize, quantize
 from inloco._operators.reductions import (
     all,
     any,
@@ -135,6 +138,7 @@ from inloco._operators.reductions import (
     sum,
     var,
 )
+from inloco._operators.strided import strided_slice, strided_slice_assign
 from inloco._operators.types import bitcast, cast, copy, full_like, ones_like, zeros_like
 from inloco._operators.views import (
     broadcast_to,
@@ -148,9 +152,13 @@ from inloco._operators.views import (
     tile,
     transpose,
 )
+from inloco._tensor_buffer import TensorBuffer
+from inloco._tracing.binding import Binding
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.jitted import jit
-from inloco._tracing.program import Binding, Program
+from inloco._tracing.options import unchecked
+from inloco._tracing.program import Program
+from inloco._tracing.variable import Variable
 
 abs, mod, bitwise_not = absolute, remainder, invert
 
@@ -166,8 +174,10 @@ __all__ = [
     "NumericsError",
     "Program",
     "ShapeError",
+    "TensorBuffer",
     "TensorDesc",
     "UnsupportedError",
+    "Variable",
     "__version__",
     "abs",
     "absolute",
@@ -193,12 +203,14 @@ __all__ = [
     "cast",
     "ceil",
     "celu",
+    "check_numerics",
     "clip",
     "concatenate",
     "copy",
     "copysign",
     "cos",
     "cosh",
+    "dequantize",
     "directml",
     "divide",
     "dot",
@@ -258,6 +270,7 @@ __all__ = [
     "moveaxis",
     "multiply",
     "negative",
+    "normalize",
     "not_equal",
     "ones_like",
     "pad",
@@ -266,6 +279,7 @@ __all__ = [
     "power",
     "prelu",
     "prod",
+    "quantize",
     "ravel",
     "reciprocal",
     "relu",
@@ -294,6 +308,8 @@ __all__ = [
     "stack",
     "stats",
     "std",
+    "strided_slice",
+    "strided_slice_assign",
     "subtract",
     "sum",
     "swapaxes",
@@ -307,6 +323,7 @@ __all__ = [
     "transpose",
     "trunc",
     "truncate_divide",
+    "unchecked",
     "var",
     "where",
     "zeros_like",

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
-from inloco._tracing.options import Options
+from inloco._tracing.options import OptionKeywords, Options
 from inloco._tracing.program import Program
 
 if TYPE_CHECKING:
@@ -13,12 +13,13 @@ if TYPE_CHECKING:
 
 
 def load(
-    source: Source, *, outputs: Iterable[str] | None = None, threads: int | None = None, device: str = "cpu"
+    source: Source, *, outputs: Iterable[str] | None = None, **options: Unpack[OptionKeywords]
 ) -> Program:
     """An ONNX model, given as a path, bytes or an `onnx.ModelProto`, as a program.
 
     `outputs` names the tensors to compute in place of the model's own outputs; inner ones are allowed.
+    The other options are those of `jit`; `unchecked` takes the names of nodes and weights too.
     """
     from inloco._onnx.loading import load_onnx
 
-    return load_onnx(source, outputs, Options(threads=threads, device=device))
+    return load_onnx(source, outputs, Options.of(options))

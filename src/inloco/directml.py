@@ -5,7 +5,7 @@ from typing import Any
 
 from inloco._directml.description import describe
 from inloco._directml.table import TABLE
-from inloco._graph.origin import Origin, originating_from
+from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._tracing.options import Options
 from inloco._tracing.program import Interface, Program
 from inloco._tracing.tensor import Tensor
@@ -29,9 +29,10 @@ def compile_operator(type: str, **fields: Any) -> Program:
         option_names = {field.name for field in dataclasses.fields(Options)} & fields.keys()
         options = Options(**{name: fields.pop(name) for name in option_names})
         description = describe(type, fields)
+        options.refuse_unknown([type, *description.inputs])
 
     def function(*tensors: Tensor) -> Tensor:
-        with originating_from(origin):
+        with originating_from(stamped(origin)):
             return description.compute(*tensors)
 
     outputs = {"OutputTensor": description.output}

@@ -33,7 +33,32 @@ class BoundsError(InlocoError, IndexError):
 
 
 class NumericsError(InlocoError, FloatingPointError):
-    """A checked computation met a NaN or an infinity."""
+    """A checked computation met a NaN or an infinity.
+
+    `operator` made it, or is "input" or "constant"; `origin` is the source line, or the name of the
+    node or input; `index` is the first such element; `kind` is "nan" or "inf"; and `operands` are the
+    numbers that an element-wise operator made it from.
+    """
+
+    _located = True
+
+    def __init__(
+        self,
+        message: str,
+        operator: str = "",
+        origin: str = "",
+        index: tuple[int, ...] = (),
+        kind: str = "",
+        operands: tuple[float, ...] = (),
+    ) -> None:
+        super().__init__(message)
+        self.operator, self.origin, self.index, self.kind, self.operands = (
+            operator,
+            origin,
+            index,
+            kind,
+            operands,
+        )
 
 
 class UnsupportedError(InlocoError, NotImplementedError):

@@ -1,7 +1,7 @@
 """The `inloco` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -48,11 +48,24 @@ def run(
         typer.Option("--output", "-o", metavar="FILE.npz", readable=False, help="Save the outputs here."),
     ] = None,
     threads: Annotated[int | None, typer.Option(metavar="N", help="By default, one for each core.")] = None,
+    check_numerics: Annotated[
+        bool, typer.Option("--check-numerics", help="Stop at the first node that makes a NaN or Inf.")
+    ] = False,
+    check_nan: Annotated[bool, typer.Option("--check-nan", help="The same, but let Inf pass.")] = False,
+    unchecked: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Exempt a node, input or operator type.")
+    ] = None,
 ) -> None:
     """Run a model, and print each output's name, type, shape and range."""
     from inloco._cli.run import run_model
 
-    run_model(model, inputs or [], output, threads)
+    checking: bool | Literal["nan"] = check_numerics or ("nan" if check_nan else False)
+    run_model(
+        model,
+        inputs or [],
+        output,
+        {"threads": threads, "check_numerics": checking, "unchecked": unchecked or []},
+    )
 
 
 @application.command()

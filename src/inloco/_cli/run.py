@@ -12,10 +12,11 @@ from inloco._base.errors import ArgumentError
 from inloco._cli.arrays import check_destination, read_arrays, write_arrays
 from inloco._cli.terminal import print_table, spell_shape
 from inloco._load import load
+from inloco._tracing.options import OptionKeywords
 
 
-def run_model(model: Path, inputs: Sequence[str], output: Path | None, threads: int | None) -> None:
-    program = load(model, threads=threads)
+def run_model(model: Path, inputs: Sequence[str], output: Path | None, options: OptionKeywords) -> None:
+    program = load(model, **options)
     sources = [_name_and_file(each, program.inputs) for each in inputs]
     if output is not None:
         check_destination(output, [model, *(path for _, path in sources)])

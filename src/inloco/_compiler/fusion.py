@@ -55,6 +55,8 @@ class _Fuser:
             accesses = list(self.accesses.pop(node))
             if isinstance(node, nodes.Update):
                 self._update(node, position)
+            elif isinstance(node, nodes.Verify):
+                self._verify(node, position)
             elif node.operands or isinstance(node, nodes.Formula):
                 self._visit(node, position, accesses)
         self.result.groups.reverse()
@@ -76,6 +78,23 @@ class _Fuser:
         group = self._new_group(node, position, value)
         group.stored.append(node)
         self.accesses[value][group.whole()] = None
+
+    def _verify(self, node: nodes.Verify, position: int) -> None:
+        """Joins the first kernel that reads each element of the operand anyway, if there is one."""
+        reading = [
+            access.group
+            for access in self.accesses[node.operands[0]]
+            if access == access.group.whole()
+            and access.group.shape == node.shape
+            and not self.policy.obstacle(node, [access])
+        ]
+        group = (
+            min(reading, key=lambda group: group.position)
+            if reading
+            else self._new_group(node, position, node)
+        )
+        group.stored.insert(0, node)
+        self._expand(node, [group.whole()])
 
     def _visit(self, node: Node, position: int, accesses: list[Access]) -> None:
         if node in self.apart:

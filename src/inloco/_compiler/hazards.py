@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from inloco._base.symbolic import extent_of, substitute
 from inloco._schedule.cost import SWEEPS
-from inloco._schedule.stage import Stage, Storage, Term, walk
+from inloco._schedule.stage import Stage, Storage, Term, plain, walk
 
 
 def hazards(stages: Sequence[Stage]) -> Iterator[tuple[int, Storage, Storage]]:
@@ -20,7 +20,7 @@ def hazards(stages: Sequence[Stage]) -> Iterator[tuple[int, Storage, Storage]]:
     }
     shared = [storage for storage in last_use if storage.position is not None]
     for number, stage in enumerate(stages):
-        for store in stage.stores:
+        for store in (each for each in stage.stores if each.kind == "store"):
             written = store.detail
             if not _reads_before_writing(stage, store, written):
                 yield number, written, written
@@ -33,7 +33,7 @@ def hazards(stages: Sequence[Stage]) -> Iterator[tuple[int, Storage, Storage]]:
 
 def _reads_before_writing(stage: Stage, store: Term, storage: Storage) -> bool:
     """Whether each element that the stage loads from `storage` is loaded before `store` reaches it."""
-    terms = walk(stage.stores)
+    terms = walk(plain(stage.stores))
     sweeps = [each for each in terms if each.kind in SWEEPS]
     within_row = [each for each in stage.variables if not any(each in sweep.free for sweep in sweeps)]
     for load in terms:

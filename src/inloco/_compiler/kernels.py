@@ -13,7 +13,7 @@ from inloco._schedule.emitter import STATUS, Argument, Schedule
 from inloco._schedule.loops import schedule_loops
 from inloco._schedule.matmul import schedule_matmul
 from inloco._schedule.normalise import normalise
-from inloco._schedule.stage import IndexCheck, Stage, Storage, walk
+from inloco._schedule.stage import Check, Stage, Storage, plain, walk
 
 # Kernels that no program holds are unloaded once this many others have been asked for.
 _RECENT_LIMIT = 256
@@ -44,7 +44,7 @@ _recent: OrderedDict[Hashable, _Template] = OrderedDict()
 
 def schedule(stage: Stage, machine: Machine) -> Schedule:
     stage = normalise(stage)
-    for each in walk(stage.stores):
+    for each in walk(plain(stage.stores)):
         if each.kind == "contract":
             return schedule_matmul(stage, each, machine)
     return schedule_loops(stage, machine)
@@ -65,12 +65,12 @@ def launch_of(stage: Stage, target: Target) -> Launch:
     return Launch(launch.library, arguments, launch.units, launch.work)
 
 
-def _compile(stage: Stage, objects: list[Storage | IndexCheck], target: Target) -> _Template:
+def _compile(stage: Stage, objects: list[Storage | Check], target: Target) -> _Template:
     made = schedule(stage, target.machine)
     places = {
         number: objects.index(argument)
         for number, argument in enumerate(made.arguments)
-        if isinstance(argument, Storage | IndexCheck) and argument is not STATUS
+        if isinstance(argument, Storage | Check) and argument is not STATUS
     }
     # The template must not keep a program's weights alive.
     arguments = [0 if number in places else argument for number, argument in enumerate(made.arguments)]

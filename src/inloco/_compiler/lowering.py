@@ -1,7 +1,7 @@
 """From fusion's decisions to stages."""
 
-from inloco._base import dtypes
 from inloco._base.symbolic import extent_of, packed_strides
+from inloco._compiler.checks import Checker
 from inloco._compiler.fusion import Expansion, Fusion
 from inloco._compiler.groups import Access, Group, Place
 from inloco._compiler.passes import is_constant
@@ -11,24 +11,28 @@ from inloco._graph.nodes import Graph, Node, at
 from inloco._graph.origin import Origin
 from inloco._kernel.machine import Machine
 from inloco._schedule.matmul import tile_for
-from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, store, term
+from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, literal, store, term
 
 
 def lower(graph: Graph, fusion: Fusion, machine: Machine) -> list[Stage]:
     """A stage for each of `fusion.groups`."""
-    return _Lowering(fusion, machine).run(graph)
+    return _Lowering(fusion, machine, Checker(graph)).run(graph)
 
 
 class _Lowering:
-    def __init__(self, fusion: Fusion, machine: Machine) -> None:
-        self.fusion, self.machine = fusion, machine
+    def __init__(self, fusion: Fusion, machine: Machine, checker: Checker) -> None:
+        self.fusion, self.machine, self.checker = fusion, machine, checker
         self.terms: dict[tuple[Node, Access], Term] = {}
 
     def run(self, graph: Graph) -> list[Stage]:
         origins: dict[Group, dict[Origin, None]] = {group: {} for group in self.fusion.groups}
         for node in graph.nodes:
             for access, expansion in self.fusion.expansions.get(node, {}).items():
-                self.terms[node, access] = self._compute(node, access, expansion)
+                operands = [self._read(*pair) for pair in zip(node.operands, expansion.operands, strict=True)]
+                value = self._compute(node, access, expansion, list(operands))
+                self.terms[node, access] = self.checker.computed(
+                    node, access, value, operands, expansion.operands, expansion.bound
+                )
                 if node.origin is not None:
                     origins[access.group][node.origin] = None
             if node in self.fusion.rows:
@@ -47,6 +51,8 @@ class _Lowering:
         return stages
 
     def _store(self, node: Node, group: Group) -> Term:
+        if isinstance(node, nodes.Verify):
+            return self.terms[node, group.whole()]
         place, index = self.fusion.places[node], group.index
         if isinstance(node, nodes.Update):
             index, node = at(node.index, index), node.operands[1]
@@ -56,21 +62,20 @@ class _Lowering:
         computed = self.terms.get((node, access))
         if computed is not None:
             return computed
-        if isinstance(node, nodes.Constant):
-            if node.values.size == 1:
-                return term(
-                    "literal", node.dtype, detail=node.values.view(dtypes.unsigned_like(node.dtype)).item()
-                )
-            if node not in self.fusion.places:
-                assert node.values.flags.c_contiguous
-                strides = packed_strides(node.shape, node.dtype.itemsize)
-                self.fusion.places[node] = Place.strided(Storage(constant=node.values), strides)
-        return _load(node, self.fusion.places[node], access)
+        if isinstance(node, nodes.Constant) and node.values.size == 1:
+            return self.checker.source(node, access, literal(node.values))
+        if isinstance(node, nodes.Constant) and node not in self.fusion.places:
+            assert node.values.flags.c_contiguous
+            strides = packed_strides(node.shape, node.dtype.itemsize)
+            self.fusion.places[node] = Place.strided(Storage(constant=node.values), strides)
+        value = _load(node, self.fusion.places[node], access)
+        if isinstance(node, nodes.Update):
+            return self.checker.updated(node, access, value)
+        return value if node.operands else self.checker.source(node, access, value)
 
-    def _compute(self, node: Node, access: Access, expansion: Expansion) -> Term:
-        operands = [self._read(*pair) for pair in zip(node.operands, expansion.operands, strict=True)]
+    def _compute(self, node: Node, access: Access, expansion: Expansion, operands: list[Term]) -> Term:
         match node:
-            case nodes.View() | nodes.Map(operation="copy"):
+            case nodes.View() | nodes.Verify() | nodes.Map(operation="copy"):
                 return operands[0]
             case nodes.Map():
                 return term("map", node.dtype, operands, node.operation)
@@ -81,7 +86,7 @@ class _Lowering:
             case nodes.Gather():
                 result = operands[0]
                 for index, variable in zip(operands[1:], expansion.bound, strict=True):
-                    check = IndexCheck(node.origin, extent_of(variable))
+                    check = IndexCheck(node.number, node.origin, extent_of(variable))
                     result = term("lookup", node.dtype, [index, result], check, bound=[variable])
                 return result
             case nodes.Reduce():
@@ -91,7 +96,9 @@ class _Lowering:
                 if is_constant(right) and node.shape[-1] != 1:
                     width = tile_for(self.machine, node.dtype, node.shape[-1]).columns
                     operands[1] = _load(right, packed_place(right, width), expansion.operands[1])
-                return term("contract", node.dtype, operands, width, bound=expansion.bound)
+                return term(
+                    "contract", node.dtype, [each.plain for each in operands], width, bound=expansion.bound
+                )
         raise AssertionError(f"no lowering for {node}")
 
 

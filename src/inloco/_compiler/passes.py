@@ -9,10 +9,12 @@ import numpy as np
 from inloco._base import guards
 from inloco._base.dtypes import Array
 from inloco._base.symbolic import symbols_of
+from inloco._compiler.faults import is_checked, kinds_in
 from inloco._graph import nodes
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Graph, Node, beneath_views
+from inloco._graph.origin import NAN
 
 
 def resolve_sizes(graph: Graph) -> Graph:
@@ -56,6 +58,7 @@ def _elements(node: Node) -> int:
 
 def fold_constants(graph: Graph) -> Graph:
     """Computes now what NumPy computes to the same bits, unless the result would outgrow its sources."""
+    keeps_faults = is_checked(graph)
 
     def rule(node: Node) -> Node:
         is_exact = (
@@ -68,6 +71,11 @@ def fold_constants(graph: Graph) -> Graph:
         if _elements(node) > sum(_elements(beneath_views(operand)) for operand in node.operands):
             return node
         values = np.array(constant_values(node), order="C")
+        if keeps_faults and (kinds := kinds_in(values)):
+            # A checked run must see who made a NaN or Inf; only a mask's own may pass.
+            given = [kinds_in(constant_values(beneath_views(operand))) for operand in node.operands]
+            if kinds & NAN or not any(given):
+                return node
         return nodes.Constant(node.dtype, node.shape, (), values, origin=node.origin, number=node.number)
 
     return graph.rewritten(rule)

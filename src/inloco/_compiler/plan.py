@@ -72,13 +72,13 @@ def make_stages(
     results = _own_outputs(graph, outputs, places)
     is_in_place = not {each.position for each in inputs}.isdisjoint(each.position for each in outputs)
     avoids_scratch = is_in_place and all(
-        isinstance(node, nodes.Map | nodes.View) or not node.operands for node in graph.nodes
+        isinstance(node, nodes.Map | nodes.View | nodes.Verify) or not node.operands for node in graph.nodes
     )
     apart: set[Node] = set()
     size = len(graph.nodes) + len(results)
     # Each round moves the values whose stores would do harm into temporaries.
     while True:
-        graph = Graph.of(graph.inputs, list(results))
+        graph = graph.giving(list(results))
         fusion = fuse(graph, places | results, apart, Policy(graph, avoids_scratch))
         stages = lower(graph, fusion, machine)
         found = list(hazards(stages))
@@ -101,7 +101,7 @@ def make_stages(
             tuple(
                 (node.origin, reasons[storage])
                 for node in group.stored
-                if (storage := fusion.places[node].storage) in reasons
+                if node in fusion.places and (storage := fusion.places[node].storage) in reasons
             ),
         )
         for stage, group in zip(stages, fusion.groups, strict=True)

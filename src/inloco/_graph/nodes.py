@@ -124,17 +124,29 @@ class Matmul(Node):
     """A product over the last two axes. Leading axes that are missing or of size 1 broadcast."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Verify(Node):
+    """Fails the run if the operand holds a NaN or an Inf. It has no value, and nothing reads it."""
+
+    message: str
+    is_signed: bool
+
+
 @dataclass(frozen=True)
 class Graph:
-    """`nodes` are those the outputs need, in program order."""
+    """`nodes` are those that the outputs and effects need, in program order."""
 
     inputs: tuple[Input, ...]
     outputs: tuple[Node, ...]
+    effects: tuple[Node, ...]
     nodes: tuple[Node, ...]
 
     @staticmethod
-    def of(inputs: Sequence[Input], outputs: Sequence[Node]) -> Graph:
-        return Graph(tuple(inputs), tuple(outputs), tuple(ancestors(outputs)))
+    def of(inputs: Sequence[Input], outputs: Sequence[Node], effects: Sequence[Node]) -> Graph:
+        return Graph(tuple(inputs), tuple(outputs), tuple(effects), tuple(ancestors([*outputs, *effects])))
+
+    def giving(self, outputs: Sequence[Node]) -> Graph:
+        return Graph.of(self.inputs, outputs, self.effects)
 
     def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
         """Applies `rule` to each node in turn, once its operands have been replaced."""
@@ -144,7 +156,7 @@ class Graph:
                 operands = tuple(new[operand] for operand in node.operands)
                 new[node] = rule(node if operands == node.operands else replace(node, operands=operands))
         inputs = [node for node in map(new.__getitem__, self.inputs) if isinstance(node, Input)]
-        return Graph.of(inputs, [new[node] for node in self.outputs])
+        return Graph.of(inputs, [new[node] for node in self.outputs], [new[node] for node in self.effects])
 
 
 def ancestors(roots: Iterable[Node]) -> list[Node]:

@@ -1,11 +1,14 @@
-"""Where a node came from."""
+"""Where a node came from, and what a checked run forbids it to make."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inloco._base.errors import InlocoError, locate
+
+# Kinds of non-finite value, as bits.
+INF, NAN = 1, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,16 +17,46 @@ class Origin:
 
     operator: str
     place: str
+    # The bare name of the node, input or weight, if it has one.
+    name: str | None = None
+    # Our name for a foreign operator.
+    alias: str | None = None
+    forbidden: int = 0
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.place}"
 
 
+@dataclass(frozen=True)
+class Checking:
+    forbidden: int = 0
+    # Names of nodes, inputs and operators.
+    exempt: frozenset[str] = frozenset()
+
+
 _current: ContextVar[Origin | None] = ContextVar("origin", default=None)
+_checking: ContextVar[Checking | None] = ContextVar("checking", default=None)
 
 
 def current_origin() -> Origin | None:
     return _current.get()
+
+
+def stamped(origin: Origin) -> Origin:
+    """`origin` under the checking that is in force."""
+    checking = _checking.get() or Checking()
+    is_exempt = not checking.exempt.isdisjoint((origin.operator, origin.name, origin.alias))
+    return replace(origin, forbidden=0 if is_exempt else checking.forbidden)
+
+
+@contextmanager
+def checked_as(checking: Checking | None) -> Iterator[None]:
+    """None keeps what is in force."""
+    token = _checking.set(checking or _checking.get())
+    try:
+        yield
+    finally:
+        _checking.reset(token)
 
 
 @contextmanager

@@ -6,7 +6,18 @@ from itertools import count
 from typing import Any
 
 from inloco._base.dtypes import BOOL, INT64, Array, DType, signed_like
-from inloco._kernel.ir import Branch, Buffer, Instruction, Kernel, Loop, Operand, Statement, Value, Variable
+from inloco._kernel.ir import (
+    REPORT_DETAILS,
+    Branch,
+    Buffer,
+    Instruction,
+    Kernel,
+    Loop,
+    Operand,
+    Statement,
+    Value,
+    Variable,
+)
 from inloco._kernel.machine import Machine
 
 
@@ -205,9 +216,10 @@ class Builder:
         """Ask for a line in the cache of that level. Any offset is harmless."""
         self.effect("prefetch", offset, detail=(buffer, level))
 
-    def report(self, status: Buffer, site: Value, detail: Value) -> None:
-        """Record a failure in the run's two status words, unless one is there already."""
-        self.effect("report", site, detail, detail=status)
+    def report(self, status: Buffer, site: Value, index: Value, *more: Value) -> None:
+        """Records a failure unless a lower site, or index, has one. `more` is what was seen, then details."""
+        padding = [self.constant(0)] * (1 + REPORT_DETAILS - len(more))
+        self.effect("report", site, index, *more, *padding, detail=status)
 
     # Control
 

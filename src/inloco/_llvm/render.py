@@ -11,6 +11,7 @@ import numpy as np
 
 from inloco._base.dtypes import BOOL, DType
 from inloco._kernel.ir import Branch, Buffer, Instruction, Kernel, Loop, Statement, Value, Variable
+from inloco._llvm.report import REPORT
 
 ENTRY = "kernel"
 
@@ -179,21 +180,11 @@ class _Renderer:
                     "void", "prefetch.p0", pointer, ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")
                 )
             case "report":
-                self.report(detail, *operands)
-                return
+                self.declarations[REPORT] = None
+                text = f"call void @report(ptr {_base(detail)}, {', '.join(map(_typed, operands))})"
             case unknown:
                 raise AssertionError(f"no LLVM form for {unknown}")
         self.lines.append(text)
-
-    def report(self, status: Buffer, site: Value, detail: Value) -> None:
-        label = f"report{next(self._numbers)}"
-        swap = self.temporary(f"cmpxchg ptr {_base(status)}, i64 0, {_typed(site)} seq_cst seq_cst")
-        first = self.temporary(f"extractvalue {{i64, i1}} {swap}, 1")
-        self.lines.append(f"br i1 {first}, label %{label}, label %{label}.end")
-        self.start(label)
-        slot = self.temporary(f"getelementptr i64, ptr {_base(status)}, i64 1")
-        self.lines += [f"store {_typed(detail)}, ptr {slot}", f"br label %{label}.end"]
-        self.start(f"{label}.end")
 
     def computation(self, instruction: Instruction, result: Value) -> str:
         operation, operands, detail = instruction.operation, instruction.operands, instruction.detail

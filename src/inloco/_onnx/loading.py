@@ -26,6 +26,9 @@ def load_onnx(source: Source, outputs: Iterable[str] | None, options: Options) -
         model = read_model(open_model(source), names)
     except ShapeError as error:
         raise ModelError(f"a tensor's declaration is invalid: {error}") from None
+    origins = [node.origin for node in model.nodes]
+    spellings = {name for each in origins for name in (each.name, each.operator, each.alias) if name}
+    options.refuse_unknown({*spellings, *model.inputs, *model.weights})
     interface = Interface(model.title, model.inputs, model.outputs, model.declared_outputs, names_bind=False)
     try:
         program = Program(partial(trace_model, model), interface, options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import zip_longest
@@ -17,6 +18,22 @@ from inloco._onnx.files import text
 _NESTING_LIMIT = 32
 _NODE_LIMIT = 200_000
 
+# Operators that can make a NaN or Inf, where our name is not ONNX's in snake case.
+_OUR_NAMES = {
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "Pow": "power",
+    "Mod": "remainder",
+    "CastLike": "cast",
+    "BitCast": "bitcast",
+    "MatMul": "matmul",
+    "Gemm": "matmul",
+    "LayerNormalization": "layer_norm",
+    "RMSNormalization": "rms_norm",
+    "ReduceLogSumExp": "logsumexp",
+} | {f"A{name}": f"arc{name}" for name in ("sin", "cos", "cosh", "tanh")}
+
 
 def node_name(node: NodeProto) -> str:
     return text(node.name or next(filter(None, node.output), ""))
@@ -29,7 +46,12 @@ def operator_name(node: NodeProto) -> str:
 
 
 def origin_of(node: NodeProto) -> Origin:
-    return Origin(operator_name(node), f"node {node_name(node)!r}")
+    operator, name = operator_name(node), node_name(node)
+    alias = (
+        _OUR_NAMES.get(operator)
+        or re.sub("(?<=[a-z])(?=[A-Z])", "_", operator.removeprefix("Reduce")).lower()
+    )
+    return Origin(operator, f"node {name!r}", name, alias)
 
 
 def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:

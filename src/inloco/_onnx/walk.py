@@ -9,7 +9,7 @@ import onnx
 from onnx import FunctionProto, NodeProto
 
 from inloco._base.errors import ModelError
-from inloco._graph.origin import originating_from
+from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._onnx.converters import CONVERTERS
 from inloco._onnx.files import text
 from inloco._onnx.model import Model, missing_from, refuse
@@ -22,9 +22,11 @@ from inloco._tracing.tensor import Tensor
 
 def trace_model(model: Model, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
     values = dict(zip(model.inputs, inputs, strict=True))
-    values |= {name: constant(array) for name, array in model.weights.items()}
+    for name, array in model.weights.items():
+        with originating_from(stamped(Origin("constant", f"initializer {name!r}", name))):
+            values[name] = constant(array)
     for node in model.nodes:
-        with originating_from(node.origin):
+        with originating_from(stamped(node.origin)):
             _run(node, values)
     # Handles of their own, so that a jitted caller who writes to one changes no input and no other output.
     results = tuple(Tensor(values[name].node) for name in model.outputs)

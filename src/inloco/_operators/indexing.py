@@ -13,6 +13,7 @@ from inloco._graph import build, nodes
 from inloco._graph.interpreter import index_error
 from inloco._graph.nodes import Node
 from inloco._operators.arithmetic import minimum
+from inloco._operators.logic import where
 from inloco._operators.types import copy
 from inloco._operators.views import expand_dims, ravel
 from inloco._runtime.arrays import is_array_like
@@ -146,8 +147,23 @@ def _index(x: Tensor, key: Any) -> Tensor:
         )
 
 
+def _assign_where(x: Tensor, mask: Tensor, value: Tensor) -> None:
+    if mask.ndim > x.ndim or not all(map(guards.must_equal, mask.sizes, x.sizes)):
+        raise BoundsError(
+            f"a mask of shape {guards.spell(mask.sizes)} does not fit shape {guards.spell(x.sizes)}"
+        )
+    if value.ndim > x.ndim - mask.ndim:
+        raise UnsupportedError("a value for each element that a mask picks needs a size that depends on data")
+    spread = expand_dims(mask, list(range(mask.ndim, x.ndim)))
+    x.assign(where(spread, Tensor(stretch(value, x.sizes)), x))
+
+
 def _assign(x: Tensor, key: Any, value: Any) -> None:
     with operating("assign"):
+        mask = key[0] if isinstance(key, tuple) and len(key) == 1 else key
+        if getattr(mask, "dtype", None) == BOOL and mask.ndim:
+            _assign_where(x, as_tensor(mask), as_tensor(value, x.dtype))
+            return
         entries = _entries(x, key)
         if any(isinstance(entry, Tensor) for entry in entries):
             raise UnsupportedError(

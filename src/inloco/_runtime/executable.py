@@ -2,13 +2,15 @@
 
     header    distances, launches, threads to start (0: keep the GIL), most arguments of a launch
     distance  base, other base, least, range: run only if base - other - least is in 0..range, unsigned
-    launch    function, units, threads, arguments; then a base and an addend for each argument
+    launch    function, units, threads, arguments, the lowest site from here on; then a base and an
+              addend for each argument
 
 Base 0 is zero, base 1 the run's status words, and the others are the arrays passed: the arena first.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from inloco._base.symbolic import Integer, Symbol, evaluate
 from inloco._compiler.plan import Plan
 from inloco._runtime.aliasing import Distance
 from inloco._schedule.emitter import STATUS
-from inloco._schedule.stage import IndexCheck, Storage
+from inloco._schedule.stage import Check, Storage
 
 _STATUS, _ARENA, _FIRST_ARRAY = 1, 2, 3
 # Operations on elements that make a thread worth its hand-over: about 5 µs.
@@ -36,7 +38,11 @@ class Table:
 class Executable:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.checks: list[IndexCheck] = []
+        found = [[each for each in launch.arguments if isinstance(each, Check)] for launch in plan.launches]
+        # A check's site is its place in this list, from 1.
+        self.checks = sorted(dict.fromkeys(chain.from_iterable(found)), key=lambda check: check.order)
+        self._sites = {check: site for site, check in enumerate(self.checks, 1)}
+        lowest = [min(map(self._sites.__getitem__, checks), default=len(self.checks) + 1) for checks in found]
         # Each word is an entry of one short list: the distinct expressions, then the slots' offsets, then
         # the thread counts. A new shape evaluates that list and gathers.
         self._expressions: dict[Integer, int] = {}
@@ -48,7 +54,9 @@ class Executable:
         slot_of = {storage: number for number, slot in enumerate(plan.slots) for storage in slot}
         picks: list[int] = []
         self._launch_work = [self._number(launch.work) for launch in plan.launches]
-        for launch in plan.launches:
+        for launch, earliest in zip(
+            plan.launches, list(accumulate(reversed(lowest), min))[::-1], strict=True
+        ):
             load = load_numbers[self._number(launch.units), self._number(launch.work)]
             threads = load - len(self._loads)
             picks += [
@@ -56,6 +64,7 @@ class Executable:
                 self._number(launch.units),
                 threads,
                 self._number(len(launch.arguments)),
+                self._number(earliest),
             ]
             for argument in launch.arguments:
                 if isinstance(argument, Storage) and argument in slot_of:
@@ -68,10 +77,9 @@ class Executable:
     def _number(self, expression: Integer) -> int:
         return self._expressions.setdefault(expression, len(self._expressions))
 
-    def _base_and_addend(self, argument: Storage | IndexCheck | Integer) -> tuple[int, Integer]:
-        if isinstance(argument, IndexCheck):
-            self.checks.append(argument)
-            return 0, len(self.checks)
+    def _base_and_addend(self, argument: Storage | Check | Integer) -> tuple[int, Integer]:
+        if isinstance(argument, Check):
+            return 0, self._sites[argument]
         if not isinstance(argument, Storage):
             return 0, argument
         if argument is STATUS:

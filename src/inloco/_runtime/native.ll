@@ -13,7 +13,6 @@
 
 @pool = external global i64
 @None = external global i64
-@failure_format = private constant [5 x i8] c"(LL)\00"
 
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
@@ -22,7 +21,7 @@ declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
 declare $thread_id @PyThread_start_new_thread(ptr, ptr)
 declare void @Py_IncRef(ptr)
-declare ptr @Py_BuildValue(ptr, ...)
+declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare i32 @timespec_get(ptr, i32)
 $pause_declaration
 
@@ -299,11 +298,12 @@ define internal i64 @data_of(ptr %objects, i64 %index) alwaysinline {
   ret i64 %data
 }
 
-; A Python built-in, run(table, *arrays). It returns None, or a failure's site and detail.
+; A Python built-in, run(table, *arrays). It returns None, the status words of a failure, or no bytes
+; if the arrays do not lie as the table expects.
 define ptr @run(ptr %module, ptr %objects, i64 %object_count) #0 {
 entry:
-  %status = alloca [2 x i64]
-  store [2 x i64] zeroinitializer, ptr %status
+  %status = alloca [$status_words x i64], align 64
+  store [$status_words x i64] zeroinitializer, ptr %status
   %table_word = call i64 @data_of(ptr %objects, i64 0)
   %table = inttoptr i64 %table_word to ptr
   %distance_count = call i64 @read(ptr %table, i64 0)
@@ -346,7 +346,7 @@ measure:
   %next_measured = add i64 %measured, 1
   br i1 %is_as_planned, label %distances, label %moved
 moved:
-  %refusal = call ptr (ptr, ...) @Py_BuildValue(ptr @failure_format, i64 -1, i64 0)
+  %refusal = call ptr @PyBytes_FromStringAndSize(ptr %status, i64 0)
   ret ptr %refusal
 decide:
   %is_brief = icmp eq i64 %wanted, 0
@@ -365,11 +365,16 @@ launches:
   %site = load i64, ptr %status
   %is_sound = icmp eq i64 %site, 0
   %has_launches = icmp ult i64 %launched, %launch_count
-  %goes_on = and i1 %is_sound, %has_launches
+  br i1 %has_launches, label %weigh, label %end
+weigh:
+  ; After a failure the run goes on for as long as something earlier may yet be to blame.
+  %earliest = call i64 @read(ptr %record, i64 4)
+  %may_precede = icmp sle i64 %earliest, %site
+  %goes_on = or i1 %is_sound, %may_precede
   br i1 %goes_on, label %prepare, label %end
 prepare:
   %argument_count = call i64 @read(ptr %record, i64 3)
-  %first_pair = getelementptr i64, ptr %record, i64 4
+  %first_pair = getelementptr i64, ptr %record, i64 5
   br label %pairs
 pairs:
   %pair = phi ptr [%first_pair, %prepare], [%next_pair, %resolve]
@@ -404,8 +409,8 @@ succeed:
   call void @Py_IncRef(ptr @None)
   ret ptr @None
 fail:
-  %detail = call i64 @read(ptr %status, i64 1)
-  %failure = call ptr (ptr, ...) @Py_BuildValue(ptr @failure_format, i64 %site, i64 %detail)
+  %status_bytes = mul i64 $status_words, 8
+  %failure = call ptr @PyBytes_FromStringAndSize(ptr %status, i64 %status_bytes)
   ret ptr %failure
 }
 

@@ -10,6 +10,7 @@ from string import Template
 
 from inloco._base.dtypes import INT64
 from inloco._base.memory import address_of, aligned_empty
+from inloco._kernel.ir import STATUS_WORDS
 from inloco._llvm import engine
 from inloco._llvm.target import Target, current_target
 from inloco._runtime.threads import THREAD_LIMIT
@@ -27,10 +28,10 @@ _PYTHON_FUNCTIONS = (
     "PyThread_release_lock",
     "PyThread_start_new_thread",
     "Py_IncRef",
-    "Py_BuildValue",
+    "PyBytes_FromStringAndSize",
 )
 
-Run = Callable[..., tuple[int, int] | None]
+Run = Callable[..., bytes | None]
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -50,6 +51,7 @@ def source(target: Target) -> str:
         if is_arm
         else "declare void @llvm.x86.sse2.pause()",
         pause="call void @llvm.aarch64.hint(i32 1)" if is_arm else "call void @llvm.x86.sse2.pause()",
+        status_words=STATUS_WORDS,
         spin_nanoseconds=_SPIN_NANOSECONDS,
         tasks_per_thread=_TASKS_PER_THREAD,
         # NumPy's ABI puts an array's data pointer right after the object's header.

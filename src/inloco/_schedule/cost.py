@@ -7,14 +7,14 @@ from inloco._base import dtypes
 from inloco._base.symbolic import Integer, Symbol, extent_of, product, slope, total
 from inloco._kernel.machine import Machine
 from inloco._schedule.access import SHUFFLE_SPACING
-from inloco._schedule.stage import Term, is_lookup, typical, walk
+from inloco._schedule.stage import Term, is_lookup, plain, typical, walk
 
 ACCESSES = ("load", "store", "row_element")
 SWEEPS = ("reduce", "row")
 
 
 def varying(roots: Iterable[Term], variable: Symbol) -> list[Term]:
-    return [each for each in walk(roots, lambda each: variable in each.free) if variable in each.free]
+    return [each for each in walk(plain(roots), lambda each: variable in each.free) if variable in each.free]
 
 
 def lane_count(roots: Sequence[Term], variable: Symbol, machine: Machine) -> int:
@@ -58,7 +58,7 @@ def loop_cost(roots: Sequence[Term], variable: Symbol | None, machine: Machine) 
     """The instructions that `roots` take, with vectors along `variable`."""
     lanes = 1 if variable is None else lane_count(roots, variable, machine)
     cost = 0.0
-    for each in walk(roots, lambda each: each.kind not in SWEEPS or variable in each.free):
+    for each in walk(plain(roots), lambda each: each.kind not in SWEEPS or variable in each.free):
         if variable is None or variable not in each.free:
             cost += each.cost * _repeats(each.free)
             if each.kind in SWEEPS:
@@ -89,7 +89,7 @@ def best_variable(roots: Sequence[Term], candidates: Sequence[Symbol], machine: 
 def work(roots: Sequence[Term]) -> Integer:
     """Operations on single elements, from which the runtime decides how many threads pay."""
     costs: dict[frozenset[Symbol], int] = {}
-    for each in walk(roots):
+    for each in walk(plain(roots)):
         if each.kind != "lookup":
             variables = each.free.union(each.bound)
             costs[variables] = costs.get(variables, 0) + (1 if each.kind == "contract" else each.cost)

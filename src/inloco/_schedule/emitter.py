@@ -12,18 +12,19 @@ from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.symbolic import Atom, Integer, Quotient, Step, Symbol, extent_of, is_nonnegative, slope
 from inloco._graph.elements import identity_of
+from inloco._graph.origin import INF, NAN
 from inloco._kernel import arithmetic, conversion
 from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Buffer, Kernel, Value
 from inloco._kernel.machine import Machine
-from inloco._schedule import cost
+from inloco._schedule import cost, reporting
 from inloco._schedule.access import Strip, lane_numbers
 from inloco._schedule.segments import segments
-from inloco._schedule.stage import ROW_ELEMENTS, IndexCheck, Storage, Term, walk
+from inloco._schedule.stage import ROW_ELEMENTS, Check, Storage, Term, walk
 
 # Stands, among a kernel's arguments, for the words in which a run records a failure.
 STATUS = Storage()
-Argument = Storage | IndexCheck | Integer
+Argument = Storage | Check | Integer
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ class Scope:
 Body = Callable[[Scope, Sequence[Term]], None]
 
 
+def _eager(term: Term) -> Sequence[Term]:
+    """The operands that are needed even if no check is hit."""
+    return term.operands[:1] if term.kind == "check" else term.operands
+
+
 class Emitter:
     def __init__(self, machine: Machine) -> None:
         self.builder = Builder(machine)
@@ -90,7 +96,7 @@ class Emitter:
         buffer: Buffer = self._parameters[storage]
         return buffer
 
-    def parameter(self, argument: Integer | IndexCheck) -> Value:
+    def parameter(self, argument: Integer | Check) -> Value:
         """A number that is fixed for the launch."""
         if isinstance(argument, int):
             return self.builder.constant(argument)
@@ -157,7 +163,9 @@ class Emitter:
     # Terms
 
     def value(self, root: Term, scope: Scope) -> Value:
-        for term in walk([root], lambda each: each.kind == "map" and each not in scope.values):
+        for term in walk(
+            [root], lambda each: each.kind in ("map", "check") and each not in scope.values, _eager
+        ):
             if term not in scope.values:
                 scope.values[term] = self._compute(term, scope)
         return scope.values[root]
@@ -166,9 +174,9 @@ class Emitter:
         """Computes now all that does not depend on a loop yet to open."""
 
         def is_ready(term: Term) -> bool:
-            return term.free <= scope.known and term.kind != "store"
+            return term.free <= scope.known and term.kind not in ("store", "effect")
 
-        for term in walk(roots, lambda each: not is_ready(each) and each not in scope.values):
+        for term in walk(roots, lambda each: not is_ready(each) and each not in scope.values, _eager):
             if is_ready(term):
                 self.value(term, scope)
 
@@ -189,6 +197,8 @@ class Emitter:
             case "map":
                 operands = [scope.values[operand] for operand in term.operands]
                 return arithmetic.compute(term.detail, operands, term.operands[-1].dtype, term.dtype)
+            case "check":
+                return self._check(term, scope)
             case "choose":
                 return self._choose(term, scope)
             case "lookup":
@@ -218,7 +228,8 @@ class Emitter:
     def store(self, scope: Scope, stores: Sequence[Term]) -> None:
         values = [self.value(each.operands[0], scope) for each in stores]
         for each, value in zip(stores, values, strict=True):
-            self.write(self.buffer(each.detail), each.integers[0], value, scope)
+            if each.kind == "store":
+                self.write(self.buffer(each.detail), each.integers[0], value, scope)
 
     def _choose(self, term: Term, scope: Scope) -> Value:
         builder = self.builder
@@ -239,20 +250,37 @@ class Emitter:
         given, size = self.value(term.operands[0], scope), self.integer(extent_of(variable), scope)
         index = builder.select(given < 0, given + size, given)
         outside = index.bitcast(UINT64) >= size.bitcast(UINT64)
-        wrong = outside
-        if outside.lanes > 1 and scope.lanes is not None and scope.lanes.active is not None:
-            wrong = outside & builder.first_lanes(scope.lanes.active, outside.lanes, INT64)
-        with builder.when(builder.any(wrong), rare=True):
-            # An index of 0 is never wrong, so it can mark the innocent lanes.
-            culprits = builder.select(wrong, given, 0)
-            with (
-                builder.loop(0, culprits.lanes) as lane,
-                builder.when(builder.extract(culprits, lane).differs(0)),
-            ):
-                builder.report(
-                    self.buffer(STATUS), self.parameter(term.detail), builder.extract(culprits, lane)
-                )
+        status, site = self.buffer(STATUS), self.parameter(term.detail)
+        with builder.when(builder.any(outside), rare=True):
+            reporting.report_lanes(
+                status, site, self._live(outside, scope), lambda: [given], lambda value: [value]
+            )
         return self.value(term.operands[1], scope.having(variable, builder.select(outside, 0, index)))
+
+    def _live(self, mask: Value, scope: Scope) -> Value:
+        """Without the idle lanes of a tail."""
+        if mask.lanes == 1 or scope.lanes is None or scope.lanes.active is None:
+            return mask
+        return mask & self.builder.first_lanes(scope.lanes.active, mask.lanes, INT64)
+
+    def _check(self, term: Term, scope: Scope) -> Value:
+        builder, (checked, worst, *shown) = self.builder, term.operands
+        value = conversion.widen(scope.values[checked], term.dtype)
+        status, site = self.buffer(STATUS), self.parameter(term.detail)
+        kinds = term.detail.kinds
+        with builder.when(reporting.is_suspect(value, kinds or NAN | INF), rare=True):
+            # Once something earlier is to blame, all that follows is spoilt, and not worth a look.
+            blamed = builder.load(status, 0, INT64)
+            with builder.when(blamed.equals(0) | (blamed >= site) | (kinds == 0)):
+                inner = scope.nested()
+                wrong = self._live(reporting.is_made(value, self.value(worst, inner), kinds), scope)
+
+                def values() -> list[Value]:
+                    position = self.integer(term.integers[0], inner)
+                    return [position, value, *(self.value(each, inner) for each in shown)]
+
+                reporting.report_lanes(status, site, wrong, values, reporting.numerics_words)
+        return scope.values[checked]
 
     def _fill_row(self, row: Term, scope: Scope) -> Value:
         (variable,), size = row.bound, row.dtype.itemsize

@@ -12,7 +12,7 @@ from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.access import SHUFFLE_SPACING, Strip
 from inloco._schedule.emitter import Emitter, Schedule, Scope
-from inloco._schedule.stage import Stage, Term, substituted, typical, walk
+from inloco._schedule.stage import Stage, Term, plain, substituted, typical, walk
 
 # Elements of the vector variable in one unit of work. Both are multiples of every vector width.
 _CHUNK = 4096
@@ -22,7 +22,7 @@ _SHORT_CHUNK = 256
 
 def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
     emitter, stores = Emitter(machine), stage.stores
-    sweeps = [each for each in walk(stores) if each.kind in cost.SWEEPS]
+    sweeps = [each for each in walk(plain(stores)) if each.kind in cost.SWEEPS]
     shared = [each for each in stage.variables if not sweeps or any(each in sweep.free for sweep in sweeps)]
     private = [each for each in stage.variables if each not in shared]
     vector = _vector_variable(stage, sweeps, private, machine)
@@ -45,7 +45,7 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
     inner = [each for each in private if each != vector]
     is_short = vector is not None and (
         bool(sweeps)
-        or any(each.kind in cost.ACCESSES and cost.is_scattered(each, vector) for each in walk(stores))
+        or any(each.kind in cost.ACCESSES and cost.is_scattered(each, vector) for each in walk(plain(stores)))
     )
     chunk = _SHORT_CHUNK if is_short else _CHUNK
     # None stands for the chunks of the vector variable. They go outside the last loop, which makes tiles.
@@ -99,7 +99,7 @@ def _vector_variable(
 def _least_stride(stores: Sequence[Term], variable: Symbol) -> int:
     rates = [
         slope(each.integers[0], variable)
-        for each in walk(stores)
+        for each in walk(plain(stores))
         if each.kind in ("load", "store") and len(each.free) > 1
     ]
     return min((typical(rate) for rate in rates if rate is not None and rate != 0), default=0)
@@ -113,7 +113,10 @@ def _channel_variable(stores: Sequence[Term], vector: Symbol, candidates: Sequen
             isinstance(extent, int)
             and extent <= SHUFFLE_SPACING
             and all(
-                cost.spacing(each, variable) == 1 and cost.spacing(each, vector) == extent for each in stores
+                each.kind == "store"
+                and cost.spacing(each, variable) == 1
+                and cost.spacing(each, vector) == extent
+                for each in stores
             )
         ):
             return variable

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from inloco._base.symbolic import (
@@ -14,7 +15,18 @@ from inloco._base.symbolic import (
     slope,
     substitute,
 )
-from inloco._schedule.stage import Stage, Term, integers_in, rewrite, substituted, term, typical, walk
+from inloco._schedule.stage import (
+    Stage,
+    Term,
+    integers_in,
+    plain,
+    rewrite,
+    substituted,
+    term,
+    typical,
+    walk,
+    with_integers,
+)
 
 
 def normalise(stage: Stage) -> Stage:
@@ -36,7 +48,7 @@ def normalise(stage: Stage) -> Stage:
 def _reshape(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], list[Term]]:
     variables, roots = _split(variables, roots)
     # The last access is a store if there is one, and writing in order matters most.
-    accesses = [each for each in walk(roots) if each.kind in ("load", "store")]
+    accesses = [each for each in walk(plain(roots)) if each.kind in ("load", "store")]
     variables.sort(key=lambda variable: -_stride(accesses[::-1], variable))
     return _merge(variables, roots)
 
@@ -68,10 +80,21 @@ def _merge(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], li
     integers = integers_in(roots)
     for position, (outer, inner) in enumerate(pairwise(variables)):
         joined = loop_variable(inner.name, extent_of(outer) * extent_of(inner))
-        forth: dict[Symbol, Integer] = {outer: 0, inner: joined}
-        back = {joined: outer * extent_of(inner) + inner}
-        if all(substitute(substitute(integer, forth), back) == integer for integer in integers):
-            return _merge(
-                [*variables[:position], joined, *variables[position + 2 :]], substituted(roots, forth)
-            )
+        if all(_joined(integer, outer, inner, joined) is not None for integer in integers):
+            rest = [*variables[:position], joined, *variables[position + 2 :]]
+            return _merge(rest, with_integers(roots, partial(_over_joined, outer, inner, joined)))
     return variables, roots
+
+
+def _joined(integer: Integer, outer: Symbol, inner: Symbol, joined: Symbol) -> Integer | None:
+    """`integer` in terms of `joined`, if that takes no division."""
+    guess = substitute(integer, {outer: 0, inner: joined})
+    return guess if substitute(guess, {joined: outer * extent_of(inner) + inner}) == integer else None
+
+
+def _over_joined(outer: Symbol, inner: Symbol, joined: Symbol, integer: Integer) -> Integer:
+    """Only what a check computes after a hit can need the division."""
+    direct, length = _joined(integer, outer, inner, joined), extent_of(inner)
+    return (
+        substitute(integer, {outer: joined // length, inner: joined % length}) if direct is None else direct
+    )

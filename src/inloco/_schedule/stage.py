@@ -10,9 +10,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from inloco._base.dtypes import Array, DType
+from inloco._base.dtypes import Array, DType, unsigned_like
 from inloco._base.symbolic import (
     Integer,
+    Shape,
     Symbol,
     evaluate,
     key_of,
@@ -39,11 +40,27 @@ class Storage:
 
 
 @dataclass(frozen=True, eq=False)
-class IndexCheck:
-    """A place where a kernel tests indices that come from data."""
+class Check:
+    """A place where a run can fail. Of several failures, the lowest in `order` is reported."""
 
+    order: int
     origin: Origin | None
+
+
+@dataclass(frozen=True, eq=False)
+class IndexCheck(Check):
     size: Integer
+
+
+@dataclass(frozen=True, eq=False)
+class NumericsCheck(Check):
+    # "operator", "input", "constant", or "message" for `check_numerics` itself.
+    role: str
+    kinds: int
+    shape: Shape
+    operand_types: tuple[DType, ...]
+    message: str
+    is_signed: bool
 
 
 Kind = Literal[
@@ -51,6 +68,10 @@ Kind = Literal[
     "integer",  # the value of integers[0]
     "load",  # detail: a Storage; integers[0]: the offset in bytes
     "store",  # operands[0], written like a load reads; only as a root
+    "effect",  # operands[0], computed for the sake of its check; only as a root
+    # operands[0], tested; detail: a NumericsCheck; integers[0]: the element's flat position. Only after
+    # a hit are the others needed: the worst kind among what it was made from, then operands to report.
+    "check",
     "map",  # detail: the operation
     "choose",  # operands[0] where integers[0] is 1, else operands[1]
     "lookup",  # operands[1], with bound[0] set to the index operands[0]; detail: an IndexCheck
@@ -72,13 +93,19 @@ class Term:
     integers: tuple[Integer, ...]
     bound: tuple[Symbol, ...]
     free: frozenset[Symbol]
+    _plain: Term | None
+
+    @property
+    def plain(self) -> Term:
+        """The same value without checks. Every choice of loops looks at this, so checks change none."""
+        return self._plain or self
 
     @property
     def cost(self) -> int:
         """In vector instructions, without the operands."""
         if self.kind == "map":
             return OPERATIONS[self.detail].cost
-        return 0 if self.kind == "literal" else 2
+        return 0 if self.kind in ("literal", "effect") else 2
 
 
 _terms: weakref.WeakValueDictionary[Hashable, Term] = weakref.WeakValueDictionary()
@@ -94,12 +121,31 @@ def term(
 ) -> Term:
     if kind == "choose" and isinstance(integers[0], int):
         return operands[1 - integers[0]]
+    if kind == "check":
+        # Along a variable that the value ignores, the first element stands for all.
+        ignored = variables_of(integers).union(*(operand.free for operand in operands)) - operands[0].free
+        if ignored:
+            zeros = dict.fromkeys(ignored, 0)
+            operands, integers = substituted(operands, zeros), [substitute(integers[0], zeros)]
     key = (kind, dtype, tuple(map(id, operands)), detail, tuple(integers), tuple(bound))
     found = _terms.get(key)
     if found is None:
         free = variables_of(integers).union(*(operand.free for operand in operands)).difference(bound)
-        found = _terms[key] = Term(kind, dtype, tuple(operands), detail, tuple(integers), tuple(bound), free)
+        twin = operands[0].plain if kind == "check" else None
+        if twin is None and any(operand.plain is not operand for operand in operands):
+            twin = term(kind, dtype, plain(operands), detail, integers, bound)
+        found = _terms[key] = Term(
+            kind, dtype, tuple(operands), detail, tuple(integers), tuple(bound), free, twin
+        )
     return found
+
+
+def plain(roots: Iterable[Term]) -> list[Term]:
+    return [root.plain for root in roots]
+
+
+def literal(value: Array) -> Term:
+    return term("literal", value.dtype, detail=value.view(unsigned_like(value.dtype)).item())
 
 
 def lookup_variable(number: int, extent: Integer) -> Symbol:
@@ -111,7 +157,11 @@ def is_lookup(variable: Symbol) -> bool:
     return variable.name.startswith("lookup ")
 
 
-def walk(roots: Iterable[Term], descend: Callable[[Term], bool] = lambda _: True) -> list[Term]:
+def walk(
+    roots: Iterable[Term],
+    descend: Callable[[Term], bool] = lambda _: True,
+    operands: Callable[[Term], Sequence[Term]] = lambda each: each.operands,
+) -> list[Term]:
     """Each term once, operands first. The operands of a term that fails `descend` are left out."""
     order: list[Term] = []
     seen: set[Term] = set()
@@ -124,7 +174,7 @@ def walk(roots: Iterable[Term], descend: Callable[[Term], bool] = lambda _: True
             seen.add(current)
             pending.append((current, True))
             if descend(current):
-                pending.extend((operand, False) for operand in reversed(current.operands))
+                pending.extend((operand, False) for operand in reversed(operands(current)))
     return order
 
 
@@ -137,15 +187,18 @@ def rewrite(roots: Sequence[Term], rule: Callable[[Term, list[Term]], Term]) -> 
 
 
 def substituted(roots: Sequence[Term], replacements: Mapping[Any, Integer]) -> list[Term]:
+    return with_integers(roots, lambda integer: substitute(integer, replacements))
+
+
+def with_integers(roots: Sequence[Term], change: Callable[[Integer], Integer]) -> list[Term]:
     def rule(old: Term, operands: list[Term]) -> Term:
-        integers = [substitute(each, replacements) for each in old.integers]
-        return term(old.kind, old.dtype, operands, old.detail, integers, old.bound)
+        return term(old.kind, old.dtype, operands, old.detail, list(map(change, old.integers)), old.bound)
 
     return rewrite(roots, rule)
 
 
 def integers_in(roots: Iterable[Term]) -> list[Integer]:
-    return list(dict.fromkeys(integer for each in walk(roots) for integer in each.integers))
+    return list(dict.fromkeys(integer for each in walk(plain(roots)) for integer in each.integers))
 
 
 def store(storage: Storage, offset: Integer, value: Term) -> Term:
@@ -163,16 +216,16 @@ class Stage:
     def storages(self, kind: Kind) -> list[Storage]:
         return list(dict.fromkeys(each.detail for each in walk(self.stores) if each.kind == kind))
 
-    def signature(self) -> tuple[Hashable, list[Storage | IndexCheck]]:
+    def signature(self) -> tuple[Hashable, list[Storage | Check]]:
         """A key that stages with the same code share, and the objects that it leaves out, in order."""
-        objects: dict[Storage | IndexCheck, int] = {}
+        objects: dict[Storage | Check, int] = {}
         numbers: dict[Term, int] = {}
         entries = []
         for each in walk(self.stores):
             numbers[each] = len(numbers)
             detail = each.detail
-            if isinstance(detail, Storage | IndexCheck):
-                detail = objects.setdefault(detail, len(objects))
+            if isinstance(detail, Storage | Check):
+                detail = objects.setdefault(detail, len(objects)), getattr(detail, "kinds", None)
             operands = tuple(numbers[operand] for operand in each.operands)
             entries.append(
                 (each.kind, each.dtype, operands, detail, tuple(map(key_of, each.integers + each.bound)))

@@ -5,25 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
-from inloco._base.errors import AliasingError, ArgumentError, ShapeError
+from inloco._base.errors import AliasingError, ArgumentError, InlocoError, ShapeError
+from inloco._base.guards import Guards
 from inloco._base.memory import aligned_empty
-from inloco._base.symbolic import Symbol, evaluate
-from inloco._graph.interpreter import index_error
-from inloco._graph.origin import originating_from
+from inloco._base.symbolic import Symbol, evaluate, symbols_of
 from inloco._runtime import aliasing, layouts, native
 from inloco._runtime.aliasing import Overlap
 from inloco._runtime.arrays import check_writable
 from inloco._runtime.executable import Executable
+from inloco._runtime.failures import error_of
 from inloco._runtime.threads import thread_count
 from inloco._tracing.operands import check_same_kind
 from inloco._tracing.trace import call_site
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
+from inloco._tracing.variable import Variable
 from inloco._tracing.variants import Destination, Variants, executable_for
 
 # Gives the symbolic types of a call's arrays, and the values of their symbols.
@@ -52,13 +53,34 @@ class Call:
     fixed_numbers: dict[int, int]
     # Whether there is more to check or convert than the key of the call covers.
     is_plain: bool
+    # What `at_indices` needs.
+    conditions: Guards
+    threads: int
+    distances: Sequence[aliasing.Distance]
+    has_moving_shapes: bool
 
-    def raise_failure(self, site: int, detail: int, is_direct: bool = False) -> NoReturn:
-        check = self.executable.checks[site - 1]
-        origin = check.origin
+    def at_indices(self, arguments: Sequence[Any]) -> Call | None:
+        """This call for other values of its run-time indices; None if they need more than a new table."""
+        fixed = {number: arguments[number] for number in self.fixed_numbers}
+        sizes = {**self.sizes, **{argument_symbol(number): value for number, value in fixed.items()}}
+        if self.has_moving_shapes or not (
+            self.traced.guards.hold_for(sizes) and self.conditions.hold_for(sizes)
+        ):
+            return None
+        table = self.executable.table(sizes, self.threads, self.distances)
+        return replace(
+            self, words=table.words, scratch_bytes=table.scratch_bytes, sizes=sizes, fixed_numbers=fixed
+        )
+
+    def error(self, status: bytes, is_direct: bool = False) -> InlocoError:
         # An operator called on arrays is traced once, for all the lines that call it.
-        with originating_from(replace(origin, place=call_site()) if is_direct and origin else origin):
-            raise index_error(detail, evaluate(check.size, self.sizes))
+        return error_of(status, self.executable.checks, self.sizes, call_site() if is_direct else None)
+
+
+class MisfitOutput(ShapeError):
+    """Carries the shapes of all results, for a caller whose outputs can be resized."""
+
+    shapes: Sequence[tuple[int, ...]] = ()
 
 
 class NeedsCopies(Exception):
@@ -72,19 +94,22 @@ def prepare(
     variants: Variants,
     describe: Describe,
     arguments: Sequence[Any],
-    names: Sequence[str],
+    captured: Sequence[Variable],
     outs: Sequence[Array] | None,
-    threads: int | None,
 ) -> Call:
-    """`names` are those of the arguments, for messages. Nothing is written."""
+    """`arguments` end with the arrays of the `captured` variables. Nothing is written."""
     arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+    names = variants.names_with(captured)
     labels = [name for name, each in zip(names, arguments, strict=True) if isinstance(each, np.ndarray)]
-    types, sizes = describe(arrays)
+    types, sizes = describe(arrays[: len(arrays) - len(captured)])
+    types += [ArrayType(each.dtype, each.shape) for each in captured]
     numbers = {number: each for number, each in enumerate(arguments) if type(each) is int}
     sizes |= {argument_symbol(number): value for number, value in numbers.items()}
-    traced = variants.traced(arguments, arrays, types, sizes, {})
+    traced = variants.traced(arguments, arrays, types, sizes, {}, captured)
     if twins := _twins(arrays, traced.mutated):
-        traced = variants.traced(arguments, arrays, types, sizes, twins)
+        for position in traced.mutated:
+            check_writable(arrays[position], labels[position])
+        traced = variants.traced(arguments, arrays, types, sizes, twins, captured)
     first_output = len(traced.graph.inputs)
     destinations, fresh = _destinations(traced, outs, sizes, first_output)
     given = dict(enumerate(arrays)) | dict(enumerate(outs or (), first_output))
@@ -101,7 +126,7 @@ def prepare(
     classes = {position: kind for position, kind in classes.items() if kind != "packed"}
     for position, kind in classes.items():
         sizes |= layouts.free_strides(kind, given[position], position)
-    executable = executable_for(
+    conditions, executable = executable_for(
         traced,
         [homes.get(position, position) for position in range(first_output)],
         [replace(each, position=homes.get(each.position, each.position)) for each in destinations],
@@ -114,13 +139,28 @@ def prepare(
         for other in given
         if other not in written[: number + 1] and given[one].size and given[other].size
     ]
-    table = executable.table(sizes, thread_count(threads), distances)
+    threads = thread_count(variants.options.threads)
+    table = executable.table(sizes, threads, distances)
+    indices = {argument_symbol(number) for number in numbers}
+    moves = any(symbols_of(size) & indices for node in traced.graph.outputs for size in node.shape)
     fixed = {
         number: value for number, value in numbers.items() if argument_symbol(number) in traced.index_symbols
     }
     is_plain = not (fixed or traced.fixed_inputs or traced.mutated)
     return Call(
-        native.runner(), table.words, table.scratch_bytes, traced, executable, sizes, fresh, fixed, is_plain
+        native.runner(),
+        table.words,
+        table.scratch_bytes,
+        traced,
+        executable,
+        sizes,
+        fresh,
+        fixed,
+        is_plain,
+        conditions,
+        threads,
+        distances,
+        moves,
     )
 
 
@@ -133,7 +173,8 @@ def _twins(arrays: Sequence[Array], mutated: Sequence[int]) -> dict[int, int]:
             if array.dtype == arrays[position].dtype
             and aliasing.overlap(array, arrays[position]) is Overlap.EXACT
         ]
-        twins |= dict.fromkeys(same[1:], min(same, default=0))
+        if position not in twins:
+            twins |= {other: position for other in same if other != position}
     return twins
 
 
@@ -152,18 +193,21 @@ def _destinations(
     ]
     destinations = []
     fresh: list[Allocation] = []
-    for number, graph_output in enumerate(wanted):
+    shapes = [tuple(int(evaluate(size, sizes)) for size in outputs[each].shape) for each in wanted]
+    for number, (graph_output, shape) in enumerate(zip(wanted, shapes, strict=True)):
         node = outputs[graph_output]
-        shape, dtype = tuple(int(evaluate(size, sizes)) for size in node.shape), node.dtype
+        dtype = node.dtype
         if outs is None:
             fresh.append((np.empty if math.prod(shape) < _ALIGNED_ELEMENTS else aligned_empty, shape, dtype))
         else:
             dtype = dtypes.as_dtype(outs[number].dtype)
             check_same_kind(node.dtype, dtype)
             if outs[number].shape != shape:
-                raise ShapeError(
+                error = MisfitOutput(
                     f"output {number} has shape {outs[number].shape}, but its result has shape {shape}"
                 )
+                error.shapes = shapes
+                raise error
         destinations.append(Destination(graph_output, first_output + number, dtype))
     destinations += [
         Destination(number, position, outputs[number].dtype) for position, number in versions.items()

@@ -17,12 +17,13 @@ from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, DTypeError
 from inloco._graph.origin import current_origin
 from inloco._runtime.arrays import as_input, as_view
-from inloco._tracing.dispatcher import Dispatcher
+from inloco._tracing.dispatcher import Dispatcher, is_dynamic
 from inloco._tracing.operands import Operand, as_operand, as_tensor, float_type, is_traced, type_of, write_out
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import active_trace, operating
 from inloco._tracing.traced import Static
+from inloco._tracing.variable import Variable
 
 # `power` has shortcuts for these exponents, which a run-time number could not take.
 SHORTCUT_EXPONENTS = (2, 3, 1, 0.5, -1)
@@ -116,19 +117,23 @@ class _Definition:
                 members = len(value)
             else:
                 flat.append(value if type(value) in (ndarray, float, int) else self._operand(value, name))
+        if is_dynamic(out):
+            return self._dispatcher_for(form, members, False)(flat, out)
         if out is not None:
             flat.append(out if type(out) is ndarray else self._operand(out, "out=", as_view))
-        key = (form, members, out is None)
-        dispatcher = self._dispatchers.get(key)
-        if dispatcher is None:
-            dispatcher = self._dispatchers[key] = self._dispatcher(names, members, out is not None)
-            if all(self.kinds.get(name) in ("Tensor", "Operand") for name in names):
-                self._plain[form, out is None] = dispatcher
-        result = dispatcher(flat)
+        result = self._dispatcher_for(form, members, out is not None)(flat)
         return result if out is None else out
 
+    def _dispatcher_for(self, form: tuple[Any, ...], members: int | None, has_out: bool) -> Dispatcher:
+        key = (form, members, has_out)
+        if key not in self._dispatchers:
+            self._dispatchers[key] = self._dispatcher(self.names(form), members, has_out)
+            if all(self.kinds.get(name) in ("Tensor", "Operand") for name in self.names(form)):
+                self._plain[form, not has_out] = self._dispatchers[key]
+        return self._dispatchers[key]
+
     def _operand(self, value: Any, name: str, convert: Callable[[Any, str], Any] = as_input) -> Any:
-        if convert is as_input and type(value) in (bool, int, float):
+        if isinstance(value, Variable) or (convert is as_input and type(value) in (bool, int, float)):
             return value
         with operating(self.name):
             return convert(value, name)
@@ -149,7 +154,7 @@ class _Definition:
             for name in names
             for _ in range(members or 0 if self.kinds.get(name) == "Sequence[Operand]" else 1)
         ]
-        return Dispatcher(function, self.name, labels + ["out="] * has_out, None, is_direct=True)
+        return Dispatcher(function, self.name, labels + ["out="] * has_out, is_direct=True)
 
 
 # Reading signatures is left to the first call, to keep `import inloco` quick.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import empty, ndarray
@@ -14,15 +14,17 @@ from inloco._base.symbolic import Integer, Symbol
 from inloco._runtime.arrays import as_input, as_view, is_array_like
 from inloco._runtime.executable import Executable
 from inloco._schedule.access import SHUFFLE_SPACING
-from inloco._tracing.calls import Call, Describe, NeedsCopies, prepare
+from inloco._tracing.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
+from inloco._tracing.options import Options
 from inloco._tracing.trace import operating
 from inloco._tracing.traced import ArrayType, Static
+from inloco._tracing.transactions import Locks, Undo
+from inloco._tracing.variable import Captures, Variable
 from inloco._tracing.variants import Variants
 
 _CALL_LIMIT = 1024
 # Calls with one key differ in how their arrays overlap, or in values that they were prepared for.
 _CALLS_PER_KEY = 4
-_MOVED = -1
 NO_SCRATCH = empty(0, UINT8)
 
 
@@ -42,13 +44,34 @@ def describe_freely(arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symb
     return types, sizes
 
 
-def normalised(value: Any, name: str, convert: Callable[[Any, str], Array] = as_input) -> Any:
+def is_dynamic(out: object) -> bool:
+    """Whether an output takes the shape of its result, as a dynamic `TensorBuffer` does."""
+    return hasattr(out, "_resize") and getattr(out, "is_dynamic", False)
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is ndarray:
+        return value.dtype.kind in "biuf" and value.dtype.isnative and value.itemsize <= 8
+    return type(value) in (int, float, Static)
+
+
+def normalised(value: Any, name: str) -> Any:
     """An argument as a plain ndarray, a Python int or float, or a `Static`."""
     if isinstance(value, Static) or type(value) in (int, float):
         return value
+    if isinstance(value, Variable):
+        return value._array
     if not isinstance(value, str | tuple) and is_array_like(value):
-        return convert(value, name)
+        return as_input(value, name)
     return Static(value)
+
+
+class Adapted(NamedTuple):
+    """Goes with arguments that have been made plain."""
+
+    originals: Sequence[Any]
+    captured: tuple[Variable, ...]
+    variables: Sequence[Variable]
 
 
 class Dispatcher:
@@ -59,14 +82,16 @@ class Dispatcher:
         function: Callable[..., Any],
         title: str,
         names: Sequence[str],
-        threads: int | None,
+        options: Options | None = None,
         describe: Describe = describe_freely,
         is_direct: bool = False,
     ) -> None:
-        self.variants = Variants(function)
+        self.variants = Variants(function, names, options or Options())
         self.title, self.names = title, names
         self.latest: Executable | None = None
-        self._threads, self._describe, self._is_direct = threads, describe, is_direct
+        # The variables that the function has been seen to use; each call passes them after its arguments.
+        self.captured: tuple[Variable, ...] = ()
+        self._describe, self._is_direct = describe, is_direct
         self._calls: dict[Hashable, list[Call]] = {}
         # Idle arenas. Taking and returning one are single steps under the GIL, so callers need no lock.
         self._arenas: list[Array] = []
@@ -74,9 +99,9 @@ class Dispatcher:
     def release(self) -> None:
         self._arenas.clear()
 
-    def __call__(
-        self, arguments: Sequence[Any], out: Any = None, originals: Sequence[Any] | None = None
-    ) -> Any:
+    def __call__(self, arguments: Sequence[Any], out: Any = None, adapted: Adapted | None = None) -> Any:
+        if adapted is None and (self.captured or (out is not None and type(out) is not ndarray)):
+            return self.adapt(arguments, out, self)
         key: list[Any] = []
         arrays = []
         for argument in arguments:
@@ -89,70 +114,128 @@ class Dispatcher:
             elif kind is Static:
                 key.append((argument.key,))
             else:
-                return self(self._normalise(arguments), out, arguments)
+                return self.adapt(arguments, out, self)
         outs = None
         if out is not None:
-            outs = [out] if type(out) is ndarray else self.views_of(out)
+            outs = out if adapted else [out]
             for array in outs:
                 key.append((array.shape, array.strides, array.dtype, array.flags.writeable))
         for call in self._calls.get(tuple(key), ()):
-            if call.is_plain or self._still_serves(call, arguments, arrays):
-                outputs = self._run(call, arguments, arrays, outs)
+            if call.is_plain or (call := self._serving(call, arguments, arrays)):
+                outputs = self._run(call, arguments, arrays, outs, adapted)
                 if outputs is not None:
                     break
         else:
-            ready = self._normalise(arguments)
-            if any(new is not old for new, old in zip(ready, arguments, strict=True)):
-                return self(ready, out, originals or arguments)
+            if adapted is None:
+                return self.adapt(arguments, out, self)
             try:
-                call = self.prepare(arguments, outs and self.views_of(outs))
+                call = self.prepare(arguments, outs, adapted)
             except NeedsCopies as need:
-                return self(_with_copies(arguments, need.positions), out, originals or arguments)
+                return self(_with_copies(arguments, need.positions), out, adapted)
             if len(self._calls) >= _CALL_LIMIT:
                 self._calls = {}
             self._calls[tuple(key)] = [call, *self._calls.get(tuple(key), ())][:_CALLS_PER_KEY]
-            outputs = self._run(call, arguments, arrays, outs)
+            outputs = self._run(call, arguments, arrays, outs, adapted)
             assert outputs is not None
         if out is not None:
             return out
         traced = call.traced
         if len(outputs) != len(traced.results):
-            passed = [
-                old
-                for old, new in zip(originals or arguments, arguments, strict=True)
-                if type(new) is ndarray
-            ]
+            originals = adapted.originals if adapted else arguments
+            passed = [old for old, new in zip(originals, arguments, strict=True) if type(new) is ndarray]
             outputs = [outputs[each] if each >= 0 else passed[~each] for each in traced.results]
         return tuple(outputs) if traced.is_tuple else outputs[0] if outputs else None
 
-    def _normalise(self, arguments: Sequence[Any]) -> list[Any]:
-        with operating(self.title):
-            return [normalised(value, name) for value, name in zip(arguments, self.names, strict=True)]
+    def adapt(self, arguments: Sequence[Any], out: Any, proceed: Callable[..., Any]) -> Any:
+        """Calls `proceed` with plain arguments and outputs, variables locked and dynamic outputs resized."""
+        given = () if out is None else out if isinstance(out, tuple | list) else (out,)
+        while True:
+            captured = self.captured
+            originals = (*arguments, *captured)
+            ready = [
+                value._array
+                if type(value) is Variable
+                else value
+                if _is_plain(value)
+                else self._plain(value, name)
+                for value, name in zip(originals, self.variants.names_with(captured), strict=True)
+            ]
+            locks = Locks((*originals, *given))
+            adapted = Adapted(originals, captured, locks.variables)
+            try:
+                with locks:
+                    if out is None:
+                        return proceed(ready, None, adapted)
+                    result = self._fitting(proceed, ready, given, adapted)
+                    return out if proceed is self else result
+            except Captures as found:
+                self.capture(found)
 
-    def views_of(self, out: Any) -> list[Array]:
+    def capture(self, found: Captures) -> None:
+        known = set(map(id, self.captured))
+        self.captured += tuple(each for each in found.variables if id(each) not in known)
+
+    def _plain(self, value: Any, name: str) -> Any:
+        with operating(self.title):
+            return normalised(value, name)
+
+    def _fitting(
+        self, proceed: Callable[..., Any], arguments: list[Any], outs: Sequence[Any], adapted: Adapted
+    ) -> Any:
+        states = {number: each._state() for number, each in enumerate(outs) if is_dynamic(each)}
+        try:
+            try:
+                for number in states:
+                    outs[number]._resize(outs[number].shape)
+                return proceed(arguments, self.views_of(outs), adapted)
+            except MisfitOutput as misfit:
+                for number in states:
+                    outs[number]._resize(misfit.shapes[number])
+            return proceed(arguments, self.views_of(outs), adapted)
+        except BaseException:
+            for number, state in states.items():
+                outs[number]._restore(state)
+            raise
+
+    def views_of(self, outs: Sequence[Any]) -> list[Array]:
+        if all(type(each) is Variable or (type(each) is ndarray and _is_plain(each)) for each in outs):
+            return [each._array if type(each) is Variable else each for each in outs]
         # A list of numbers is not a list of arrays, and is refused entry by entry.
         with operating(self.title):
-            return [as_view(each, "out=") for each in (out if isinstance(out, tuple | list) else [out])]
+            return [each._array if isinstance(each, Variable) else as_view(each, "out=") for each in outs]
 
-    def prepare(self, arguments: Sequence[Any], outs: Sequence[Array] | None) -> Call:
+    def prepare(self, arguments: Sequence[Any], outs: Sequence[Array] | None, adapted: Adapted) -> Call:
         with operating(self.title):
-            call = prepare(self.variants, self._describe, arguments, self.names, outs, self._threads)
+            call = prepare(self.variants, self._describe, arguments, adapted.captured, outs)
         self.latest = call.executable
         return call
 
-    def _still_serves(self, call: Call, arguments: Sequence[Any], arrays: Sequence[Array]) -> bool:
-        for position in call.traced.mutated:
+    def _serving(self, call: Call, arguments: Sequence[Any], arrays: Sequence[Array]) -> Any:
+        """`call`, or a twin of it for other run-time indices; None if it cannot serve."""
+        traced = call.traced
+        for position in traced.mutated:
             if not arrays[position].flags.writeable:
-                return False
+                return None
+        if traced.fixed_inputs and not traced.has_values_of(arrays):
+            return None
         for number, value in call.fixed_numbers.items():
             if arguments[number] != value:
-                return False
-        return not call.traced.fixed_inputs or call.traced.has_values_of(arrays)
+                return call.at_indices(arguments)
+        return call
 
     def _run(
-        self, call: Call, arguments: Sequence[Any], arrays: list[Array], outs: list[Array] | None
+        self,
+        call: Call,
+        arguments: Sequence[Any],
+        arrays: list[Array],
+        outs: list[Array] | None,
+        adapted: Adapted | None,
     ) -> list[Array] | None:
         """The outputs; None, with nothing written, if the arrays overlap otherwise than `call` expects."""
+        undo = None
+        if adapted and adapted.variables and call.executable.checks:
+            undo = Undo(call, adapted.variables, arrays, outs or ())
+            undo.save()
         if outs is None:
             outs = []
             for allocate, shape, dtype in call.fresh:
@@ -161,16 +244,16 @@ class Dispatcher:
             arrays = arrays + call.traced.scalar_arrays(arguments, call.sizes)
         if call.scratch_bytes:
             arena = self._take_arena(call.scratch_bytes)
-            failure = call.run(call.words, arena, *arrays, *outs)
+            status = call.run(call.words, arena, *arrays, *outs)
             if not self._is_direct:
                 self._arenas.append(arena)
         else:
-            failure = call.run(call.words, NO_SCRATCH, *arrays, *outs)
-        if failure is None:
-            return outs
-        if failure[0] == _MOVED:
-            return None
-        call.raise_failure(*failure, self._is_direct)
+            status = call.run(call.words, NO_SCRATCH, *arrays, *outs)
+        if not status:
+            return outs if status is None else None
+        if undo:
+            undo.restore()
+        raise call.error(status, self._is_direct)
 
     def _take_arena(self, size: int) -> Array:
         try:

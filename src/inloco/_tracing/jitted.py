@@ -6,17 +6,19 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 from inloco._base.errors import ArgumentError
+from inloco._graph.origin import checked_as
 from inloco._runtime.arrays import is_array_like
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.dispatcher import Dispatcher, normalised
 from inloco._tracing.operands import as_operand, is_traced, write_results
-from inloco._tracing.options import Options
+from inloco._tracing.options import OptionKeywords, Options
 from inloco._tracing.program import Interface, Program
 from inloco._tracing.trace import active_trace, operating
 from inloco._tracing.traced import Static
+from inloco._tracing.variable import Variable
 
 
 class Jitted:
@@ -33,6 +35,7 @@ class Jitted:
             raise ArgumentError(
                 f"static= names {sorted(map(str, unknown))}, but {self._title} takes {list(parameters)}"
             )
+        options.refuse_unknown(parameters)
         self._takes_out = "out" in parameters
         # One for each way of passing arguments: how many by position, and which by name.
         self._dispatchers: dict[Any, Dispatcher] = {}
@@ -50,9 +53,7 @@ class Jitted:
         if dispatcher is None:
             names = self._names(len(arguments), list(keywords))
             function = self._positional(list(keywords))
-            dispatcher = self._dispatchers[form] = Dispatcher(
-                function, self._title, names, self._options.threads
-            )
+            dispatcher = self._dispatchers[form] = Dispatcher(function, self._title, names, self._options)
         if keywords:
             arguments += tuple(keywords.values())
         if self._static:
@@ -124,41 +125,38 @@ class Jitted:
                 as_operand(value)
                 if name not in self._static
                 and not isinstance(value, str | tuple)
-                and not is_traced(value)
+                and (isinstance(value, Variable) or not is_traced(value))
                 and is_array_like(value)
                 else value
                 for name, value in zip(names, (*arguments, *keywords.values()), strict=True)
             ]
-        return write_results(self._positional(list(keywords))(*values), out)
+        with checked_as(self._options.checking):
+            return write_results(self._positional(list(keywords))(*values), out)
 
 
 @overload
 def jit(
-    function: Callable[..., Any],
-    *,
-    static: Iterable[str] | str = (),
-    threads: int | None = None,
-    device: str = "cpu",
+    function: Callable[..., Any], *, static: Iterable[str] | str = (), **options: Unpack[OptionKeywords]
 ) -> Jitted: ...
 @overload
 def jit(
-    *, static: Iterable[str] | str = (), threads: int | None = None, device: str = "cpu"
+    *, static: Iterable[str] | str = (), **options: Unpack[OptionKeywords]
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     function: Callable[..., Any] | None = None,
     *,
     static: Iterable[str] | str = (),
-    threads: int | None = None,
-    device: str = "cpu",
+    **options: Unpack[OptionKeywords],
 ) -> Any:
     """Compiles a function of arrays into fused kernels. Use it as `@jit` or `@jit(...)`.
 
     `static` names the arguments whose values are fixed when compiling, and `threads` limits the
-    threads of one call.
+    threads of one call. `check_numerics=True` raises `NumericsError` for the first operator that makes
+    a NaN or Inf, and `"nan"` for a NaN alone; `unchecked` names arguments and operators to exempt.
     """
-    options = Options(threads, device)
+    settings = Options.of(options)
     return (
-        (lambda later: Jitted(later, static, options))
+        functools.partial(Jitted, static=static, options=settings)
         if function is None
-        else Jitted(function, static, options)
+        else Jitted(function, static, settings)
     )

@@ -17,6 +17,7 @@ from inloco._tracing.number import Number, as_int, as_size
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating, scalar_array
+from inloco._tracing.variable import Variable
 
 # A Python number has no type of its own: it takes that of the tensor it meets.
 Operand: TypeAlias = Tensor | Number | int | float
@@ -29,7 +30,7 @@ def is_number(value: object) -> bool:
 def is_traced(value: object) -> bool:
     if isinstance(value, slice):
         value = (value.start, value.stop, value.step)
-    return isinstance(value, Tensor | Number) or (
+    return isinstance(value, Tensor | Number | Variable) or (
         isinstance(value, list | tuple) and any(map(is_traced, value))
     )
 
@@ -53,9 +54,20 @@ def _captured(value: Any) -> Tensor:
     return constant(copy)
 
 
+def _tensor_of(variable: Variable) -> Tensor:
+    variables = current_trace().variables
+    if id(variable) not in variables:
+        # Good enough to finish this trace, which is then repeated with the variable as an input.
+        variables[id(variable)] = variable, Tensor(build.full(variable.shape, 0, variable.dtype))
+    tensor: Tensor = variables[id(variable)][1]
+    return tensor
+
+
 def as_operand(value: Any) -> Operand:
     if isinstance(value, Tensor) or is_number(value):
         return value  # type: ignore[no-any-return]
+    if isinstance(value, Variable):
+        return _tensor_of(value)
     if isinstance(value, list | tuple) and is_traced(value):
         result: Tensor = OPERATORS["stack"](value)
         return result
@@ -146,12 +158,15 @@ def check_same_kind(source: DType, target: DType) -> None:
         raise DTypeError(f"a {source} result cannot be written to an output of {target}; cast it first")
 
 
-def write_out(result: Tensor, out: Any) -> Tensor:
+def write_out(result: Tensor, given: Any) -> Any:
+    out = _tensor_of(given) if isinstance(given, Variable) else given
     if not isinstance(out, Tensor):
-        raise ArgumentError("inside a traced function, out= must be an argument or another traced tensor")
+        raise ArgumentError(
+            "inside a traced function, out= must be an argument, a Variable or another traced tensor"
+        )
     check_same_kind(result.dtype, out.dtype)
     out.assign(Tensor(stretch(as_tensor(result, out.dtype), out.sizes)))
-    return out
+    return given
 
 
 def write_results(results: Any, out: Any) -> Any:

@@ -5,28 +5,29 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import UINT8, Array
+from inloco._base.dtypes import Array
 from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.guards import ExamplesMustChange, Guards
-from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Integer, Symbol
+from inloco._graph.origin import checked_as
 from inloco._runtime.arrays import as_input, as_view
 from inloco._runtime.executable import Executable
-from inloco._tracing.calls import Call, NeedsCopies
+from inloco._tracing.binding import Binding
+from inloco._tracing.calls import NeedsCopies
 from inloco._tracing.descriptions import TensorDesc, buffer_length, strided_view
-from inloco._tracing.dispatcher import Dispatcher
+from inloco._tracing.dispatcher import Adapted, Dispatcher
 from inloco._tracing.explain import explain
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, write_results
 from inloco._tracing.options import Options
 from inloco._tracing.trace import NeedsInputs, active_trace, operating, scalar_array
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
+from inloco._tracing.variable import Captures, Variable
 from inloco._tracing.variants import Destination, executable_for
 
 # Stand-ins for named sizes before any call has given real ones. The first divides by all that is
@@ -63,7 +64,7 @@ class Program:
         }
         self._shapes = _symbolic_shapes(self._arrays, interface.names_bind)
         self._dispatcher = Dispatcher(
-            function, interface.title, list(map(repr, interface.inputs)), options.threads, self._describe
+            function, interface.title, list(interface.inputs), options, self._describe
         )
         self._first = self._trace_ahead()
         self._outputs = self._describe_outputs()
@@ -109,8 +110,8 @@ class Program:
             arguments = self._arguments(arrays, as_input)
             if out is None and any(each.strides is not None for each in self._outputs.values()):
                 out = self._strided_buffers()
-            views = self._output_views(out)
-        result = self._dispatcher(arguments, views)
+            outs = self._checked_outputs(out)
+        result = self._dispatcher(arguments, outs)
         return result if out is None else out
 
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -128,14 +129,16 @@ class Program:
             if isinstance(out, Mapping):
                 out = self._in_order(out, self._outputs, "output")
             arguments = self._arguments(arrays, as_view)
-            outs = self._output_views(out)
-            try:
-                call = self._dispatcher.prepare(arguments, outs)
-            except NeedsCopies as need:
-                raise AliasingError(need.reason) from None
-            if call.fresh:
-                raise ArgumentError("bind needs out=, the buffers for the outputs")
-            return Binding(call, arguments, outs or [])
+            return self._dispatcher.adapt(arguments, self._checked_outputs(out), self._bound)  # type: ignore[no-any-return]
+
+    def _bound(self, arguments: Sequence[Any], outs: Sequence[Array] | None, adapted: Adapted) -> Binding:
+        try:
+            call = self._dispatcher.prepare(arguments, outs, adapted)
+        except NeedsCopies as need:
+            raise AliasingError(need.reason) from None
+        if call.fresh:
+            raise ArgumentError("bind needs out=, the buffers for the outputs")
+        return Binding(call, arguments, outs or [], adapted.variables)
 
     def _in_order(self, values: Mapping[str, Any], names: Mapping[str, TensorDesc], noun: str) -> list[Any]:
         if isinstance(values, Mapping) and values.keys() == names.keys():
@@ -178,7 +181,9 @@ class Program:
                     f"{label} was compiled as a Python {kind.__name__}; compile it as a 0-d array to pass one"
                 )
             return kind(value)
-        if is_number(value) or (convert is as_input and isinstance(value, list | tuple)):
+        if isinstance(value, Variable) and description.strides is None:
+            array: Any = value
+        elif is_number(value) or (convert is as_input and isinstance(value, list | tuple)):
             array = _converted(value, description, label)
         else:
             array = convert(value, label)
@@ -193,18 +198,20 @@ class Program:
         )
         return buffers[0] if len(buffers) == 1 else buffers
 
-    def _output_views(self, out: Any) -> list[Array] | None:
+    def _checked_outputs(self, out: Any) -> list[Any] | None:
         if out is None:
             return None
-        views = self._dispatcher.views_of(out)
+        outs = list(out) if isinstance(out, tuple | list) else [out]
+        views = self._dispatcher.views_of(outs)
         if len(views) != len(self._outputs):
             raise ArgumentError(f"out= has {len(views)} arrays for {len(self._outputs)} outputs")
         for number, (name, description) in enumerate(self._outputs.items()):
             if views[number].dtype != description.dtype:
                 raise DTypeError(f"output {name!r} must be {description.dtype}, not {views[number].dtype}")
             if description.strides is not None:
-                views[number] = strided_view(views[number], description, f"output {name!r}")
-        return views
+                flat = as_view(outs[number], f"output {name!r}")
+                outs[number] = strided_view(flat, description, f"output {name!r}")
+        return outs
 
     def _describe(self, arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symbol, int]]:
         sizes: dict[Symbol, int] = {}
@@ -258,7 +265,8 @@ class Program:
                         f"input {name!r} must have shape {description.shape}, "
                         f"not {guards.spell(tensor.sizes)}"
                     )
-        return self._function(*operands.values())
+        with checked_as(self._dispatcher.variants.options.checking):
+            return self._function(*operands.values())
 
     def _trace_ahead(self) -> Traced | None:
         """A trace on invented sizes, which finds errors early and names the sizes of the outputs."""
@@ -278,11 +286,18 @@ class Program:
         for invented in _INVENTED_SIZES if symbols else _INVENTED_SIZES[:1]:
             examples = dict.fromkeys(symbols, invented) | indices
             try:
-                for _ in range(2 * len(symbols) + 1):
+                for _ in range(2 * len(symbols) + 3):
+                    captured = self._dispatcher.captured
                     try:
                         return self._dispatcher.variants.trace(
-                            arguments, types, Guards(dict(examples), True), {}
+                            arguments + [None] * len(captured),
+                            types + [ArrayType(each.dtype, each.shape) for each in captured],
+                            Guards(dict(examples), True),
+                            {},
+                            captured,
                         )
+                    except Captures as found:
+                        self._dispatcher.capture(found)
                     except ExamplesMustChange as change:
                         examples[change.symbol] = change.value
                 raise ShapeError("no sizes could be found that suit all of its operators")
@@ -327,39 +342,10 @@ class Program:
                 Destination(number, position, outputs[number].dtype)
                 for number, position in enumerate(positions)
             ]
-            dispatcher.latest = executable_for(traced, range(first), destinations, {}, traced.guards.examples)
+            _, dispatcher.latest = executable_for(
+                traced, range(first), destinations, {}, traced.guards.examples
+            )
         return dispatcher.latest
-
-
-class Binding:
-    """A program tied to its buffers, which it keeps alive. It serves one thread at a time."""
-
-    def __init__(self, call: Call, arguments: Sequence[Any], outs: Sequence[Array]) -> None:
-        self._call = call
-        # Views of our own, so that reshaping the caller's objects in place changes nothing here.
-        self._inputs = [each.view() for each in arguments if isinstance(each, np.ndarray)]
-        arena = aligned_empty((call.scratch_bytes,), UINT8)
-        scalars = call.traced.scalar_arrays(arguments, call.sizes)
-        self._run = partial(
-            call.run, call.words, arena, *self._inputs, *scalars, *(each.view() for each in outs)
-        )
-        self._fixed = call.traced.fixed_inputs
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self._call.scratch_bytes
-
-    def explain(self) -> str:
-        """As `Program.explain`, for these buffers."""
-        return explain(self._call.executable.plan)
-
-    def dispatch(self) -> None:
-        """Runs the program on what the buffers hold now."""
-        if self._fixed and not self._call.traced.has_values_of(self._inputs):
-            raise ArgumentError("an input that sets a shape or an axis has changed since bind; bind again")
-        failure = self._run()
-        if failure is not None:
-            self._call.raise_failure(*failure)
 
 
 def _symbolic_shapes(inputs: Mapping[str, TensorDesc], names_bind: bool) -> list[tuple[Integer, ...]]:

@@ -28,6 +28,29 @@ def spellings(name: str) -> tuple[Method, Method, Method]:
     )
 
 
+class Arithmetic:
+    """Python's operators, for tensors and variables."""
+
+    __slots__ = ()
+
+    __neg__, __pos__, __abs__, __invert__ = map(forward, ("negative", "positive", "absolute", "invert"))
+    __lt__, __le__, __gt__, __ge__ = map(forward, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = forward("equal"), forward("not_equal")  # type: ignore[assignment]
+    __add__, __radd__, __iadd__ = spellings("add")
+    __sub__, __rsub__, __isub__ = spellings("subtract")
+    __mul__, __rmul__, __imul__ = spellings("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = spellings("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = spellings("floor_divide")
+    __mod__, __rmod__, __imod__ = spellings("remainder")
+    __pow__, __rpow__, __ipow__ = spellings("power")
+    __matmul__, __rmatmul__, __imatmul__ = spellings("matmul")
+    __and__, __rand__, __iand__ = spellings("bitwise_and")
+    __or__, __ror__, __ior__ = spellings("bitwise_or")
+    __xor__, __rxor__, __ixor__ = spellings("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = spellings("left_shift")
+    __rshift__, __rrshift__, __irshift__ = spellings("right_shift")
+
+
 def call_numpy(
     function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], method: str = "__call__"
 ) -> Any:

@@ -16,11 +16,11 @@ from inloco._base.symbolic import Shape, Symbol, dot, loop_variable, packed_stri
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
 from inloco._tracing.number import size_number
-from inloco._tracing.protocols import OPERATORS, call_numpy, forward, spellings
+from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy, forward
 from inloco._tracing.trace import check_is_current, current_trace, operating
 
 
-class Tensor:
+class Tensor(Arithmetic):
     __slots__ = ("_node", "_parent", "_position", "_refusal", "_trace", "_writes")
 
     def __init__(self, node: Node, position: int | None = None, refusal: str | None = None) -> None:
@@ -186,22 +186,6 @@ class Tensor:
         return call_numpy(function, arguments, keywords)
 
     __getitem__, __setitem__ = forward("index"), forward("assign")
-    __neg__, __pos__, __abs__, __invert__ = map(forward, ("negative", "positive", "absolute", "invert"))
-    __lt__, __le__, __gt__, __ge__ = map(forward, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = forward("equal"), forward("not_equal")  # type: ignore[assignment]
-    __add__, __radd__, __iadd__ = spellings("add")
-    __sub__, __rsub__, __isub__ = spellings("subtract")
-    __mul__, __rmul__, __imul__ = spellings("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = spellings("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = spellings("floor_divide")
-    __mod__, __rmod__, __imod__ = spellings("remainder")
-    __pow__, __rpow__, __ipow__ = spellings("power")
-    __matmul__, __rmatmul__, __imatmul__ = spellings("matmul")
-    __and__, __rand__, __iand__ = spellings("bitwise_and")
-    __or__, __ror__, __ior__ = spellings("bitwise_or")
-    __xor__, __rxor__, __ixor__ = spellings("bitwise_xor")
-    __lshift__, __rlshift__, __ilshift__ = spellings("left_shift")
-    __rshift__, __rrshift__, __irshift__ = spellings("right_shift")
     astype, copy, clip, round, dot, take = map(forward, ("cast", "copy", "clip", "round", "dot", "take"))
     ravel, squeeze, swapaxes = map(forward, ("ravel", "squeeze", "swapaxes"))
     sum, prod, mean, var, std = map(forward, ("sum", "prod", "mean", "var", "std"))

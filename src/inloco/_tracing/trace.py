@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -21,7 +21,7 @@ from inloco._graph import nodes
 from inloco._graph.interpreter import interpret
 from inloco._graph.known import known_values
 from inloco._graph.nodes import Node
-from inloco._graph.origin import Origin, current_origin, originating_from
+from inloco._graph.origin import INF, NAN, Origin, current_origin, originating_from, stamped
 
 # The most elements of an input on whose values a program may be specialised.
 _SPECIALISED_ELEMENTS = 64
@@ -56,7 +56,7 @@ def scalar_array(value: Any, dtype: DType) -> Array:
 
 @dataclass
 class Trace:
-    argument_count: int
+    argument_names: Sequence[str]
     inputs: list[nodes.Input] = field(default_factory=list)
     # The arrays of the call being traced; None where there is no such call.
     examples: list[Array | None] = field(default_factory=list)
@@ -68,19 +68,27 @@ class Trace:
     index_symbols: set[Symbol] = field(default_factory=set)
     # Copies of captured arrays, by the identity of the original.
     captured: dict[int, Array] = field(default_factory=dict)
+    # Captured variables and their tensors, by identity.
+    variables: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    effects: list[Node] = field(default_factory=list)
     writes: int = 0
     written_inputs: set[int] = field(default_factory=set)
     # Pairs of an input that was read and one that had been written by then.
     late_reads: set[tuple[int, int]] = field(default_factory=set)
 
-    def new_input(self, dtype: DType, shape: Shape, example: Array | None) -> nodes.Input:
-        self.inputs.append(nodes.Input(dtype, shape, (), len(self.inputs), origin=None))
+    def new_input(
+        self, dtype: DType, shape: Shape, example: Array | None, name: str, kinds: int = NAN | INF
+    ) -> nodes.Input:
+        """`kinds` are those that a checked run may blame it for."""
+        origin = stamped(Origin("input", f"input {name!r}", name))
+        origin = replace(origin, forbidden=origin.forbidden & kinds)
+        self.inputs.append(nodes.Input(dtype, shape, (), len(self.inputs), origin=origin))
         self.examples.append(example)
         return self.inputs[-1]
 
     def new_step(self, step: Step) -> int:
         self.steps.append(step)
-        return self.argument_count + len(self.steps) - 1
+        return len(self.argument_names) + len(self.steps) - 1
 
     def scalar_input(self, slot: int, example: Any, dtype: DType) -> Node:
         first = len(self.inputs) - len(self.scalars)
@@ -88,7 +96,9 @@ class Trace:
             if (scalar.slot, scalar.dtype) == (slot, dtype):
                 return self.inputs[first + number]
         self.scalars.append(Scalar(slot, type(example), dtype, current_origin()))
-        return self.new_input(dtype, (), scalar_array(example, dtype))
+        name = self.argument_names[slot] if slot < len(self.argument_names) else "a computed number"
+        # An infinite number is a bound or a mask, as it would be if it were written out.
+        return self.new_input(dtype, (), scalar_array(example, dtype), name, NAN)
 
     def integers(self, node: Node) -> list[Integer]:
         """The elements of a small integer tensor that decides a shape or an axis."""
@@ -161,4 +171,4 @@ def call_site() -> str:
 
 def operating(name: str) -> AbstractContextManager[None]:
     """Attributes what happens inside to operator `name`, unless it is part of another."""
-    return originating_from(current_origin() or Origin(name, call_site()))
+    return originating_from(current_origin() or stamped(Origin(name, call_site())))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import Scalar, Step, Trace, operating, scalar_array
+from inloco._tracing.variable import Captures, Variable
 
 
 class Static:
@@ -100,39 +102,61 @@ class Traced:
         return arrays
 
 
+@cache
 def argument_symbol(number: int) -> Symbol:
     return Symbol(f"argument {number}", None)
+
+
+def _stand_in(argument: Any, number: int) -> Any:
+    if isinstance(argument, int | float):
+        return Number(
+            argument,
+            argument_symbol(number) if isinstance(argument, int) else None,
+            frozenset(),
+            False,
+            number,
+        )
+    return argument.value if isinstance(argument, Static) else None
 
 
 def trace_function(
     function: Callable[..., Any],
     arguments: Sequence[Any],
+    names: Sequence[str],
     types: Sequence[ArrayType],
     guards: Guards,
     twins: Mapping[int, int],
+    captured: Sequence[Variable],
 ) -> Traced:
     """`arguments` are numbers, statics and arrays (None if there is no example); `types` describe the arrays.
 
-    `twins` maps an input that is the very same memory as an earlier one to that one.
+    `twins` maps an input that is the very same memory as a written one to that one. The last arguments
+    are the `captured` variables, which the function finds for itself.
     """
     counters.count("traces")
-    trace = Trace(len(arguments))
+    trace = Trace(names)
     with guards.active(), trace.active():
-        tensors: list[Tensor] = []
-        stand_ins: list[Any] = []
-        for number, argument in enumerate(arguments):
-            if isinstance(argument, Static):
-                stand_ins.append(argument.value)
-            elif isinstance(argument, int | float):
-                symbol = argument_symbol(number) if isinstance(argument, int) else None
-                stand_ins.append(Number(argument, symbol, frozenset(), False, number))
-            else:
-                position = len(tensors)
-                kind = types[position]
-                node = trace.new_input(dtypes.as_dtype(kind.dtype), build.settle(kind.shape), argument)
-                tensors.append(tensors[twins[position]] if position in twins else Tensor(node, position))
-                stand_ins.append(tensors[-1])
-        returned = function(*stand_ins)
+        numbers = [
+            number for number, each in enumerate(arguments) if not isinstance(each, Static | int | float)
+        ]
+        tensors = [
+            Tensor(
+                trace.new_input(
+                    dtypes.as_dtype(kind.dtype), build.settle(kind.shape), arguments[number], names[number]
+                ),
+                position,
+            )
+            for position, (number, kind) in enumerate(zip(numbers, types, strict=True))
+        ]
+        tensors = [tensors[twins.get(position, position)] for position in range(len(tensors))]
+        stand_ins = [_stand_in(argument, number) for number, argument in enumerate(arguments)]
+        for number, tensor in zip(numbers, tensors, strict=True):
+            stand_ins[number] = tensor
+        own = len(arguments) - len(captured)
+        trace.variables = {
+            id(each): (each, tensor) for each, tensor in zip(captured, stand_ins[own:], strict=True)
+        }
+        returned = function(*stand_ins[:own])
         is_tuple = isinstance(returned, tuple | list)
         mutated = [
             position
@@ -143,12 +167,17 @@ def trace_function(
         results = []
         with operating("return"):
             for value in returned if is_tuple else () if returned is None else [returned]:
+                value = as_tensor(value) if isinstance(value, Variable) else value
                 same = [position for position in trace.written_inputs if tensors[position] is value]
                 results.append(~same[0] if same else len(outputs))
                 if not same:
                     outputs.append(as_tensor(value).node)
+        if len(trace.variables) > len(captured):
+            raise Captures(tuple(variable for variable, _ in trace.variables.values()))
         late_reads = set(trace.late_reads)
-        graph = Graph.of(trace.inputs, outputs + [tensors[position].node for position in mutated])
+        graph = Graph.of(
+            trace.inputs, outputs + [tensors[position].node for position in mutated], trace.effects
+        )
     return Traced(
         graph,
         guards,

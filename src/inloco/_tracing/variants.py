@@ -12,11 +12,13 @@ from inloco._base.guards import Guards
 from inloco._base.symbolic import Symbol
 from inloco._compiler.plan import Layout, make_plan
 from inloco._graph import build
-from inloco._graph.nodes import Graph
+from inloco._graph.origin import Checking, checked_as
 from inloco._llvm.target import current_target
 from inloco._runtime.executable import Executable
 from inloco._runtime.layouts import StrideClass, symbolic_strides
+from inloco._tracing.options import Options
 from inloco._tracing.traced import ArrayType, Static, Traced, trace_function
+from inloco._tracing.variable import Variable
 
 # Bounds the memory of a function that specialises on ever new sizes or values.
 _VARIANT_LIMIT = 64
@@ -33,9 +35,14 @@ class Destination:
 
 
 class Variants:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    """`names` are those of the function's positional arguments."""
+
+    def __init__(self, function: Callable[..., Any], names: Sequence[str], options: Options) -> None:
+        self.function, self.names, self.options = function, names, options
         self._traces: dict[Hashable, list[Traced]] = {}
+
+    def names_with(self, captured: Sequence[Variable]) -> list[str]:
+        return [*self.names, *["a captured variable"] * len(captured)]
 
     def traced(
         self,
@@ -44,16 +51,24 @@ class Variants:
         types: Sequence[ArrayType],
         sizes: dict[Symbol, int],
         twins: Mapping[int, int],
+        captured: Sequence[Variable],
     ) -> Traced:
         for traced in self._traces.get(_signature(arguments, types, twins), ()):
             if traced.serves(arrays, sizes):
                 return traced
-        return self.trace(arguments, types, Guards(dict(sizes)), twins)
+        return self.trace(arguments, types, Guards(dict(sizes)), twins, captured)
 
     def trace(
-        self, arguments: Sequence[Any], types: Sequence[ArrayType], guards: Guards, twins: Mapping[int, int]
+        self,
+        arguments: Sequence[Any],
+        types: Sequence[ArrayType],
+        guards: Guards,
+        twins: Mapping[int, int],
+        captured: Sequence[Variable],
     ) -> Traced:
-        traced = trace_function(self.function, arguments, types, guards, twins)
+        with checked_as(self.options.checking or Checking()):
+            names = self.names_with(captured)
+            traced = trace_function(self.function, arguments, names, types, guards, twins, captured)
         if len(self._traces) >= _SIGNATURE_LIMIT:
             self._traces = {}
         key = _signature(arguments, types, twins)
@@ -75,13 +90,13 @@ def executable_for(
     destinations: Sequence[Destination],
     classes: Mapping[int, StrideClass],
     sizes: dict[Symbol, int],
-) -> Executable:
+) -> tuple[Guards, Executable]:
     """`homes` gives each input the position of its array; `classes` has the strides at each position."""
     target = current_target()
     key = (tuple(homes), tuple(destinations), tuple(classes.items()), target.name)
     for conditions, executable in traced.plans.get(key, ()):
         if conditions.hold_for(sizes):
-            return executable  # type: ignore[no-any-return]
+            return conditions, executable
     conditions = traced.guards.extended(dict(sizes))
     inputs = traced.graph.inputs
     with conditions.active():
@@ -105,8 +120,12 @@ def executable_for(
             for node, position in placed
         ]
         plan = make_plan(
-            Graph.of(inputs, outputs), layouts[: len(inputs)], layouts[len(inputs) :], traced.mutated, target
+            traced.graph.giving(outputs),
+            layouts[: len(inputs)],
+            layouts[len(inputs) :],
+            traced.mutated,
+            target,
         )
     executable = Executable(plan)
     traced.plans[key] = [(conditions, executable), *traced.plans.get(key, ())][:_VARIANT_LIMIT]
-    return executable
+    return conditions, executable

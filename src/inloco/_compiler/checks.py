@@ -1,0 +1,147 @@
+"""Wrapping terms in the tests that `faults` has placed.
+
+This comes after fusion, and schedules look only at the plain terms, so a checked kernel has the loops
+of the unchecked one, and gives the same bits.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import BOOL, UINT8
+from inloco._base.symbolic import Symbol, dot, packed_strides
+from inloco._compiler.faults import Test, is_checked, place_tests
+from inloco._compiler.groups import Access
+from inloco._graph import nodes
+from inloco._graph.nodes import Graph, Node
+from inloco._graph.origin import INF, NAN
+from inloco._kernel.ir import REPORT_DETAILS
+from inloco._schedule.stage import NumericsCheck, Term, literal, term
+
+
+class Checker:
+    def __init__(self, graph: Graph) -> None:
+        self._tests, self._tolerated = place_tests(graph)
+        # The first version of what each update writes to.
+        self._bases: dict[Node, Node] = {}
+        for node in graph.nodes:
+            if isinstance(node, nodes.Update):
+                self._bases[node] = self._bases.get(node.operands[0], node.operands[0])
+        self._stand_ins: dict[Node, Node] = {}
+        self._is_checked = is_checked(graph)
+        self._sites: dict[object, NumericsCheck] = {}
+        # The terms from outside its operator that each computed element is made of.
+        self._given: dict[tuple[Node, Access], list[Term]] = {}
+
+    def source(self, node: Node, access: Access, value: Term) -> Term:
+        """An element of an input or constant."""
+        for test in self._tests.get(node, ()):
+            value = self._wrap(node, access, value, test)
+        return value
+
+    def updated(self, node: nodes.Update, access: Access, value: Term) -> Term:
+        """An element of an input that has been written in place, and may still be the caller's.
+
+        The test ranks just after the update, so that whoever made a value that was written wins.
+        """
+        base = self._bases.get(node, node)
+        tests = self._tests.get(base, ()) if isinstance(base, nodes.Input) else ()
+        for test in tests:
+            if kinds := test.kinds & ~self._tolerated[node]:
+                late = self._stand_ins.setdefault(node, replace(base, number=node.number))
+                value = self._wrap(late, access, value, replace(test, kinds=kinds))
+        return value
+
+    def computed(
+        self,
+        node: Node,
+        access: Access,
+        value: Term,
+        operands: Sequence[Term],
+        needs: Sequence[Access],
+        bound: Sequence[Symbol],
+    ) -> Term:
+        """An element that is computed from `operands`, which answer the accesses `needs`."""
+        if isinstance(node, nodes.Verify):
+            return term("effect", node.dtype, [self._wrap(node, access, value, Test(NAN | INF, node.shape))])
+        if not self._is_checked:
+            return value
+        given = self._given[node, access] = []
+        for operand, need, read in zip(node.operands, needs, operands, strict=True):
+            given += self._given.get((operand, need), [read]) if operand.origin is node.origin else [read]
+        name = node.origin and (node.origin.alias or node.origin.operator)
+        is_whole_operator = isinstance(node, nodes.Map) and node.operation == name
+        if not is_whole_operator:
+            given[:] = dict.fromkeys(given)
+        tests = self._tests.get(node, [])
+        # A product's inner loop runs without tests. A bad operand spoils the sum, and is sought then.
+        hides_tests = isinstance(node, nodes.Matmul) and any(each.plain is not each for each in operands)
+        if hides_tests:
+            value = self._wrap(node, access, value, Test(0, node.shape), _worst(operands, bound))
+        for test in tests:
+            worst = None
+            if test.compares_with:
+                worst = _worst(given if test.compares_with == "operator" else operands, bound)
+            # The numbers inside a composite operator are its own, and would only confuse.
+            shown = [each for each in given if is_whole_operator or each.plain.kind != "literal"]
+            value = self._wrap(
+                node, access, value, test, worst, shown[: REPORT_DETAILS - 1] if test.shows_operands else []
+            )
+        return value
+
+    def _wrap(
+        self,
+        node: Node,
+        access: Access,
+        value: Term,
+        test: Test,
+        worst: Term | None = None,
+        shown: Sequence[Term] = (),
+    ) -> Term:
+        types = tuple(each.dtype for each in shown)
+        site = self._sites.setdefault(
+            (node, test, types),
+            NumericsCheck(
+                node.number, node.origin, _role(node), test.kinds, test.shape, types, *_message(node)
+            ),
+        )
+        position = dot(access.index, packed_strides(node.shape))
+        return term("check", value.dtype, [value, worst or _byte(0), *shown], site, [position])
+
+
+def _role(node: Node) -> str:
+    return {nodes.Input: "input", nodes.Constant: "constant", nodes.Verify: "message"}.get(
+        type(node), "operator"
+    )
+
+
+def _message(node: Node) -> tuple[str, bool]:
+    return (node.message, node.is_signed) if isinstance(node, nodes.Verify) else ("", False)
+
+
+def _byte(value: int) -> Term:
+    return literal(np.array(value, UINT8))
+
+
+def _worst(values: Sequence[Term], over: Sequence[Symbol]) -> Term:
+    """NAN if any of the values is NaN, for any setting of `over`; else INF if any is infinite; else 0."""
+    kinds = []
+    for value in values:
+        if dtypes.is_float(value.dtype):
+            size = term("map", value.dtype, [value], "absolute")
+            is_infinite = term("map", BOOL, [size, literal(np.array(math.inf, value.dtype))], "equal")
+            otherwise = term("map", UINT8, [is_infinite, _byte(INF), _byte(0)], "where")
+            kinds.append(
+                term(
+                    "map",
+                    UINT8,
+                    [term("map", BOOL, [value, value], "not_equal"), _byte(NAN), otherwise],
+                    "where",
+                )
+            )
+    worst = reduce(lambda left, right: term("map", UINT8, [left, right], "maximum"), kinds, _byte(0))
+    return term("reduce", UINT8, [worst], "maximum", bound=over) if over else worst

@@ -1,0 +1,180 @@
+"""Where a checked run must test for NaN and Inf.
+
+Of all reports in a run, the one earliest in program order wins. So an operator need not be told from
+a mere carrier, unless the value may stem from a source that is tolerated: an Inf constant, something
+unchecked, or any Inf when only NaN is forbidden. Only then is its result compared with its operands.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import Array, DType
+from inloco._base.symbolic import Shape
+from inloco._graph import nodes
+from inloco._graph.nodes import Graph, Node
+from inloco._graph.origin import INF, NAN, Origin
+
+# These give a NaN or an Inf only if they are given one, and never a larger magnitude.
+_PASSING = frozenset(("copy", "where", "negative", "absolute", "maximum", "minimum", "arcsinh"))
+# These, likewise, add at most 1.
+_NEARLY_PASSING = frozenset(("floor", "ceil", "trunc", "rint", "softplus"))
+# These give at most 4, even for an Inf.
+_SQUASHING = frozenset(("tanh", "sigmoid", "erf", "erfc", "arctan", "arctan2"))
+# The relative growth that one rounding may add.
+_ROUNDING = 1.01
+
+
+@dataclass(frozen=True)
+class Test:
+    """A test of one node for `kinds`. The report's index is into `shape`."""
+
+    kinds: int
+    shape: Shape
+    # What tells a made value from a passed one: nothing, the node's operands, or its operator's.
+    compares_with: str | None = None
+    # Whether the operator is element-wise, so that single operands can be shown.
+    shows_operands: bool = False
+
+
+@dataclass(frozen=True)
+class _Range:
+    """A bound on the magnitude, valid unless something earlier is reported, and the tolerated kinds."""
+
+    limit: float
+    tolerated: int = 0
+    # Whether a NaN or Inf may have been made since the operator began.
+    is_risky: bool = False
+
+
+def kinds_in(values: Array) -> int:
+    if not dtypes.is_float(values.dtype) or np.isfinite(values).all():
+        return 0
+    return NAN * bool(np.isnan(values).any()) | INF * bool(np.isinf(values).any())
+
+
+def is_checked(graph: Graph) -> bool:
+    return any(node.origin is not None and node.origin.forbidden for node in graph.nodes)
+
+
+def _largest(dtype: DType) -> float:
+    if not dtypes.is_float(dtype):
+        return float(max(map(abs, dtypes.integer_range(dtype))))
+    return 3.38e38 if dtypes.is_bfloat16(dtype) else float(np.finfo(dtype).max)
+
+
+def _moves(node: Node) -> bool:
+    """Whether its elements are those of its operands."""
+    if isinstance(node, nodes.Map):
+        return node.operation == "copy"
+    return isinstance(node, nodes.View | nodes.Choose | nodes.Gather | nodes.Update | nodes.Verify)
+
+
+def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
+    """The tests of each node, and the tolerated kinds that it may hold."""
+    tests: dict[Node, list[Test]] = defaultdict(list)
+    if not is_checked(graph):
+        return tests, {}
+    results = _results(graph)
+    sweeping = {node.origin for node in graph.nodes if isinstance(node, nodes.Reduce | nodes.Matmul)}
+    ranges: dict[Node, _Range] = {}
+    for node in graph.nodes:
+        forbidden = node.origin.forbidden if node.origin else 0
+        if not dtypes.is_float(node.dtype):
+            ranges[node] = _Range(_largest(node.dtype))
+            continue
+        if not node.operands:
+            ranges[node], kinds = _source(node, forbidden)
+            tests[node] += [Test(kinds, node.shape)] if kinds else []
+            continue
+        operands = [ranges[operand] for operand in node.operands]
+        tolerated = _joined(operands)
+        limit = _limit(node, [each.limit for each in operands])
+        makes = limit is None
+        is_risky = makes or any(ranges[each].is_risky for each in node.operands if each.origin is node.origin)
+        if node.origin not in sweeping:
+            if is_risky and forbidden and node in results:
+                tests[node].append(Test(forbidden, results[node], "operator" if tolerated else None, True))
+        else:
+            if is_risky and forbidden & ~tolerated and node in results:
+                tests[node].append(Test(forbidden & ~tolerated, results[node]))
+            # What such an operator is given cannot be seen at its result, so each of its steps is judged.
+            if makes and forbidden & tolerated:
+                tests[node].append(Test(forbidden & tolerated, results.get(node, node.shape), "node"))
+        if makes:
+            tolerated |= (NAN | INF) & ~forbidden
+        if limit is None:
+            limit = _largest(node.dtype) if node in results and not tolerated & INF else math.inf
+        ranges[node] = _Range(limit, tolerated if limit == math.inf else tolerated & ~INF, is_risky)
+    return tests, {node: each.tolerated for node, each in ranges.items()}
+
+
+def _joined(ranges: list[_Range]) -> int:
+    tolerated = 0
+    for each in ranges:
+        tolerated |= each.tolerated
+    return tolerated
+
+
+def _source(node: Node, forbidden: int) -> tuple[_Range, int]:
+    """The range of an input or constant, and the kinds to test it for."""
+    if isinstance(node, nodes.Constant):
+        present = kinds_in(node.values)
+        limit = math.inf if present else float(max(node.values.max(initial=0), -node.values.min(initial=0)))
+        # An Inf in a constant is a mask, and meant.
+        return _Range(limit, present & ~(forbidden & NAN)), present & forbidden & NAN
+    if isinstance(node, nodes.Input):
+        return _Range(
+            _largest(node.dtype) if forbidden & INF else math.inf, (NAN | INF) & ~forbidden
+        ), forbidden
+    return _Range(0), 0
+
+
+def _limit(node: Node, limits: list[float]) -> float | None:
+    """A bound on the result's magnitude; None if the node may make a NaN or Inf of its own."""
+    operation = getattr(node, "operation", "matmul")
+    if _moves(node) or operation in _PASSING:
+        return max(
+            limit for limit, each in zip(limits, node.operands, strict=True) if each.dtype == node.dtype
+        )
+    if operation in _SQUASHING:
+        return 4.0
+    if operation in _NEARLY_PASSING:
+        return limits[0] + 1
+    if not isinstance(node, nodes.Map):
+        return None
+    if operation == "cast" and _largest(node.operands[0].dtype) <= _largest(node.dtype):
+        return limits[0]
+    bound = math.inf
+    if operation in ("add", "subtract", "cast"):
+        bound = sum(limits) * _ROUNDING
+    elif operation == "multiply":
+        bound = math.prod(limits) * _ROUNDING
+    elif operation in ("sin", "cos", "tan") and limits[0] < math.inf:
+        # No float comes nearer than 1e-19 to a pole of the tangent.
+        bound = 1e20 if operation == "tan" else 1
+    return bound if bound <= _largest(node.dtype) else None
+
+
+def _results(graph: Graph) -> dict[Node, Shape]:
+    """The nodes that compute each operator's results, with the shape in which the user knows them."""
+    shapes = {output: output.shape for output in graph.outputs}
+    for node in reversed(graph.nodes):
+        for operand in node.operands:
+            if operand.origin is not node.origin or isinstance(node, nodes.Update):
+                shapes[operand] = operand.shape
+            elif node in shapes and _moves(node):
+                shapes.setdefault(operand, shapes[node] if _only_drops_axes(node) else operand.shape)
+    return {node: shape for node, shape in shapes.items() if not _moves(node)}
+
+
+def _only_drops_axes(node: Node) -> bool:
+    if not isinstance(node, nodes.View):
+        return False
+    kept = [nodes.axis(number) for number, size in enumerate(node.shape) if size != 1]
+    sizes = [[size for size in each.shape if size != 1] for each in (node, node.operands[0])]
+    entries = [entry for entry, size in zip(node.index, node.operands[0].shape, strict=True) if size != 1]
+    return entries == kept and sizes[0] == sizes[1]

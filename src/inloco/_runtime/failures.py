@@ -1,0 +1,66 @@
+"""The error that a run's status words stand for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.errors import InlocoError, NumericsError, locate
+from inloco._base.symbolic import Symbol, evaluate
+from inloco._graph.interpreter import index_error
+from inloco._graph.origin import Origin
+from inloco._schedule.reporting import SAW_MINUS_INF, SAW_NAN, SAW_PLUS_INF
+from inloco._schedule.stage import Check, IndexCheck, NumericsCheck
+
+_SPELLINGS = {SAW_MINUS_INF: "-Inf", SAW_PLUS_INF: "+Inf", SAW_NAN: "NaN"}
+
+
+def error_of(
+    status: bytes, checks: Sequence[Check], sizes: Mapping[Symbol, int], place: str | None
+) -> InlocoError:
+    """`place` replaces the traced source line, for an operator that many lines share."""
+    site, index, seen, _, *details = np.frombuffer(status, np.int64).tolist()
+    check = checks[site - 1]
+    origin = check.origin or Origin("a copy", "an unknown line")
+    origin = replace(origin, place=place) if place else origin
+    if isinstance(check, IndexCheck):
+        error = index_error(index, evaluate(check.size, sizes))
+        locate(error, str(origin))
+        return error
+    assert isinstance(check, NumericsCheck)
+    position = tuple(map(int, np.unravel_index(index, [evaluate(size, sizes) for size in check.shape])))
+    operands = tuple(
+        _number(bits, dtype) for bits, dtype in zip(details[1:], check.operand_types, strict=False)
+    )
+    found = f"{_SPELLINGS[details[0]]} at index {position}"
+    if check.role == "message":
+        text = (
+            f"{check.message} : Tensor had {_kinds(seen, check.is_signed)} values ({origin}: first {found})"
+        )
+    elif check.role == "operator":
+        text = f"{origin} made {found}" + (f" from {', '.join(map(str, operands))}" if operands else "")
+    else:
+        is_named = origin.operator == check.role
+        text = (
+            f"{check.role} {origin.name!r} holds {found}"
+            if is_named
+            else f"{origin}: its {check.role} holds {found}"
+        )
+    operator = origin.alias or origin.operator if check.role in ("operator", "message") else check.role
+    kind = "nan" if details[0] == SAW_NAN else "inf"
+    return NumericsError(
+        text, operator, origin.name or origin.place, position, kind, tuple(each.item() for each in operands)
+    )
+
+
+def _number(bits: int, dtype: dtypes.DType) -> Any:
+    return np.array(bits).astype(dtypes.unsigned_like(dtype)).view(dtype)[()]
+
+
+def _kinds(seen: int, is_signed: bool) -> str:
+    """As TensorFlow words it."""
+    names = [name if is_signed else name.lstrip("+-") for bit, name in _SPELLINGS.items() if seen & bit]
+    names = list(dict.fromkeys(names))
+    return "{}, {}, and {}".format(*names) if len(names) == 3 else " and ".join(names)

@@ -1,0 +1,61 @@
+"""The code of a kernel's tests: a cheap one for every vector, and a rare path that reports."""
+
+from collections.abc import Callable, Sequence
+
+from inloco._base import dtypes
+from inloco._base.dtypes import INT64, UINT8, DType
+from inloco._graph.origin import INF, NAN
+from inloco._kernel import conversion
+from inloco._kernel.ir import Buffer, Value
+
+# What a report says that it has seen, as bits.
+SAW_NAN, SAW_PLUS_INF, SAW_MINUS_INF = 1, 2, 4
+
+
+def is_suspect(value: Value, kinds: int) -> Value:
+    """Whether some lane may be of those kinds. A sum that overflows is a false alarm, and only costs time."""
+    builder = value.builder
+    while value.lanes * value.dtype.itemsize > builder.machine.vector_bytes:
+        half = value.lanes // 2
+        value = builder.shuffle([value], range(half)) + builder.shuffle([value], range(half, 2 * half))
+    if kinds != NAN:
+        value = value - value
+    return builder.any(value.differs(value))
+
+
+def is_made(value: Value, worst_given: Value, kinds: int) -> Value:
+    """The lanes that are of a forbidden kind which no operand had."""
+    made = value.builder.constant(False, dtypes.BOOL)
+    if kinds & NAN:
+        made = made | (value.differs(value) & (worst_given < NAN))
+    if kinds & INF:
+        made = made | (abs(value).equals(float("inf")) & worst_given.equals(0))
+    return made
+
+
+def report_lanes(
+    status: Buffer,
+    site: Value,
+    wrong: Value,
+    values: Callable[[], Sequence[Value]],
+    words: Callable[..., Sequence[Value]],
+) -> None:
+    """Reports `words` of each wrong lane's `values`: the index, what was seen, and any details."""
+    builder = site.builder
+    with builder.when(builder.any(wrong), rare=True):
+        flags, vectors = wrong.convert(UINT8), values()
+        with builder.loop(0, wrong.lanes) as lane, builder.when(builder.extract(flags, lane).differs(0)):
+            builder.report(status, site, *words(*(builder.extract(vector, lane) for vector in vectors)))
+
+
+def numerics_words(position: Value, value: Value, *operands: Value) -> list[Value]:
+    builder = value.builder
+    infinite = builder.select(value > 0, builder.constant(SAW_PLUS_INF), SAW_MINUS_INF)
+    seen = builder.select(value.differs(value), SAW_NAN, infinite)
+    return [position, seen, seen, *map(_bits, operands)]
+
+
+def _bits(value: Value) -> Value:
+    stored = conversion.to_memory(value)
+    unsigned: DType = dtypes.unsigned_like(stored.dtype)
+    return stored.bitcast(unsigned).convert(INT64)

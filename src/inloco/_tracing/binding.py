@@ -1,0 +1,59 @@
+"""A program tied to its buffers."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from inloco._base.dtypes import UINT8, Array
+from inloco._base.errors import ArgumentError
+from inloco._base.memory import aligned_empty
+from inloco._tracing.calls import Call
+from inloco._tracing.explain import explain
+from inloco._tracing.transactions import Locks, Undo
+from inloco._tracing.variable import Variable
+
+
+class Binding:
+    """Made by `Program.bind`. It keeps its buffers alive, and serves one thread at a time."""
+
+    def __init__(
+        self, call: Call, arguments: Sequence[Any], outs: Sequence[Array], variables: Sequence[Variable]
+    ) -> None:
+        inputs = [each for each in arguments if isinstance(each, np.ndarray)]
+        self._call, self._locks, self._undo = call, Locks(variables), Undo(call, variables, inputs, outs)
+        # Views of our own, so that reshaping the caller's objects in place changes nothing here.
+        self._inputs = [each.view() for each in inputs]
+        arena = aligned_empty((call.scratch_bytes,), UINT8)
+        scalars = call.traced.scalar_arrays(arguments, call.sizes)
+        self._run = partial(
+            call.run, call.words, arena, *self._inputs, *scalars, *(each.view() for each in outs)
+        )
+        self._is_plain = not (variables or call.traced.fixed_inputs)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._call.scratch_bytes
+
+    def explain(self) -> str:
+        """As `Program.explain`, for these buffers."""
+        return explain(self._call.executable.plan)
+
+    def dispatch(self) -> None:
+        """Runs the program on what the buffers hold now."""
+        status = self._run() if self._is_plain else self._run_guarded()
+        if status is not None:
+            raise self._call.error(status)
+
+    def _run_guarded(self) -> bytes | None:
+        with self._locks:
+            if not self._call.traced.has_values_of(self._inputs):
+                raise ArgumentError(
+                    "an input that sets a shape or an axis has changed since bind; bind again"
+                )
+            self._undo.save()
+            status = self._run()
+            if status is not None:
+                self._undo.restore()
+            return status

@@ -1,0 +1,145 @@
+"""Variables: tensors that programs update in place, and that a failed call leaves as they were."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import Array, DType
+from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.memory import aligned_empty
+from inloco._runtime.arrays import as_input
+from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import active_trace, operating
+
+
+class Variable(Arithmetic):
+    """Owns a copy of `initial`, whose shape, type and address never change.
+
+    `v[index] = value` and `v += x` follow NumPy, directly and inside `jit`. Each call that uses a
+    variable has it to itself, so concurrent calls lose no update.
+    """
+
+    def __init__(self, initial: Any) -> None:
+        with operating("Variable"):
+            if active_trace.get() is not None:
+                raise ArgumentError(
+                    "it would be made only once, when tracing; make it outside the jitted function"
+                )
+            values = (
+                initial.read() if isinstance(initial, Variable) else as_input(initial, "the initial value")
+            )
+        self._array = aligned_empty(values.shape, dtypes.as_dtype(values.dtype))
+        self._array[...] = values
+        self._lock = threading.RLock()
+        _living[id(self)] = self
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._array.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.as_dtype(self._array.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def size(self) -> int:
+        return self._array.size
+
+    def __getattr__(self, name: str) -> Any:
+        """A tensor's other members, such as `T` and `sum`. Outside `jit` they work on the live view."""
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"a Variable has no attribute {name!r}")
+        return getattr(np.asarray(self) if active_trace.get() is None else self[...], name)
+
+    def read(self) -> Any:
+        """A snapshot, which later writes do not change."""
+        return OPERATORS["copy"](self)
+
+    def assign(self, value: Any) -> Variable:
+        """Replaces the whole value, as `v[...] = value` does."""
+        self[...] = value
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        return OPERATORS["index_variable"](self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        OPERATORS["assign_variable"](self, key, value)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ShapeError("a variable of rank 0 has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """A live view that cannot be written."""
+        if active_trace.get() is not None:
+            with operating("Variable"):
+                raise ArgumentError(
+                    "an array made of it while tracing would never change; use the variable itself"
+                )
+        view = self._array.view()
+        view.flags.writeable = False
+        return np.array(view, dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+        if active_trace.get() is not None or any(
+            isinstance(each, Variable) for each in keywords.get("out", ())
+        ):
+            return call_numpy(ufunc, arguments, keywords, method)
+        return getattr(ufunc, method)(*_arrays(arguments), **keywords)
+
+    def __array_function__(
+        self, function: Any, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        if active_trace.get() is not None and function.__name__ not in ("shape", "ndim", "size"):
+            return call_numpy(function, arguments, keywords)
+        # NumPy's own code then sees the variable through `__array__`.
+        return function._implementation(*arguments, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variable, (self.read(),)
+
+    def __repr__(self) -> str:
+        return f"Variable({self._array!r})"
+
+    # Equality is element-wise, but a variable is one object for all its life.
+    __hash__ = object.__hash__
+
+
+def _arrays(values: tuple[Any, ...]) -> list[Any]:
+    return [np.asarray(each) if isinstance(each, Variable) else each for each in values]
+
+
+_living: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
+
+
+def _renew_locks() -> None:
+    for variable in _living.values():
+        variable._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    # A thread that held a lock does not exist in the child.
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
+class Captures(Exception):
+    """A traced function used variables that are not among its arguments. It is traced again with them."""
+
+    def __init__(self, variables: tuple[Variable, ...]) -> None:
+        self.variables = variables
