@@ -1,0 +1,113 @@
+"""Affine maps between stored and real values, for a whole tensor or for each channel."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import FLOAT32
+from inloco._base.errors import ArgumentError, DTypeError, ShapeError
+from inloco._operators.arithmetic import rint
+from inloco._operators.logic import isinf, where
+from inloco._operators.views import reshape
+from inloco._runtime.arrays import as_input
+from inloco._tracing.definition import Operator, operator
+from inloco._tracing.number import lift
+from inloco._tracing.operands import Operand, as_tensor, is_traced, one_axis, type_of
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import operating
+
+
+def _along(x: Tensor, axis: int, **parameters: Tensor) -> list[Tensor]:
+    """The parameters, shaped to broadcast. Each is one value, or a vector with one for each channel."""
+    for name, each in parameters.items():
+        if each.ndim > 1:
+            raise ShapeError(f"{name} must be a number or a vector, not of shape {guards.spell(each.sizes)}")
+    vectors = {name: each for name, each in parameters.items() if each.ndim}
+    if not vectors:
+        return list(parameters.values())
+    length, *others = (each.sizes[0] for each in vectors.values())
+    spelled = " and ".join(f"{name} of shape {guards.spell(each.sizes)}" for name, each in vectors.items())
+    if not all(guards.must_equal(length, other) for other in others):
+        raise ShapeError(f"{spelled} differ in length")
+    shape = []
+    if not guards.is_equal(length, 1):
+        axis = one_axis(axis, x.ndim)
+        if not guards.must_equal(length, x.sizes[axis]):
+            raise ShapeError(f"axis {axis} of shape {guards.spell(x.sizes)} does not fit {spelled}")
+        shape = [x.shape[axis], *[1] * (x.ndim - 1 - axis)]
+    return [reshape(each, shape) if each.ndim else each for each in parameters.values()]
+
+
+def _visible(value: Any, name: str) -> Any:
+    """`value` as a float32 array, or None if it is known only to the compiled code."""
+    if is_traced(value) or not isinstance(value, int | float | list | tuple | np.ndarray | np.generic):
+        return None
+    with np.errstate(over="ignore"):
+        return as_input(value, name).astype(FLOAT32)
+
+
+def _refuse_zero(mean: Any, stddev: Any) -> None:
+    with operating("normalize"):
+        divisors = _visible(stddev, "stddev")
+        if divisors is None or divisors.all():
+            return
+        offsets = _visible(mean, "mean")
+        if divisors.ndim or offsets is None or offsets.ndim or offsets != 0:
+            raise ArgumentError(f"stddev cannot be zero, and is {divisors.tolist()}")
+
+
+def _refusing_zero_stddev(inner: Operator) -> Operator:
+    """Looks at the arguments before they become tensors, whose values an operator cannot see."""
+
+    @functools.wraps(inner)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(("x", "mean", "stddev"), arguments, strict=False)) | keywords
+        # Lifted, the test is repeated in each call for numbers that a jitted function is passed.
+        lift(_refuse_zero, given.get("mean"), given.get("stddev"))
+        return inner(*arguments, **keywords)
+
+    return call
+
+
+@_refusing_zero_stddev
+@operator
+def normalize(x: Tensor, mean: Operand, stddev: Operand, axis: int = -1) -> Tensor:
+    """`(x - mean) / stddev` in float32, as TFLite Support. Vectors give a value for each index of `axis`."""
+    offset, divisor = as_tensor(mean, FLOAT32), as_tensor(stddev, FLOAT32)
+    if offset.ndim == divisor.ndim == 0:
+        # TFLite describes a tensor that is not quantised by a zero point and a scale of 0.
+        divisor = where((offset == 0) & ((divisor == 0) | isinf(divisor)), 1, divisor)
+    offset, divisor = _along(x, axis, mean=offset, stddev=divisor)
+    result: Tensor = (as_tensor(x, FLOAT32) - offset) / divisor
+    return result
+
+
+@operator
+def quantize(x: Tensor, scale: Operand, zero_point: Operand, dtype: Any, axis: int = 1) -> Tensor:
+    """`rint(x / scale) + zero_point`, saturated to the integer `dtype`, as ONNX. NaN gives 0."""
+    dtype = dtypes.as_dtype(dtype)
+    if not dtypes.is_integer(dtype):
+        raise DTypeError(f"dtype must be an integer type, not {dtype}")
+    if not dtypes.is_integer(given := type_of([zero_point])):
+        raise DTypeError(f"zero_point must be an integer, not {given}")
+    # A number must fit `dtype`. An array keeps its own type, as a cast would wrap it.
+    zero = zero_point if isinstance(zero_point, Tensor) else as_tensor(zero_point, dtype)
+    real = dtypes.promote(x.dtype, FLOAT32)
+    step, zero = _along(x, axis, scale=as_tensor(scale, real), zero_point=zero)
+    # float32 would round the sum for types of 32 bits.
+    wide = dtypes.promote(real, dtype)
+    return as_tensor(as_tensor(rint(as_tensor(x, real) / step), wide) + as_tensor(zero, wide), dtype)
+
+
+@operator
+def dequantize(x: Tensor, scale: Operand, zero_point: Operand = 0, axis: int = 1) -> Tensor:
+    """`(x - zero_point) * scale`, as ONNX: in float32, or in the type of a 16-bit float `scale`."""
+    dtype = scale.dtype if isinstance(scale, Tensor) and dtypes.is_half(scale.dtype) else FLOAT32
+    # The difference is taken where it is exact, so that it neither wraps nor rounds twice.
+    wide = dtypes.promote(x.dtype, FLOAT32)
+    step, zero = _along(x, axis, scale=as_tensor(scale, FLOAT32), zero_point=as_tensor(zero_point, wide))
+    return as_tensor(as_tensor(as_tensor(x, wide) - zero, FLOAT32) * step, dtype)
