@@ -19,11 +19,14 @@ GROUPS = {
     "types": "Types and copies",
     "views": "Views",
     "indexing": "Gathers",
+    "strided": "Strided slices",
     "joining": "Joining and splitting",
     "padding": "Padding",
     "reductions": "Reductions",
     "normalisations": "Softmax and norms",
+    "quantisation": "Normalising and quantising",
     "products": "Matrix products",
+    "numerics": "Checks",
 }
 INTRODUCTION = """\
 # Operators
@@ -49,7 +52,7 @@ each one serves.
 | Negative `pad` amounts | Crop first, where NumPy raises. |
 | Results | Always new row-major arrays outside `jit`, of rank 0 where NumPy gives a scalar. |
 | Bool masks as indices; assignment at array indices | `UnsupportedError` |
-| A plain array indexed by a traced tensor | NumPy does not hand that over; write `inloco.take(array, indices, axis)`. |
+| A plain array indexed by a traced tensor | NumPy cannot pass it on; use `take(array, indices, axis)`. |
 | `where=`, `initial=`, `order="F"` in a reshape, `mode=` in `take` | `UnsupportedError` |
 """
 
