@@ -82,6 +82,7 @@ def _writing_step(random, values):
             f"{a}[{key}] += {b}[{other}]",
             f"{a}[{key}] *= 3",
             f"{a}[1:] = {a}[:-1]",
+            f"{a}[::-1] = {a}",
             f"{a}[...] = {a}[::-1] + 1",
             f"np.add({a}, {b}, out={a})",
             f"np.subtract({b}, 1, out={a})",

@@ -280,7 +280,8 @@ def test_a_planted_fault_is_reported_as_the_interpreter_finds_it(seed, use_targe
         expected, operands = reference_report(steps, interpret(graph.outputs, [values], {}), mode)
         x = scattered(values, Random(seed))
         if expected is None:
-            wanted = il.jit(function)(scattered(values, Random(seed)), out=scattered(values, Random(seed)))
+            twin = scattered(values, Random(seed))
+            wanted = il.jit(function)(twin, out=twin if is_in_place else scattered(values, Random(seed)))
             assert_array_equal(checked(x, out=x if is_in_place else scattered(values, Random(seed))), wanted)
             continue
         with pytest.raises(il.NumericsError) as caught:

@@ -159,6 +159,8 @@ def gather(source: Node, index: Sequence[Integer | Node], shape: Shape) -> Node:
 def update(base: Node, value: Node, index: Sequence[Integer]) -> Node:
     if is_empty(value.shape):
         return base
+    # Should the two overlap unsafely, the compiler needs a node of the value's own to set aside.
+    value = apply("copy", value) if value is base else value
     return nodes.Update(base.dtype, shape_of(base), (base, value), tuple(index))
 
 
