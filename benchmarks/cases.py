@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.constants import SLICE
+
 # Makes a row's arguments, given a factor on their element count.
 Inputs = Callable[[float], tuple[np.ndarray, ...]]
 LARGE = 1 << 22
@@ -26,6 +28,8 @@ class Case:
     per_call: bool = False
     # How much longer than a threaded copy of the input inloco may take.
     copy_margin: float | None = None
+    # Times are for one element of this argument, instead of the result.
+    counted_argument: int | None = None
     # For `inloco.jit`.
     options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -44,6 +48,11 @@ def photograph(size: float) -> tuple[np.ndarray, ...]:
     return (transform.resize(data.coffee(), shape, order=1, preserve_range=True).astype(np.uint8, order="C"),)
 
 
+def variable_and_values(size: float) -> tuple[np.ndarray, ...]:
+    variable = np.zeros((max(1, round(32 * size)), 512, 1024), np.float32)
+    return variable, np.random.default_rng(0).uniform(-4, 4, variable[SLICE].shape).astype(np.float32)
+
+
 CASES = (
     Case("chain", "scale and bias, leaky ReLU, clip", "chain", uniform(LARGE), 1.2, copy_margin=0.15),
     Case("small", "scale and bias, leaky ReLU, clip", "chain", uniform(1024), 1.5, per_call=True),
@@ -54,4 +63,6 @@ CASES = (
     Case("tanh64", "tanh in float64", "tanh", uniform(LARGE, "float64"), 1),
     Case("sin64", "sin in float64", "sin", uniform(LARGE, "float64"), 1),
     Case("photo", "uint8 photo: normalise, to planes, reflect pad", "photo", photograph, 2),
+    Case("check", "check_numerics", "check", uniform(LARGE), 1, counted_argument=0),
+    Case("assign", "assign to v[:, ::2, 1::2]", "assign", variable_and_values, 1.5, counted_argument=1),
 )

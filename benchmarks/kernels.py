@@ -50,7 +50,7 @@ def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
             remarks.append(_copy_remark(case.name, case.copy_margin, own, timings["copy"], arguments[0].size))
     if lines:
         yield table("Kernels", lines)
-        yield "Times in ns are for one element of the result, and those in µs for one call."
+        yield "Times in ns are for one element written or checked, and those in µs for one call."
     yield from remarks
 
 
@@ -63,7 +63,8 @@ def _task(case: Case, arguments: tuple[np.ndarray, ...]) -> Task:
 def _line(
     case: Case, task: Task, timings: Timings, peers: Sequence[Contestant], variants: Sequence[Contestant]
 ) -> dict[str, str]:
-    scale, unit = (1e6, "µs") if case.per_call else (1e9 / task.expected.size, "ns")
+    counted = task.expected if case.counted_argument is None else task.arguments[case.counted_argument]
+    scale, unit = (1e6, "µs") if case.per_call else (1e9 / counted.size, "ns")
     fastest, slowest = best(timings), best(timings, max)
 
     def cell(name: str) -> str:

@@ -19,6 +19,11 @@ def photo(x: Any) -> Any:
     return il.pad(planes, PADDING, mode="reflect")
 
 
+def assign(variable: Any, values: Any) -> Any:
+    variable[constants.SLICE] = values
+    return variable
+
+
 SPELLINGS: Spellings = {
     "copy": [lambda x: il.copy(x)],
     "chain": [lambda x: il.clip(il.leaky_relu(x * SCALE + BIAS, SLOPE), LOWEST, HIGHEST)],
@@ -46,6 +51,13 @@ def forms(task: Task) -> Forms:
         (name,) = program.outputs
         outs = {name: out}
         return {"with out=": lambda: program.run(feeds, outs)[name]}
+    if task.work == "check":
+        (x,) = task.arguments
+        return {"directly": lambda: il.check_numerics(x, "x") is x}
+    if task.work == "assign":
+        variable, values = il.Variable(task.arguments[0]), task.arguments[1]
+        assignment = il.jit(assign, **task.options)
+        return {"jitted": lambda: assignment(variable, values)}
     (spelling,) = SPELLINGS[task.work]
     function, arguments = il.jit(spelling, **task.options), task.arguments
     allocating: Forms = {"without": lambda: function(*arguments)} if task.also_allocating else {}

@@ -1,6 +1,7 @@
 """`jax.jit` on placed arrays, both allocating its result and reusing a donated one."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import numpy as np
@@ -20,6 +21,7 @@ def normalise(planes: Array) -> Array:
 
 
 SPELLINGS: Spellings = {
+    "check": [lambda x: jnp.isfinite(x).all(), lambda x: jnp.isfinite((x * 0).sum())],
     "chain": [lambda x: jnp.clip(jax.nn.leaky_relu(x * SCALE + BIAS, SLOPE), LOWEST, HIGHEST)],
     "softplus": [lambda x: jax.nn.softplus(x * BETA) * ALPHA],
     "tan": [jnp.tan],
@@ -40,7 +42,8 @@ def allocating(spelling: Callable[..., Array], arguments: Sequence[Array]) -> Ca
 
 
 def donating(spelling: Callable[..., Array], arguments: Sequence[Array], out: Array) -> Callable[[], Array]:
-    function = jax.jit(lambda _, *values: spelling(*values), donate_argnums=0, keep_unused=True)
+    """`spelling` takes the donated array first."""
+    function = jax.jit(spelling, donate_argnums=0, keep_unused=True)
 
     def call() -> Array:
         nonlocal out
@@ -50,11 +53,23 @@ def donating(spelling: Callable[..., Array], arguments: Sequence[Array], out: Ar
     return call
 
 
+def _ignoring_first(spelling: Callable[..., Array], _: Array, *values: Array) -> Array:
+    return spelling(*values)
+
+
 def forms(task: Task) -> Forms:
     jax.config.update("jax_enable_x64", task.expected.dtype == np.float64)
     arguments = [jnp.array(each) for each in task.arguments]
+    if task.work == "assign":
+        return {
+            "donating": donating(
+                lambda out, values: out.at[constants.SLICE].set(values), arguments[1:], arguments[0]
+            )
+        }
     result: Forms = {}
     for number, spelling in enumerate(SPELLINGS.get(task.work, [])):
         result[f"allocating {number}"] = allocating(spelling, arguments)
-        result[f"donating {number}"] = donating(spelling, arguments, jnp.zeros_like(task.expected))
+        result[f"donating {number}"] = donating(
+            partial(_ignoring_first, spelling), arguments, jnp.zeros_like(task.expected)
+        )
     return result

@@ -49,7 +49,22 @@ def photo(x: np.ndarray, out: np.ndarray | None) -> np.ndarray:
     return np.multiply(out, SCALES, out=out)
 
 
+def assign(variable: np.ndarray, values: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    variable[constants.SLICE] = values
+    return variable
+
+
+def all_finite(x: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    return np.asarray(np.isfinite(x).all())
+
+
+def finite_extremes(x: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    return np.isfinite(x.max()) & np.isfinite(x.min())
+
+
 SPELLINGS: Spellings = {
+    "check": [all_finite, finite_extremes],
+    "assign": [assign],
     "chain": [chain, chain_without_clip],
     "softplus": [softplus],
     "tan": [np.tan],

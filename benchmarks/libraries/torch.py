@@ -40,7 +40,22 @@ def photo(x: Tensor, out: Tensor) -> Tensor:
     )
 
 
+def assign(variable: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
+    variable[constants.SLICE] = values
+    return variable
+
+
+def all_finite(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return x.isfinite().all()
+
+
+def finite_extremes(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.stack(x.aminmax()).isfinite().all()
+
+
 SPELLINGS: Spellings = {
+    "check": [all_finite, finite_extremes],
+    "assign": [assign],
     "copy": [copy],
     "chain": [chain],
     "softplus": [softplus, softplus_by_steps],

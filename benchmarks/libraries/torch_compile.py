@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from benchmarks.constants import ALPHA, BETA, BIAS, BORDER, HIGHEST, LOWEST, SCALE, SLOPE
 from benchmarks.libraries import Forms, Spellings, Task
-from benchmarks.libraries.torch import MEANS, SCALES, place
+from benchmarks.libraries.torch import MEANS, SCALES, all_finite, assign, place
 
 
 def pad(planes: Tensor) -> Tensor:
@@ -17,6 +17,8 @@ def pad(planes: Tensor) -> Tensor:
 
 
 SPELLINGS: Spellings = {
+    "check": [all_finite, lambda x: (x * 0).sum().isfinite()],
+    "assign": [assign],
     "chain": [lambda x: functional.leaky_relu(x * SCALE + BIAS, SLOPE).clamp(LOWEST, HIGHEST)],
     "softplus": [lambda x: functional.softplus(x * BETA) * ALPHA],
     "tan": [lambda x: x.tan()],

@@ -1,6 +1,7 @@
 """inloco compiles graphs of tensor operators into fused SIMD kernels, and runs them in place."""
 
-from inloco import directml
+import importlib
+
 from inloco._base.counters import stats
 from inloco._base.errors import (
     AliasingError,
@@ -211,7 +212,6 @@ __all__ = [
     "cos",
     "cosh",
     "dequantize",
-    "directml",
     "divide",
     "dot",
     "elu",
@@ -328,3 +328,10 @@ __all__ = [
     "where",
     "zeros_like",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # `il.directml` works without an import of its own, yet costs other users no start-up time.
+    if name == "directml":
+        return importlib.import_module("inloco.directml")
+    raise AttributeError(f"module 'inloco' has no attribute {name!r}")

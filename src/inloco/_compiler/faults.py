@@ -16,7 +16,7 @@ from inloco._base.dtypes import Array, DType
 from inloco._base.symbolic import Shape
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.origin import INF, NAN, Origin
+from inloco._graph.origin import INF, NAN
 
 # These give a NaN or an Inf only if they are given one, and never a larger magnitude.
 _PASSING = frozenset(("copy", "where", "negative", "absolute", "maximum", "minimum", "arcsinh"))

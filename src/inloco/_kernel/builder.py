@@ -8,6 +8,7 @@ from typing import Any
 from inloco._base.dtypes import BOOL, INT64, Array, DType, signed_like
 from inloco._kernel.ir import (
     REPORT_DETAILS,
+    STREAM_BYTES,
     Branch,
     Buffer,
     Instruction,
@@ -197,6 +198,19 @@ class Builder:
             self.store(staging, 0, value)
             with self.loop(0, active * dtype.itemsize, dtype.itemsize) as position:
                 self.store(buffer, offset + position, self.load(staging, position, dtype))
+
+    def address(self, buffer: Buffer) -> Value:
+        return self.emit("address", INT64, 1, detail=buffer)
+
+    def stream(self, buffer: Buffer, offset: Value, value: Value) -> None:
+        """A store past the caches, to a multiple of STREAM_BYTES. Other threads see it after a `fence`."""
+        lanes = STREAM_BYTES // value.dtype.itemsize
+        for first in range(0, value.lanes, lanes):
+            piece = self.shuffle([value], range(first, first + lanes))
+            self.effect("stream", offset + first * value.dtype.itemsize, piece, detail=buffer)
+
+    def fence(self) -> None:
+        self.effect("fence")
 
     def gather(self, buffer: Buffer, offsets: Value, dtype: DType) -> Value:
         """One element from each lane's offset; all of them must be valid."""

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 # reports of that site have seen, a lock, and the first one's details.
 REPORT_DETAILS = 5
 STATUS_WORDS = 4 + REPORT_DETAILS
+# The size and alignment of a streaming store: no more than NumPy's allocations have.
+STREAM_BYTES = 16
 
 Operand: TypeAlias = "Value | int | float"
 

@@ -14,9 +14,12 @@ class Machine:
     has_rounding: bool
     # Element sizes, in bytes, that have masked loads and stores.
     masked_sizes: tuple[int, ...]
+    # A launch that touches this many bytes stores past the caches, which could not keep its result
+    # anyway, and so saves reading each line before writing it. None where that does not pay.
+    streaming_bytes: int | None = 24 << 20
 
 
 AVX512 = Machine(64, 32, True, True, True, (1, 2, 4, 8))
 AVX2 = Machine(32, 16, True, True, True, (4, 8))
 SSE2 = Machine(16, 16, False, False, False, ())
-NEON = Machine(16, 32, True, True, True, ())
+NEON = Machine(16, 32, True, True, True, (), None)

@@ -75,21 +75,27 @@ def _initialise() -> None:
 
 
 @cache
-def _target_machine(target: Target) -> Any:
+def _target_machine(target: Target, optimises: bool) -> Any:
     _initialise()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.processor, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=target.processor,
+        features=target.features,
+        opt=2 * optimises,
+        reloc="pic",
+        codemodel="small",
+        jit=True,
     )
 
 
 @contextmanager
-def _optimised(text: str, target: Target) -> Iterator[Any]:
+def _prepared(text: str, target: Target, optimises: bool) -> Iterator[tuple[Any, Any]]:
+    """The module after LLVM's passes, and the machine that emits it."""
     with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        machine = _target_machine(target)
+        machine = _target_machine(target, optimises)
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
         module.verify()
-        with llvm.create_pipeline_tuning_options(speed_level=1) as options:
+        with llvm.create_pipeline_tuning_options(speed_level=int(optimises)) as options:
             # Schedules have made these choices already.
             options.loop_vectorization = options.slp_vectorization = False
             options.loop_unrolling = options.loop_interleaving = False
@@ -99,17 +105,17 @@ def _optimised(text: str, target: Target) -> Iterator[Any]:
                 # llvmlite's own close() resolves to a base class's empty method, and leaks 50 KB.
                 llvm.NewPassManager._dispose(passes)
                 passes.detach()
-        yield module
+        yield module, machine
 
 
-def object_code(text: str, target: Target) -> bytes:
-    with _optimised(text, target) as module:
-        return bytes(_target_machine(target).emit_object(module))
+def object_code(text: str, target: Target, optimises: bool = True) -> bytes:
+    with _prepared(text, target, optimises) as (module, machine):
+        return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:
-    with _optimised(text, target) as module:
-        return str(_target_machine(target).emit_assembly(module))
+    with _prepared(text, target, True) as (module, machine):
+        return str(machine.emit_assembly(module))
 
 
 def _key(text: str, target: Target) -> str:
@@ -117,18 +123,19 @@ def _key(text: str, target: Target) -> str:
     return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
-def _cached_code(key: str, text: str, target: Target) -> tuple[bytes, bool]:
+def _cached_code(key: str, text: str, target: Target, optimises: bool = True) -> tuple[bytes, bool]:
     """The object code, and whether it came from disk."""
     code = disk_cache.read(key)
     if code is not None:
         return code, True
-    code = object_code(text, target)
+    code = object_code(text, target, optimises)
     disk_cache.write(key, code)
     return code, False
 
 
 def load_module(text: str, target: Target, exports: Sequence[str], imports: Mapping[str, int]) -> Library:
-    return Library(_cached_code(_key(text, target), text, target)[0], exports, imports)
+    """For control code, unoptimised: that takes a seventh of the time, and costs a call some nanoseconds."""
+    return Library(_cached_code(_key(text, target), text, target, optimises=False)[0], exports, imports)
 
 
 def load_kernel(kernel: Kernel, target: Target) -> Library:

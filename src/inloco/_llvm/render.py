@@ -10,7 +10,17 @@ from itertools import count
 import numpy as np
 
 from inloco._base.dtypes import BOOL, DType
-from inloco._kernel.ir import Branch, Buffer, Instruction, Kernel, Loop, Statement, Value, Variable
+from inloco._kernel.ir import (
+    STREAM_BYTES,
+    Branch,
+    Buffer,
+    Instruction,
+    Kernel,
+    Loop,
+    Statement,
+    Value,
+    Variable,
+)
 from inloco._llvm.report import REPORT
 
 ENTRY = "kernel"
@@ -163,6 +173,11 @@ class _Renderer:
                 text = f"store {_typed(operands[0])}, ptr %r{detail.number}"
             case "store":
                 text = f"store {_typed(operands[1])}, ptr {self.address(detail, operands[0])}, align 1"
+            case "stream":
+                address = self.address(detail, operands[0])
+                text = f"store {_typed(operands[1])}, ptr {address}, align {STREAM_BYTES}, !nontemporal !1"
+            case "fence":
+                text = "fence seq_cst"
             case "masked_store":
                 offset, value, mask = operands
                 text = self.call(
@@ -191,6 +206,8 @@ class _Renderer:
         kind, suffix = _type(result), _suffix(result)
         if operation == "get":
             return f"load {kind}, ptr %r{detail.number}"
+        if operation == "address":
+            return f"ptrtoint ptr {_base(detail)} to i64"
         first = operands[0]
         if operation in _BINARY:
             return f"{_BINARY[operation][_COLUMN[first.dtype.kind]]} {_typed(first)}, {_name(operands[1])}"
@@ -285,7 +302,11 @@ def render(kernel: Kernel) -> str:
     renderer.lines += [f"%r{variable.number} = alloca {_type(variable)}" for variable in kernel.variables]
     renderer.block(kernel.body)
     header = f"define void @{ENTRY}(ptr %arguments, {_typed(kernel.begin)}, {_typed(kernel.end)}) #0 {{"
-    footer = [f"attributes #0 = {{ {_ATTRIBUTES} }}", '!0 = !{!"branch_weights", i32 1, i32 2000}']
+    footer = [
+        f"attributes #0 = {{ {_ATTRIBUTES} }}",
+        '!0 = !{!"branch_weights", i32 1, i32 2000}',
+        "!1 = !{i32 1}",
+    ]
     return "\n".join(
         [*tables, header, "entry:", *renderer.lines, "ret void", "}", *renderer.declarations, *footer, ""]
     )

@@ -2,8 +2,10 @@
 
 import os
 import platform
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -28,6 +30,7 @@ TARGETS = {
     "baseline": Target("baseline", machine.SSE2, _X86, "x86-64"),
     "neon": Target("neon", machine.NEON, "aarch64-unknown-linux-gnu", "generic", "+neon"),
 }
+_LAST_CACHE_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
 _AVX2_FEATURES = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
@@ -52,7 +55,12 @@ def _host_target(name: str) -> Target:
     if name not in runnable:
         raise ArgumentError(f"INLOCO_TARGET is {name!r}, but this processor runs only {', '.join(runnable)}")
     target = replace(TARGETS[name], triple=llvm.get_process_triple())
-    if name != runnable[0] or name == "neon":
+    if name == "neon":
+        return target
+    with suppress(OSError, ValueError):
+        cache_bytes = int(_LAST_CACHE_SIZE.read_text().strip().removesuffix("K")) << 10
+        target = replace(target, machine=replace(target.machine, streaming_bytes=cache_bytes * 3 // 4))
+    if name != runnable[0]:
         return target
     # The real model brings its instruction timings.
     return replace(

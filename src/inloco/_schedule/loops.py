@@ -13,6 +13,7 @@ from inloco._schedule import cost
 from inloco._schedule.access import SHUFFLE_SPACING, Strip
 from inloco._schedule.emitter import Emitter, Schedule, Scope
 from inloco._schedule.stage import Stage, Term, plain, substituted, typical, walk
+from inloco._schedule.streaming import Streaming
 
 # Elements of the vector variable in one unit of work. Both are multiples of every vector width.
 _CHUNK = 4096
@@ -26,7 +27,8 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
     shared = [each for each in stage.variables if not sweeps or any(each in sweep.free for sweep in sweeps)]
     private = [each for each in stage.variables if each not in shared]
     vector = _vector_variable(stage, sweeps, private, machine)
-    body = emitter.store
+    streaming = Streaming.of(emitter, stage, vector) if vector is not None and not sweeps else None
+    body = streaming.store if streaming else emitter.store
     if (
         vector is not None
         and (channel := _channel_variable(stores, vector, private if sweeps else shared)) is not None
@@ -80,6 +82,8 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
                 else:
                     with emitter.scalar_loops(scope, inner, stores) as row:
                         emitter.vector_loop(row, vector, stores, body)
+    if streaming:
+        streaming.finish()
     return emitter.finish(product(extents), cost.work(stage.stores))
 
 

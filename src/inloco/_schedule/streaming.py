@@ -1,0 +1,97 @@
+"""Stores that go past the caches, for maps too large to stay in them.
+
+The choice is made as the kernel runs, so one kernel serves all sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inloco._base.dtypes import INT64
+from inloco._base.memory import LINE_BYTES
+from inloco._base.symbolic import Symbol, extent_of, product, step, total
+from inloco._kernel import conversion
+from inloco._kernel.ir import STREAM_BYTES, Value
+from inloco._schedule import cost
+from inloco._schedule.access import Strip
+from inloco._schedule.emitter import Emitter, Scope
+from inloco._schedule.stage import Stage, Term, is_lookup, plain, walk
+
+# Hardware prefetchers stop at each page; this far ahead covers the wait for memory.
+_PREFETCH_BYTES = 1024
+# A core has only a few buffers in which to gather whole lines.
+_MOST_STREAMS = 2
+
+
+class Streaming:
+    @staticmethod
+    def of(emitter: Emitter, stage: Stage, vector: Symbol) -> Streaming | None:
+        """None if the stage can never stream."""
+        threshold = emitter.machine.streaming_bytes
+        stores = [each for each in stage.stores if each.kind == "store"]
+        if threshold is None or not 0 < len(stores) <= _MOST_STREAMS:
+            return None
+        accesses = [
+            each for each in walk(plain(stores)) if each.kind in ("load", "store") and vector in each.free
+        ]
+        # Tiles of a transposition write a few lines here and a few there.
+        if any(cost.spacing(each, vector) != 1 for each in stores) or any(
+            cost.is_scattered(each, vector) for each in accesses
+        ):
+            return None
+        traffic = total(
+            product(extent_of(variable) for variable in each.free if not is_lookup(variable))
+            * each.dtype.itemsize
+            for each in accesses
+        )
+        is_large = step(traffic - threshold)
+        return None if is_large == 0 else Streaming(emitter, stage, emitter.parameter(is_large).differs(0))
+
+    def __init__(self, emitter: Emitter, stage: Stage, is_wanted: Value) -> None:
+        self._emitter, builder = emitter, emitter.builder
+        # In place, each line has just been read, and is cheapest written where it is.
+        for written in map(emitter.buffer, stage.storages("store")):
+            for read in map(emitter.buffer, stage.storages("load")):
+                is_wanted = is_wanted & builder.address(written).differs(builder.address(read))
+        self._is_wanted = is_wanted
+
+    def store(self, scope: Scope, roots: Sequence[Term]) -> None:
+        emitter, builder, lanes = self._emitter, self._emitter.builder, scope.lanes
+        stores = [each for each in roots if each.kind == "store"]
+        if (
+            lanes is None
+            or lanes.active is not None
+            or any(lanes.count * each.dtype.itemsize < 2 * STREAM_BYTES for each in stores)
+        ):
+            emitter.store(scope, roots)
+            return
+        values = {each: conversion.to_memory(emitter.value(each.operands[0], scope)) for each in roots}
+        strips = {
+            each: emitter.strip(emitter.buffer(each.detail), each.integers[0], scope) for each in stores
+        }
+        misalignment = (~self._is_wanted).convert(INT64)
+        for strip in strips.values():
+            assert isinstance(strip, Strip)
+            misalignment = misalignment | (builder.address(strip.buffer) + strip.offset)
+        with builder.when((misalignment & (STREAM_BYTES - 1)).equals(0)):
+            self._prefetch(cost.varying(roots, lanes.variable), scope.nested())
+            for each, strip in strips.items():
+                assert isinstance(strip, Strip)
+                builder.stream(
+                    strip.buffer, strip.offset, builder.coerce(values[each], values[each].dtype, lanes.count)
+                )
+        with builder.otherwise():
+            emitter.store(scope.nested(), roots)
+
+    def _prefetch(self, terms: Sequence[Term], scope: Scope) -> None:
+        emitter = self._emitter
+        for load in terms:
+            if load.kind == "load" and load.free <= scope.known:
+                strip = emitter.strip(emitter.buffer(load.detail), load.integers[0], scope)
+                if isinstance(strip, Strip) and isinstance(strip.stride, int):
+                    for ahead in range(0, strip.lanes * strip.stride, LINE_BYTES):
+                        emitter.builder.prefetch(strip.buffer, strip.offset + (_PREFETCH_BYTES + ahead))
+
+    def finish(self) -> None:
+        with self._emitter.builder.when(self._is_wanted):
+            self._emitter.builder.fence()
