@@ -1,4 +1,4 @@
-"""Compiles a photo pipeline and a small network, checks them against NumPy, and prints both times."""
+"""Times a photo pipeline and a small network beside NumPy, and catches a NaN in a checked run."""
 
 import math
 import statistics
@@ -49,6 +49,13 @@ def classify_in_numpy(x: np.ndarray) -> np.ndarray:
     return x / x.sum(-1, keepdims=True)
 
 
+def entropy(probabilities: Any) -> Any:
+    """Wrong for a probability of 0, whose logarithm is -Inf."""
+    logarithms = il.log(probabilities)
+    terms = probabilities * logarithms
+    return -il.sum(terms, axis=-1)
+
+
 def milliseconds(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> float:
     # The other library's threads spin for a while after their work.
     time.sleep(0.2)
@@ -72,12 +79,25 @@ def show(title: str, jitted: Any, reference: Callable[[np.ndarray], np.ndarray],
     print(f"  NumPy       {numpy:.2f} ms")
 
 
+def show_checked_runs() -> None:
+    probabilities = np.float32([[0.25, 0.25, 0.5], [0.5, 0.5, 0]])
+    print("Checked runs: an entropy that meets a probability of 0")
+    print(f"  unchecked             {il.jit(entropy)(probabilities)}")
+    for mode in ("nan", True):
+        try:
+            il.jit(entropy, check_numerics=mode)(probabilities)
+        except il.NumericsError as error:
+            print(f"  check_numerics={mode!r:<6} NumericsError: {error}")
+
+
 def main() -> None:
     photo = generator.integers(0, 256, (1080, 1920, 3), np.uint8)
     show("Photo pipeline: normalise, transpose, symmetric pad", prepare, prepare_in_numpy, photo)
     print()
     batch = generator.standard_normal((512, FEATURES), np.float32)
     show("Small network: matmul, bias, GELU, layer norm, matmul, softmax", classify, classify_in_numpy, batch)
+    print()
+    show_checked_runs()
 
 
 if __name__ == "__main__":
