@@ -1,6 +1,7 @@
 """The `inloco` command."""
 
 import errno
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -126,6 +127,38 @@ def test_a_fault_gives_one_line_and_writes_nothing(inloco, arguments, message):
     assert (status, output, errors.count("\n")) == (1, "", 1)
     assert message in errors
     assert folder_contents() == before
+
+
+@pytest.mark.parametrize(
+    ("values", "flags", "message"),
+    [
+        ([1, -1], "", None),
+        ([1, 2], "--check-numerics", None),
+        ([1, -1], "--check-numerics", r"Log.*logarithm.* made NaN at index \(1,\) from -1.0"),
+        ([1, -1], "--check-nan", "Log.*logarithm.* made NaN"),
+        ([0, 2], "--check-numerics", "Log.*logarithm.* made -Inf"),
+        ([np.inf, 2], "--check-nan", None),
+        ([0, 2], "--check-nan", "Sqrt.* made NaN.* from -inf"),
+        ([0, 2], "--check-nan --check-numerics", "made -Inf"),
+        ([1, np.nan], "--check-numerics", "input 'x' holds NaN"),
+        ([1, np.nan], "--check-numerics --unchecked x", None),
+        ([1, -1], "--check-numerics --unchecked logarithm", None),
+        ([1, -1], "--check-numerics --unchecked Log", None),
+        ([0.5, -1], "--check-numerics --unchecked Log", r"Sqrt.* made NaN at index \(0,\)"),
+        ([0.5, -1], "--check-numerics --unchecked Log --unchecked Sqrt", None),
+        ([1, 2], "--check-numerics --unchecked nowhere", "'nowhere', which is no input, node or operator"),
+    ],
+)
+def test_checked_runs(inloco, values, flags, message):
+    save(parse("(float[N] x) => (float[N] y) { logarithm = Log(x) y = Sqrt(logarithm) }"))
+    np.save("x.npy", np.float32(values))
+    status, output, errors = inloco(f"run model.onnx --input x.npy --output out.npz {flags}")
+    assert Path("out.npz").exists() == (message is None)
+    if message is None:
+        assert (status, errors) == (0, "")
+    else:
+        assert (status, output, errors.count("\n")) == (1, "", 1)
+        assert re.search(message, errors), errors
 
 
 def test_a_failed_write_keeps_the_old_output(inloco, monkeypatch):

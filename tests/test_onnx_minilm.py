@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+from onnx import numpy_helper
 from test_onnx_support import compiled, reference
 
 import inloco as il
@@ -51,3 +54,47 @@ def test_new_sizes_compile_nothing(minilm, first):
     for sizes in [(1, 1), (1, 128), (2, 1), (8, 17)]:
         assert_matches(program.run(feeds(*sizes))["last_hidden_state"], path, feeds(*sizes))
     assert (compiled(), il.stats()["traces"]) == before
+
+
+def test_a_clean_checked_run_gives_the_same_bits(minilm):
+    path, feeds = minilm
+    checked, plain = (il.load(path, check_numerics=mode).run(feeds) for mode in (True, False))
+    assert checked["last_hidden_state"].tobytes() == plain["last_hidden_state"].tobytes()
+
+
+def first_fault(model, feeds):
+    """The first node in graph order to which ONNX Runtime, rewriting nothing, gives a NaN or Inf."""
+    exposed = onnx.ModelProto()
+    exposed.CopyFrom(model)
+    del exposed.graph.output[:]
+    names = [name for node in model.graph.node for name in node.output]
+    for name in names:
+        exposed.graph.output.add(name=name)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(
+        exposed.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    values = dict(zip(names, session.run(names, feeds), strict=True))
+    return next(
+        node for node in model.graph.node if not all(np.isfinite(values[name]).all() for name in node.output)
+    )
+
+
+# The first overflows in the weight's own product; the second only in the norm that follows.
+@pytest.mark.parametrize(("largest", "operator"), [(3e38, "MatMul"), (1e25, "Pow")])
+def test_an_overflowing_weight_is_traced_to_the_node_that_onnx_runtime_shows(minilm, largest, operator):
+    path, feeds = minilm
+    model = onnx.load(path)
+    (product,) = (node for node in model.graph.node if node.name == "/encoder/layer.3/output/dense/MatMul")
+    (weight,) = (each for each in model.graph.initializer if each.name == product.input[1])
+    values = numpy_helper.to_array(weight)
+    scaled = values / np.abs(values).max() * np.float32(largest)
+    assert np.isfinite(scaled).all()
+    weight.CopyFrom(numpy_helper.from_array(scaled, weight.name))
+    guilty = first_fault(model, feeds)
+    assert guilty.op_type == operator
+    with pytest.raises(il.NumericsError) as caught:
+        il.load(model, check_numerics=True).run(feeds)
+    assert caught.value.origin == guilty.name
