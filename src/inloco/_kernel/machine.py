@@ -16,7 +16,7 @@ class Machine:
     masked_sizes: tuple[int, ...]
     # A launch that touches this many bytes stores past the caches, which could not keep its result
     # anyway, and so saves reading each line before writing it. None where that does not pay.
-    streaming_bytes: int | None = 24 << 20
+    streaming_bytes: int | None = 28 << 20
 
 
 AVX512 = Machine(64, 32, True, True, True, (1, 2, 4, 8))

@@ -58,8 +58,9 @@ def _host_target(name: str) -> Target:
     if name == "neon":
         return target
     with suppress(OSError, ValueError):
+        # The two kinds of store break even a little below its size, as others use the cache too.
         cache_bytes = int(_LAST_CACHE_SIZE.read_text().strip().removesuffix("K")) << 10
-        target = replace(target, machine=replace(target.machine, streaming_bytes=cache_bytes * 3 // 4))
+        target = replace(target, machine=replace(target.machine, streaming_bytes=cache_bytes * 7 // 8))
     if name != runnable[0]:
         return target
     # The real model brings its instruction timings.

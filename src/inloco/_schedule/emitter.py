@@ -10,6 +10,7 @@ from typing import Any
 
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, INT64, UINT64
+from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import Atom, Integer, Quotient, Step, Symbol, extent_of, is_nonnegative, slope
 from inloco._graph.elements import identity_of
 from inloco._graph.origin import INF, NAN
@@ -224,6 +225,13 @@ class Emitter:
         else:
             active = scope.lanes.active if scope.lanes else None
             self.builder.scatter(buffer, place, self.builder.coerce(value, value.dtype, place.lanes), active)
+
+    def prefetch(self, access: Term, offset: Integer, scope: Scope) -> None:
+        """Asks for the lines that `access` would touch at `offset`, if its lanes run forward evenly."""
+        strip = self.strip(self.buffer(access.detail), offset, scope)
+        if isinstance(strip, Strip) and isinstance(strip.stride, int):
+            for ahead in range(0, strip.lanes * strip.stride, LINE_BYTES):
+                self.builder.prefetch(strip.buffer, strip.offset + ahead)
 
     def store(self, scope: Scope, stores: Sequence[Term]) -> None:
         values = [self.value(each.operands[0], scope) for each in stores]

@@ -6,7 +6,7 @@ then the others. One variable of either kind is spread over the vector lanes.
 
 from collections.abc import Sequence
 
-from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, product, slope
+from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, product, slope, substitute
 from inloco._kernel import conversion
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
@@ -29,10 +29,8 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
     vector = _vector_variable(stage, sweeps, private, machine)
     streaming = Streaming.of(emitter, stage, vector) if vector is not None and not sweeps else None
     body = streaming.store if streaming else emitter.store
-    if (
-        vector is not None
-        and (channel := _channel_variable(stores, vector, private if sweeps else shared)) is not None
-    ):
+    channel = None if vector is None else _channel_variable(stores, vector, private if sweeps else shared)
+    if channel is not None:
         shared, private = ([each for each in group if each != channel] for group in (shared, private))
         stores = tuple(
             substituted([each], {channel: number})[0]
@@ -61,6 +59,8 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
 
     def within_vector(scope: Scope, stores: Sequence[Term]) -> None:
         with emitter.scalar_loops(scope, inner, stores) as innermost:
+            if outer and not sweeps and channel is None:
+                _prefetch_next_row(emitter, innermost, stores, outer[-1])
             body(innermost, stores)
 
     scope = Scope()
@@ -125,6 +125,20 @@ def _channel_variable(stores: Sequence[Term], vector: Symbol, candidates: Sequen
         ):
             return variable
     return None
+
+
+def _prefetch_next_row(emitter: Emitter, scope: Scope, stores: Sequence[Term], row: Symbol) -> None:
+    """For stores with gaps, which must read their lines first, in rows that the hardware cannot foresee."""
+    lanes = scope.lanes
+    if lanes is None or lanes.active is not None:
+        return
+    accesses = [each for each in cost.varying(stores, lanes.variable) if each.kind in ("load", "store")]
+    near = [
+        each for each in accesses if each.free <= scope.known and not cost.is_scattered(each, lanes.variable)
+    ]
+    if any(each.kind == "store" and cost.spacing(each, lanes.variable) > 1 for each in near):
+        for each in near:
+            emitter.prefetch(each, substitute(each.integers[0], {row: row + 1}), scope)
 
 
 def _store_interleaved(emitter: Emitter, scope: Scope, stores: Sequence[Term], channels: int) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inloco._base.dtypes import Array, DType
-from inloco._base.memory import aligned_empty
+from inloco._base.memory import LINE_BYTES, aligned_empty
 from inloco._base.symbolic import Integer, ceiling_divide, extent_of, loop_variable, product
 from inloco._kernel.ir import Buffer, Value
 from inloco._kernel.machine import Machine
@@ -24,7 +24,6 @@ _LEFT_BLOCK_BYTES = 256 << 10
 # A piece of a panel is reused by every tile of the block, from L1.
 _PIECE_BYTES = 24 << 10
 _DEPTH_UNROLL = 4
-_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -218,11 +217,11 @@ class _Product:
 
         middle = start + ((stop - start) & -_DEPTH_UNROLL)
         # While it works, each of the first tiles fetches a share of the next piece.
-        shares = _DEPTH_UNROLL * self.row_bytes // _LINE
+        shares = _DEPTH_UNROLL * self.row_bytes // LINE_BYTES
         ahead = (
             origin
             + (stop - start) * self.row_bytes
-            + builder.lesser(number_of_tile, max(shares - 1, 0)) * _LINE
+            + builder.lesser(number_of_tile, max(shares - 1, 0)) * LINE_BYTES
         )
         with builder.loop(start, middle, _DEPTH_UNROLL) as step:
             if self.contraction.detail:

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inloco._base.dtypes import INT64
-from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import Symbol, extent_of, product, step, total
 from inloco._kernel import conversion
 from inloco._kernel.ir import STREAM_BYTES, Value
@@ -74,7 +73,9 @@ class Streaming:
             assert isinstance(strip, Strip)
             misalignment = misalignment | (builder.address(strip.buffer) + strip.offset)
         with builder.when((misalignment & (STREAM_BYTES - 1)).equals(0)):
-            self._prefetch(cost.varying(roots, lanes.variable), scope.nested())
+            for load in cost.varying(roots, lanes.variable):
+                if load.kind == "load" and load.free <= scope.known:
+                    emitter.prefetch(load, load.integers[0] + _PREFETCH_BYTES, scope.nested())
             for each, strip in strips.items():
                 assert isinstance(strip, Strip)
                 builder.stream(
@@ -82,15 +83,6 @@ class Streaming:
                 )
         with builder.otherwise():
             emitter.store(scope.nested(), roots)
-
-    def _prefetch(self, terms: Sequence[Term], scope: Scope) -> None:
-        emitter = self._emitter
-        for load in terms:
-            if load.kind == "load" and load.free <= scope.known:
-                strip = emitter.strip(emitter.buffer(load.detail), load.integers[0], scope)
-                if isinstance(strip, Strip) and isinstance(strip.stride, int):
-                    for ahead in range(0, strip.lanes * strip.stride, LINE_BYTES):
-                        emitter.builder.prefetch(strip.buffer, strip.offset + (_PREFETCH_BYTES + ahead))
 
     def finish(self) -> None:
         with self._emitter.builder.when(self._is_wanted):

@@ -16,7 +16,7 @@ from inloco._base.memory import aligned_empty
 from inloco._runtime.arrays import as_input
 from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.trace import active_trace, call_site, operating
 
 
 class Variable(Arithmetic):
@@ -38,6 +38,8 @@ class Variable(Arithmetic):
         self._array = aligned_empty(values.shape, dtypes.as_dtype(values.dtype))
         self._array[...] = values
         self._lock = threading.RLock()
+        # What messages call it where it is captured, and so has no parameter's name.
+        self._label = f"the Variable made at {call_site()}"
         _living[id(self)] = self
 
     @property

@@ -42,7 +42,7 @@ class Variants:
         self._traces: dict[Hashable, list[Traced]] = {}
 
     def names_with(self, captured: Sequence[Variable]) -> list[str]:
-        return [*self.names, *["a captured variable"] * len(captured)]
+        return [*self.names, *(each._label for each in captured)]
 
     def traced(
         self,
