@@ -83,6 +83,9 @@ def _writing_step(random, values):
             f"{a}[{key}] *= 3",
             f"{a}[1:] = {a}[:-1]",
             f"{a}[::-1] = {a}",
+            f"{a}[[0, -1, 0]] = {b}[[-1, 0, -1]] + 1",
+            f"{a}[..., {b} % {a}.shape[-1]] = {b}",
+            f"{a}[{b} % {a}.shape[0], ...] += 1",
             f"{a}[...] = {a}[::-1] + 1",
             f"np.add({a}, {b}, out={a})",
             f"np.subtract({b}, 1, out={a})",
@@ -130,8 +133,8 @@ def random_program(random, writes=False):
 
 def _is_acceptable(line, namespace, values, name):
     # A product or a gather of two large values could take long before it is found too large.
-    if sum(each.size > 5000 for key, each in values.items() if key in line) and (
-        "take" in line or "@" in line
+    if sum(each.size > 5000 for key, each in values.items() if key in line) and re.search(
+        r"take|@|% v", line
     ):
         return False
     # NumPy lets a few functions take an axis that an array of rank 0 does not have.

@@ -95,7 +95,9 @@ def test_no_kernel_needs_a_library(monkeypatch, name, function, shape, kind):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_runtime_needs_only_what_it_is_given(name):
-    needed = undefined_symbols(engine.object_code(native.source(TARGETS[name]), TARGETS[name], optimises=False))
+    needed = undefined_symbols(
+        engine.object_code(native.source(TARGETS[name]), TARGETS[name], optimises=False)
+    )
     assert needed == {*native._PYTHON_FUNCTIONS, "timespec_get", "pool", "None"}
 
 

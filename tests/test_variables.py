@@ -42,6 +42,9 @@ STATEMENTS = [
     "v[5:2] = 1",
     "v //= 3",
     "v[v > 100] = 0",
+    "v[[3, -1, 3]] = v[:3] + 1",
+    "v[::-2, np.array([[5, 6], [6, 5]])] = [[1, 2], [3, 4]]",
+    "v[v[0] % 40, v[1] % 7] += np.arange(40)",
     "np.subtract(1, v, out=v)",
 ]
 
@@ -117,10 +120,34 @@ def test_a_run_time_position_compiles_once_and_costs_by_the_slice(check_numerics
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert il.stats() == before
-    assert peak < np.asarray(cache).nbytes / 50
+    # Python's own free lists fill up meanwhile, by about as much as 40 slices of the 2048.
+    assert peak < 100 * keys.nbytes
     assert_array_equal(cache[1, 7, 2:, 63], [1 if each % 2 else 2 * each for each in range(2, 2048)])
     with pytest.raises(il.BoundsError, match="index 2048"):
         store(2048, keys)
+
+
+def test_a_bound_position_can_vary_and_a_bad_one_is_undone_by_the_slice():
+    cache, position, keys = (
+        il.Variable(np.zeros((4, 4096, 64), np.float32)),
+        np.array(0),
+        np.ones((4, 64), np.float32),
+    )
+
+    def store(position, keys):
+        cache[:, position] = keys
+
+    binding = il.jit(store).compile(position, keys).bind(position, keys)
+    tracemalloc.start()
+    for position[...] in (5, -1):
+        binding.dispatch()
+    position[...] = 4096
+    with pytest.raises(il.BoundsError, match="index 4096 is out of range"):
+        binding.dispatch()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < np.asarray(cache).nbytes / 50
+    assert np.flatnonzero(cache.read().any((0, 2))).tolist() == [5, 4095]
 
 
 def test_a_call_that_fails_leaves_every_variable_as_it_was():

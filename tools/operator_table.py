@@ -51,7 +51,7 @@ each one serves.
 | Sums and products of floats | Accumulate in at least float32, in an order of our own. |
 | Negative `pad` amounts | Crop first, where NumPy raises. |
 | Results | Always new row-major arrays outside `jit`, of rank 0 where NumPy gives a scalar. |
-| Bool masks as indices; assignment at array indices | `UnsupportedError` |
+| Bool masks as indices, except in `x[mask] = value` with one value for all | `UnsupportedError` |
 | A plain array indexed by a traced tensor | NumPy cannot pass it on; use `take(array, indices, axis)`. |
 | `where=`, `initial=`, `order="F"` in a reshape, `mode=` in `take` | `UnsupportedError` |
 """

@@ -73,11 +73,13 @@ class _Fuser:
         return self.result.groups[-1]
 
     def _update(self, node: nodes.Update, position: int) -> None:
-        base, value = node.operands
+        base, value, *positions = node.operands
         self.result.places[base] = self._place(node)
         group = self._new_group(node, position, value)
         group.stored.append(node)
-        self.accesses[value][group.whole()] = None
+        group.is_scatter = bool(positions)
+        for operand in (value, *positions):
+            self.accesses[operand][group.whole()] = None
 
     def _verify(self, node: nodes.Verify, position: int) -> None:
         """Joins the first kernel that reads each element of the operand anyway, if there is one."""

@@ -37,6 +37,8 @@ class Group:
     row_variables: frozenset[Symbol] | None = None
     kept_rows: int = 0
     has_matmul: bool = False
+    # Its stores may meet, so its loops keep their order, and suit neither reductions nor products.
+    is_scatter: bool = False
     cost: int = 0
     _named: int = 0
 

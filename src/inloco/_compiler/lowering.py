@@ -1,6 +1,6 @@
 """From fusion's decisions to stages."""
 
-from inloco._base.symbolic import extent_of, packed_strides
+from inloco._base.symbolic import Symbol, extent_of, packed_strides
 from inloco._compiler.checks import Checker
 from inloco._compiler.fusion import Expansion, Fusion
 from inloco._compiler.groups import Access, Group, Place
@@ -11,7 +11,7 @@ from inloco._graph.nodes import Graph, Node, at
 from inloco._graph.origin import Origin
 from inloco._kernel.machine import Machine
 from inloco._schedule.matmul import tile_for
-from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, literal, store, term
+from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, literal, term
 
 
 def lower(graph: Graph, fusion: Fusion, machine: Machine) -> list[Stage]:
@@ -53,10 +53,19 @@ class _Lowering:
     def _store(self, node: Node, group: Group) -> Term:
         if isinstance(node, nodes.Verify):
             return self.terms[node, group.whole()]
-        place, index = self.fusion.places[node], group.index
-        if isinstance(node, nodes.Update):
-            index, node = at(node.index, index), node.operands[1]
-        return store(place.storage, place.offset_at(index), self._read(node, group.whole()))
+        place, whole = self.fusion.places[node], group.whole()
+        if not isinstance(node, nodes.Update):
+            return term(
+                "store", node.dtype, [self._read(node, whole)], place.storage, [place.offset_at(group.index)]
+            )
+        value, *given = (self._read(operand, whole) for operand in node.operands[1:])
+        variables = [group.new_lookup(limit) for limit in node.limits]
+        positions = [
+            _lookup(node, position, variable, term("integer", position.dtype, integers=[variable]))
+            for position, variable in zip(given, variables, strict=True)
+        ]
+        offset = place.offset_at(at(node.index, (*group.index, *variables)))
+        return term("store", node.dtype, [value, *positions], place.storage, [offset], variables)
 
     def _read(self, node: Node, access: Access) -> Term:
         computed = self.terms.get((node, access))
@@ -86,8 +95,7 @@ class _Lowering:
             case nodes.Gather():
                 result = operands[0]
                 for index, variable in zip(operands[1:], expansion.bound, strict=True):
-                    check = IndexCheck(node.number, node.origin, extent_of(variable))
-                    result = term("lookup", node.dtype, [index, result], check, bound=[variable])
+                    result = _lookup(node, index, variable, result)
                 return result
             case nodes.Reduce():
                 return term("reduce", node.dtype, operands, node.operation, bound=expansion.bound)
@@ -100,6 +108,11 @@ class _Lowering:
                     "contract", node.dtype, [each.plain for each in operands], width, bound=expansion.bound
                 )
         raise AssertionError(f"no lowering for {node}")
+
+
+def _lookup(node: Node, position: Term, variable: Symbol, body: Term) -> Term:
+    check = IndexCheck(node.number, node.origin, extent_of(variable))
+    return term("lookup", body.dtype, [position, body], check, bound=[variable])
 
 
 def _load(node: Node, place: Place, access: Access) -> Term:

@@ -23,7 +23,7 @@ def resolve_sizes(graph: Graph) -> Graph:
     def rule(node: Node) -> Node:
         changes = {
             name: guards.resolve(old) if name in ("value", "condition") else tuple(map(guards.resolve, old))
-            for name in ("shape", "index", "inverse", "value", "condition")
+            for name in ("shape", "index", "inverse", "limits", "value", "condition")
             if (old := getattr(node, name, None)) is not None
         }
         is_same = all(getattr(node, name) == new for name, new in changes.items())
@@ -35,7 +35,7 @@ def resolve_sizes(graph: Graph) -> Graph:
 def is_fixed(node: Node) -> bool:
     """Whether the node's own sizes and formulas are the same in every call."""
     formulas = (*getattr(node, "index", ()), getattr(node, "value", 0), getattr(node, "condition", 0))
-    positions = nodes.axes(len(node.operands[1].shape if isinstance(node, nodes.Update) else node.shape))
+    positions = nodes.axes(len(node.shape))
     return all(isinstance(size, int) for size in node.shape) and all(
         symbol in positions for formula in formulas for symbol in symbols_of(formula)
     )
@@ -103,7 +103,7 @@ def copy_on_write(graph: Graph, writable_inputs: Collection[int]) -> Graph:
 
     def rule(node: Node) -> Node:
         if isinstance(node, nodes.Update) and node.number in must_copy:
-            return replace(node, operands=(copy_of(node.operands[0], node), node.operands[1]))
+            return replace(node, operands=(copy_of(node.operands[0], node), *node.operands[1:]))
         return node
 
     return graph.rewritten(rule) if must_copy else graph

@@ -87,7 +87,7 @@ def make_stages(
         known = len(apart)
         for number, written, ruined in found:
             if written is ruined:
-                apart.add(fusion.groups[number].leader.operands[1])
+                apart.update(fusion.groups[number].leader.operands[1:])
         endangering = {written for _, written, ruined in found if written is not ruined}
         for node, place in list(results.items()):
             if place.storage in endangering:

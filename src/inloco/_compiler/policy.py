@@ -136,7 +136,7 @@ class Policy:
     def _product_obstacle(self, product_node: Node, accesses: Sequence[Access]) -> str | None:
         (access, *others), shape = accesses, product_node.shape
         group = access.group
-        if others or access.sweep or group.has_matmul or group.row_variables is not None:
+        if others or access.sweep or group.has_matmul or group.is_scatter or group.row_variables is not None:
             return "it ends a matrix product, and what reads it is no epilogue"
         is_same_order = dot(access.index, packed_strides(shape)) == dot(
             group.index, packed_strides(group.shape)
@@ -152,6 +152,7 @@ class Policy:
         group, variables = accesses[0].group, variables_of(accesses[0].index)
         if (
             group.has_matmul
+            or group.is_scatter
             or not variables <= set(group.variables)
             or group.row_variables not in (None, variables)
         ):

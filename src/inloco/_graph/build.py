@@ -156,12 +156,16 @@ def gather(source: Node, index: Sequence[Integer | Node], shape: Shape) -> Node:
     return nodes.Gather(source.dtype, shape, (source, *looked_up.values()), formulas, tuple(looked_up))
 
 
-def update(base: Node, value: Node, index: Sequence[Integer]) -> Node:
+def update(
+    base: Node, value: Node, index: Sequence[Integer], positions: Sequence[Node] = (), limits: Shape = ()
+) -> Node:
     if is_empty(value.shape):
         return base
-    # Should the two overlap unsafely, the compiler needs a node of the value's own to set aside.
-    value = apply("copy", value) if value is base else value
-    return nodes.Update(base.dtype, shape_of(base), (base, value), tuple(index))
+    if is_empty(limits):
+        raise BoundsError("no index is in range for an axis of size 0")
+    # Should what is read overlap what is written, the compiler needs a node of its own to set aside.
+    read = [apply("copy", each) if each is base else each for each in (value, *positions)]
+    return nodes.Update(base.dtype, shape_of(base), (base, *read), tuple(index), limits)
 
 
 def reduce(operation: str, source: Node, reduced: Sequence[int]) -> Node:

@@ -32,9 +32,30 @@ def index_error(value: int, size: int) -> BoundsError:
     return BoundsError(f"index {value} is out of range for an axis of size {size}")
 
 
-def _on_grid(formulas: Iterable[Integer], node: Node, sizes: Mapping[Symbol, int]) -> list[Any]:
+def _from_start(positions: Array, size: int) -> Array:
+    outside = positions[(positions < -size) | (positions >= size)]
+    if outside.size:
+        raise index_error(outside[0], size)
+    return positions % size
+
+
+def written_index(
+    node: nodes.Update, positions: Sequence[Array], sizes: Mapping[Symbol, int]
+) -> tuple[Array, ...]:
+    """Where an update puts each element of its value, for positions that are in range."""
+    value = node.operands[1]
+    shape = [evaluate(size, sizes) for size in value.shape]
+    return tuple(np.broadcast_to(each, shape) for each in _on_grid(node.index, value, sizes, positions))
+
+
+def _on_grid(
+    formulas: Iterable[Integer], node: Node, sizes: Mapping[Symbol, int], more_axes: Sequence[Array] = ()
+) -> list[Any]:
     grid = np.indices([evaluate(size, sizes) for size in node.shape], dtype=np.int64, sparse=True)
-    bindings = {**sizes, **{nodes.axis(number): positions for number, positions in enumerate(grid)}}
+    bindings = {
+        **sizes,
+        **{nodes.axis(number): positions for number, positions in enumerate([*grid, *more_axes])},
+    }
     return [evaluate(formula, bindings) for formula in formulas]
 
 
@@ -60,16 +81,12 @@ def _meaning(node: Node, operands: list[Array], sizes: Mapping[Symbol, int]) -> 
         case nodes.Gather():
             index = _on_grid(node.index, node, sizes)
             for axis, positions in zip(node.looked_up, operands[1:], strict=True):
-                size = operands[0].shape[axis]
-                outside = positions[(positions < -size) | (positions >= size)]
-                if outside.size:
-                    raise index_error(outside[0], size)
-                index[axis] = positions
+                index[axis] = _from_start(positions, operands[0].shape[axis])
             return operands[0][tuple(index)]
         case nodes.Update():
             result = operands[0].copy()
-            *index, values = np.broadcast_arrays(*_on_grid(node.index, node.operands[1], sizes), operands[1])
-            result[tuple(index)] = values
+            limits = [evaluate(limit, sizes) for limit in node.limits]
+            result[written_index(node, list(map(_from_start, operands[2:], limits)), sizes)] = operands[1]
             return result
         case nodes.Reduce():
             exact = dtypes.FLOAT64 if dtypes.is_float(node.dtype) else node.dtype

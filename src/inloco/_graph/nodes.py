@@ -106,9 +106,14 @@ class Gather(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Update(Node):
-    """The first operand with the second written into it; `index` sends each element to its own place."""
+    """The first operand with the second written into it, each element at `index`.
+
+    Further operands are positions, as for `Gather`, each within its entry of `limits`. In `index` they
+    stand as the axes after the value's own. Only through them can elements meet; the last one wins.
+    """
 
     index: Index
+    limits: Shape = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,7 +8,7 @@ from typing import Any
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, UnsupportedError
-from inloco._base.symbolic import Integer, ceiling_divide
+from inloco._base.symbolic import Integer, Shape, ceiling_divide
 from inloco._graph import build, nodes
 from inloco._graph.interpreter import index_error
 from inloco._graph.nodes import Node
@@ -73,6 +73,10 @@ def _positions(indices: Tensor) -> Tensor:
 
 def gather_along(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
     """Looks up several axes at once. The indices' common shape stands at axis `place` of the result."""
+    return Tensor(build.gather(x.node, *_lookup_index(x, indices, place)))
+
+
+def _lookup_index(x: Tensor, indices: dict[int, Tensor], place: int) -> tuple[list[Integer | Node], Shape]:
     common = broadcast_shape([each.sizes for each in indices.values()])
     kept = [axis for axis in range(x.ndim) if axis not in indices]
     shape = [x.sizes[axis] for axis in kept]
@@ -85,7 +89,7 @@ def gather_along(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
         index[axis] = build.view(
             stretch(_positions(each), common), shape, positions[place : place + len(common)]
         )
-    return Tensor(build.gather(x.node, [index[axis] for axis in range(x.ndim)], build.settle(shape)))
+    return [index[axis] for axis in range(x.ndim)], build.settle(shape)
 
 
 def _entry(entry: Any) -> Any:
@@ -113,7 +117,8 @@ def _entries(x: Tensor, key: Any) -> list[Any]:
     return entries
 
 
-def _select(x: Tensor, entries: Sequence[Any]) -> Tensor:
+def _select(x: Tensor, entries: Sequence[Any]) -> tuple[Tensor, dict[int, Tensor], int]:
+    """The view that ints and slices give; then the tensors that index it, by axis, and their place."""
     skipped = x.ndim - sum(entry is not None and entry is not Ellipsis for entry in entries)
     axis, place, looked_up = 0, 0, {}
     advanced: list[int] = []
@@ -131,16 +136,16 @@ def _select(x: Tensor, entries: Sequence[Any]) -> Tensor:
                 looked_up[axis], axis = entry, axis + 1
             else:
                 x = _pick_along(x, axis, entry)
-    if not looked_up:
-        return x
     # NumPy moves the looked-up axes to the front unless their entries, ints included, stand together.
-    return gather_along(x, looked_up, place if advanced[-1] - advanced[0] == len(advanced) - 1 else 0)
+    return x, looked_up, place if advanced and advanced[-1] - advanced[0] == len(advanced) - 1 else 0
 
 
 def _index(x: Tensor, key: Any) -> Tensor:
     with operating("index"):
         entries = _entries(x, key)
-        result = _select(x, entries)
+        result, looked_up, place = _select(x, entries)
+        if looked_up:
+            return gather_along(result, looked_up, place)
         # NumPy gives a single element as a value, which later writes do not change.
         return (
             copy(result) if result.ndim == 0 and not any(entry is Ellipsis for entry in entries) else result
@@ -164,17 +169,15 @@ def _assign(x: Tensor, key: Any, value: Any) -> None:
         if getattr(mask, "dtype", None) == BOOL and mask.ndim:
             _assign_where(x, as_tensor(mask), as_tensor(value, x.dtype))
             return
-        entries = _entries(x, key)
-        if any(isinstance(entry, Tensor) for entry in entries):
-            raise UnsupportedError(
-                "assigning at positions that come from an array is not supported; use ints and slices"
-            )
-        target, source = _select(x, entries), as_tensor(value, x.dtype)
-        if source.ndim > target.ndim and all(
-            guards.is_equal(size, 1) for size in source.sizes[: source.ndim - target.ndim]
-        ):
-            source = source.view(build.reshape(source.node, source.sizes[source.ndim - target.ndim :]))
-        target.assign(source.view(stretch(source, target.sizes)))
+        (target, looked_up, place), source = _select(x, _entries(x, key)), as_tensor(value, x.dtype)
+        index, shape = _lookup_index(target, looked_up, place) if looked_up else ([], target.sizes)
+        surplus = source.ndim - len(shape)
+        if surplus > 0 and all(guards.is_equal(size, 1) for size in source.sizes[:surplus]):
+            source = source.view(build.reshape(source.node, source.sizes[surplus:]))
+        if looked_up:
+            target.scatter(stretch(source, shape), index)
+        else:
+            target.assign(source.view(stretch(source, shape)))
 
 
 OPERATORS.update(index=_index, assign=_assign)

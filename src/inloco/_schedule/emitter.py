@@ -234,8 +234,10 @@ class Emitter:
                 self.builder.prefetch(strip.buffer, strip.offset + ahead)
 
     def store(self, scope: Scope, stores: Sequence[Term]) -> None:
-        values = [self.value(each.operands[0], scope) for each in stores]
-        for each, value in zip(stores, values, strict=True):
+        values = [[self.value(operand, scope) for operand in each.operands] for each in stores]
+        for each, (value, *positions) in zip(stores, values, strict=True):
+            for variable, position in zip(each.bound, positions, strict=True):
+                scope = scope.having(variable, position)
             if each.kind == "store":
                 self.write(self.buffer(each.detail), each.integers[0], value, scope)
 

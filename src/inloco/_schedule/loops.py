@@ -25,8 +25,10 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
     emitter, stores = Emitter(machine), stage.stores
     sweeps = [each for each in walk(plain(stores)) if each.kind in cost.SWEEPS]
     shared = [each for each in stage.variables if not sweeps or any(each in sweep.free for sweep in sweeps)]
+    if ordered := stage.ordered_variables():
+        shared = [each for each in stage.variables[:-1] if each not in ordered]
     private = [each for each in stage.variables if each not in shared]
-    vector = _vector_variable(stage, sweeps, private, machine)
+    vector = stage.variables[-1] if ordered else _vector_variable(stage, sweeps, private, machine)
     streaming = Streaming.of(emitter, stage, vector) if vector is not None and not sweeps else None
     body = streaming.store if streaming else emitter.store
     channel = None if vector is None else _channel_variable(stores, vector, private if sweeps else shared)
@@ -118,6 +120,7 @@ def _channel_variable(stores: Sequence[Term], vector: Symbol, candidates: Sequen
             and extent <= SHUFFLE_SPACING
             and all(
                 each.kind == "store"
+                and not each.bound
                 and cost.spacing(each, variable) == 1
                 and cost.spacing(each, vector) == extent
                 for each in stores
@@ -134,7 +137,9 @@ def _prefetch_next_row(emitter: Emitter, scope: Scope, stores: Sequence[Term], r
         return
     accesses = [each for each in cost.varying(stores, lanes.variable) if each.kind in ("load", "store")]
     near = [
-        each for each in accesses if each.free <= scope.known and not cost.is_scattered(each, lanes.variable)
+        each
+        for each in accesses
+        if each.free <= scope.known and not each.bound and not cost.is_scattered(each, lanes.variable)
     ]
     if any(each.kind == "store" and cost.spacing(each, lanes.variable) > 1 for each in near):
         for each in near:

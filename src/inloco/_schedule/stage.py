@@ -67,7 +67,7 @@ Kind = Literal[
     "literal",  # detail: the bits
     "integer",  # the value of integers[0]
     "load",  # detail: a Storage; integers[0]: the offset in bytes
-    "store",  # operands[0], written like a load reads; only as a root
+    "store",  # operands[0], written like a load reads, with bound set to the other operands; only as a root
     "effect",  # operands[0], computed for the sake of its check; only as a root
     # operands[0], tested; detail: a NumericsCheck; integers[0]: the element's flat position. Only after
     # a hit are the others needed: the worst kind among what it was made from, then operands to report.
@@ -201,10 +201,6 @@ def integers_in(roots: Iterable[Term]) -> list[Integer]:
     return list(dict.fromkeys(integer for each in walk(plain(roots)) for integer in each.integers))
 
 
-def store(storage: Storage, offset: Integer, value: Term) -> Term:
-    return term("store", value.dtype, [value], storage, [offset])
-
-
 @dataclass(frozen=True, eq=False)
 class Stage:
     """For one setting of `variables`, every load comes before every store."""
@@ -212,6 +208,10 @@ class Stage:
     variables: tuple[Symbol, ...]
     stores: tuple[Term, ...]
     origins: tuple[Origin, ...] = ()
+
+    def ordered_variables(self) -> frozenset[Symbol]:
+        """Those along which stores may meet. They run in their given order, on one thread."""
+        return frozenset().union(*(position.free for each in self.stores for position in each.operands[1:]))
 
     def storages(self, kind: Kind) -> list[Storage]:
         return list(dict.fromkeys(each.detail for each in walk(self.stores) if each.kind == kind))

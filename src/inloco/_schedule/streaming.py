@@ -34,7 +34,7 @@ class Streaming:
             each for each in walk(plain(stores)) if each.kind in ("load", "store") and vector in each.free
         ]
         # Tiles of a transposition write a few lines here and a few there.
-        if any(cost.spacing(each, vector) != 1 for each in stores) or any(
+        if any(each.bound or cost.spacing(each, vector) != 1 for each in stores) or any(
             cost.is_scattered(each, vector) for each in accesses
         ):
             return None

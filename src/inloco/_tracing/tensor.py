@@ -6,13 +6,14 @@ shows, so that a write through either is seen by both.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any, NoReturn
 
 from inloco._base import guards
 from inloco._base.dtypes import DType
 from inloco._base.errors import AliasingError, ArgumentError, ShapeError
-from inloco._base.symbolic import Shape, Symbol, dot, loop_variable, packed_strides, product, slope
+from inloco._base.symbolic import Integer, Shape, Symbol, dot, loop_variable, packed_strides, product, slope
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
 from inloco._tracing.number import size_number
@@ -71,10 +72,7 @@ class Tensor(Arithmetic):
     def assign(self, value: Tensor) -> None:
         """Replaces the contents by those of `value`, which has the same type and shape."""
         node = value.node
-        if self._refusal:
-            raise AliasingError(f"{self._refusal}, so it cannot be written")
-        check_is_current(self._trace)
-        root, *views = chain = self._chain()
+        root, *views = chain = self._writable_chain()
         index = _composed(chain)
         other = value._chain()
         # `x[i] += 1` ends by assigning a view to itself.
@@ -87,10 +85,30 @@ class Tensor(Arithmetic):
                 node = build.view(node, step.operands[0].shape, step.inverse, step.index)
         else:
             node = build.update(root._node, node, index)
-        root._node = node
+        root._replace(node)
+
+    def scatter(self, value: Node, index: Sequence[Integer | Node]) -> None:
+        """Writes each element of `value` where a gather with this `index` would have read it."""
+        chain = self._writable_chain()
+        positions = {axis: entry for axis, entry in enumerate(index) if isinstance(entry, Node)}
+        later_axes = map(nodes.axis, count(len(value.shape)))
+        formulas = tuple(next(later_axes) if isinstance(entry, Node) else entry for entry in index)
+        limits = tuple(self.sizes[axis] for axis in positions)
+        chain[0]._replace(
+            build.update(chain[0]._node, value, _composed(chain, formulas), [*positions.values()], limits)
+        )
+
+    def _writable_chain(self) -> list[Tensor]:
+        check_is_current(self._trace)
+        if self._refusal:
+            raise AliasingError(f"{self._refusal}, so it cannot be written")
+        return self._chain()
+
+    def _replace(self, node: Node) -> None:
+        self._node = node
         self._trace.writes += 1
-        if root._position is not None:
-            self._trace.written_inputs.add(root._position)
+        if self._position is not None:
+            self._trace.written_inputs.add(self._position)
 
     def _chain(self) -> list[Tensor]:
         """From the owner of the memory down to this view."""
