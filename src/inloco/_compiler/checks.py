@@ -22,6 +22,12 @@ from inloco._graph.origin import INF, NAN
 from inloco._kernel.ir import REPORT_DETAILS
 from inloco._schedule.stage import NumericsCheck, Term, literal, term
 
+# These give a NaN or Inf whenever an operand is one, so the test of the result can stand in for those
+# of the operands, which then run only after a hit.
+_SPREADING = frozenset(
+    ("add", "subtract", "multiply", "sqrt", "log", "log2", "log10", "log1p", "sinh", "cosh")
+)
+
 
 class Checker:
     def __init__(self, graph: Graph) -> None:
@@ -82,6 +88,19 @@ class Checker:
         hides_tests = isinstance(node, nodes.Matmul) and any(each.plain is not each for each in operands)
         if hides_tests:
             value = self._wrap(node, access, value, Test(0, node.shape), _worst(operands, bound))
+        covered: list[Term] = []
+        if (
+            getattr(node, "operation", None) in _SPREADING
+            and [test.kinds for test in tests] == [NAN | INF]
+            and value.kind == "map"
+        ):
+            covered = [each for each in operands if each.kind == "check" and each.free == value.free]
+            value = term(
+                "map",
+                value.dtype,
+                [each.operands[0] if each in covered else each for each in operands],
+                value.detail,
+            )
         for test in tests:
             worst = None
             if test.compares_with:
@@ -89,7 +108,13 @@ class Checker:
             # The numbers inside a composite operator are its own, and would only confuse.
             shown = [each for each in given if is_whole_operator or each.plain.kind != "literal"]
             value = self._wrap(
-                node, access, value, test, worst, shown[: REPORT_DETAILS - 1] if test.shows_operands else []
+                node,
+                access,
+                value,
+                test,
+                worst,
+                shown[: REPORT_DETAILS - 1] if test.shows_operands else [],
+                covered,
             )
         return value
 
@@ -101,6 +126,7 @@ class Checker:
         test: Test,
         worst: Term | None = None,
         shown: Sequence[Term] = (),
+        covered: Sequence[Term] = (),
     ) -> Term:
         types = tuple(each.dtype for each in shown)
         site = self._sites.setdefault(
@@ -110,7 +136,7 @@ class Checker:
             ),
         )
         position = dot(access.index, packed_strides(node.shape))
-        return term("check", value.dtype, [value, worst or _byte(0), *shown], site, [position])
+        return term("check", value.dtype, [value, worst or _byte(0), *shown, *covered], site, [position])
 
 
 def _role(node: Node) -> str:

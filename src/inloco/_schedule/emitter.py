@@ -274,15 +274,18 @@ class Emitter:
         return mask & self.builder.first_lanes(scope.lanes.active, mask.lanes, INT64)
 
     def _check(self, term: Term, scope: Scope) -> Value:
-        builder, (checked, worst, *shown) = self.builder, term.operands
+        builder, (checked, worst, *others) = self.builder, term.operands
+        shown, covered = others[: len(term.detail.operand_types)], others[len(term.detail.operand_types) :]
         value = conversion.widen(scope.values[checked], term.dtype)
         status, site = self.buffer(STATUS), self.parameter(term.detail)
         kinds = term.detail.kinds
         with builder.when(reporting.is_suspect(value, kinds or NAN | INF), rare=True):
+            inner = scope.nested()
+            for each in covered:
+                self.value(each, inner)
             # Once something earlier is to blame, all that follows is spoilt, and not worth a look.
             blamed = builder.load(status, 0, INT64)
             with builder.when(blamed.equals(0) | (blamed >= site) | (kinds == 0)):
-                inner = scope.nested()
                 wrong = self._live(reporting.is_made(value, self.value(worst, inner), kinds), scope)
 
                 def values() -> list[Value]:

@@ -18,9 +18,10 @@ def is_suspect(value: Value, kinds: int) -> Value:
     while value.lanes * value.dtype.itemsize > builder.machine.vector_bytes:
         half = value.lanes // 2
         value = builder.shuffle([value], range(half)) + builder.shuffle([value], range(half, 2 * half))
-    if kinds != NAN:
-        value = value - value
-    return builder.any(value.differs(value))
+    if kinds == NAN:
+        return builder.any(value.differs(value))
+    # The difference has no bit set unless it is NaN, and testing bits saves a comparison.
+    return builder.any((value - value).bitcast(dtypes.signed_like(value.dtype)).differs(0))
 
 
 def is_made(value: Value, worst_given: Value, kinds: int) -> Value:

@@ -70,7 +70,8 @@ Kind = Literal[
     "store",  # operands[0], written like a load reads, with bound set to the other operands; only as a root
     "effect",  # operands[0], computed for the sake of its check; only as a root
     # operands[0], tested; detail: a NumericsCheck; integers[0]: the element's flat position. Only after
-    # a hit are the others needed: the worst kind among what it was made from, then operands to report.
+    # a hit are the others needed: the worst kind among what it was made from, the operands to report,
+    # and checks that this one stands in for.
     "check",
     "map",  # detail: the operation
     "choose",  # operands[0] where integers[0] is 1, else operands[1]
@@ -225,7 +226,11 @@ class Stage:
             numbers[each] = len(numbers)
             detail = each.detail
             if isinstance(detail, Storage | Check):
-                detail = objects.setdefault(detail, len(objects)), getattr(detail, "kinds", None)
+                detail = (
+                    objects.setdefault(detail, len(objects)),
+                    getattr(detail, "kinds", None),
+                    getattr(detail, "operand_types", None),
+                )
             operands = tuple(numbers[operand] for operand in each.operands)
             entries.append(
                 (each.kind, each.dtype, operands, detail, tuple(map(key_of, each.integers + each.bound)))

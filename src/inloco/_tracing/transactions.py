@@ -10,6 +10,7 @@ from inloco._base.symbolic import Symbol, dot, evaluate
 from inloco._graph import nodes
 from inloco._graph.interpreter import interpret, written_index
 from inloco._tracing.calls import Call
+from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.traced import Traced
 from inloco._tracing.variable import Variable
 
@@ -70,7 +71,7 @@ class Undo:
 
     def save(self) -> None:
         for part, saved in self._slices:
-            np.copyto(saved, part)
+            OPERATORS["copy"](part, out=saved)
         self._scattered.clear()
         for array, update in self._scatters:
             given = interpret(update.operands[2:], self._inputs, self._sizes)
