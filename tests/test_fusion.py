@@ -78,6 +78,16 @@ def test_a_photo_is_normalised_transposed_and_padded_by_one_kernel(mode, target)
     assert program.explain().startswith("1 kernel, no scratch")
 
 
+def test_a_norm_over_rows_of_any_length_is_one_kernel():
+    def function(x):
+        return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+
+    x = generator.standard_normal((9, 77)).astype(np.float32)
+    program = il.jit(function).compile(il.TensorDesc(("rows", "length"), "float32"))
+    assert_allclose(program(x), function(x), rtol=1e-4, atol=1e-6)
+    assert program.kernel_count == 1, program.explain()
+
+
 def test_explain_says_why_a_value_is_kept():
     def function(x):
         costly = il.exp(x)

@@ -195,6 +195,8 @@ class Policy:
 
     def _evaluations(self, access: Access, size: int) -> int:
         group, used = access.group, variables_of(access.index)
+        if not used:
+            return 0
         if access.sweep:
             loops = used | set(access.sweep) | (group.row_variables or set())
         elif any(map(is_lookup, used)):
