@@ -217,13 +217,14 @@ class Emitter:
 
     def write(self, buffer: Buffer, offset: Integer, value: Value, scope: Scope) -> None:
         place, value = self.strip(buffer, offset, scope), conversion.to_memory(value)
+        active = scope.lanes.active if scope.lanes else None
         if isinstance(place, Strip):
             place.store(self.builder.coerce(value, value.dtype, place.lanes))
         elif place.lanes == 1:
-            # Lanes share an offset only along a variable that has a single value.
-            self.builder.store(buffer, place, self.builder.extract(value, 0))
+            # Of lanes that share an offset, the last wins.
+            last = value.lanes - 1 if active is None else active - 1
+            self.builder.store(buffer, place, self.builder.extract(value, last))
         else:
-            active = scope.lanes.active if scope.lanes else None
             self.builder.scatter(buffer, place, self.builder.coerce(value, value.dtype, place.lanes), active)
 
     def prefetch(self, access: Term, offset: Integer, scope: Scope) -> None:
