@@ -37,6 +37,8 @@ STATEMENTS = [
     "v += v[::-1]",
     "v[...] = v.T",
     "v[2] = 7",
+    "v[2][3] = v[4, 5]",
+    "v[0, 0], v[1, 1] = v[1, 1], v[0, 0]",
     "v[-1, 1::2] *= v[0, ::2]",
     "v[None, 1, ..., -3:] = v[3, :3]",
     "v[5:2] = 1",
@@ -211,10 +213,10 @@ def test_concurrent_calls_lose_no_update_and_do_not_deadlock():
         target += 2
 
     def work(number):
-        nonlocal a
         move(*((a, b) if number % 2 else (b, a)))
-        a += 1
-        assert len(set(a.read()[::999].tolist())) == 1
+        a[:50_000] += 1
+        a[50_000:] += 1
+        assert len(set(a.read()[:50_000:499].tolist())) == 1
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(600)))

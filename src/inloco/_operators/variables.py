@@ -1,11 +1,13 @@
 """Indexing a variable. Outside `jit` each form of index is a small program, with its ints as arguments."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from inloco._base.dtypes import Array
+from inloco._runtime.aliasing import Overlap, overlap
 from inloco._runtime.arrays import is_array_like
 from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.operands import as_tensor
@@ -16,6 +18,7 @@ from inloco._tracing.variable import Variable
 
 # Marks, in the form of an index, where an argument goes.
 _GAP = object()
+_BASIC = (int, slice, type(None), type(Ellipsis))
 
 
 def _split(key: Any) -> tuple[Static, list[Any]]:
@@ -49,14 +52,36 @@ def _dispatcher(name: str, operands: int, gaps: int) -> Dispatcher:
     return Dispatcher(function, name, names, is_direct=True)
 
 
-def _on_variable(name: str) -> Callable[..., Any]:
-    def run(variable: Variable, key: Any, *operands: Any) -> Any:
-        if active_trace.get() is not None:
-            return OPERATORS[name](as_tensor(variable), key, *operands)
-        form, values = _split(key)
-        return _dispatcher(name, len(operands), len(values))((form, variable, *operands, *values))
-
-    return run
+def _run(name: str, variable: Variable, key: Any, *operands: Any) -> Any:
+    if active_trace.get() is not None:
+        return OPERATORS[name](as_tensor(variable), key, *operands)
+    form, values = _split(key)
+    return _dispatcher(name, len(operands), len(values))((form, variable, *operands, *values))
 
 
-OPERATORS.update(index_variable=_on_variable("index"), assign_variable=_on_variable("assign"))
+def _view(variable: Variable, key: Any) -> Array | None:
+    """What NumPy shows at `key`, if that is a view. None also for a bad key, which `_run` will name."""
+    entries = key if isinstance(key, tuple) else (key,)
+    if active_trace.get() is None and all(
+        type(entry) in _BASIC or isinstance(entry, np.integer) for entry in entries
+    ):
+        with suppress(IndexError, TypeError, ValueError):
+            view = variable._array[key]
+            return view if isinstance(view, np.ndarray) else None
+    return None
+
+
+def _index(variable: Variable, key: Any) -> Any:
+    # As a view, it lets `v[0][1] = x` reach the variable, and makes `v[0] += x` one update.
+    view = _view(variable, key)
+    return _run("index", variable, key) if view is None else variable._showing(view)
+
+
+def _assign(variable: Variable, key: Any, value: Any) -> None:
+    # `v[0] += x` ends by assigning a view to itself.
+    view = _view(variable, key) if isinstance(value, Variable) else None
+    if view is None or overlap(view, value._array) is not Overlap.EXACT:
+        _run("assign", variable, key, value)
+
+
+OPERATORS.update(index_variable=_index, assign_variable=_assign)

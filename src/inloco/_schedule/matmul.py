@@ -7,6 +7,7 @@ Each sum runs through the depth in order, so no result depends on the tiling or 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -60,6 +61,25 @@ def pack(matrices: Array, width: int) -> Array:
     return packed
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """The steps `start` to `stop` of a panel's depth. Step 0 would lie at `origin` in `buffer`."""
+
+    start: Value
+    stop: Value
+    buffer: Buffer
+    origin: Value
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The `count` rows of one tile from `first` on, `skipped` rows into their block."""
+
+    first: Value
+    count: Value
+    skipped: Value
+
+
 class _Product:
     def __init__(self, stage: Stage, contraction: Term, machine: Machine) -> None:
         self.emitter = Emitter(machine)
@@ -91,7 +111,8 @@ class _Product:
         extents = [*map(extent_of, self.batch), blocks, panels]
         row_count = emitter.parameter(rows)
         tiles = (row_count + (tile.rows - 1)) / tile.rows
-        sums = builder.scratch(most_rows * self.row_bytes)
+        # The block's sums wait here between pieces, and for the epilogue.
+        self.sums = builder.scratch(most_rows * self.row_bytes)
         scope = Scope()
         with emitter.work_units(extents) as ((*position, block), start, stop):
             for variable, value in zip(self.batch, position, strict=True):
@@ -100,12 +121,10 @@ class _Product:
             first_row = block * tiles / emitter.parameter(blocks) * tile.rows
             last_row = builder.lesser((block + 1) * tiles / emitter.parameter(blocks) * tile.rows, row_count)
             with builder.loop(start, stop) as panel:
-                self._panel(scope.nested(), panel, panels, first_row, last_row, sums)
+                self._panel(scope.nested(), panel, panels, first_row, last_row)
         return emitter.finish(product(extents), cost.work(self.stage.stores))
 
-    def _panel(
-        self, scope: Scope, panel: Value, panels: Integer, first_row: Value, last_row: Value, sums: Buffer
-    ) -> None:
+    def _panel(self, scope: Scope, panel: Value, panels: Integer, first_row: Value, last_row: Value) -> None:
         emitter, builder, tile = self.emitter, self.builder, self.tile
         depth = emitter.parameter(extent_of(self.depth))
         piece_depth = max(_PIECE_BYTES // self.row_bytes, 128)
@@ -116,26 +135,20 @@ class _Product:
         with builder.loop(0, depth, piece_depth) as start:
             stop = builder.lesser(start + piece_depth, depth)
             if self.contraction.detail:
-                buffer = emitter.buffer(self.right.detail)
                 number = loop_variable("panel", panels)
                 (head,) = substituted([self.right], {self.column: number * tile.columns, self.depth: 0})
                 origin = emitter.integer(head.integers[0], scope.having(number, panel))
+                piece = _Piece(start, stop, emitter.buffer(self.right.detail), origin)
             else:
-                buffer, origin = builder.scratch(piece_depth * self.row_bytes), -start * self.row_bytes
-                self._pack_piece(scope, columns, start, stop, buffer, origin)
+                piece = _Piece(
+                    start, stop, builder.scratch(piece_depth * self.row_bytes), -start * self.row_bytes
+                )
+                self._pack_piece(scope, columns, piece)
             with builder.loop(first_row, last_row, tile.rows) as row:
-                count = builder.lesser(last_row - row, tile.rows)
-                place = (row - first_row) * self.row_bytes
-                number_of_tile = (row - first_row) / tile.rows
-
-                def multiply(height: int) -> None:
-                    self._tile(
-                        scope, height, row, count, start, stop, buffer, origin, sums, place, number_of_tile
-                    )
-
-                self._by_height(count, [tile.rows, 4, 2, 1], multiply)
+                rows = _Rows(row, builder.lesser(last_row - row, tile.rows), row - first_row)
+                self._by_height(rows.count, [tile.rows, 4, 2, 1], partial(self._tile, scope, rows, piece))
                 with builder.when(stop.equals(depth)):
-                    self._epilogue(scope, columns, row, count, sums, place)
+                    self._epilogue(scope, columns, rows)
 
     def _by_height(self, count: Value, heights: Sequence[int], multiply: Callable[[int], None]) -> None:
         """Runs the lowest tile that covers `count` rows."""
@@ -150,18 +163,18 @@ class _Product:
             with self.builder.when((count > lower) & (count <= height)):
                 multiply(height)
 
-    def _pack_piece(
-        self, scope: Scope, columns: Lanes, start: Value, stop: Value, buffer: Buffer, origin: Value
-    ) -> None:
+    def _pack_piece(self, scope: Scope, columns: Lanes, piece: _Piece) -> None:
         builder, dtype = self.builder, self.dtype
 
         def copy(lanes: Lanes) -> None:
             outer = scope.spreading(lanes)
             self.emitter.hoist([self.right], outer)
-            with builder.loop(start, stop) as step:
+            with builder.loop(piece.start, piece.stop) as step:
                 values = self.emitter.value(self.right, outer.having(self.depth, step))
                 builder.store(
-                    buffer, origin + step * self.row_bytes, builder.coerce(values, dtype, lanes.count)
+                    piece.buffer,
+                    piece.origin + step * self.row_bytes,
+                    builder.coerce(values, dtype, lanes.count),
                 )
 
         self._whole_or_partial(columns, copy)
@@ -175,21 +188,10 @@ class _Product:
         with self.builder.otherwise():
             emit(columns)
 
-    def _tile(
-        self,
-        scope: Scope,
-        height: int,
-        row: Value,
-        count: Value,
-        start: Value,
-        stop: Value,
-        buffer: Buffer,
-        origin: Value,
-        sums: Buffer,
-        place: Value,
-        number_of_tile: Value,
-    ) -> None:
-        builder, tile, dtype = self.builder, self.tile, self.dtype
+    def _tile(self, scope: Scope, rows: _Rows, piece: _Piece, height: int) -> None:
+        builder, tile, dtype, sums = self.builder, self.tile, self.dtype, self.sums
+        start, stop, buffer, origin = piece.start, piece.stop, piece.buffer, piece.origin
+        place = rows.skipped * self.row_bytes
         vector_bytes = tile.lanes * dtype.itemsize
         cells = [(line, vector) for line in range(height) for vector in range(tile.vectors)]
         totals = {cell: builder.variable(builder.constant(0, dtype, tile.lanes)) for cell in cells}
@@ -200,7 +202,10 @@ class _Product:
             for cell in cells:
                 totals[cell].set(builder.load(sums, offsets[cell], dtype, tile.lanes))
         # A tile that is a row too high computes its last row twice.
-        lines = [scope.having(self.row, row + builder.lesser(count - 1, line)) for line in range(height)]
+        lines = [
+            scope.having(self.row, rows.first + builder.lesser(rows.count - 1, line))
+            for line in range(height)
+        ]
 
         def advance(step: Value) -> None:
             offset = origin + step * self.row_bytes
@@ -221,7 +226,7 @@ class _Product:
         ahead = (
             origin
             + (stop - start) * self.row_bytes
-            + builder.lesser(number_of_tile, max(shares - 1, 0)) * LINE_BYTES
+            + builder.lesser(rows.skipped / tile.rows, max(shares - 1, 0)) * LINE_BYTES
         )
         with builder.loop(start, middle, _DEPTH_UNROLL) as step:
             if self.contraction.detail:
@@ -234,17 +239,15 @@ class _Product:
         for cell in cells:
             builder.store(sums, offsets[cell], totals[cell].get())
 
-    def _epilogue(
-        self, scope: Scope, columns: Lanes, row: Value, count: Value, sums: Buffer, place: Value
-    ) -> None:
+    def _epilogue(self, scope: Scope, columns: Lanes, rows: _Rows) -> None:
         """A loop over the tile's rows, so that a long epilogue is compiled once and has the registers."""
         builder = self.builder
 
         def finish(lanes: Lanes) -> None:
-            with builder.loop(0, count) as line:
-                inner = scope.spreading(lanes).having(self.row, row + line)
+            with builder.loop(0, rows.count) as line:
+                inner = scope.spreading(lanes).having(self.row, rows.first + line)
                 inner.values[self.contraction] = builder.load(
-                    sums, place + line * self.row_bytes, self.dtype, lanes.count
+                    self.sums, (rows.skipped + line) * self.row_bytes, self.dtype, lanes.count
                 )
                 self.emitter.store(inner, self.stage.stores)
 

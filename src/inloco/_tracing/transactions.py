@@ -19,22 +19,23 @@ class Locks:
     """Holds the variables among some values. All callers take locks in one order, so none waits in a ring."""
 
     def __init__(self, values: Iterable[Any]) -> None:
-        self.variables = sorted({each for each in values if type(each) is Variable}, key=id)
+        self.variables = [each for each in values if isinstance(each, Variable)]
+        self._guards = sorted({each._guard for each in self.variables}, key=id)
 
     def __enter__(self) -> None:
         taken = []
         try:
-            for variable in self.variables:
-                variable._lock.acquire()
-                taken.append(variable)
+            for guard in self._guards:
+                guard.lock.acquire()
+                taken.append(guard)
         except BaseException:
-            for variable in taken:
-                variable._lock.release()
+            for guard in taken:
+                guard.lock.release()
             raise
 
     def __exit__(self, *_: object) -> None:
-        for variable in self.variables:
-            variable._lock.release()
+        for guard in self._guards:
+            guard.lock.release()
 
 
 class Undo:
@@ -53,7 +54,11 @@ class Undo:
             if id(array) not in owned:
                 continue
             updates = _updates(call.traced, position)
-            if updates is None or not all(self._can_foresee(update) for update in updates):
+            if (
+                updates is None
+                or not array.flags.c_contiguous
+                or not all(self._can_foresee(update) for update in updates)
+            ):
                 parts.append(array)
             else:
                 parts += [_slice_of(array, update, call.sizes) for update in updates if not update.limits]

@@ -19,6 +19,14 @@ from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import active_trace, call_site, operating
 
 
+class Guard:
+    """The lock that a variable shares with its views."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        _guards.add(self)
+
+
 class Variable(Arithmetic):
     """Owns a copy of `initial`, whose shape, type and address never change.
 
@@ -37,10 +45,15 @@ class Variable(Arithmetic):
             )
         self._array = aligned_empty(values.shape, dtypes.as_dtype(values.dtype))
         self._array[...] = values
-        self._lock = threading.RLock()
+        self._guard = Guard()
         # What messages call it where it is captured, and so has no parameter's name.
         self._label = f"the Variable made at {call_site()}"
-        _living[id(self)] = self
+
+    def _showing(self, view: Array) -> Variable:
+        """A variable for a part of this one's memory."""
+        part = object.__new__(Variable)
+        part._array, part._guard, part._label = view, self._guard, self._label
+        return part
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -127,12 +140,12 @@ def _arrays(values: tuple[Any, ...]) -> list[Any]:
     return [np.asarray(each) if isinstance(each, Variable) else each for each in values]
 
 
-_living: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
+_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
 def _renew_locks() -> None:
-    for variable in _living.values():
-        variable._lock = threading.RLock()
+    for guard in _guards:
+        guard.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
