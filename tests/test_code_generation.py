@@ -166,6 +166,21 @@ def test_no_product_passes_the_end_of_a_buffer(target):
         assert_array_equal(product(a, b, c, out=fenced(np.zeros((rows, columns), np.float32))), a @ b + c)
 
 
+@pytest.mark.parametrize("kind", ["uint8", "float32", "float64"])
+def test_streamed_stores_are_right_at_any_alignment_and_in_place(monkeypatch, target, kind):
+    host = current_target()
+    eager = replace(host, name="eager", machine=replace(host.machine, streaming_bytes=1))
+    monkeypatch.setattr(variants, "current_target", lambda: eager)
+    function = il.jit(lambda x: (np.pad(x, 3, mode="edge") + 1, x * 2))
+    for length in (300_000, 300_001, 300_010):
+        x = fenced((np.arange(length) % 100).astype(kind))
+        padded, doubled = np.pad(x, 3, mode="edge") + 1, x * 2
+        for out in (np.zeros_like(x), fenced(np.zeros_like(x)), x):
+            results = function(x, out=(np.zeros_like(padded), out))
+            assert_array_equal(results[0], padded)
+            assert_array_equal(results[1], doubled)
+
+
 def test_a_target_that_cannot_run_is_refused(use_target):
     use_target("avx1024")
     with pytest.raises(il.ArgumentError, match="INLOCO_TARGET is 'avx1024'"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, FLOAT64, INT64, UINT8, UINT64, DType
+from inloco._base.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, UINT64, DType
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import dot, packed_strides, product
 from inloco._graph import build, nodes
@@ -143,8 +143,11 @@ def position_of_extreme(
 ) -> Tensor:
     """Where the first, or last, maximum or minimum lies. A NaN counts as one."""
     is_extreme = (x == reduce(operation, x, _occupied_axes(x, axes))) | isnan(x)
-    candidates = where(is_extreme, flat_positions(x, axes), -1 if is_last else 2**63 - 1)
-    return reduce("maximum" if is_last else "minimum", candidates, axes, keepdims)
+    # Narrow positions fill twice the lanes, and have a minimum instruction of their own.
+    is_short = guards.is_less(product(x.sizes[number] for number in axes), 2**31)
+    positions = as_tensor(flat_positions(x, axes), INT32 if is_short else INT64)
+    candidates = where(is_extreme, positions, -1 if is_last else dtypes.integer_range(positions.dtype)[1])
+    return as_tensor(reduce("maximum" if is_last else "minimum", candidates, axes, keepdims), INT64)
 
 
 def _one_or_all(x: Tensor, axis: int | None) -> list[int]:

@@ -39,7 +39,17 @@ def is_scattered(access: Term, variable: Symbol) -> bool:
     return distance > SHUFFLE_SPACING or distance % 1 != 0
 
 
-def interleaving(roots: Sequence[Term], variable: Symbol) -> int:
+def transposes(roots: Sequence[Term], variable: Symbol) -> bool:
+    """Whether some access takes long, even steps along `variable`. The edges of a pad do not count."""
+    return any(
+        each.kind in ACCESSES
+        and is_scattered(each, variable)
+        and slope(each.integers[0], variable) is not None
+        for each in varying(roots, variable)
+    )
+
+
+def interleaving(roots: Sequence[Term], variable: Symbol, lanes: int) -> int:
     """How many vectors a loop takes at once: enough to hide latency, few enough to compile quickly."""
     terms = varying(roots, variable)
     if any(each.kind == "lookup" and variable in each.operands[0].free for each in terms):
@@ -47,6 +57,9 @@ def interleaving(roots: Sequence[Term], variable: Symbol) -> int:
     if any(each.kind in ACCESSES and spacing(each, variable) not in (0, 1, -1) for each in terms):
         return 1
     cost = sum(each.cost for each in terms)
+    if cost <= 16 and any(each.kind == "reduce" for each in terms) and lanes <= 32:
+        # A reduction down columns visits each row briefly, so it takes as much as registers allow.
+        return 8
     return 4 if cost <= 48 else 2 if cost <= 160 else 1
 
 

@@ -25,6 +25,8 @@ from inloco._schedule.stage import ROW_ELEMENTS, Check, Storage, Term, walk
 
 # Stands, among a kernel's arguments, for the words in which a run records a failure.
 STATUS = Storage()
+# The ends of a loop's span are multiples of this, and so of the lanes of any one register.
+SPAN_MULTIPLE = 64
 Argument = Storage | Check | Integer
 
 
@@ -366,7 +368,7 @@ class Emitter:
     def widths(self, roots: Sequence[Term], variable: Symbol) -> tuple[int, int]:
         """The lanes of a loop's main part, and of its tail."""
         lanes = cost.lane_count(roots, variable, self.machine)
-        return lanes * cost.interleaving(roots, variable), lanes
+        return lanes * cost.interleaving(roots, variable, lanes), lanes
 
     def vector_loop(
         self,
@@ -396,14 +398,14 @@ class Emitter:
                         body(outer.having(variable, counter), segment.roots)
                     continue
                 wide, narrow = widths or self.widths(segment.roots, variable)
-                # A span's ends are multiples of every width, so it leaves a tail where the whole would.
+                # Cut at multiples of a width, a span leaves a tail only where the whole would.
                 fixed = length if span is None or segment.starts == (0,) else None
                 if length is None or length >= wide:
                     middle = start + ((stop - start) & -wide)
                     with builder.loop(start, middle, wide) as first:
                         body(outer.spreading(Lanes(variable, first, wide)), segment.roots)
                     start = middle
-                if fixed is None or fixed % wide:
+                if fixed is None or fixed % wide or (span is not None and SPAN_MULTIPLE % wide):
                     with builder.loop(start, stop, narrow) as first:
                         is_whole = fixed is not None and fixed % narrow == 0
                         active = None if is_whole else builder.lesser(stop - first, narrow)

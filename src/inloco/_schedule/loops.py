@@ -11,14 +11,16 @@ from inloco._kernel import conversion
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.access import SHUFFLE_SPACING, Strip
-from inloco._schedule.emitter import Emitter, Schedule, Scope
+from inloco._schedule.emitter import SPAN_MULTIPLE, Emitter, Schedule, Scope
 from inloco._schedule.stage import Stage, Term, plain, substituted, typical, walk
 from inloco._schedule.streaming import Streaming
 
-# Elements of the vector variable in one unit of work. Both are multiples of every vector width.
+# Elements of the vector variable in one unit of work. Each is a multiple of SPAN_MULTIPLE.
 _CHUNK = 4096
-# Where each element costs a cache line or a reduction; the lines stay in L1 for the next row.
-_SHORT_CHUNK = 256
+# Where each element costs a reduction.
+_SWEEPING_CHUNK = 256
+# Where each costs a cache line. The lines must last until the next row, even if they all fall in few sets.
+_TILE_CHUNK = SPAN_MULTIPLE
 
 
 def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
@@ -45,11 +47,8 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
 
     outer = sorted((each for each in shared if each != vector), key=lambda each: -_least_stride(stores, each))
     inner = [each for each in private if each != vector]
-    is_short = vector is not None and (
-        bool(sweeps)
-        or any(each.kind in cost.ACCESSES and cost.is_scattered(each, vector) for each in walk(plain(stores)))
-    )
-    chunk = _SHORT_CHUNK if is_short else _CHUNK
+    is_tiled = vector is not None and cost.transposes(stores, vector)
+    chunk = _SWEEPING_CHUNK if sweeps else _TILE_CHUNK if is_tiled else _CHUNK
     # None stands for the chunks of the vector variable. They go outside the last loop, which makes tiles.
     order: list[Symbol | None] = list(outer)
     if vector in shared or not order:

@@ -20,6 +20,8 @@ from inloco._schedule.stage import Stage, Term, is_lookup, plain, walk
 _PREFETCH_BYTES = 1024
 # A core has only a few buffers in which to gather whole lines.
 _MOST_STREAMS = 2
+# The ends of a row are stored the usual way, and a line that gets both kinds of store is very slow.
+_LEAST_ROW_BYTES = 64 << 10
 
 
 class Streaming:
@@ -34,8 +36,8 @@ class Streaming:
             each for each in walk(plain(stores)) if each.kind in ("load", "store") and vector in each.free
         ]
         # Tiles of a transposition write a few lines here and a few there.
-        if any(each.bound or cost.spacing(each, vector) != 1 for each in stores) or any(
-            cost.is_scattered(each, vector) for each in accesses
+        if any(each.bound or cost.spacing(each, vector) != 1 for each in stores) or cost.transposes(
+            stores, vector
         ):
             return None
         traffic = total(
@@ -43,7 +45,8 @@ class Streaming:
             * each.dtype.itemsize
             for each in accesses
         )
-        is_large = step(traffic - threshold)
+        row_bytes = extent_of(vector) * min(each.dtype.itemsize for each in stores)
+        is_large = step(traffic - threshold) * step(row_bytes - _LEAST_ROW_BYTES)
         return None if is_large == 0 else Streaming(emitter, stage, emitter.parameter(is_large).differs(0))
 
     def __init__(self, emitter: Emitter, stage: Stage, is_wanted: Value) -> None:

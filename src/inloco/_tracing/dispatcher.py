@@ -29,12 +29,15 @@ NO_SCRATCH = empty(0, UINT8)
 
 
 def describe_freely(arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symbol, int]]:
-    """Every size is a symbol, but for 0 and a short last axis, which holds channels or coordinates."""
+    """Every size is a symbol, but for 0 and for channels: a short last axis, or three planes."""
     types, sizes = [], {}
     for position, array in enumerate(arrays):
         shape: list[Integer] = []
         for axis, size in enumerate(array.shape):
-            if size == 0 or (0 < axis == array.ndim - 1 and size <= SHUFFLE_SPACING):
+            is_channels = (
+                size <= SHUFFLE_SPACING if 0 < axis == array.ndim - 1 else (axis, size) == (array.ndim - 3, 3)
+            )
+            if size == 0 or is_channels:
                 shape.append(size)
             else:
                 symbol = Symbol(f"size {position}.{axis}")
