@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import inloco as il
 from inloco._graph.interpreter import interpret
+from inloco._llvm import engine
 from inloco._llvm.target import runnable_targets
 
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:90").split(":")))
@@ -134,6 +135,58 @@ def test_a_constant_that_overflows_is_not_folded_out_of_sight():
         lambda x: x + il.cast(il.broadcast_to(x[:0].sum() + big, (2,)), "float16"), np.float16([1, 1])
     )
     assert (*blame(error), error.operands) == ("cast", (1,), "inf", (70000.0,))
+
+
+def test_a_value_with_many_readers_compiles_to_code_of_linear_length(monkeypatch):
+    def logistic(x, steps):
+        for _ in range(steps):
+            x = 3.5 * x * (1 - x)
+        return x
+
+    x, function = np.full(9, 0.3, np.float32), il.jit(logistic, static="steps", check_numerics=True)
+    lengths, render = [], engine.render
+    monkeypatch.setattr(engine, "render", lambda kernel: lengths.append(len(text := render(kernel))) or text)
+    for steps in (5, 15):
+        assert_array_equal(function(x, steps), logistic(x, steps))
+    assert lengths[1] < 4 * lengths[0]
+    x[4] = 3
+    with pytest.raises(il.NumericsError) as caught:
+        function(x, 15)
+    assert blame(caught.value) == ("multiply", (4,), "inf")
+
+
+def test_a_cast_into_out_is_checked():
+    error = failure(lambda x: x * 2, np.float32([1, 1e6]), out=np.zeros(2, np.float16))
+    assert (*blame(error), error.operands) == ("cast", (1,), "inf", (2e6,))
+
+
+def test_a_finite_number_tolerates_nothing_and_an_infinite_one_is_a_mask():
+    def written(x, number):
+        x[0] = number
+        return x * 2
+
+    assert blame(failure(written, np.float32([1, 1, np.inf]), 1.0)) == ("input", (2,), "inf")
+    assert failure(lambda x, a: (x * a).mean(1), np.float32([[1, 1], [3e38, 3e38]]), 1.0).index == (1,)
+    masked = il.jit(lambda x, fill: il.softmax(il.where(x > 0, x, fill)), check_numerics=True)
+    for fill in (-3e38, -np.inf, -1e4):
+        assert masked(np.float32([3e38, -1]), fill).tolist() == [1, 0]
+    mask = np.float32([[0, 0], [-np.inf, -np.inf]])
+    assert il.jit(lambda x: il.logsumexp(x + mask, 1), check_numerics=True)(np.ones((2, 2)))[1] == -np.inf
+    assert failure(lambda x: (x + mask[::-1]).mean(1), np.float32([[1, 1], [3e38, 3e38]])).index == (1,)
+
+
+@pytest.mark.parametrize("norm", [il.layer_norm, il.rms_norm])
+def test_overflow_inside_a_norm_is_not_hidden_by_its_division(norm):
+    error = failure(lambda x: norm(x), np.float32([[1, 2, 3], [1e20, -1e20, 0]]))
+    assert blame(error) == (norm.__name__, (1, 0), "inf")
+
+
+def test_a_number_or_captured_array_that_overflows_is_no_mask():
+    x, big = np.float16([1e-3, 1]), np.float32([1, 7e4])
+    assert failure(lambda x: x * 1e5, x).operator == "constant"
+    assert failure(lambda x, scale: x * scale, x, 1e5).origin == "scale"
+    assert blame(failure(lambda x: x * il.cast(big, "float16"), x)) == ("cast", (1,), "inf")
+    assert failure(lambda x: x + il.log(-big), x).operator == "log"
 
 
 def test_a_checked_function_stays_checked_inside_an_unchecked_one():

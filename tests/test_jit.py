@@ -51,6 +51,12 @@ def test_a_new_python_number_compiles_nothing():
     assert counted["traces"] == counted["plans"] == 0
 
 
+def test_a_computed_number_may_change_its_kind_between_calls():
+    function, x = il.jit(lambda x, n: x * 10**-n + ~n), np.arange(3)
+    for n in (0, 1, -2, 3):
+        assert_array_equal(function(x, n), x * 10**-n + ~n, strict=True)
+
+
 def test_a_python_int_that_does_not_fit_is_refused_in_every_call():
     function = il.jit(lambda x, n: x + (n + 1))
     x, out = np.zeros(3, np.uint8), np.full(3, 9, np.uint8)
@@ -218,6 +224,12 @@ def test_foreign_arrays_are_used_where_they_lie(wrap):
     out = wrap(x)
     assert il.jit(lambda x: x * 2)(wrap(x), out=out) is out
     assert x.tolist() == [0, 2, 4, 6, 8, 10]
+
+
+def test_bfloat16_crosses_dlpack_without_a_copy():
+    buffer = il.TensorBuffer.create_fixed_size((3,), "bfloat16")
+    il.add(OnlyDLPack(buffer), 1.5, out=OnlyDLPack(buffer))
+    assert buffer.get_float_array().tolist() == [1.5] * 3
 
 
 def test_inputs_without_a_view_are_converted_and_such_outputs_refused():

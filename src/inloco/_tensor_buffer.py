@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes
-from inloco._base.dtypes import FLOAT32, FLOAT64, INT32, UINT8, UINT16, Array, DType
+from inloco._base.dtypes import FLOAT32, FLOAT64, INT32, UINT8, Array, DType
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from inloco._base.memory import LINE_BYTES, address_of
 from inloco._operators.arithmetic import clip
 from inloco._operators.types import cast
+from inloco._runtime import dlpack
 from inloco._runtime.arrays import as_input, as_view
 from inloco._tracing.definition import operator
 from inloco._tracing.number import as_int
@@ -28,7 +28,6 @@ _TYPES_BY_WIDTH = {
     4: "a four-byte type such as float32",
     8: "an eight-byte type such as int64",
 }
-_DLPACK_BFLOAT = 4
 
 
 class TensorBuffer:
@@ -201,9 +200,7 @@ class TensorBuffer:
         return self._array.data
 
     def __dlpack__(self, **options: Any) -> Any:
-        if not dtypes.is_bfloat16(self.dtype):
-            return self._array.__dlpack__(**options)
-        return _marked_as_bfloat(self._array.view(UINT16).__dlpack__(**options))
+        return dlpack.export(self._array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()
@@ -270,40 +267,3 @@ def _as_bytes(source: Any) -> Array:
         if memory.c_contiguous:
             return np.frombuffer(memory, UINT8)
     raise ArgumentError("the memory is not packed in row-major order; load_array copies any array")
-
-
-class _TensorHead(ctypes.Structure):
-    """The start of DLPack's `DLManagedTensor`."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device", ctypes.c_int32 * 2),
-        ("rank", ctypes.c_int32),
-        ("type_code", ctypes.c_uint8),
-    )
-
-
-class _VersionedHead(ctypes.Structure):
-    """The start of DLPack's `DLManagedTensorVersioned`."""
-
-    _fields_ = (
-        ("version", ctypes.c_uint32 * 2),
-        ("context", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-        ("flags", ctypes.c_uint64),
-        ("tensor", _TensorHead),
-    )
-
-
-def _marked_as_bfloat(capsule: Any) -> Any:
-    """NumPy exports no bfloat16, so its capsule for the same bits as uint16 gets another type code."""
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(
-        capsule
-    )
-    address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )(capsule, name)
-    is_versioned = name == b"dltensor_versioned"
-    head = _VersionedHead.from_address(address).tensor if is_versioned else _TensorHead.from_address(address)
-    head.type_code = _DLPACK_BFLOAT
-    return capsule

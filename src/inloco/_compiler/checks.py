@@ -14,7 +14,7 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, UINT8
 from inloco._base.symbolic import Symbol, dot, packed_strides
-from inloco._compiler.faults import Test, is_checked, place_tests
+from inloco._compiler.faults import Test, is_checked, operator_name, place_tests
 from inloco._compiler.groups import Access
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
@@ -27,6 +27,8 @@ from inloco._schedule.stage import NumericsCheck, Term, literal, term
 _SPREADING = frozenset(
     ("add", "subtract", "multiply", "sqrt", "log", "log2", "log10", "log1p", "sinh", "cosh")
 )
+# Each test that stands in repeats the rare paths of those it covers.
+_COVER_LIMIT = 6
 
 
 class Checker:
@@ -79,8 +81,7 @@ class Checker:
         given = self._given[node, access] = []
         for operand, need, read in zip(node.operands, needs, operands, strict=True):
             given += self._given.get((operand, need), [read]) if operand.origin is node.origin else [read]
-        name = node.origin and (node.origin.alias or node.origin.operator)
-        is_whole_operator = isinstance(node, nodes.Map) and node.operation == name
+        is_whole_operator = isinstance(node, nodes.Map) and node.operation == operator_name(node)
         if not is_whole_operator:
             given[:] = dict.fromkeys(given)
         tests = self._tests.get(node, [])
@@ -90,17 +91,20 @@ class Checker:
             value = self._wrap(node, access, value, Test(0, node.shape), _worst(operands, bound))
         covered: list[Term] = []
         if (
-            getattr(node, "operation", None) in _SPREADING
+            value.kind == "map"
+            and value.detail in _SPREADING
             and [test.kinds for test in tests] == [NAN | INF]
-            and value.kind == "map"
         ):
-            covered = [each for each in operands if each.kind == "check" and each.free == value.free]
-            value = term(
-                "map",
-                value.dtype,
-                [each.operands[0] if each in covered else each for each in operands],
-                value.detail,
-            )
+            bare = {
+                each: each.operands[0]
+                for each in operands
+                if each.kind == "check" and each.free == value.free
+            }
+            covered = list(dict.fromkeys(check for each in bare for check in _with_covered(each)))
+            if len(covered) > _COVER_LIMIT:
+                bare, covered = {}, []
+            value = term("map", value.dtype, [bare.get(each, each) for each in operands], value.detail)
+            given = [bare.get(each, each) for each in given]
         for test in tests:
             worst = None
             if test.compares_with:
@@ -137,6 +141,15 @@ class Checker:
         )
         position = dot(access.index, packed_strides(node.shape))
         return term("check", value.dtype, [value, worst or _byte(0), *shown, *covered], site, [position])
+
+
+def _with_covered(check: Term) -> list[Term]:
+    """The checks that `check` stands in for, then itself alone: a flat list, so none is emitted twice."""
+    own = 2 + len(check.detail.operand_types)
+    return [
+        *check.operands[own:],
+        term("check", check.dtype, check.operands[:own], check.detail, check.integers),
+    ]
 
 
 def _role(node: Node) -> str:

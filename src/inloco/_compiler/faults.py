@@ -13,7 +13,7 @@ import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
-from inloco._base.symbolic import Shape
+from inloco._base.symbolic import Shape, product
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN
@@ -24,6 +24,8 @@ _PASSING = frozenset(("copy", "where", "negative", "absolute", "maximum", "minim
 _NEARLY_PASSING = frozenset(("floor", "ceil", "trunc", "rint", "softplus"))
 # These give at most 4, even for an Inf.
 _SQUASHING = frozenset(("tanh", "sigmoid", "erf", "erfc", "arctan", "arctan2"))
+# These subtract each row's peak first. An Inf on the way is meant, and one in the result only passed on.
+_SHIFTING = frozenset(("softmax", "log_softmax", "logsumexp"))
 # The relative growth that one rounding may add.
 _ROUNDING = 1.01
 
@@ -79,6 +81,7 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
     if not is_checked(graph):
         return tests, {}
     results = _results(graph)
+    shapes = {node.origin: shape for node, shape in results.items()}
     sweeping = {node.origin for node in graph.nodes if isinstance(node, nodes.Reduce | nodes.Matmul)}
     ranges: dict[Node, _Range] = {}
     for node in graph.nodes:
@@ -101,15 +104,38 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
         else:
             if is_risky and forbidden & ~tolerated and node in results:
                 tests[node].append(Test(forbidden & ~tolerated, results[node]))
+            elif makes:
+                tests[node] += _hidden_sum_tests(node, forbidden & ~tolerated, shapes.get(node.origin))
             # What such an operator is given cannot be seen at its result, so each of its steps is judged.
-            if makes and forbidden & tolerated:
-                tests[node].append(Test(forbidden & tolerated, results.get(node, node.shape), "node"))
+            kinds = forbidden & tolerated & ~(INF * (operator_name(node) in _SHIFTING))
+            if makes and kinds:
+                shape = shapes.get(node.origin, node.shape)
+                tests[node].append(
+                    Test(kinds, shape if product(shape) == product(node.shape) else node.shape, "node")
+                )
         if makes:
             tolerated |= (NAN | INF) & ~forbidden
         if limit is None:
             limit = _largest(node.dtype) if node in results and not tolerated & INF else math.inf
         ranges[node] = _Range(limit, tolerated if limit == math.inf else tolerated & ~INF, is_risky)
     return tests, {node: each.tolerated for node, each in ranges.items()}
+
+
+def operator_name(node: Node) -> str | None:
+    return None if node.origin is None else node.origin.alias or node.origin.operator
+
+
+def _hidden_sum_tests(node: Node, kinds: int, result: Shape | None) -> list[Test]:
+    """A norm divides by a sum over each row, so its result is a harmless 0 where that sum overflows."""
+    is_row_sum = (
+        isinstance(node, nodes.Reduce)
+        and node.operation == "add"
+        and result is not None
+        and len(result) == len(node.shape)
+    )
+    if is_row_sum and kinds & INF and result != node.shape and operator_name(node) not in _SHIFTING:
+        return [Test(INF, node.shape)]
+    return []
 
 
 def _joined(ranges: list[_Range]) -> int:
@@ -125,7 +151,8 @@ def _source(node: Node, forbidden: int) -> tuple[_Range, int]:
         present = kinds_in(node.values)
         limit = math.inf if present else float(max(node.values.max(initial=0), -node.values.min(initial=0)))
         # An Inf in a constant is a mask, and meant.
-        return _Range(limit, present & ~(forbidden & NAN)), present & forbidden & NAN
+        wrong = present & forbidden & (NAN | INF * node.has_overflowed)
+        return _Range(limit, present & ~wrong), wrong
     if isinstance(node, nodes.Input):
         return _Range(
             _largest(node.dtype) if forbidden & INF else math.inf, (NAN | INF) & ~forbidden

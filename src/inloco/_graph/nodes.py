@@ -56,6 +56,8 @@ class Input(Node):
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant(Node):
     values: Array
+    # Set for a finite number that its type cannot hold, whose Inf is therefore no mask.
+    has_overflowed: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -42,6 +42,10 @@ def current_origin() -> Origin | None:
     return _current.get()
 
 
+def forbidden_now() -> int:
+    return (_checking.get() or Checking()).forbidden
+
+
 def stamped(origin: Origin) -> Origin:
     """`origin` under the checking that is in force."""
     checking = _checking.get() or Checking()

@@ -8,6 +8,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import Array
 from inloco._base.errors import AliasingError, ArgumentError, DeviceError, DTypeError, ShapeError
 from inloco._base.memory import address_of
+from inloco._runtime import dlpack
 from inloco._runtime.aliasing import overlaps_itself
 
 _DLPACK_HOST_DEVICES = (1, 3)
@@ -37,11 +38,20 @@ def _view(value: Any, name: str) -> Array | None:
         return np.asarray(value)
     if isinstance(value, list | tuple | np.generic) or not is_array_like(value):
         return None
-    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+    try:
+        is_on_host = (
+            not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
+        )
+    except ValueError:
+        is_on_host = False
+    if not is_on_host:
         raise DeviceError(f"{name} is not in host memory")
     try:
-        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-            return np.from_dlpack(value)
+        # PyTorch's `__array__` refuses bfloat16.
+        if hasattr(value, "__dlpack__") and (
+            not hasattr(value, "__array__") or "bfloat16" in str(getattr(value, "dtype", ""))
+        ):
+            return dlpack.view(value)
         array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise ArgumentError(f"{name} cannot be viewed as an array: {error}") from error

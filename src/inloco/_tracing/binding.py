@@ -26,7 +26,7 @@ class Binding:
         # Views of our own, so that reshaping the caller's objects in place changes nothing here.
         self._inputs = [each.view() for each in inputs]
         arena = aligned_empty((call.scratch_bytes,), UINT8)
-        scalars = call.traced.scalar_arrays(arguments, call.sizes)
+        scalars = call.traced.scalar_arrays(arguments, call.sizes) or []
         self._run = partial(
             call.run, call.words, arena, *self._inputs, *scalars, *(each.view() for each in outs)
         )

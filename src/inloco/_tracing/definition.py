@@ -15,7 +15,8 @@ from numpy import ndarray
 
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, DTypeError
-from inloco._graph.origin import current_origin
+from inloco._compiler.faults import kinds_in
+from inloco._graph.origin import current_origin, forbidden_now
 from inloco._runtime.arrays import as_input, as_view
 from inloco._tracing.dispatcher import Dispatcher, is_dynamic
 from inloco._tracing.operands import Operand, as_operand, as_tensor, float_type, is_traced, type_of, write_out
@@ -175,7 +176,16 @@ def operator(function: Callable[..., Any]) -> Operator:
         # Inside a traced function an operator on plain arrays runs at once, as NumPy's would.
         if active_trace.get() is not None and (current_origin() is not None or is_traced((values, out))):
             return definition.trace(definition.names(form), values, out)
-        return definition.run(form, values, out)
+        result = definition.run(form, values, out)
+        # But a checked run must learn who made a NaN or Inf, so then it is traced after all.
+        if (
+            active_trace.get() is not None
+            and out is None
+            and type(result) is ndarray
+            and kinds_in(result) & forbidden_now()
+        ):
+            return definition.trace(definition.names(form), values, out)
+        return result
 
     OPERATORS[function.__name__] = call
     return call

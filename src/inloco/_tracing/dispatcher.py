@@ -234,7 +234,7 @@ class Dispatcher:
         outs: list[Array] | None,
         adapted: Adapted | None,
     ) -> list[Array] | None:
-        """The outputs; None, with nothing written, if the arrays overlap otherwise than `call` expects."""
+        """The outputs; None, with nothing written, if overlaps or numbers are not as `call` expects."""
         undo = None
         if adapted and adapted.variables and call.executable.checks:
             undo = Undo(call, adapted.variables, arrays, outs or ())
@@ -244,7 +244,10 @@ class Dispatcher:
             for allocate, shape, dtype in call.fresh:
                 outs.append(allocate(shape, dtype))
         if call.traced.scalars:
-            arrays = arrays + call.traced.scalar_arrays(arguments, call.sizes)
+            scalars = call.traced.scalar_arrays(arguments, call.sizes)
+            if scalars is None:
+                return None
+            arrays = arrays + scalars
         if call.scratch_bytes:
             arena = self._take_arena(call.scratch_bytes)
             status = call.run(call.words, arena, *arrays, *outs)

@@ -35,7 +35,13 @@ class Jitted:
             raise ArgumentError(
                 f"static= names {sorted(map(str, unknown))}, but {self._title} takes {list(parameters)}"
             )
-        options.refuse_unknown(parameters)
+        options.refuse_unknown(
+            [
+                name
+                for name, each in parameters.items()
+                if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            ]
+        )
         self._takes_out = "out" in parameters
         # One for each way of passing arguments: how many by position, and which by name.
         self._dispatchers: dict[Any, Dispatcher] = {}

@@ -111,6 +111,15 @@ class Number:
     def __round__(self, digits: int | None = None) -> Any:
         return lift(lambda value: round(value, digits), self)
 
+    def __invert__(self) -> Any:
+        return lift(operator.invert, self)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __trunc__(self) -> Any:
+        return lift(math.trunc, self)
+
     def __floor__(self) -> Any:
         return lift(math.floor, self)
 

@@ -1,5 +1,6 @@
 """What operators do to their operands first: conversion, promotion and broadcasting, all as NumPy 2."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ from inloco._base.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build
-from inloco._graph.nodes import Node, axis
+from inloco._graph.nodes import Constant, Node, axis
 from inloco._runtime.arrays import as_input, is_array_like
 from inloco._tracing.number import Number, as_int, as_size
 from inloco._tracing.protocols import OPERATORS
@@ -104,7 +105,9 @@ def as_tensor(operand: Any, dtype: DType | None = None) -> Tensor:
         return operand if operand.dtype == dtype else Tensor(build.cast(operand.node, dtype))
     if isinstance(operand, Number):
         return Tensor(operand.node(dtype), refusal="it is a number")
-    return constant(scalar_array(operand, dtype))
+    values = scalar_array(operand, dtype)
+    has_overflowed = abs(operand) != math.inf and abs(float(values)) == math.inf
+    return Tensor(Constant(dtype, (), (), values, has_overflowed), refusal="it is a number")
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:

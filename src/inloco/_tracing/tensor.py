@@ -13,7 +13,18 @@ from typing import Any, NoReturn
 from inloco._base import guards
 from inloco._base.dtypes import DType
 from inloco._base.errors import AliasingError, ArgumentError, ShapeError
-from inloco._base.symbolic import Integer, Shape, Symbol, dot, loop_variable, packed_strides, product, slope
+from inloco._base.symbolic import (
+    Integer,
+    Quotient,
+    Shape,
+    Symbol,
+    atoms,
+    dot,
+    loop_variable,
+    packed_strides,
+    product,
+    slope,
+)
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
 from inloco._tracing.number import size_number
@@ -120,7 +131,7 @@ class Tensor(Arithmetic):
         for number, view in enumerate(chain[1:], 1):
             # Where no strides can express a reshape, NumPy makes a copy. It matters only once
             # something is written, so this is when we find out.
-            if not _has_strides(chain[first : number + 1]):
+            if _merges_axes(view._node) and not _has_strides(chain[first : number + 1]):
                 view._parent = None
                 for owned in chain[number:]:
                     owned._position = None
@@ -217,6 +228,11 @@ def _composed(chain: list[Tensor], index: Index | None = None) -> Index:
         assert isinstance(view._node, nodes.View)
         index = nodes.at(view._node.index, index)
     return tuple(map(guards.resolve, index))
+
+
+def _merges_axes(node: Node) -> bool:
+    assert isinstance(node, nodes.View)
+    return any(isinstance(atom, Quotient) for entry in node.index for atom in atoms(entry))
 
 
 def _has_strides(chain: list[Tensor]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from inloco._graph import nodes
 from inloco._graph.interpreter import interpret
 from inloco._graph.known import known_values
 from inloco._graph.nodes import Node
-from inloco._graph.origin import INF, NAN, Origin, current_origin, originating_from, stamped
+from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
 
 # The most elements of an input on whose values a program may be specialised.
 _SPECIALISED_ELEMENTS = 64
@@ -39,6 +40,8 @@ class Scalar:
     kind: type
     dtype: DType
     origin: Origin | None
+    # Whether it was infinite when traced; None where no check depends on that.
+    is_infinite: bool | None
 
 
 def scalar_array(value: Any, dtype: DType) -> Array:
@@ -95,10 +98,17 @@ class Trace:
         for number, scalar in enumerate(self.scalars):
             if (scalar.slot, scalar.dtype) == (slot, dtype):
                 return self.inputs[first + number]
-        self.scalars.append(Scalar(slot, type(example), dtype, current_origin()))
         name = self.argument_names[slot] if slot < len(self.argument_names) else "a computed number"
         # An infinite number is a bound or a mask, as it would be if it were written out.
-        return self.new_input(dtype, (), scalar_array(example, dtype), name, NAN)
+        is_infinite = abs(example) == math.inf
+        node = self.new_input(
+            dtype, (), scalar_array(example, dtype), name, NAN if is_infinite else NAN | INF
+        )
+        matters = forbidden_now() & INF
+        self.scalars.append(
+            Scalar(slot, type(example), dtype, current_origin(), is_infinite if matters else None)
+        )
+        return node
 
     def integers(self, node: Node) -> list[Integer]:
         """The elements of a small integer tensor that decides a shape or an axis."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,16 +12,16 @@ import numpy as np
 
 from inloco._base import counters, dtypes
 from inloco._base.dtypes import Array, DType
-from inloco._base.errors import ArgumentError, DTypeError
+from inloco._base.errors import ArgumentError
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Shape, Symbol
 from inloco._graph import build
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.origin import originating_from
+from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import Scalar, Step, Trace, operating, scalar_array
+from inloco._tracing.trace import Scalar, Step, Trace, call_site, operating, scalar_array
 from inloco._tracing.variable import Captures, Variable
 
 
@@ -74,16 +75,23 @@ class Traced:
     fixed_inputs: dict[int, bytes]
     index_symbols: set[Symbol]
     late_reads: set[tuple[int, int]]
+    # For the casts into outputs of another type.
+    output_origin: Origin
     # Compiled forms, by the layout of the call's arrays.
     plans: dict[Hashable, list[Any]] = field(default_factory=dict)
 
-    def serves(self, arrays: Sequence[Array], sizes: Mapping[Symbol, int]) -> bool:
-        return self.guards.hold_for(sizes) and self.has_values_of(arrays)
+    def serves(self, arguments: Sequence[Any], arrays: Sequence[Array], sizes: Mapping[Symbol, int]) -> bool:
+        return (
+            self.guards.hold_for(sizes)
+            and self.has_values_of(arrays)
+            and self.scalar_arrays(arguments, sizes) is not None
+        )
 
     def has_values_of(self, arrays: Sequence[Array]) -> bool:
         return all(arrays[position].tobytes() == values for position, values in self.fixed_inputs.items())
 
-    def scalar_arrays(self, arguments: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array]:
+    def scalar_arrays(self, arguments: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array] | None:
+        """The hidden inputs; None if a number is not of the kind that was traced, as `2 ** n` may not be."""
         values = arguments
         if self.steps:
             values = list(arguments)
@@ -91,12 +99,12 @@ class Traced:
                 values.append(step(values, sizes))
         arrays = []
         for scalar in self.scalars:
-            value = values[scalar.slot]
+            value: Any = values[scalar.slot]
+            if scalar.is_infinite not in (None, abs(value) == math.inf) or type(value) is not scalar.kind:
+                return None
             try:
-                if type(value) is not scalar.kind:
-                    raise DTypeError(f"a number that was {scalar.kind.__name__} when traced is now {value!r}")
                 arrays.append(scalar_array(value, scalar.dtype))
-            except (ArgumentError, DTypeError):
+            except ArgumentError:
                 with originating_from(scalar.origin):
                     raise
         return arrays
@@ -189,4 +197,5 @@ def trace_function(
         trace.fixed_inputs,
         trace.index_symbols,
         late_reads,
+        stamped(Origin("cast", call_site())),
     )

@@ -86,6 +86,15 @@ class Variable(Arithmetic):
         self[...] = value
         return self
 
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
     def __getitem__(self, key: Any) -> Any:
         return OPERATORS["index_variable"](self, key)
 

@@ -12,7 +12,7 @@ from inloco._base.guards import Guards
 from inloco._base.symbolic import Symbol
 from inloco._compiler.plan import Layout, make_plan
 from inloco._graph import build
-from inloco._graph.origin import Checking, checked_as
+from inloco._graph.origin import Checking, checked_as, originating_from
 from inloco._llvm.target import current_target
 from inloco._runtime.executable import Executable
 from inloco._runtime.layouts import StrideClass, symbolic_strides
@@ -54,7 +54,7 @@ class Variants:
         captured: Sequence[Variable],
     ) -> Traced:
         for traced in self._traces.get(_signature(arguments, types, twins), ()):
-            if traced.serves(arrays, sizes):
+            if traced.serves(arguments, arrays, sizes):
                 return traced
         return self.trace(arguments, types, Guards(dict(sizes)), twins, captured)
 
@@ -100,7 +100,10 @@ def executable_for(
     conditions = traced.guards.extended(dict(sizes))
     inputs = traced.graph.inputs
     with conditions.active():
-        outputs = [build.cast(traced.graph.outputs[each.graph_output], each.dtype) for each in destinations]
+        with originating_from(traced.output_origin):
+            outputs = [
+                build.cast(traced.graph.outputs[each.graph_output], each.dtype) for each in destinations
+            ]
         placed = [
             *zip(inputs, homes, strict=True),
             *zip(outputs, (each.position for each in destinations), strict=True),
