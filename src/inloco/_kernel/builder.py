@@ -209,6 +209,10 @@ class Builder:
             piece = self.shuffle([value], range(first, first + lanes))
             self.effect("stream", offset + first * value.dtype.itemsize, piece, detail=buffer)
 
+    def barrier(self) -> None:
+        """No load after it is merged with one before. It costs no instruction."""
+        self.effect("barrier")
+
     def fence(self) -> None:
         self.effect("fence")
 

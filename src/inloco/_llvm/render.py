@@ -176,6 +176,8 @@ class _Renderer:
             case "stream":
                 address = self.address(detail, operands[0])
                 text = f"store {_typed(operands[1])}, ptr {address}, align {STREAM_BYTES}, !nontemporal !1"
+            case "barrier":
+                text = 'fence syncscope("singlethread") seq_cst'
             case "fence":
                 text = "fence seq_cst"
             case "masked_store":

@@ -83,6 +83,10 @@ def _eager(term: Term) -> Sequence[Term]:
     return term.operands[:1] if term.kind == "check" else term.operands
 
 
+def _is_load(key: object) -> bool:
+    return isinstance(key, Term) and key.plain.kind == "load"
+
+
 class Emitter:
     def __init__(self, machine: Machine) -> None:
         self.builder = Builder(machine)
@@ -283,7 +287,12 @@ class Emitter:
         status, site = self.buffer(STATUS), self.parameter(term.detail)
         kinds = term.detail.kinds
         with builder.when(reporting.is_suspect(value, kinds or NAN | INF), rare=True):
-            inner = scope.nested()
+            # Reading operands again, behind a barrier that stops LLVM from reusing the first read, frees
+            # their registers on the common path.
+            builder.barrier()
+            inner = replace(
+                scope, values={key: each for key, each in scope.values.items() if not _is_load(key)}
+            )
             for each in covered:
                 self.value(each, inner)
             # Once something earlier is to blame, all that follows is spoilt, and not worth a look.
@@ -293,7 +302,11 @@ class Emitter:
 
                 def values() -> list[Value]:
                     position = self.integer(term.integers[0], inner)
-                    return [position, value, *(self.value(each, inner) for each in shown)]
+                    return [
+                        position,
+                        value,
+                        *(self.value(each.plain if _is_load(each) else each, inner) for each in shown),
+                    ]
 
                 reporting.report_lanes(status, site, wrong, values, reporting.numerics_words)
         return scope.values[checked]

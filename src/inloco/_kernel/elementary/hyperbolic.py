@@ -48,8 +48,16 @@ def tanh(x: Value) -> Value:
     # One term of ln 2 is enough: tanh flattens faster than the error grows with n.
     reduced = builder.fma(exponent, -math.log(2), twice)
     scale = power_of_two(shifted)
-    growth = builder.fma(scale, reduced_expm1(reduced), scale - 1)
-    return with_sign_of(growth / (growth + 2), x)
+    if x.dtype.itemsize == 4:
+        growth = builder.fma(scale, reduced_expm1(reduced), scale - 1)
+        return with_sign_of(growth / (growth + 2), x)
+    # There is a division anyway, so exp(r) may be a quotient too: (even + odd) / (even - odd), Padé's
+    # [6/6], is within 2e-19 at half the polynomial's length.
+    square = reduced * reduced
+    even = builder.fma(builder.fma(builder.fma(square, 1 / 665280, 1 / 792), square, 5 / 44), square, 1)
+    twice_odd = builder.fma(builder.fma(square, 1 / 7920, 1 / 33) * square, reduced, reduced)
+    growth = builder.fma(scale - 1, builder.fma(twice_odd, 0.5, even), twice_odd)
+    return with_sign_of(growth / builder.fma(builder.fma(twice_odd, -0.5, even), 2, growth), x)
 
 
 def _log1p_or_log_of_twice(argument: Value, x: Value) -> Value:
