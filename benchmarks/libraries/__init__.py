@@ -6,10 +6,11 @@ Kernel libraries keep their ways of writing each work in `SPELLINGS`, and skip a
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from mmap import PAGESIZE
 from typing import Any
 
 # A bare `import numpy` would share its name with this package's module.
-from numpy import ndarray, testing
+from numpy import empty, ndarray, testing
 
 Forms = dict[str, Callable[[], Any]]
 Spellings = dict[str, list[Callable[..., Any]]]
@@ -32,3 +33,15 @@ class Task:
         testing.assert_allclose(
             result, self.expected, self.relative_tolerance, self.absolute_tolerance, strict=True
         )
+
+
+def placed(values: ndarray) -> ndarray:
+    """A copy that starts a page.
+
+    A loop slows by a third if its output lies just ahead of its input within their pages, and where
+    NumPy puts an array depends on all that the process has allocated before.
+    """
+    block = empty(values.nbytes + PAGESIZE, "uint8")
+    copy = ndarray(values.shape, values.dtype, block, -block.ctypes.data % PAGESIZE)
+    copy[...] = values
+    return copy

@@ -8,7 +8,7 @@ import numpy as np
 import inloco as il
 from benchmarks import constants
 from benchmarks.constants import ALPHA, BETA, BIAS, HIGHEST, LOWEST, PADDING, SCALE, SLOPE
-from benchmarks.libraries import Feeds, Forms, Spellings, Task
+from benchmarks.libraries import Feeds, Forms, Spellings, Task, placed
 
 IMPORTED_ON_LOAD = ("inloco._onnx.loading", "llvmlite.binding", "ml_dtypes", "onnx")
 MEANS, SCALES = np.float32(constants.CHANNEL_MEANS), np.float32(constants.CHANNEL_SCALES)
@@ -44,21 +44,22 @@ def load(path: str, options: Mapping[str, Any]) -> Callable[[Feeds], np.ndarray]
 
 
 def forms(task: Task) -> Forms:
-    out = np.empty(task.expected.shape, task.expected.dtype)
+    out = placed(np.zeros(task.expected.shape, task.expected.dtype))
     if task.work == "model":
         path, feeds = task.arguments
         program = il.load(path, **task.options)
         (name,) = program.outputs
         outs = {name: out}
         return {"with out=": lambda: program.run(feeds, outs)[name]}
+    arguments = tuple(map(placed, task.arguments))
     if task.work == "check":
-        (x,) = task.arguments
+        (x,) = arguments
         return {"directly": lambda: il.check_numerics(x, "x") is x}
     if task.work == "assign":
-        variable, values = il.Variable(task.arguments[0]), task.arguments[1]
+        variable, values = il.Variable(arguments[0]), arguments[1]
         assignment = il.jit(assign, **task.options)
         return {"jitted": lambda: assignment(variable, values)}
     (spelling,) = SPELLINGS[task.work]
-    function, arguments = il.jit(spelling, **task.options), task.arguments
+    function = il.jit(spelling, **task.options)
     allocating: Forms = {"without": lambda: function(*arguments)} if task.also_allocating else {}
     return {"with out=": lambda: function(*arguments, out=out)} | allocating

@@ -5,7 +5,7 @@ from functools import cache, partial
 import numpy as np
 
 from benchmarks import constants
-from benchmarks.libraries import Forms, Spellings, Task
+from benchmarks.libraries import Forms, Spellings, Task, placed
 
 # NumPy takes a 0-d array of the right type faster than a Python number.
 SCALE, BIAS, SLOPE, LOWEST, HIGHEST, ALPHA, BETA = (
@@ -77,5 +77,8 @@ SPELLINGS: Spellings = {
 
 
 def forms(task: Task) -> Forms:
-    out = np.empty(task.expected.shape, task.expected.dtype)
-    return {each.__name__: partial(each, *task.arguments, out=out) for each in SPELLINGS.get(task.work, [])}
+    out = placed(np.zeros(task.expected.shape, task.expected.dtype))
+    return {
+        each.__name__: partial(each, *map(placed, task.arguments), out=out)
+        for each in SPELLINGS.get(task.work, [])
+    }
