@@ -44,6 +44,7 @@ def _reads_before_writing(stage: Stage, store: Term, storage: Storage) -> bool:
         # A sweep over the row that is being written ends before the row's first store.
         if swept and list(map(extent_of, swept)) == list(map(extent_of, within_row)):
             offset = substitute(offset, dict(zip(swept, within_row, strict=True)))
-        if offset != store.integers[0]:
+        # A scatter may reach one element many times, even at an offset that looks the same.
+        if store.bound or offset != store.integers[0]:
             return False
     return True
