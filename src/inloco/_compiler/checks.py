@@ -56,7 +56,7 @@ class Checker:
 
         The test ranks just after the update, so that whoever made a value that was written wins.
         """
-        base = self._bases.get(node, node)
+        base = self._bases[node]
         tests = self._tests.get(base, ()) if isinstance(base, nodes.Input) else ()
         for test in tests:
             if kinds := test.kinds & ~self._tolerated[node]:

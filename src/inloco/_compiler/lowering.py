@@ -1,5 +1,7 @@
 """From fusion's decisions to stages."""
 
+from collections.abc import Sequence
+
 from inloco._base.symbolic import Symbol, extent_of, packed_strides
 from inloco._compiler.checks import Checker
 from inloco._compiler.fusion import Expansion, Fusion
@@ -11,7 +13,7 @@ from inloco._graph.nodes import Graph, Node, at
 from inloco._graph.origin import Origin
 from inloco._kernel.machine import Machine
 from inloco._schedule.matmul import tile_for
-from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, literal, term
+from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, literal, plain, term
 
 
 def lower(graph: Graph, fusion: Fusion, machine: Machine) -> list[Stage]:
@@ -29,7 +31,7 @@ class _Lowering:
         for node in graph.nodes:
             for access, expansion in self.fusion.expansions.get(node, {}).items():
                 operands = [self._read(*pair) for pair in zip(node.operands, expansion.operands, strict=True)]
-                value = self._compute(node, access, expansion, list(operands))
+                value = self._compute(node, access, expansion, operands)
                 self.terms[node, access] = self.checker.computed(
                     node, access, value, operands, expansion.operands, expansion.bound
                 )
@@ -82,7 +84,7 @@ class _Lowering:
             return self.checker.updated(node, access, value)
         return value if node.operands else self.checker.source(node, access, value)
 
-    def _compute(self, node: Node, access: Access, expansion: Expansion, operands: list[Term]) -> Term:
+    def _compute(self, node: Node, access: Access, expansion: Expansion, operands: Sequence[Term]) -> Term:
         match node:
             case nodes.View() | nodes.Verify() | nodes.Map(operation="copy"):
                 return operands[0]
@@ -100,13 +102,12 @@ class _Lowering:
             case nodes.Reduce():
                 return term("reduce", node.dtype, operands, node.operation, bound=expansion.bound)
             case nodes.Matmul():
-                right, width = node.operands[1], 0
-                if is_constant(right) and node.shape[-1] != 1:
+                left, right = plain(operands)
+                matrix, width = node.operands[1], 0
+                if is_constant(matrix) and node.shape[-1] != 1:
                     width = tile_for(self.machine, node.dtype, node.shape[-1]).columns
-                    operands[1] = _load(right, packed_place(right, width), expansion.operands[1])
-                return term(
-                    "contract", node.dtype, [each.plain for each in operands], width, bound=expansion.bound
-                )
+                    right = _load(matrix, packed_place(matrix, width), expansion.operands[1])
+                return term("contract", node.dtype, [left, right], width, bound=expansion.bound)
         raise AssertionError(f"no lowering for {node}")
 
 

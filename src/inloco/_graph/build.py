@@ -1,5 +1,6 @@
 """Making nodes. Callers have checked types and shapes; here empty and needless nodes are removed."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ def settle(shape: Sequence[Integer]) -> Shape:
         raise ShapeError(f"rank {len(shape)} is above the limit of {RANK_LIMIT}")
     settled = tuple(guards.resolve(size) if guards.is_less(0, size) else 0 for size in shape)
     examples = tuple(map(guards.example, settled))
-    if guards.example(product(size or 1 for size in examples)) > _ELEMENT_LIMIT:
+    if math.prod(size or 1 for size in examples) > _ELEMENT_LIMIT:
         raise ShapeError(f"shape {examples} has more than 2**56 elements")
     return settled
 

@@ -94,7 +94,7 @@ class Builder:
         return [self.coerce(operand, values[0].dtype, lanes) for operand in operands]
 
     def unary(self, operation: str, operand: Value) -> Value:
-        """Besides Value's operators: sqrt, count_ones, leading_zeros, and floor, ceil, trunc and rint
+        """Besides Value's operators: sqrt, count_ones, and floor, ceil, trunc and rint
         where the machine has rounding."""
         return self.emit(operation, operand.dtype, operand.lanes, operand)
 

@@ -226,8 +226,6 @@ class _Renderer:
                 return self.call(kind, f"fabs.{suffix}", *arguments)
             case "absolute":
                 return self.call(kind, f"abs.{suffix}", *arguments, ("i1", "false"))
-            case "leading_zeros":
-                return self.call(kind, f"ctlz.{suffix}", *arguments, ("i1", "false"))
             case "select":
                 return f"select {', '.join(map(_typed, operands))}"
             case "convert":

@@ -155,14 +155,8 @@ class Dispatcher:
         while True:
             captured = self.captured
             originals = (*arguments, *captured)
-            ready = [
-                value._array
-                if type(value) is Variable
-                else value
-                if _is_plain(value)
-                else self._plain(value, name)
-                for value, name in zip(originals, self.variants.names_with(captured), strict=True)
-            ]
+            names = self.variants.names_with(captured)
+            ready = [self._plain(value, name) for value, name in zip(originals, names, strict=True)]
             locks = Locks((*originals, *given))
             adapted = Adapted(originals, captured, locks.variables)
             try:
@@ -179,6 +173,11 @@ class Dispatcher:
         self.captured += tuple(each for each in found.variables if id(each) not in known)
 
     def _plain(self, value: Any, name: str) -> Any:
+        # Finding the caller's line is slow, so only values that may be refused pay for it.
+        if type(value) is Variable:
+            return value._array
+        if _is_plain(value):
+            return value
         with operating(self.title):
             return normalised(value, name)
 
