@@ -1,0 +1,1 @@
+"""Batched CSR matrices: their structure, conversions and operations."""
