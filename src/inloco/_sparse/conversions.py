@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -82,7 +82,7 @@ def _joined(
     return joined, np.array([len(vector) for vector in vectors], INT64)
 
 
-def of_member(shape: tuple[int, ...], member: int) -> str:
+def of_member(shape: tuple[int, ...], member: SupportsIndex) -> str:
     """The words that name a member in a message, if there is a batch."""
     return f" of member {member}" if len(shape) == 3 else ""
 

@@ -99,7 +99,8 @@ class CSRMatrix(Composite):
 
     @property
     def dtype(self) -> DType:
-        return self._values.dtype
+        dtype: DType = self._values.dtype
+        return dtype
 
     @property
     def nnz(self) -> int | Array:

@@ -33,7 +33,7 @@ def _common_batch(a: CSRMatrix, b: CSRMatrix) -> tuple[int, ...]:
         ) from None
 
 
-def _broadcast(a: CSRMatrix, batch: tuple[int, ...]) -> tuple[Pattern, Array]:
+def broadcast(a: CSRMatrix, batch: tuple[int, ...]) -> tuple[Pattern, Array]:
     if a.shape[:-2] == batch:
         return a._pattern, a._values
     # `repeated` remembers its result, which an operand should not go on holding after one use.
@@ -63,7 +63,7 @@ def added(a: CSRMatrix, b: CSRMatrix, alpha: Any, beta: Any) -> CSRMatrix:
     shape = as_shape((*batch, *a.shape[-2:]))
     with np.errstate(all="ignore"):
         alpha, beta = _as_factor(alpha, "alpha", a.dtype), _as_factor(beta, "beta", a.dtype)
-        (first, left), (second, right) = _broadcast(a, batch), _broadcast(b, batch)
+        (first, left), (second, right) = broadcast(a, batch), broadcast(b, batch)
         left, right = _scaled(left, alpha), _scaled(right, beta)
         if first is second or (
             np.array_equal(first.pointers, second.pointers) and np.array_equal(first.columns, second.columns)
@@ -89,15 +89,26 @@ def _flat_positions(matrix: Any) -> Array:
     return positions
 
 
+def _cannot_vanish(left: Array, right: Array) -> bool:
+    """Whether every product of a value from each is positive, as with the weights of most graphs."""
+    if left.dtype.kind == "c":
+        return False
+    least, other = float(left.min(initial=1)), float(right.min(initial=1))
+    return least > 0 and least * other >= float(np.finfo(left.dtype).tiny)
+
+
 def _multiplied(left: Any, right: Any) -> tuple[Array, Array, Array]:
     """The pointers, sorted columns and values of a product of SciPy matrices, with its zeros."""
+    sums = left @ right
+    sums.sort_indices()
+    if _cannot_vanish(left.data, right.data):
+        return sums.indptr, sums.indices, sums.data
     # SciPy drops sums that come to zero. A product of bools has none, so it shows every entry.
     left_marks, right_marks = (
         type(matrix)((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), shape=matrix.shape)
         for matrix in (left, right)
     )
-    marks, sums = left_marks @ right_marks, left @ right
-    sums.sort_indices()
+    marks = left_marks @ right_marks
     if sums.nnz == marks.nnz:
         return sums.indptr, sums.indices, sums.data
     marks.sort_indices()
@@ -117,7 +128,7 @@ def product(a: CSRMatrix, b: CSRMatrix) -> CSRMatrix:
     if b._pattern.members == 1:
         left = _stacked(a._pattern, a._values, a._pattern.columns, a.shape[-1])
     else:
-        pattern, values = _broadcast(a, batch)
+        pattern, values = broadcast(a, batch)
         left = pattern.block_diagonal(values)
 
     used, columns, width = None, b._pattern.columns, b.shape[-1]
