@@ -206,10 +206,8 @@ REFUSALS = [
     (lambda: CSRMatrix.from_scipy([*map(scipy.sparse.eye_array, (2, 3))]), il.ShapeError, "member 1"),
     (lambda: sparse.add(zeros(2, 2), zeros(2, 1), 1, 1), il.ShapeError, r"\(2, 2\) and \(2, 1\)"),
     (lambda: sparse.add(zeros(2, 2, 2), zeros(3, 2, 2), 1, 1), il.ShapeError, "batch"),
-    (lambda: sparse.add(zeros(2, 2), zeros(2, 2, dtype="float64"), 1, 1), il.DTypeError, "float64"),
     (lambda: sparse.add(zeros(2, 2), zeros(2, 2), 1j, 1), il.DTypeError, "alpha"),
     (lambda: sparse.add(zeros(2, 2), zeros(2, 2), 1, [1, 2]), il.ShapeError, "beta"),
-    (lambda: zeros(2, 2) @ zeros(2, 2, dtype="complex64"), il.DTypeError, "complex64"),
     (lambda: zeros(8, 1) @ zeros(1, 2**62), il.ShapeError, "64-bit"),
     (lambda: sparse.transpose(zeros(1, 2**62)), il.ShapeError, "too many rows"),
 ]
@@ -290,6 +288,13 @@ def test_products_of_positive_values_keep_entries_that_underflow(value):
     dense = np.float32([[value, value], [0, value]])
     a = CSRMatrix.from_dense(dense)
     assert_holds(a @ a, dense @ dense, dense != 0)
+
+
+def test_mixed_types_are_promoted():
+    left, right = np.float64([[1, 2], [0, 3]]), np.complex64([[1j, 0], [0, 2]])
+    a, b = CSRMatrix.from_dense(left), CSRMatrix.from_dense(right)
+    assert_holds(sparse.add(a, b), left + right)
+    assert_holds(a @ b, left @ right)
 
 
 def test_missing_entries_make_no_nan():
