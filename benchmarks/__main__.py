@@ -9,14 +9,14 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import first_result, kernels, minilm
+from benchmarks import first_result, kernels, minilm, sparse
 from benchmarks.cases import CASES
 from benchmarks.contest import Contest, Settings
 from inloco._runtime.threads import thread_count
 
-SECTIONS = (kernels, first_result, minilm)
-ROWS = [*(case.name for case in CASES), *first_result.ROWS, *minilm.ROWS]
-PACKAGES = ("inloco", "llvmlite", "numpy", "numexpr", "torch", "jax", "onnxruntime")
+SECTIONS = (kernels, sparse, first_result, minilm)
+ROWS = [*(case.name for case in CASES), *sparse.ROWS, *first_result.ROWS, *minilm.ROWS]
+PACKAGES = ("inloco", "llvmlite", "numpy", "numexpr", "torch", "jax", "onnxruntime", "scipy", "mkl")
 
 
 def option(text: str) -> tuple[str, Any]:
@@ -31,7 +31,9 @@ def parse_arguments() -> tuple[list[str], Settings]:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (default: all)")
     parser.add_argument("--threads", type=int, default=thread_count(None), help="for every contestant")
     parser.add_argument("--rounds", type=int, help="turns of each contestant (default: 7)")
-    parser.add_argument("--size", type=float, default=1, help="a factor on the kernels' element counts")
+    parser.add_argument(
+        "--size", type=float, default=1, help="a factor on the counts of elements and entries"
+    )
     parser.add_argument("--quick", action="store_true", help="a smoke run: one round, no torch.compile")
     parser.add_argument(
         "--option",

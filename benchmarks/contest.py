@@ -6,7 +6,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from typing import Any, TypeVar
 
 from benchmarks import jobs
@@ -80,7 +80,8 @@ class Contest:
             self.notes.append(text)
 
     def has(self, package: str, purpose: str) -> bool:
-        if find_spec(package) is None:
+        # Not by its module: MKL's package has none.
+        if not any(distributions(name=package)):
             self.note(f"{purpose} is left out: {package} is not installed.")
             return False
         return True

@@ -19,12 +19,14 @@ def figure(value: float | None, unit: str) -> str:
     return f"{value:.0f} {unit}" if value >= 100 else f"{value:#.3g} {unit}"
 
 
-def rating(own: float, peers: Iterable[float], target: float) -> dict[str, str]:
+def rating(own: float, peers: Iterable[float], target: float | None) -> dict[str, str]:
     """The columns that compare inloco's time with the fastest peer's."""
     fastest = min(peers, default=None)
-    if fastest is None:
-        return {"Ratio": MISSING, "Target": f"{target:g}", "Met": MISSING}
-    return {"Ratio": f"{fastest / own:.2f}", "Target": f"{target:g}", "Met": verdict(fastest / own >= target)}
+    return {
+        "Ratio": MISSING if fastest is None else f"{fastest / own:.2f}",
+        "Target": MISSING if target is None else f"{target:g}",
+        "Met": MISSING if fastest is None or target is None else verdict(fastest / own >= target),
+    }
 
 
 def verdict(is_met: bool) -> str:
