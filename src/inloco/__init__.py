@@ -331,7 +331,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # `il.directml` works without an import of its own, yet costs other users no start-up time.
-    if name == "directml":
-        return importlib.import_module("inloco.directml")
+    # These work without an import of their own, yet cost other users no start-up time.
+    if name in ("directml", "sparse"):
+        return importlib.import_module(f"inloco.{name}")
     raise AttributeError(f"module 'inloco' has no attribute {name!r}")

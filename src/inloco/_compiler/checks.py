@@ -16,6 +16,8 @@ from inloco._base.dtypes import BOOL, UINT8
 from inloco._base.symbolic import Symbol, dot, packed_strides
 from inloco._compiler.faults import Test, is_checked, operator_name, place_tests
 from inloco._compiler.groups import Access
+from inloco._compiler.whole import RULES
+from inloco._compiler.whole.rule import over_box
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN
@@ -86,9 +88,11 @@ class Checker:
             given[:] = dict.fromkeys(given)
         tests = self._tests.get(node, [])
         # A product's inner loop runs without tests. A bad operand spoils the sum, and is sought then.
-        hides_tests = isinstance(node, nodes.Matmul) and any(each.plain is not each for each in operands)
+        hides_tests = isinstance(node, nodes.Whole) and any(each.plain is not each for each in operands)
         if hides_tests:
-            value = self._wrap(node, access, value, Test(0, node.shape), _worst(operands, bound))
+            value = self._wrap(
+                node, access, value, Test(0, node.shape), _worst(node, operands, operands, bound)
+            )
         covered: list[Term] = []
         if (
             value.kind == "map"
@@ -108,7 +112,7 @@ class Checker:
         for test in tests:
             worst = None
             if test.compares_with:
-                worst = _worst(given if test.compares_with == "operator" else operands, bound)
+                worst = _worst(node, given if test.compares_with == "operator" else operands, operands, bound)
             # The numbers inside a composite operator are its own, and would only confuse.
             shown = [each for each in given if is_whole_operator or each.plain.kind != "literal"]
             value = self._wrap(
@@ -166,7 +170,7 @@ def _byte(value: int) -> Term:
     return literal(np.array(value, UINT8))
 
 
-def _worst(values: Sequence[Term], over: Sequence[Symbol]) -> Term:
+def _worst(node: Node, values: Sequence[Term], operands: Sequence[Term], over: Sequence[Symbol]) -> Term:
     """NAN if any of the values is NaN, for any setting of `over`; else INF if any is infinite; else 0."""
     kinds = []
     for value in values:
@@ -183,4 +187,4 @@ def _worst(values: Sequence[Term], over: Sequence[Symbol]) -> Term:
                 )
             )
     worst = reduce(lambda left, right: term("map", UINT8, [left, right], "maximum"), kinds, _byte(0))
-    return term("reduce", UINT8, [worst], "maximum", bound=over) if over else worst
+    return (RULES[type(node)].greatest if isinstance(node, nodes.Whole) else over_box)(worst, operands, over)

@@ -25,7 +25,7 @@ _NEARLY_PASSING = frozenset(("floor", "ceil", "trunc", "rint", "softplus"))
 # These give at most 4, even for an Inf.
 _SQUASHING = frozenset(("tanh", "sigmoid", "erf", "erfc", "arctan", "arctan2"))
 # These subtract each row's peak first. An Inf on the way is meant, and one in the result only passed on.
-_SHIFTING = frozenset(("softmax", "log_softmax", "logsumexp"))
+_SHIFTING = frozenset(("softmax", "log_softmax", "logsumexp", "sparse.softmax"))
 # The relative growth that one rounding may add.
 _ROUNDING = 1.01
 
@@ -82,7 +82,7 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
         return tests, {}
     results = _results(graph)
     shapes = {node.origin: shape for node, shape in results.items()}
-    sweeping = {node.origin for node in graph.nodes if isinstance(node, nodes.Reduce | nodes.Matmul)}
+    sweeping = {node.origin for node in graph.nodes if isinstance(node, nodes.Reduce | nodes.Whole)}
     ranges: dict[Node, _Range] = {}
     for node in graph.nodes:
         forbidden = node.origin.forbidden if node.origin else 0

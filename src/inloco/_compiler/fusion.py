@@ -8,20 +8,13 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from inloco._base.symbolic import Symbol, packed_strides, product, slope, variables_of
-from inloco._compiler.groups import Access, Group, Place
+from inloco._base.symbolic import packed_strides, product, slope, variables_of
+from inloco._compiler.groups import Access, Expansion, Group, Place
 from inloco._compiler.policy import Policy
+from inloco._compiler.whole import RULES
 from inloco._graph import nodes
-from inloco._graph.nodes import Graph, Index, Node, at
+from inloco._graph.nodes import Graph, Node, at
 from inloco._schedule.stage import Storage
-
-
-@dataclass(frozen=True)
-class Expansion:
-    """How a node is computed for one access: the accesses to its operands, and the variables it opens."""
-
-    operands: tuple[Access, ...]
-    bound: tuple[Symbol, ...] = ()
 
 
 @dataclass
@@ -196,23 +189,7 @@ def _expansion(node: Node, access: Access) -> Expansion:
             for axis, variable in zip(node.axes, bound, strict=True):
                 index[axis] = variable
             return Expansion((Access(group, tuple(index), bound),), bound)
-        case nodes.Matmul():
-            group.has_matmul = True
-            left, right = node.operands
-            depth = group.new_variable(left.shape[-1])
-            *batch, row, column = access.index
-            return Expansion(
-                (
-                    Access(group, (*_batch_index(left, tuple(batch)), row, depth), (depth,), "left"),
-                    Access(group, (*_batch_index(right, tuple(batch)), depth, column), (depth,), "right"),
-                ),
-                (depth,),
-            )
+        case nodes.Whole():
+            group.has_whole = True
+            return RULES[type(node)].expand(node, access)
     return Expansion((access,) * len(node.operands))
-
-
-def _batch_index(operand: Node, batch: Index) -> Index:
-    sizes = operand.shape[:-2]
-    return tuple(
-        0 if size == 1 else entry for size, entry in zip(sizes, batch[len(batch) - len(sizes) :], strict=True)
-    )

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape, Symbol, dot, loop_variable
 from inloco._graph.nodes import Index, Node, at, axes
-from inloco._schedule.stage import Storage, lookup_variable
+from inloco._schedule.stage import Storage, Term, lookup_variable, term
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Place:
     def offset_at(self, index: Index) -> Integer:
         return at([self.offset], index)[0]
 
+    def load(self, dtype: DType, index: Index) -> Term:
+        return term("load", dtype, detail=self.storage, integers=[self.offset_at(index)])
+
 
 @dataclass(eq=False)
 class Group:
@@ -36,7 +40,7 @@ class Group:
     # The variables that its reductions and kept rows depend on. They all agree, so none is recomputed.
     row_variables: frozenset[Symbol] | None = None
     kept_rows: int = 0
-    has_matmul: bool = False
+    has_whole: bool = False
     # Its stores may meet, so its loops keep their order, and suit neither reductions nor products.
     is_scatter: bool = False
     cost: int = 0
@@ -67,5 +71,14 @@ class Access:
     index: Index
     # The variables of the reduction or kept row that it is needed in.
     sweep: tuple[Symbol, ...] = ()
-    # Set if it is needed as a side of a matrix product.
-    side: Literal["left", "right"] | None = None
+    # Set for an operand of a whole primitive, which reads it many times: from where it is stored, or
+    # from a copy that it makes piece by piece.
+    side: Literal["stored", "copied"] | None = None
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """How a node is computed for one access: the accesses to its operands, and the variables it opens."""
+
+    operands: tuple[Access, ...]
+    bound: tuple[Symbol, ...] = ()

@@ -4,16 +4,14 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from inloco._base.symbolic import Integer
 from inloco._kernel.machine import Machine
 from inloco._llvm import engine
 from inloco._llvm.render import ENTRY
 from inloco._llvm.target import Target
-from inloco._schedule.emitter import STATUS, Argument, Schedule
+from inloco._schedule.emitter import STATUS, Argument, Pass, Schedule
 from inloco._schedule.loops import schedule_loops
-from inloco._schedule.matmul import schedule_matmul
 from inloco._schedule.normalise import normalise
-from inloco._schedule.stage import Check, Stage, Storage, plain, walk
+from inloco._schedule.stage import Check, Stage, Storage, walk
 
 # Kernels that no program holds are unloaded once this many others have been asked for.
 _RECENT_LIMIT = 256
@@ -23,8 +21,8 @@ _RECENT_LIMIT = 256
 class Launch:
     library: engine.Library
     arguments: list[Argument]
-    units: Integer
-    work: Integer
+    # The kernel runs once for each, in order.
+    passes: tuple[Pass, ...]
 
     @property
     def address(self) -> int:
@@ -44,9 +42,10 @@ _recent: OrderedDict[Hashable, _Template] = OrderedDict()
 
 def schedule(stage: Stage, machine: Machine) -> Schedule:
     stage = normalise(stage)
-    for each in walk(plain(stage.stores)):
-        if each.kind == "contract":
-            return schedule_matmul(stage, each, machine)
+    for each in walk(stage.stores):
+        if each.kind == "whole":
+            made: Schedule = each.detail.schedule(stage, each, machine)
+            return made
     return schedule_loops(stage, machine)
 
 
@@ -62,7 +61,7 @@ def launch_of(stage: Stage, target: Target) -> Launch:
         objects[template.objects[number]] if number in template.objects else argument
         for number, argument in enumerate(launch.arguments)
     ]
-    return Launch(launch.library, arguments, launch.units, launch.work)
+    return Launch(launch.library, arguments, launch.passes)
 
 
 def _compile(stage: Stage, objects: list[Storage | Check], target: Target) -> _Template:
@@ -74,6 +73,4 @@ def _compile(stage: Stage, objects: list[Storage | Check], target: Target) -> _T
     }
     # The template must not keep a program's weights alive.
     arguments = [0 if number in places else argument for number, argument in enumerate(made.arguments)]
-    return _Template(
-        Launch(engine.load_kernel(made.kernel, target), arguments, made.units, made.work), places
-    )
+    return _Template(Launch(engine.load_kernel(made.kernel, target), arguments, made.passes), places)

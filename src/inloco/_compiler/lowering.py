@@ -4,16 +4,14 @@ from collections.abc import Sequence
 
 from inloco._base.symbolic import Symbol, extent_of, packed_strides
 from inloco._compiler.checks import Checker
-from inloco._compiler.fusion import Expansion, Fusion
-from inloco._compiler.groups import Access, Group, Place
-from inloco._compiler.passes import is_constant
-from inloco._compiler.weights import packed_place
+from inloco._compiler.fusion import Fusion
+from inloco._compiler.groups import Access, Expansion, Group, Place
+from inloco._compiler.whole import RULES
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node, at
 from inloco._graph.origin import Origin
 from inloco._kernel.machine import Machine
-from inloco._schedule.matmul import tile_for
-from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, literal, plain, term
+from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, literal, term
 
 
 def lower(graph: Graph, fusion: Fusion, machine: Machine) -> list[Stage]:
@@ -79,7 +77,7 @@ class _Lowering:
             assert node.values.flags.c_contiguous
             strides = packed_strides(node.shape, node.dtype.itemsize)
             self.fusion.places[node] = Place.strided(Storage(constant=node.values), strides)
-        value = _load(node, self.fusion.places[node], access)
+        value = self.fusion.places[node].load(node.dtype, access.index)
         if isinstance(node, nodes.Update):
             return self.checker.updated(node, access, value)
         return value if node.operands else self.checker.source(node, access, value)
@@ -101,20 +99,11 @@ class _Lowering:
                 return result
             case nodes.Reduce():
                 return term("reduce", node.dtype, operands, node.operation, bound=expansion.bound)
-            case nodes.Matmul():
-                left, right = plain(operands)
-                matrix, width = node.operands[1], 0
-                if is_constant(matrix) and node.shape[-1] != 1:
-                    width = tile_for(self.machine, node.dtype, node.shape[-1]).columns
-                    right = _load(matrix, packed_place(matrix, width), expansion.operands[1])
-                return term("contract", node.dtype, [left, right], width, bound=expansion.bound)
+            case nodes.Whole():
+                return RULES[type(node)].lower(node, access, expansion, operands, self.machine)
         raise AssertionError(f"no lowering for {node}")
 
 
 def _lookup(node: Node, position: Term, variable: Symbol, body: Term) -> Term:
     check = IndexCheck(node.number, node.origin, extent_of(variable))
     return term("lookup", body.dtype, [position, body], check, bound=[variable])
-
-
-def _load(node: Node, place: Place, access: Access) -> Term:
-    return term("load", node.dtype, detail=place.storage, integers=[place.offset_at(access.index)])

@@ -61,13 +61,14 @@ def make_stages(
     mutated: Sequence[int],
     machine: Machine,
 ) -> tuple[list[Stage], list[Report]]:
-    graph = passes.resolve_sizes(graph)
-    graph = passes.fold_constants(graph)
-    graph = passes.copy_on_write(graph, mutated)
     inputs, outputs = (
         [Layout(each.position, tuple(map(guards.resolve, each.strides))) for each in layouts]
         for layouts in (inputs, outputs)
     )
+    graph = passes.resolve_sizes(graph)
+    graph = passes.pack_operands(graph, [each.strides for each in inputs])
+    graph = passes.fold_constants(graph)
+    graph = passes.copy_on_write(graph, mutated)
     places = _input_places(graph, inputs)
     results = _own_outputs(graph, outputs, places)
     is_in_place = not {each.position for each in inputs}.isdisjoint(each.position for each in outputs)

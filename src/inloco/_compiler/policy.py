@@ -68,7 +68,7 @@ class Policy:
 
     def _survey(self, node: Node) -> None:
         anchors = [self._anchor[operand] for operand in node.operands if operand in self._anchor]
-        if isinstance(node, nodes.Reduce | nodes.Matmul):
+        if isinstance(node, nodes.Reduce | nodes.Whole):
             self._anchor[node] = node
             self._tied.add(node)
         elif anchors:
@@ -108,13 +108,13 @@ class Policy:
         if node.inverse is not None and not isinstance(node.operands[0], nodes.View):
             return None
         for access in accesses:
-            depths = access.sweep if access.side == "left" else ()
+            depths = access.sweep if access.side == "stored" else ()
             if any(
                 slope(entry, depth) is None
                 for depth in depths
                 for entry in nodes.at(node.index, access.index)
             ):
-                return "a matrix product needs it in evenly spaced rows"
+                return "a product needs it in evenly spaced rows"
         return None
 
     def obstacle(self, node: Node, accesses: Sequence[Access]) -> str | None:
@@ -123,11 +123,13 @@ class Policy:
         )
         if any(access.group.position > deadline for access in accesses):
             return "it reads something that is overwritten later"
-        if any(access.side == "left" or (access.side and not self._is_trivial(node)) for access in accesses):
-            return "a matrix product reads it many times"
+        if any(
+            access.side == "stored" or (access.side and not self._is_trivial(node)) for access in accesses
+        ):
+            return "a product reads it many times"
         if any(access.group.cost + _nesting_cost(node) > _KERNEL_COST_LIMIT for access in accesses):
             return "the kernel that reads it is full"
-        if isinstance(node, nodes.Matmul):
+        if isinstance(node, nodes.Whole):
             return self._product_obstacle(node, accesses)
         if isinstance(node, nodes.Reduce):
             return self._reduction_obstacle(accesses)
@@ -136,22 +138,23 @@ class Policy:
     def _product_obstacle(self, product_node: Node, accesses: Sequence[Access]) -> str | None:
         (access, *others), shape = accesses, product_node.shape
         group = access.group
-        if others or access.sweep or group.has_matmul or group.is_scatter or group.row_variables is not None:
-            return "it ends a matrix product, and what reads it is no epilogue"
+        if others or access.sweep or group.has_whole or group.is_scatter or group.row_variables is not None:
+            return "it ends a product, and what reads it is no epilogue"
         is_same_order = dot(access.index, packed_strides(shape)) == dot(
             group.index, packed_strides(group.shape)
         )
-        keeps_rows = group.shape[-1:] == shape[-1:] and len(product_node.operands[1].shape) == 2
+        is_one_matrix = isinstance(product_node, nodes.Matmul) and len(product_node.operands[1].shape) == 2
+        keeps_rows = is_one_matrix and group.shape[-1:] == shape[-1:]
         if is_same_order and (group.shape == shape or keeps_rows):
             return None
-        return "it ends a matrix product, and is read in another order"
+        return "it ends a product, and is read in another order"
 
     def _reduction_obstacle(self, accesses: Sequence[Access]) -> str | None:
         if len({(access.group, access.index) for access in accesses}) > 1:
             return "it is a reduction that is read in several places"
         group, variables = accesses[0].group, variables_of(accesses[0].index)
         if (
-            group.has_matmul
+            group.has_whole
             or group.is_scatter
             or not variables <= set(group.variables)
             or group.row_variables not in (None, variables)
@@ -177,7 +180,7 @@ class Policy:
         distinct = list({(access.group, access.index): access for access in accesses}.values())
         if node in self._tied:
             anchor = self._anchor[node]
-            if isinstance(anchor, nodes.Matmul):
+            if isinstance(anchor, nodes.Whole):
                 return self._product_obstacle(anchor, accesses)
             return self._reduction_obstacle(accesses)
         if len(distinct) > 8 and len(distinct) > len({access.group for access in accesses}):

@@ -91,7 +91,6 @@ def _meaning(node: Node, operands: list[Array], sizes: Mapping[Symbol, int]) -> 
         case nodes.Reduce():
             exact = dtypes.FLOAT64 if dtypes.is_float(node.dtype) else node.dtype
             return getattr(np, node.operation).reduce(operands[0], node.axes, dtype=exact, keepdims=True)
-        case nodes.Matmul():
-            exact = dtypes.FLOAT64 if dtypes.is_float(node.dtype) else node.dtype
-            return np.matmul(operands[0].astype(exact), operands[1].astype(exact))
+        case nodes.Whole():
+            return node.meaning(operands, [evaluate(size, sizes) for size in node.shape])
     raise AssertionError(f"no meaning for {node}")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
 
-from inloco._base.dtypes import Array, DType
+from inloco._base.dtypes import FLOAT64, Array, DType, is_float
 from inloco._base.symbolic import Integer, Shape, Symbol, substitute
 from inloco._graph.origin import Origin, current_origin
 
@@ -127,8 +127,26 @@ class Reduce(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Matmul(Node):
+class Whole(Node):
+    """A primitive with a schedule of its own, which takes element-wise work as an epilogue."""
+
+    @property
+    def packed_operands(self) -> tuple[int, ...]:
+        """Those that are worth a copy if the elements along their last axis are not adjacent."""
+        return ()
+
+    def meaning(self, operands: Sequence[Array], shape: Sequence[int]) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Matmul(Whole):
     """A product over the last two axes. Leading axes that are missing or of size 1 broadcast."""
+
+    def meaning(self, operands: Sequence[Array], shape: Sequence[int]) -> Array:
+        left, right = (each.astype(FLOAT64 if is_float(self.dtype) else self.dtype) for each in operands)
+        result: Array = left @ right
+        return result
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,6 +1,6 @@
 """Writing kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import Any
@@ -152,6 +152,26 @@ class Builder:
         pairs = [vectors[start : start + 2] for start in range(0, len(vectors), 2)]
         return self.shuffle([self.shuffle(pair, range(2 * width)) for pair in pairs], lanes)
 
+    def fold(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """All lanes combined into one."""
+        while vector.lanes > 1:
+            half = vector.lanes // 2
+            vector = combine(*(self.shuffle([vector], range(start, start + half)) for start in (0, half)))
+        return vector
+
+    def lane_sums(self, vectors: Sequence[Value]) -> Value:
+        """The sum of each vector, in a lane of its own. There are as many vectors as lanes."""
+        lanes = len(vectors)
+        # Each round adds the two halves of every run of lanes, and packs two vectors' runs into one.
+        while len(vectors) > 1:
+            half = len(vectors) // 2
+            picks = [lane // half * 2 * half + lane % half for lane in range(lanes)]
+            vectors = [
+                self.shuffle(pair, picks) + self.shuffle(pair, [pick + half for pick in picks])
+                for pair in (vectors[first : first + 2] for first in range(0, len(vectors), 2))
+            ]
+        return vectors[0]
+
     def first_lanes(self, active: Value, lanes: int, dtype: DType) -> Value:
         """A mask of the first `active` lanes, compared at the width of `dtype` to suit its registers."""
         counter = signed_like(dtype)
@@ -198,6 +218,12 @@ class Builder:
             self.store(staging, 0, value)
             with self.loop(0, active * dtype.itemsize, dtype.itemsize) as position:
                 self.store(buffer, offset + position, self.load(staging, position, dtype))
+
+    def moved(self, buffer: Buffer, offset: Operand) -> Buffer:
+        """`buffer` from `offset` on. Fixed distances from it cost no register and no instruction."""
+        result = Buffer(next(self._numbers))
+        self.effect("move", self.coerce(offset, INT64), detail=(buffer, result))
+        return result
 
     def address(self, buffer: Buffer) -> Value:
         return self.emit("address", INT64, 1, detail=buffer)

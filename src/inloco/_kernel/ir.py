@@ -128,7 +128,7 @@ class Value:
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory: a parameter, `scratch_bytes` private to the running thread, or a constant table."""
+    """Memory: a parameter, `scratch_bytes` private to the thread, a constant table, or part of one."""
 
     number: int
     scratch_bytes: int = 0

@@ -176,6 +176,8 @@ class _Renderer:
             case "stream":
                 address = self.address(detail, operands[0])
                 text = f"store {_typed(operands[1])}, ptr {address}, align {STREAM_BYTES}, !nontemporal !1"
+            case "move":
+                text = f"{_base(detail[1])} = getelementptr i8, ptr {_base(detail[0])}, {_typed(operands[0])}"
             case "barrier":
                 text = 'fence syncscope("singlethread") seq_cst'
             case "fence":

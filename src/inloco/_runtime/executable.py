@@ -19,7 +19,7 @@ from inloco._base.memory import LINE_BYTES, address_of
 from inloco._base.symbolic import Integer, Symbol, evaluate
 from inloco._compiler.plan import Plan
 from inloco._runtime.aliasing import Distance
-from inloco._schedule.emitter import STATUS
+from inloco._schedule.emitter import PASS, STATUS
 from inloco._schedule.stage import Check, Storage
 
 _STATUS, _ARENA, _FIRST_ARRAY = 1, 2, 3
@@ -38,7 +38,12 @@ class Table:
 class Executable:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        found = [[each for each in launch.arguments if isinstance(each, Check)] for launch in plan.launches]
+        runs = [
+            (launch, each, len(launch.passes) - number)
+            for launch in plan.launches
+            for number, each in enumerate(launch.passes, 1)
+        ]
+        found = [[each for each in launch.arguments if isinstance(each, Check)] for launch, *_ in runs]
         # A check's site is its place in this list, from 1.
         self.checks = sorted(dict.fromkeys(chain.from_iterable(found)), key=lambda check: check.order)
         self._sites = {check: site for site, check in enumerate(self.checks, 1)}
@@ -48,20 +53,20 @@ class Executable:
         self._expressions: dict[Integer, int] = {}
         self._slots = [list({self._number(storage.size) for storage in slot}) for slot in plan.slots]
         self._loads = list(
-            dict.fromkeys((self._number(each.units), self._number(each.work)) for each in plan.launches)
+            dict.fromkeys((self._number(each.units), self._number(each.work)) for _, each, _ in runs)
         )
         load_numbers = {load: number for number, load in enumerate(self._loads)}
         slot_of = {storage: number for number, slot in enumerate(plan.slots) for storage in slot}
         picks: list[int] = []
-        self._launch_work = [self._number(launch.work) for launch in plan.launches]
-        for launch, earliest in zip(
-            plan.launches, list(accumulate(reversed(lowest), min))[::-1], strict=True
+        self._launch_work = [self._number(each.work) for _, each, _ in runs]
+        for (launch, run, remaining), earliest in zip(
+            runs, list(accumulate(reversed(lowest), min))[::-1], strict=True
         ):
-            load = load_numbers[self._number(launch.units), self._number(launch.work)]
+            load = load_numbers[self._number(run.units), self._number(run.work)]
             threads = load - len(self._loads)
             picks += [
                 self._number(launch.address),
-                self._number(launch.units),
+                self._number(run.units),
                 threads,
                 self._number(len(launch.arguments)),
                 self._number(earliest),
@@ -70,7 +75,9 @@ class Executable:
                 if isinstance(argument, Storage) and argument in slot_of:
                     picks += [self._number(_ARENA), slot_of[argument] - len(self._slots) - len(self._loads)]
                 else:
-                    picks += map(self._number, self._base_and_addend(argument))
+                    picks += map(
+                        self._number, self._base_and_addend(remaining if argument is PASS else argument)
+                    )
         self._picks = np.array(picks, np.intp)
         self._most_arguments = max((len(launch.arguments) for launch in plan.launches), default=0)
 
@@ -103,7 +110,7 @@ class Executable:
         is_brief = sum(values[work] for work in self._launch_work) < _BRIEF_WORK
         header = [
             len(distances),
-            len(self.plan.launches),
+            len(self._launch_work),
             0 if is_brief else max(counts),
             self._most_arguments,
         ]

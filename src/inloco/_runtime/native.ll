@@ -246,6 +246,11 @@ done:
 
 define internal void @launch(ptr %function, ptr %arguments, i64 %units, i64 %threads) #0 {
 entry:
+  %is_empty = icmp eq i64 %units, 0
+  br i1 %is_empty, label %skip, label %divide
+skip:
+  ret void
+divide:
   %is_shared = icmp ugt i64 %threads, 1
   br i1 %is_shared, label %acquire, label %alone
 acquire:

@@ -11,7 +11,17 @@ from typing import Any
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.memory import LINE_BYTES
-from inloco._base.symbolic import Atom, Integer, Quotient, Step, Symbol, extent_of, is_nonnegative, slope
+from inloco._base.symbolic import (
+    Atom,
+    Integer,
+    Quotient,
+    Step,
+    Symbol,
+    extent_of,
+    is_nonnegative,
+    key_of,
+    slope,
+)
 from inloco._graph.elements import identity_of
 from inloco._graph.origin import INF, NAN
 from inloco._kernel import arithmetic, conversion
@@ -21,13 +31,24 @@ from inloco._kernel.machine import Machine
 from inloco._schedule import cost, reporting
 from inloco._schedule.access import Strip, lane_numbers
 from inloco._schedule.segments import segments
-from inloco._schedule.stage import ROW_ELEMENTS, Check, Storage, Term, walk
+from inloco._schedule.stage import ROW_ELEMENTS, Check, Storage, Term, replaced, walk
+from inloco._schedule.stage import term as make_term
 
 # Stands, among a kernel's arguments, for the words in which a run records a failure.
 STATUS = Storage()
+# Stands for the number of passes of the kernel that are still to come.
+PASS = Symbol("passes to come", 0)
 # The ends of a loop's span are multiples of this, and so of the lanes of any one register.
 SPAN_MULTIPLE = 64
 Argument = Storage | Check | Integer
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of a kernel: how many independent pieces it has, and its operations in all."""
+
+    units: Integer
+    work: Integer
 
 
 @dataclass(frozen=True)
@@ -35,9 +56,7 @@ class Schedule:
     kernel: Kernel
     # What each parameter receives. Expressions are evaluated before the launch.
     arguments: list[Argument]
-    # How many independent pieces the launch has, and its operations in all.
-    units: Integer
-    work: Integer
+    passes: tuple[Pass, ...]
 
 
 @dataclass(frozen=True)
@@ -63,6 +82,10 @@ class Scope:
 
     def having(self, variable: Symbol, value: Value) -> Scope:
         return Scope(self.known | {variable}, self.lanes, {**self.values, variable: value})
+
+    def having_all(self, variables: Sequence[Symbol], values: Sequence[Value]) -> Scope:
+        given = dict(zip(variables, values, strict=True))
+        return Scope(self.known.union(given), self.lanes, {**self.values, **given})
 
     def spreading(self, lanes: Lanes) -> Scope:
         if lanes.count == 1:
@@ -93,11 +116,22 @@ class Emitter:
         self.machine = machine
         self._parameters: dict[Argument, Any] = {}
         self._rows: dict[Term, Buffer] = {}
+        self._local: dict[Storage, Buffer] = {}
 
-    def finish(self, units: Integer, work: Integer) -> Schedule:
-        return Schedule(self.builder.kernel, list(self._parameters), units, work)
+    def finish(self, units: Integer, work: Integer, *earlier: Pass) -> Schedule:
+        return Schedule(self.builder.kernel, list(self._parameters), (*earlier, Pass(units, work)))
+
+    def reading(self, roots: Sequence[Term], whole: Term, buffer: Buffer, offset: Integer) -> list[Term]:
+        """`roots`, for which the values of `whole` wait in the kernel's own `buffer`."""
+        storage = Storage()
+        self._local[storage] = buffer
+        # It keeps all its variables, since a check drops from its index those that the value lacks.
+        variables = sorted(whole.free, key=key_of)
+        return replaced(roots, whole, make_term("load", whole.dtype, (), storage, [offset, *variables]))
 
     def buffer(self, storage: Storage) -> Buffer:
+        if storage in self._local:
+            return self._local[storage]
         if storage not in self._parameters:
             self._parameters[storage] = self.builder.buffer_parameter()
         buffer: Buffer = self._parameters[storage]
@@ -177,6 +211,33 @@ class Emitter:
                 scope.values[term] = self._compute(term, scope)
         return scope.values[root]
 
+    def padded(self, root: Term, scope: Scope, filler: float) -> Value:
+        """A value for every lane of the scope, with `filler` in the idle ones."""
+        value, lanes = self.value(root, scope), scope.lanes
+        if lanes is None:
+            return value
+        value = self.builder.coerce(value, value.dtype, lanes.count)
+        if lanes.active is None:
+            return value
+        return self.builder.select(
+            self.builder.first_lanes(lanes.active, lanes.count, value.dtype), value, filler
+        )
+
+    def vectors(self, root: Term, scope: Scope, count: int) -> list[Value]:
+        """The value in the scope's lanes and in those that follow, for loads at fixed distances."""
+        lanes, builder = scope.lanes, self.builder
+        assert lanes is not None
+        if root.kind == "load" and lanes.active is None and cost.spacing(root, lanes.variable) == 1:
+            first = replace(scope, lanes=None).having(lanes.variable, lanes.first)
+            line = builder.moved(self.buffer(root.detail), self.integer(root.integers[0], first))
+            size, stored = lanes.count * root.dtype.itemsize, conversion.memory_type(root.dtype)
+            return [
+                conversion.from_memory(builder.load(line, number * size, stored, lanes.count), root.dtype)
+                for number in range(count)
+            ]
+        later = (replace(lanes, first=lanes.first + number * lanes.count) for number in range(count))
+        return [self.value(root, scope.spreading(each)) for each in later]
+
     def hoist(self, roots: Sequence[Term], scope: Scope) -> None:
         """Computes now all that does not depend on a loop yet to open."""
 
@@ -212,6 +273,8 @@ class Emitter:
                 return self._lookup(term, scope)
             case "reduce":
                 return self._reduce(term, scope)
+            case "segment":
+                return self._segment(term, scope)
             case "row":
                 return self._fill_row(term, scope)
         raise AssertionError(f"a {term.kind} term needs a schedule of its own")
@@ -264,6 +327,9 @@ class Emitter:
 
     def _lookup(self, term: Term, scope: Scope) -> Value:
         builder, (variable,) = self.builder, term.bound
+        if term.detail is None:
+            index = self.value(term.operands[0], scope).convert(INT64)
+            return self.value(term.operands[1], scope.having(variable, index))
         given, size = self.value(term.operands[0], scope), self.integer(extent_of(variable), scope)
         index = builder.select(given < 0, given + size, given)
         outside = index.bitcast(UINT64) >= size.bitcast(UINT64)
@@ -345,11 +411,8 @@ class Emitter:
         sums = {lanes: builder.variable(builder.constant(identity, dtype, lanes)) for lanes in (*widths, 1)}
 
         def accumulate(inner: Scope, roots: Sequence[Term]) -> None:
-            lanes = inner.lanes.count if inner.lanes else 1
-            value = builder.coerce(self.value(roots[0], inner), dtype, lanes)
-            if inner.lanes is not None and inner.lanes.active is not None:
-                value = builder.select(builder.first_lanes(inner.lanes.active, lanes, dtype), value, identity)
-            sums[lanes].set(combine(sums[lanes].get(), value))
+            value = self.padded(roots[0], inner, identity)
+            sums[value.lanes].set(combine(sums[value.lanes].get(), value))
 
         others = [each for each in term.bound if each != variable]
         with self.scalar_loops(replace(scope, lanes=None), others, term.operands) as outer:
@@ -362,7 +425,43 @@ class Emitter:
                 folded = combine(folded, sums[half].get())
         return folded
 
+    def _segment(self, term: Term, scope: Scope) -> Value:
+        builder, dtype, (variable,), body = self.builder, term.dtype, term.bound, term.operands[0]
+        identity, lanes = identity_of(term.detail, dtype), scope.lanes
+
+        def combine(left: Value, right: Value) -> Value:
+            return arithmetic.compute(term.detail, [left, right], dtype, dtype)
+
+        if lanes is not None and lanes.variable in term.free:
+            # Only a check's rare path has lanes here. They may be different rows, so each goes alone.
+            result = builder.variable(builder.constant(identity, dtype, lanes.count))
+            others = sorted(scope.known - {lanes.variable}, key=key_of)
+            outer = Scope().having_all(others, [scope.values[each] for each in others])
+            with builder.loop(0, lanes.count if lanes.active is None else lanes.active) as lane:
+                value = self.value(term, outer.having(lanes.variable, lanes.first + lane))
+                result.set(builder.insert(result.get(), lane, value))
+            return result.get()
+        scope = replace(scope, lanes=None)
+        self.hoist([body], scope)
+        start, stop = (self.value(each, scope).convert(INT64) for each in term.operands[1:])
+        count = self.machine.vector_bytes // 4
+        result = builder.variable(builder.constant(identity, dtype, count))
+        with builder.loop(start, stop, count) as first:
+            inner = scope.spreading(Lanes(variable, first, count, builder.lesser(stop - first, count)))
+            result.set(combine(result.get(), self.padded(body, inner, identity)))
+        return builder.fold(result.get(), combine)
+
     # Loops
+
+    def whole_then_partial(self, variable: Symbol, count: int, body: Callable[[Lanes], None]) -> None:
+        """Calls `body` for the whole vectors along `variable`, then for the rest."""
+        builder, extent = self.builder, self.parameter(extent_of(variable))
+        middle = extent & -count
+        with builder.loop(0, middle, count) as first:
+            body(Lanes(variable, first, count))
+        if extent_of(variable) % count != 0:
+            with builder.when(middle < extent):
+                body(Lanes(variable, middle, count, extent - middle))
 
     @contextmanager
     def scalar_loops(
@@ -391,8 +490,12 @@ class Emitter:
         body: Body,
         widths: tuple[int, int] | None = None,
         span: tuple[Value, Value] | None = None,
+        is_ragged: bool = False,
     ) -> None:
-        """Calls `body` for vectors that cover `variable`, or the part of it within `span`."""
+        """Calls `body` for vectors that cover `variable`, or the part of it within `span`.
+
+        Unless it `is_ragged`, the span's ends are multiples of SPAN_MULTIPLE, or beyond the variable's end.
+        """
         builder = self.builder
         self.hoist(roots, scope)
         for segment in segments(roots, variable, scope.known):
@@ -412,7 +515,7 @@ class Emitter:
                     continue
                 wide, narrow = widths or self.widths(segment.roots, variable)
                 # Cut at multiples of a width, a span leaves a tail only where the whole would.
-                fixed = length if span is None or segment.starts == (0,) else None
+                fixed = length if span is None or (segment.starts == (0,) and not is_ragged) else None
                 if length is None or length >= wide:
                     middle = start + ((stop - start) & -wide)
                     with builder.loop(start, middle, wide) as first:

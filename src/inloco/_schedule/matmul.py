@@ -97,8 +97,10 @@ class _Product:
         )
         self.batch = [each for each in others if each != self.row]
         self.tile = tile_for(machine, self.dtype, extent_of(self.column))
-        if contraction.detail:
-            self.tile = Tile(self.tile.rows, contraction.detail // self.tile.lanes, self.tile.lanes)
+        # The width of the panels in which a constant right matrix lies, or 0.
+        self.packed_width: int = contraction.detail.settings
+        if self.packed_width:
+            self.tile = Tile(self.tile.rows, self.packed_width // self.tile.lanes, self.tile.lanes)
         self.row_bytes = self.tile.columns * self.dtype.itemsize
 
     def schedule(self) -> Schedule:
@@ -134,7 +136,7 @@ class _Product:
         columns = Lanes(self.column, first_column, tile.columns, None if is_whole else width)
         with builder.loop(0, depth, piece_depth) as start:
             stop = builder.lesser(start + piece_depth, depth)
-            if self.contraction.detail:
+            if self.packed_width:
                 number = loop_variable("panel", panels)
                 (head,) = substituted([self.right], {self.column: number * tile.columns, self.depth: 0})
                 origin = emitter.integer(head.integers[0], scope.having(number, panel))
@@ -229,7 +231,7 @@ class _Product:
             + builder.lesser(rows.skipped / tile.rows, max(shares - 1, 0)) * LINE_BYTES
         )
         with builder.loop(start, middle, _DEPTH_UNROLL) as step:
-            if self.contraction.detail:
+            if self.packed_width:
                 builder.prefetch(buffer, ahead + step * self.row_bytes, level=2)
             for extra in range(_DEPTH_UNROLL):
                 advance(step + extra)

@@ -63,6 +63,14 @@ class NumericsCheck(Check):
     is_signed: bool
 
 
+@dataclass(frozen=True)
+class Method:
+    """`schedule(stage, term, machine)` makes the kernel for a stage that has a whole term."""
+
+    schedule: Callable[..., Any]
+    settings: Any = None
+
+
 Kind = Literal[
     "literal",  # detail: the bits
     "integer",  # the value of integers[0]
@@ -75,11 +83,12 @@ Kind = Literal[
     "check",
     "map",  # detail: the operation
     "choose",  # operands[0] where integers[0] is 1, else operands[1]
-    "lookup",  # operands[1], with bound[0] set to the index operands[0]; detail: an IndexCheck
+    "lookup",  # operands[1], with bound[0] set to the index operands[0]; detail: an IndexCheck or None
     "reduce",  # operands[0] over all of bound; detail: the operation
     "row",  # operands[0] for each value of bound[0], kept in fast memory
     "row_element",  # element integers[0] of the row operands[0]
-    "contract",  # operands[0] * operands[1] summed over bound[0]; detail: the panel width if packed, or 0
+    "segment",  # operands[0] for bound[0] from operands[1] up to operands[2]; detail: the operation
+    "whole",  # a primitive with a schedule of its own; detail: a Method, which knows the other fields
 ]
 
 
@@ -185,6 +194,17 @@ def rewrite(roots: Sequence[Term], rule: Callable[[Term, list[Term]], Term]) -> 
     for old in walk(roots):
         new[old] = rule(old, [new[operand] for operand in old.operands])
     return [new[root] for root in roots]
+
+
+def replaced(roots: Sequence[Term], old: Term, new: Term) -> list[Term]:
+    """With `new` for the term whose plain form is `old`."""
+
+    def rule(each: Term, operands: list[Term]) -> Term:
+        if each.kind == old.kind and each.plain is old.plain:
+            return new
+        return term(each.kind, each.dtype, operands, each.detail, each.integers, each.bound)
+
+    return rewrite(roots, rule)
 
 
 def substituted(roots: Sequence[Term], replacements: Mapping[Any, Integer]) -> list[Term]:

@@ -11,12 +11,11 @@ from inloco._base.errors import BoundsError, DTypeError
 from inloco._sparse import conversions, scipy_formats
 from inloco._sparse.arguments import as_shape, as_value_type
 from inloco._sparse.pattern import Pattern, index_type
-from inloco._tracing.composites import Composite
-from inloco._tracing.protocols import OPERATORS
+from inloco._sparse.spellings import Sparse
 from inloco._tracing.trace import operating
 
 
-class CSRMatrix(Composite):
+class CSRMatrix(Sparse):
     """An immutable sparse matrix, or a batch of them with one shape and a pattern each.
 
     Make one with `from_dense`, `from_coo`, `from_components`, `from_scipy` or `zeros`. They copy what
@@ -27,9 +26,6 @@ class CSRMatrix(Composite):
     """
 
     __slots__ = ("__weakref__", "_pattern", "_values")
-
-    # This makes NumPy leave `array @ matrix` and `array * matrix` to us.
-    __array_ufunc__ = None
 
     _pattern: Pattern
     _values: Array
@@ -149,17 +145,6 @@ class CSRMatrix(Composite):
             for member in range(self._pattern.members)
         ]
         return members[0] if self.ndim == 2 else members
-
-    def __matmul__(self, other: Any) -> Any:
-        return OPERATORS["sparse.matmul"](self, other)
-
-    def __rmatmul__(self, other: Any) -> Any:
-        return OPERATORS["sparse.right_matmul"](other, self)
-
-    def __mul__(self, other: Any) -> Any:
-        return OPERATORS["sparse.multiply"](self, other)
-
-    __rmul__ = __mul__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self._pattern.pointers, self._pattern.columns, self._values, self.shape)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base.dtypes import INT32, INT64, Array, DType
+from inloco._sparse.arguments import as_shape
 
 
 def index_type(largest: int) -> DType:
@@ -61,6 +62,7 @@ class Pattern:
     @cached_property
     def transposed(self) -> tuple["Pattern", Array]:
         """The transposed pattern, and the `order` for which its values are `values[order]`."""
+        as_shape((*self.shape[:-2], self.width, self.rows))
         count = len(self.columns)
         flipped = self.block_diagonal(np.arange(count, dtype=index_type(count))).tocsc()
         columns = flipped.indices % max(self.rows, 1) if self.members > 1 else flipped.indices

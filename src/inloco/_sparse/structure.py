@@ -13,7 +13,6 @@ from inloco._sparse.pattern import Pattern, index_type
 
 
 def transposed(a: CSRMatrix, conjugate: bool) -> CSRMatrix:
-    as_shape((*a.shape[:-2], a.shape[-1], a.shape[-2]))
     pattern, order = a._pattern.transposed
     values = a._values[order]
     if conjugate and a.dtype.kind == "c":
@@ -23,8 +22,6 @@ def transposed(a: CSRMatrix, conjugate: bool) -> CSRMatrix:
 
 def _common_batch(a: CSRMatrix, b: CSRMatrix) -> tuple[int, ...]:
     """The result's leading size, if it has one."""
-    if a.dtype != b.dtype:
-        raise DTypeError(f"the matrices must have one type, but have {a.dtype} and {b.dtype}")
     try:
         return np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:

@@ -186,6 +186,8 @@ def _destinations(
         position: len(outputs) - len(traced.mutated) + number
         for number, position in enumerate(traced.mutated)
     }
+    if outs is not None and traced.finishers:
+        raise ArgumentError("a sparse result is always new, so it takes no out=")
     if outs is not None and len(outs) != len(traced.results):
         raise ArgumentError(f"out= has {len(outs)} arrays for {len(traced.results)} results")
     wanted = [

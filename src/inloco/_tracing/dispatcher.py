@@ -9,12 +9,14 @@ import numpy as np
 from numpy import empty, ndarray
 
 from inloco._base.dtypes import UINT8, Array
+from inloco._base.errors import DTypeError
 from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Integer, Symbol
 from inloco._runtime.arrays import as_input, as_view, is_array_like
 from inloco._runtime.executable import Executable
 from inloco._schedule.access import SHUFFLE_SPACING
 from inloco._tracing.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
+from inloco._tracing.composites import Composite, Unpacking
 from inloco._tracing.options import Options
 from inloco._tracing.trace import operating
 from inloco._tracing.traced import ArrayType, Static
@@ -64,6 +66,8 @@ def normalised(value: Any, name: str) -> Any:
         return value
     if isinstance(value, Variable):
         return value._array
+    if hasattr(value, "tocsr"):
+        raise DTypeError(f"{name} is one of SciPy's sparse matrices; convert it with CSRMatrix.from_scipy")
     if not isinstance(value, str | tuple) and is_array_like(value):
         return as_input(value, name)
     return Static(value)
@@ -98,9 +102,16 @@ class Dispatcher:
         self._calls: dict[Hashable, list[Call]] = {}
         # Idle arenas. Taking and returning one are single steps under the GIL, so callers need no lock.
         self._arenas: list[Array] = []
+        self._unpacking = Unpacking(
+            function,
+            names,
+            lambda flat, labels: Dispatcher(flat, title, labels, options, describe, is_direct),
+        )
 
     def release(self) -> None:
         self._arenas.clear()
+        for dispatcher in list(self._unpacking.dispatchers.values()):
+            dispatcher.release()
 
     def __call__(self, arguments: Sequence[Any], out: Any = None, adapted: Adapted | None = None) -> Any:
         if adapted is None and (self.captured or (out is not None and type(out) is not ndarray)):
@@ -147,10 +158,15 @@ class Dispatcher:
             originals = adapted.originals if adapted else arguments
             passed = [old for old, new in zip(originals, arguments, strict=True) if type(new) is ndarray]
             outputs = [outputs[each] if each >= 0 else passed[~each] for each in traced.results]
+        if traced.finishers:
+            outputs = [traced.finishers.get(number, _same)(each) for number, each in enumerate(outputs)]
         return tuple(outputs) if traced.is_tuple else outputs[0] if outputs else None
 
     def adapt(self, arguments: Sequence[Any], out: Any, proceed: Callable[..., Any]) -> Any:
         """Calls `proceed` with plain arguments and outputs, variables locked and dynamic outputs resized."""
+        for value in arguments:
+            if isinstance(value, Composite):
+                return self._unpacking(arguments, out)
         given = () if out is None else out if isinstance(out, tuple | list) else (out,)
         while True:
             captured = self.captured
@@ -269,6 +285,10 @@ class Dispatcher:
             return arena
         del arena
         return aligned_empty((size,), UINT8)
+
+
+def _same(array: Array) -> Array:
+    return array
 
 
 def _with_copies(arguments: Sequence[Any], positions: set[int]) -> list[Any]:

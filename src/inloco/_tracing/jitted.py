@@ -11,6 +11,7 @@ from typing import Any, Unpack, overload
 from inloco._base.errors import ArgumentError
 from inloco._graph.origin import checked_as
 from inloco._runtime.arrays import is_array_like
+from inloco._tracing.composites import Composite
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.dispatcher import Dispatcher, normalised
 from inloco._tracing.operands import as_operand, is_traced, write_results
@@ -72,6 +73,11 @@ class Jitted:
         inputs, numbers, fixed = {}, {}, {}
         with operating(self._title):
             for name, value in zip(names, self._marked((*arguments, *keywords.values()), names), strict=True):
+                if isinstance(value, Composite):
+                    raise ArgumentError(
+                        f"a program takes only arrays, and {name} is a {type(value).__name__}; "
+                        "capture it, or name it in static="
+                    )
                 value = value if isinstance(value, TensorDesc) else normalised(value, name)
                 if isinstance(value, Static):
                     fixed[name] = value.value
@@ -130,7 +136,7 @@ class Jitted:
             values = [
                 as_operand(value)
                 if name not in self._static
-                and not isinstance(value, str | tuple)
+                and not isinstance(value, str | tuple | Composite)
                 and (isinstance(value, Variable) or not is_traced(value))
                 and is_array_like(value)
                 else value

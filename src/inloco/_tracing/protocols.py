@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from inloco._base.errors import UnsupportedError
+from inloco._tracing.composites import Composite
 from inloco._tracing.trace import operating
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ def forward(name: str) -> Method:
 def spellings(name: str) -> tuple[Method, Method, Method]:
     """The methods behind `x + y`, `y + x` and `x += y`."""
     return (
-        forward(name),
+        # A sparse matrix has its own method for this.
+        lambda self, other: NotImplemented if isinstance(other, Composite) else OPERATORS[name](self, other),
         lambda self, other: OPERATORS[name](other, self),
         lambda self, other: OPERATORS[name](self, other, out=self),
     )

@@ -18,6 +18,7 @@ from inloco._base.symbolic import Shape, Symbol
 from inloco._graph import build
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from, stamped
+from inloco._tracing.composites import ADAPTERS, Composite
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
@@ -77,6 +78,8 @@ class Traced:
     late_reads: set[tuple[int, int]]
     # For the casts into outputs of another type.
     output_origin: Origin
+    # For each result that is a composite: what makes it from the output.
+    finishers: dict[int, Callable[[Array], Any]]
     # Compiled forms, by the layout of the call's arrays.
     plans: dict[Hashable, list[Any]] = field(default_factory=dict)
 
@@ -172,9 +175,12 @@ def trace_function(
             if tensors[position].node is not trace.inputs[position]
         ]
         outputs: list[Node] = []
-        results = []
+        results: list[int] = []
+        finishers = {}
         with operating("return"):
             for value in returned if is_tuple else () if returned is None else [returned]:
+                if isinstance(value, Composite):
+                    value, finishers[len(results)] = ADAPTERS[type(value)].result(value)
                 value = as_tensor(value) if isinstance(value, Variable) else value
                 same = [position for position in trace.written_inputs if tensors[position] is value]
                 results.append(~same[0] if same else len(outputs))
@@ -198,4 +204,5 @@ def trace_function(
         trace.index_symbols,
         late_reads,
         stamped(Origin("cast", call_site())),
+        finishers,
     )

@@ -1,0 +1,9 @@
+"""For each primitive that stays whole: what it reads, the term that stands for it, and its schedule."""
+
+from __future__ import annotations
+
+from inloco._compiler.whole import matmul, sparse
+from inloco._compiler.whole.rule import Rule
+from inloco._graph.nodes import Node
+
+RULES: dict[type[Node], Rule] = {**matmul.RULES, **sparse.RULES}

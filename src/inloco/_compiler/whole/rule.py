@@ -1,0 +1,34 @@
+"""What the compiler asks about a primitive that stays whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inloco._base.symbolic import Symbol
+from inloco._compiler.groups import Access, Expansion
+from inloco._graph.nodes import Index, Node
+from inloco._kernel.machine import Machine
+from inloco._schedule.stage import Term, term
+
+
+def over_box(value: Term, _: Sequence[Term], bound: Sequence[Symbol]) -> Term:
+    return term("reduce", value.dtype, [value], "maximum", bound=bound) if bound else value
+
+
+@dataclass(frozen=True)
+class Rule:
+    # The reads that one element of the node needs.
+    expand: Callable[[Any, Access], Expansion]
+    # That element, from the terms for those reads.
+    lower: Callable[[Any, Access, Expansion, Sequence[Term], Machine], Term]
+    # The maximum of a term over all those reads, given their terms and variables. Only checks use it.
+    greatest: Callable[[Term, Sequence[Term], Sequence[Symbol]], Term] = over_box
+
+
+def broadcast_index(operand: Node, leading: Index, *trailing: Any) -> Index:
+    """An index into `operand`, whose leading axes may be missing or of size 1."""
+    sizes = operand.shape[: len(operand.shape) - len(trailing)]
+    entries = leading[len(leading) - len(sizes) :]
+    return (*(0 if size == 1 else entry for size, entry in zip(sizes, entries, strict=True)), *trailing)
