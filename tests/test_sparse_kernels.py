@@ -108,6 +108,16 @@ def test_long_rows_are_summed_in_pieces_whatever_the_threads(members, batch, wid
     np.testing.assert_array_equal(il.jit(lambda b: a @ b + 1)(b), alone)
 
 
+@pytest.mark.parametrize("width", [(), (5,), (40,)])
+def test_a_dense_operand_too_large_for_the_caches(width):
+    generator = np.random.default_rng(0)
+    depth = 600_000 // (width or (1,))[0]
+    indices = np.stack([generator.integers(0, size, 3000) for size in (50, depth)], 1)
+    a = CSRMatrix.from_coo(indices, numbers(generator, 3000), (50, depth))
+    x = numbers(generator, (depth, *width))
+    assert_close(a @ x, a.to_scipy() @ wide(x), np.float32, 60)
+
+
 def test_rows_that_end_exactly_on_a_piece():
     lengths = [4096, 4096, 1, 8191, 4095, 4097]
     pointers = np.cumsum([0, *lengths])

@@ -303,6 +303,13 @@ class Emitter:
             for ahead in range(0, strip.lanes * strip.stride, LINE_BYTES):
                 self.builder.prefetch(strip.buffer, strip.offset + ahead)
 
+    def prefetch_lines(self, access: Term, scope: Scope, count: int, ahead: int = 0, level: int = 1) -> None:
+        """Asks for `count` lines from `ahead` bytes past one element, if the term is one of memory."""
+        if access.kind in ("load", "store"):
+            first = self.builder.moved(self.buffer(access.detail), self.integer(access.integers[0], scope))
+            for line in range(count):
+                self.builder.prefetch(first, self.builder.constant(ahead + line * LINE_BYTES), level)
+
     def store(self, scope: Scope, stores: Sequence[Term]) -> None:
         values = [[self.value(operand, scope) for operand in each.operands] for each in stores]
         for each, (value, *positions) in zip(stores, values, strict=True):

@@ -6,9 +6,7 @@ long, a first pass sums the pieces of such rows, so that threads share them too.
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable
 
 from inloco._base.dtypes import INT64
 from inloco._base.memory import LINE_BYTES
@@ -16,37 +14,30 @@ from inloco._base.symbolic import Symbol, extent_of, loop_variable, product, ste
 from inloco._graph.sparse import PIECE_ENTRIES
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
-from inloco._schedule.emitter import PASS, Emitter, Lanes, Pass, Schedule, Scope
+from inloco._schedule import cost
+from inloco._schedule.emitter import PASS, Emitter, Pass, Schedule, Scope
 from inloco._schedule.sparse_rows import Rows
+from inloco._schedule.sparse_sums import Summing, Sums
 from inloco._schedule.stage import Stage, Term
 
 # The vectors of a row that are summed at once, for each form of the inner loop.
 _TILE_VECTORS = (8, 4, 2, 1)
 _BLOCK_BYTES = 8 << 10
-# Entries ahead: enough to cover the last cache's latency, and a mispredicted end of a row.
-_PREFETCH_ENTRIES = 8
-# A dense matrix of up to this size stays in a small L2 cache, where prefetching only costs instructions.
-_NEAR_BYTES = 384 << 10
-_STREAM_BYTES = 1024
-# More lanes would mostly idle in rows of the usual lengths.
-_DOT_LANES = 8
-
-# Gives the sums over some entries of a row, each with its offset in elements from the tile's first column.
-_Summing = Callable[[Scope, Value, Value], list[tuple[Value, Value]]]
 
 
 class _Product:
     def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
         self.emitter = Emitter(machine)
         self.builder, self.stage, self.whole, self.dtype = self.emitter.builder, stage, whole, whole.dtype
-        start, stop, self.index, self.value, self.dense, self.partial = whole.operands
-        self.entry, self.lookup, self.slot = whole.bound
+        start, stop, *_, self.partial = whole.operands
+        entry, _, self.slot = whole.bound
         self.pieces, column = whole.integers
         self.has_width = isinstance(column, Symbol)
         self.column = column if isinstance(column, Symbol) else loop_variable("column", 1)
         own = [each for each in stage.variables if each in start.free]
         self.copies = [each for each in stage.variables if each not in own and each != self.column]
-        self.rows = Rows(self.emitter, start, stop, own, extent_of(self.entry))
+        self.rows = Rows(self.emitter, start, stop, own, extent_of(entry))
+        self.inner = Sums(self.emitter, whole, self.column)
         self.lanes = machine.vector_bytes // self.dtype.itemsize
         self.tile = self.lanes * _TILE_VECTORS[0] if self.has_width else 1
         self.row_bytes = self.tile * self.dtype.itemsize
@@ -90,13 +81,13 @@ class _Product:
             row = row.having(self.slot, piece * 2 + side)
 
             def tile(first: Value, width: Value) -> None:
-                def store(summing: _Summing) -> None:
+                def store(summing: Summing, _: int) -> None:
                     for offset, total in summing(
                         row, builder.greater(start, low), builder.lesser(stop, high)
                     ):
                         builder.store(self.sums, offset * self.dtype.itemsize, total)
 
-                self._by_width(first, width, store)
+                self._by_width(first, width, builder.lesser(stop, high), store)
                 with builder.loop(0, width) as offset:
                     total = builder.load(self.sums, offset * self.dtype.itemsize, self.dtype)
                     inner = row.having(self.column, first + offset)
@@ -117,16 +108,18 @@ class _Product:
     def _block(self, scope: Scope, first_row: Value, last_row: Value, first: Value, width: Value) -> None:
         emitter, builder, rows, size = self.emitter, self.builder, self.rows, self.dtype.itemsize
 
-        def sum_rows(summing: _Summing) -> None:
+        def sum_rows(summing: Summing, vectors: int) -> None:
             with builder.loop(first_row, last_row) as number:
                 row = scope.having(rows.row, number)
                 start, stop = rows.span(row)
                 if self.pieces != 0:
                     stop = builder.select(stop - start >= PIECE_ENTRIES, start, stop)
+                if self.has_width:
+                    self._prefetch_epilogue(row.having(self.column, first), vectors)
                 for offset, total in summing(row, start, stop):
                     builder.store(self.sums, (number - first_row) * self.row_bytes + offset * size, total)
 
-        self._by_width(first, width, sum_rows)
+        self._by_width(first, width, rows.span(scope.having(rows.row, last_row - 1))[1], sum_rows)
         if self.pieces != 0:
             with (
                 builder.when(emitter.parameter(self.pieces) > 0, rare=True),
@@ -168,10 +161,12 @@ class _Product:
             at = place + offset * self.dtype.itemsize
             builder.store(self.sums, at, builder.load(self.sums, at, self.dtype) + part)
 
-    def _by_width(self, first: Value, width: Value, emit: Callable[[_Summing], None]) -> None:
-        """Emits the narrowest loop that covers `width` columns."""
+    def _by_width(
+        self, first: Value, width: Value, limit: Value, emit: Callable[[Summing, int], None]
+    ) -> None:
+        """Emits the narrowest loop that covers `width` columns, for entries before `limit`."""
         if not self.has_width:
-            emit(self._dot)
+            emit(self.inner.of_vector(limit), 1)
             return
         whole = extent_of(self.column)
         for vectors in _TILE_VECTORS:
@@ -181,85 +176,18 @@ class _Product:
             ):
                 continue
             with self.builder.when((width > least) & (width <= most)):
-                emit(self._tile(first, width, vectors))
+                emit(self.inner.of_columns(first, width, vectors), vectors)
 
-    def _at_entry(self, row: Scope, entry: Value) -> Scope:
-        scope = row.having(self.entry, entry)
-        return scope.having(self.lookup, self.emitter.value(self.index, scope).convert(INT64))
-
-    def _prefetch_entries(self, row: Scope, start: Value) -> None:
-        """Ends of rows are mispredicted, which keeps the processor from running ahead by itself."""
-        for each in (self.index, self.value):
-            if each.kind == "load":
-                offset = self.emitter.integer(each.integers[0], row.having(self.entry, start))
-                entries = self.builder.moved(self.emitter.buffer(each.detail), offset)
-                for ahead in (_STREAM_BYTES, _STREAM_BYTES + LINE_BYTES):
-                    self.builder.prefetch(entries, self.builder.constant(ahead))
-
-    def _tile(self, first: Value, width: Value, vectors: int) -> _Summing:
-        emitter, builder, lanes = self.emitter, self.builder, self.lanes
-        half = max(vectors // 2, 1)
-        # The upper half of the vectors ends at the last column, so some columns may be summed twice.
-        starts = [builder.constant(0), width - half * lanes][:vectors]
-        halves = [Lanes(self.column, first + each, lanes, None if vectors > 1 else width) for each in starts]
-        dense_bytes = extent_of(self.lookup) * extent_of(self.column) * self.dtype.itemsize
-
-        def summing(row: Scope, start: Value, stop: Value) -> list[tuple[Value, Value]]:
-            offsets = [each + number * lanes for each in starts for number in range(half)]
-            totals = [builder.variable(builder.constant(0, self.dtype, lanes)) for _ in offsets]
-
-            def add(entry: Value) -> None:
-                scope = self._at_entry(row, entry)
-                factor = builder.coerce(emitter.value(self.value, scope), self.dtype, lanes)
-                dense = [emitter.vectors(self.dense, scope.spreading(each), half) for each in halves]
-                for total, vector in zip(totals, chain(*dense), strict=True):
-                    total.set(builder.fma(factor, vector, total.get()))
-
-            with builder.when((emitter.parameter(dense_bytes) > _NEAR_BYTES) & (self.dense.kind == "load")):
-                self._prefetch_entries(row, start)
-                with builder.loop(start, stop) as entry:
-                    self._prefetch_dense(row.having(self.column, first), entry, vectors)
-                    add(entry)
-            with builder.otherwise(), builder.loop(start, stop) as entry:
-                add(entry)
-            return [(offset, total.get()) for offset, total in zip(offsets, totals, strict=True)]
-
-        return summing
-
-    def _prefetch_dense(self, row: Scope, entry: Value, vectors: int) -> None:
-        if self.dense.kind != "load":
-            return
-        emitter, builder = self.emitter, self.builder
-        later = builder.lesser(entry + _PREFETCH_ENTRIES, emitter.parameter(self.rows.entries - 1))
-        offset = emitter.integer(self.dense.integers[0], self._at_entry(row, later))
-        line = builder.moved(emitter.buffer(self.dense.detail), offset)
-        for ahead in range(0, vectors * emitter.machine.vector_bytes, LINE_BYTES):
-            builder.prefetch(line, builder.constant(ahead))
-
-    def _dot(self, row: Scope, start: Value, stop: Value) -> list[tuple[Value, Value]]:
-        """Whole vectors, filled by single loads, which are faster than a gather on most processors."""
-        emitter, builder, count = self.emitter, self.builder, min(self.lanes, _DOT_LANES)
-        last = emitter.parameter(self.rows.entries - 1)
-        total, picked = (builder.variable(builder.constant(0, self.dtype, count)) for _ in range(2))
-
-        def pick(entries: Iterable[Value]) -> None:
-            for lane, entry in enumerate(entries):
-                picked.set(
-                    builder.insert(picked.get(), lane, emitter.value(self.dense, self._at_entry(row, entry)))
-                )
-
-        self._prefetch_entries(row, start)
-        with builder.loop(start, stop, count) as first:
-            # Idle lanes read what the next row needs, unless there is none.
-            with builder.when(first + (count - 1) > last, rare=True):
-                pick(builder.lesser(first + lane, last) for lane in range(count))
-            with builder.otherwise():
-                pick(first + lane for lane in range(count))
-            active = builder.lesser(stop - first, count)
-            factors = emitter.padded(self.value, row.spreading(Lanes(self.entry, first, count, active)), 0)
-            dense = builder.select(builder.first_lanes(active, count, self.dtype), picked.get(), 0)
-            total.set(builder.fma(factors, dense, total.get()))
-        return [(builder.constant(0), builder.fold(total.get(), operator.add))]
+    def _prefetch_epilogue(self, row: Scope, vectors: int) -> None:
+        """Its lines would otherwise all be missed at once, with no arithmetic to hide the wait."""
+        for each in cost.varying(self.stage.stores, self.rows.row):
+            if (
+                each.kind in ("load", "store")
+                and each.free <= row.known
+                and cost.spacing(each, self.column) == 1
+            ):
+                lines = -(-vectors * self.lanes * each.dtype.itemsize // LINE_BYTES)
+                self.emitter.prefetch_lines(each, row, lines)
 
 
 def schedule_sparse_product(stage: Stage, whole: Term, machine: Machine) -> Schedule:
