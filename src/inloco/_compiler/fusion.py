@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from inloco._base.symbolic import packed_strides, product, slope, variables_of
-from inloco._compiler.groups import Access, Expansion, Group, Place
+from inloco._base.symbolic import product, slope, variables_of
+from inloco._compiler.groups import Access, Expansion, Group, Place, axis_order
+from inloco._compiler.layouts import innermost_axes, strides_of
 from inloco._compiler.policy import Policy
 from inloco._compiler.whole import RULES
 from inloco._graph import nodes
@@ -41,6 +42,7 @@ class _Fuser:
         self.accesses: dict[Node, dict[Access, None]] = {node: {} for node in graph.nodes}
         self.readers = Counter(operand for node in graph.nodes for operand in node.operands)
         self.outputs = set(graph.outputs)
+        self.innermost = innermost_axes(graph)
         self.output_groups: dict[object, Group] = {}
 
     def run(self) -> Fusion:
@@ -58,11 +60,11 @@ class _Fuser:
     def _place(self, node: Node) -> Place:
         if node not in self.result.places:
             storage = Storage(size=product(node.shape) * node.dtype.itemsize)
-            self.result.places[node] = Place.strided(storage, packed_strides(node.shape, node.dtype.itemsize))
+            self.result.places[node] = Place.strided(storage, strides_of(node, self.innermost))
         return self.result.places[node]
 
     def _new_group(self, leader: Node, position: int, shaped_like: Node) -> Group:
-        self.result.groups.append(Group(leader, position, shaped_like.shape))
+        self.result.groups.append(Group(leader, position, shaped_like.shape, self.innermost.get(leader)))
         return self.result.groups[-1]
 
     def _update(self, node: nodes.Update, position: int) -> None:
@@ -128,7 +130,8 @@ class _Fuser:
         if not source.operands or isinstance(source, nodes.Update):
             return False
         offset = place.offset_at(node.inverse)
-        rates = [slope(offset, nodes.axis(number)) for number, size in enumerate(source.shape) if size != 1]
+        order = axis_order(len(source.shape), self.innermost.get(source))
+        rates = [slope(offset, nodes.axis(number)) for number in order if source.shape[number] != 1]
         if None in rates or rates[-1:] not in ([], [node.dtype.itemsize]):
             return False
         self.result.places[source] = Place(place.storage, offset)

@@ -11,6 +11,10 @@ from inloco._graph.nodes import Index, Node, at, axes
 from inloco._schedule.stage import Storage, Term, lookup_variable, term
 
 
+def axis_order(rank: int, innermost: int | None) -> list[int]:
+    return sorted(range(rank), key=lambda number: number == innermost)
+
+
 @dataclass(frozen=True)
 class Place:
     """Where a node's elements lie: `offset` is a formula of the position, in bytes."""
@@ -36,6 +40,8 @@ class Group:
     leader: Node
     position: int
     shape: Shape
+    # The axis that its loops should have innermost, if not the last.
+    innermost: int | None = None
     stored: list[Node] = field(default_factory=list)
     # The variables that its reductions and kept rows depend on. They all agree, so none is recomputed.
     row_variables: frozenset[Symbol] | None = None
@@ -48,7 +54,8 @@ class Group:
 
     def __post_init__(self) -> None:
         self.index: Index = tuple(0 if size == 1 else self.new_variable(size) for size in self.shape)
-        self.variables = tuple(entry for entry in self.index if isinstance(entry, Symbol))
+        ordered = (self.index[number] for number in axis_order(len(self.shape), self.innermost))
+        self.variables = tuple(entry for entry in ordered if isinstance(entry, Symbol))
 
     def new_variable(self, extent: Integer) -> Symbol:
         """Names count up, so that like groups come out alike."""

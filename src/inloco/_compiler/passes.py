@@ -1,14 +1,14 @@
 """Rewrites of the graph that come before fusion."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from inloco._base import guards
 from inloco._base.dtypes import Array
-from inloco._base.symbolic import Shape, dot, packed_strides, slope, symbols_of
+from inloco._base.symbolic import symbols_of
 from inloco._compiler.faults import is_checked, kinds_in
 from inloco._graph import nodes
 from inloco._graph.elements import OPERATIONS
@@ -23,7 +23,7 @@ def resolve_sizes(graph: Graph) -> Graph:
     def rule(node: Node) -> Node:
         changes = {
             name: guards.resolve(old) if name in ("value", "condition") else tuple(map(guards.resolve, old))
-            for name in ("shape", "index", "inverse", "limits", "value", "condition")
+            for name in ("shape", "index", "inverse", "limits", "pads", "value", "condition")
             if (old := getattr(node, name, None)) is not None
         }
         is_same = all(getattr(node, name) == new for name, new in changes.items())
@@ -68,6 +68,8 @@ def fold_constants(graph: Graph) -> Graph:
         )
         if not (is_exact and all(map(is_constant, node.operands)) and is_fixed(node)):
             return node
+        if isinstance(node, nodes.Arranged) and node.innermost != len(node.shape) - 1:
+            return node
         if _elements(node) > sum(_elements(beneath_views(operand)) for operand in node.operands):
             return node
         values = np.array(constant_values(node), order="C")
@@ -85,36 +87,6 @@ def copy_of(node: Node, before: Node | None = None) -> Node:
     """A copy made just ahead of `before` in program order, or last of all."""
     copy = nodes.Map(node.dtype, node.shape, (node,), "copy", origin=(before or node).origin)
     return copy if before is None else replace(copy, number=before.number)
-
-
-def pack_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
-    """Copies the operands that a whole primitive would otherwise read one element at a time, many times."""
-
-    def is_packed(node: Node) -> bool:
-        last, index = nodes.axis(len(node.shape) - 1), nodes.axes(len(node.shape))
-        while isinstance(node, nodes.View):
-            index = nodes.at(node.index, index)
-            node = node.operands[0]
-        size = node.dtype.itemsize
-        strides = (
-            input_strides[node.position]
-            if isinstance(node, nodes.Input)
-            else packed_strides(node.shape, size)
-        )
-        return slope(dot(index, strides), last) in (0, size)
-
-    def rule(node: Node) -> Node:
-        if not isinstance(node, nodes.Whole):
-            return node
-        operands = tuple(
-            copy_of(each, node)
-            if number in node.packed_operands and each.shape[-1] != 1 and not is_packed(each)
-            else each
-            for number, each in enumerate(node.operands)
-        )
-        return node if operands == node.operands else replace(node, operands=operands)
-
-    return graph.rewritten(rule)
 
 
 def copy_on_write(graph: Graph, writable_inputs: Collection[int]) -> Graph:

@@ -11,8 +11,10 @@ from inloco._compiler.fusion import fuse
 from inloco._compiler.groups import Place
 from inloco._compiler.hazards import hazards
 from inloco._compiler.kernels import Launch, launch_of
+from inloco._compiler.layouts import arrange_operands
 from inloco._compiler.lowering import lower
 from inloco._compiler.policy import Policy
+from inloco._compiler.quantised import use_integer_products
 from inloco._graph import nodes
 from inloco._graph.build import is_empty
 from inloco._graph.nodes import Graph, Node
@@ -34,7 +36,7 @@ class Layout:
 class Report:
     """What one kernel computes, and why each value that it leaves in scratch memory is not fused further."""
 
-    origins: tuple[Origin, ...]
+    stage: Stage
     kept: tuple[tuple[Origin | None, str], ...]
 
 
@@ -66,7 +68,8 @@ def make_stages(
         for layouts in (inputs, outputs)
     )
     graph = passes.resolve_sizes(graph)
-    graph = passes.pack_operands(graph, [each.strides for each in inputs])
+    graph = use_integer_products(graph)
+    graph = arrange_operands(graph, [each.strides for each in inputs])
     graph = passes.fold_constants(graph)
     graph = passes.copy_on_write(graph, mutated)
     places = _input_places(graph, inputs)
@@ -98,7 +101,7 @@ def make_stages(
     reasons = {fusion.places[node].storage: reason for node, reason in fusion.reasons.items()}
     return stages, [
         Report(
-            stage.origins,
+            stage,
             tuple(
                 (node.origin, reasons[storage])
                 for node in group.stored

@@ -140,8 +140,9 @@ def embed(inner: Node, starts: Sequence[Integer], outer: Node) -> Node:
     inside: Integer = 1
     for number, (start, size, whole) in enumerate(zip(starts, shape_of(inner), shape_of(outer), strict=True)):
         position = axis(number) - start
-        index.append(position if size == whole else clamp(position, size))
-        if size != whole:
+        is_whole = size == whole and start == 0
+        index.append(position if is_whole else clamp(position, size))
+        if not is_whole:
             inside = inside * (1 - step(-1 - position)) * (1 - step(position - size))
     return choose(inside, view(inner, shape_of(outer), index), outer)
 
@@ -201,10 +202,14 @@ def reduce(operation: str, source: Node, reduced: Sequence[int]) -> Node:
     return reshape(reduce(operation, partial, [first]), result)
 
 
-def matmul(left: Node, right: Node, shape: Shape) -> Node:
+def matmul(left: Node, right: Node, shape: Shape, widens: bool = False) -> Node:
+    """The sums have the type of `left`, or int32 if that is int16 and `widens`. `right` may be narrower."""
     assert not dtypes.is_half(left.dtype), "accumulate in float32"
+    dtype = dtypes.INT32 if widens else left.dtype
     if is_empty(shape) or is_empty(left.shape):
-        return full(shape, 0, left.dtype)
+        return full(shape, 0, dtype)
+    if 1 in (shape_of(left)[-1], shape[-1]):
+        left, right = cast(left, dtype), cast(right, dtype)
     if shape_of(left)[-1] == 1:
         return apply("multiply", broadcast(left, shape), broadcast(right, shape))
     if shape[-1] == 1:
@@ -215,4 +220,4 @@ def matmul(left: Node, right: Node, shape: Shape) -> Node:
         return reduce(
             "add", apply("multiply", broadcast(left, terms), broadcast(row, terms)), [len(shape) - 1]
         )
-    return nodes.Matmul(left.dtype, shape, (left, right))
+    return nodes.Matmul(dtype, shape, (left, right))

@@ -92,5 +92,5 @@ def _meaning(node: Node, operands: list[Array], sizes: Mapping[Symbol, int]) -> 
             exact = dtypes.FLOAT64 if dtypes.is_float(node.dtype) else node.dtype
             return getattr(np, node.operation).reduce(operands[0], node.axes, dtype=exact, keepdims=True)
         case nodes.Whole():
-            return node.meaning(operands, [evaluate(size, sizes) for size in node.shape])
+            return node.meaning(operands, sizes)
     raise AssertionError(f"no meaning for {node}")

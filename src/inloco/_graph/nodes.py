@@ -6,7 +6,7 @@ every index that a node computes lies inside its operand. No back end has to thi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
@@ -80,6 +80,13 @@ class Map(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Arranged(Map):
+    """A copy whose elements are adjacent along the axis `innermost`."""
+
+    innermost: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class View(Node):
     """The operand at `index`. `inverse` leads back, for a view that only rearranges."""
 
@@ -131,11 +138,11 @@ class Whole(Node):
     """A primitive with a schedule of its own, which takes element-wise work as an epilogue."""
 
     @property
-    def packed_operands(self) -> tuple[int, ...]:
-        """Those that are worth a copy if the elements along their last axis are not adjacent."""
-        return ()
+    def adjacent_axes(self) -> Mapping[int, int]:
+        """By operand: an axis along which its elements must be adjacent, if need be in a copy."""
+        return {}
 
-    def meaning(self, operands: Sequence[Array], shape: Sequence[int]) -> Array:
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
         raise NotImplementedError
 
 
@@ -143,7 +150,7 @@ class Whole(Node):
 class Matmul(Whole):
     """A product over the last two axes. Leading axes that are missing or of size 1 broadcast."""
 
-    def meaning(self, operands: Sequence[Array], shape: Sequence[int]) -> Array:
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
         left, right = (each.astype(FLOAT64 if is_float(self.dtype) else self.dtype) for each in operands)
         result: Array = left @ right
         return result

@@ -7,13 +7,13 @@ missing or of size 1 broadcast.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from inloco._base.dtypes import FLOAT64, Array
-from inloco._base.symbolic import Shape
+from inloco._base.symbolic import Shape, Symbol, evaluate
 from inloco._graph.nodes import Whole
 
 # A row of this many entries or more is summed in pieces, which threads share. The pieces lie at
@@ -33,11 +33,12 @@ class SparseProduct(Whole):
     has_width: bool
 
     @property
-    def packed_operands(self) -> tuple[int, ...]:
-        return (4,) if self.has_width else ()
+    def adjacent_axes(self) -> Mapping[int, int]:
+        return {4: len(self.operands[4].shape) - 1} if self.has_width else {}
 
-    def meaning(self, operands: Sequence[Array], shape: Sequence[int]) -> Array:
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
         starts, stops, columns, values, dense = operands
+        shape = [evaluate(size, sizes) for size in self.shape]
         dense = dense if self.has_width else dense[..., None]
         *batch, rows, width = shape if self.has_width else (*shape, 1)
         starts, stops = (np.broadcast_to(each, (*batch, rows)) for each in (starts, stops))
@@ -59,15 +60,15 @@ class SampledProduct(Whole):
     """
 
     @property
-    def packed_operands(self) -> tuple[int, ...]:
-        return 3, 4
+    def adjacent_axes(self) -> Mapping[int, int]:
+        return {3: 3, 4: 3}
 
-    def meaning(self, operands: Sequence[Array], shape: Sequence[int]) -> Array:
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
         starts, stops, columns, left, right = operands
         member, row = np.divmod(np.repeat(np.arange(starts.size), (stops - starts).ravel()), starts.shape[1])
         rows = left[:, member % left.shape[1], row].astype(FLOAT64)
         sums: Array = (rows * right[:, member % right.shape[1], columns]).sum(-1)
-        return sums if len(shape) == 2 else sums[0]
+        return sums if len(self.shape) == 2 else sums[0]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +78,7 @@ class SparseSoftmax(Whole):
     Operands: starts and stops (members, rows), and the values twice: for an entry, and for its row.
     """
 
-    def meaning(self, operands: Sequence[Array], shape: Sequence[int]) -> Array:
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
         starts, stops, values, _ = operands
         result = values.astype(FLOAT64)
         for start, stop in zip(starts.flat, stops.flat, strict=True):

@@ -12,9 +12,9 @@ def explain(plan: Plan) -> str:
     )
     lines = [f"{count} kernel{'s' * (count != 1)}, {scratch}"]
     for number, report in enumerate(plan.reports, 1):
-        operators = Counter(origin.operator for origin in report.origins)
+        operators = Counter(origin.operator for origin in report.stage.origins)
         names = ", ".join(name if uses == 1 else f"{name} x{uses}" for name, uses in operators.items())
-        place = f" (ends at {report.origins[-1].place})" if report.origins else ""
+        place = f" (ends at {report.stage.origins[-1].place})" if report.stage.origins else ""
         lines.append(f"kernel {number}: {names or 'copy'}{place}")
         lines += [f"  kept {origin or 'a copy'}: {reason}" for origin, reason in report.kept]
     return "\n".join(lines)

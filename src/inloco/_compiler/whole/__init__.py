@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-from inloco._compiler.whole import matmul, sparse
+from inloco._compiler.whole import convolution, matmul, recurrence, sequences, sparse
 from inloco._compiler.whole.rule import Rule
 from inloco._graph.nodes import Node
 
-RULES: dict[type[Node], Rule] = {**matmul.RULES, **sparse.RULES}
+RULES: dict[type[Node], Rule] = {
+    **convolution.RULES,
+    **matmul.RULES,
+    **recurrence.RULES,
+    **sequences.RULES,
+    **sparse.RULES,
+}

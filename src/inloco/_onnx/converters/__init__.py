@@ -4,11 +4,14 @@ A converter takes the node's inputs by position, None for one that is left out, 
 name. An attribute that it does not name is refused. It may also ask for `opset` and `output_count`.
 """
 
-from inloco._onnx.converters import elementwise, making, moving, reducing
+from inloco._onnx.converters import control, elementwise, making, moving, quantised, reducing, vision
 from inloco._onnx.converters.arguments import Converter
 
 CONVERTERS: dict[str, Converter] = {
     **elementwise.CONVERTERS,
+    **control.CONVERTERS,
+    **quantised.CONVERTERS,
+    **vision.CONVERTERS,
     **making.CONVERTERS,
     **moving.CONVERTERS,
     **reducing.CONVERTERS,

@@ -1,0 +1,89 @@
+"""The order in which stored values lie in memory: one choice for the whole graph.
+
+A convolution wants its channels innermost, and all that is computed from it inherits that. Nodes keep the
+shapes that the user knows; only their strides differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from inloco._base.symbolic import Shape, dot, loop_variable, packed_strides, slope, variables_of
+from inloco._compiler.groups import axis_order
+from inloco._compiler.passes import is_constant
+from inloco._graph import nodes
+from inloco._graph.convolution import Convolution
+from inloco._graph.nodes import Graph, Node
+
+
+def innermost_axes(graph: Graph) -> dict[Node, int]:
+    """For each node that would rather not have its last axis innermost."""
+    found: dict[Node, int] = {}
+    for node in graph.nodes:
+        _inherit(node, found)
+    return found
+
+
+def _inherit(node: Node, found: dict[Node, int]) -> None:
+    number = None
+    if isinstance(node, Convolution):
+        number = 1
+    elif isinstance(node, nodes.Arranged):
+        number = node.innermost
+    elif isinstance(node, nodes.View | nodes.Gather) and node.operands[0] in found:
+        entry = node.index[found[node.operands[0]]]
+        running = (each for each in range(len(node.shape)) if slope(entry, nodes.axis(each)) in (1, -1))
+        number = next(running, None)
+    elif isinstance(node, nodes.Map | nodes.Choose | nodes.Reduce):
+        number = next((found[each] for each in node.operands if each in found), None)
+    if number is not None and node.shape[number] != 1:
+        found[node] = number
+
+
+def strides_of(node: Node, innermost: Mapping[Node, int]) -> Shape:
+    """In bytes, for a node in memory of the plan's own."""
+    order = axis_order(len(node.shape), innermost.get(node))
+    strides = packed_strides(tuple(node.shape[number] for number in order), node.dtype.itemsize)
+    return tuple(strides[order.index(number)] for number in range(len(order)))
+
+
+def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
+    """Copies the operands of whole primitives that do not lie as those need."""
+    innermost: dict[Node, int] = {}
+
+    def is_arranged(node: Node, adjacent: int) -> bool:
+        positions = [loop_variable(f"p{number}", size) for number, size in enumerate(node.shape)]
+        index: nodes.Index = tuple(
+            0 if size == 1 else each for size, each in zip(node.shape, positions, strict=True)
+        )
+        moving = variables_of(index)
+        while isinstance(node, nodes.View):
+            index = nodes.at(node.index, index)
+            node = node.operands[0]
+        strides = (
+            input_strides[node.position] if isinstance(node, nodes.Input) else strides_of(node, innermost)
+        )
+        offset = dot(index, strides)
+        rates = [slope(offset, each) for each in moving]
+        is_even = all(rate is not None and not variables_of([rate]) for rate in rates)
+        return is_even and slope(offset, positions[adjacent]) in (0, node.dtype.itemsize)
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, nodes.Whole):
+            operands = list(node.operands)
+            for number, adjacent in node.adjacent_axes.items():
+                old = operands[number]
+                # Constant weights are packed from wherever they lie.
+                is_packed = (
+                    isinstance(node, Convolution) and number and not node.is_depthwise and is_constant(old)
+                )
+                if not is_packed and not is_arranged(old, adjacent):
+                    operands[number] = nodes.Arranged(
+                        old.dtype, old.shape, (old,), "copy", adjacent, origin=node.origin, number=node.number
+                    )
+            node = node if tuple(operands) == node.operands else replace(node, operands=tuple(operands))
+        _inherit(node, innermost)
+        return node
+
+    return graph.rewritten(rule) if any(isinstance(node, nodes.Whole) for node in graph.nodes) else graph

@@ -1,0 +1,111 @@
+"""The convolution primitive."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from inloco._base import guards
+from inloco._base.dtypes import FLOAT64, Array, DType, is_float
+from inloco._base.symbolic import Integer, Shape, Symbol, evaluate
+from inloco._graph import build
+from inloco._graph.nodes import Node, Whole, axes
+
+# A kernel notes in one word which taps of a pixel fall outside the input.
+_PADDED_TAP_LIMIT = 63
+# With fewer channels, a tap is too short a run to pay for that test.
+_FEW_CHANNELS = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convolution(Whole):
+    """A cross-correlation of (batch, channels, *space) with zeros around it.
+
+    The second operand is the weights, as (groups, taps * channels of a group, outputs of a group); if each
+    group has one channel and one output, as (taps, groups). `pads` are those before each axis.
+    """
+
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Shape
+
+    @property
+    def is_depthwise(self) -> bool:
+        return len(self.operands[1].shape) == 2
+
+    @property
+    def adjacent_axes(self) -> Mapping[int, int]:
+        return {0: 1, 1: len(self.operands[1].shape) - 1}
+
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
+        source, weights = (each.astype(FLOAT64 if is_float(self.dtype) else self.dtype) for each in operands)
+        weights = weights.T[..., None] if self.is_depthwise else weights
+        batch, _, *space = (evaluate(size, sizes) for size in self.shape)
+        groups, depth, outputs = weights.shape
+        taps = np.split(weights, math.prod(self.window), 1)
+        # One zero at the end of each axis stands for all that lies outside.
+        padded = np.pad(source, [(0, 0), (0, 0), *[(0, 1)] * len(space)])
+        result = np.zeros((batch, groups, outputs, math.prod(space)), weights.dtype)
+        for tap, factors in zip(np.ndindex(*self.window), taps, strict=True):
+            seen = padded
+            for number, (offset, size) in enumerate(zip(tap, space, strict=True)):
+                start = offset * self.dilations[number] - evaluate(self.pads[number], sizes)
+                positions = start + np.arange(size) * self.strides[number]
+                is_inside = (positions >= 0) & (positions < source.shape[2 + number])
+                seen = seen.take(np.where(is_inside, positions, -1), 2 + number)
+            result += factors.mT @ seen.reshape(batch, groups, depth // len(taps), -1)
+        return result.reshape(batch, -1, *space)
+
+
+def convolution(
+    source: Node,
+    weights: Node,
+    space: Sequence[Integer],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[Integer],
+    dtype: DType,
+) -> Node:
+    """`source` is (batch, channels, *space), and `weights` (outputs, channels of a group, *window).
+
+    `space` is that of the result, and `pads`, which may be negative, are those before each axis. The sums
+    are in `dtype`. That is float32 or float64, with a source of that type and float weights no wider; or
+    int32, with an int16 source and weights of 8 or 16 bits.
+    """
+    outputs, depth, *window = map(guards.specialise, weights.shape)
+    channels = guards.specialise(source.shape[1])
+    shape = build.settle((source.shape[0], outputs, *space))
+    if build.is_empty(shape) or build.is_empty(source.shape) or build.is_empty(weights.shape):
+        return build.full(shape, 0, dtype)
+    groups, taps, rank = channels // depth, math.prod(window), len(window)
+    geometry = tuple(window), tuple(strides), tuple(dilations)
+    if depth == 1 and groups > 1:
+        batch, channel, *others = axes(2 + rank)
+        repeated = (source.shape[0], outputs, *source.shape[2:])
+        source = build.view(source, repeated, (batch, channel // (outputs // groups), *others))
+        weights = build.transpose(build.reshape(weights, (outputs, taps)), (1, 0))
+        return Convolution(dtype, shape, (source, weights), *geometry, tuple(pads))
+    if taps > _PADDED_TAP_LIMIT or (taps > 1 and channels < _FEW_CHANNELS):
+        reach = [
+            (size - 1) * stride + (length - 1) * dilation + 1
+            for size, stride, length, dilation in zip(shape[2:], strides, window, dilations, strict=True)
+        ]
+        source, pads = _padded(source, pads, reach), [0] * rank
+    grouped = build.reshape(weights, (groups, outputs // groups, depth, taps))
+    weights = build.reshape(build.transpose(grouped, (0, 3, 2, 1)), (groups, taps * depth, outputs // groups))
+    return Convolution(dtype, shape, (source, weights), *geometry, tuple(pads))
+
+
+def _padded(source: Node, pads: Sequence[Integer], reach: Sequence[Integer]) -> Node:
+    sizes = build.shape_of(source)
+    if all(
+        pad == 0 and guards.is_at_most(far, size)
+        for pad, far, size in zip(pads, reach, sizes[2:], strict=True)
+    ):
+        return source
+    zeros = build.full((*sizes[:2], *reach), 0, source.dtype)
+    return build.embed(source, (0, 0, *pads), zeros)
