@@ -8,12 +8,42 @@ import typer
 from inloco._base.errors import InlocoError
 from inloco._base.version import __version__
 from inloco._cli.terminal import printable
+from inloco._tracing.options import OptionKeywords
 
 application = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 # Faults in the files are ours to report, in one line.
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", readable=False, help="An ONNX file.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=FILE",
+        help="An input from a .npy or .npz file. A .npz file alone feeds all its arrays by name.",
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", "-s", metavar="NAME=1x3x224x224", help="The shape of an input to make up."),
+]
+Fills = Annotated[
+    list[str] | None,
+    typer.Option("--fill", metavar="NAME=VALUE", help="The value of every element of an input to make up."),
+]
+Runs = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="By default, as many as fit in two seconds.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print all the figures as JSON.")]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="By default, one for each core.")]
+CheckNumerics = Annotated[
+    bool, typer.Option("--check-numerics", help="Stop at the first node that makes a NaN or Inf.")
+]
+CheckNan = Annotated[bool, typer.Option("--check-nan", help="The same, but let Inf pass.")]
+Unchecked = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Exempt a node, input or operator type.")
+]
 
 
 def _show_version(is_asked: bool) -> None:
@@ -28,44 +58,66 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run and inspect ONNX models."""
+    """Run, inspect and time ONNX models."""
+
+
+def _load_options(
+    threads: int | None, check_numerics: bool, check_nan: bool, unchecked: list[str] | None
+) -> OptionKeywords:
+    checking: bool | Literal["nan"] = check_numerics or ("nan" if check_nan else False)
+    return {"threads": threads, "check_numerics": checking, "unchecked": unchecked or []}
 
 
 @application.command()
 def run(
     model: ModelPath,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--input",
-            "-i",
-            metavar="NAME=FILE",
-            help="An input from a .npy or .npz file. A .npz file alone feeds all its arrays by name.",
-        ),
-    ] = None,
+    inputs: Inputs = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE.npz", readable=False, help="Save the outputs here."),
     ] = None,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="By default, one for each core.")] = None,
-    check_numerics: Annotated[
-        bool, typer.Option("--check-numerics", help="Stop at the first node that makes a NaN or Inf.")
-    ] = False,
-    check_nan: Annotated[bool, typer.Option("--check-nan", help="The same, but let Inf pass.")] = False,
-    unchecked: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Exempt a node, input or operator type.")
-    ] = None,
+    threads: Threads = None,
+    check_numerics: CheckNumerics = False,
+    check_nan: CheckNan = False,
+    unchecked: Unchecked = None,
 ) -> None:
     """Run a model, and print each output's name, type, shape and range."""
     from inloco._cli.run import run_model
 
-    checking: bool | Literal["nan"] = check_numerics or ("nan" if check_nan else False)
-    run_model(
-        model,
-        inputs or [],
-        output,
-        {"threads": threads, "check_numerics": checking, "unchecked": unchecked or []},
-    )
+    run_model(model, inputs or [], output, _load_options(threads, check_numerics, check_nan, unchecked))
+
+
+@application.command()
+def profile(
+    model: ModelPath,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    fills: Fills = None,
+    runs: Runs = None,
+    rows: Annotated[int, typer.Option(metavar="N", min=0, help="List this many kernels; 0 lists all.")] = 25,
+    in_order: Annotated[
+        bool, typer.Option("--in-order", help="List kernels as they run, and not the slowest first.")
+    ] = False,
+    as_json: AsJson = False,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", readable=False, help="Save one run as a Chrome trace."),
+    ] = None,
+    threads: Threads = None,
+    check_numerics: CheckNumerics = False,
+    check_nan: CheckNan = False,
+    unchecked: Unchecked = None,
+) -> None:
+    """Time each of a model's kernels."""
+    from inloco._cli.feeds import Wishes
+    from inloco._cli.profile import print_json, print_tables, profile_model
+
+    options = _load_options(threads, check_numerics, check_nan, unchecked)
+    result = profile_model(model, Wishes(inputs or [], shapes or [], fills or []), options, runs, trace)
+    if as_json:
+        print_json(result)
+    else:
+        print_tables(result, rows, in_order)
 
 
 @application.command()

@@ -1,9 +1,7 @@
 """Reading and writing NumPy's .npy and .npz files."""
 
-import secrets
 import zlib
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from tokenize import TokenError
 from zipfile import BadZipFile, ZipFile, is_zipfile
@@ -14,6 +12,7 @@ from numpy.lib import format as npy
 from inloco._base import dtypes
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError
+from inloco._cli.destinations import replacing
 
 # What NumPy's header parser and zipfile raise for a damaged file.
 _DAMAGE = (
@@ -52,36 +51,13 @@ def _typed(array: Array) -> Array:
     return array.view(dtypes.bfloat16()) if array.dtype == np.dtype("V2") else array
 
 
-def check_destination(path: Path, sources: Iterable[Path]) -> None:
-    """Refuses, before any work is done, a place where the results cannot or must not go."""
-    try:
-        if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
-            raise ArgumentError(f"cannot write {path}: it is the model or one of the inputs")
-        if path.suffix != ".npz":
-            raise ArgumentError(f"cannot write {path}: the output's name must end in .npz")
-        if path.exists() and not path.is_file():
-            raise ArgumentError(f"cannot write {path}: it is not a regular file")
-        if not path.parent.is_dir():
-            raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
-
-
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """All or nothing. `numpy.savez` would take some names for its own keywords."""
     for name in arrays:
         if "\0" in name or f"{name}.npy" in arrays or len(name.encode()) > 65000:
             raise ArgumentError(f"cannot write {path}: a .npz file cannot tell output {name!r} by its name")
-    temporary = path.with_name(f".inloco-{secrets.token_hex(8)}.tmp")
-    try:
-        with ZipFile(temporary, "x") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    stored = array.astype(np.float32) if dtypes.is_bfloat16(array.dtype) else array
-                    npy.write_array(member, stored, allow_pickle=False)
-        temporary.replace(path)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+    with replacing(path) as temporary, ZipFile(temporary, "x") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                stored = array.astype(np.float32) if dtypes.is_bfloat16(array.dtype) else array
+                npy.write_array(member, stored, allow_pickle=False)

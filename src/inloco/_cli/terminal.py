@@ -1,14 +1,19 @@
 """Printing names that come from a file, which must stay plain text."""
 
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from inloco._base import progress
+
 # Output that goes to a file or a pipe is never wrapped.
 _UNLIMITED_WIDTH = 1 << 20
+_PATIENCE_SECONDS = 0.5
 
 
 def printable(text: str) -> str:
@@ -22,10 +27,46 @@ def spell_shape(shape: Sequence[int | str] | None) -> str:
     return "any shape" if shape is None else f"({', '.join(map(str, shape))})"
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def spell_time(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    value = seconds * scale
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: range = range(0)) -> None:
+    """The columns in `numeric` are aligned to the right."""
     table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
+    for number, heading in enumerate(headings):
+        is_numeric = number in numeric
+        table.add_column(
+            heading, overflow="fold", justify="right" if is_numeric else "left", no_wrap=is_numeric
+        )
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
-    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    with console.capture() as capture:
+        console.print(table)
+    print("\n".join(line.rstrip(" ") for line in capture.get().splitlines()))
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Counts kernels on a terminal's stderr, once the work has taken long enough to wonder about."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    start, width = time.monotonic(), 0
+
+    def show(done: int, count: int) -> None:
+        nonlocal width
+        is_shown = done < count and time.monotonic() - start >= _PATIENCE_SECONDS
+        text = f"compiling kernel {done + 1} of {count}" if is_shown else ""
+        if text or width:
+            print(f"\r{text:{width}}\r", end="", file=sys.stderr, flush=True)
+        width = len(text)
+
+    try:
+        with progress.watched_by(show):
+            yield
+    finally:
+        show(0, 0)

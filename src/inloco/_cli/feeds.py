@@ -1,0 +1,163 @@
+"""A model's inputs, from files or made up."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import Array, DType
+from inloco._base.errors import ArgumentError
+from inloco._cli.arrays import read_arrays
+from inloco._cli.terminal import spell_shape
+from inloco._tracing.descriptions import TensorDesc
+
+Source = tuple[str | None, Path]
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The values of `--input`, `--shape` and `--fill`."""
+
+    inputs: Sequence[str]
+    shapes: Sequence[str]
+    fills: Sequence[str]
+
+
+def _split(argument: str, names: Collection[str]) -> tuple[str | None, str]:
+    """Both a name and a value may contain "=", so the model's own names decide."""
+    name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
+    return name, argument if name is None else argument[len(name) + 1 :]
+
+
+def _no_such_input(argument: str, names: Collection[str]) -> ArgumentError:
+    return ArgumentError(
+        f"there is no input {argument.partition('=')[0]!r} (the inputs are {', '.join(map(repr, names))})"
+    )
+
+
+def sources_of(arguments: Sequence[str], names: Collection[str]) -> list[Source]:
+    sources = []
+    for argument in arguments:
+        name, path = _split(argument, names)
+        if name is None and "=" in argument and not os.path.exists(argument):
+            raise _no_such_input(argument, names)
+        sources.append((name, Path(path)))
+    return sources
+
+
+def read_feeds(sources: Sequence[Source], names: Collection[str]) -> dict[str, Array]:
+    feeds: dict[str, Array] = {}
+    for wanted, path in sources:
+        for name, array in _arrays_for(wanted, path, names).items():
+            if name in feeds:
+                raise ArgumentError(f"input {name!r} is given twice")
+            feeds[name] = array
+    return feeds
+
+
+def _arrays_for(name: str | None, path: Path, names: Collection[str]) -> dict[str, Array]:
+    arrays = read_arrays(path)
+    if not isinstance(arrays, dict):
+        if name is None and len(names) != 1:
+            raise ArgumentError(f"say which input {path} is for, with --input NAME={path}")
+        return {next(iter(names)) if name is None else name: arrays}
+    if name is None:
+        return arrays
+    if name not in arrays and len(arrays) != 1:
+        raise ArgumentError(f"{path} has no array {name!r} (it has {', '.join(map(repr, arrays)) or 'none'})")
+    return {name: arrays[name] if name in arrays else next(iter(arrays.values()))}
+
+
+def complete_feeds(
+    wishes: Wishes, inputs: Mapping[str, TensorDesc]
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """An array for every input, and for each that was made up, what is in it."""
+    feeds = read_feeds(sources_of(wishes.inputs, inputs), inputs)
+    texts = _by_input(wishes.shapes, inputs, "--shape", "1x3x224x224")
+    shapes = {name: _parse_shape(name, text) for name, text in texts.items()}
+    fills = _by_input(wishes.fills, inputs, "--fill", "1")
+    if both := [name for name in feeds if name in shapes or name in fills]:
+        raise ArgumentError(f"input {both[0]!r} comes from a file, so it takes no --shape or --fill")
+    shapes |= {name: array.shape for name, array in feeds.items() if name in inputs}
+    # A size that one input has been given holds for the others that name it.
+    named = {
+        size: actual
+        for name, shape in shapes.items()
+        for size, actual in zip(inputs[name].shape, shape, strict=False)
+        if isinstance(size, str)
+    }
+    made_up = {}
+    generator = np.random.default_rng(0)
+    for name, description in inputs.items():
+        if name not in feeds:
+            shape = shapes[name] if name in shapes else _default_shape(name, description, named)
+            if len(shape) > 64 or math.prod(size or 1 for size in shape) >= 1 << 56:
+                raise ArgumentError(f"shape {spell_shape(shape)} of input {name!r} is too large")
+            feeds[name], made_up[name] = _made_up(name, shape, description.dtype, fills.get(name), generator)
+    return feeds, made_up
+
+
+def _by_input(arguments: Sequence[str], names: Collection[str], option: str, example: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for argument in arguments:
+        name, text = _split(argument, names)
+        if name is None and "=" in argument:
+            raise _no_such_input(argument, names)
+        if name is None and len(names) != 1:
+            raise ArgumentError(f"say which input {argument!r} is for, as in {option} NAME={example}")
+        name = next(iter(names)) if name is None else name
+        if name in found:
+            raise ArgumentError(f"{option} is given twice for input {name!r}")
+        found[name] = text
+    return found
+
+
+def _parse_shape(name: str, text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"([0-9]{1,18}([x,][0-9]{1,18})*)?", text):
+        raise ArgumentError(f"the shape of input {name!r} must be written like 1x3x224x224, not {text!r}")
+    return tuple(map(int, re.findall("[0-9]+", text)))
+
+
+def _default_shape(name: str, description: TensorDesc, named: Mapping[str, int]) -> tuple[int, ...]:
+    """An open size is guessed only if it is a batch: any other decides what is being measured."""
+    shape: list[int | str] = []
+    for axis, size in enumerate(description.shape):
+        if isinstance(size, str):
+            is_batch = "batch" in size.lower() or (axis == 0 and len(description.shape) > 1)
+            size = named.get(size, 1 if is_batch else size)
+        shape.append(size)
+    if any(isinstance(size, str) for size in shape):
+        pattern = "x".join("N" if isinstance(size, str) else str(size) for size in shape)
+        raise ArgumentError(
+            f"input {name!r} has shape {spell_shape(description.shape)}; "
+            f"give its sizes with --shape {name}={pattern}"
+        )
+    return tuple(map(int, shape))
+
+
+def _made_up(
+    name: str, shape: tuple[int, ...], dtype: DType, fill: str | None, generator: np.random.Generator
+) -> tuple[Array, str]:
+    if fill is not None:
+        return np.full(shape, _parse_value(name, fill, dtype), dtype), f"all {fill}"
+    if dtypes.is_float(dtype):
+        return np.asarray(generator.random(shape, np.float32)).astype(dtype), "random in 0 to 1"
+    if dtype == np.uint8:
+        return generator.integers(256, size=shape, dtype=np.uint8), "random in 0 to 255"
+    # One is a valid token, token type, mask entry, count and length.
+    return np.ones(shape, dtype), "all 1"
+
+
+def _parse_value(name: str, text: str, dtype: DType) -> Array:
+    try:
+        if dtype == np.bool_:
+            return np.array(("0", "false", "1", "true").index(text.lower()) > 1)
+        with np.errstate(over="raise"):
+            return np.array(float(text) if dtypes.is_float(dtype) else int(text), dtype)
+    except (ValueError, ArithmeticError):
+        raise ArgumentError(f"input {name!r} is {dtype}, and cannot be filled with {text!r}") from None

@@ -1,0 +1,196 @@
+"""`inloco profile`."""
+
+import json
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from inloco._cli.destinations import check_destination, replacing
+from inloco._cli.feeds import Wishes, complete_feeds, sources_of
+from inloco._cli.measuring import describe_inputs, print_inputs, repeats
+from inloco._cli.terminal import print_table, showing_progress, spell_time
+from inloco._load import load
+from inloco._runtime import timing
+from inloco._runtime.threads import thread_count
+from inloco._runtime.timing import Kernel, Span
+from inloco._schedule.stage import Stage, plain, walk
+from inloco._tracing.options import OptionKeywords
+
+# Longer lists of operators and nodes are cut short in the table.
+_NAMES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Row:
+    """One kernel's part in a run. In a loop it is called several times, and the figures are totals."""
+
+    number: int
+    kind: str
+    nodes: list[dict[str, str]]
+    calls: int
+    threads: int
+    seconds: float
+    operations: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    inputs: list[dict[str, Any]]
+    threads: int
+    runs: int
+    # The median of whole runs, with the time between kernels.
+    run_seconds: float
+    kernels: list[Row]
+
+
+def profile_model(
+    model: Path, wishes: Wishes, options: OptionKeywords, runs: int | None, trace: Path | None
+) -> Profile:
+    with showing_progress(), timing.recording() as spans:
+        program = load(model, **options)
+        if trace is not None:
+            files = (path for _, path in sources_of(wishes.inputs, program.inputs))
+            check_destination(trace, ".json", [model, *files])
+        feeds, made_up = complete_feeds(wishes, program.inputs)
+        program.run(feeds)
+        for calls in program._dispatcher._calls.values():
+            calls[:] = [replace(each, run=timing.runner(each.executable, each.sizes)) for each in calls]
+        program.run(feeds)
+        walls: list[float] = []
+        times: dict[Stage, list[int]] = defaultdict(list)
+        for _ in repeats(runs):
+            spans.clear()
+            start = time.perf_counter()
+            program.run(feeds)
+            walls.append(time.perf_counter() - start)
+            spent: Counter[Stage] = Counter()
+            for kernel, began, ended in spans:
+                spent[kernel.stage] += ended - began
+            for stage, nanoseconds in spent.items():
+                times[stage].append(nanoseconds)
+    calls_of: dict[Stage, list[Kernel]] = defaultdict(list)
+    for kernel, _, _ in spans:
+        calls_of[kernel.stage].append(kernel)
+    rows = {
+        stage: _row(number, kernels, statistics.median(times[stage]) / 1e9)
+        for number, (stage, kernels) in enumerate(calls_of.items(), 1)
+    }
+    if trace is not None:
+        _write_trace(trace, spans, rows)
+    threads = thread_count(options.get("threads"))
+    inputs = describe_inputs(feeds, made_up)
+    return Profile(inputs, threads, len(walls), statistics.median(walls), list(rows.values()))
+
+
+def _row(number: int, calls: Sequence[Kernel], seconds: float) -> Row:
+    stage = calls[0].stage
+    return Row(
+        number,
+        _kind(stage),
+        [{"name": each.name or each.place, "operator": each.operator} for each in stage.origins],
+        len(calls),
+        max(each.threads for each in calls),
+        seconds,
+        sum(each.tally.operations for each in calls),
+        sum(each.tally.bytes for each in calls),
+    )
+
+
+def _kind(stage: Stage) -> str:
+    terms = walk(plain(stage.stores))
+    for each in terms:
+        if each.kind == "whole":
+            return str(each.detail.schedule.__name__).removeprefix("schedule_").replace("_", " ")
+    kinds = {each.kind for each in terms}
+    names = {"reduce": "reduction", "lookup": "indexing", "map": "element-wise"}
+    return next((name for kind, name in names.items() if kind in kinds), "copy")
+
+
+def _write_trace(path: Path, spans: Sequence[Span], rows: dict[Stage, Row]) -> None:
+    events = [
+        {
+            "name": _operators(rows[kernel.stage]) or "copy",
+            "cat": rows[kernel.stage].kind,
+            "ph": "X",
+            "pid": 1,
+            "tid": 1,
+            "ts": (began - spans[0][1]) / 1e3,
+            "dur": (ended - began) / 1e3,
+            "args": {
+                "kernel": rows[kernel.stage].number,
+                "nodes": [node["name"] for node in rows[kernel.stage].nodes],
+                "threads": kernel.threads,
+                **kernel.tally._asdict(),
+            },
+        }
+        for kernel, began, ended in spans
+    ]
+    with replacing(path) as temporary, temporary.open("x", encoding="ascii") as file:
+        json.dump({"traceEvents": events, "displayTimeUnit": "ns"}, file)
+
+
+def print_json(profile: Profile) -> None:
+    print(json.dumps(asdict(profile), indent=2))
+
+
+def print_tables(profile: Profile, limit: int, in_order: bool) -> None:
+    kernels = profile.kernels
+    total = sum(row.seconds for row in kernels)
+
+    def figures(rows: Sequence[Row]) -> list[str]:
+        seconds = sum(row.seconds for row in rows)
+        amounts = (sum(row.operations for row in rows), sum(row.bytes for row in rows))
+        rates = (f"{amount / seconds / 1e9:.1f}" if amount and seconds else "-" for amount in amounts)
+        return [spell_time(seconds), f"{seconds / total if total else 0:.1%}", *rates]
+
+    print_inputs(profile.inputs)
+    listed = (kernels if in_order else sorted(kernels, key=lambda row: -row.seconds))[: limit or None]
+    headings = ["time", "share", "GFLOP/s", "GB/s"]
+    print_table(
+        ["kernel", *headings, "threads", "kind", "operators", "nodes"],
+        (
+            [
+                row.number,
+                *figures([row]),
+                row.threads,
+                row.kind + (f" x{row.calls}" if row.calls > 1 else ""),
+                _operators(row),
+                _nodes(row),
+            ]
+            for row in listed
+        ),
+        range(6),
+    )
+    if len(listed) < len(kernels):
+        print(f"and {len(kernels) - len(listed)} more; --rows 0 lists all")
+    kinds: dict[str, list[Row]] = defaultdict(list)
+    for row in kernels:
+        kinds[row.kind].append(row)
+    totals = sorted(kinds.items(), key=lambda item: -sum(row.seconds for row in item[1]))
+    print()
+    print_table(
+        ["kind", "kernels", *headings],
+        ([kind, len(rows), *figures(rows)] for kind, rows in [*totals, ("all", kernels)]),
+        range(1, 6),
+    )
+    print(
+        f"\nMedians of {profile.runs:,} run{'s' * (profile.runs != 1)} "
+        f"on {profile.threads} thread{'s' * (profile.threads != 1)}. "
+        f"With the time between kernels, a profiled run takes {spell_time(profile.run_seconds)}."
+    )
+
+
+def _operators(row: Row) -> str:
+    counts = Counter(node["operator"] for node in row.nodes)
+    names = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]
+    return ", ".join(names if len(names) <= _NAMES_SHOWN else [*names[: _NAMES_SHOWN - 1], "...", names[-1]])
+
+
+def _nodes(row: Row) -> str:
+    names = [node["name"] for node in row.nodes]
+    return ", ".join(names) if len(names) <= 2 else f"{names[0]} ... {names[-1]}"

@@ -1,0 +1,54 @@
+"""The arithmetic that a kernel does and the memory that it touches, at given sizes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from inloco._base.symbolic import Symbol, evaluate, extent_of, variables_of
+from inloco._schedule.stage import Stage, Storage, plain, walk
+
+# These move or relabel a value.
+_NOT_ARITHMETIC = frozenset(("bitcast", "cast", "copy", "where"))
+
+
+class Tally(NamedTuple):
+    # A multiply-add is two, and an elementary function one.
+    operations: int
+    # Each element read counts once, however often it is read; so does each one written.
+    bytes: int
+
+
+def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]) -> Tally:
+    """`array_bytes` are the sizes of the call's arrays, by position."""
+    terms = walk(plain(stage.stores))
+    # An index read from data takes no more values than there are places to read it from.
+    sources = {each.bound[0]: each.operands[0].free for each in terms if each.kind == "lookup"}
+    for each in terms:
+        if each.kind == "store":
+            sources |= {one: index.free for one, index in zip(each.bound, each.operands[1:], strict=False)}
+
+    def points(variables: Iterable[Symbol]) -> int:
+        return math.prod(map(values, variables))
+
+    def values(variable: Symbol) -> int:
+        extent = max(0, int(evaluate(extent_of(variable), sizes)))
+        return min(extent, points(sources[variable] - {variable})) if variable in sources else extent
+
+    def capacity(storage: Storage) -> int:
+        if storage.constant is not None:
+            return storage.constant.nbytes
+        if storage.position is not None:
+            return array_bytes[storage.position]
+        return int(evaluate(storage.size, sizes))
+
+    operations = 0
+    touched: Counter[tuple[Storage, str]] = Counter()
+    for each in terms:
+        if each.kind in ("load", "store"):
+            touched[each.detail, each.kind] += points(variables_of(each.integers)) * each.dtype.itemsize
+        elif each.kind == "map" and each.detail not in _NOT_ARITHMETIC:
+            operations += points(each.free)
+        elif each.kind in ("reduce", "whole"):
+            operations += points(each.free.union(each.bound)) * (2 if each.kind == "whole" else 1)
+    return Tally(operations, sum(min(count, capacity(storage)) for (storage, _), count in touched.items()))
