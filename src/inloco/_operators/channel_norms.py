@@ -1,0 +1,68 @@
+"""The norms of (batch, channels, *space) that scale and shift each channel."""
+
+from __future__ import annotations
+
+from inloco._base import guards
+from inloco._base.errors import ShapeError
+from inloco._graph import build
+from inloco._operators.arithmetic import sqrt
+from inloco._operators.normalisations import layer_norm
+from inloco._operators.windows import as_count, per_channel
+from inloco._tracing.definition import float_operator
+from inloco._tracing.operands import Operand, as_tensor
+from inloco._tracing.tensor import Tensor
+
+
+def channels_of(x: Tensor) -> int:
+    if x.ndim < 2:
+        raise ShapeError(f"it takes a shape (batch, channels, ...), not {guards.spell(x.sizes)}")
+    return guards.specialise(x.sizes[1])
+
+
+def _vector(name: str, values: Tensor, x: Tensor) -> Tensor:
+    return per_channel(name, as_tensor(values, x.dtype), x.sizes[1] if x.ndim > 1 else 1, x.ndim)
+
+
+@float_operator
+def batch_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: Operand = 1e-5
+) -> Tensor:
+    """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with one value of each for each channel (axis 1)."""
+    if not x.ndim:
+        raise ShapeError("it takes a shape (batch, channels, ...), not ()")
+    # With constant vectors these two fold, and leave one product and one sum.
+    factor = _vector("scale", scale, x) / sqrt(_vector("var", var, x) + epsilon)
+    shift = _vector("bias", bias, x) - _vector("mean", mean, x) * factor
+    return x * factor + shift
+
+
+def _scaled(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if scale is None else x * _vector("scale", scale, x)
+    return x if bias is None else x + _vector("bias", bias, x)
+
+
+@float_operator
+def instance_norm(
+    x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, epsilon: Operand = 1e-5
+) -> Tensor:
+    """Each channel of each batch entry brought to mean 0 and variance 1, then scaled and shifted."""
+    if x.ndim < 3:
+        raise ShapeError(f"it takes a shape (batch, channels, *space), not {guards.spell(x.sizes)}")
+    return _scaled(layer_norm(x, axis=2, epsilon=epsilon), scale, bias)
+
+
+@float_operator
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    epsilon: Operand = 1e-5,
+) -> Tensor:
+    """`instance_norm` with one mean and variance for each of `num_groups` runs of channels."""
+    channels, groups = channels_of(x), as_count("num_groups", num_groups)
+    if channels % groups:
+        raise ShapeError(f"{channels} channels do not divide into {groups} groups")
+    grouped = Tensor(build.reshape(x.node, (x.sizes[0], groups, channels // groups, *x.sizes[2:])))
+    normalised = layer_norm(grouped, axis=2, epsilon=epsilon)
+    return _scaled(Tensor(build.reshape(normalised.node, x.sizes)), scale, bias)

@@ -1,0 +1,264 @@
+"""Convolution and its transpose, over (batch, channels, *space)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import DType
+from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
+from inloco._base.symbolic import Integer, ceiling_divide, clamp, dot, packed_strides, step
+from inloco._graph import build, nodes
+from inloco._graph.convolution import convolution
+from inloco._graph.nodes import Node
+from inloco._graph.origin import forbidden_now
+from inloco._operators.windows import as_count, explicit_pads, per_axis, per_channel, slides, space_of
+from inloco._tracing.definition import operator
+from inloco._tracing.number import as_size
+from inloco._tracing.operands import as_sequence, as_tensor, float_type, type_of
+from inloco._tracing.tensor import Tensor
+
+
+def window_of(x: Tensor, w: Tensor) -> list[int]:
+    if len(space_of(x)) > 3:
+        raise UnsupportedError(f"it has {x.ndim - 2} axes of space, and at most 3 are supported")
+    if w.ndim != x.ndim:
+        raise ShapeError(f"weights of shape {guards.spell(w.sizes)} need the rank of {guards.spell(x.sizes)}")
+    return [guards.specialise(size) for size in w.sizes[2:]]
+
+
+def check_channels(x: Tensor, w: Tensor, group: int, wanted: Integer) -> None:
+    if guards.specialise(w.sizes[0]) % group or not guards.must_equal(x.sizes[1], wanted):
+        raise ShapeError(
+            f"weights of shape {guards.spell(w.sizes)} do not fit an input of shape "
+            f"{guards.spell(x.sizes)} with group={group}"
+        )
+
+
+def convolve(
+    x: Tensor,
+    w: Tensor,
+    dtype: DType,
+    *,
+    strides: Any = None,
+    pads: Any = None,
+    dilations: Any = None,
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+) -> Tensor:
+    """The sums, in `dtype`, of operands that already have types which the primitive takes."""
+    window, group = window_of(x, w), as_count("group", group)
+    check_channels(x, w, group, guards.specialise(w.sizes[1]) * group)
+    geometry = slides(space_of(x), window, strides, pads, dilations, auto_pad)
+    return Tensor(
+        convolution(
+            x.node,
+            w.node,
+            [each.count for each in geometry],
+            [each.stride for each in geometry],
+            [each.dilation for each in geometry],
+            [each.before for each in geometry],
+            dtype,
+        )
+    )
+
+
+def _floats(x: Tensor, w: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, DType]:
+    """The source widened for summing, the weights as they are stored, and the type of the result."""
+    dtype = float_type(type_of([x, w] if bias is None else [x, w, bias]))
+    wide = dtypes.widened(dtype)
+    return as_tensor(x, wide), w if dtypes.is_float(w.dtype) else as_tensor(w, wide), dtype
+
+
+def with_bias(sums: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return sums
+    return sums + per_channel("the bias", as_tensor(bias, sums.dtype), sums.sizes[1], sums.ndim)
+
+
+@operator
+def conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    strides: Any = None,
+    pads: Any = None,
+    dilations: Any = None,
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+) -> Tensor:
+    """Correlates (batch, channels, *space) with (outputs, channels / group, *window), in 1 to 3 dimensions.
+
+    `pads` lists the zeros before each axis, then those after each. A bare number serves for every axis.
+    """
+    x, w, dtype = _floats(x, w, bias)
+    sums = convolve(
+        x, w, x.dtype, strides=strides, pads=pads, dilations=dilations, group=group, auto_pad=auto_pad
+    )
+    return as_tensor(with_bias(sums, bias), dtype)
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """One axis of a transposed convolution, as plain ones that take turns at the result's positions.
+
+    Input `i` and tap `k` meet at `gap * (i * stride + k * dilation)`, where stride and dilation have no
+    common factor. With `k = phase + j * stride` that is `gap * (m * stride + phase * dilation)` for
+    `m = i + j * dilation`: each phase is a plain convolution over `j`, and no two share a position.
+    """
+
+    length: int
+    gap: int
+    stride: int
+    dilation: int
+    # The range of positions that the result shows.
+    start: Integer
+    size: Integer
+
+    @property
+    def count(self) -> int:
+        return min(self.stride, self.length)
+
+    @property
+    def taps(self) -> int:
+        return -(-self.length // self.stride)
+
+    @property
+    def first(self) -> Integer:
+        """The least `m` that is needed."""
+        return ceiling_divide(self.start // self.gap - (self.stride - 1) * self.dilation, self.stride)
+
+    @property
+    def span(self) -> Integer:
+        return (self.start + self.size - 1) // self.gap // self.stride - self.first + 1
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the result shows every sum, and nothing else."""
+        is_dense = (self.gap, self.dilation, self.count) == (1, 1, self.stride)
+        return is_dense and self.start == self.first * self.stride and self.size == self.span * self.stride
+
+    def source(self, position: Integer) -> tuple[Integer, Integer, Integer]:
+        """The phase and place of the sum that shows at `position`, and whether any does."""
+        position = position + self.start
+        spot = position // self.gap
+        phase = spot % self.stride * pow(self.dilation, -1, self.stride) % self.stride
+        place = (spot - phase * self.dilation) // self.stride - self.first
+        exists = step(-(position % self.gap))
+        if self.count < self.stride:
+            return clamp(phase, self.count), place, exists * (1 - step(phase - self.count))
+        return phase, place, exists
+
+
+def _phase_weights(w: Tensor, group: int, phases: Sequence[_Phases]) -> Node:
+    """(channels, outputs of a group, *window) as (group * phases * outputs, channels of a group, *taps)."""
+    depth, outputs, rank = w.sizes[0] // group, w.sizes[1], len(phases)
+    counts, taps = [each.count for each in phases], [each.taps for each in phases]
+    whole = (*w.sizes[:2], *(count * length for count, length in zip(counts, taps, strict=True)))
+    filled = build.embed(w.node, [0] * w.ndim, build.full(whole, 0, w.dtype))
+    at = nodes.axes(2 * rank + 3)
+    window = [
+        at[1 + number] + (each.taps - 1 - at[rank + 3 + number]) * each.stride
+        for number, each in enumerate(phases)
+    ]
+    arranged = build.view(
+        filled, (group, *counts, outputs, depth, *taps), (at[0] * depth + at[rank + 2], at[rank + 1], *window)
+    )
+    return build.reshape(arranged, (group * math.prod(counts) * outputs, depth, *taps))
+
+
+def _interleaved(sums: Node, group: int, outputs: int, phases: Sequence[_Phases]) -> Node:
+    """The phases moved from the channels into space. `outputs` are those of one group."""
+    batch, channel, *space = nodes.axes(2 + len(phases))
+    shape = (sums.shape[0], group * outputs, *(each.size for each in phases))
+    counts = tuple(each.count for each in phases)
+    chosen, places, exists = zip(*map(_Phases.source, phases, space), strict=True)
+    steps = packed_strides(counts, outputs)
+    block = math.prod(counts) * outputs
+    source = channel if group == 1 else channel // outputs * block + channel % outputs
+    inverse = None
+    if all(each.is_whole for each in phases):
+        own = channel % outputs + (0 if group == 1 else channel // block * outputs)
+        inverse = (
+            batch,
+            own,
+            *(
+                place * count + channel // unit % count
+                for place, count, unit in zip(space, counts, steps, strict=True)
+            ),
+        )
+    result = build.view(sums, shape, (batch, source + dot(chosen, steps), *places), inverse)
+    return build.choose(math.prod(exists), result, build.full(shape, 0, sums.dtype))
+
+
+@operator
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    strides: Any = None,
+    pads: Any = None,
+    dilations: Any = None,
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+    output_padding: Any = None,
+    output_shape: Any = None,
+) -> Tensor:
+    """The transpose of `conv`, with weights (channels, outputs / group, *window). `pads` crop the result.
+
+    `output_padding` extends the end of each axis; `output_shape` gives the sizes of space in place of `pads`.
+    """
+    x, w, dtype = _floats(x, w, bias)
+    window, group, rank = window_of(x, w), as_count("group", group), x.ndim - 2
+    check_channels(x, w, group, w.sizes[0])
+    wanted = [None] * rank if output_shape is None else list(map(as_size, as_sequence(output_shape)))
+    if len(wanted) != rank:
+        raise ArgumentError(f"output_shape must have {rank} entries, not {len(wanted)}")
+    phases = []
+    for size, length, stride, dilation, extra, (before, after), target in zip(
+        space_of(x),
+        per_axis("the kernel's shape", window, rank),
+        per_axis("strides", strides, rank),
+        per_axis("dilations", dilations, rank),
+        per_axis("output_padding", output_padding, rank, 0),
+        explicit_pads(pads, auto_pad, rank),
+        wanted,
+        strict=True,
+    ):
+        whole = (size - 1) * stride + (length - 1) * dilation + 1 + extra
+        start: Integer = before
+        if target is None and not auto_pad.startswith("SAME"):
+            target = whole - before - after
+        else:
+            target = size * stride if target is None else target
+            surplus = whole - target
+            # A result that is larger than the taps reach grows at its end.
+            start = (surplus + (auto_pad != "SAME_UPPER")) // 2 if guards.is_less(0, surplus) else 0
+        if guards.is_less(target, int(size != 0)):
+            raise ShapeError(f"an axis of the result would have size {guards.example(target)}")
+        dilation = dilation if length > 1 else 1
+        gap = math.gcd(stride, dilation)
+        phases.append(_Phases(length, gap, stride // gap, dilation // gap, start, target))
+    return as_tensor(with_bias(_transposed_sums(x, w, group, phases, bias is None), bias), dtype)
+
+
+def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[_Phases], is_last: bool) -> Tensor:
+    outputs = guards.specialise(w.sizes[1])
+    shape = build.settle((x.sizes[0], group * outputs, *(each.size for each in phases)))
+    if build.is_empty(shape) or build.is_empty(x.sizes):
+        return Tensor(build.full(shape, 0, x.dtype))
+    sums = convolution(
+        x.node,
+        _phase_weights(w, group, phases),
+        [each.span for each in phases],
+        [1] * len(phases),
+        [each.dilation for each in phases],
+        [(each.taps - 1) * each.dilation - each.first for each in phases],
+        x.dtype,
+    )
+    result = Tensor(_interleaved(sums, group, outputs, phases))
+    # A checked run tests an operator's last sum, which must be one in the result's own shape.
+    return result + -0.0 if is_last and forbidden_now() else result

@@ -1,0 +1,323 @@
+"""Resizing, one axis at a time. Scales are ratios of integers, so sizes stay symbolic and ties are exact."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce as fold
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import FLOAT64, INT64, DType
+from inloco._base.errors import ArgumentError, DTypeError, ShapeError
+from inloco._base.symbolic import Integer, ceiling_divide, clamp, is_below, loop_variable
+from inloco._graph import build, nodes
+from inloco._operators.arithmetic import absolute, add, ceil, clip, floor, maximum, rint
+from inloco._operators.indexing import gather_along
+from inloco._operators.logic import where
+from inloco._operators.reductions import reduce
+from inloco._operators.windows import as_flag, check_choice
+from inloco._tracing.definition import operator
+from inloco._tracing.number import as_size
+from inloco._tracing.operands import Operand, as_sequence, as_tensor, some_axes
+from inloco._tracing.tensor import Tensor
+
+_CROP = "tf_crop_and_resize"
+_TRANSFORMATIONS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "align_corners",
+    "asymmetric",
+    _CROP,
+)
+# How each rounds: whether upward, and after adding how many halves.
+_ROUNDINGS = {
+    "round_prefer_floor": (True, -1),
+    "round_prefer_ceil": (False, 1),
+    "floor": (False, 0),
+    "ceil": (True, 0),
+}
+# How far each filter reaches on either side.
+_SUPPORTS = {"linear": 1, "cubic": 2}
+_SCALE_LIMIT = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """An axis that goes from size `old` to `new`, at the scale `up / down`."""
+
+    number: int
+    old: Integer
+    new: Integer
+    up: Integer
+    down: Integer
+
+    def source(self, position: Integer, transformation: str) -> tuple[Integer, Integer]:
+        """Where a position of the result lies in the input, as a numerator and a divisor."""
+        if transformation in ("align_corners", "pytorch_half_pixel") and guards.is_equal(self.new, 1):
+            return 0, 1
+        if transformation == "align_corners":
+            return position * (self.old - 1), self.new - 1
+        if transformation == "asymmetric":
+            return position * self.down, self.up
+        doubled = (2 * position + 1) * self.down
+        if transformation == "half_pixel_symmetric":
+            doubled = doubled + self.old * self.up - self.new * self.down
+        return doubled - self.up * (transformation != "tf_half_pixel_for_nn"), 2 * self.up
+
+
+def _axis_by_scale(number: int, old: Integer, value: Any) -> _Axis:
+    if not isinstance(value, numbers.Real) or not 1 / _SCALE_LIMIT <= float(value) <= _SCALE_LIMIT:
+        raise ArgumentError(f"a scale must be a number from 2**-24 to 2**24, not {value!r}")
+    scale = np.float32(float(value))
+    exact = Fraction(float(scale))
+    ratio = next(
+        each for bits in range(0, 64, 2) if np.float32(each := exact.limit_denominator(1 << bits)) == scale
+    )
+    up, down = ratio.numerator, ratio.denominator
+    # ONNX takes the floor of a float32 product. That is the floor of the ratio's, except for long axes, and
+    # where the scale was rounded down so far that a whole product can fall short.
+    may_fall_short = ratio - exact >= ratio / (1 << 25)
+    if ratio != exact and (
+        guards.is_less(1 << 22, old * up) or (may_fall_short and guards.is_equal(old % down, 0))
+    ):
+        return _Axis(number, old, int(np.float32(guards.specialise(old)) * scale), up, down)
+    return _Axis(number, old, old * up // down, up, down)
+
+
+def _axis_by_size(number: int, old: Integer, new: Integer) -> _Axis:
+    if guards.is_less(new, 0) or (old == 0 and guards.is_less(0, new)):
+        raise ShapeError(f"axis {number} cannot go from size {guards.example(old)} to {guards.example(new)}")
+    ratio = Fraction(guards.example(new), guards.example(old)) if old != 0 else Fraction(1)
+    if guards.resolve(new * ratio.denominator - old * ratio.numerator) == 0:
+        return _Axis(number, old, new, ratio.numerator, ratio.denominator)
+    return _Axis(number, old, new, new, old)
+
+
+def _at_one_scale(axes: Sequence[_Axis], policy: str) -> list[_Axis]:
+    best = axes[0]
+    for each in axes[1:]:
+        if guards.is_less(each.up * best.down, best.up * each.down) == (policy == "not_larger"):
+            best = each
+    return [
+        each
+        if each is best
+        else _Axis(
+            each.number, each.old, (2 * each.old * best.up + best.down) // (2 * best.down), best.up, best.down
+        )
+        for each in axes
+    ]
+
+
+def resized_axes(x: Tensor, scales: Any, sizes: Any, axes: Any, policy: str = "stretch") -> list[_Axis]:
+    check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
+    if (scales is None) == (sizes is None):
+        raise ArgumentError("it needs either scales or sizes, and not both")
+    name, given = ("sizes", sizes) if scales is None else ("scales", scales)
+    chosen, entries = some_axes(axes, x.ndim), as_sequence(given)
+    if len(entries) != len(chosen):
+        raise ArgumentError(f"{name} must have {len(chosen)} entries, one for each axis, not {len(entries)}")
+    pairs = zip(chosen, entries, strict=True)
+    if scales is not None:
+        return [_axis_by_scale(number, x.sizes[number], entry) for number, entry in pairs]
+    found = [_axis_by_size(number, x.sizes[number], as_size(entry)) for number, entry in pairs]
+    return found if policy == "stretch" or not found else _at_one_scale(found, policy)
+
+
+def _real(value: Integer, shape: Sequence[Integer] = ()) -> Tensor:
+    return as_tensor(Tensor(build.formula(shape, value)), FLOAT64)
+
+
+def _coordinates(axis: _Axis, transformation: str, region: tuple[Tensor, Tensor] | None) -> Tensor:
+    if region is None:
+        numerator, divisor = axis.source(nodes.axis(0), transformation)
+        return _real(numerator, [axis.new]) / _real(divisor)
+    (start, end), last = region, _real(axis.old - 1)
+    if guards.is_equal(axis.new, 1):
+        return (start + end) * _real(axis.old - 1, [1]) / 2
+    return start * last + _real(nodes.axis(0), [axis.new]) * (end - start) * last / _real(axis.new - 1)
+
+
+def _along(values: Tensor, x: Tensor, axis: _Axis) -> Tensor:
+    """`values`, shaped to broadcast from the axis on."""
+    return Tensor(build.reshape(values.node, (*values.sizes, *[1] * (x.ndim - axis.number - 1))))
+
+
+def _picked(x: Tensor, axis: _Axis, places: Tensor) -> Tensor:
+    positions = clip(as_tensor(places, INT64), 0, Tensor(build.formula((), axis.old - 1)))
+    return gather_along(x, {axis.number: positions}, axis.number)
+
+
+def _repeated(x: Tensor, axis: _Axis, transformation: str, rounding: str) -> Tensor:
+    """The nearest elements as a view, which fuses into its readers."""
+
+    def nearest(position: Integer) -> Integer:
+        (numerator, divisor), (is_upward, halves) = (
+            axis.source(position, transformation),
+            _ROUNDINGS[rounding],
+        )
+        numerator, divisor = 2 * numerator + halves * divisor, 2 * divisor
+        return ceiling_divide(numerator, divisor) if is_upward else numerator // divisor
+
+    shape, index = list(x.sizes), list(nodes.axes(x.ndim))
+    place = nearest(index[axis.number])
+    is_inside = is_below(nearest(loop_variable("position", axis.new)), axis.old)
+    shape[axis.number], index[axis.number] = axis.new, place if is_inside else clamp(place, axis.old)
+    return Tensor(build.view(x.node, shape, index))
+
+
+def cubic_weight(distance: Tensor, a: float) -> Tensor:
+    """Keys' kernel, for a distance that is not negative."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return where(distance <= 1, near, where(distance < 2, far, 0))
+
+
+@dataclass(frozen=True)
+class _Filter:
+    mode: str
+    cubic_coefficient: float
+    excludes_outside: bool
+    antialiases: bool
+
+    def weight(self, axis: _Axis, places: Tensor, distance: Tensor) -> Tensor:
+        distance = absolute(distance)
+        if self.mode == "linear":
+            weight = maximum(1 - distance, 0)
+        else:
+            weight = cubic_weight(distance, self.cubic_coefficient)
+        return (
+            where((places >= 0) & (places < _real(axis.old)), weight, 0) if self.excludes_outside else weight
+        )
+
+    def apply(self, x: Tensor, axis: _Axis, coordinates: Tensor) -> Tensor:
+        if self.antialiases and guards.is_less(axis.up, axis.down):
+            return self._stretched(x, axis, coordinates)
+        support, base = _SUPPORTS[self.mode], floor(coordinates)
+        taps = [base + offset for offset in range(1 - support, 1 + support)]
+        weights = [self.weight(axis, places, places - coordinates) for places in taps]
+        if self.excludes_outside:
+            total = _divisor(fold(add, weights))
+            weights = [weight / total for weight in weights]
+        terms = [
+            _picked(x, axis, places) * _along(as_tensor(weight, x.dtype), x, axis)
+            for places, weight in zip(taps, weights, strict=True)
+        ]
+        return fold(add, terms)
+
+    def _stretched(self, x: Tensor, axis: _Axis, coordinates: Tensor) -> Tensor:
+        """The filter widened to cover all that shrinks into one element; its taps are an axis."""
+        reach = ceiling_divide(_SUPPORTS[self.mode] * axis.down, axis.up)
+        centres = Tensor(build.reshape(coordinates.node, (axis.new, 1)))
+        places = floor(centres) + _real(nodes.axis(0) + 1 - reach, [2 * reach])
+        weights = self.weight(axis, places, (places - centres) * _real(axis.up) / _real(axis.down))
+        weights = as_tensor(weights / _divisor(reduce("add", weights, 1)), x.dtype)
+        return reduce("add", _picked(x, axis, places) * _along(weights, x, axis), axis.number + 1, False)
+
+
+def _divisor(total: Tensor) -> Tensor:
+    return where(total == 0, 1, total)
+
+
+def as_real(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not abs(float(value)) < math.inf:
+        raise ArgumentError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def interpolated_type(dtype: DType) -> DType:
+    if dtype == dtypes.BOOL:
+        raise DTypeError('bool cannot be interpolated; use the mode "nearest"')
+    return dtypes.promote(dtype, dtypes.FLOAT32)
+
+
+def rounded_to(values: Tensor, dtype: DType) -> Tensor:
+    is_rounded = dtypes.is_float(values.dtype) and not dtypes.is_float(dtype)
+    return as_tensor(rint(values) if is_rounded else values, dtype)
+
+
+def _regions(roi: Tensor | None, count: int) -> list[tuple[Tensor, Tensor]]:
+    if roi is None or roi.ndim != 1 or not guards.must_equal(roi.sizes[0], 2 * count):
+        raise ShapeError(f"{_CROP} needs a roi of {2 * count} values: a start for each axis, then the ends")
+    bounds = as_tensor(roi, FLOAT64)
+    return [(bounds[number], bounds[count + number]) for number in range(count)]
+
+
+def _is_whole(region: tuple[Tensor, Tensor] | None, roi: Tensor | None, number: int) -> bool:
+    if region is None or roi is None:
+        return True
+    return isinstance(roi.node, nodes.Constant) and roi.node.values.reshape(2, -1)[:, number].tolist() == [
+        0,
+        1,
+    ]
+
+
+@operator
+def resize(
+    x: Tensor,
+    scales: Any = None,
+    sizes: Any = None,
+    axes: Any = None,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    antialias: bool = False,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: bool = False,
+    keep_aspect_ratio_policy: str = "stretch",
+    roi: Tensor | None = None,
+    extrapolation_value: Operand = 0.0,
+) -> Tensor:
+    """`x` resampled by `scales` or to `sizes` along `axes`, in mode "nearest", "linear" or "cubic".
+
+    The options are those of ONNX's Resize. Integers are rounded to the nearest, and saturate.
+    """
+    transformation, dtype = coordinate_transformation_mode, x.dtype
+    check_choice("mode", mode, ("nearest", *_SUPPORTS))
+    check_choice("coordinate_transformation_mode", transformation, _TRANSFORMATIONS)
+    check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
+    smoothing = _Filter(
+        mode,
+        as_real("cubic_coeff_a", cubic_coeff_a),
+        as_flag("exclude_outside", exclude_outside),
+        as_flag("antialias", antialias),
+    )
+    changes = resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
+    regions = _regions(roi, len(changes)) if transformation == _CROP else [None] * len(changes)
+    new = {each.number: each.new for each in changes}
+    shape = build.settle([new.get(number, size) for number, size in enumerate(x.sizes)])
+    if build.is_empty(shape):
+        return Tensor(build.full(shape, 0, dtype))
+    steps = [
+        (axis, region)
+        for number, (axis, region) in enumerate(zip(changes, regions, strict=True))
+        if axis.up != axis.down or not _is_whole(region, roi, number)
+    ]
+    if mode != "nearest" and steps:
+        x = as_tensor(x, interpolated_type(dtype))
+    outside = []
+    # The last axis goes first: only there can a gather not load whole vectors, and enlarging adds rows.
+    for axis, region in sorted(steps, key=lambda each: -each[0].number):
+        is_regular = 1 in (axis.up, axis.down) and transformation not in ("align_corners", _CROP)
+        if mode == "nearest" and is_regular and isinstance(axis.up, int):
+            x = _repeated(x, axis, transformation, nearest_mode)
+            continue
+        coordinates = _coordinates(axis, transformation, region)
+        if region is not None:
+            outside.append(_along((coordinates < 0) | (coordinates > _real(axis.old - 1)), x, axis))
+        if mode == "nearest":
+            is_upward, halves = _ROUNDINGS[nearest_mode]
+            x = _picked(x, axis, (ceil if is_upward else floor)(coordinates + halves / 2))
+        else:
+            x = smoothing.apply(x, axis, coordinates)
+    x = rounded_to(x, dtype)
+    for mask in outside:
+        x = where(mask, rounded_to(as_tensor(extrapolation_value), dtype), x)
+    return Tensor(x.node)

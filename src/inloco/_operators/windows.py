@@ -1,0 +1,174 @@
+"""Windows that slide over (batch, channels, *space): the geometry that convolution and pooling share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inloco._base import guards
+from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, step
+from inloco._graph import build, nodes
+from inloco._graph.nodes import Node
+from inloco._tracing.number import as_int
+from inloco._tracing.operands import as_sequence
+from inloco._tracing.tensor import Tensor
+
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+# Keeps every position that a window can reach far inside 64 bits.
+_LIMIT = 1 << 24
+
+
+@dataclass(frozen=True)
+class Slide:
+    """Along one axis of `size`, `count` windows of `length` taps each."""
+
+    size: Integer
+    count: Integer
+    length: int
+    stride: int
+    dilation: int
+    before: Integer
+    after: Integer
+
+    @property
+    def extent(self) -> int:
+        return (self.length - 1) * self.dilation + 1
+
+    @property
+    def overhang(self) -> Integer:
+        """How far the last window reaches past the end of the axis."""
+        return self.position(self.count - 1, self.length - 1) + 1 - self.size
+
+    def position(self, window: Integer, tap: Integer) -> Integer:
+        return window * self.stride + tap * self.dilation - self.before
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if getattr(value, "ndim", 0) or value not in (False, True):
+        raise ArgumentError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
+
+
+def as_count(name: str, value: Any, low: int = 1) -> int:
+    number = as_int(value)
+    if not low <= number <= _LIMIT:
+        raise ArgumentError(f"{name} must be from {low} to {_LIMIT}, not {number}")
+    return number
+
+
+def per_axis(name: str, value: Any, count: int, low: int = 1) -> list[int]:
+    """An attribute of `count` entries. A bare number serves for all, and None stands for `low`."""
+    if not isinstance(value, list | tuple | range) and not getattr(value, "ndim", 0):
+        return [as_count(name, low if value is None else value, low)] * count
+    entries = [as_count(name, entry, low) for entry in as_sequence(value)]
+    if len(entries) != count:
+        raise ArgumentError(f"{name} must have {count} entries, not {len(entries)}: {tuple(entries)}")
+    return entries
+
+
+def space_of(x: Tensor) -> Shape:
+    if x.ndim < 3:
+        raise ShapeError(f"it takes a shape (batch, channels, *space), not {guards.spell(x.sizes)}")
+    return x.sizes[2:]
+
+
+def per_channel(name: str, values: Tensor, channels: Integer, rank: int) -> Tensor:
+    """A vector, shaped to broadcast along axis 1 of a tensor of `rank`."""
+    if values.ndim != 1 or not guards.must_equal(values.sizes[0], channels):
+        raise ShapeError(
+            f"{name} must have shape {guards.spell([channels])}, not {guards.spell(values.sizes)}"
+        )
+    return Tensor(build.reshape(values.node, (channels, *[1] * (rank - 2))))
+
+
+def explicit_pads(pads: Any, auto_pad: str, rank: int) -> list[tuple[int, int]]:
+    check_choice("auto_pad", auto_pad, AUTO_PADS)
+    amounts = per_axis("pads", pads, 2 * rank, 0)
+    if auto_pad != "NOTSET" and any(amounts):
+        raise ArgumentError(f"pads {tuple(amounts)} cannot be combined with auto_pad {auto_pad}")
+    return list(zip(amounts[:rank], amounts[rank:], strict=True))
+
+
+def slides(
+    space: Shape,
+    window: Any,
+    strides: Any,
+    pads: Any,
+    dilations: Any,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+) -> list[Slide]:
+    """ONNX's attributes, checked and worked out for each axis."""
+    rank, rounds_up = len(space), as_flag("ceil_mode", ceil_mode) and auto_pad == "NOTSET"
+    lengths = per_axis("the kernel's shape", window, rank)
+    found = []
+    before: Integer
+    after: Integer
+    for size, length, stride, dilation, (before, after) in zip(
+        space,
+        lengths,
+        per_axis("strides", strides, rank),
+        per_axis("dilations", dilations, rank),
+        explicit_pads(pads, auto_pad, rank),
+        strict=True,
+    ):
+        extent = (length - 1) * dilation + 1
+        if auto_pad.startswith("SAME"):
+            count = ceiling_divide(size, stride)
+            missing = (count - 1) * stride + extent - size
+            missing = missing if extent >= stride else missing * step(missing)
+            before = (missing + (auto_pad == "SAME_LOWER")) // 2
+            after = missing - before
+        else:
+            slack = after - extent + (stride - 1) * rounds_up
+            # Rounding up adds no window that starts beyond the input.
+            slack = -1 if rounds_up and guards.is_at_most(0, slack) else slack
+            if guards.is_less(size + before + slack, 0) and size != 0:
+                raise ShapeError(
+                    f"a window that spans {extent} does not fit an axis of {guards.spell(space)} "
+                    f"with pads {guards.spell((before, after))}"
+                )
+            count = (size + before + slack) // stride + 1
+        found.append(Slide(size, count, length, stride, dilation, before, after))
+    return found
+
+
+def result_shape(x: Tensor, geometry: Sequence[Slide]) -> Shape:
+    return build.settle((*x.sizes[:2], *(each.count for each in geometry)))
+
+
+def window_positions(geometry: Sequence[Slide]) -> list[Integer]:
+    """Where each element of (batch, channels, *windows, *taps) lies along each axis of the space."""
+    rank = len(geometry)
+    return [
+        each.position(nodes.axis(2 + number), nodes.axis(2 + rank + number))
+        for number, each in enumerate(geometry)
+    ]
+
+
+def windows(x: Tensor, geometry: Sequence[Slide], border: float | None) -> Tensor:
+    """`x` seen as (batch, channels, *windows, *taps), with `border` outside it; None repeats the edge."""
+    shape = build.settle((*result_shape(x, geometry), *(each.length for each in geometry)))
+    if build.is_empty(x.sizes):
+        return Tensor(build.full(shape, border or 0, x.dtype))
+    index = list(nodes.axes(2))
+    inside: Integer = 1
+    for position, each in zip(window_positions(geometry), geometry, strict=True):
+        is_within = each.before == 0 and _is_never_positive(each.overhang)
+        index.append(position if is_within else clamp(position, each.size))
+        if not is_within:
+            inside = inside * (1 - step(-1 - position)) * (1 - step(position - each.size))
+    seen: Node = build.view(x.node, shape, index)
+    return Tensor(seen if border is None else build.choose(inside, seen, build.full(shape, border, x.dtype)))
+
+
+def _is_never_positive(value: Integer) -> bool:
+    # A proof and no guard, so that odd and even sizes share their kernels.
+    return step(-guards.resolve(value)) == 1
