@@ -68,6 +68,8 @@ from inloco._operators.arithmetic import (
     trunc,
     truncate_divide,
 )
+from inloco._operators.channel_norms import batch_norm, group_norm, instance_norm
+from inloco._operators.convolution import conv, conv_transpose
 from inloco._operators.functions import (
     arccos,
     arccosh,
@@ -123,6 +125,7 @@ from inloco._operators.logic import (
 from inloco._operators.normalisations import hardmax, layer_norm, log_softmax, rms_norm, softmax
 from inloco._operators.numerics import check_numerics
 from inloco._operators.padding import pad
+from inloco._operators.pooling import average_pool, max_pool
 from inloco._operators.products import dot, matmul
 from inloco._operators.quantisation import dequantize, normalize, quantize
 from inloco._operators.reductions import (
@@ -139,6 +142,7 @@ from inloco._operators.reductions import (
     sum,
     var,
 )
+from inloco._operators.resizing import resize
 from inloco._operators.strided import strided_slice, strided_slice_assign
 from inloco._operators.types import bitcast, cast, copy, full_like, ones_like, zeros_like
 from inloco._operators.views import (
@@ -194,6 +198,8 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "average_pool",
+    "batch_norm",
     "bitcast",
     "bitwise_and",
     "bitwise_count",
@@ -207,6 +213,8 @@ __all__ = [
     "check_numerics",
     "clip",
     "concatenate",
+    "conv",
+    "conv_transpose",
     "copy",
     "copysign",
     "cos",
@@ -231,9 +239,11 @@ __all__ = [
     "gelu",
     "greater",
     "greater_equal",
+    "group_norm",
     "hard_sigmoid",
     "hard_swish",
     "hardmax",
+    "instance_norm",
     "invert",
     "isfinite",
     "isinf",
@@ -260,6 +270,7 @@ __all__ = [
     "logsumexp",
     "matmul",
     "max",
+    "max_pool",
     "maximum",
     "mean",
     "midpoint",
@@ -285,6 +296,7 @@ __all__ = [
     "relu",
     "remainder",
     "reshape",
+    "resize",
     "right_shift",
     "rint",
     "rms_norm",

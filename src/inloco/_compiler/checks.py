@@ -88,10 +88,14 @@ class Checker:
             given[:] = dict.fromkeys(given)
         tests = self._tests.get(node, [])
         # A product's inner loop runs without tests. A bad operand spoils the sum, and is sought then.
-        hides_tests = isinstance(node, nodes.Whole) and any(each.plain is not each for each in operands)
+        hides_tests = (
+            isinstance(node, nodes.Whole)
+            and not RULES[type(node)].tests_operands
+            and any(each.plain is not each for each in operands)
+        )
         if hides_tests:
             value = self._wrap(
-                node, access, value, Test(0, node.shape), _worst(node, operands, operands, bound)
+                node, access, value, Test(0, node.shape), _worst(node, access, operands, operands, bound)
             )
         covered: list[Term] = []
         if (
@@ -112,7 +116,9 @@ class Checker:
         for test in tests:
             worst = None
             if test.compares_with:
-                worst = _worst(node, given if test.compares_with == "operator" else operands, operands, bound)
+                worst = _worst(
+                    node, access, given if test.compares_with == "operator" else operands, operands, bound
+                )
             # The numbers inside a composite operator are its own, and would only confuse.
             shown = [each for each in given if is_whole_operator or each.plain.kind != "literal"]
             value = self._wrap(
@@ -170,7 +176,9 @@ def _byte(value: int) -> Term:
     return literal(np.array(value, UINT8))
 
 
-def _worst(node: Node, values: Sequence[Term], operands: Sequence[Term], over: Sequence[Symbol]) -> Term:
+def _worst(
+    node: Node, access: Access, values: Sequence[Term], operands: Sequence[Term], over: Sequence[Symbol]
+) -> Term:
     """NAN if any of the values is NaN, for any setting of `over`; else INF if any is infinite; else 0."""
     kinds = []
     for value in values:
@@ -187,4 +195,9 @@ def _worst(node: Node, values: Sequence[Term], operands: Sequence[Term], over: S
                 )
             )
     worst = reduce(lambda left, right: term("map", UINT8, [left, right], "maximum"), kinds, _byte(0))
-    return (RULES[type(node)].greatest if isinstance(node, nodes.Whole) else over_box)(worst, operands, over)
+    if not isinstance(node, nodes.Whole):
+        return over_box(worst, operands, over)
+    rule = RULES[type(node)]
+    if rule.tied:
+        worst, over = rule.tied(node, access, worst, over)
+    return rule.greatest(worst, operands, over)

@@ -52,6 +52,8 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
     """Copies the operands of whole primitives that do not lie as those need."""
     innermost: dict[Node, int] = {}
 
+    outputs = set(graph.outputs)
+
     def is_arranged(node: Node, adjacent: int) -> bool:
         positions = [loop_variable(f"p{number}", size) for number, size in enumerate(node.shape)]
         index: nodes.Index = tuple(
@@ -61,6 +63,9 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
         while isinstance(node, nodes.View):
             index = nodes.at(node.index, index)
             node = node.operands[0]
+        if node in outputs or isinstance(node, nodes.Update):
+            # It lies in the caller's memory, or may.
+            return False
         strides = (
             input_strides[node.position] if isinstance(node, nodes.Input) else strides_of(node, innermost)
         )

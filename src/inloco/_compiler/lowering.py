@@ -71,7 +71,7 @@ class _Lowering:
         computed = self.terms.get((node, access))
         if computed is not None:
             return computed
-        if isinstance(node, nodes.Constant) and node.values.size == 1:
+        if isinstance(node, nodes.Constant) and node.values.size == 1 and access.side != "stored":
             return self.checker.source(node, access, literal(node.values))
         if isinstance(node, nodes.Constant) and node not in self.fusion.places:
             assert node.values.flags.c_contiguous

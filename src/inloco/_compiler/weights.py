@@ -9,7 +9,7 @@ from inloco._base.symbolic import dot, packed_strides
 from inloco._compiler.groups import Place
 from inloco._compiler.passes import constant_values
 from inloco._graph import nodes
-from inloco._schedule.matmul import pack
+from inloco._schedule.panels import Tile, pack
 from inloco._schedule.stage import Storage
 
 
@@ -22,17 +22,18 @@ class _Packed(Storage):
 _packed: weakref.WeakValueDictionary[Hashable, _Packed] = weakref.WeakValueDictionary()
 
 
-def packed_place(matrix: nodes.Node, width: int) -> Place:
+def packed_place(matrix: nodes.Node, tile: Tile) -> Place:
     views, source = [], matrix
     while isinstance(source, nodes.View):
         views.append((source.shape, source.index))
         source = source.operands[0]
     assert isinstance(source, nodes.Constant)
-    key = (id(source.values), tuple(views), width)
+    key = (id(source.values), tuple(views), tile.columns, tile.steps)
     storage = _packed.get(key)
     if storage is None:
-        storage = _packed[key] = _Packed(constant=pack(constant_values(matrix), width), source=source.values)
+        storage = _packed[key] = _Packed(constant=pack(constant_values(matrix), tile), source=source.values)
     assert storage.constant is not None
     *batch, depth, column = nodes.axes(len(matrix.shape))
     strides = packed_strides(storage.constant.shape, matrix.dtype.itemsize)
-    return Place(storage, dot((*batch, column // width, depth, column % width), strides))
+    index = (*batch, column // tile.columns, depth // tile.steps, column % tile.columns, depth % tile.steps)
+    return Place(storage, dot(index, strides))

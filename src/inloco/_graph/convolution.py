@@ -32,6 +32,8 @@ class Convolution(Whole):
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     pads: Shape
+    # Whether the source has been padded already.
+    is_inside: bool = False
 
     @property
     def is_depthwise(self) -> bool:
@@ -89,7 +91,8 @@ def convolution(
         source = build.view(source, repeated, (batch, channel // (outputs // groups), *others))
         weights = build.transpose(build.reshape(weights, (outputs, taps)), (1, 0))
         return Convolution(dtype, shape, (source, weights), *geometry, tuple(pads))
-    if taps > _PADDED_TAP_LIMIT or (taps > 1 and channels < _FEW_CHANNELS):
+    is_inside = taps > _PADDED_TAP_LIMIT or (taps > 1 and channels < _FEW_CHANNELS)
+    if is_inside:
         reach = [
             (size - 1) * stride + (length - 1) * dilation + 1
             for size, stride, length, dilation in zip(shape[2:], strides, window, dilations, strict=True)
@@ -97,7 +100,7 @@ def convolution(
         source, pads = _padded(source, pads, reach), [0] * rank
     grouped = build.reshape(weights, (groups, outputs // groups, depth, taps))
     weights = build.reshape(build.transpose(grouped, (0, 3, 2, 1)), (groups, taps * depth, outputs // groups))
-    return Convolution(dtype, shape, (source, weights), *geometry, tuple(pads))
+    return Convolution(dtype, shape, (source, weights), *geometry, tuple(pads), is_inside)
 
 
 def _padded(source: Node, pads: Sequence[Integer], reach: Sequence[Integer]) -> Node:

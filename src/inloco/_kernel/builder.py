@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import Any
 
-from inloco._base.dtypes import BOOL, INT64, Array, DType, signed_like
+from inloco._base.dtypes import BOOL, INT32, INT64, Array, DType, signed_like
 from inloco._kernel.ir import (
     REPORT_DETAILS,
     STREAM_BYTES,
@@ -112,6 +112,16 @@ class Builder:
         if self.machine.has_fma and left.dtype.kind == "f":
             return self.emit("fma", left.dtype, left.lanes, left, right, addend)
         return left * right + addend
+
+    def pair_products(self, left: Value, right: Value) -> Value:
+        """The int32 sums of the products of neighbouring int16 lanes: one instruction on most processors."""
+        products = left.convert(INT32) * right.convert(INT32)
+        even, odd = (self.shuffle([products], range(first, left.lanes, 2)) for first in (0, 1))
+        return even + odd
+
+    def reinterpret(self, value: Value, dtype: DType) -> Value:
+        """The same bits as more or fewer lanes of another type."""
+        return self.emit("bitcast", dtype, value.lanes * value.dtype.itemsize // dtype.itemsize, value)
 
     def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
         if_true, if_false = self.align(if_true, if_false, lanes=condition.lanes)
@@ -223,6 +233,11 @@ class Builder:
         """`buffer` from `offset` on. Fixed distances from it cost no register and no instruction."""
         result = Buffer(next(self._numbers))
         self.effect("move", self.coerce(offset, INT64), detail=(buffer, result))
+        return result
+
+    def either(self, condition: Value, if_true: Buffer, if_false: Buffer) -> Buffer:
+        result = Buffer(next(self._numbers))
+        self.effect("either", condition, detail=(if_true, if_false, result))
         return result
 
     def address(self, buffer: Buffer) -> Value:

@@ -178,6 +178,9 @@ class _Renderer:
                 text = f"store {_typed(operands[1])}, ptr {address}, align {STREAM_BYTES}, !nontemporal !1"
             case "move":
                 text = f"{_base(detail[1])} = getelementptr i8, ptr {_base(detail[0])}, {_typed(operands[0])}"
+            case "either":
+                first, second, chosen = map(_base, detail)
+                text = f"{chosen} = select {_typed(operands[0])}, ptr {first}, ptr {second}"
             case "barrier":
                 text = 'fence syncscope("singlethread") seq_cst'
             case "fence":

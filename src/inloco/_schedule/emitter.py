@@ -238,13 +238,20 @@ class Emitter:
         later = (replace(lanes, first=lanes.first + number * lanes.count) for number in range(count))
         return [self.value(root, scope.spreading(each)) for each in later]
 
-    def hoist(self, roots: Sequence[Term], scope: Scope) -> None:
-        """Computes now all that does not depend on a loop yet to open."""
+    def hoist(self, roots: Sequence[Term], scope: Scope, awaited: Term | None = None) -> None:
+        """Computes now all that depends neither on a loop yet to open nor on the term `awaited`."""
+        waiting = {awaited}
+        for term in walk(roots) if awaited else ():
+            if not waiting.isdisjoint(term.operands):
+                waiting.add(term)
 
         def is_ready(term: Term) -> bool:
-            return term.free <= scope.known and term.kind not in ("store", "effect")
+            return term.free <= scope.known and term.kind not in ("store", "effect") and term not in waiting
 
-        for term in walk(roots, lambda each: not is_ready(each) and each not in scope.values, _eager):
+        def is_open(term: Term) -> bool:
+            return not is_ready(term) and term not in scope.values and term is not awaited
+
+        for term in walk(roots, is_open, _eager):
             if is_ready(term):
                 self.value(term, scope)
 

@@ -1,260 +1,352 @@
-"""The CPU schedule for a matrix product and its epilogue.
+"""The CPU schedule for a matrix product and its epilogue. A convolution is one with another kind of `Left`.
 
 A unit of work is one panel of columns for one block of rows. The left matrix is read where it lies.
 The right one comes as panels: packed ahead if it is constant, else piece by piece onto the stack.
 Each sum runs through the depth in order, so no result depends on the tiling or the threads.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
-from inloco._base.dtypes import Array, DType
-from inloco._base.memory import LINE_BYTES, aligned_empty
-from inloco._base.symbolic import Integer, ceiling_divide, extent_of, loop_variable, product
+from inloco._base.dtypes import INT16, DType
+from inloco._base.memory import LINE_BYTES
+from inloco._base.symbolic import (
+    Integer,
+    Symbol,
+    ceiling_divide,
+    extent_of,
+    loop_variable,
+    product,
+    slope,
+    substitute,
+)
+from inloco._kernel import conversion
 from inloco._kernel.ir import Buffer, Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.emitter import Emitter, Lanes, Schedule, Scope
-from inloco._schedule.stage import Stage, Term, substituted, typical
+from inloco._schedule.panels import Tile
+from inloco._schedule.stage import Stage, Term, typical
 
 # A block of the left matrix is reused by every panel, so it should stay in a small L2 cache.
 _LEFT_BLOCK_BYTES = 256 << 10
 # A piece of a panel is reused by every tile of the block, from L1.
 _PIECE_BYTES = 24 << 10
 _DEPTH_UNROLL = 4
+_SHORT_RUN = 12
+
+# Gives one row's element, or pair of them, at a step of the present run.
+Reader = Callable[[Value], Value]
 
 
 @dataclass(frozen=True)
-class Tile:
-    rows: int
-    vectors: int
-    lanes: int
-
-    @property
-    def columns(self) -> int:
-        return self.vectors * self.lanes
-
-
-def tile_for(machine: Machine, dtype: DType, columns: Integer) -> Tile:
-    """Sums, a panel row and a broadcast fill the registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32."""
-    lanes = machine.vector_bytes // dtype.itemsize
-    vectors = machine.registers // 8
-    while vectors > 1 and typical(columns) <= vectors // 2 * lanes:
-        vectors //= 2
-    # Without FMA each product needs a register too.
-    return Tile(6 if machine.has_fma else 5, vectors, lanes)
-
-
-def pack(matrices: Array, width: int) -> Array:
-    """(..., depth, columns) as (..., panels, depth, width), the last panel filled up with zeros."""
-    *batch, depth, columns = matrices.shape
-    whole, rest = divmod(columns, width)
-    packed = aligned_empty((*batch, whole + bool(rest), depth, width), matrices.dtype)
-    panels = matrices[..., : whole * width].reshape(*batch, depth, whole, width)
-    packed[..., :whole, :, :] = np.swapaxes(panels, -2, -3)
-    if rest:
-        packed[..., whole, :, :rest] = matrices[..., whole * width :]
-        packed[..., whole, :, rest:] = 0
-    return packed
+class Loops:
+    batch: Sequence[Symbol]
+    row: Symbol
+    column: Symbol
+    depth: Symbol
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """The steps `start` to `stop` of a panel's depth. Step 0 would lie at `origin` in `buffer`."""
-
-    start: Value
-    stop: Value
-    buffer: Buffer
-    origin: Value
-
-
-@dataclass(frozen=True)
-class _Rows:
+class Rows:
     """The `count` rows of one tile from `first` on, `skipped` rows into their block."""
 
     first: Value
     count: Value
     skipped: Value
 
+    def line(self, number: int) -> Value:
+        """A tile that is too high computes its last row twice."""
+        return self.count.builder.lesser(self.count - 1, number)
 
-class _Product:
-    def __init__(self, stage: Stage, contraction: Term, machine: Machine) -> None:
-        self.emitter = Emitter(machine)
-        self.builder = self.emitter.builder
-        self.stage, self.contraction = stage, contraction
-        self.left, self.right = contraction.operands
-        self.dtype, (self.depth,) = contraction.dtype, contraction.bound
-        others = list(stage.variables)
-        # A size may have turned out to be 1 after the product was traced, and then has no variable.
-        has_columns = others and others[-1] not in self.left.free
-        self.column = others.pop() if has_columns else loop_variable("column", 1)
-        candidates = [each for each in others if each not in self.right.free]
-        self.row = max(
-            reversed(candidates), key=lambda each: typical(extent_of(each)), default=loop_variable("row", 1)
-        )
-        self.batch = [each for each in others if each != self.row]
-        self.tile = tile_for(machine, self.dtype, extent_of(self.column))
-        # The width of the panels in which a constant right matrix lies, or 0.
-        self.packed_width: int = contraction.detail.settings
-        if self.packed_width:
-            self.tile = Tile(self.tile.rows, self.packed_width // self.tile.lanes, self.tile.lanes)
-        self.row_bytes = self.tile.columns * self.dtype.itemsize
+
+class Left:
+    """The left matrix. Its depth is `runs` runs of `length` evenly spaced elements; here, just one."""
+
+    def __init__(self, emitter: Emitter, whole: Term, loops: Loops, tile: Tile) -> None:
+        self.emitter, self.term, self.loops, self.tile = emitter, whole.operands[0], loops, tile
+        self.runs: int = 1
+        self.length: Integer = extent_of(loops.depth)
+        # The bytes that a row adds to what its block reads.
+        self.row_bytes = typical(self.length) * self.term.dtype.itemsize
+
+    def begin_block(self, scope: Scope, first_row: Value, last_row: Value, most_rows: int) -> None:
+        pass
+
+    def readers(self, scope: Scope, rows: Rows, height: int, run: Value) -> list[Reader]:
+        emitter, loops, offset = self.emitter, self.loops, self.term.integers[0]
+        lines = [scope.having(loops.row, rows.first + rows.line(number)) for number in range(height)]
+        rate = slope(offset, loops.depth)
+        if rate is None:
+            return [
+                partial(lambda at, step: emitter.value(self.term, at.having(loops.depth, step)), each)
+                for each in lines
+            ]
+        start, buffer = substitute(offset, {loops.depth: 0}), emitter.buffer(self.term.detail)
+        return [
+            self.reader(
+                emitter.builder.moved(buffer, emitter.integer(start, each)), emitter.integer(rate, each)
+            )
+            for each in lines
+        ]
+
+    def reader(self, line: Buffer, stride: Value) -> Reader:
+        builder, dtype, steps = self.emitter.builder, self.term.dtype, self.tile.steps
+        return lambda step: builder.load(line, step * stride * steps, dtype, steps)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """The steps `start` to `stop` of a panel's depth. Step 0 would lie at the start of `buffer`."""
+
+    start: Value
+    stop: Value
+    buffer: Buffer
+
+
+class Product:
+    def __init__(self, stores: Sequence[Term], whole: Term, loops: Loops, tile: Tile, left: Left) -> None:
+        self.emitter, self.builder = left.emitter, left.emitter.builder
+        self.stores, self.whole, self.loops, self.tile, self.left = stores, whole, loops, tile, left
+        self.right, self.dtype = whole.operands[1], whole.dtype
+        self.panel_type: DType = self.right.dtype if tile.is_packed else self.dtype
+        self.step_bytes = tile.columns * tile.steps * self.panel_type.itemsize
+        self.row_bytes = tile.columns * self.dtype.itemsize
+        self.run = left.length // tile.steps
+        self.piece_steps = max(_PIECE_BYTES // self.step_bytes, 128)
+        # Pieces of whole runs spare the tiles a test.
+        self.has_whole_runs = left.runs > 1 and typical(self.run) <= self.piece_steps * 4 // 3
+        if self.has_whole_runs:
+            self.piece_steps = max(self.piece_steps // typical(self.run), 1) * typical(self.run)
 
     def schedule(self) -> Schedule:
-        emitter, builder, tile = self.emitter, self.builder, self.tile
-        rows, depth = extent_of(self.row), extent_of(self.depth)
-        fitting = _LEFT_BLOCK_BYTES // (typical(depth) * self.dtype.itemsize)
-        most_rows = min(max(fitting // tile.rows, 8), 24) * tile.rows
+        emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
+        rows = extent_of(loops.row)
+        most_rows = min(max(_LEFT_BLOCK_BYTES // self.left.row_bytes, 48), 144) // tile.rows * tile.rows
         blocks = ceiling_divide(rows, most_rows)
-        panels = ceiling_divide(extent_of(self.column), tile.columns)
-        extents = [*map(extent_of, self.batch), blocks, panels]
+        panels = ceiling_divide(extent_of(loops.column), tile.columns)
+        extents = [*map(extent_of, loops.batch), blocks, panels]
         row_count = emitter.parameter(rows)
         tiles = (row_count + (tile.rows - 1)) / tile.rows
         # The block's sums wait here between pieces, and for the epilogue.
         self.sums = builder.scratch(most_rows * self.row_bytes)
-        scope = Scope()
         with emitter.work_units(extents) as ((*position, block), start, stop):
-            for variable, value in zip(self.batch, position, strict=True):
-                scope = scope.having(variable, value)
+            scope = Scope().having_all(loops.batch, position)
             # Blocks differ by one tile at most.
             first_row = block * tiles / emitter.parameter(blocks) * tile.rows
             last_row = builder.lesser((block + 1) * tiles / emitter.parameter(blocks) * tile.rows, row_count)
+            self.left.begin_block(scope, first_row, last_row, most_rows)
             with builder.loop(start, stop) as panel:
                 self._panel(scope.nested(), panel, panels, first_row, last_row)
-        return emitter.finish(product(extents), cost.work(self.stage.stores))
+        elements = product(map(extent_of, (*loops.batch, loops.row, loops.column)))
+        epilogue = sum(each.cost for each in cost.varying(self.stores, loops.column))
+        return emitter.finish(product(extents), elements * (extent_of(loops.depth) + epilogue))
 
     def _panel(self, scope: Scope, panel: Value, panels: Integer, first_row: Value, last_row: Value) -> None:
-        emitter, builder, tile = self.emitter, self.builder, self.tile
-        depth = emitter.parameter(extent_of(self.depth))
-        piece_depth = max(_PIECE_BYTES // self.row_bytes, 128)
+        emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
+        depth = emitter.parameter(self.run * self.left.runs)
         first_column = panel * tile.columns
-        width = builder.lesser(emitter.parameter(extent_of(self.column)) - first_column, tile.columns)
-        is_whole = extent_of(self.column) % tile.columns == 0
-        columns = Lanes(self.column, first_column, tile.columns, None if is_whole else width)
-        with builder.loop(0, depth, piece_depth) as start:
-            stop = builder.lesser(start + piece_depth, depth)
-            if self.packed_width:
+        width = builder.lesser(emitter.parameter(extent_of(loops.column)) - first_column, tile.columns)
+        with builder.loop(0, depth, self.piece_steps) as start:
+            stop = builder.lesser(start + self.piece_steps, depth)
+            if tile.is_packed:
                 number = loop_variable("panel", panels)
-                (head,) = substituted([self.right], {self.column: number * tile.columns, self.depth: 0})
-                origin = emitter.integer(head.integers[0], scope.having(number, panel))
-                piece = _Piece(start, stop, emitter.buffer(self.right.detail), origin)
-            else:
-                piece = _Piece(
-                    start, stop, builder.scratch(piece_depth * self.row_bytes), -start * self.row_bytes
+                head = substitute(
+                    self.right.integers[0], {loops.column: number * tile.columns, loops.depth: 0}
                 )
-                self._pack_piece(scope, columns, piece)
+                origin = emitter.integer(head, scope.having(number, panel))
+                piece = _Piece(start, stop, builder.moved(emitter.buffer(self.right.detail), origin))
+            else:
+                buffer = builder.scratch(self.piece_steps * self.step_bytes)
+                piece = _Piece(start, stop, builder.moved(buffer, -start * self.step_bytes))
+                self._pack_piece(scope, first_column, width, piece)
             with builder.loop(first_row, last_row, tile.rows) as row:
-                rows = _Rows(row, builder.lesser(last_row - row, tile.rows), row - first_row)
-                self._by_height(rows.count, [tile.rows, 4, 2, 1], partial(self._tile, scope, rows, piece))
-                with builder.when(stop.equals(depth)):
-                    self._epilogue(scope, columns, rows)
+                rows = Rows(row, builder.lesser(last_row - row, tile.rows), row - first_row)
+                self._by_height(rows.count, partial(self._tile, scope, rows, piece))
+            with builder.when(stop.equals(depth)):
+                self._epilogue(scope, first_column, width, first_row, last_row)
 
-    def _by_height(self, count: Value, heights: Sequence[int], multiply: Callable[[int], None]) -> None:
+    def _by_height(self, count: Value, multiply: Callable[[int], None]) -> None:
         """Runs the lowest tile that covers `count` rows."""
-        rows = extent_of(self.row)
-        if isinstance(rows, int):
-            counts = {min(rows, heights[0]), rows % heights[0] or heights[0]}
-            heights = sorted(counts, reverse=True)
+        rows, most = extent_of(self.loops.row), self.tile.rows
+        heights = (
+            {min(rows, most), rows % most or most} if isinstance(rows, int) else {most, min(most, 4), 2, 1}
+        )
         if len(heights) == 1:
-            multiply(heights[0])
+            multiply(heights.pop())
             return
-        for height, lower in zip(heights, [*heights[1:], 0], strict=True):
+        ordered = sorted(heights, reverse=True)
+        for height, lower in zip(ordered, [*ordered[1:], 0], strict=True):
             with self.builder.when((count > lower) & (count <= height)):
                 multiply(height)
 
-    def _pack_piece(self, scope: Scope, columns: Lanes, piece: _Piece) -> None:
-        builder, dtype = self.builder, self.dtype
+    def _by_columns(self, first: Value, width: Value, emit: Callable[[Lanes, Value], None]) -> None:
+        """Covers a panel's `width` columns with vectors, and gives `emit` each one's place in the panel."""
+        builder, tile, column = self.builder, self.tile, self.loops.column
+        extent = extent_of(column)
+        if not isinstance(extent, int) or extent >= tile.columns:
+            with builder.when(width.equals(tile.columns)):
+                done = 0
+                while done < tile.columns:
+                    count = 1 << (tile.columns - done).bit_length() - 1
+                    emit(Lanes(column, first + done, count), builder.constant(done))
+                    done += count
+        if extent % tile.columns != 0:
+            with builder.when(width < tile.columns), builder.loop(0, width, tile.lanes) as place:
+                active = None if extent % tile.lanes == 0 else builder.lesser(width - place, tile.lanes)
+                emit(Lanes(column, first + place, tile.lanes, active), place)
 
-        def copy(lanes: Lanes) -> None:
+    def _pack_piece(self, scope: Scope, first_column: Value, width: Value, piece: _Piece) -> None:
+        emitter, builder, dtype = self.emitter, self.builder, self.dtype
+
+        def copy(lanes: Lanes, place: Value) -> None:
+            def store(step: Value, values: Value) -> None:
+                values = builder.coerce(conversion.cast(values, self.right.dtype, dtype), dtype, lanes.count)
+                builder.store(piece.buffer, step * self.step_bytes + place * dtype.itemsize, values)
+
             outer = scope.spreading(lanes)
-            self.emitter.hoist([self.right], outer)
+            emitter.hoist([self.right], outer)
             with builder.loop(piece.start, piece.stop) as step:
-                values = self.emitter.value(self.right, outer.having(self.depth, step))
+                store(step, emitter.value(self.right, outer.having(self.loops.depth, step)))
+
+        # Columns past the end are never stored, but stale subnormals in them could slow the others.
+        if extent_of(self.loops.column) % self.tile.columns != 0:
+            with builder.when(width < self.tile.columns), builder.loop(piece.start, piece.stop) as step:
                 builder.store(
-                    piece.buffer,
-                    piece.origin + step * self.row_bytes,
-                    builder.coerce(values, dtype, lanes.count),
+                    piece.buffer, step * self.step_bytes, builder.constant(0, dtype, self.tile.columns)
                 )
+        self._by_columns(first_column, width, copy)
 
-        self._whole_or_partial(columns, copy)
-
-    def _whole_or_partial(self, columns: Lanes, emit: Callable[[Lanes], None]) -> None:
-        if columns.active is None:
-            emit(columns)
-            return
-        with self.builder.when(columns.active.equals(columns.count)):
-            emit(Lanes(columns.variable, columns.first, columns.count))
-        with self.builder.otherwise():
-            emit(columns)
-
-    def _tile(self, scope: Scope, rows: _Rows, piece: _Piece, height: int) -> None:
-        builder, tile, dtype, sums = self.builder, self.tile, self.dtype, self.sums
-        start, stop, buffer, origin = piece.start, piece.stop, piece.buffer, piece.origin
-        place = rows.skipped * self.row_bytes
-        vector_bytes = tile.lanes * dtype.itemsize
-        cells = [(line, vector) for line in range(height) for vector in range(tile.vectors)]
-        totals = {cell: builder.variable(builder.constant(0, dtype, tile.lanes)) for cell in cells}
-        offsets = {
-            (line, vector): place + (line * self.row_bytes + vector * vector_bytes) for line, vector in cells
-        }
-        with builder.when(start > 0):
-            for cell in cells:
-                totals[cell].set(builder.load(sums, offsets[cell], dtype, tile.lanes))
-        # A tile that is a row too high computes its last row twice.
-        lines = [
-            scope.having(self.row, rows.first + builder.lesser(rows.count - 1, line))
+    def _tile(self, scope: Scope, rows: Rows, piece: _Piece, height: int) -> None:
+        builder, tile, dtype = self.builder, self.tile, self.dtype
+        sums = builder.moved(self.sums, rows.skipped * self.row_bytes)
+        offsets = [
+            [line * self.row_bytes + vector * tile.lanes * dtype.itemsize for vector in range(tile.vectors)]
             for line in range(height)
         ]
+        totals = {
+            offset: builder.variable(builder.constant(0, dtype, tile.lanes))
+            for line in offsets
+            for offset in line
+        }
+        with builder.when(piece.start > 0):
+            for offset, total in totals.items():
+                total.set(builder.load(sums, offset, dtype, tile.lanes))
 
-        def advance(step: Value) -> None:
-            offset = origin + step * self.row_bytes
-            right = [
-                builder.load(buffer, offset + vector * vector_bytes, dtype, tile.lanes)
-                for vector in range(tile.vectors)
-            ]
-            for line, line_scope in enumerate(lines):
-                left = builder.coerce(
-                    self.emitter.value(self.left, line_scope.having(self.depth, step)), dtype, tile.lanes
-                )
-                for vector in range(tile.vectors):
-                    totals[line, vector].set(builder.fma(left, right[vector], totals[line, vector].get()))
+        def through_run(run: Value, start: Value, stop: Value) -> None:
+            readers = self.left.readers(scope, rows, height, run)
+            panel = builder.moved(piece.buffer, run * self.emitter.parameter(self.run) * self.step_bytes)
 
-        middle = start + ((stop - start) & -_DEPTH_UNROLL)
+            def advance(step: Value) -> None:
+                right = self._panel_row(builder.moved(panel, step * self.step_bytes))
+                for reader, line in zip(readers, offsets, strict=True):
+                    left = self._spread(reader(step))
+                    for offset, vector in zip(line, right, strict=True):
+                        totals[offset].set(self._accumulate(left, vector, totals[offset].get()))
+
+            self._each_step(start, stop, advance, panel, rows, height == tile.rows)
+
+        if self.left.runs == 1:
+            through_run(builder.constant(0), piece.start, piece.stop)
+        else:
+            length = self.emitter.parameter(self.run)
+            with builder.loop(piece.start / length, (piece.stop + length - 1) / length) as run:
+                if self.has_whole_runs:
+                    through_run(run, builder.constant(0), length)
+                else:
+                    passed = run * length
+                    through_run(
+                        run,
+                        builder.greater(piece.start - passed, 0),
+                        builder.lesser(piece.stop - passed, length),
+                    )
+        for offset, total in totals.items():
+            builder.store(sums, offset, total.get())
+
+    def _each_step(
+        self,
+        start: Value,
+        stop: Value,
+        advance: Callable[[Value], None],
+        panel: Buffer,
+        rows: Rows,
+        is_hot: bool,
+    ) -> None:
+        builder = self.builder
+        if is_hot and isinstance(self.run, int) and self.run <= _SHORT_RUN:
+            for number in range(self.run):
+                advance(builder.constant(number))
+            return
+        unroll = _DEPTH_UNROLL if is_hot else 1
+        middle = start + ((stop - start) & -unroll)
         # While it works, each of the first tiles fetches a share of the next piece.
-        shares = _DEPTH_UNROLL * self.row_bytes // LINE_BYTES
-        ahead = (
-            origin
-            + (stop - start) * self.row_bytes
-            + builder.lesser(rows.skipped / tile.rows, max(shares - 1, 0)) * LINE_BYTES
-        )
-        with builder.loop(start, middle, _DEPTH_UNROLL) as step:
-            if self.packed_width:
-                builder.prefetch(buffer, ahead + step * self.row_bytes, level=2)
-            for extra in range(_DEPTH_UNROLL):
+        shares = max(_DEPTH_UNROLL * self.step_bytes // LINE_BYTES, 1)
+        share = builder.lesser(rows.skipped / self.tile.rows, shares - 1) * LINE_BYTES
+        piece_steps = min(self.piece_steps, typical(self.run) * self.left.runs)
+        ahead = builder.moved(panel, share + piece_steps * self.step_bytes)
+        with builder.loop(start, middle, unroll) as step:
+            if self.tile.is_packed:
+                builder.prefetch(ahead, step * self.step_bytes, level=2)
+            for extra in range(unroll):
                 advance(step + extra)
-        if extent_of(self.depth) % _DEPTH_UNROLL != 0:
+        if self.run % unroll != 0 or self.piece_steps % unroll:
             with builder.loop(middle, stop) as step:
                 advance(step)
-        for cell in cells:
-            builder.store(sums, offsets[cell], totals[cell].get())
 
-    def _epilogue(self, scope: Scope, columns: Lanes, rows: _Rows) -> None:
-        """A loop over the tile's rows, so that a long epilogue is compiled once and has the registers."""
-        builder = self.builder
+    def _panel_row(self, row: Buffer) -> list[Value]:
+        count, stored = self.tile.lanes * self.tile.steps, conversion.memory_type(self.panel_type)
+        return [
+            conversion.cast(
+                conversion.from_memory(
+                    self.builder.load(row, number * count * stored.itemsize, stored, count), self.panel_type
+                ),
+                self.panel_type,
+                self.dtype if self.tile.steps == 1 else INT16,
+            )
+            for number in range(self.tile.vectors)
+        ]
 
-        def finish(lanes: Lanes) -> None:
-            with builder.loop(0, rows.count) as line:
-                inner = scope.spreading(lanes).having(self.row, rows.first + line)
-                inner.values[self.contraction] = builder.load(
-                    self.sums, (rows.skipped + line) * self.row_bytes, self.dtype, lanes.count
-                )
-                self.emitter.store(inner, self.stage.stores)
+    def _spread(self, value: Value) -> Value:
+        builder, tile = self.builder, self.tile
+        if tile.steps == 1:
+            return builder.coerce(value.convert(self.dtype), self.dtype, tile.lanes)
+        word = builder.reinterpret(value, self.dtype)
+        return builder.reinterpret(builder.coerce(word, self.dtype, tile.lanes), INT16)
 
-        self._whole_or_partial(columns, finish)
+    def _accumulate(self, left: Value, right: Value, total: Value) -> Value:
+        if self.tile.steps == 1:
+            return self.builder.fma(left, right, total)
+        return total + self.builder.pair_products(left, right)
+
+    def _epilogue(
+        self, scope: Scope, first_column: Value, width: Value, first_row: Value, last_row: Value
+    ) -> None:
+        """A loop over the rows, so that a long epilogue is compiled once and has the registers."""
+        emitter, builder = self.emitter, self.builder
+
+        def finish(lanes: Lanes, place: Value) -> None:
+            outer = scope.spreading(lanes)
+            emitter.hoist(self.stores, outer, self.whole)
+            with builder.loop(first_row, last_row) as row:
+                inner = outer.having(self.loops.row, row)
+                offset = (row - first_row) * self.row_bytes + place * self.dtype.itemsize
+                inner.values[self.whole] = builder.load(self.sums, offset, self.dtype, lanes.count)
+                emitter.store(inner, self.stores)
+
+        self._by_columns(first_column, width, finish)
 
 
-def schedule_matmul(stage: Stage, contraction: Term, machine: Machine) -> Schedule:
-    return _Product(stage, contraction, machine).schedule()
+def schedule_matmul(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+    (column,), (depth,), tile = whole.integers, whole.bound, whole.detail.settings
+    # A size may have turned out to be 1 after the product was traced, and then has no variable.
+    column = column if isinstance(column, Symbol) else loop_variable("column", 1)
+    others = [each for each in stage.variables if each != column]
+    candidates = [each for each in others if each not in whole.operands[1].free]
+    row = max(
+        reversed(candidates), key=lambda each: typical(extent_of(each)), default=loop_variable("row", 1)
+    )
+    loops = Loops([each for each in others if each != row], row, column, depth)
+    return Product(stage.stores, whole, loops, tile, Left(Emitter(machine), whole, loops, tile)).schedule()

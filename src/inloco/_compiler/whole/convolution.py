@@ -1,8 +1,84 @@
-"""Rules."""
+"""Convolutions."""
 
 from __future__ import annotations
 
-from inloco._compiler.whole.rule import Rule
-from inloco._graph.nodes import Node
+from collections.abc import Sequence
 
-RULES: dict[type[Node], Rule] = {}
+from inloco._base.symbolic import Integer, Symbol, clamp, extent_of, is_below
+from inloco._compiler.groups import Access, Expansion
+from inloco._compiler.whole.matmul import with_tile
+from inloco._compiler.whole.rule import Rule
+from inloco._graph.convolution import Convolution
+from inloco._graph.nodes import Node
+from inloco._kernel.machine import Machine
+from inloco._schedule.convolution import Window, schedule_convolution, unravelled
+from inloco._schedule.depthwise import schedule_depthwise
+from inloco._schedule.stage import Method, Term, plain, substituted, term
+
+
+def _expand(node: Convolution, access: Access) -> Expansion:
+    """The input is read at positions of its own, which the schedule ties to pixels and taps."""
+    (source, weights), group = node.operands, access.group
+    batch, output = access.index[:2]
+    members = source.shape[1] if node.is_depthwise else weights.shape[0]
+    depth, channel = group.new_variable(weights.shape[-2]), group.new_variable(source.shape[1] // members)
+    positions = tuple(map(group.new_variable, source.shape[2:]))
+    bound = (depth, channel, *positions)
+    if node.is_depthwise:
+        channels, factor = output, (depth, output)
+    else:
+        member = output // weights.shape[2]
+        channels, factor = member * extent_of(channel) + channel, (member, depth, output % weights.shape[2])  # type: ignore[assignment]
+    return Expansion(
+        (
+            Access(group, (batch, channels, *positions), bound, "stored"),
+            Access(group, factor, bound, "stored"),
+        ),
+        bound,
+    )
+
+
+def _corner(node: Convolution, access: Access) -> list[Integer]:
+    return [
+        each * stride - pad
+        for each, stride, pad in zip(access.index[2:], node.strides, node.pads, strict=True)
+    ]
+
+
+def _lower(
+    node: Convolution, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
+) -> Term:
+    source, weights = plain(operands)
+    corner = _corner(node, access)
+    padded = tuple(
+        not node.is_inside and not (is_below(first, size) and is_below(first + (length - 1) * gap, size))
+        for first, size, length, gap in zip(
+            corner, node.operands[0].shape[2:], node.window, node.dilations, strict=True
+        )
+    )
+    if node.is_depthwise:
+        method = Method(schedule_depthwise, Window(node.window, node.dilations, padded, 1, None))
+    else:
+        groups, _, outputs = node.operands[1].shape
+        assert isinstance(groups, int)
+        tile, weights = with_tile(node, outputs, expansion, [source, weights], expansion.bound[1], machine)
+        method = Method(schedule_convolution, Window(node.window, node.dilations, padded, groups, tile))
+    integers = [access.index[1], *corner, access.index[0], *access.index[2:]]
+    return term("whole", node.dtype, [source, weights], method, integers, expansion.bound)
+
+
+def _tied(
+    node: Convolution, access: Access, value: Term, bound: Sequence[Symbol]
+) -> tuple[Term, list[Symbol]]:
+    depth, channel, *positions = bound
+    *taps, inner = unravelled(depth, [*node.window, extent_of(channel)])
+    read = {
+        variable: clamp(first + tap * gap, extent_of(variable))
+        for variable, first, tap, gap in zip(
+            positions, _corner(node, access), taps, node.dilations, strict=True
+        )
+    }
+    return substituted([value], {channel: inner, **read})[0], [depth]
+
+
+RULES: dict[type[Node], Rule] = {Convolution: Rule(_expand, _lower, tied=_tied)}

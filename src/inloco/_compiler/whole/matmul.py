@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from inloco._base.dtypes import INT16, INT32
+from inloco._base.symbolic import Integer, Symbol, extent_of, slope
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import packed_place
 from inloco._compiler.whole.rule import Rule, broadcast_index
 from inloco._graph import nodes
 from inloco._kernel.machine import Machine
-from inloco._schedule.matmul import schedule_matmul, tile_for
+from inloco._schedule.matmul import schedule_matmul
+from inloco._schedule.panels import Tile, tile_for
 from inloco._schedule.stage import Method, Term, plain, term
 
 
@@ -27,15 +30,36 @@ def _expand(node: nodes.Matmul, access: Access) -> Expansion:
     )
 
 
+def with_tile(
+    node: nodes.Whole,
+    columns: Integer,
+    expansion: Expansion,
+    operands: Sequence[Term],
+    run: Symbol,
+    machine: Machine,
+) -> tuple[Tile, Term]:
+    """The tile for a product whose left side is read along `run`, and its right side, packed if constant."""
+    (left, right), matrix = operands, node.operands[1]
+    is_packed = is_constant(matrix)
+    has_pairs = (
+        is_packed
+        and (left.dtype, node.dtype) == (INT16, INT32)
+        and slope(left.integers[0], run) == INT16.itemsize
+        and extent_of(run) % 2 == 0
+    )
+    tile = tile_for(machine, node.dtype, columns, is_packed, 2 if has_pairs else 1)
+    if is_packed:
+        right = packed_place(matrix, tile).load(matrix.dtype, expansion.operands[1].index)
+    return tile, right
+
+
 def _lower(
-    node: nodes.Matmul, _: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
+    node: nodes.Matmul, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
     left, right = plain(operands)
-    matrix, width = node.operands[1], 0
-    if is_constant(matrix) and node.shape[-1] != 1:
-        width = tile_for(machine, node.dtype, node.shape[-1]).columns
-        right = packed_place(matrix, width).load(matrix.dtype, expansion.operands[1].index)
-    return term("whole", node.dtype, [left, right], Method(schedule_matmul, width), bound=expansion.bound)
+    tile, right = with_tile(node, node.shape[-1], expansion, [left, right], expansion.bound[0], machine)
+    method = Method(schedule_matmul, tile)
+    return term("whole", node.dtype, [left, right], method, access.index[-1:], expansion.bound)
 
 
 RULES: dict[type[nodes.Node], Rule] = {nodes.Matmul: Rule(_expand, _lower)}

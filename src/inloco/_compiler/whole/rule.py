@@ -25,6 +25,10 @@ class Rule:
     lower: Callable[[Any, Access, Expansion, Sequence[Term], Machine], Term]
     # The maximum of a term over all those reads, given their terms and variables. Only checks use it.
     greatest: Callable[[Term, Sequence[Term], Sequence[Symbol]], Term] = over_box
+    # Whether its kernel runs the tests of its operands, so that no test of the result need stand in.
+    tests_operands: bool = False
+    # Before `greatest`: the term with only those variables that run freely, and these.
+    tied: Callable[[Any, Access, Term, Sequence[Symbol]], tuple[Term, Sequence[Symbol]]] | None = None
 
 
 def broadcast_index(operand: Node, leading: Index, *trailing: Any) -> Index:

@@ -1,0 +1,60 @@
+"""The register tile of a product, and the panels in which its right matrix is laid out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from inloco._base.dtypes import Array, DType
+from inloco._base.memory import aligned_empty
+from inloco._base.symbolic import Integer
+from inloco._kernel.machine import Machine
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+    # Whether the right matrix lies in panels already.
+    is_packed: bool
+    # The steps of the depth that one instruction multiplies and adds: 2 for pairs of 16-bit integers.
+    steps: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+def tile_for(machine: Machine, dtype: DType, columns: Integer, is_packed: bool, steps: int = 1) -> Tile:
+    """Sums, a panel row and a broadcast fill the registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32."""
+    lanes, usual = machine.vector_bytes // dtype.itemsize, machine.registers // 8
+    # Without a fused instruction each product needs a register too.
+    spare = 1 if machine.has_fma and dtype.kind == "f" else 2
+
+    def tile(vectors: int) -> Tile:
+        return Tile(min((machine.registers - spare) // vectors - 1, 6), vectors, lanes, is_packed, steps)
+
+    def time(each: Tile) -> float:
+        """Padded columns cost as much as real ones, and fewer than 12 sums leave the units waiting."""
+        assert isinstance(columns, int)
+        idling: float = max(12 / (each.rows * each.vectors), 1) ** 0.6
+        return -(-columns // each.columns) * each.columns * idling * (1 if each.vectors == usual else 1.04)
+
+    return min(map(tile, range(1, usual + 2)), key=time) if isinstance(columns, int) else tile(usual)
+
+
+def pack(matrices: Array, tile: Tile) -> Array:
+    """(..., depth, columns) as (..., panels, depth / steps, width, steps), filled up with zeros."""
+    *batch, depth, columns = matrices.shape
+    width, steps = tile.columns, tile.steps
+    whole, rest = divmod(columns, width)
+    packed = aligned_empty((*batch, whole + bool(rest), depth // steps, width, steps), matrices.dtype)
+    grouped = matrices.reshape(*batch, depth // steps, steps, columns).mT
+    panels = grouped[..., : whole * width, :].reshape(*batch, depth // steps, whole, width, steps)
+    packed[..., :whole, :, :, :] = np.swapaxes(panels, -3, -4)
+    if rest:
+        packed[..., whole, :, :rest, :] = grouped[..., whole * width :, :]
+        packed[..., whole, :, rest:, :] = 0
+    return packed
