@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, INT64
+from inloco._base.dtypes import BOOL, FLOAT32, INT64
 from inloco._base.errors import ShapeError, UnsupportedError
 from inloco._graph import build
 from inloco._operators.arithmetic import multiply
@@ -13,16 +13,12 @@ from inloco._tracing.operands import as_tensor, broadcast_shape, type_of
 from inloco._tracing.tensor import Tensor
 
 
-@operator
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, with leading axes broadcast. A constant `b` is packed once, when compiling."""
+def _product(a: Tensor, b: Tensor, widens: bool = False) -> Tensor:
+    """The primitive, with NumPy's rules for vectors and leading axes."""
     shapes = f"{guards.spell(a.sizes)} and {guards.spell(b.sizes)}"
     if not a.ndim or not b.ndim:
         raise ShapeError(f"it needs at least one axis on each side, not shapes {shapes}")
-    dtype = type_of([a, b])
-    wide = INT64 if dtype == BOOL else dtypes.widened(dtype)
-    left, right = as_tensor(a, wide), as_tensor(b, wide)
-    left, right = left if a.ndim > 1 else expand_dims(left, 0), right if b.ndim > 1 else expand_dims(right, 1)
+    left, right = a if a.ndim > 1 else expand_dims(a, 0), b if b.ndim > 1 else expand_dims(b, 1)
     if not guards.must_equal(left.sizes[-1], right.sizes[-2]):
         raise ShapeError(f"inner sizes of {shapes} differ")
     try:
@@ -30,8 +26,23 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     except ShapeError:
         raise ShapeError(f"leading sizes of {shapes} do not broadcast") from None
     shape = (*batch, left.sizes[-2], right.sizes[-1])
-    result = Tensor(build.matmul(left.node, right.node, shape))
-    return Tensor(as_tensor(squeeze(result, [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)), dtype).node)
+    result = Tensor(build.matmul(left.node, right.node, shape, widens))
+    return squeeze(result, [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
+
+
+def widening_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in int32, for int16 operands."""
+    return _product(a, b, widens=True)
+
+
+@operator
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, with leading axes broadcast. A constant `b` is packed once, when compiling."""
+    dtype = type_of([a, b])
+    wide = INT64 if dtype == BOOL else dtypes.widened(dtype)
+    # The kernel widens 16-bit floats on its right as it reads them.
+    right = b if wide == FLOAT32 and dtypes.is_half(b.dtype) else as_tensor(b, wide)
+    return Tensor(as_tensor(_product(as_tensor(a, wide), right), dtype).node)
 
 
 @operator

@@ -1,4 +1,4 @@
-"""Affine maps between stored and real values, for a whole tensor or for each channel."""
+"""Affine maps between stored and real values, for a whole tensor, for each channel or for each block."""
 
 from __future__ import annotations
 
@@ -8,17 +8,24 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import FLOAT32
+from inloco._base.dtypes import FLOAT32, UINT8, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
-from inloco._operators.arithmetic import rint
+from inloco._base.symbolic import ceiling_divide, product
+from inloco._graph import build, nodes
+from inloco._operators.arithmetic import maximum, rint
 from inloco._operators.logic import isinf, where
-from inloco._operators.views import reshape
+from inloco._operators.reductions import reduce
+from inloco._operators.views import expand_dims, reshape
 from inloco._runtime.arrays import as_input
 from inloco._tracing.definition import Operator, operator
-from inloco._tracing.number import lift
-from inloco._tracing.operands import Operand, as_tensor, is_traced, one_axis, type_of
+from inloco._tracing.number import as_int, lift
+from inloco._tracing.operands import Operand, as_tensor, constant, is_traced, one_axis, type_of
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import operating
+
+_BLOCK_LIMIT = 1 << 56
+# Shorter rows would spend more on combining their lanes than on reading.
+_SHORTEST_ROW = 128
 
 
 def _along(x: Tensor, axis: int, **parameters: Tensor) -> list[Tensor]:
@@ -40,6 +47,27 @@ def _along(x: Tensor, axis: int, **parameters: Tensor) -> list[Tensor]:
             raise ShapeError(f"axis {axis} of shape {guards.spell(x.sizes)} does not fit {spelled}")
         shape = [x.shape[axis], *[1] * (x.ndim - 1 - axis)]
     return [reshape(each, shape) if each.ndim else each for each in parameters.values()]
+
+
+def _in_blocks(x: Tensor, axis: int, block_size: int, **parameters: Tensor) -> list[Tensor]:
+    """As `_along` if `block_size` is 0. Else each value serves that many neighbours along `axis`."""
+    block_size = as_int(block_size)
+    if not 0 <= block_size <= _BLOCK_LIMIT:
+        raise ArgumentError(f"block_size must be from 0 to {_BLOCK_LIMIT}, not {block_size}")
+    if not block_size:
+        return _along(x, axis, **parameters)
+    axis = one_axis(axis, x.ndim)
+    blocks, index = list(x.sizes), list(nodes.axes(x.ndim))
+    blocks[axis], index[axis] = ceiling_divide(blocks[axis], block_size), index[axis] // block_size
+    for name, each in parameters.items():
+        if each.ndim and not (each.ndim == x.ndim and all(map(guards.must_equal, each.sizes, blocks))):
+            raise ShapeError(
+                f"for blocks of {block_size} along axis {axis} of shape {guards.spell(x.sizes)}, "
+                f"{name} must be of shape {guards.spell(blocks)}, not {guards.spell(each.sizes)}"
+            )
+    return [
+        Tensor(build.view(each.node, x.sizes, index)) if each.ndim else each for each in parameters.values()
+    ]
 
 
 def _visible(value: Any, name: str) -> Any:
@@ -86,8 +114,25 @@ def normalize(x: Tensor, mean: Operand, stddev: Operand, axis: int = -1) -> Tens
     return result
 
 
+def round_and_shift(steps: Tensor, zero_point: Tensor, dtype: DType) -> Tensor:
+    """`rint(steps) + zero_point`, saturated to the integer `dtype`."""
+    # float32 would round the sum for types of 32 bits.
+    wide = dtypes.promote(dtypes.widened(steps.dtype), dtype)
+    return as_tensor(as_tensor(rint(steps), wide) + as_tensor(zero_point, wide), dtype)
+
+
+def quantize_in(
+    precision: DType, x: Tensor, scale: Operand, zero_point: Tensor, dtype: DType, axis: int, block_size: int
+) -> Tensor:
+    """`quantize`, with the division done in `precision`."""
+    step, zero = _in_blocks(x, axis, block_size, scale=as_tensor(scale, precision), zero_point=zero_point)
+    return round_and_shift(as_tensor(x, precision) / step, zero, dtype)
+
+
 @operator
-def quantize(x: Tensor, scale: Operand, zero_point: Operand, dtype: Any, axis: int = 1) -> Tensor:
+def quantize(
+    x: Tensor, scale: Operand, zero_point: Operand, dtype: Any, axis: int = 1, block_size: int = 0
+) -> Tensor:
     """`rint(x / scale) + zero_point`, saturated to the integer `dtype`, as ONNX. NaN gives 0."""
     dtype = dtypes.as_dtype(dtype)
     if not dtypes.is_integer(dtype):
@@ -96,18 +141,40 @@ def quantize(x: Tensor, scale: Operand, zero_point: Operand, dtype: Any, axis: i
         raise DTypeError(f"zero_point must be an integer, not {given}")
     # A number must fit `dtype`. An array keeps its own type, as a cast would wrap it.
     zero = zero_point if isinstance(zero_point, Tensor) else as_tensor(zero_point, dtype)
-    real = dtypes.promote(x.dtype, FLOAT32)
-    step, zero = _along(x, axis, scale=as_tensor(scale, real), zero_point=zero)
-    # float32 would round the sum for types of 32 bits.
-    wide = dtypes.promote(real, dtype)
-    return as_tensor(as_tensor(rint(as_tensor(x, real) / step), wide) + as_tensor(zero, wide), dtype)
+    return quantize_in(dtypes.promote(x.dtype, FLOAT32), x, scale, zero, dtype, axis, block_size)
 
 
 @operator
-def dequantize(x: Tensor, scale: Operand, zero_point: Operand = 0, axis: int = 1) -> Tensor:
+def dequantize(
+    x: Tensor, scale: Operand, zero_point: Operand = 0, axis: int = 1, block_size: int = 0
+) -> Tensor:
     """`(x - zero_point) * scale`, as ONNX: in float32, or in the type of a 16-bit float `scale`."""
     dtype = scale.dtype if isinstance(scale, Tensor) and dtypes.is_half(scale.dtype) else FLOAT32
     # The difference is taken where it is exact, so that it neither wraps nor rounds twice.
     wide = dtypes.promote(x.dtype, FLOAT32)
-    step, zero = _along(x, axis, scale=as_tensor(scale, FLOAT32), zero_point=as_tensor(zero_point, wide))
+    step, zero = _in_blocks(
+        x, axis, block_size, scale=as_tensor(scale, FLOAT32), zero_point=as_tensor(zero_point, wide)
+    )
     return as_tensor(as_tensor(as_tensor(x, wide) - zero, FLOAT32) * step, dtype)
+
+
+def _extents(x: Tensor) -> tuple[Tensor, Tensor]:
+    """How far the elements reach below 0, and above."""
+    # One reduction finds both, a row at a time, so its second sweep reads the nearest cache.
+    # Rows also keep the number of tokens or pixels from deciding how the work is divided.
+    first = max(x.ndim - 1, 0)
+    while first and isinstance(length := product(x.sizes[first:]), int) and length < _SHORTEST_ROW:
+        first -= 1
+    signs = constant(np.array([-1, 1], x.dtype).reshape(2, *[1] * (x.ndim - first)))
+    rows = reduce("maximum", expand_dims(x, first) * signs, range(first + 1, x.ndim + 1), keepdims=False)
+    both = maximum(reduce("maximum", rows, range(first), keepdims=False), 0)
+    return both[0], both[1]
+
+
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` as uint8, with the scale and zero point that just cover its elements and 0."""
+    below, above = _extents(x)
+    span = below + above
+    scale = where(span == 0, 1, span / 255)
+    zero_point = as_tensor(rint(below / scale), UINT8)
+    return round_and_shift(x / scale, zero_point, UINT8), scale, zero_point

@@ -1,0 +1,163 @@
+"""Keeping weights in the 8 or 16 bits that they came in. Constant folding would widen them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
+from inloco._compiler.movement import moved, peel, source_index, varies_along
+from inloco._compiler.passes import constant_values, is_constant, is_fixed
+from inloco._graph import nodes
+from inloco._graph.convolution import Convolution
+from inloco._graph.nodes import Graph, Node, beneath_views
+
+BYTES = (INT8, UINT8)
+# A dequantisation is a cast, a difference, a product and perhaps another cast.
+_DECODING = ("cast", "subtract", "multiply")
+_DECODING_DEPTH = 4
+
+
+def is_map(node: Node, operation: str) -> bool:
+    return isinstance(node, nodes.Map) and node.operation == operation
+
+
+def in_place_of(node: Node) -> dict[str, Any]:
+    """The origin and order for a tree of nodes that replaces this one."""
+    return {"origin": node.origin, "number": node.number}
+
+
+def is_static(node: Node, depth: int = 12) -> bool:
+    """Whether it is computed from constants alone, in a few steps that need no sizes."""
+    level = {node}
+    for _ in range(depth):
+        level = {each for each in level if not isinstance(each, nodes.Constant)}
+        if not all(isinstance(each, nodes.View | nodes.Map) and is_fixed(each) for each in level):
+            return False
+        level = {operand for each in level for operand in each.operands}
+    return not level
+
+
+def keep_weights_narrow(graph: Graph) -> Graph:
+    def rule(node: Node) -> Node:
+        if isinstance(node, nodes.Gather):
+            return _gather_first(node)
+        if isinstance(node, nodes.Matmul | Convolution):
+            return _with_stored_integers(node) if node.dtype == INT32 else _with_stored_halves(node)
+        return node
+
+    return graph.rewritten(rule)
+
+
+def _with_weights(product: Node, weights: Node) -> Node:
+    return replace(product, operands=(product.operands[0], weights))
+
+
+def _with_stored_halves(product: Node) -> Node:
+    views, weights = peel(product.operands[1])
+    if product.dtype == FLOAT32 and is_map(weights, "cast"):
+        (stored,) = weights.operands
+        if dtypes.is_half(stored.dtype) and is_constant(stored):
+            return _with_weights(product, moved(views, stored))
+    return product
+
+
+def _with_stored_integers(product: Node) -> Node:
+    views, weights = peel(product.operands[1])
+    wide, zero = weights.operands if is_map(weights, "subtract") else (weights, None)
+    is_widened = is_map(wide, "cast") and wide.operands[0].dtype in BYTES
+    if product.operands[0].dtype != INT16 or not is_widened or not (zero is None or is_static(zero)):
+        return product
+    (stored,) = wide.operands
+    raw = _with_weights(product, moved(views, stored))
+    if zero is None:
+        return raw
+    zero_views, zero_source = peel(zero)
+    points = constant_values(zero_source)
+    if not points.any():
+        return raw
+    low, high = dtypes.integer_range(stored.dtype)
+    if points.min() < low or points.max() > high:
+        return product
+    views_of_zero = [*views, *zero_views]
+    if isinstance(product, nodes.Matmul) and not varies_along(views_of_zero, product.operands[1], -2):
+        return _corrected(raw, views_of_zero, zero_source)
+    if is_constant(stored):
+        values = constant_values(weights)
+        if np.array_equal(narrow := values.astype(INT8, order="C"), values):
+            signed = nodes.Constant(INT8, weights.shape, (), narrow, **in_place_of(weights))
+            return _with_weights(product, moved(views, signed))
+    return product
+
+
+def _corrected(raw: Node, views_of_zero: list[Node], zero: Node) -> Node:
+    """`left @ (weights - zero)` as `left @ weights - row sums of left * zero`, which copies no weights."""
+    left, shape, place = raw.operands[0], raw.shape, in_place_of(raw)
+    wide = nodes.Map(INT32, left.shape, (left,), "cast", **place)
+    sums = nodes.Reduce(INT32, (*left.shape[:-1], 1), (wide,), "add", (len(left.shape) - 1,), **place)
+    rows = nodes.View(INT32, shape, (sums,), _broadcast_index(sums, raw), **place)
+    index = source_index(views_of_zero, column_index(raw))
+    points = nodes.Map(INT32, zero.shape, (zero,), "cast", **place)
+    columns = nodes.View(INT32, shape, (points,), index, **place)
+    excess = nodes.Map(INT32, shape, (rows, columns), "multiply", **place)
+    return nodes.Map(INT32, shape, (raw, excess), "subtract", **place)
+
+
+def _broadcast_index(source: Node, result: Node) -> nodes.Index:
+    positions = nodes.axes(len(result.shape))[len(result.shape) - len(source.shape) :]
+    return tuple(0 if size == 1 else each for size, each in zip(source.shape, positions, strict=True))
+
+
+def column_index(product: Node) -> nodes.Index:
+    """For each element of a product or convolution, the index of the first weight in its sum."""
+    weights = product.operands[1]
+    if isinstance(product, Convolution):
+        channel, width = nodes.axis(1), weights.shape[-1]
+        is_one_group = product.is_depthwise or weights.shape[0] == 1
+        return (
+            (*[0] * (len(weights.shape) - 1), channel)
+            if is_one_group
+            else (channel // width, 0, channel % width)
+        )
+    *batch, _, column = _broadcast_index(weights, product)
+    return (*batch, 0, column)
+
+
+def _gather_first(gather: nodes.Gather) -> Node:
+    """Looks rows up in a table as it is stored, and widens only those."""
+    table, *positions = gather.operands
+    if not _is_decoded(table, _DECODING_DEPTH):
+        return gather
+
+    def looked_up(node: Node, depth: int) -> Node:
+        if depth and _is_decoding_step(node):
+            operands = tuple(looked_up(each, depth - 1) for each in node.operands)
+            return replace(node, shape=gather.shape, operands=operands, number=gather.number)
+        source = beneath_views(node)
+        if all(size == 1 for size in source.shape):
+            index = (0,) * len(source.shape)
+            place = {"origin": node.origin, "number": gather.number}
+            return nodes.View(node.dtype, gather.shape, (source,), index, **place)  # type: ignore[arg-type]
+        return replace(gather, dtype=node.dtype, operands=(node, *positions))
+
+    return looked_up(table, _DECODING_DEPTH)
+
+
+def _is_decoding_step(node: Node) -> bool:
+    return isinstance(node, nodes.Map) and node.operation in _DECODING
+
+
+def _is_decoded(table: Node, depth: int) -> bool:
+    """Whether it is a constant table of a narrower type, widened and perhaps scaled."""
+    stored = table
+    for _ in range(depth):
+        stored = stored.operands[0] if _is_decoding_step(stored) else stored
+    return (
+        isinstance(stored, nodes.Constant)
+        and stored.values.size > 1
+        and stored.dtype.itemsize < table.dtype.itemsize
+        and is_static(table)
+    )
