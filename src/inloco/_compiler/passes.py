@@ -5,10 +5,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from inloco._base import guards
-from inloco._base.dtypes import Array
-from inloco._base.symbolic import symbols_of
+from inloco._base.dtypes import Array, unsigned_like
+from inloco._base.symbolic import dot, evaluate, packed_strides, slope, symbols_of
 from inloco._compiler.faults import is_checked, kinds_in
 from inloco._graph import nodes
 from inloco._graph.elements import OPERATIONS
@@ -49,7 +50,27 @@ def is_constant(node: Node) -> bool:
 
 
 def constant_values(node: Node) -> Array:
-    return interpret([node], (), {})[0]
+    """For a node whose operands are constant. Views get strides where they can, which is far quicker."""
+    if isinstance(node, nodes.Constant):
+        return node.values
+    operands = [constant_values(each) for each in node.operands]
+    if isinstance(node, nodes.View) and (strided := _strided(node, operands[0])) is not None:
+        return strided
+    stand_ins = tuple(nodes.Constant(each.dtype, each.shape, (), each) for each in operands)
+    return interpret([replace(node, operands=stand_ins, number=nodes.next_number())], (), {})[0]
+
+
+def _strided(view: nodes.View, source: Array) -> Array | None:
+    corner = dict.fromkeys(map(nodes.axis, range(len(view.shape))), 0)
+    for strides in (source.strides, packed_strides(source.shape, source.itemsize)):
+        offset = dot(view.index, strides)
+        rates = [slope(offset, each) for each in corner]
+        if all(isinstance(rate, int) for rate in rates):
+            source = source if strides == source.strides else np.ascontiguousarray(source)
+            first = source[(*(slice(evaluate(entry, corner), None) for entry in view.index), ...)]
+            bits = as_strided(first.view(unsigned_like(source.dtype)), view.shape, rates, writeable=False)  # type: ignore[arg-type]
+            return bits.view(source.dtype)
+    return None
 
 
 def _elements(node: Node) -> int:

@@ -16,7 +16,7 @@ from inloco._base.symbolic import Integer, Shape, Symbol, substitute
 from inloco._graph.origin import Origin, current_origin
 
 Index = tuple[Integer, ...]
-_numbers = count()
+next_number = count().__next__
 
 
 @cache
@@ -42,7 +42,7 @@ class Node:
     operands: tuple[Node, ...]
     origin: Origin | None = field(default_factory=current_origin, kw_only=True)
     # Program order, in which operands come first.
-    number: int = field(default_factory=lambda: next(_numbers), kw_only=True)
+    number: int = field(default_factory=next_number, kw_only=True)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.dtype} {self.shape}>"

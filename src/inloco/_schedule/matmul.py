@@ -29,7 +29,7 @@ from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.emitter import Emitter, Lanes, Schedule, Scope
 from inloco._schedule.panels import Tile
-from inloco._schedule.stage import Stage, Term, typical
+from inloco._schedule.stage import Stage, Term, plain, typical, walk
 
 # A block of the left matrix is reused by every panel, so it should stay in a small L2 cache.
 _LEFT_BLOCK_BYTES = 256 << 10
@@ -165,9 +165,30 @@ class Product:
                 self._pack_piece(scope, first_column, width, piece)
             with builder.loop(first_row, last_row, tile.rows) as row:
                 rows = Rows(row, builder.lesser(last_row - row, tile.rows), row - first_row)
+                self._prefetch_epilogue(scope.having(loops.column, first_column), rows, stop.equals(depth))
                 self._by_height(rows.count, partial(self._tile, scope, rows, piece))
             with builder.when(stop.equals(depth)):
                 self._epilogue(scope, first_column, width, first_row, last_row)
+
+    def _prefetch_epilogue(self, scope: Scope, rows: Rows, is_due: Value) -> None:
+        """Its lines would otherwise all be missed at once, with no arithmetic to hide the wait."""
+        builder, loops = self.builder, self.loops
+        known = scope.known | {loops.row}
+        accesses = [
+            each
+            for each in walk(plain(self.stores), lambda each: each.kind != "whole")
+            if each.kind in ("load", "store")
+            and {loops.row, loops.column} <= each.free <= known
+            and cost.spacing(each, loops.column) == 1
+            and slope(each.integers[0], loops.row) is not None
+        ]
+        with builder.when(is_due):
+            for line in range(self.tile.rows):
+                row = scope.having(loops.row, rows.first + line)
+                for each in accesses:
+                    self.emitter.prefetch_lines(
+                        each, row, -(-self.tile.columns * each.dtype.itemsize // LINE_BYTES)
+                    )
 
     def _by_height(self, count: Value, multiply: Callable[[int], None]) -> None:
         """Runs the lowest tile that covers `count` rows."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from inloco._base.symbolic import Integer, Symbol, clamp, extent_of, is_below
 from inloco._compiler.groups import Access, Expansion
+from inloco._compiler.passes import is_constant
 from inloco._compiler.whole.matmul import with_tile
 from inloco._compiler.whole.rule import Rule
 from inloco._graph.convolution import Convolution
@@ -29,10 +30,12 @@ def _expand(node: Convolution, access: Access) -> Expansion:
     else:
         member = output // weights.shape[2]
         channels, factor = member * extent_of(channel) + channel, (member, depth, output % weights.shape[2])  # type: ignore[assignment]
+    # Packing takes constant weights through any view.
+    is_packed = is_constant(weights) and not node.is_depthwise
     return Expansion(
         (
             Access(group, (batch, channels, *positions), bound, "stored"),
-            Access(group, factor, bound, "stored"),
+            Access(group, factor, bound, "copied" if is_packed else "stored"),
         ),
         bound,
     )
