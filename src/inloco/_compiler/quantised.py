@@ -84,6 +84,7 @@ def _in_integers(product: Node) -> Node:
     if varies_along(right.moves, weights, -2) or depth * left.reach * right.reach >= 1 << 31:
         return product
     scales = [constant_values(each.scale).astype(FLOAT64) for each in (left, right) if is_static(each.scale)]
+    # If only the weights' scale is known, its square is tested, which leaves room for the sums.
     with np.errstate(all="ignore"):
         if not all(map(_is_ordinary, [*scales, scales[0] * scales[-1]])):
             return product
