@@ -1,13 +1,14 @@
-"""The norms of (batch, channels, *space) that scale and shift each channel."""
+"""The norms of (batch, channels, *space)."""
 
 from __future__ import annotations
 
 from inloco._base import guards
 from inloco._base.errors import ShapeError
-from inloco._graph import build
-from inloco._operators.arithmetic import sqrt
+from inloco._graph import build, nodes
+from inloco._operators.arithmetic import power, sqrt, square
 from inloco._operators.normalisations import layer_norm
-from inloco._operators.windows import as_count, per_channel
+from inloco._operators.reductions import reduce
+from inloco._operators.windows import Slide, as_count, per_channel, windows
 from inloco._tracing.definition import float_operator
 from inloco._tracing.operands import Operand, as_tensor
 from inloco._tracing.tensor import Tensor
@@ -66,3 +67,20 @@ def group_norm(
     grouped = Tensor(build.reshape(x.node, (x.sizes[0], groups, channels // groups, *x.sizes[2:])))
     normalised = layer_norm(grouped, axis=2, epsilon=epsilon)
     return _scaled(Tensor(build.reshape(normalised.node, x.sizes)), scale, bias)
+
+
+def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    """`x / (bias + alpha * mean(x * x)) ** beta`, with the mean over `size` neighbouring channels."""
+    channels, size = channels_of(x), as_count("size", size)
+    if build.is_empty(x.sizes):
+        return Tensor(x.node)
+    before, after = (min(reach, channels - 1) for reach in ((size - 1) // 2, size // 2))
+    batch, _, *space = x.sizes
+    # Windows slide over space, so there the channels go.
+    column = build.view(x.node, (batch, 1, channels, *space), (nodes.axis(0), *nodes.axes(x.ndim + 1)[2:]))
+    geometry = [Slide(channels, channels, before + after + 1, 1, 1, before, after)]
+    geometry += [Slide(each, each, 1, 1, 1, 0, 0) for each in space]
+    sums = reduce("add", square(windows(Tensor(column), geometry, 0)), x.ndim + 1)
+    base = Tensor(build.reshape(sums.node, x.sizes)) * (alpha / size) + bias
+    # The usual exponent needs no logarithm.
+    return x / (sqrt(base) * sqrt(sqrt(base)) if beta == 0.75 else power(base, beta))

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
-from inloco._base.symbolic import Integer, ceiling_divide, clamp, dot, packed_strides, step
+from inloco._base.symbolic import Integer, dot, packed_strides
 from inloco._graph import build, nodes
 from inloco._graph.convolution import convolution
 from inloco._graph.nodes import Node
 from inloco._graph.origin import forbidden_now
+from inloco._operators.phases import Phases
 from inloco._operators.windows import as_count, explicit_pads, per_axis, per_channel, slides, space_of
 from inloco._tracing.definition import operator
 from inloco._tracing.number import as_size
@@ -101,59 +101,7 @@ def conv(
     return as_tensor(with_bias(sums, bias), dtype)
 
 
-@dataclass(frozen=True)
-class _Phases:
-    """One axis of a transposed convolution, as plain ones that take turns at the result's positions.
-
-    Input `i` and tap `k` meet at `gap * (i * stride + k * dilation)`, where stride and dilation have no
-    common factor. With `k = phase + j * stride` that is `gap * (m * stride + phase * dilation)` for
-    `m = i + j * dilation`: each phase is a plain convolution over `j`, and no two share a position.
-    """
-
-    length: int
-    gap: int
-    stride: int
-    dilation: int
-    # The range of positions that the result shows.
-    start: Integer
-    size: Integer
-
-    @property
-    def count(self) -> int:
-        return min(self.stride, self.length)
-
-    @property
-    def taps(self) -> int:
-        return -(-self.length // self.stride)
-
-    @property
-    def first(self) -> Integer:
-        """The least `m` that is needed."""
-        return ceiling_divide(self.start // self.gap - (self.stride - 1) * self.dilation, self.stride)
-
-    @property
-    def span(self) -> Integer:
-        return (self.start + self.size - 1) // self.gap // self.stride - self.first + 1
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether the result shows every sum, and nothing else."""
-        is_dense = (self.gap, self.dilation, self.count) == (1, 1, self.stride)
-        return is_dense and self.start == self.first * self.stride and self.size == self.span * self.stride
-
-    def source(self, position: Integer) -> tuple[Integer, Integer, Integer]:
-        """The phase and place of the sum that shows at `position`, and whether any does."""
-        position = position + self.start
-        spot = position // self.gap
-        phase = spot % self.stride * pow(self.dilation, -1, self.stride) % self.stride
-        place = (spot - phase * self.dilation) // self.stride - self.first
-        exists = step(-(position % self.gap))
-        if self.count < self.stride:
-            return clamp(phase, self.count), place, exists * (1 - step(phase - self.count))
-        return phase, place, exists
-
-
-def _phase_weights(w: Tensor, group: int, phases: Sequence[_Phases]) -> Node:
+def _phase_weights(w: Tensor, group: int, phases: Sequence[Phases]) -> Node:
     """(channels, outputs of a group, *window) as (group * phases * outputs, channels of a group, *taps)."""
     depth, outputs, rank = w.sizes[0] // group, w.sizes[1], len(phases)
     counts, taps = [each.count for each in phases], [each.taps for each in phases]
@@ -170,12 +118,12 @@ def _phase_weights(w: Tensor, group: int, phases: Sequence[_Phases]) -> Node:
     return build.reshape(arranged, (group * math.prod(counts) * outputs, depth, *taps))
 
 
-def _interleaved(sums: Node, group: int, outputs: int, phases: Sequence[_Phases]) -> Node:
+def _interleaved(sums: Node, group: int, outputs: int, phases: Sequence[Phases]) -> Node:
     """The phases moved from the channels into space. `outputs` are those of one group."""
     batch, channel, *space = nodes.axes(2 + len(phases))
     shape = (sums.shape[0], group * outputs, *(each.size for each in phases))
     counts = tuple(each.count for each in phases)
-    chosen, places, exists = zip(*map(_Phases.source, phases, space), strict=True)
+    chosen, places, exists = zip(*map(Phases.source, phases, space), strict=True)
     steps = packed_strides(counts, outputs)
     block = math.prod(counts) * outputs
     source = channel if group == 1 else channel // outputs * block + channel % outputs
@@ -239,13 +187,11 @@ def conv_transpose(
             start = (surplus + (auto_pad != "SAME_UPPER")) // 2 if guards.is_less(0, surplus) else 0
         if guards.is_less(target, int(size != 0)):
             raise ShapeError(f"an axis of the result would have size {guards.example(target)}")
-        dilation = dilation if length > 1 else 1
-        gap = math.gcd(stride, dilation)
-        phases.append(_Phases(length, gap, stride // gap, dilation // gap, start, target))
+        phases.append(Phases.of(length, stride, dilation, start, target))
     return as_tensor(with_bias(_transposed_sums(x, w, group, phases, bias is None), bias), dtype)
 
 
-def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[_Phases], is_last: bool) -> Tensor:
+def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[Phases], is_last: bool) -> Tensor:
     outputs = guards.specialise(w.sizes[1])
     shape = build.settle((x.sizes[0], group * outputs, *(each.size for each in phases)))
     if build.is_empty(shape) or build.is_empty(x.sizes):

@@ -1,4 +1,4 @@
-"""Convolution, pooling, the norms of channels, and resizing."""
+"""Convolution, pooling, and the norms of channels."""
 
 from __future__ import annotations
 
@@ -6,13 +6,20 @@ from collections.abc import Sequence
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
-from inloco._graph import nodes
-from inloco._onnx.converters.arguments import Converter, integers, size_numbers
-from inloco._operators import channel_norms, convolution, pooling, reductions, resizing
-from inloco._operators.windows import as_flag, slides, space_of
-from inloco._tracing.operands import as_tensor
+from inloco._onnx.converters import vision_sampling
+from inloco._onnx.converters.arguments import (
+    Converter,
+    checked_axis,
+    chosen,
+    fixed_integers,
+    integers,
+    size_numbers,
+)
+from inloco._operators import channel_norms, convolution, pooling, reductions, sampling, unfolding
+from inloco._operators.logic import isfinite, where
+from inloco._operators.windows import as_count, as_flag, explicit_pads, per_axis, slides, space_of
+from inloco._tracing.operands import as_sizes, as_tensor
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import current_trace
 
 Ints = Sequence[int] | None
 
@@ -65,6 +72,69 @@ def _conv_transpose(
     )
 
 
+def _deform_conv(
+    x: Tensor,
+    w: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    dilations: Ints = None,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    check_kernel_shape(kernel_shape, w)
+    geometry = slides(space_of(x), convolution.window_of(x, w), strides, pads, dilations)
+    convolution.check_channels(x, w, as_count("group", group), w.sizes[1] * group)
+    return sampling.deform_conv(x, w, offset, bias, mask, geometry, group, offset_group)
+
+
+def _col2im(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    space = as_sizes(size_numbers(integers(image_shape)))
+    return unfolding.columns_to_image(x, slides(space, fixed_integers(block_shape), strides, pads, dilations))
+
+
+def _max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    rank = len(space_of(x))
+    inferred = [
+        (size - 1) * stride + length - before - after
+        for size, stride, length, (before, after) in zip(
+            space_of(x),
+            per_axis("strides", strides, rank),
+            per_axis("kernel_shape", kernel_shape, rank),
+            explicit_pads(pads, "NOTSET", rank),
+            strict=True,
+        )
+    ]
+    shape = as_sizes(
+        size_numbers([*x.sizes[:2], *inferred] if output_shape is None else integers(output_shape))
+    )
+    if len(shape) != x.ndim:
+        raise ShapeError(
+            f"output_shape {guards.spell(shape)} needs the rank of shape {guards.spell(x.sizes)}"
+        )
+    return unfolding.max_unpool(x, indices, shape)
+
+
 def _max_pool(
     x: Tensor,
     *,
@@ -83,6 +153,34 @@ def _max_pool(
         return [peaks]
     geometry = slides(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     return [peaks, pooling.positions_of_maxima(x, peaks, geometry, is_column_major)]
+
+
+def _average_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    count_include_pad: bool,
+    kernel_shape: Ints,
+    ceil_mode: bool = False,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    window = kernel_shape, strides, pads, dilations
+    # Plain windows follow PyTorch, whose models have this case. It has no dilated ones to settle the matter.
+    if (
+        count_include_pad
+        and ceil_mode
+        and any(
+            each.dilation > 1 and guards.is_less(each.after, each.overhang)
+            for each in slides(space_of(x), *window, auto_pad, ceil_mode)
+        )
+    ):
+        raise UnsupportedError(
+            "with count_include_pad, ONNX and ONNX Runtime disagree on the divisor of a dilated window "
+            "that ceil_mode carries past the pads"
+        )
+    return pooling.average_pool(x, *window, ceil_mode, auto_pad, count_include_pad)
 
 
 def _lp_pool(
@@ -136,75 +234,27 @@ def _batch_norm(
     return results
 
 
-def _given(x: Tensor | None) -> Tensor | None:
-    """Before opset 13 an empty tensor stood for an input that is left out."""
-    if x is not None and x.ndim != 1 and 0 not in x.sizes:
-        raise ShapeError(f"roi, scales and sizes must have one axis, not shape {guards.spell(x.sizes)}")
-    return None if x is None or 0 in x.sizes else x
+def _lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
+    axes, wide = [checked_axis(axis, x.ndim)], as_tensor(x, dtypes.widened(x.dtype))
+    # Brought near 1 first, the powers neither overflow nor vanish.
+    peak = reductions.reduce("maximum", abs(wide), axes)
+    scaled = wide / where((peak > 0) & isfinite(peak), peak, 1)
+    norm = pooling.p_norm(scaled, chosen("p", p, {1: 1, 2: 2}), axes)
+    return as_tensor(scaled / where(peak == 0, 1, norm), x.dtype)
 
 
-def _scales(x: Tensor | None) -> list[float] | None:
-    if (x := _given(x)) is None:
-        return None
-    values = x.node.values if isinstance(x.node, nodes.Constant) else current_trace().values(x.node)
-    return [float(each) for each in values]
-
-
-def _upsample(x: Tensor, scales: Tensor, *, mode: str) -> Tensor:
-    """Also Resize of opset 10, which rounds upward along the axes that shrink."""
-    factors = _scales(scales) or []
-    if len(factors) != x.ndim:
-        raise ShapeError(f"scales must have {x.ndim} entries, one for each axis, not {len(factors)}")
-    if mode != "nearest":
-        return resizing.resize(x, factors, mode=mode, coordinate_transformation_mode="asymmetric")
-    for rounding, limit in (("ceil", min), ("floor", max)):
-        part = [limit(factor, 1.0) for factor in factors]
-        x = resizing.resize(x, part, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
-    return x
-
-
-def _resize(
-    x: Tensor,
-    roi: Tensor | None = None,
-    scales: Tensor | None = None,
-    sizes: Tensor | None = None,
-    *,
-    mode: str,
-    opset: int,
-    antialias: int = 0,
-    axes: Ints = None,
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
-    nearest_mode: str = "round_prefer_floor",
-) -> Tensor:
-    if opset < 11:
-        assert roi is not None
-        return _upsample(x, roi, mode=mode)
-    sizes = _given(sizes)
-    return resizing.resize(
-        x,
-        _scales(scales),
-        None if sizes is None else size_numbers(integers(sizes)),
-        axes or None,
-        mode,
-        coordinate_transformation_mode,
-        nearest_mode,
-        antialias,
-        cubic_coeff_a,
-        exclude_outside,
-        keep_aspect_ratio_policy,
-        roi,
-        extrapolation_value,
-    )
+def _lrn(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
+    wide = as_tensor(x, dtypes.widened(x.dtype))
+    return as_tensor(channel_norms.local_response_norm(wide, size, alpha, beta, bias), x.dtype)
 
 
 CONVERTERS: dict[str, Converter] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "AveragePool": pooling.average_pool,
+    "DeformConv": _deform_conv,
+    "Col2Im": _col2im,
+    "MaxUnpool": _max_unpool,
+    "AveragePool": _average_pool,
     "LpPool": _lp_pool,
     "MaxPool": _max_pool,
     "GlobalAveragePool": lambda x: reductions.mean(x, _space_axes(x), keepdims=True),
@@ -212,6 +262,7 @@ CONVERTERS: dict[str, Converter] = {
     "GlobalMaxPool": lambda x: reductions.max(x, _space_axes(x), keepdims=True),
     "BatchNormalization": _batch_norm,
     "InstanceNormalization": channel_norms.instance_norm,
-    "Resize": _resize,
-    "Upsample": _upsample,
+    "LRN": _lrn,
+    "LpNormalization": _lp_normalization,
+    **vision_sampling.CONVERTERS,
 }
