@@ -9,14 +9,27 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import first_result, kernels, minilm, sparse
+from benchmarks import first_result, kernels, model_costs, models, sparse
 from benchmarks.cases import CASES
 from benchmarks.contest import Contest, Settings
+from inloco._llvm.target import current_target
 from inloco._runtime.threads import thread_count
 
-SECTIONS = (kernels, sparse, first_result, minilm)
-ROWS = [*(case.name for case in CASES), *sparse.ROWS, *first_result.ROWS, *minilm.ROWS]
-PACKAGES = ("inloco", "llvmlite", "numpy", "numexpr", "torch", "jax", "onnxruntime", "scipy", "mkl")
+SECTIONS = (kernels, sparse, first_result, models, model_costs)
+ROWS = [*(case.name for case in CASES), *sparse.ROWS, *first_result.ROWS, *models.ROWS, *model_costs.ROWS]
+GROUPS = {"models": models.ROWS, "model-costs": model_costs.ROWS}
+PACKAGES = (
+    "inloco",
+    "llvmlite",
+    "numpy",
+    "numexpr",
+    "torch",
+    "jax",
+    "onnxruntime",
+    "openvino",
+    "scipy",
+    "mkl",
+)
 
 
 def option(text: str) -> tuple[str, Any]:
@@ -28,7 +41,8 @@ def option(text: str) -> tuple[str, Any]:
 
 def parse_arguments() -> tuple[list[str], Settings]:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Time inloco beside its peers.")
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (default: all)")
+    names = ", ".join([*ROWS, *GROUPS])
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{names} (default: all)")
     parser.add_argument("--threads", type=int, default=thread_count(None), help="for every contestant")
     parser.add_argument("--rounds", type=int, help="turns of each contestant (default: 7)")
     parser.add_argument(
@@ -44,13 +58,14 @@ def parse_arguments() -> tuple[list[str], Settings]:
         help="also time inloco with this option of jit and load, and show what it costs",
     )
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.rows if name not in ROWS]:
-        parser.error(f"no row is named {', '.join(unknown)}; choose from {', '.join(ROWS)}")
+    rows = [row for name in arguments.rows for row in GROUPS.get(name, [name])]
+    if unknown := [name for name in rows if name not in ROWS]:
+        parser.error(f"no row is named {', '.join(unknown)}; choose from {names}")
     rounds = (1 if arguments.quick else 7) if arguments.rounds is None else arguments.rounds
     if not all(value > 0 for value in (arguments.threads, rounds, arguments.size)):
         parser.error("--threads, --rounds and --size must be above 0")
     settings = Settings(arguments.threads, rounds, arguments.size, arguments.quick, dict(arguments.option))
-    return arguments.rows or ROWS, settings
+    return rows or ROWS, settings
 
 
 def processor() -> str:
@@ -66,7 +81,8 @@ def describe(settings: Settings) -> str:
         with suppress(PackageNotFoundError):
             versions.append(f"{package} {version(package)}")
     return (
-        f"{processor()}; threads: {settings.threads}; rounds: {settings.rounds}.\n{', '.join(versions)}.\n"
+        f"{processor()}; inloco's target: {current_target().name}; "
+        f"threads: {settings.threads}; rounds: {settings.rounds}.\n{', '.join(versions)}.\n"
         "Figures are medians. A ratio is the fastest peer's time over inloco's."
     )
 

@@ -10,7 +10,7 @@ from importlib.metadata import distributions
 from typing import Any, TypeVar
 
 from benchmarks import jobs
-from benchmarks.libraries import Task
+from benchmarks.libraries import ModelTask, Task
 from benchmarks.worker import Worker, WorkerError
 
 Item = TypeVar("Item")
@@ -105,7 +105,7 @@ class Contest:
             self._workers[contestant.name] = Worker(self.environment())
         return self._workers[contestant.name]
 
-    def time(self, entries: Sequence[tuple[Contestant, Task]]) -> dict[str, Timings]:
+    def time(self, entries: Sequence[tuple[Contestant, Task | ModelTask]]) -> dict[str, Timings]:
         """Times all the entries in the same rounds, and gives the timings of each work."""
         turns = [
             (contestant.name, task.work, form)
@@ -122,7 +122,7 @@ class Contest:
             self._workers[name].call(jobs.forget)
         return timings
 
-    def _prepare(self, contestant: Contestant, task: Task) -> list[str]:
+    def _prepare(self, contestant: Contestant, task: Task | ModelTask) -> list[str]:
         task = replace(task, options={**task.options, **contestant.options})
         try:
             return self.worker(contestant).call(jobs.prepare, contestant.library, task)

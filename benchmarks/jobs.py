@@ -9,9 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
-from benchmarks.libraries import Feeds, Forms, Task
+from benchmarks.libraries import Feeds, Forms, ModelTask, Task
 
 TURN_SECONDS = 0.025
 BATCHES = 3
@@ -23,13 +21,13 @@ def _library(name: str) -> ModuleType:
     return import_module(f"benchmarks.libraries.{name}")
 
 
-def prepare(library: str, task: Task) -> list[str]:
+def prepare(library: str, task: Task | ModelTask) -> list[str]:
     """Compiles every form in which the library does the task, checks their results, and names them."""
     forms = _prepared[task.work] = _library(library).forms(task)
     for form in forms.values():
         # The second call is the first to reuse a buffer.
         form()
-        task.check(np.asarray(form()))
+        task.check(form())
     return list(forms)
 
 
@@ -54,7 +52,7 @@ def take_turn(work: str, name: str) -> float:
     return statistics.median(seconds)
 
 
-def run_once(library: str, path: str, feeds: Feeds) -> np.ndarray:
+def run_once(library: str, path: str, feeds: Feeds) -> Feeds:
     return _library(library).load(path, {})(feeds)
 
 
@@ -65,14 +63,13 @@ def _memory(field: str) -> float:
     return int(match[1]) * 1024 if match else float("nan")
 
 
-def start_model(library: str, task: Task) -> tuple[float, float]:
+def start_model(library: str, task: ModelTask) -> tuple[float, float]:
     """Seconds from loading to the first result, and the peak bytes above those of the imports."""
     load = _library(library).load
     for name in _library(library).IMPORTED_ON_LOAD:
         import_module(name)
     resident, start = _memory("VmRSS"), time.perf_counter()
-    path, feeds = task.arguments
-    result = load(path, task.options)(feeds)
+    result = load(task.path, task.options)(task.feeds)
     figures = time.perf_counter() - start, _memory("VmHWM") - resident
     task.check(result)
     return figures

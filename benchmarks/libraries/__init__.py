@@ -10,7 +10,7 @@ from mmap import PAGESIZE
 from typing import Any
 
 # A bare `import numpy` would share its name with this package's module.
-from numpy import empty, ndarray, testing
+from numpy import asarray, empty, ndarray, testing, zeros_like
 
 Forms = dict[str, Callable[[], Any]]
 Spellings = dict[str, list[Callable[..., Any]]]
@@ -20,7 +20,6 @@ Feeds = dict[str, ndarray]
 @dataclass(frozen=True)
 class Task:
     work: str
-    # A kernel's arrays, or a model's path and feeds.
     arguments: tuple[Any, ...]
     expected: ndarray
     absolute_tolerance: float = 0
@@ -29,10 +28,23 @@ class Task:
     # Whether inloco is also timed allocating its result.
     also_allocating: bool = False
 
-    def check(self, result: ndarray) -> None:
+    def check(self, result: Any) -> None:
         testing.assert_allclose(
-            result, self.expected, self.relative_tolerance, self.absolute_tolerance, strict=True
+            asarray(result), self.expected, self.relative_tolerance, self.absolute_tolerance, strict=True
         )
+
+
+@dataclass(frozen=True)
+class ModelTask:
+    work: str
+    path: str
+    feeds: Feeds
+    expected: Feeds
+    check: Callable[[Feeds], None]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def buffers(self) -> Feeds:
+        return {name: placed(zeros_like(array)) for name, array in self.expected.items()}
 
 
 def placed(values: ndarray) -> ndarray:

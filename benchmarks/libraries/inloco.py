@@ -1,4 +1,4 @@
-"""inloco, through a jitted call or `Program.run`."""
+"""inloco, through a jitted call or a loaded model."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 import inloco as il
 from benchmarks import constants
 from benchmarks.constants import ALPHA, BETA, BIAS, HIGHEST, LOWEST, PADDING, SCALE, SLOPE
-from benchmarks.libraries import Feeds, Forms, Spellings, Task, placed
+from benchmarks.libraries import Feeds, Forms, ModelTask, Spellings, Task, placed
 
 IMPORTED_ON_LOAD = ("inloco._onnx.loading", "llvmlite.binding", "ml_dtypes", "onnx")
 MEANS, SCALES = np.float32(constants.CHANNEL_MEANS), np.float32(constants.CHANNEL_SCALES)
@@ -37,20 +37,26 @@ SPELLINGS: Spellings = {
 }
 
 
-def load(path: str, options: Mapping[str, Any]) -> Callable[[Feeds], np.ndarray]:
-    program = il.load(path, **options)
-    (name,) = program.outputs
-    return lambda feeds: program.run(feeds)[name]
+def load(path: str, options: Mapping[str, Any]) -> Callable[[Feeds], Feeds]:
+    return il.load(path, **options).run
 
 
-def forms(task: Task) -> Forms:
+def _model_forms(task: ModelTask) -> Forms:
+    """As for ONNX Runtime: an ordinary call, and one with the buffers bound beforehand."""
+    program, outs = il.load(task.path, **task.options), task.buffers()
+    binding = program.bind(task.feeds, out=outs)
+
+    def bound() -> Feeds:
+        binding.dispatch()
+        return outs
+
+    return {"run": lambda: program.run(task.feeds), "bound": bound}
+
+
+def forms(task: Task | ModelTask) -> Forms:
+    if isinstance(task, ModelTask):
+        return _model_forms(task)
     out = placed(np.zeros(task.expected.shape, task.expected.dtype))
-    if task.work == "model":
-        path, feeds = task.arguments
-        program = il.load(path, **task.options)
-        (name,) = program.outputs
-        outs = {name: out}
-        return {"with out=": lambda: program.run(feeds, outs)[name]}
     arguments = tuple(map(placed, task.arguments))
     if task.work == "check":
         (x,) = arguments

@@ -1,0 +1,110 @@
+"""What a model costs besides its runs: loading, memory, a new shape, and checking."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from benchmarks import jobs
+from benchmarks.contest import INLOCO, Contest, alternating, best
+from benchmarks.libraries import ModelTask
+from benchmarks.models import PEER, can_run, spell, task_for
+from benchmarks.published.catalogue import MINILM, MODELS, Model
+from benchmarks.tables import MISSING, cost, figure, table, verdict
+from benchmarks.worker import Worker
+
+ROWS = tuple(f"{model.name}-costs" for model in MODELS)
+CHECKED = replace(INLOCO, name="checked", options={"check_numerics": True})
+# The most that inloco may take, as a multiple of the peer's figure or of a plain, repeated run.
+# The limits on starting and on a new shape are MiniLM's alone.
+START_LIMITS = {"empty": 25, "warm": 5}
+NEW_SHAPE_LIMIT = 1.3
+MEMORY_LIMIT = 1
+CHECKED_LIMIT = 1.05
+
+Line = dict[str, str]
+
+
+def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
+    models = [model for model, row in zip(MODELS, ROWS, strict=True) if row in rows]
+    if not models or not can_run(contest):
+        return
+    tables: dict[str, list[Line]] = defaultdict(list)
+    for model in models:
+        task = task_for(model, model.timed[0], contest)
+        label = {"Model": model.title, "Input": spell(model.timed[0])}
+        seconds, peaks = _starts(task, contest)
+        tables["Load to first result, imports aside"].append(label | _start_line(model, seconds))
+        if math.isnan(peaks[PEER.name]):
+            contest.note("Peak memory is left out: it is measured on Linux only.")
+        else:
+            tables["Peak memory, above that of the imports"].append(label | _memory_line(peaks))
+        tables["A shape not seen before"].append(label | _new_shape_line(model, task, contest))
+        tables["A checked run"].append(label | _checked_line(task, contest))
+    for title, lines in tables.items():
+        yield table(title, lines)
+
+
+def _starts(task: ModelTask, contest: Contest) -> list[dict[str, float]]:
+    """Seconds and peak bytes, for the peer and for each state of inloco's cache."""
+    samples = defaultdict(list)
+    for contestant in alternating([INLOCO, PEER], min(contest.settings.rounds, 3)):
+        # The second process finds the cache that the first one filled.
+        environment = contest.environment()
+        for cache in START_LIMITS if contestant is INLOCO else [PEER.name]:
+            with closing(Worker(environment)) as worker:
+                samples[cache].append(worker.call(jobs.start_model, contestant.library, task))
+    return [
+        {name: float(np.median(figures, axis=0)[column]) for name, figures in samples.items()}
+        for column in range(2)
+    ]
+
+
+def _by_cache(figures: dict[str, float], scale: float, unit: str) -> Line:
+    peer = figures[PEER.name]
+    return {
+        f"inloco, {cache} cache": f"{figure(figures[cache] * scale, unit)} ({figures[cache] / peer:.2f}x)"
+        for cache in START_LIMITS
+    } | {PEER.name: figure(peer * scale, unit)}
+
+
+def _judged(target: str, is_met: bool, applies: bool = True) -> Line:
+    return {"Target": target if applies else MISSING, "Met": verdict(is_met) if applies else MISSING}
+
+
+def _start_line(model: Model, seconds: dict[str, float]) -> Line:
+    target = "at most " + ", ".join(f"{limit}x {cache}" for cache, limit in START_LIMITS.items())
+    is_met = all(seconds[cache] <= limit * seconds[PEER.name] for cache, limit in START_LIMITS.items())
+    return _by_cache(seconds, 1, "s") | _judged(target, is_met, model is MINILM)
+
+
+def _memory_line(peaks: dict[str, float]) -> Line:
+    is_met = all(peaks[cache] <= MEMORY_LIMIT * peaks[PEER.name] for cache in START_LIMITS)
+    return _by_cache(peaks, 2**-20, "MiB") | _judged(f"at most {MEMORY_LIMIT}x", is_met)
+
+
+def _new_shape_line(model: Model, task: ModelTask, contest: Contest) -> Line:
+    sizes = model.rising[: 2 * contest.settings.rounds + 1]
+    batches = [model.feeds(*each) for each in sizes]
+    with closing(Worker(contest.environment())) as worker:
+        multiple, kernels = worker.call(jobs.run_new_shapes, INLOCO.library, task.path, {}, batches)
+    return {
+        "Input": f"{spell(sizes[1])} to {spell(sizes[-1])}",
+        "First run over a repeated one": f"{multiple:.2f}x",
+        f"Kernels compiled for {len(sizes) - 1} shapes": str(kernels),
+    } | _judged(
+        f"at most {NEW_SHAPE_LIMIT}x, and 0", multiple <= NEW_SHAPE_LIMIT and not kernels, model is MINILM
+    )
+
+
+def _checked_line(task: ModelTask, contest: Contest) -> Line:
+    seconds = best(contest.time([(INLOCO, task), (CHECKED, task)])[task.work])
+    plain, checked = seconds[INLOCO.name], seconds[CHECKED.name]
+    return {
+        "Plain": figure(plain * 1e3, "ms"),
+        "Checked": figure(checked * 1e3, "ms"),
+        "Cost": cost(checked, plain),
+    } | _judged(f"at most {CHECKED_LIMIT - 1:+.0%}", checked <= CHECKED_LIMIT * plain)

@@ -1,0 +1,1 @@
+"""Published models, real inputs for them, and what it means to match. The tests use these too."""

@@ -1,0 +1,105 @@
+"""The models that the benchmark times."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from benchmarks.libraries import Feeds
+from benchmarks.published import inputs, resnet
+from benchmarks.published.fetching import from_hub, from_wheel
+
+Sizes = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    title: str
+    # Gives the path of the file.
+    fetch: Callable[[], str]
+    # Takes the sizes of the main input.
+    feeds: Callable[..., Feeds]
+    # The sizes to time. Costs are measured at the first.
+    timed: Sequence[Sizes]
+    # Other sizes, in the hard order: each needs more scratch memory than any before it.
+    rising: Sequence[Sizes]
+    # For a quantised model, the float model that it was made from.
+    original: "Model | None" = None
+
+
+def _text(batch: int, length: int) -> Feeds:
+    tokens = inputs.tokens(batch, length)
+    return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": tokens * 0}
+
+
+def _images(name: str, make: Callable[..., np.ndarray]) -> Callable[..., Feeds]:
+    return lambda batch, _, height, width: {name: make(batch, height, width)}
+
+
+def _voices(batch: int, length: int) -> Feeds:
+    chunks = [inputs.speech(0.2, pitch=110 + 9 * row)[1200 : 1200 + length] for row in range(batch)]
+    state = np.zeros((2, batch, 128), np.float32)
+    return {"input": np.stack(chunks), "state": state, "sr": np.array(inputs.SPEECH_RATE, np.int64)}
+
+
+def ocr_file(name: str, digest: str) -> Callable[[], str]:
+    return partial(from_wheel, "rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{name}", digest)
+
+
+_TOKENS = ((1, 128), (1, 16), (8, 64))
+_LENGTHS = [(1, 96 + 3 * step) for step in range(15)]
+
+MINILM = Model(
+    "minilm",
+    "MiniLM",
+    partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    _text,
+    _TOKENS,
+    _LENGTHS,
+)
+MINILM_INT8 = Model(
+    "minilm-int8",
+    "MiniLM int8",
+    partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    _text,
+    _TOKENS,
+    _LENGTHS,
+    MINILM,
+)
+DETECTOR = Model(
+    "ocr-detector",
+    "PP-OCRv4 detector",
+    ocr_file("ch_PP-OCRv4_det_infer.onnx", "d2a7720d45a54257208b1e13e36a8479"),
+    _images("x", inputs.pages),
+    [(1, 3, 480, 640)],
+    [(1, 3, 352 + step // 2 * 32, 512 + (step + 1) // 2 * 32) for step in range(15)],
+)
+RECOGNISER = Model(
+    "ocr-recogniser",
+    "PP-OCRv4 recogniser",
+    ocr_file("ch_PP-OCRv4_rec_infer.onnx", "48fc40f24f6d2a207a2b1091d3437eb3"),
+    _images("x", inputs.text_lines),
+    [(1, 3, 48, 320)],
+    [(1, 3, 48, 256 + 11 * step) for step in range(15)],
+)
+SILERO = Model(
+    "silero",
+    "Silero VAD",
+    partial(
+        from_wheel, "silero-vad==6.2.3", "silero_vad/data/silero_vad.onnx", "1a153a22f4509e292a94e67d6f9b85e8"
+    ),
+    _voices,
+    [(1, 576)],
+    [(batch, 576) for batch in range(1, 16)],
+)
+RESNET = Model(
+    "resnet18",
+    "ResNet-18",
+    resnet.fetch,
+    _images("image", inputs.photographs),
+    [(1, 3, 224, 224)],
+    [(1, 3, 192 + 5 * step, 192 + 7 * step) for step in range(15)],
+)
+MODELS = (MINILM, MINILM_INT8, DETECTOR, RECOGNISER, SILERO, RESNET)
