@@ -1,5 +1,6 @@
 """The `inloco` command."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -46,6 +47,10 @@ Unchecked = Annotated[
 ]
 
 
+class Peer(StrEnum):
+    ONNXRUNTIME = "onnxruntime"
+
+
 def _show_version(is_asked: bool) -> None:
     if is_asked:
         print(f"inloco {__version__}")
@@ -85,6 +90,29 @@ def run(
     from inloco._cli.run import run_model
 
     run_model(model, inputs or [], output, _load_options(threads, check_numerics, check_nan, unchecked))
+
+
+@application.command()
+def bench(
+    model: ModelPath,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    fills: Fills = None,
+    runs: Runs = None,
+    against: Annotated[Peer | None, typer.Option(help="Time this runtime too, and compare results.")] = None,
+    as_json: AsJson = False,
+    threads: Threads = None,
+    check_numerics: CheckNumerics = False,
+    check_nan: CheckNan = False,
+    unchecked: Unchecked = None,
+) -> None:
+    """Measure a model's load time, latency and memory."""
+    from inloco._cli.bench import bench_model, print_json, print_tables
+    from inloco._cli.feeds import Wishes
+
+    options = _load_options(threads, check_numerics, check_nan, unchecked)
+    wishes = Wishes(inputs or [], shapes or [], fills or [])
+    (print_json if as_json else print_tables)(bench_model(model, wishes, options, runs, against is not None))
 
 
 @application.command()

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError
 from inloco._cli.arrays import read_arrays
-from inloco._cli.terminal import spell_shape
+from inloco._cli.terminal import print_table, spell_shape
 from inloco._tracing.descriptions import TensorDesc
 
 Source = tuple[str | None, Path]
@@ -161,3 +162,20 @@ def _parse_value(name: str, text: str, dtype: DType) -> Array:
             return np.array(float(text) if dtypes.is_float(dtype) else int(text), dtype)
     except (ValueError, ArithmeticError):
         raise ArgumentError(f"input {name!r} is {dtype}, and cannot be filled with {text!r}") from None
+
+
+def describe_inputs(feeds: Mapping[str, Array], made_up: Mapping[str, str]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "type": str(array.dtype), "shape": array.shape, "made_up": made_up.get(name)}
+        for name, array in feeds.items()
+    ]
+
+
+def print_inputs(inputs: Sequence[Mapping[str, Any]]) -> None:
+    rows = []
+    for each in inputs:
+        values = "from a file" if each["made_up"] is None else f"made up: {each['made_up']}"
+        rows.append([each["name"], each["type"], spell_shape(each["shape"]), values])
+    if rows:
+        print_table(["input", "type", "shape", "values"], rows)
+        print()

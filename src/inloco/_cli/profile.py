@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from inloco._cli.destinations import check_destination, replacing
-from inloco._cli.feeds import Wishes, complete_feeds, sources_of
-from inloco._cli.measuring import describe_inputs, print_inputs, repeats
-from inloco._cli.terminal import print_table, showing_progress, spell_time
+from inloco._cli.feeds import Wishes, complete_feeds, describe_inputs, print_inputs, sources_of
+from inloco._cli.measuring import repeats
+from inloco._cli.terminal import counted, print_table, showing_progress, spell_time
 from inloco._load import load
 from inloco._runtime import timing
 from inloco._runtime.threads import thread_count
@@ -179,8 +179,7 @@ def print_tables(profile: Profile, limit: int, in_order: bool) -> None:
         range(1, 6),
     )
     print(
-        f"\nMedians of {profile.runs:,} run{'s' * (profile.runs != 1)} "
-        f"on {profile.threads} thread{'s' * (profile.threads != 1)}. "
+        f"\nMedians of {counted(profile.runs, 'run')} on {counted(profile.threads, 'thread')}. "
         f"With the time between kernels, a profiled run takes {spell_time(profile.run_seconds)}."
     )
 

@@ -27,6 +27,10 @@ def spell_shape(shape: Sequence[int | str] | None) -> str:
     return "any shape" if shape is None else f"({', '.join(map(str, shape))})"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def spell_time(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
     value = seconds * scale

@@ -49,6 +49,9 @@ def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int])
             touched[each.detail, each.kind] += points(variables_of(each.integers)) * each.dtype.itemsize
         elif each.kind == "map" and each.detail not in _NOT_ARITHMETIC:
             operations += points(each.free)
-        elif each.kind in ("reduce", "whole"):
-            operations += points(each.free.union(each.bound)) * (2 if each.kind == "whole" else 1)
+        elif each.kind == "reduce":
+            operations += points(each.free.union(each.bound))
+        elif each.kind == "whole":
+            # The first bound variable runs over the sum; any others only address its operands.
+            operations += 2 * points({*stage.variables, *each.bound[:1]})
     return Tally(operations, sum(min(count, capacity(storage)) for (storage, _), count in touched.items()))
