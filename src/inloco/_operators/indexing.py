@@ -62,7 +62,7 @@ def _pick_along(x: Tensor, axis: int, position: Integer) -> Tensor:
     return x.view(build.view(x.node, x.sizes[:axis] + x.sizes[axis + 1 :], index))
 
 
-def _positions(indices: Tensor) -> Tensor:
+def as_positions(indices: Tensor) -> Tensor:
     if indices.dtype == BOOL:
         raise UnsupportedError("a bool mask gives a size that depends on data; use where()")
     if not dtypes.is_integer(indices.dtype) and not build.is_empty(indices.sizes):
@@ -87,7 +87,7 @@ def _lookup_index(x: Tensor, indices: dict[int, Tensor], place: int) -> tuple[li
     )
     for axis, each in indices.items():
         index[axis] = build.view(
-            stretch(_positions(each), common), shape, positions[place : place + len(common)]
+            stretch(as_positions(each), common), shape, positions[place : place + len(common)]
         )
     return [index[axis] for axis in range(x.ndim)], build.settle(shape)
 
@@ -99,7 +99,7 @@ def _entry(entry: Any) -> Any:
     if isinstance(entry, Tensor | bool | list | tuple) or (
         not is_number(entry) and is_array_like(entry) and getattr(entry, "shape", None) != ()
     ):
-        return _positions(as_tensor(entry))
+        return as_positions(as_tensor(entry))
     if isinstance(entry, Number) and entry.symbolic is None and type(entry.example) is int:
         return as_tensor(entry)
     if isinstance(entry, float) or (is_number(entry) and isinstance(getattr(entry, "example", 0), float)):
@@ -211,5 +211,5 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor
     shape = broadcast_shape([(*x.sizes[:axis], 1, *x.sizes[axis + 1 :]), indices.sizes])
     source = stretch(x, (*shape[:axis], x.sizes[axis], *shape[axis + 1 :]))
     index: list[Integer | Node] = list(nodes.axes(x.ndim))
-    index[axis] = stretch(_positions(indices), shape)
+    index[axis] = stretch(as_positions(indices), shape)
     return Tensor(build.gather(source, index, shape))

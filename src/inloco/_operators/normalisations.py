@@ -25,10 +25,15 @@ def softmax(x: Tensor, axis: Any = -1) -> Tensor:
 def log_softmax(x: Tensor, axis: Any = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     shifted = x - reduce("maximum", x, axis)
+    return shifted - log_of_total(shifted, exp(shifted), axis)
+
+
+def log_of_total(shifted: Tensor, weights: Tensor, axis: Any) -> Tensor:
+    """`log(sum(weights))`, for `weights = exp(shifted)` whose peak is 1."""
     # The peak's own 1 is kept out of the sum, where it would swallow the small terms.
     is_peak = shifted == 0
-    others = reduce("add", where(is_peak, 0, exp(shifted)), axis)
-    return shifted - log1p(others + (reduce("add", as_tensor(is_peak, x.dtype), axis) - 1))
+    others = reduce("add", where(is_peak, 0, weights), axis)
+    return log1p(others + (reduce("add", as_tensor(is_peak, weights.dtype), axis) - 1))
 
 
 @float_operator

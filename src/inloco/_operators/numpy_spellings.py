@@ -15,9 +15,12 @@ from inloco._operators import (
     padding,
     products,
     reductions,
+    scans,
+    sorting,
     types,
     views,
 )
+from inloco._operators.einsum import einsum
 from inloco._tracing.definition import Operator
 from inloco._tracing.operands import as_operand, as_tensor, float_type, is_number
 from inloco._tracing.protocols import OPERATORS
@@ -41,6 +44,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 # The layout of a new tensor is ours to choose, while the order of a reshape decides its values.
 _ANY_LAYOUT = {"order": ("K", "A", "C", "F", None)}
 _ROW_MAJOR = {"order": ("C", None)}
+# A stable sort serves for any.
+_ANY_SORT: dict[str, tuple[Any, ...]] = {
+    "kind": (None, "quicksort", "mergesort", "heapsort", "stable"),
+    "order": (None,),
+    "stable": (None, True, False),
+}
 
 
 def _spell(
@@ -96,6 +105,13 @@ def _fabs(x: Any, **given: Any) -> Any:
         return OPERATORS["absolute"](as_tensor(x, float_type(x.dtype)), **given)
 
 
+def _einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = False, **others: Any) -> Any:
+    with operating("einsum"):
+        if others:
+            raise UnsupportedError(f"{next(iter(others))}= is not supported on traced tensors")
+        return einsum(subscripts, *operands, out=out)
+
+
 def _in_type(operands: Any, dtype: Any) -> list[Tensor]:
     """The operands of a function that is asked to compute in `dtype`."""
     dtype, operands = dtypes.as_dtype(dtype), list(map(as_operand, operands))
@@ -148,6 +164,11 @@ def register() -> None:
         _spell(operator, "x axis out keepdims initial where")
     for operator in (reductions.any, reductions.all, reductions.argmax, reductions.argmin):
         _spell(operator, "x axis out keepdims")
+    for operator in (scans.cumsum, scans.cumprod):
+        _spell(operator, "x axis dtype out")
+    for operator in (sorting.sort, sorting.argsort):
+        _spell(operator, "x axis kind order", None, **_ANY_SORT)
+    OPERATORS["einsum"] = _einsum
     _spell(arithmetic.clip, "x min max out")
     _spell(arithmetic.round, "x decimals out")
     _spell(products.dot, "a b out")

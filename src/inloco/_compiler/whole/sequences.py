@@ -1,8 +1,120 @@
-"""Rules."""
+"""Scans, rankings, accumulating scatters and determinants.
+
+Their kernels read each element of an operand once, so what makes the operands fuses into them too.
+A whole term lists the group's index among its integers, which keeps the stage's loops apart.
+"""
 
 from __future__ import annotations
 
-from inloco._compiler.whole.rule import Rule
-from inloco._graph.nodes import Node
+from collections.abc import Sequence
 
-RULES: dict[type[Node], Rule] = {}
+from inloco._base.dtypes import FLOAT64, INT64, DType
+from inloco._base.symbolic import Integer, Symbol, dot, extent_of, packed_strides, product, step
+from inloco._compiler.groups import Access, Expansion
+from inloco._compiler.whole.rule import Rule, over_box
+from inloco._graph.nodes import Node, at
+from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan
+from inloco._kernel.machine import Machine
+from inloco._schedule.accumulation import schedule_accumulation
+from inloco._schedule.determinant import schedule_determinant
+from inloco._schedule.ranking import BLOCK, schedule_ranking
+from inloco._schedule.scan import schedule_scan
+from inloco._schedule.stage import IndexCheck, Method, Storage, Term, is_lookup, term
+
+
+def _scratch(dtype: DType, count: Integer, offset: Integer = 0) -> Term:
+    return term("load", dtype, (), Storage(size=count * dtype.itemsize), [offset])
+
+
+def _expand_scan(_: Scan, access: Access) -> Expansion:
+    return Expansion((access.group.whole(),))
+
+
+def _lower_scan(node: Scan, access: Access, _: Expansion, operands: Sequence[Term], __: Machine) -> Term:
+    method = Method(schedule_scan, (node.operation, node.axis))
+    return term("whole", node.dtype, operands, method, access.group.index)
+
+
+def _greatest_so_far(value: Term, _: Sequence[Term], __: Sequence[Symbol]) -> Term:
+    """The schedule carries this along beside the total."""
+    return term("segment", value.dtype, [value], "maximum")
+
+
+def _expand_ranking(node: Ranking, access: Access) -> Expansion:
+    group, index = access.group, list(access.group.index)
+    index[node.axis] = position = group.new_variable(node.operands[0].shape[node.axis])
+    return Expansion((Access(group, tuple(index), (position,)),), (position,))
+
+
+def _lower_ranking(
+    node: Ranking, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
+) -> Term:
+    (keys,), count = node.operands, node.shape[node.axis]
+    length, enough = keys.shape[node.axis], 2 * count + BLOCK
+    capacity = length if count == length else length - (length - enough) * step(length - enough)
+    rows = product(size for number, size in enumerate(node.shape) if number != node.axis)
+    # Two lists to merge between, of a key and a position each.
+    lists = _scratch(keys.dtype, rows * capacity * 4)
+    integers = (*access.group.index, capacity)
+    return term(
+        "whole", INT64, [*operands, lists], Method(schedule_ranking, node.axis), integers, expansion.bound
+    )
+
+
+def _expand_accumulation(node: Accumulation, access: Access) -> Expansion:
+    group = access.group
+    index = tuple(0 if size == 1 else group.new_variable(size) for size in node.operands[1].shape)
+    sweep = tuple(each for each in index if isinstance(each, Symbol))
+    reads = [Access(group, index, sweep)] * (len(node.operands) - 1)
+    return Expansion((group.whole(), *reads), (*sweep, *map(group.new_lookup, node.limits)))
+
+
+def _lower_accumulation(
+    node: Accumulation, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
+) -> Term:
+    base, value, *given = operands
+    lookups = [each for each in expansion.bound if is_lookup(each)]
+    positions = [
+        term(
+            "lookup",
+            INT64,
+            [position, term("integer", INT64, integers=[variable])],
+            IndexCheck(node.number, node.origin, extent_of(variable)),
+            bound=[variable],
+        )
+        for position, variable in zip(given, lookups, strict=True)
+    ]
+    strides, index = packed_strides(node.shape, node.dtype.itemsize), access.group.index
+    own = _scratch(node.dtype, product(node.shape), dot(index, strides))
+    offset = dot(at(node.index, (*expansion.operands[1].index, *lookups)), strides)
+    target = term("load", node.dtype, (), own.detail, [offset])
+    method = Method(schedule_accumulation, node.operation)
+    return term("whole", node.dtype, [base, own, value, target, *positions], method, index, expansion.bound)
+
+
+def _greatest_in_accumulation(value: Term, operands: Sequence[Term], bound: Sequence[Symbol]) -> Term:
+    return over_box(value, operands, [each for each in bound if not is_lookup(each)])
+
+
+def _expand_determinant(node: Determinant, access: Access) -> Expansion:
+    group = access.group
+    bound = tuple(map(group.new_variable, node.operands[0].shape[-2:]))
+    return Expansion((Access(group, (*group.index, *bound), bound),), bound)
+
+
+def _lower_determinant(
+    node: Determinant, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
+) -> Term:
+    matrices = _scratch(FLOAT64, product(node.operands[0].shape))
+    method = Method(schedule_determinant)
+    return term("whole", node.dtype, [*operands, matrices], method, access.group.index, expansion.bound)
+
+
+RULES: dict[type[Node], Rule] = {
+    Scan: Rule(_expand_scan, _lower_scan, _greatest_so_far, tests_operands=True),
+    Ranking: Rule(_expand_ranking, _lower_ranking, tests_operands=True),
+    Accumulation: Rule(
+        _expand_accumulation, _lower_accumulation, _greatest_in_accumulation, tests_operands=True
+    ),
+    Determinant: Rule(_expand_determinant, _lower_determinant, tests_operands=True),
+}

@@ -4,7 +4,20 @@ A converter takes the node's inputs by position, None for one that is left out, 
 name. An attribute that it does not name is refused. It may also ask for `opset` and `output_count`.
 """
 
-from inloco._onnx.converters import control, elementwise, making, moving, quantised, reducing, vision
+from inloco._onnx.converters import (
+    control,
+    counting,
+    elementwise,
+    making,
+    moving,
+    ordering,
+    quantised,
+    random,
+    reducing,
+    scattering,
+    signal,
+    vision,
+)
 from inloco._onnx.converters.arguments import Converter
 
 CONVERTERS: dict[str, Converter] = {
@@ -15,21 +28,33 @@ CONVERTERS: dict[str, Converter] = {
     **making.CONVERTERS,
     **moving.CONVERTERS,
     **reducing.CONVERTERS,
+    **scattering.CONVERTERS,
+    **ordering.CONVERTERS,
+    **signal.CONVERTERS,
+    **random.CONVERTERS,
+    **counting.CONVERTERS,
 }
 
 # These run as the function bodies that ONNX gives them, which need only the operators above.
 EXPANDED = frozenset(
     {
         "Attention",
+        "BlackmanWindow",
+        "CausalConvWithState",
         "CenterCropPad",
         "DepthToSpace",
         "GeGLU",
         "GroupNormalization",
+        "GroupedMatMul",
+        "HammingWindow",
+        "HannWindow",
         "MeanVarianceNormalization",
         "NegativeLogLikelihoodLoss",
+        "Pack",
         "RotaryEmbedding",
         "SoftmaxCrossEntropyLoss",
         "SpaceToDepth",
         "SwiGLU",
+        "Unpack",
     }
 )

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from inloco._base import guards
+from inloco._base.dtypes import INT64, is_float
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
 from inloco._tracing.number import size_number
+from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 
@@ -58,6 +60,11 @@ def scalar(x: Tensor, name: str) -> Tensor:
 def scalar_value(x: Tensor, name: str) -> float:
     """The value now. The trace then serves only calls that share it."""
     return float(current_trace().values(scalar(x, name).node))
+
+
+def one_integer(x: Tensor, name: str) -> Integer:
+    """A count or an axis. A float is truncated."""
+    return integers(as_tensor(scalar(x, name), INT64) if is_float(x.dtype) else scalar(x, name))[0]
 
 
 def chosen(name: str, value: Any, choices: Mapping[Any, _Choice]) -> _Choice:

@@ -4,9 +4,9 @@ from functools import reduce
 
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, FLOAT64
-from inloco._base.errors import UnsupportedError
 from inloco._graph import nodes
-from inloco._onnx.converters.arguments import Converter, chosen, scalar, scalar_value
+from inloco._onnx.converters import patterns
+from inloco._onnx.converters.arguments import Converter, chosen, scalar
 from inloco._onnx.tensors import element_type
 from inloco._operators import activations, arithmetic, functions, logic, types
 from inloco._tracing.definition import SHORTCUT_EXPONENTS, Operator
@@ -67,20 +67,6 @@ def _gelu(x: Tensor, *, approximate: str) -> Tensor:
     return activations.gelu(x, chosen("approximate", approximate, {"none": "none", "tanh": "tanh"}))
 
 
-def _dropout(
-    x: Tensor,
-    ratio: Tensor | float | None = None,
-    training: Tensor | None = None,
-    *,
-    opset: int,
-    seed: int = 0,
-) -> tuple[Tensor, Tensor]:
-    is_training = training is not None and scalar_value(training, "training_mode")
-    if is_training and (not isinstance(ratio, Tensor) or scalar_value(ratio, "ratio")):
-        raise UnsupportedError("training mode, which drops elements at random, is not supported")
-    return x, types.ones_like(x, BOOL if opset >= 10 else x.dtype)
-
-
 CONVERTERS: dict[str, Converter] = {
     "Abs": arithmetic.absolute,
     "Add": arithmetic.add,
@@ -113,7 +99,7 @@ CONVERTERS: dict[str, Converter] = {
     "Erf": _erf,
     "Exp": functions.exp,
     "Expm1": functions.expm1,
-    "Log": functions.log,
+    "Log": patterns.logarithm,
     "Log1p": functions.log1p,
     "Sin": functions.sin,
     "Sinh": functions.sinh,
@@ -158,6 +144,5 @@ CONVERTERS: dict[str, Converter] = {
     "BitCast": lambda x, to: types.bitcast(x, element_type(to)),
     "Cast": lambda x, to, saturate=1, round_mode="up": as_tensor(x, element_type(to)),
     "CastLike": lambda x, like, saturate=1, round_mode="up": as_tensor(x, like.dtype),
-    "Dropout": _dropout,
     "Identity": lambda x: x,
 }

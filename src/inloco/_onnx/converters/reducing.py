@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 
-from inloco._base import dtypes
+from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT64
-from inloco._base.errors import ModelError
+from inloco._base.errors import ModelError, ShapeError
+from inloco._graph import build
+from inloco._graph.sequences import Determinant
+from inloco._onnx.converters import patterns
 from inloco._onnx.converters.arguments import Converter, Integers, checked_axes, checked_axis
 from inloco._onnx.tensors import element_type
 from inloco._operators import normalisations, products, reductions
 from inloco._operators.arithmetic import absolute, sqrt, square
+from inloco._operators.einsum import einsum
 from inloco._operators.functions import log
 from inloco._tracing.definition import Operator
 from inloco._tracing.operands import as_tensor, stretch
@@ -110,6 +114,15 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else as_tensor(x * factor)
 
 
+def _determinant(x: Tensor) -> Tensor:
+    if x.ndim < 2 or not guards.must_equal(*x.sizes[-2:]):
+        raise ShapeError(f"it needs square matrices, not shape {guards.spell(x.sizes)}")
+    if build.is_empty(x.sizes):
+        return Tensor(build.full(x.sizes[:-2], 1, x.dtype))
+    wide = _wide(x)
+    return as_tensor(Tensor(Determinant(wide.dtype, x.sizes[:-2], (wide.node,))), x.dtype)
+
+
 CONVERTERS: dict[str, Converter] = {
     "ArgMax": _position("maximum"),
     "ArgMin": _position("minimum"),
@@ -131,5 +144,7 @@ CONVERTERS: dict[str, Converter] = {
     "LayerNormalization": _layer_norm,
     "RMSNormalization": _rms_norm,
     "Gemm": _gemm,
-    "MatMul": products.matmul,
+    "MatMul": patterns.matrix_product,
+    "Einsum": lambda *operands, equation: einsum(equation, *operands),
+    "Det": _determinant,
 }

@@ -1,0 +1,50 @@
+"""Random numbers from a counter: each element is a hash of a key and its own position.
+
+So they fuse like any other element-wise work, and do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+import secrets
+
+from inloco._base import dtypes
+from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
+from inloco._base.symbolic import Shape, dot, packed_strides
+from inloco._graph import build, nodes
+from inloco._operators.arithmetic import sqrt
+from inloco._operators.functions import cos, log1p
+from inloco._tracing.operands import as_tensor
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import current_trace
+
+# The constants of the SplitMix64 generator.
+_INCREMENT, _FACTORS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    for shift, factor in zip((30, 27), _FACTORS, strict=True):
+        bits = (bits ^ (bits >> shift)) * factor
+    return bits ^ (bits >> 31)
+
+
+def new_key(seed: int | None) -> Tensor:
+    """Without a seed, it is a hidden argument that each call draws anew."""
+    if seed is not None:
+        return _mixed(as_tensor(seed % 2**64, UINT64) + _INCREMENT)
+    trace = current_trace()
+    return Tensor(trace.scalar_input(trace.new_step(lambda *_: secrets.randbits(64)), 0, UINT64))
+
+
+def uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """From 0 up to but not including 1, in the finest even steps that the type has."""
+    positions = build.formula(shape, dot(nodes.axes(len(shape)), packed_strides(shape)) + 1)
+    digits = {FLOAT64: 53, FLOAT32: 24, FLOAT16: 11}.get(dtype, 8)
+    bits = _mixed(as_tensor(Tensor(positions), UINT64) * _INCREMENT + key) >> (64 - digits)
+    return as_tensor(as_tensor(bits, INT64 if dtype == FLOAT64 else INT32), dtype) * 2.0**-digits
+
+
+def normal(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """By the Box-Muller transform. 16-bit floats are left in float32."""
+    radius, angle = (uniform(each, shape, dtypes.widened(dtype)) for each in (key, _mixed(~key)))
+    return sqrt(log1p(-radius) * -2) * cos(angle * math.tau)

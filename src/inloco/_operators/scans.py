@@ -1,0 +1,44 @@
+"""Running totals. They are taken in order, as NumPy's are, and 16-bit floats accumulate in float32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from inloco._base import dtypes
+from inloco._base.dtypes import BOOL, INT64, UINT64
+from inloco._graph import build
+from inloco._graph.sequences import Scan
+from inloco._operators.views import ravel
+from inloco._tracing.definition import operator
+from inloco._tracing.operands import as_tensor, one_axis
+from inloco._tracing.tensor import Tensor
+
+
+def scan(operation: str, x: Tensor, axis: int) -> Tensor:
+    """The primitive, in the type of `x`."""
+    if build.is_empty(x.sizes) or x.sizes[axis] == 1:
+        return Tensor(build.apply("copy", x.node))
+    if x.dtype == BOOL:
+        return as_tensor(scan(operation, as_tensor(x, INT64), axis), BOOL)
+    wide = as_tensor(x, dtypes.widened(x.dtype))
+    return as_tensor(Tensor(Scan(wide.dtype, wide.sizes, (wide.node,), operation, axis)), x.dtype)
+
+
+def _accumulate(operation: str, x: Tensor, axis: int | None, dtype: Any) -> Tensor:
+    if dtype is None:
+        dtype = x.dtype if dtypes.is_float(x.dtype) else UINT64 if x.dtype.kind == "u" else INT64
+    if axis is None or not x.ndim:
+        x, axis = ravel(x), 0 if axis is None else axis
+    return scan(operation, as_tensor(x, dtypes.as_dtype(dtype)), one_axis(axis, x.ndim))
+
+
+@operator
+def cumsum(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Running sums along an axis, or of the flattened `x`. Integers are summed in 64 bits."""
+    return _accumulate("add", x, axis, dtype)
+
+
+@operator
+def cumprod(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Running products."""
+    return _accumulate("multiply", x, axis, dtype)

@@ -1,0 +1,78 @@
+"""Sorting. It is always stable, 0 equals -0, and NaN counts as the greatest value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import INT64, UINT32, UINT64
+from inloco._base.errors import ShapeError
+from inloco._base.symbolic import Integer
+from inloco._graph import build, nodes
+from inloco._graph.sequences import Ranking
+from inloco._operators.logic import isnan, where
+from inloco._operators.types import bitcast
+from inloco._operators.views import ravel
+from inloco._tracing.definition import operator
+from inloco._tracing.number import as_size
+from inloco._tracing.operands import as_tensor, one_axis
+from inloco._tracing.tensor import Tensor
+
+
+def _keys(x: Tensor) -> Tensor:
+    """Unsigned integers in the order of `x`."""
+    if x.dtype.kind in "bu":
+        return x
+    x = as_tensor(x, dtypes.widened(x.dtype))
+    bits = bitcast(x, dtypes.unsigned_like(x.dtype))
+    sign = 1 << (8 * x.dtype.itemsize - 1)
+    if not dtypes.is_float(x.dtype):
+        return bits ^ sign
+    # Negating the bits of a negative float reverses their order, and takes -0 to the key of 0.
+    return where(isnan(x), 2 * sign - 1, where(bits < sign, bits | sign, -bits))
+
+
+def ranking(x: Tensor, axis: int, count: Integer, descending: bool = False) -> Tensor:
+    """The positions of the first `count` elements in sorted order."""
+    shape = build.settle([*x.sizes[:axis], count, *x.sizes[axis + 1 :]])
+    if build.is_empty(shape) or x.sizes[axis] == 1:
+        return Tensor(build.full(shape, 0, INT64))
+    is_narrow = x.dtype.itemsize <= 4 and guards.is_at_most(x.sizes[axis], 2**32)
+    keys = as_tensor(_keys(x), UINT32 if is_narrow else UINT64)
+    return Tensor(Ranking(INT64, shape, ((~keys if descending else keys).node,), axis))
+
+
+def _at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    index: list[Integer | nodes.Node] = list(nodes.axes(x.ndim))
+    index[axis] = positions.node
+    return Tensor(build.gather(x.node, index, positions.sizes))
+
+
+def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    return (ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
+
+
+@operator
+def argsort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    """The positions that would sort `x`, as int64. Equal elements keep their order; NaN is the greatest."""
+    x, axis = _along(x, axis)
+    return ranking(x, axis, x.sizes[axis], descending)
+
+
+@operator
+def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    """The elements in that order."""
+    x, axis = _along(x, axis)
+    return _at(x, argsort(x, axis, descending=descending), axis)
+
+
+@operator
+def top_k(x: Tensor, k: Any, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` greatest or least elements, the most extreme first, and their positions."""
+    axis, count = one_axis(axis, x.ndim), as_size(k)
+    if guards.is_less(count, 0) or guards.is_less(x.sizes[axis], count):
+        raise ShapeError(
+            f"k is {guards.example(count)}, which does not fit axis {axis} of shape {guards.spell(x.sizes)}"
+        )
+    positions = ranking(x, axis, count, largest)
+    return _at(x, positions, axis), positions
