@@ -499,3 +499,12 @@ def test_float16_weights_stay_in_16_bits(dtype, body, target):
     exact = np.float64(x) @ np.float64(weights.T if "transB" in body else weights)
     assert_close(result, exact.astype(x.dtype), 1e-3 if dtype == "float16" else 1e-6)
     assert products == [("float32", "float16")]
+
+
+def test_products_share_one_widened_input():
+    graph = "(float16[N,32] x) => (float16[N,32] a, float16[N,32] b) { a = MatMul(x, v) b = MatMul(x, w) }"
+    weights = {"v": np.float16(floats((32, 32), 1)), "w": np.float16(floats((32, 32), 2))}
+    program, x = il.load(model_of(graph, **weights)), np.float16(floats((5, 32)))
+    for result, each in zip(program(x), weights.values(), strict=True):
+        assert_close(result, np.float16(np.float64(x) @ each), 1e-3)
+    assert program.kernel_count <= 3

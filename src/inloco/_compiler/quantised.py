@@ -25,7 +25,7 @@ def use_integer_products(graph: Graph) -> Graph:
     """Also leaves the weights of products and look-ups in the narrow types that they came in."""
     if not any(is_map(node, "cast") and node.operands[0].dtype.itemsize <= 2 for node in graph.nodes):
         return graph
-    return keep_weights_narrow(_share_differences(graph.rewritten(_in_integers)))
+    return keep_weights_narrow(_share_widening(graph.rewritten(_in_integers)))
 
 
 @dataclass(frozen=True)
@@ -115,22 +115,27 @@ def _is_ordinary(scale: Array) -> bool:
     return bool(np.all((size == 0) | ((size >= _FLOATS.tiny) & (size <= _FLOATS.max / (_SPAN + 1)))))
 
 
-def _share_differences(graph: Graph) -> Graph:
-    """Products that read one quantised tensor each subtract its zero point. Once is enough."""
+def _share_widening(graph: Graph) -> Graph:
+    """Products that read one narrow tensor each widen it, and subtract its zero point. Once is enough."""
     seen: dict[Hashable, Node] = {}
 
+    def shared(node: Node, detail: Hashable) -> Node:
+        return seen.setdefault((node.dtype, node.shape, node.operands, detail), node)
+
     def rule(node: Node) -> Node:
-        detail: Hashable
+        if isinstance(node, nodes.Matmul | Convolution) and node.dtype == FLOAT32:
+            # Other readers of a 16-bit float widen it in registers, and must not be made to share.
+            left, right = node.operands
+            if is_map(left, "cast") and dtypes.is_half(left.operands[0].dtype):
+                return replace(node, operands=(shared(left, "cast"), right))
         if node.dtype != INT16:
             return node
         if isinstance(node, nodes.View):
-            detail = node.index
-        elif isinstance(node, nodes.Constant) and node.values.size == 1:
-            detail = node.values.item()
-        elif isinstance(node, nodes.Map) and node.operation in ("cast", "subtract"):
-            detail = node.operation
-        else:
-            return node
-        return seen.setdefault((node.shape, node.operands, detail), node)
+            return shared(node, node.index)
+        if isinstance(node, nodes.Constant) and node.values.size == 1:
+            return shared(node, node.values.item())
+        if isinstance(node, nodes.Map) and node.operation in ("cast", "subtract"):
+            return shared(node, node.operation)
+        return node
 
     return graph.rewritten(rule)

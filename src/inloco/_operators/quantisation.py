@@ -133,7 +133,11 @@ def quantize_in(
 def quantize(
     x: Tensor, scale: Operand, zero_point: Operand, dtype: Any, axis: int = 1, block_size: int = 0
 ) -> Tensor:
-    """`rint(x / scale) + zero_point`, saturated to the integer `dtype`, as ONNX. NaN gives 0."""
+    """`rint(x / scale) + zero_point`, saturated to the integer `dtype`, as ONNX. NaN gives 0.
+
+    Vectors give a value for each index of `axis`. With a `block_size`, `scale` and `zero_point` have the
+    rank of `x`, and a value for each block of that many along `axis`.
+    """
     dtype = dtypes.as_dtype(dtype)
     if not dtypes.is_integer(dtype):
         raise DTypeError(f"dtype must be an integer type, not {dtype}")
