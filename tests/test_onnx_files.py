@@ -167,11 +167,6 @@ def test_one_error_lists_all_that_is_missing():
         (18, "(seq(float[2]) x) => (seq(float[2]) y) { y = Identity(x) }", r"sequence \(input 'x'"),
         (18, "(float[] x) => (float[] y) { y = Neg(x) }", r"open rank \(input 'x'"),
         (18, '() => (string y) { y = Constant<value_string="a">() }', "attribute value_string of Constant"),
-        (
-            18,
-            "(float[2] x) => (float[2] y) <float r = {0.5}, bool t = {1}> { y = Dropout(x, r, t) }",
-            "training",
-        ),
     ],
 )
 def test_unsupported(opset, graph, message):

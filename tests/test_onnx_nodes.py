@@ -1,26 +1,42 @@
-"""ONNX's own operator cases. Those whose operators and types we claim must pass; all others are refused."""
+"""ONNX's own operator cases, through the backend.
+
+Those whose operators and types we claim must pass; all others are refused.
+"""
 
 import re
+import unittest
 import warnings
 
 import numpy as np
 import onnx
 import pytest
+from onnx.backend.test import BackendTest
 from onnx.backend.test.loader import load_model_tests
-from onnx.backend.test.runner import Runner
 
 import inloco as il
+from inloco import onnx_backend
 from inloco._onnx.converters import CONVERTERS, EXPANDED
 from inloco._onnx.tensors import is_supported
 
+PASSING = 1808
 # Making the cases takes seconds, so they are dealt into groups rather than collected one by one.
 GROUPS = 16
-# Dropout that really drops is random.
-RANDOM = re.compile(r"test_training_dropout(_default)?(_mask)?")
-# Cases that hold us to another rounding than that of their own nodes.
-UNREACHABLE = {
-    r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?": "its nodes round log(1 + tiny) to 0",
-    r"test_attention_4d_causal_fp16(_expanded)?": "its answer rounds each step of Softmax to float16",
+# Refused, although we have their operators.
+REFUSED = {
+    r"test_(training_dropout(_default)?(_mask)?|bernoulli.*)": "draws at random",
+    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "disagree",
+}
+# These record the rounding error of a float32 transform, 1.9e-7 in place of 0, and tolerate only 1e-7.
+MISRECORDED = re.compile(r"test_dft_inverse(_opset19)?")
+# No case that we pass has these. Other tests do.
+WITHOUT_CASES = {
+    "Bernoulli",
+    "MaxRoiPool",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
 }
 
 
@@ -30,36 +46,47 @@ def cases():
         return load_model_tests(kind="node")
 
 
+def all_nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g)
+
+
+def refusal(case):
+    return next((reason for pattern, reason in REFUSED.items() if re.fullmatch(pattern, case.name)), None)
+
+
 def is_claimed(case):
     graph = case.model.graph
-    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    nodes = list(all_nodes(graph))
+    attributes = [attribute for node in nodes for attribute in node.attribute]
     types = [each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)]
     types += [each.data_type for each in graph.initializer]
     types += [each.i for each in attributes if each.name == "to"]
     types += [each.t.data_type for each in attributes if each.HasField("t")]
     return (
-        all(not node.domain and node.op_type in {*CONVERTERS, *EXPANDED} for node in graph.node)
+        all(not node.domain and node.op_type in {*CONVERTERS, *EXPANDED} for node in nodes)
         and all(map(is_supported, types))
-        and not RANDOM.fullmatch(case.name)
+        and refusal(case) is None
     )
 
 
-def is_reachable(case):
-    return not any(re.fullmatch(pattern, case.name) for pattern in UNREACHABLE)
+def passing(cases):
+    return [case for case in cases if is_claimed(case) and not MISRECORDED.fullmatch(case.name)]
 
 
 def arrays(values):
     return [
-        onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else np.asarray(each)
-        for each in values
+        onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else each for each in values
     ]
 
 
 def check(case):
-    program = il.load(case.model)
+    prepared = onnx_backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
-        results = list(program.run(dict(zip(program.inputs, arrays(inputs), strict=True))).values())
-        Runner.assert_similar_outputs(arrays(outputs), results, case.rtol, case.atol)
+        results = prepared.run(arrays(inputs))
+        BackendTest.assert_similar_outputs(arrays(outputs), results, case.rtol, case.atol)
         for result, expected in zip(results, arrays(outputs), strict=True):
             if expected.dtype.kind in "biu":
                 np.testing.assert_array_equal(result, expected)
@@ -68,7 +95,7 @@ def check(case):
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_claimed_cases_pass(cases, group):
     failures = {}
-    for case in [each for each in cases if is_claimed(each) and is_reachable(each)][group::GROUPS]:
+    for case in passing(cases)[group::GROUPS]:
         try:
             check(case)
         except Exception as error:
@@ -79,20 +106,32 @@ def test_claimed_cases_pass(cases, group):
 def test_other_cases_are_refused(cases):
     for case in cases:
         if not is_claimed(case):
-            with pytest.raises(il.UnsupportedError):
+            with pytest.raises(il.UnsupportedError, match=refusal(case)):
                 check(case)
 
 
-@pytest.mark.parametrize("pattern", UNREACHABLE)
-def test_unreachable_cases_still_differ(cases, pattern):
+def test_misrecorded_cases_get_the_exact_answer(cases):
     for case in cases:
-        if re.fullmatch(pattern, case.name):
-            with pytest.raises(AssertionError, match="Not equal to tolerance"):
-                check(case)
+        if MISRECORDED.fullmatch(case.name):
+            ((inputs, (recorded,)),) = case.data_sets
+            exact = np.fft.ifft(inputs[0].astype("float64") @ [1, 1j], axis=1)
+            expected = np.stack([exact.real, exact.imag], -1).astype("float32")
+            assert not np.allclose(expected, recorded, case.rtol, case.atol)
+            np.testing.assert_allclose(
+                onnx_backend.run_model(case.model, inputs)[0], expected, case.rtol, case.atol
+            )
+
+
+def test_onnxs_own_runner_drives_the_backend(cases):
+    with warnings.catch_warnings(action="ignore"):
+        suite = BackendTest(onnx_backend, __name__).include(r"^test_top_k_smallest_").test_suite
+    result = suite.run(unittest.TestResult())
+    assert result.wasSuccessful()
+    assert not [test for test, _ in result.skipped if test.id().endswith("test_top_k_smallest_cpu")]
 
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="older releases have fewer cases")
 def test_the_claims_cover_most_cases_and_every_operator(cases):
-    passing = [case for case in cases if is_claimed(case) and is_reachable(case)]
-    assert len(passing) >= 1420
-    assert {node.op_type for case in passing for node in case.model.graph.node} == {*CONVERTERS, *EXPANDED}
+    assert len(passing(cases)) >= PASSING
+    met = {node.op_type for case in passing(cases) for node in all_nodes(case.model.graph)}
+    assert met == {*CONVERTERS, *EXPANDED} - WITHOUT_CASES

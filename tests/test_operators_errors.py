@@ -52,7 +52,7 @@ TRACED_REFUSALS = [
     ("x[::0]", il.ArgumentError, "step"),
     ("x[0.5]", il.DTypeError, "integer"),
     ("x[x > 0]", il.UnsupportedError, "where"),
-    ("np.sort(x)", il.UnsupportedError, "sort at "),
+    ("np.median(x)", il.UnsupportedError, "median at "),
     ("np.sum(x, where=x > 0)", il.UnsupportedError, "sum at .*where="),
     ("np.add(x, x, where=x > 0)", il.UnsupportedError, "add at .*where="),
     ("x.max(initial=0)", il.UnsupportedError, "initial=0"),

@@ -1,14 +1,13 @@
 """Writes docs/operators.md from the code: python tools/operator_table.py"""
 
 import inspect
-import textwrap
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import inloco
 from inloco._directml.table import TABLE
-from inloco._onnx.converters import CONVERTERS, EXPANDED
+from inloco._onnx import converters
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 GROUPS = {
@@ -18,15 +17,37 @@ GROUPS = {
     "activations": "Activations",
     "types": "Types and copies",
     "views": "Views",
-    "indexing": "Gathers",
+    "indexing": "Gathers and scatters",
+    "scattering": "Gathers and scatters",
     "strided": "Strided slices",
     "joining": "Joining and splitting",
     "padding": "Padding",
     "reductions": "Reductions",
+    "scans": "Scans and sorting",
+    "sorting": "Scans and sorting",
     "normalisations": "Softmax and norms",
+    "channel_norms": "Softmax and norms",
     "quantisation": "Normalising and quantising",
     "products": "Matrix products",
+    "einsum": "Matrix products",
+    "convolution": "Convolution, pooling and resizing",
+    "pooling": "Convolution, pooling and resizing",
+    "resizing": "Convolution, pooling and resizing",
     "numerics": "Checks",
+}
+ONNX_GROUPS = {
+    "Element-wise": converters.elementwise,
+    "Constants and sizes": converters.making,
+    "Movement": converters.moving,
+    "Scatters and masks": converters.scattering,
+    "Reductions, norms and products": converters.reducing,
+    "Scans and top-k": converters.ordering,
+    "Images": converters.vision,
+    "Quantisation": converters.quantised,
+    "Control flow, and sizes that depend on data": converters.control,
+    "Signals": converters.signal,
+    "Random draws": converters.random,
+    "N-grams of integers": converters.counting,
 }
 INTRODUCTION = """\
 # Operators
@@ -49,6 +70,8 @@ each one serves.
 | `clip` of integers by a Python int out of range | The bound saturates. |
 | `maximum` and `minimum` of 0 and -0 | The first operand. |
 | Sums and products of floats | Accumulate in at least float32, in an order of our own. |
+| `sort` and `argsort` | Always stable. |
+| `einsum` | Takes a string, not lists of axes, and gives no views. |
 | Negative `pad` amounts | Crop first, where NumPy raises. |
 | Results | Always new row-major arrays outside `jit`, of rank 0 where NumPy gives a scalar. |
 | Bool masks as indices, except in `x[mask] = value` with one value for all | `UnsupportedError` |
@@ -72,21 +95,26 @@ def operator_sections() -> list[str]:
     for operator_type, row in sorted(TABLE.items()):
         for name in row.operators or [row.function.__name__]:
             directml[name].append(f"`{operator_type}`")
-    rows: dict[str, list[str]] = {group: [] for group in GROUPS}
+    rows: dict[str, list[str]] = {title: [] for title in GROUPS.values()}
     for name in sorted(inloco.__all__):
         operator = getattr(inloco, name)
         package, _, group = getattr(operator, "__module__", "").rpartition(".")
         if package == "inloco._operators" and operator.__name__ == name:
             summary = inspect.cleandoc(operator.__doc__)
-            rows[group].append(table_row(f"`{signature(operator)}`", summary, ", ".join(directml[name])))
+            cells = f"`{signature(operator)}`", summary, ", ".join(directml[name])
+            rows[GROUPS[group]].append(table_row(*cells))
     head = "| Operator | Result | DirectML |\n|---|---|---|"
-    return ["\n".join([f"## {title}\n", head, *rows[group], ""]) for group, title in GROUPS.items()]
+    return ["\n".join([f"## {title}\n", head, *lines, ""]) for title, lines in rows.items()]
 
 
 def onnx_section() -> str:
-    names = sorted(CONVERTERS.keys() | EXPANDED)
-    text = f"`load` supports these {len(names)} operators: {', '.join(names)}."
-    return f"## ONNX operators\n\n{textwrap.fill(text, 105)}\n"
+    groups = {title: set(module.CONVERTERS) for title, module in ONNX_GROUPS.items()}
+    groups["Through ONNX's function bodies"] = set(converters.EXPANDED)
+    names = converters.CONVERTERS.keys() | converters.EXPANDED
+    assert names == set().union(*groups.values()), "a module of converters has no group"
+    rows = [table_row(title, ", ".join(sorted(members))) for title, members in groups.items()]
+    text = f"[`load`](onnx.md) supports these {len(names)} operators."
+    return "\n".join(["## ONNX operators\n", text, "", "| Group | Operators |\n|---|---|", *rows, ""])
 
 
 def page() -> str:

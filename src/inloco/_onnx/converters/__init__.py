@@ -42,7 +42,6 @@ EXPANDED = frozenset(
         "BlackmanWindow",
         "CausalConvWithState",
         "CenterCropPad",
-        "DepthToSpace",
         "GeGLU",
         "GroupNormalization",
         "GroupedMatMul",
@@ -53,7 +52,6 @@ EXPANDED = frozenset(
         "Pack",
         "RotaryEmbedding",
         "SoftmaxCrossEntropyLoss",
-        "SpaceToDepth",
         "SwiGLU",
         "Unpack",
     }

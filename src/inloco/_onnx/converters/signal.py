@@ -1,6 +1,5 @@
 """Fourier transforms and mel filters. The windows run as their function bodies."""
 
-
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT64
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
