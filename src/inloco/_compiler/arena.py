@@ -6,14 +6,12 @@ Values are assigned to slots once. A call's sizes then only set how long each sl
 from collections.abc import Sequence
 
 from inloco._base import guards
-from inloco._schedule.stage import Stage, Storage
+from inloco._schedule.stage import Storage
 
 
-def assign_slots(stages: Sequence[Stage]) -> list[list[Storage]]:
-    touched = [
-        [each for each in stage.storages("load") + stage.storages("store") if each.size != 0]
-        for stage in stages
-    ]
+def assign_slots(uses: Sequence[Sequence[Storage]]) -> list[list[Storage]]:
+    """`uses` has, for each step of a run in order, the memory that it reads or writes."""
+    touched = [[each for each in storages if each.size != 0] for storages in uses]
     last_use = {storage: number for number, storages in enumerate(touched) for storage in storages}
     slots: list[list[Storage]] = []
     lengths: list[int] = []

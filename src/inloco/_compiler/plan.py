@@ -1,13 +1,13 @@
 """The compiler's pipeline: a graph and the layout of its arrays in, a list of launches out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from inloco._base import counters, guards
-from inloco._base.symbolic import Shape
+from inloco._base import counters, guards, progress
+from inloco._base.symbolic import Integer, Shape
 from inloco._compiler import passes
 from inloco._compiler.arena import assign_slots
-from inloco._compiler.fusion import fuse
+from inloco._compiler.fusion import Fusion, fuse
 from inloco._compiler.groups import Place
 from inloco._compiler.hazards import hazards
 from inloco._compiler.kernels import Launch, launch_of
@@ -15,10 +15,12 @@ from inloco._compiler.layouts import arrange_operands
 from inloco._compiler.lowering import lower
 from inloco._compiler.policy import Policy
 from inloco._compiler.quantised import use_integer_products
+from inloco._compiler.repeats import Body, Cursor, body_of
 from inloco._graph import nodes
 from inloco._graph.build import is_empty
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin
+from inloco._graph.repetition import Outcome, Repeat
 from inloco._kernel.machine import Machine
 from inloco._llvm.target import Target
 from inloco._schedule.stage import Stage, Storage
@@ -30,6 +32,11 @@ class Layout:
 
     position: int
     strides: Shape
+    # In the body of a loop, this takes the place of the array.
+    cursor: Cursor | None = None
+
+    def place(self, is_input: bool) -> Place:
+        return Place.strided(self.cursor or Storage(self.position, is_input=is_input), self.strides)
 
 
 @dataclass(frozen=True)
@@ -41,10 +48,21 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Loop:
+    """Launches, by number, that run `steps` times over."""
+
+    launches: range
+    steps: Integer
+    cursors: list[Cursor]
+
+
+@dataclass(frozen=True)
 class Plan:
     launches: list[Launch]
     slots: list[list[Storage]]
     reports: list[Report]
+    # An outer loop comes before those inside it.
+    loops: list[Loop] = field(default_factory=list)
 
 
 def make_plan(
@@ -52,19 +70,39 @@ def make_plan(
 ) -> Plan:
     """`mutated` are the inputs that the graph may overwrite as it goes. Guards must be active."""
     counters.count("plans")
-    stages, reports = make_stages(graph, inputs, outputs, mutated, target.machine)
-    return Plan([launch_of(stage, target) for stage in stages], assign_slots(stages), reports)
+    plan = Plan([], [], [])
+    _add_to(plan, _make_stages(graph, inputs, outputs, mutated, target.machine), target.machine)
+    plan.launches.extend(launch_of(report.stage, target) for report in progress.over(plan.reports))
+    return plan
 
 
-def make_stages(
+def _add_to(plan: Plan, parts: Sequence[Report | Body], machine: Machine) -> None:
+    uses = []
+    for part in parts:
+        if isinstance(part, Report):
+            plan.reports.append(part)
+            uses.append(part.stage.storages("load") + part.stage.storages("store"))
+            continue
+        uses.append(part.storages)
+        inputs, outputs = (
+            [Layout(cursor.position or 0, strides, cursor) for cursor, strides in each]
+            for each in (part.inputs, part.outputs)
+        )
+        first, place = len(plan.reports), len(plan.loops)
+        _add_to(plan, _make_stages(part.graph, inputs, outputs, (), machine), machine)
+        plan.loops.insert(place, Loop(range(first, len(plan.reports)), part.steps, part.cursors))
+    plan.slots.extend(assign_slots(uses))
+
+
+def _make_stages(
     graph: Graph,
     inputs: Sequence[Layout],
     outputs: Sequence[Layout],
     mutated: Sequence[int],
     machine: Machine,
-) -> tuple[list[Stage], list[Report]]:
+) -> list[Report | Body]:
     inputs, outputs = (
-        [Layout(each.position, tuple(map(guards.resolve, each.strides))) for each in layouts]
+        [replace(each, strides=tuple(map(guards.resolve, each.strides))) for each in layouts]
         for layouts in (inputs, outputs)
     )
     graph = passes.resolve_sizes(graph)
@@ -78,7 +116,7 @@ def make_stages(
     avoids_scratch = is_in_place and all(
         isinstance(node, nodes.Map | nodes.View | nodes.Verify) or not node.operands for node in graph.nodes
     )
-    apart: set[Node] = set()
+    apart: set[Node] = {node for node in graph.nodes if isinstance(node, Repeat | Outcome)}
     size = len(graph.nodes) + len(results)
     # Each round moves the values whose stores would do harm into temporaries.
     while True:
@@ -98,25 +136,33 @@ def make_stages(
                 apart.add(node)
                 results[passes.copy_of(node)] = results.pop(node)
         assert known < len(apart) <= 2 * size, "temporaries do not remove the hazards"
+    return _parts(fusion, stages)
+
+
+def _parts(fusion: Fusion, stages: Sequence[Stage]) -> list[Report | Body]:
     reasons = {fusion.places[node].storage: reason for node, reason in fusion.reasons.items()}
-    return stages, [
-        Report(
-            stage,
-            tuple(
+    outcomes: dict[Node, list[Outcome]] = {}
+    for group in fusion.groups:
+        if isinstance(group.leader, Outcome):
+            outcomes.setdefault(group.leader.operands[0], []).append(group.leader)
+    parts: list[Report | Body] = []
+    for stage, group in zip(stages, fusion.groups, strict=True):
+        if isinstance(group.leader, Repeat):
+            parts.append(body_of(group.leader, outcomes[group.leader], fusion.places))
+        elif not isinstance(group.leader, Outcome):
+            kept = tuple(
                 (node.origin, reasons[storage])
                 for node in group.stored
                 if node in fusion.places and (storage := fusion.places[node].storage) in reasons
-            ),
-        )
-        for stage, group in zip(stages, fusion.groups, strict=True)
-    ]
+            )
+            parts.append(Report(stage, kept))
+    return parts
 
 
 def _input_places(graph: Graph, layouts: Sequence[Layout]) -> dict[Node, Place]:
     """The inputs, and the versions of them that updates make in place."""
     places: dict[Node, Place] = {
-        node: Place.strided(Storage(layout.position, is_input=True), layout.strides)
-        for node, layout in zip(graph.inputs, layouts, strict=True)
+        node: layout.place(is_input=True) for node, layout in zip(graph.inputs, layouts, strict=True)
     }
     for node in graph.nodes:
         if isinstance(node, nodes.Update) and node.operands[0] in places:
@@ -128,7 +174,7 @@ def _own_outputs(graph: Graph, layouts: Sequence[Layout], inputs: dict[Node, Pla
     """Gives each output that needs writing a node that lives nowhere else."""
     results: dict[Node, Place] = {}
     for node, layout in zip(graph.outputs, layouts, strict=True):
-        place = Place.strided(Storage(layout.position), layout.strides)
+        place = layout.place(is_input=False)
         if (
             node in inputs
             and inputs[node].storage.position == layout.position

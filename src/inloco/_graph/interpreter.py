@@ -13,19 +13,37 @@ from inloco._graph import nodes
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.nodes import Node
 from inloco._graph.origin import originating_from
+from inloco._graph.repetition import Outcome, Repeat
 
 
 def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array]:
     values: dict[Node, Array] = {}
+    outcomes: dict[Node, list[Array]] = {}
     for node in nodes.ancestors(roots):
         if isinstance(node, nodes.Input):
             values[node] = np.asarray(inputs[node.position])
+        elif isinstance(node, Repeat):
+            outcomes[node] = _repeated(node, [values[operand] for operand in node.operands], sizes)
+        elif isinstance(node, Outcome):
+            values[node] = outcomes[node.operands[0]][node.which]
         else:
             with np.errstate(all="ignore"), originating_from(node.origin):
                 result = _meaning(node, [values[operand] for operand in node.operands], sizes)
                 shape = [evaluate(size, sizes) for size in node.shape]
                 values[node] = np.broadcast_to(np.asarray(result).astype(node.dtype, copy=False), shape)
     return [values[root] for root in roots]
+
+
+def _repeated(node: Repeat, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
+    history = []
+    for step in range(evaluate(node.steps, sizes)):
+        seen = [each[::way][step] if way else each for each, way in zip(operands, node.reading, strict=True)]
+        history.append(interpret(node.body.outputs, seen, sizes))
+        operands[: node.states] = history[-1][: node.states]
+    columns = zip(*history, strict=True)
+    return [
+        np.stack(each[::way]) if way else each[-1] for each, way in zip(columns, node.writing, strict=True)
+    ]
 
 
 def index_error(value: int, size: int) -> BoundsError:

@@ -12,9 +12,10 @@ from onnx import NodeProto, ValueInfoProto
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, InlocoError, ModelError, UnsupportedError, locate
 from inloco._onnx import tensors
+from inloco._onnx.blocks import Block
 from inloco._onnx.files import ModelFile, text
-from inloco._onnx.nodes import Node, missing_features, read_node
-from inloco._onnx.structure import in_order, node_name, with_nested, without_local_functions
+from inloco._onnx.nodes import Reader, missing_features
+from inloco._onnx.structure import in_order, names_read, node_name, with_nested, without_local_functions
 from inloco._tracing.descriptions import TensorDesc
 
 # Only weights this small can be shapes or axes, so type inference needs no others.
@@ -25,9 +26,7 @@ _INFERENCE_ELEMENTS = 64
 class Model:
     title: str
     inputs: Mapping[str, TensorDesc]
-    weights: Mapping[str, Array]
-    nodes: Sequence[Node]
-    outputs: Sequence[str]
+    block: Block
     # Those outputs whose type the file gives, or implies.
     declared_outputs: Mapping[str, TensorDesc]
 
@@ -54,7 +53,7 @@ class Selection:
         if not self.outputs:
             raise ModelError("the graph has no outputs")
         self.nodes = in_order(nodes, given, self.outputs)
-        self.used = {*self.outputs, *(text(name) for node in with_nested(self.nodes) for name in node.input)}
+        self.used = {*self.outputs, *(name for node in self.nodes for name in names_read(node))}
 
     def missing(self) -> dict[str, str]:
         """Everything that the model needs and we lack, each with the first place that needs it."""
@@ -106,7 +105,7 @@ def _concerning(place: str) -> Iterator[None]:
 def read_model(file: ModelFile, outputs: Sequence[str] | None) -> Model:
     selection = Selection(file, outputs)
     refuse(file.title, selection.missing())
-    nodes = [read_node(node, selection.opset, file.path) for node in selection.nodes]
+    nodes = list(map(Reader(selection.opset, file.path).node, selection.nodes))
     weights = {}
     for name, tensor in selection.weights.items():
         if name in selection.used:
@@ -119,7 +118,10 @@ def read_model(file: ModelFile, outputs: Sequence[str] | None) -> Model:
     if len(declared) < len(selection.outputs):
         declared = _descriptions(selection.outputs, _inferred(selection, weights)) | declared
     declared = {name: declared[name] for name in selection.outputs if name in declared}
-    return Model(file.title, inputs, weights, nodes, selection.outputs, declared)
+    block = Block(
+        nodes, list(inputs), selection.outputs, {name: (name, each) for name, each in weights.items()}
+    )
+    return Model(file.title, inputs, block, declared)
 
 
 def _descriptions(names: Sequence[str], values: Sequence[ValueInfoProto]) -> dict[str, TensorDesc]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,19 @@ import onnx
 from onnx import AttributeProto, NodeProto, defs
 
 from inloco._base.dtypes import DType
-from inloco._base.errors import ModelError
+from inloco._base.errors import ModelError, UnsupportedError
 from inloco._graph.origin import Origin, originating_from
+from inloco._onnx.blocks import Block
 from inloco._onnx.converters import CONVERTERS, EXPANDED
 from inloco._onnx.files import text
-from inloco._onnx.structure import operator_name, origin_of
-from inloco._onnx.tensors import is_supported, to_array, type_code, type_name
+from inloco._onnx.structure import captured_names, defined_names, in_order, operator_name, origin_of
+from inloco._onnx.tensors import description, is_supported, to_array, type_code, type_name
 
 OLDEST_OPSET = 9
 # A later revision of an operator may change its meaning, so it is refused until it has been read.
 _NEWEST_REVISION = 29
 _TYPE_ATTRIBUTES = ("to", "stash_type")
+_scopes = count()
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Schema:
     defaults: Mapping[str, AttributeProto]
     # For each formal input: its name, its type variable, the types that allows, and whether it is optional.
     inputs: Sequence[tuple[str, str, Collection[str], bool]]
+    # The type variables of lists of inputs whose types may differ.
+    mixed: Collection[str]
     # The converter's parameters; None for an operator that runs as its function body.
     parameters: Collection[str] | None
 
@@ -44,6 +50,7 @@ class Schema:
 class Node:
     """Holds no part of the model's proto, so that it can be freed."""
 
+    operator: str
     origin: Origin
     schema: Schema
     opset: int
@@ -53,6 +60,15 @@ class Node:
     attributes: Mapping[str, Any]
     # The node itself, for an operator that runs as its function body.
     serialised: bytes
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [each for each in self.attributes.values() if isinstance(each, Block)]
+
+    @property
+    def reads(self) -> list[str]:
+        """Its inputs, and the names that its subgraphs take from outside."""
+        return [*filter(None, self.inputs), *(name for block in self.blocks for name in block.captured)]
 
 
 @cache
@@ -74,6 +90,7 @@ def _schema(operator: str, opset: int) -> Schema | None:
         [name for name, each in attributes.items() if each.required],
         {name: each.default_value for name, each in attributes.items() if each.default_value.type},
         [(each.name, each.type_str, each.types, each.option == optional) for each in definition.inputs],
+        [each.type_str for each in definition.inputs if not each.is_homogeneous],
         inspect.signature(CONVERTERS[operator]).parameters if operator in CONVERTERS else None,
     )
 
@@ -100,28 +117,73 @@ def missing_features(node: NodeProto, opset: int) -> Iterator[str]:
             yield f"type {type_name(attribute.t.data_type)}"
 
 
-def read_node(node: NodeProto, opset: int, model: Path | None) -> Node:
-    """For a node with no missing features."""
-    origin = origin_of(node)
-    schema = _schema(origin.operator, opset)
-    assert schema is not None
-    with originating_from(origin):
-        inputs, outputs = list(map(text, node.input)), list(map(text, node.output))
-        _check_counts(schema, inputs, outputs)
-        attributes = {name: _value(each, model) for name, each in _attributes(node, schema).items()}
-    serialised = node.SerializeToString() if schema.parameters is None else b""
-    return Node(origin, schema, opset, inputs, outputs, attributes, serialised)
+@dataclass(frozen=True)
+class Reader:
+    """Takes nodes that have no missing features out of their protos."""
+
+    opset: int
+    model: Path | None
+    # In place of each node's own.
+    origin: Origin | None = None
+    # The unique names of the tensors that the enclosing subgraphs define.
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    def node(self, node: NodeProto) -> Node:
+        origin, operator = self.origin or origin_of(node), operator_name(node)
+        schema = _schema(operator, self.opset)
+        assert schema is not None
+        with originating_from(origin):
+            inputs, outputs = self._unique(node.input), self._unique(node.output)
+            _check_counts(schema, inputs, outputs)
+            attributes = {name: self._value(each) for name, each in _attributes(node, schema).items()}
+        serialised = b""
+        if schema.parameters is None:
+            call = NodeProto(op_type=operator, input=inputs, output=outputs, attribute=node.attribute)
+            serialised = call.SerializeToString()
+        return Node(operator, origin, schema, self.opset, inputs, outputs, attributes, serialised)
+
+    def _unique(self, names: Iterable[str]) -> list[str]:
+        return [self.names.get(name, name) for name in map(text, names)]
+
+    def _value(self, attribute: AttributeProto) -> Any:
+        if attribute.type == AttributeProto.TENSOR:
+            return to_array(attribute.t, self.model)
+        if attribute.type == AttributeProto.GRAPH:
+            return self._block(attribute.g)
+        if attribute.type == AttributeProto.STRINGS:
+            return list(map(text, attribute.strings))
+        value = onnx.helper.get_attribute_value(attribute)
+        return text(value) if isinstance(value, bytes) else value
+
+    def _block(self, graph: onnx.GraphProto) -> Block:
+        if graph.sparse_initializer:
+            raise UnsupportedError("type sparse_tensor is not supported")
+        inputs, outputs = ([text(each.name) for each in values] for values in (graph.input, graph.output))
+        weights = {text(each.name): each for each in graph.initializer if text(each.name) not in inputs}
+        if len(set(inputs)) < len(inputs) or "" in (*inputs, *outputs, *weights):
+            raise ModelError("the inputs, outputs and initializers of a subgraph need names of their own")
+        nodes = in_order(graph.node, {*inputs, *weights, *captured_names(graph)}, outputs)
+        scope = next(_scopes)
+        own = {name: f"{name} in subgraph {scope}" for name in defined_names(graph)}
+        inner = replace(self, names=ChainMap(own, self.names))  # type: ignore[arg-type]
+        return Block(
+            [inner.node(each) for each in nodes],
+            inner._unique(inputs),
+            inner._unique(outputs),
+            {own[name]: (name, to_array(tensor, self.model)) for name, tensor in weights.items()},
+            [description(each) for each in graph.output],
+        )
 
 
 def _check_counts(schema: Schema, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     definition = schema.definition
-    for noun, count, low, high in (
+    for noun, found, low, high in (
         ("inputs", len(inputs), definition.min_input, definition.max_input),
         ("outputs", len(outputs), definition.min_output, definition.max_output),
     ):
-        if not low <= count <= high:
-            limit = low if low == high else f"at least {low}" if count < low else f"at most {high}"
-            raise ModelError(f"the number of its {noun} is {count}, and must be {limit}")
+        if not low <= found <= high:
+            limit = low if low == high else f"at least {low}" if found < low else f"at most {high}"
+            raise ModelError(f"the number of its {noun} is {found}, and must be {limit}")
     for number, name in enumerate(inputs):
         formal, _, _, is_optional = schema.inputs[min(number, len(schema.inputs) - 1)]
         if not name and not is_optional:
@@ -148,13 +210,6 @@ def _attributes(node: NodeProto, schema: Schema) -> dict[str, AttributeProto]:
     return {**schema.defaults, **given}
 
 
-def _value(attribute: AttributeProto, model: Path | None) -> Any:
-    if attribute.type == AttributeProto.TENSOR:
-        return to_array(attribute.t, model)
-    value = onnx.helper.get_attribute_value(attribute)
-    return text(value) if isinstance(value, bytes) else value
-
-
 @cache
 def _spelling(dtype: DType) -> str:
     return f"tensor({onnx.TensorProto.DataType.Name(type_code(dtype)).lower()})"
@@ -167,5 +222,5 @@ def check_types(schema: Schema, types: Sequence[DType | None]) -> None:
         formal, variable, allowed, _ = schema.inputs[min(number, len(schema.inputs) - 1)]
         if dtype is not None and _spelling(dtype) not in allowed:
             raise ModelError(f"its input {formal} cannot be {dtype} in this opset")
-        if dtype is not None and bound.setdefault(variable, dtype) != dtype:
+        if dtype is not None and variable not in schema.mixed and bound.setdefault(variable, dtype) != dtype:
             raise ModelError(f"its inputs must have one type, and are {bound[variable]} and {dtype}")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import zip_longest
 
@@ -17,6 +18,8 @@ from inloco._onnx.files import text
 # A small file of functions that call each other could otherwise grow without end.
 _NESTING_LIMIT = 32
 _NODE_LIMIT = 200_000
+# Protobuf parses little more, and tracing must stay inside Python's own limit.
+SUBGRAPH_LIMIT = 24
 
 # Operators that can make a NaN or Inf, where our name is not ONNX's in snake case.
 _OUR_NAMES = {
@@ -67,6 +70,27 @@ def with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from with_nested(graph.node)
 
 
+def defined_names(graph: onnx.GraphProto) -> set[str]:
+    names = [*(each.name for each in graph.input), *(each.name for each in graph.initializer)]
+    names += [each.values.name for each in graph.sparse_initializer]
+    return {text(name) for name in (*names, *(name for node in graph.node for name in node.output)) if name}
+
+
+def captured_names(graph: onnx.GraphProto) -> list[str]:
+    """Those that a subgraph takes from the graphs around it."""
+    own = defined_names(graph)
+    read = [
+        *(name for node in graph.node for name in names_read(node)),
+        *(text(each.name) for each in graph.output),
+    ]
+    return [name for name in dict.fromkeys(read) if name not in own]
+
+
+def names_read(node: NodeProto) -> list[str]:
+    captured = (name for graph in subgraphs(node) for name in captured_names(graph))
+    return [*map(text, filter(None, node.input)), *captured]
+
+
 def in_order(nodes: Sequence[NodeProto], given: Collection[str], wanted: Iterable[str]) -> list[NodeProto]:
     """The nodes that make the `wanted` tensors from the `given` ones, each after those that feed it."""
     makers: dict[str, int] = {}
@@ -90,9 +114,7 @@ def in_order(nodes: Sequence[NodeProto], given: Collection[str], wanted: Iterabl
         number = pending.pop()
         if number not in feeders:
             node = nodes[number]
-            inner = (text(name) for each in with_nested([node]) if each is not node for name in each.input)
-            captured = [name for name in inner if makers.get(name, number) != number]
-            feeders[number] = list(makers_of([*map(text, filter(None, node.input)), *captured], node))
+            feeders[number] = list(makers_of(names_read(node), node))
             pending += feeders[number]
     if all(feeder < number for number in feeders for feeder in feeders[number]):
         # The file's own order is the one its author expects errors in.
@@ -110,49 +132,85 @@ def instantiate(
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise ModelError(f"{origin_of(call)}: it has more inputs or outputs than its function")
     prefix = text(next(filter(None, call.output), ""))
-    outer = {"": "", **dict(zip_longest(function.input, map(text, call.input), fillvalue=""))}
+    formal = {"": "", **dict(zip_longest(map(text, function.input), map(text, call.input), fillvalue=""))}
     values = {attribute.name: attribute for attribute in (*defaults, *call.attribute)}
 
-    def renamed(names: Iterable[str]) -> list[str]:
-        return [outer.get(name, f"{prefix}::{text(name)}") for name in names]
+    def renamed(names: Iterable[str], outer: Mapping[str, str]) -> list[str]:
+        return [outer.get(name, f"{prefix}::{name}") for name in map(text, names)]
 
-    body = []
-    for inner in function.node:
+    def wired(inner: NodeProto, outer: Mapping[str, str]) -> NodeProto:
         node = NodeProto(
             op_type=text(inner.op_type),
             domain=text(inner.domain),
             overload=text(inner.overload),
             name=f"{node_name(call)}::{node_name(inner)}",
-            input=renamed(inner.input),
-            output=renamed(inner.output),
+            input=renamed(inner.input, outer),
+            output=renamed(inner.output, outer),
         )
         for attribute in inner.attribute:
             value = values.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
             if value is not None:
                 node.attribute.append(value)
                 node.attribute[-1].name = text(attribute.name)
-        body.append(node)
-    results = zip(renamed(function.output), map(text, call.output), strict=False)
-    return body + [
+                if value is attribute and attribute.type == AttributeProto.GRAPH:
+                    wire_graph(node.attribute[-1].g, outer)
+        return node
+
+    def wire_graph(graph: onnx.GraphProto, outer: Mapping[str, str]) -> None:
+        own = defined_names(graph)
+        outer = {name: actual for name, actual in outer.items() if name not in own}
+        _set_nodes(graph, [wired(each, outer) for each in graph.node])
+        for values in (graph.input, graph.output, graph.initializer):
+            for each in values:
+                (each.name,) = renamed([each.name], outer)
+
+    check_depth(function.node)
+    results = zip(renamed(function.output, formal), map(text, call.output), strict=False)
+    return [wired(inner, formal) for inner in function.node] + [
         NodeProto(op_type="Identity", input=[inner], output=[name]) for inner, name in results if name
     ]
+
+
+def _set_nodes(graph: onnx.GraphProto, nodes: Sequence[NodeProto]) -> None:
+    # Appended first, since some of them may be the graph's own.
+    old = len(graph.node)
+    graph.node.extend(nodes)
+    del graph.node[:old]
+
+
+def check_depth(nodes: Iterable[NodeProto], depth: int = 0) -> None:
+    """`depth` subgraphs enclose the nodes already."""
+    for node in nodes:
+        for graph in subgraphs(node):
+            if depth == SUBGRAPH_LIMIT:
+                raise ModelError(f"{origin_of(node)}: subgraphs are nested more than {SUBGRAPH_LIMIT} deep")
+            check_depth(graph.node, depth + 1)
 
 
 def without_local_functions(model: onnx.ModelProto) -> list[NodeProto]:
     """The graph's nodes, with each call of one of the model's own functions replaced by its body."""
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    result: list[NodeProto] = []
-    pending = [(node, 0) for node in reversed(model.graph.node)]
     added = 0
-    while pending:
-        node, depth = pending.pop()
-        function = functions.get((node.domain, node.op_type, node.overload))
-        if function is None:
-            result.append(node)
-        elif any(node.output):
-            added += 1 + len(function.node)
-            if depth == _NESTING_LIMIT or added > _NODE_LIMIT:
-                raise ModelError(f"function {operator_name(node)} calls itself, or expands too far")
-            body = instantiate(function, node, function.attribute_proto)
-            pending += [(inner, depth + 1) for inner in reversed(body)]
-    return result
+
+    def expanded(nodes: Sequence[NodeProto], calls: int, graphs: int) -> list[NodeProto]:
+        nonlocal added
+        result: list[NodeProto] = []
+        for node in nodes:
+            check_depth([node], graphs)
+            function = functions.get((node.domain, node.op_type, node.overload))
+            if function is None:
+                result.append(node)
+                if any(subgraphs(node)):
+                    result[-1] = copy.deepcopy(node)
+                    for graph in subgraphs(result[-1]):
+                        _set_nodes(graph, expanded(graph.node, calls, graphs + 1))
+            elif any(node.output):
+                body = instantiate(function, node, function.attribute_proto)
+                added += 1 + sum(1 for _ in with_nested(body))
+                if calls == _NESTING_LIMIT or added > _NODE_LIMIT:
+                    raise ModelError(f"function {operator_name(node)} calls itself, or expands too far")
+                result += expanded(body, calls + 1, graphs)
+        return result
+
+    check_depth(model.graph.node)
+    return expanded(model.graph.node, 0, 0) if functions else list(model.graph.node)

@@ -6,27 +6,51 @@
               addend for each argument
 
 Base 0 is zero, base 1 the run's status words, and the others are the arrays passed: the arena first.
+Negative bases are the counters and cursors of loops; "most arguments" covers their number too. A loop is
+three launches of pseudo-functions around those of its body, with the number of steps for units:
+
+    0, enter  the counter's base
+    1, head   the counter's base; for each cursor its base, first, odd, even, start and stride
+    2, tail   the counter's base, and the words and launches from here to the head
 """
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
 import numpy as np
 
-from inloco._base.dtypes import Array
-from inloco._base.memory import LINE_BYTES, address_of
+from inloco._base.dtypes import UINT8, Array
+from inloco._base.errors import ShapeError
+from inloco._base.memory import LINE_BYTES, address_of, aligned_empty
 from inloco._base.symbolic import Integer, Symbol, evaluate
-from inloco._compiler.plan import Plan
+from inloco._compiler.plan import Loop, Plan
+from inloco._compiler.repeats import Cursor
 from inloco._runtime.aliasing import Distance
-from inloco._schedule.emitter import PASS, STATUS
+from inloco._schedule.emitter import PASS, STATUS, Argument
 from inloco._schedule.stage import Check, Storage
 
 _STATUS, _ARENA, _FIRST_ARRAY = 1, 2, 3
+_ENTER, _HEAD, _TAIL = range(3)
+_RECORD_WORDS = 5
+# What a step of a loop costs besides its kernels, in operations on elements.
+_STEP_WORK = 1000
 # Operations on elements that make a thread worth its hand-over: about 5 µs.
 _WORK_PER_THREAD = 150_000
 # A run this short keeps the GIL, since taking it back can cost far more than the run.
 _BRIEF_WORK = 100_000
+
+
+def new_arena(size: int) -> Array:
+    try:
+        return aligned_empty((size,), UINT8)
+    except MemoryError:
+        raise _too_large(size) from None
+
+
+def _too_large(size: int) -> ShapeError:
+    return ShapeError(f"there is not enough memory for the {size} bytes of its intermediate values")
 
 
 @dataclass(frozen=True)
@@ -35,15 +59,32 @@ class Table:
     scratch_bytes: int
 
 
+@dataclass(frozen=True)
+class _Record:
+    function: int
+    units: Integer
+    work: Integer
+    arguments: Sequence[Argument]
+    # How many times it runs.
+    turns: Integer = 1
+
+    @property
+    def words(self) -> int:
+        return _RECORD_WORDS + 2 * len(self.arguments)
+
+
 class Executable:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        runs = [
-            (launch, each, len(launch.passes) - number)
-            for launch in plan.launches
-            for number, each in enumerate(launch.passes, 1)
-        ]
-        found = [[each for each in launch.arguments if isinstance(each, Check)] for launch, *_ in runs]
+        cursors = [cursor for loop in plan.loops for cursor in loop.cursors]
+        self._cursors = {cursor: ~number for number, cursor in enumerate(cursors, len(plan.loops))}
+        records: list[_Record] = []
+        # The launches, words and records of each piece that can run by itself: a kernel, or an outer loop.
+        self.pieces: list[tuple[range, int, int]] = []
+        for launches, piece in self._pieces(range(len(plan.launches)), deque(enumerate(plan.loops)), 1):
+            self.pieces.append((launches, sum(each.words for each in piece), len(piece)))
+            records += piece
+        found = [[each for each in record.arguments if isinstance(each, Check)] for record in records]
         # A check's site is its place in this list, from 1.
         self.checks = sorted(dict.fromkeys(chain.from_iterable(found)), key=lambda check: check.order)
         self._sites = {check: site for site, check in enumerate(self.checks, 1)}
@@ -52,45 +93,73 @@ class Executable:
         # the thread counts. A new shape evaluates that list and gathers.
         self._expressions: dict[Integer, int] = {}
         self._slots = [list({self._number(storage.size) for storage in slot}) for slot in plan.slots]
-        self._loads = list(
-            dict.fromkeys((self._number(each.units), self._number(each.work)) for _, each, _ in runs)
-        )
+        loads = [(self._number(each.units), self._number(each.work)) for each in records]
+        self._loads = list(dict.fromkeys(loads))
         load_numbers = {load: number for number, load in enumerate(self._loads)}
         slot_of = {storage: number for number, slot in enumerate(plan.slots) for storage in slot}
         picks: list[int] = []
-        self._launch_work = [self._number(each.work) for _, each, _ in runs]
-        for (launch, run, remaining), earliest in zip(
-            runs, list(accumulate(reversed(lowest), min))[::-1], strict=True
+        self._launch_work = [self._number(each.work * each.turns) for each in records]
+        for record, load, earliest in zip(
+            records, loads, list(accumulate(reversed(lowest), min))[::-1], strict=True
         ):
-            load = load_numbers[self._number(run.units), self._number(run.work)]
-            threads = load - len(self._loads)
             picks += [
-                self._number(launch.address),
-                self._number(run.units),
-                threads,
-                self._number(len(launch.arguments)),
+                self._number(record.function),
+                self._number(record.units),
+                load_numbers[load] - len(self._loads),
+                self._number(len(record.arguments)),
                 self._number(earliest),
             ]
-            for argument in launch.arguments:
+            for argument in record.arguments:
                 if isinstance(argument, Storage) and argument in slot_of:
                     picks += [self._number(_ARENA), slot_of[argument] - len(self._slots) - len(self._loads)]
                 else:
-                    picks += map(
-                        self._number, self._base_and_addend(remaining if argument is PASS else argument)
-                    )
+                    picks += map(self._number, self._base_and_addend(argument))
         self._picks = np.array(picks, np.intp)
-        self._most_arguments = max((len(launch.arguments) for launch in plan.launches), default=0)
+        self._most_arguments = max(
+            [len(plan.loops) + len(cursors), *(len(each.arguments) for each in records)]
+        )
+
+    def _pieces(
+        self, launches: range, loops: deque[tuple[int, Loop]], turns: Integer
+    ) -> Iterator[tuple[range, list[_Record]]]:
+        """`loops` are those that have not been met yet."""
+        number = launches.start
+        while number < launches.stop:
+            if loops and loops[0][1].launches.start == number:
+                covered, records = loops[0][1].launches, self._loop(loops, turns)
+            else:
+                launch = self.plan.launches[number]
+                covered, records = range(number, number + 1), []
+                for done, run in enumerate(launch.passes, 1):
+                    left = len(launch.passes) - done
+                    arguments = [left if each is PASS else each for each in launch.arguments]
+                    records.append(_Record(launch.address, run.units, run.work, arguments, turns))
+            yield covered, records
+            number = covered.stop
+
+    def _loop(self, loops: deque[tuple[int, Loop]], turns: Integer) -> list[_Record]:
+        number, loop = loops.popleft()
+        aims: list[Argument] = [~number]
+        for each in loop.cursors:
+            aims += [self._cursors[each], each.first or 0, each.odd, each.even, each.start, each.stride]
+        records = [_Record(_HEAD, loop.steps, _STEP_WORK, aims, turns * loop.steps)]
+        for _, piece in self._pieces(loop.launches, loops, turns * loop.steps):
+            records += piece
+        back = [~number, -sum(each.words for each in records), -len(records)]
+        return [_Record(_ENTER, 0, 0, [~number]), *records, _Record(_TAIL, loop.steps, 0, back)]
 
     def _number(self, expression: Integer) -> int:
         return self._expressions.setdefault(expression, len(self._expressions))
 
-    def _base_and_addend(self, argument: Storage | Check | Integer) -> tuple[int, Integer]:
+    def _base_and_addend(self, argument: Argument) -> tuple[int, Integer]:
         if isinstance(argument, Check):
             return 0, self._sites[argument]
         if not isinstance(argument, Storage):
             return 0, argument
         if argument is STATUS:
             return _STATUS, 0
+        if isinstance(argument, Cursor):
+            return self._cursors[argument], 0
         if argument.constant is not None:
             return 0, address_of(argument.constant)
         assert argument.position is not None
@@ -103,6 +172,8 @@ class Executable:
             offsets.append(
                 offsets[-1] + -(-max(values[number] for number in slot) // LINE_BYTES) * LINE_BYTES
             )
+        if offsets[-1] >> 62:
+            raise _too_large(offsets[-1])
         counts = [
             max(1, min(threads, values[units], values[work] // _WORK_PER_THREAD))
             for units, work in self._loads

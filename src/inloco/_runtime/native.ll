@@ -22,6 +22,7 @@ declare void @PyThread_release_lock(ptr)
 declare $thread_id @PyThread_start_new_thread(ptr, ptr)
 declare void @Py_IncRef(ptr)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
+declare i32 @PyErr_CheckSignals()
 declare i32 @timespec_get(ptr, i32)
 $pause_declaration
 
@@ -303,6 +304,64 @@ define internal i64 @data_of(ptr %objects, i64 %index) alwaysinline {
   ret i64 %data
 }
 
+; The head of a loop: points its cursors at the memory of the present step.
+define internal void @aim(ptr %bases, ptr %arguments, i64 %argument_count, i64 %steps) #0 {
+entry:
+  %counter = call i64 @read(ptr %arguments, i64 0)
+  %step = call i64 @read(ptr %bases, i64 %counter)
+  %is_first = icmp eq i64 %step, 0
+  %left = sub i64 %steps, %step
+  %parity = and i64 %left, 1
+  %choice = sub i64 3, %parity
+  br label %test
+test:
+  %at = phi i64 [1, %entry], [%next, %set]
+  %has_more = icmp ult i64 %at, %argument_count
+  br i1 %has_more, label %set, label %done
+set:
+  %cursor = getelementptr i64, ptr %arguments, i64 %at
+  %base_number = call i64 @read(ptr %cursor, i64 0)
+  %first = call i64 @read(ptr %cursor, i64 1)
+  %block = call i64 @read(ptr %cursor, i64 %choice)
+  %start = call i64 @read(ptr %cursor, i64 4)
+  %stride = call i64 @read(ptr %cursor, i64 5)
+  %travelled = mul i64 %step, %stride
+  %offset = add i64 %start, %travelled
+  %usual = add i64 %block, %offset
+  %has_first = icmp ne i64 %first, 0
+  %takes_first = and i1 %is_first, %has_first
+  %address = select i1 %takes_first, i64 %first, i64 %usual
+  call void @write(ptr %bases, i64 %base_number, i64 %address)
+  %next = add i64 %at, 6
+  br label %test
+done:
+  ret void
+}
+
+; Whether a signal's handler has raised an exception. %since holds the time of the last look, at first 0.
+define internal i1 @is_interrupted(ptr %since, ptr %state) #0 {
+entry:
+  %now = call i64 @nanoseconds()
+  %last = load i64, ptr %since
+  %elapsed = sub i64 %now, %last
+  %is_early = icmp ult i64 %elapsed, $signal_nanoseconds
+  br i1 %is_early, label %no, label %due
+due:
+  store i64 %now, ptr %since
+  %is_first = icmp eq i64 %last, 0
+  %holds_gil = icmp eq ptr %state, null
+  %skips = or i1 %is_first, %holds_gil
+  br i1 %skips, label %no, label %look
+look:
+  call void @PyEval_RestoreThread(ptr %state)
+  %answer = call i32 @PyErr_CheckSignals()
+  call ptr @PyEval_SaveThread()
+  %has_raised = icmp ne i32 %answer, 0
+  ret i1 %has_raised
+no:
+  ret i1 false
+}
+
 ; A Python built-in, run(table, *arrays). It returns None, the status words of a failure, or no bytes
 ; if the arrays do not lie as the table expects.
 define ptr @run(ptr %module, ptr %objects, i64 %object_count) #0 {
@@ -317,8 +376,12 @@ entry:
   %most_arguments = call i64 @read(ptr %table, i64 3)
   %first_distance = getelementptr i64, ptr %table, i64 4
   %base_count = add i64 %object_count, 1
-  %bases = alloca i64, i64 %base_count
+  %all_count = add i64 %base_count, %most_arguments
+  %all_bases = alloca i64, i64 %all_count
+  %bases = getelementptr i64, ptr %all_bases, i64 %most_arguments
   %arguments = alloca i64, i64 %most_arguments
+  %since = alloca i64
+  store i64 0, ptr %since
   br label %collect
 collect:
   %object = phi i64 [0, %entry], [%next_object, %collect]
@@ -365,8 +428,8 @@ begin:
   %state = phi ptr [null, %decide], [%saved, %release]
   br label %launches
 launches:
-  %record = phi ptr [%distance, %begin], [%pair, %start]
-  %launched = phi i64 [0, %begin], [%next_launched, %start]
+  %record = phi ptr [%distance, %begin], [%pair, %kernel], [%pair, %enter], [%pair, %head], [%pair, %tail], [%earlier, %again]
+  %launched = phi i64 [0, %begin], [%next_launched, %kernel], [%next_launched, %enter], [%next_launched, %head], [%next_launched, %tail], [%fewer, %again]
   %site = load i64, ptr %status
   %is_sound = icmp eq i64 %site, 0
   %has_launches = icmp ult i64 %launched, %launch_count
@@ -396,12 +459,41 @@ resolve:
   %next_argument = add i64 %argument, 1
   br label %pairs
 start:
-  %function = load ptr, ptr %record
+  %kind = load i64, ptr %record
   %units = call i64 @read(ptr %record, i64 1)
+  %next_launched = add i64 %launched, 1
+  switch i64 %kind, label %kernel [i64 0, label %enter  i64 1, label %head  i64 2, label %tail]
+enter:
+  %new_counter = call i64 @read(ptr %arguments, i64 0)
+  call void @write(ptr %bases, i64 %new_counter, i64 0)
+  br label %launches
+head:
+  call void @aim(ptr %bases, ptr %arguments, i64 %argument_count, i64 %units)
+  br label %launches
+tail:
+  %counter = call i64 @read(ptr %arguments, i64 0)
+  %step = call i64 @read(ptr %bases, i64 %counter)
+  %next_step = add i64 %step, 1
+  call void @write(ptr %bases, i64 %counter, i64 %next_step)
+  %has_steps = icmp ult i64 %next_step, %units
+  ; The step that fails is the last, so that no later one can take the blame.
+  %repeats = and i1 %has_steps, %is_sound
+  br i1 %repeats, label %again, label %launches
+again:
+  %words_back = call i64 @read(ptr %arguments, i64 1)
+  %records_back = call i64 @read(ptr %arguments, i64 2)
+  %earlier = getelementptr i64, ptr %record, i64 %words_back
+  %fewer = add i64 %launched, %records_back
+  %is_interrupted = call i1 @is_interrupted(ptr %since, ptr %state)
+  br i1 %is_interrupted, label %abandon, label %launches
+abandon:
+  call void @PyEval_RestoreThread(ptr %state)
+  ret ptr null
+kernel:
+  %function = load ptr, ptr %record
   %asked = call i64 @read(ptr %record, i64 2)
   %threads = call i64 @llvm.umin.i64(i64 %asked, i64 %available)
   call void @launch(ptr %function, ptr %arguments, i64 %units, i64 %threads)
-  %next_launched = add i64 %launched, 1
   br label %launches
 end:
   br i1 %is_brief, label %answer, label %reacquire

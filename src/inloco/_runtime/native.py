@@ -19,6 +19,8 @@ from inloco._runtime.threads import THREAD_LIMIT
 _SPIN_NANOSECONDS = 300_000
 # Enough that a thread which falls behind leaves little for the others to wait on.
 _TASKS_PER_THREAD = 16
+# How often a loop looks for Ctrl-C. Taking the GIL for that may cost 5 ms.
+_SIGNAL_NANOSECONDS = 200_000_000
 _METH_FASTCALL = 0x80
 _PYTHON_FUNCTIONS = (
     "PyEval_SaveThread",
@@ -29,6 +31,7 @@ _PYTHON_FUNCTIONS = (
     "PyThread_start_new_thread",
     "Py_IncRef",
     "PyBytes_FromStringAndSize",
+    "PyErr_CheckSignals",
 )
 
 Run = Callable[..., bytes | None]
@@ -53,6 +56,7 @@ def source(target: Target) -> str:
         pause="call void @llvm.aarch64.hint(i32 1)" if is_arm else "call void @llvm.x86.sse2.pause()",
         status_words=STATUS_WORDS,
         spin_nanoseconds=_SPIN_NANOSECONDS,
+        signal_nanoseconds=_SIGNAL_NANOSECONDS,
         tasks_per_thread=_TASKS_PER_THREAD,
         # NumPy's ABI puts an array's data pointer right after the object's header.
         data_offset=object.__basicsize__,

@@ -1,15 +1,16 @@
 """Timing a run kernel by kernel, by handing the native runner its table in pieces."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter_ns
 
 import numpy as np
 
 from inloco._base.dtypes import Array
-from inloco._base.symbolic import Symbol
+from inloco._base.symbolic import Symbol, evaluate, product
 from inloco._compiler.tally import Tally, tally
 from inloco._runtime import native
 from inloco._runtime.executable import Executable
@@ -76,10 +77,24 @@ class _TimedRun:
         distances, _, pool, most_arguments = words[:_HEADER_WORDS]
         end = _HEADER_WORDS + _DISTANCE_WORDS * distances
         plan = self._executable.plan
-        for launch, report in zip(plan.launches, plan.reports, strict=True):
-            count, length = len(launch.passes), _LAUNCH_WORDS + 2 * len(launch.arguments)
-            records = words[end : end + count * length]
-            end += count * length
-            threads = int(records[2::length].max(initial=1))
-            kernel = Kernel(report.stage, tally(report.stage, self._sizes, array_bytes), threads)
+        for launches, length, count in self._executable.pieces:
+            records, end = words[end : end + length], end + length
+            threads, start = 1, 0
+            while start < length:
+                threads = max(threads, int(records[start + 2]))
+                start += _LAUNCH_WORDS + 2 * records[start + 3]
+            # A loop is timed as one kernel, which has the origins and the work of all its steps.
+            stages = [plan.reports[number].stage for number in launches]
+            origins = tuple(dict.fromkeys(origin for stage in stages for origin in stage.origins))
+            totals = map(sum, zip(*(self._tally(number, array_bytes) for number in launches), strict=True))
+            kernel = Kernel(replace(stages[0], origins=origins), Tally(*totals), threads)
             yield kernel, np.concatenate([[0, count, pool, most_arguments], records])
+
+    def _tally(self, number: int, array_bytes: list[int]) -> Tally:
+        plan = self._executable.plan
+        loops = [loop for loop in plan.loops if number in loop.launches]
+        if loops:
+            # The positions in a body are those of its cursors, whose memory has no stated end.
+            array_bytes = [sys.maxsize] * len(loops[-1].cursors)
+        turns = evaluate(product(loop.steps for loop in loops), self._sizes)
+        return Tally(*(turns * each for each in tally(plan.reports[number].stage, self._sizes, array_bytes)))

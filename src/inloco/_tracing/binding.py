@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from inloco._base.dtypes import UINT8, Array
+from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError
-from inloco._base.memory import aligned_empty
+from inloco._runtime.executable import new_arena
 from inloco._tracing.calls import Call
+from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.explain import explain
 from inloco._tracing.transactions import Locks, Undo
 from inloco._tracing.variable import Variable
@@ -25,12 +26,12 @@ class Binding:
         self._call, self._locks, self._undo = call, Locks(variables), Undo(call, variables, inputs, outs)
         # Views of our own, so that reshaping the caller's objects in place changes nothing here.
         self._inputs = [each.view() for each in inputs]
-        arena = aligned_empty((call.scratch_bytes,), UINT8)
+        arena = new_arena(call.scratch_bytes)
         scalars = call.traced.scalar_arrays(arguments, call.sizes) or []
         self._run = partial(
             call.run, call.words, arena, *self._inputs, *scalars, *(each.view() for each in outs)
         )
-        self._is_plain = not (variables or call.traced.fixed_inputs)
+        self._is_plain = not (variables or call.fixed_arrays)
 
     @property
     def scratch_bytes(self) -> int:
@@ -48,12 +49,31 @@ class Binding:
 
     def _run_guarded(self) -> bytes | None:
         with self._locks:
-            if not self._call.traced.has_values_of(self._inputs):
+            if not self._call.has_values_of(self._inputs):
                 raise ArgumentError(
-                    "an input that sets a shape or an axis has changed since bind; bind again"
+                    "an input that sets a shape, an axis or a branch has changed since bind; bind again"
                 )
             self._undo.save()
             status = self._run()
             if status is not None:
                 self._undo.restore()
             return status
+
+
+class SegmentedBinding(Binding):
+    """For a program with sizes or branches that depend on data. Each dispatch is an ordinary call."""
+
+    def __init__(
+        self, call: Call, dispatcher: Dispatcher, arguments: Sequence[Any], outs: Sequence[Any]
+    ) -> None:
+        self._call, self._dispatcher = call, dispatcher
+        self._arguments, self._outs = (
+            [each.view() if isinstance(each, np.ndarray) else each for each in values]
+            for values in (arguments, outs)
+        )
+
+    def explain(self) -> str:
+        return explain(*(each.plan for each in self._dispatcher.latest))
+
+    def dispatch(self) -> None:
+        self._dispatcher(self._arguments, self._outs)

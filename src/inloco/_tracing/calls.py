@@ -15,13 +15,14 @@ from inloco._base.errors import AliasingError, ArgumentError, InlocoError, Shape
 from inloco._base.guards import Guards
 from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Symbol, evaluate, symbols_of
-from inloco._runtime import aliasing, layouts, native
+from inloco._runtime import aliasing, layouts, native, timing
 from inloco._runtime.aliasing import Overlap
 from inloco._runtime.arrays import check_writable
 from inloco._runtime.executable import Executable
 from inloco._runtime.failures import error_of
 from inloco._runtime.threads import thread_count
 from inloco._tracing.operands import check_same_kind
+from inloco._tracing.readings import symbols_read
 from inloco._tracing.trace import call_site
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
 from inloco._tracing.variable import Variable
@@ -51,6 +52,8 @@ class Call:
     fresh: list[Allocation]
     # Arguments, by number, whose values went into `words`.
     fixed_numbers: dict[int, int]
+    # The same for arrays, by position.
+    fixed_arrays: list[tuple[int, bytes]]
     # Whether there is more to check or convert than the key of the call covers.
     is_plain: bool
     # What `at_indices` needs.
@@ -58,6 +61,12 @@ class Call:
     threads: int
     distances: Sequence[aliasing.Distance]
     has_moving_shapes: bool
+
+    def has_values_of(self, arrays: Sequence[Array]) -> bool:
+        for position, values in self.fixed_arrays:  # noqa: SIM110 - a generator costs 0.3 µs a call
+            if arrays[position].tobytes() != values:
+                return False
+        return True
 
     def at_indices(self, arguments: Sequence[Any]) -> Call | None:
         """This call for other values of its run-time indices; None if they need more than a new table."""
@@ -110,6 +119,9 @@ def prepare(
         for position in traced.mutated:
             check_writable(arrays[position], labels[position])
         traced = variants.traced(arguments, arrays, types, sizes, twins, captured)
+    sizes |= symbols_read(traced.readings, arrays) or {}
+    # What comes before a cut has results of its own, and none of the caller's yet.
+    outs = outs if traced.sequel is None else None
     first_output = len(traced.graph.inputs)
     destinations, fresh = _destinations(traced, outs, sizes, first_output)
     given = dict(enumerate(arrays)) | dict(enumerate(outs or (), first_output))
@@ -146,9 +158,10 @@ def prepare(
     fixed = {
         number: value for number, value in numbers.items() if argument_symbol(number) in traced.index_symbols
     }
-    is_plain = not (fixed or traced.fixed_inputs or traced.mutated)
+    watched = sorted({*traced.fixed_inputs, *(each.position for each in traced.readings)})
+    is_plain = not (fixed or watched or traced.mutated)
     return Call(
-        native.runner(),
+        timing.runner(executable, sizes),
         table.words,
         table.scratch_bytes,
         traced,
@@ -156,6 +169,7 @@ def prepare(
         sizes,
         fresh,
         fixed,
+        [(position, arrays[position].tobytes()) for position in watched],
         is_plain,
         conditions,
         threads,

@@ -9,11 +9,10 @@ import numpy as np
 from numpy import empty, ndarray
 
 from inloco._base.dtypes import UINT8, Array
-from inloco._base.errors import DTypeError
-from inloco._base.memory import aligned_empty
+from inloco._base.errors import DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Symbol
 from inloco._runtime.arrays import as_input, as_view, is_array_like
-from inloco._runtime.executable import Executable
+from inloco._runtime.executable import Executable, new_arena
 from inloco._schedule.access import SHUFFLE_SPACING
 from inloco._tracing.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
 from inloco._tracing.composites import Composite, Unpacking
@@ -81,6 +80,13 @@ class Adapted(NamedTuple):
     variables: Sequence[Variable]
 
 
+class Journey(NamedTuple):
+    """One call on its way through segments."""
+
+    start: Dispatcher
+    executables: dict[Executable, None]
+
+
 class Dispatcher:
     """`names` are those of the function's positional arguments, and `title` its own, for messages."""
 
@@ -95,13 +101,15 @@ class Dispatcher:
     ) -> None:
         self.variants = Variants(function, names, options or Options())
         self.title, self.names = title, names
-        self.latest: Executable | None = None
+        # What the last call ran: one, unless it was cut into segments.
+        self.latest: Sequence[Executable] = ()
         # The variables that the function has been seen to use; each call passes them after its arguments.
         self.captured: tuple[Variable, ...] = ()
         self._describe, self._is_direct = describe, is_direct
         self._calls: dict[Hashable, list[Call]] = {}
         # Idle arenas. Taking and returning one are single steps under the GIL, so callers need no lock.
         self._arenas: list[Array] = []
+        self._copier: Dispatcher | None = None
         self._unpacking = Unpacking(
             function,
             names,
@@ -151,9 +159,11 @@ class Dispatcher:
             self._calls[tuple(key)] = [call, *self._calls.get(tuple(key), ())][:_CALLS_PER_KEY]
             outputs = self._run(call, arguments, arrays, outs, adapted)
             assert outputs is not None
+        traced = call.traced
+        if traced.sequel is not None:
+            return self._go_on(call, outputs + arrays, outs, out)
         if out is not None:
             return out
-        traced = call.traced
         if len(outputs) != len(traced.results):
             originals = adapted.originals if adapted else arguments
             passed = [old for old, new in zip(originals, arguments, strict=True) if type(new) is ndarray]
@@ -161,6 +171,19 @@ class Dispatcher:
         if traced.finishers:
             outputs = [traced.finishers.get(number, _same)(each) for number, each in enumerate(outputs)]
         return tuple(outputs) if traced.is_tuple else outputs[0] if outputs else None
+
+    def _go_on(self, call: Call, values: list[Array], outs: Sequence[Array] | None, out: Any) -> Any:
+        """Runs what follows a cut. `values` are the call's results, then its arrays."""
+        journey = Journey(self, {call.executable: None})
+        results = call.traced.sequel(values, journey)
+        self.latest = list(journey.executables)
+        if outs is None:
+            return results[0] if len(results) == 1 else tuple(results)
+        if self._copier is None:
+            names = [f"result {number}" for number in range(len(results))]
+            self._copier = Dispatcher(lambda *arrays: arrays, self.title, names)
+        self._copier(results, outs)
+        return out
 
     def adapt(self, arguments: Sequence[Any], out: Any, proceed: Callable[..., Any]) -> Any:
         """Calls `proceed` with plain arguments and outputs, variables locked and dynamic outputs resized."""
@@ -225,7 +248,7 @@ class Dispatcher:
     def prepare(self, arguments: Sequence[Any], outs: Sequence[Array] | None, adapted: Adapted) -> Call:
         with operating(self.title):
             call = prepare(self.variants, self._describe, arguments, adapted.captured, outs)
-        self.latest = call.executable
+        self.latest = [call.executable]
         return call
 
     def _serving(self, call: Call, arguments: Sequence[Any], arrays: Sequence[Array]) -> Any:
@@ -234,7 +257,7 @@ class Dispatcher:
         for position in traced.mutated:
             if not arrays[position].flags.writeable:
                 return None
-        if traced.fixed_inputs and not traced.has_values_of(arrays):
+        if call.fixed_arrays and not call.has_values_of(arrays):
             return None
         for number, value in call.fixed_numbers.items():
             if arguments[number] != value:
@@ -254,10 +277,14 @@ class Dispatcher:
         if adapted and adapted.variables and call.executable.checks:
             undo = Undo(call, adapted.variables, arrays, outs or ())
             undo.save()
-        if outs is None:
+        if outs is None or call.traced.sequel is not None:
             outs = []
-            for allocate, shape, dtype in call.fresh:
-                outs.append(allocate(shape, dtype))
+            try:
+                for allocate, shape, dtype in call.fresh:
+                    outs.append(allocate(shape, dtype))
+            except MemoryError:
+                with operating(self.title):
+                    raise ShapeError(f"there is not enough memory for a result of shape {shape}") from None
         if call.traced.scalars:
             scalars = call.traced.scalar_arrays(arguments, call.sizes)
             if scalars is None:
@@ -284,7 +311,8 @@ class Dispatcher:
         if arena.size >= size:
             return arena
         del arena
-        return aligned_empty((size,), UINT8)
+        with operating(self.title):
+            return new_arena(size)
 
 
 def _same(array: Array) -> Array:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
@@ -13,42 +12,23 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import Array
 from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
-from inloco._base.guards import ExamplesMustChange, Guards
 from inloco._base.symbolic import Integer, Symbol
 from inloco._graph.origin import checked_as
 from inloco._runtime.arrays import as_input, as_view
 from inloco._runtime.executable import Executable
-from inloco._tracing.binding import Binding
+from inloco._tracing.binding import Binding, SegmentedBinding
 from inloco._tracing.calls import NeedsCopies
 from inloco._tracing.descriptions import TensorDesc, buffer_length, strided_view
 from inloco._tracing.dispatcher import Adapted, Dispatcher
 from inloco._tracing.explain import explain
+from inloco._tracing.interface import Interface as Interface
+from inloco._tracing.interface import describe_outputs, symbolic_shapes, trace_ahead
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, write_results
 from inloco._tracing.options import Options
-from inloco._tracing.trace import NeedsInputs, active_trace, operating, scalar_array
-from inloco._tracing.traced import ArrayType, Traced, argument_symbol
-from inloco._tracing.variable import Captures, Variable
+from inloco._tracing.trace import active_trace, operating, scalar_array
+from inloco._tracing.traced import ArrayType
+from inloco._tracing.variable import Variable
 from inloco._tracing.variants import Destination, executable_for
-
-# Stand-ins for named sizes before any call has given real ones. The first divides by all that is
-# usual; the others suit a function that needs something small.
-_INVENTED_SIZES = (96, 8, 2)
-
-
-@dataclass(frozen=True)
-class Interface:
-    """What a front end declares about its function."""
-
-    title: str
-    inputs: Mapping[str, TensorDesc]
-    # By default the results are named "output", or "output_0" and so on.
-    output_names: Sequence[str] | None = None
-    # Stands until tracing knows better, and gives outputs their strides.
-    declared_outputs: Mapping[str, TensorDesc] = field(default_factory=dict)
-    # Inputs that are Python numbers, with an example of each.
-    numbers: Mapping[str, int | float] = field(default_factory=dict)
-    # Whether sizes with one name must be equal. Models name sizes too carelessly for that.
-    names_bind: bool = True
 
 
 class Program:
@@ -59,15 +39,13 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], interface: Interface, options: Options) -> None:
         self._function, self._interface = function, interface
-        self._arrays = {
-            name: each for name, each in interface.inputs.items() if name not in interface.numbers
-        }
-        self._shapes = _symbolic_shapes(self._arrays, interface.names_bind)
+        self._arrays = interface.arrays
+        self._shapes = symbolic_shapes(self._arrays, interface.names_bind)
         self._dispatcher = Dispatcher(
-            function, interface.title, list(interface.inputs), options, self._describe
+            interface.divisible or function, interface.title, list(interface.inputs), options, self._describe
         )
-        self._first = self._trace_ahead()
-        self._outputs = self._describe_outputs()
+        self._first = trace_ahead(self._dispatcher, interface, self._shapes)
+        self._outputs = describe_outputs(self._first, interface)
         self._is_strided = any(
             each.strides is not None for each in (*self._arrays.values(), *self._outputs.values())
         )
@@ -86,12 +64,12 @@ class Program:
 
     @property
     def kernel_count(self) -> int:
-        """The launches of one run, for the shapes and buffers last met."""
-        return len(self._executable().plan.launches)
+        """The kernels of one run, for the shapes and buffers last met. Those of a loop count once."""
+        return sum(len(each.plan.launches) for each in self._executables())
 
     def explain(self) -> str:
         """What each kernel computes, and why the values between kernels were not fused away."""
-        return explain(self._executable().plan)
+        return explain(*(each.plan for each in self._executables()))
 
     def release(self) -> None:
         """Frees the scratch memory that no running call uses. Bindings keep their own."""
@@ -136,8 +114,12 @@ class Program:
             call = self._dispatcher.prepare(arguments, outs, adapted)
         except NeedsCopies as need:
             raise AliasingError(need.reason) from None
-        if call.fresh:
+        if outs is None and (call.fresh or call.traced.sequel):
             raise ArgumentError("bind needs out=, the buffers for the outputs")
+        if call.traced.sequel:
+            given = zip(adapted.originals, arguments, strict=True)
+            arguments = [old if isinstance(old, Variable) else new for old, new in given]
+            return SegmentedBinding(call, self._dispatcher, arguments, outs or [])
         return Binding(call, arguments, outs or [], adapted.variables)
 
     def _in_order(self, values: Mapping[str, Any], names: Mapping[str, TensorDesc], noun: str) -> list[Any]:
@@ -268,70 +250,12 @@ class Program:
         with checked_as(self._dispatcher.variants.options.checking):
             return self._function(*operands.values())
 
-    def _trace_ahead(self) -> Traced | None:
-        """A trace on invented sizes, which finds errors early and names the sizes of the outputs."""
-        numbers = self._interface.numbers
-        arguments = [numbers.get(name) for name in self._interface.inputs]
-        types = [
-            ArrayType(each.dtype, shape)
-            for each, shape in zip(self._arrays.values(), self._shapes, strict=True)
-        ]
-        symbols = list(
-            dict.fromkeys(size for shape in self._shapes for size in shape if isinstance(size, Symbol))
-        )
-        indices = {
-            argument_symbol(number): each for number, each in enumerate(arguments) if isinstance(each, int)
-        }
-        errors = []
-        for invented in _INVENTED_SIZES if symbols else _INVENTED_SIZES[:1]:
-            examples = dict.fromkeys(symbols, invented) | indices
-            try:
-                for _ in range(2 * len(symbols) + 3):
-                    captured = self._dispatcher.captured
-                    try:
-                        return self._dispatcher.variants.trace(
-                            arguments + [None] * len(captured),
-                            types + [ArrayType(each.dtype, each.shape) for each in captured],
-                            Guards(dict(examples), True),
-                            {},
-                            captured,
-                        )
-                    except Captures as found:
-                        self._dispatcher.capture(found)
-                    except ExamplesMustChange as change:
-                        examples[change.symbol] = change.value
-                raise ShapeError("no sizes could be found that suit all of its operators")
-            except NeedsInputs:
-                return None
-            except (ShapeError, IndexError) as error:
-                errors.append(error)
-        # A model may need sizes that we did not guess. It fails, if it does, when it meets real ones.
-        if symbols and self._interface.declared_outputs:
-            return None
-        raise errors[0]
-
-    def _describe_outputs(self) -> dict[str, TensorDesc]:
-        traced, interface = self._first, self._interface
-        if traced is None:
-            return dict(interface.declared_outputs)
-        count = len(traced.results)
-        names = interface.output_names or (
-            ["output"] if count == 1 else [f"output_{number}" for number in range(count)]
-        )
-        outputs = {}
-        for name, result in zip(names, traced.results, strict=True):
-            node = traced.graph.outputs[result] if result >= 0 else traced.graph.inputs[~result]
-            with traced.guards.active():
-                shape = [
-                    size if isinstance(size, int) else str(size) for size in map(guards.resolve, node.shape)
-                ]
-            declared = interface.declared_outputs.get(name)
-            outputs[name] = TensorDesc(shape, node.dtype, declared.strides if declared else None)
-        return outputs
-
     def _executable(self) -> Executable:
+        return self._executables()[0]
+
+    def _executables(self) -> Sequence[Executable]:
         traced, dispatcher = self._first, self._dispatcher
-        if dispatcher.latest is None:
+        if not dispatcher.latest:
             if traced is None:
                 raise UnsupportedError(
                     "this program is compiled when it meets its first inputs; run it once first"
@@ -342,25 +266,9 @@ class Program:
                 Destination(number, position, outputs[number].dtype)
                 for number, position in enumerate(positions)
             ]
-            _, dispatcher.latest = executable_for(
-                traced, range(first), destinations, {}, traced.guards.examples
-            )
+            _, executable = executable_for(traced, range(first), destinations, {}, traced.guards.examples)
+            dispatcher.latest = [executable]
         return dispatcher.latest
-
-
-def _symbolic_shapes(inputs: Mapping[str, TensorDesc], names_bind: bool) -> list[tuple[Integer, ...]]:
-    used: set[str] = set()
-
-    def symbol(name: str) -> Symbol:
-        while name in used and not names_bind:
-            name += "'"
-        used.add(name)
-        return Symbol(name)
-
-    return [
-        tuple(symbol(size) if isinstance(size, str) else size for size in each.shape)
-        for each in inputs.values()
-    ]
 
 
 def _converted(value: Any, description: TensorDesc, label: str) -> Array:

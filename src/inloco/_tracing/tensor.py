@@ -218,6 +218,7 @@ class Tensor(Arithmetic):
     astype, copy, clip, round, dot, take = map(forward, ("cast", "copy", "clip", "round", "dot", "take"))
     ravel, squeeze, swapaxes = map(forward, ("ravel", "squeeze", "swapaxes"))
     sum, prod, mean, var, std = map(forward, ("sum", "prod", "mean", "var", "std"))
+    cumsum, cumprod, argsort = map(forward, ("cumsum", "cumprod", "argsort"))
     max, min, argmax, argmin, any, all = map(forward, ("max", "min", "argmax", "argmin", "any", "all"))
 
 

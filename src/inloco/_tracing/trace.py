@@ -15,14 +15,17 @@ from typing import Any
 import numpy as np
 
 from inloco._base import guards
-from inloco._base.dtypes import Array, DType, integer_range, is_integer
+from inloco._base.dtypes import Array, DType, integer_range, is_float, is_integer
 from inloco._base.errors import ArgumentError, UnsupportedError
-from inloco._base.symbolic import Integer, Shape, Symbol, product
+from inloco._base.guards import Guards
+from inloco._base.symbolic import Integer, Shape, Symbol, product, symbols_of
 from inloco._graph import nodes
 from inloco._graph.interpreter import interpret
-from inloco._graph.known import known_values
+from inloco._graph.known import known_values, size_symbols
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
+from inloco._graph.repetition import Placeholder
+from inloco._tracing.readings import Reading
 
 # The most elements of an input on whose values a program may be specialised.
 _SPECIALISED_ELEMENTS = 64
@@ -60,6 +63,7 @@ def scalar_array(value: Any, dtype: DType) -> Array:
 @dataclass
 class Trace:
     argument_names: Sequence[str]
+    guards: Guards
     inputs: list[nodes.Input] = field(default_factory=list)
     # The arrays of the call being traced; None where there is no such call.
     examples: list[Array | None] = field(default_factory=list)
@@ -67,6 +71,14 @@ class Trace:
     scalars: list[Scalar] = field(default_factory=list)
     # Inputs whose values the graph has been built for.
     fixed_inputs: dict[int, bytes] = field(default_factory=dict)
+    # Elements of inputs, by position and index: those read in each call, and those known beforehand.
+    readings: dict[tuple[int, tuple[int, ...]], Reading] = field(default_factory=dict)
+    hints: dict[tuple[int, tuple[int, ...]], Integer] = field(default_factory=dict)
+    # Whether the function can end early at `NeedsValues`, and go on in another trace. That one runs the
+    # same operator anew, and is given as `answers` what it has inquired about so far.
+    may_cut: bool = False
+    inquiries: list[Node] = field(default_factory=list)
+    answers: Sequence[Node] = ()
     # Python ints that serve as indices, and so are evaluated with the sizes.
     index_symbols: set[Symbol] = field(default_factory=set)
     # Copies of captured arrays, by the identity of the original.
@@ -110,31 +122,103 @@ class Trace:
         )
         return node
 
+    def carried(self, node: Node) -> Node:
+        """The node, or what stands for it once a cut has been made: work that is not to be repeated."""
+        number = len(self.inquiries)
+        self.inquiries.append(self.answers[number] if number < len(self.answers) else node)
+        return self.inquiries[-1]
+
     def integers(self, node: Node) -> list[Integer]:
-        """The elements of a small integer tensor that decides a shape or an axis."""
+        """The elements of a small integer tensor that decides a shape, an axis or a branch."""
+        node = self.carried(node)
         if guards.example(product(node.shape)) > _SPECIALISED_ELEMENTS:
             raise UnsupportedError(f"a shape or list of axes has more than {_SPECIALISED_ELEMENTS} entries")
-        known = known_values(node)
-        return known if known is not None else [int(value) for value in self.values(node).flat]
+        for size in node.shape:
+            guards.specialise(size)
+        known = self.known(node)
+        return known if known is not None else [int(value) for value in self._values(node, False).flat]
+
+    def known(self, node: Node) -> list[Integer] | None:
+        """The same, if sizes and small inputs decide them. Otherwise nothing is recorded."""
+        undo = self._undoing()
+        known = known_values(node, self._read)
+        if known is None:
+            undo()
+        return known
+
+    def evident(self, node: Node) -> Integer | None:
+        """The one element of the node, if it is known without a further guard."""
+        undo, before = self._undoing(), len(self.guards.signs) + len(self.guards.zeros)
+        known = known_values(node, lambda each, index, _: self.hints.get((each.position, index)))
+        is_free = len(self.guards.signs) + len(self.guards.zeros) == before
+        undo()
+        return known[0] if known and is_free else None
+
+    def _undoing(self) -> Callable[[], None]:
+        """Gives what forgets all that is learned from now on."""
+        active, solved = self.guards, self.guards.solved
+        records: list[dict[Any, Any]] = [active.signs, active.zeros, active.examples, self.readings]
+        lengths = list(map(len, records))
+
+        def undo() -> None:
+            active.solved = solved
+            for record, length in zip(records, lengths, strict=True):
+                while len(record) > length:
+                    record.popitem()
+
+        return undo
+
+    def _read(self, node: nodes.Input, index: tuple[int, ...], is_data: bool) -> Integer | None:
+        key = node.position, index
+        if key in self.hints:
+            return self.hints[key]
+        shape = [guards.resolve(size) for size in node.shape]
+        if is_data or is_float(node.dtype) or not self._is_small(node) or any(map(symbols_of, shape)):
+            return None
+        if key not in self.readings:
+            example = self.examples[node.position]
+            if example is None:
+                raise NeedsInputs
+            reading = self.readings[key] = Reading.of(node.position, index, example)
+            if reading.symbol is not None:
+                self.guards.examples[reading.symbol] = abs(int(example[index]))
+        return self.readings[key].value
+
+    def _is_small(self, node: nodes.Input) -> bool:
+        is_array = node.position < len(self.inputs) - len(self.scalars)
+        return is_array and guards.example(product(node.shape)) <= _SPECIALISED_ELEMENTS
 
     def values(self, node: Node) -> Array:
         """The node's contents now. The trace then serves only calls with the sizes and inputs behind them."""
-        for each in nodes.ancestors([node]):
-            if isinstance(each, nodes.Input):
-                self._fix(each)
-            for integer in (*each.shape, *getattr(each, "index", ()), getattr(each, "value", 0)):
-                for symbol in () if isinstance(integer, int) else integer.symbols & guards.examples().keys():
-                    guards.specialise(symbol)
+        return self._values(self.carried(node), True)
+
+    def _values(self, node: Node, takes_inputs: bool) -> Array:
+        behind = nodes.ancestors([node])
+        inputs = [each for each in behind if isinstance(each, nodes.Input)]
+        symbols = frozenset().union(*map(size_symbols, behind))
+        if inputs:
+            is_plain = takes_inputs and all(isinstance(each, nodes.Input | nodes.View) for each in behind)
+            is_slight = is_plain and all(map(self._is_small, inputs))
+            if is_plain and not is_slight and node in inputs:
+                raise UnsupportedError(f"a setting has more than {_SPECIALISED_ELEMENTS} entries")
+        else:
+            is_slight = not symbols or not any(symbols_of(size) for each in behind for size in each.shape)
+        if (self.may_cut and not is_slight) or any(isinstance(each, Placeholder) for each in behind):
+            raise NeedsValues
+        for each in inputs:
+            self._fix(each)
+        for symbol in symbols:
+            guards.specialise(symbol)
         return interpret([node], self.examples, guards.examples())[0]
 
     def _fix(self, node: nodes.Input) -> None:
         example = self.examples[node.position]
         if example is None:
             raise NeedsInputs
-        if example.size > _SPECIALISED_ELEMENTS or node.position >= len(self.inputs) - len(self.scalars):
+        if not self._is_small(node):
             raise UnsupportedError(
                 f"a size or axis depends on data: on more than {_SPECIALISED_ELEMENTS} input elements, "
-                "or on a run-time number"
+                "or on a run-time number. A model can run so by itself, but not inside a jitted function"
             )
         self.fixed_inputs[node.position] = example.tobytes()
 
@@ -150,6 +234,10 @@ class Trace:
 
 class NeedsInputs(Exception):
     """The graph depends on the values of an input, and no call has given any yet."""
+
+
+class NeedsValues(Exception):
+    """The graph depends on values that kernels must compute first."""
 
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -21,6 +21,7 @@ from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._tracing.composites import ADAPTERS, Composite
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
+from inloco._tracing.readings import Reading, symbols_read
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import Scalar, Step, Trace, call_site, operating, scalar_array
 from inloco._tracing.variable import Captures, Variable
@@ -61,6 +62,14 @@ class ArrayType:
     shape: Shape
 
 
+@dataclass(frozen=True)
+class Cut:
+    """What a function returns if it must see some results before it can go on; see `segments.py`."""
+
+    results: Sequence[Tensor]
+    sequel: Any
+
+
 @dataclass
 class Traced:
     """The graph's outputs are the function's results, then the last versions of the `mutated` inputs."""
@@ -74,16 +83,23 @@ class Traced:
     steps: list[Step]
     scalars: list[Scalar]
     fixed_inputs: dict[int, bytes]
+    readings: list[Reading]
     index_symbols: set[Symbol]
     late_reads: set[tuple[int, int]]
     # For the casts into outputs of another type.
     output_origin: Origin
     # For each result that is a composite: what makes it from the output.
     finishers: dict[int, Callable[[Array], Any]]
+    # That of the `Cut`, if the function ended in one.
+    sequel: Any
     # Compiled forms, by the layout of the call's arrays.
     plans: dict[Hashable, list[Any]] = field(default_factory=dict)
 
     def serves(self, arguments: Sequence[Any], arrays: Sequence[Array], sizes: Mapping[Symbol, int]) -> bool:
+        if self.readings:
+            if (symbols := symbols_read(self.readings, arrays)) is None:
+                return False
+            sizes = {**sizes, **symbols}
         return (
             self.guards.hold_for(sizes)
             and self.has_values_of(arrays)
@@ -145,7 +161,7 @@ def trace_function(
     are the `captured` variables, which the function finds for itself.
     """
     counters.count("traces")
-    trace = Trace(names)
+    trace = Trace(names, guards)
     with guards.active(), trace.active():
         numbers = [
             number for number, each in enumerate(arguments) if not isinstance(each, Static | int | float)
@@ -168,6 +184,7 @@ def trace_function(
             id(each): (each, tensor) for each, tensor in zip(captured, stand_ins[own:], strict=True)
         }
         returned = function(*stand_ins[:own])
+        returned, sequel = (returned.results, returned.sequel) if type(returned) is Cut else (returned, None)
         is_tuple = isinstance(returned, tuple | list)
         mutated = [
             position
@@ -201,8 +218,10 @@ def trace_function(
         trace.steps,
         trace.scalars,
         trace.fixed_inputs,
+        list(trace.readings.values()),
         trace.index_symbols,
         late_reads,
         stamped(Origin("cast", call_site())),
         finishers,
+        sequel,
     )

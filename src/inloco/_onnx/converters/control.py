@@ -1,7 +1,73 @@
-"""Converters."""
+"""Branches and recurrent layers, merged with the loops and the sizes that depend on data."""
 
 from __future__ import annotations
 
-from inloco._onnx.converters.arguments import Converter
+import inspect
+from collections.abc import Sequence
+from typing import Any
 
-CONVERTERS: dict[str, Converter] = {}
+from inloco._base import guards
+from inloco._base.errors import ModelError
+from inloco._graph import nodes
+from inloco._graph.known import size_symbols
+from inloco._onnx.blocks import Block
+from inloco._onnx.converters import loops, selecting
+from inloco._onnx.converters.arguments import Converter, integers, scalar
+from inloco._operators import recurrent
+from inloco._tracing.definition import Operator
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import NeedsInputs, current_trace
+
+
+def _if(condition: Tensor, *, then_branch: Block, else_branch: Block, output_count: int) -> Any:
+    """The walk goes on in the block that is returned."""
+    for branch in (then_branch, else_branch):
+        if branch.inputs or len(branch.outputs) != output_count:
+            raise ModelError(f"each branch must have no inputs and {output_count} outputs")
+    # Sizes that we have invented could lead into a branch that no real call takes.
+    if current_trace().guards.invented and any(map(size_symbols, nodes.ancestors([condition.node]))):
+        raise NeedsInputs
+    return else_branch if integers(scalar(condition, "the condition")) == [0] else then_branch
+
+
+def _recurrent(layer: Operator) -> Converter:
+    def convert(
+        *operands: Tensor | None, hidden_size: int | None = None, **attributes: Any
+    ) -> Sequence[Tensor]:
+        r = operands[2]
+        if (
+            r is not None
+            and r.ndim == 3
+            and hidden_size is not None
+            and not guards.must_equal(r.sizes[2], hidden_size)
+        ):
+            raise ModelError(f"hidden_size is {hidden_size}, but R has shape {guards.spell(r.sizes)}")
+        names = attributes.get("activations")
+        # The default of RNN has an entry for each of two directions, however many there are.
+        if (
+            layer is recurrent.rnn
+            and names
+            and len(names) == 2
+            and attributes["direction"] != "bidirectional"
+        ):
+            attributes["activations"] = names[:1]
+        results: Sequence[Tensor] = layer(*operands, **attributes)
+        return results
+
+    # The attributes that it takes are the operator's own, and hidden_size.
+    own, keyword = inspect.signature(layer), inspect.Parameter.KEYWORD_ONLY
+    parameters = [*own.parameters.values(), inspect.Parameter("hidden_size", keyword)]
+    vars(convert)["__signature__"] = own.replace(parameters=parameters)
+    return convert
+
+
+CONVERTERS: dict[str, Converter] = {
+    "GRU": _recurrent(recurrent.gru),
+    "If": _if,
+    "LSTM": _recurrent(recurrent.lstm),
+    "RNN": _recurrent(recurrent.rnn),
+    **loops.CONVERTERS,
+    **selecting.CONVERTERS,
+}
+# Operators that run as their function bodies, which have loops.
+EXPANDED = frozenset({"LinearAttention"})

@@ -1,0 +1,119 @@
+"""Planning a repetition: its body's kernels are launched again and again, on pointers that move."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from inloco._base import guards
+from inloco._base.symbolic import Integer, Shape, packed_strides, product, slope
+from inloco._compiler.groups import Place
+from inloco._graph import nodes
+from inloco._graph.build import shape_of
+from inloco._graph.nodes import Graph, Node
+from inloco._graph.repetition import Outcome, Repeat
+from inloco._schedule.stage import Storage
+
+
+@dataclass(eq=False, kw_only=True)
+class Cursor(Storage):
+    """Memory as a body sees it. In step t it lies at `start + t * stride` bytes into some outer storage.
+
+    That is `odd` if the number of steps left, this one included, is odd, and otherwise `even`. So a state
+    alternates between two blocks and ends in a known one. If there is a `first`, step 0 sees that instead.
+    """
+
+    odd: Storage
+    even: Storage
+    first: Storage | None = None
+    start: Integer = 0
+    stride: Integer = 0
+
+
+@dataclass(frozen=True)
+class Body:
+    """What is needed of a repetition's body, with a cursor and strides for each input and output."""
+
+    graph: Graph
+    steps: Integer
+    inputs: list[tuple[Cursor, Shape]]
+    outputs: list[tuple[Cursor, Shape]]
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        return [cursor for cursor, _ in (*self.inputs, *self.outputs)]
+
+    @property
+    def storages(self) -> list[Storage]:
+        return [each for cursor in self.cursors for each in (cursor.first, cursor.odd, cursor.even) if each]
+
+
+def body_of(node: Repeat, outcomes: list[Outcome], places: Mapping[Node, Place]) -> Body:
+    """`outcomes` are those that something reads; the rest of the body is dropped."""
+    results = {each.which: places[each].storage for each in outcomes}
+    graph, given, wanted = _pruned(node, set(results))
+    steps = guards.resolve(node.steps)
+    spares: dict[int, Storage] = {}
+    outputs = []
+    for position, which in enumerate(wanted, len(given)):
+        output = node.body.outputs[which]
+        size = product(shape_of(output)) * output.dtype.itemsize
+        if which < node.states:
+            last, spares[which] = results.setdefault(which, Storage(size=size)), Storage(size=size)
+            cursor = Cursor(position, odd=last, even=spares[which])
+        else:
+            cursor = _moving(position, results[which], size, node.writing[which], steps)
+        outputs.append((cursor, packed_strides(shape_of(output), output.dtype.itemsize)))
+    inputs = []
+    for position, number in enumerate(given):
+        operand, way = node.operands[number], node.reading[number]
+        storage, strides = _memory(operand, places)
+        if number < node.states:
+            cursor = Cursor(position, first=storage, odd=spares[number], even=results[number])
+            packed = packed_strides(operand.shape, operand.dtype.itemsize)
+            assert all(size == 1 or a == b for size, a, b in zip(operand.shape, strides, packed, strict=True))
+        else:
+            cursor = _moving(position, storage, strides[0] if way else 0, way, steps)
+        cursor.is_input = True
+        inputs.append((cursor, strides[abs(way) :]))
+    return Body(graph, steps, inputs, outputs)
+
+
+def _moving(position: int, storage: Storage, stride: Integer, way: int, steps: Integer) -> Cursor:
+    start = stride * (steps - 1) if way < 0 else 0
+    return Cursor(position, odd=storage, even=storage, start=start, stride=stride * way)
+
+
+def _memory(node: Node, places: Mapping[Node, Place]) -> tuple[Storage, Shape]:
+    if isinstance(node, nodes.Constant):
+        return Storage(constant=node.values), packed_strides(node.shape, node.dtype.itemsize)
+    rates = [slope(places[node].offset, nodes.axis(number)) for number in range(len(node.shape))]
+    strides = tuple(rate for rate in rates if rate is not None)
+    assert len(strides) == len(rates) and places[node].offset_at((0,) * len(rates)) == 0
+    return places[node].storage, strides
+
+
+def _pruned(node: Repeat, wanted: set[int]) -> tuple[Graph, list[int], list[int]]:
+    """The body for those outputs and the states behind them, with the operands and outputs that it keeps."""
+    body = node.body
+    while True:
+        needed = nodes.ancestors(body.outputs[which] for which in wanted)
+        used = {each.position for each in needed if isinstance(each, nodes.Input)}
+        if wanted.issuperset(states := used.intersection(range(node.states))):
+            break
+        wanted = wanted | states
+    given: list[int] = []
+    inputs: list[nodes.Input] = []
+    new: dict[Node, Node] = {}
+    for number in sorted(used):
+        old, operand = body.inputs[number], node.operands[number]
+        if isinstance(operand, nodes.Constant) and number >= node.states and not node.reading[number]:
+            # It has been folded since the body was traced, and a product inside can now pack it.
+            new[old] = replace(operand, number=old.number)
+        else:
+            inputs.append(replace(old, position=len(given)))
+            new[old] = inputs[-1]
+            given.append(number)
+    kept = sorted(wanted)
+    graph = Graph.of((), [body.outputs[which] for which in kept], ()).rewritten(lambda old: new.get(old, old))
+    return Graph.of(inputs, graph.outputs, ()), given, kept

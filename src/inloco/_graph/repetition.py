@@ -1,0 +1,140 @@
+"""A graph that is run many times over, each step taking the states that the one before it left."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from inloco._base.dtypes import BOOL, DType
+from inloco._base.symbolic import Integer, Shape
+from inloco._graph import build, nodes
+from inloco._graph.nodes import Graph, Node
+from inloco._graph.origin import current_origin
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Placeholder(Node):
+    """While a step is traced: a value that differs from step to step. No finished graph has one."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Repeat(nodes.Whole):
+    """Runs `body` for at least one step. It has no value itself; `Outcome` gives its results.
+
+    The body has an input for each operand. The first `states` operands are the first values of the
+    states, and the body's first outputs are their next values. Further outputs are stacked.
+    """
+
+    body: Graph
+    steps: Integer
+    states: int
+    # For each operand: 1 or -1 if a step sees one entry of its first axis, counted from the start or
+    # from the end; 0 if it sees the whole.
+    reading: tuple[int, ...]
+    # The same for each output, where 0 marks the states.
+    writing: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Outcome(nodes.Whole):
+    """For output `which` of a repetition's body: the last value of a state, or the stack of all values."""
+
+    which: int
+
+
+def placeholder(dtype: DType, shape: Shape) -> Node:
+    return (nodes.Blank if build.is_empty(shape) else Placeholder)(dtype, shape, ())
+
+
+def repeat(
+    steps: Integer, inputs: Sequence[tuple[Node, Node, int]], outputs: Sequence[tuple[Node, int]]
+) -> list[Node]:
+    """The outcome for each output, which comes with its direction as in `Repeat.writing`.
+
+    An input is a placeholder, the operand that it shows, and its direction. States come first in both lists.
+    """
+    shapes = [build.settle((steps, *node.shape) if way else node.shape) for node, way in outputs]
+    results: list[Node] = [
+        nodes.Blank(node.dtype, shape, ()) for (node, _), shape in zip(outputs, shapes, strict=True)
+    ]
+    filled = [number for number, shape in enumerate(shapes) if not build.is_empty(shape)]
+    if not filled:
+        return results
+    roots, writing = zip(*(outputs[number] for number in filled), strict=True)
+    inputs = [each for each in inputs if isinstance(each[0], Placeholder)]
+    body, captured = _body([each[0] for each in inputs], roots)
+    operands = [_stored(operand) if way else _packed(operand) for _, operand, way in inputs]
+    operands += map(_stored, captured)
+    reading = (*(way for *_, way in inputs), *[0] * len(captured))
+    # The body has its own checks. What it lets pass is thereby tolerated in all that follows.
+    origin = current_origin()
+    origin = origin and replace(origin, forbidden=0)
+    whole = Repeat(BOOL, (), tuple(operands), body, steps, writing.count(0), reading, writing, origin=origin)
+    outcomes = [
+        Outcome(results[number].dtype, shapes[number], (whole,), which, origin=origin)
+        for which, number in enumerate(filled)
+    ]
+    for number, outcome in zip(filled, outcomes, strict=True):
+        # An outcome must lie in the plan's own memory, so nothing but a copy may be an output or be updated.
+        results[number] = build.apply("copy", outcome)
+    return results
+
+
+def _packed(node: Node) -> Node:
+    if not node.shape:
+        return build.apply("copy", node)
+    return nodes.Arranged(node.dtype, node.shape, (node,), "copy", len(node.shape) - 1)
+
+
+def _stored(node: Node) -> Node:
+    """With memory of its own. The caller's arrays are tested where a kernel of the outer plan reads them."""
+    is_tested = isinstance(node, nodes.Input | nodes.Update) and node.origin and node.origin.forbidden
+    return build.apply("copy", node) if is_tested or isinstance(node, nodes.View | nodes.Blank) else node
+
+
+def _body(placeholders: Sequence[Node], roots: Sequence[Node]) -> tuple[Graph, list[Node]]:
+    """The part of the graph that differs from step to step, and the values that it needs from outside."""
+    inputs: list[nodes.Input] = []
+    inner: dict[Node, Node] = {}
+    captured: list[Node] = []
+
+    def new_input(node: Node) -> Node:
+        inputs.append(nodes.Input(node.dtype, node.shape, (), len(inputs), origin=None, number=node.number))
+        return inputs[-1]
+
+    def seen_inside(node: Node) -> Node:
+        views = []
+        while node not in inner and isinstance(node, nodes.View):
+            views.append(node)
+            node = node.operands[0]
+        if node not in inner:
+            if isinstance(node, nodes.Constant | nodes.Blank | nodes.Formula):
+                inner[node] = node
+            else:
+                captured.append(node)
+                inner[node] = new_input(node)
+        for view in reversed(views):
+            node = view
+            inner[view] = replace(view, operands=(inner[view.operands[0]],))
+        return inner[node]
+
+    inner.update((node, new_input(node)) for node in placeholders)
+    varying = set(placeholders)
+    first = min((node.number for node in placeholders), default=None)
+    for node in () if first is None else _made_after(first, roots):
+        if not varying.isdisjoint(node.operands):
+            varying.add(node)
+            inner[node] = replace(node, operands=tuple(map(seen_inside, node.operands)))
+    outputs = [seen_inside(root) for root in roots]
+    return Graph.of(inputs, outputs, ()), captured
+
+
+def _made_after(number: int, roots: Sequence[Node]) -> list[Node]:
+    found: dict[Node, None] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node.number > number and node not in found:
+            found[node] = None
+            pending += node.operands
+    return sorted(found, key=lambda node: node.number)

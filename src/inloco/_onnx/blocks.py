@@ -1,0 +1,82 @@
+"""A graph or subgraph as a list of nodes, and what converters with subgraphs need of the walk over it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
+
+from inloco._base.dtypes import Array
+from inloco._base.errors import ModelError
+from inloco._tracing.descriptions import TensorDesc
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import NeedsValues
+
+if TYPE_CHECKING:
+    from inloco._onnx.nodes import Node
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Names that a subgraph defines have been made unique in the model, so one table holds all tensors."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    # By unique name: the name in the file, and the values.
+    weights: Mapping[str, tuple[str, Array]]
+    # For each output, if the file gives its type and rank.
+    declared: Sequence[TensorDesc | None] = ()
+
+    @cached_property
+    def last_reads(self) -> dict[str, int]:
+        """For each name, the number of the last node that needs it."""
+        reads = {name: number for number, node in enumerate(self.nodes) for name in node.reads}
+        return reads | dict.fromkeys(self.outputs, len(self.nodes))
+
+    @cached_property
+    def captured(self) -> list[str]:
+        """The names that it takes from the graphs around it."""
+        own = {*self.inputs, *self.weights, *(name for node in self.nodes for name in node.outputs)}
+        return [name for name in self.last_reads if name not in own]
+
+    @cached_property
+    def all_nodes(self) -> list[Node]:
+        """With those of its subgraphs."""
+        inner = [each for node in self.nodes for block in node.blocks for each in block.all_nodes]
+        return [*self.nodes, *inner]
+
+
+class Scope(Protocol):
+    def call(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Traces the block in place. It cannot be cut, so `NeedsValues` passes on to the caller."""
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """A Loop or a Scan. Its operands are a trip count if it has one, the states, then the sequences.
+
+    The body of a Loop takes the number of the iteration first, and its first state is the condition.
+    """
+
+    body: Block
+    is_loop: bool
+    has_count: bool
+    states: int
+    # The axis and the direction of each sequence, and of each stacked output.
+    sequences: Sequence[tuple[int, int]]
+    stacks: Sequence[tuple[int, int]]
+
+
+class NeedsDriver(NeedsValues):
+    """The iterations cannot be planned ahead, and must be run one by one."""
+
+    def __init__(self, iteration: Iteration, operands: Sequence[Tensor]) -> None:
+        self.iteration, self.operands = iteration, operands
+
+
+def check_state_types(old: Sequence[Tensor | Array], new: Sequence[Tensor | Array]) -> None:
+    for before, after in zip(old, new, strict=False):
+        if before.dtype != after.dtype:
+            raise ModelError(f"its body turns a value of type {before.dtype} into {after.dtype}")

@@ -1,0 +1,186 @@
+"""Loop and Scan.
+
+If the number of iterations and all shapes are known beforehand, the body is planned once and repeated by the
+native runner. Failing that, a few iterations are unrolled, and any others are run one by one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from inloco._base import guards
+from inloco._base.dtypes import BOOL, INT64
+from inloco._base.errors import ModelError, ShapeError, UnsupportedError
+from inloco._base.symbolic import Integer, product
+from inloco._graph import build, nodes, repetition
+from inloco._onnx.blocks import Block, Iteration, NeedsDriver, Scope, check_state_types
+from inloco._onnx.converters.arguments import Converter, checked_axis, chosen, integers, scalar
+from inloco._operators.joining import stack
+from inloco._operators.repetition import StateChanges, repeat
+from inloco._operators.views import moveaxis
+from inloco._tracing.operands import constant
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import NeedsInputs, NeedsValues, current_trace
+
+_UNROLL_LIMIT = 16
+# These draw anew for each call, so each iteration must be one.
+_DRAWING = frozenset(
+    ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+)
+_WAYS = {0: 1, 1: -1}
+# Stands for a missing trip count.
+_ENDLESS = 2**63 - 1
+
+
+def _draws(body: Block) -> bool:
+    return any(
+        node.operator in _DRAWING or (node.operator == "Dropout" and any(node.inputs[2:]))
+        for node in body.all_nodes
+    )
+
+
+def _check_counts(body: Block, inputs: int, states: int, hidden: int, output_count: int) -> None:
+    if len(body.inputs) != inputs:
+        raise ModelError(f"its body has {len(body.inputs)} inputs, and must have {inputs}")
+    if len(body.outputs) < hidden + max(states, output_count):
+        raise ModelError(f"its body has {len(body.outputs)} outputs, which are too few")
+
+
+def _goes_on(condition: Tensor) -> bool:
+    if condition.dtype != BOOL or not guards.must_equal(product(condition.sizes), 1):
+        raise ModelError("the condition that its body gives must be a single bool")
+    known = current_trace().known(condition.node)
+    if known is None:
+        raise NeedsValues
+    return known[0] != 0
+
+
+def _loop(
+    count: Tensor | None = None,
+    condition: Tensor | None = None,
+    *states: Tensor,
+    body: Block,
+    output_count: int,
+    scope: Scope,
+) -> Sequence[Tensor]:
+    _check_counts(body, 2 + len(states), len(states), 1, output_count)
+    (steps,) = [_ENDLESS] if count is None else integers(scalar(count, "the trip count"))
+    if condition is not None and integers(scalar(condition, "the condition")) == [0]:
+        steps = 0
+    true = constant(np.ones([1] * (0 if condition is None else condition.ndim), BOOL))
+    stacks = len(body.outputs) - 1 - len(states)
+    # Without iterations the body's faults must stay hidden, so invented sizes cannot tell that it has any.
+    if current_trace().guards.invented and not isinstance(steps, int):
+        raise NeedsInputs
+    if guards.is_at_most(steps, 0):
+        return [*states, *_empty_stacks(scope, body, [constant(np.array(0, INT64)), true, *states], stacks)]
+
+    def step(number: Tensor, *old: Tensor) -> list[Tensor]:
+        going, *results = scope.call(body, [number, true, *old])
+        check_state_types(old, results)
+        if not _goes_on(going):
+            raise NeedsValues
+        return [number + 1, *results]
+
+    if not _draws(body):
+        with suppress(NeedsValues, StateChanges):
+            if steps != 1:
+                return repeat(steps, step, [constant(np.array(0, INT64)), *states], (), [1] * stacks)[1:]
+        is_flat = not any(node.operator in CONVERTERS for node in body.all_nodes)
+        if isinstance(steps, int) and steps <= (_UNROLL_LIMIT if is_flat else 1):
+            with suppress(NeedsValues):
+                return _unrolled(scope, body, steps, true, states)
+    iteration = Iteration(body, True, count is not None, 1 + len(states), (), [(0, 1)] * stacks)
+    raise NeedsDriver(iteration, [*([] if count is None else [count]), true, *states])
+
+
+def _unrolled(scope: Scope, body: Block, steps: int, true: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    rows = []
+    for number in range(steps):
+        going, *results = scope.call(body, [constant(np.array(number, INT64)), true, *states])
+        check_state_types(states, results)
+        states = results[: len(states)]
+        rows.append(results[len(states) :])
+        if number + 1 < steps and not _goes_on(going):
+            break
+    return [*states, *map(stack, zip(*rows, strict=True))]
+
+
+def _empty_stacks(scope: Scope, body: Block, inputs: Sequence[Tensor], count: int) -> list[Tensor]:
+    """The scan outputs of no iterations: as the body would make them, or else as it declares them."""
+    if not count:
+        return []
+    with suppress(NeedsValues, ShapeError, IndexError):
+        return [
+            Tensor(nodes.Blank(each.dtype, (0, *each.sizes), ()))
+            for each in scope.call(body, inputs)[-count:]
+        ]
+    stacks = []
+    for declared in body.declared[-count:]:
+        if declared is None:
+            raise UnsupportedError("it has no iterations, so its body must declare its scan outputs' shapes")
+        shape = (0, *(size if isinstance(size, int) else 0 for size in declared.shape))
+        stacks.append(Tensor(nodes.Blank(declared.dtype, build.settle(shape), ())))
+    return stacks
+
+
+def _courses(
+    name: str, count: int, axes: Sequence[int] | None, directions: Sequence[int] | None
+) -> list[tuple[int, int]]:
+    axes, directions = axes or [0] * count, directions or [0] * count
+    if not len(axes) == len(directions) == count:
+        raise ModelError(f"its {name}_axes and {name}_directions must have {count} entries")
+    ways = [chosen(f"{name}_directions", each, _WAYS) for each in directions]
+    return list(zip(axes, ways, strict=True))
+
+
+def _scan(
+    *operands: Tensor,
+    body: Block,
+    num_scan_inputs: int,
+    output_count: int,
+    scope: Scope,
+    scan_input_axes: Sequence[int] | None = None,
+    scan_input_directions: Sequence[int] | None = None,
+    scan_output_axes: Sequence[int] | None = None,
+    scan_output_directions: Sequence[int] | None = None,
+) -> Sequence[Tensor]:
+    if not 0 < num_scan_inputs <= len(operands):
+        raise ModelError(f"num_scan_inputs is {num_scan_inputs}, and it has {len(operands)} inputs")
+    states, scanned = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
+    _check_counts(body, len(operands), len(states), 0, output_count)
+    courses = _courses("scan_input", len(scanned), scan_input_axes, scan_input_directions)
+    courses = [(checked_axis(axis, x.ndim), way) for x, (axis, way) in zip(scanned, courses, strict=True)]
+    stacks = _courses(
+        "scan_output", len(body.outputs) - len(states), scan_output_axes, scan_output_directions
+    )
+    sequences = [(moveaxis(x, axis, 0), way) for x, (axis, way) in zip(scanned, courses, strict=True)]
+    lengths: list[Integer] = [x.sizes[0] for x, _ in sequences]
+    if not all(guards.must_equal(lengths[0], other) for other in lengths):
+        raise ShapeError(f"its scan inputs differ in length: {guards.spell(lengths)}")
+
+    def step(*inputs: Tensor) -> list[Tensor]:
+        results = scope.call(body, inputs)
+        check_state_types(states, results)
+        return results
+
+    results = None
+    if lengths[0] == 0:
+        entries = [Tensor(repetition.placeholder(x.dtype, x.sizes[1:])) for x, _ in sequences]
+        results = [*states, *_empty_stacks(scope, body, [*states, *entries], len(stacks))]
+    elif not _draws(body):
+        with suppress(NeedsValues, StateChanges):
+            results = repeat(lengths[0], step, states, sequences, [way for _, way in stacks])
+    if results is None:
+        raise NeedsDriver(Iteration(body, False, False, len(states), courses, stacks), operands)
+    stacked = zip(results[len(states) :], stacks, strict=True)
+    return [
+        *results[: len(states)],
+        *(moveaxis(x, 0, checked_axis(axis, x.ndim)) for x, (axis, _) in stacked),
+    ]
+
+
+CONVERTERS: dict[str, Converter] = {"Loop": _loop, "Scan": _scan}

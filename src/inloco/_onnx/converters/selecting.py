@@ -1,0 +1,198 @@
+"""Operators whose results have a size that depends on data.
+
+Asking for the count cuts the model, and the converter then runs a second time with the count as a symbol.
+Costly work that is needed on both sides is marked by `_once`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inloco._base import dtypes, guards
+from inloco._base.dtypes import BOOL, INT64
+from inloco._base.errors import ModelError, ShapeError
+from inloco._base.symbolic import Integer, packed_strides, product
+from inloco._graph import build, nodes
+from inloco._onnx.converters.arguments import Converter, checked_axis, chosen, integers, scalar
+from inloco._operators import reductions
+from inloco._operators.arithmetic import maximum, minimum, truncate_divide
+from inloco._operators.indexing import range_along, take, take_along_axis
+from inloco._operators.joining import concatenate, stack
+from inloco._operators.logic import isnan, where
+from inloco._operators.repetition import repeat
+from inloco._operators.scans import cumsum
+from inloco._operators.scattering import scatter
+from inloco._operators.sorting import argsort, ranking
+from inloco._operators.views import moveaxis, ravel
+from inloco._tracing.operands import as_tensor
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import current_trace
+
+
+def _once(x: Tensor) -> Tensor:
+    return Tensor(current_trace().carried(x.node))
+
+
+def _counting(size: Integer) -> Tensor:
+    return Tensor(build.formula((size,), nodes.axis(0)))
+
+
+def _number(value: Integer) -> Tensor:
+    return Tensor(build.formula((), value))
+
+
+def _placed(values: Tensor, places: Tensor, size: Integer) -> Tensor:
+    return scatter(Tensor(build.full((size,), 0, INT64)), [places.node], values)
+
+
+def _true_positions(mask: Tensor) -> Tensor:
+    """Those of a mask with one axis, in order."""
+    count = 0 if build.is_empty(mask.sizes) else integers(reductions.sum(mask))[0]
+    if count == 0:
+        return _counting(0)
+    # All the other positions go to one place past the end.
+    places = where(mask, cumsum(mask) - 1, _number(count))
+    return range_along(_placed(_counting(mask.sizes[0]), places, count + 1), 0, 0, count)
+
+
+def _coordinates(flat: Tensor, shape: Sequence[Integer]) -> list[Tensor]:
+    coordinates = []
+    for stride in packed_strides(tuple(shape))[:-1]:
+        coordinates.append(truncate_divide(flat, _number(stride)))
+        flat = flat - coordinates[-1] * _number(stride)
+    return [*coordinates, flat]
+
+
+def _non_zero(x: Tensor) -> Tensor:
+    flat = _true_positions(_once(ravel(as_tensor(x, BOOL))))
+    if not x.ndim:
+        return Tensor(nodes.Blank(INT64, (0, *flat.sizes), ()))
+    result: Tensor = stack(_coordinates(flat, x.sizes))
+    return result
+
+
+def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    if condition.ndim != 1:
+        raise ModelError(f"its condition must have one axis, not {condition.ndim}")
+    x, axis = (ravel(x), 0) if axis is None else (x, checked_axis(axis, x.ndim))
+    if guards.is_less(x.sizes[axis], condition.sizes[0]):
+        condition = range_along(condition, 0, 0, x.sizes[axis])
+    return take(x, _true_positions(condition), axis)
+
+
+def _row_order(rows: Tensor) -> Tensor:
+    """Sorts by each column in turn, from the last. Sorting is stable, so the first decides in the end."""
+    count, columns = rows.sizes
+    if columns == 1:
+        return argsort(rows[:, 0])
+
+    def step(order: Tensor, column: Tensor) -> list[Tensor]:
+        return [take(order, argsort(take(column, order)))]
+
+    return repeat(columns, step, [_counting(count)], [(rows.T, -1)])[0]
+
+
+def _unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
+    x, axis = (ravel(x), 0) if axis is None else (x, checked_axis(axis, x.ndim))
+    size, width = x.sizes[axis], product(x.sizes[:axis] + x.sizes[axis + 1 :])
+    if size == 0:
+        return [x, *[_counting(0)] * 3]
+    rows = Tensor(build.reshape(moveaxis(x, axis, 0).node, (size, width)))
+    order = _once(_row_order(rows))
+    here, before = (take(rows, take(order, maximum(_counting(size) - back, 0)), 0) for back in (0, 1))
+    differs = here != before
+    if dtypes.is_float(x.dtype):
+        differs = differs & ~(isnan(here) & isnan(before))
+    is_new = _once(reductions.any(differs, 1) | (_counting(size) == 0))
+    starts = _true_positions(is_new)
+    (count,) = starts.sizes
+    ends = concatenate([range_along(starts, 0, 1, count), _number(size)[None]])
+    firsts, counts, groups = take(order, starts), ends - starts, cumsum(is_new) - 1
+    if not sorted:
+        by_appearance = argsort(firsts)
+        firsts, counts = take(firsts, by_appearance), take(counts, by_appearance)
+        groups = take(_placed(_counting(count), by_appearance, count), groups)
+    return [take(x, firsts, axis), firsts, _placed(groups, order, size), counts]
+
+
+def _extents(boxes: Tensor, is_centred: bool) -> list[tuple[Tensor, Tensor]]:
+    """The low and the high edge along each of the two axes."""
+    pairs = [(boxes[..., axis], boxes[..., axis + 2]) for axis in (0, 1)]
+    if is_centred:
+        return [(centre - size / 2, centre + size / 2) for centre, size in pairs]
+    return [(minimum(one, other), maximum(one, other)) for one, other in pairs]
+
+
+def _greedy(edges: Sequence[Tensor], alive: Tensor, steps: Integer, threshold: Tensor) -> Tensor:
+    """For each step, image and class: the place of the box that it takes, or the number of candidates.
+
+    The candidates lie along the last axis, the best first. `edges` are low, high, low and high.
+    """
+    (*_, count), places = alive.sizes, _counting(alive.sizes[-1])
+    areas = (edges[1] - edges[0]) * (edges[3] - edges[2])
+
+    def step(alive: Tensor) -> list[Tensor]:
+        taken = reductions.min(where(alive, places, _number(count)), -1, keepdims=True)
+        *own, area = (take_along_axis(each, minimum(taken, _number(count - 1))) for each in (*edges, areas))
+        height, width = (minimum(own[at + 1], edges[at + 1]) - maximum(own[at], edges[at]) for at in (0, 2))
+        shared = height * width
+        union = area + areas - shared
+        meets = (height > 0) & (width > 0) & (area > 0) & (areas > 0) & (union > 0)
+        covers = meets & (shared / where(meets, union, 1) > threshold)
+        return [alive & (places != taken) & ~covers, taken[..., 0]]
+
+    return repeat(steps, step, [alive], (), [1])[1]
+
+
+def _suppress(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    overlap: Tensor | None = None,
+    least: Tensor | None = None,
+    *,
+    center_point_box: int,
+) -> Tensor:
+    is_centred = chosen("center_point_box", center_point_box, {0: False, 1: True})
+    if (
+        scores.ndim != 3
+        or boxes.ndim != 3
+        or not all(map(guards.must_equal, boxes.sizes, (*scores.sizes[::2], 4)))
+    ):
+        raise ShapeError(
+            f"boxes of shape {guards.spell(boxes.sizes)} do not fit scores of shape {guards.spell(scores.sizes)}"
+        )
+    most, overlap, least = (
+        None if each is None or build.is_empty(each.sizes) else scalar(each, name)
+        for each, name in (
+            (most, "the number of boxes"),
+            (overlap, "iou_threshold"),
+            (least, "score_threshold"),
+        )
+    )
+    nothing = Tensor(nodes.Blank(INT64, (0, 3), ()))
+    if most is None or build.is_empty(scores.sizes):
+        return nothing
+    is_candidate = ~isnan(scores) if least is None else scores > least
+    # The work is in proportion to the most candidates that a class has, which are usually few.
+    candidates = reductions.max(reductions.sum(is_candidate, -1))
+    count, steps = integers(stack([candidates, minimum(maximum(most, 0), candidates)]))
+    if steps == 0:
+        return nothing
+    # NaN would count as the best score; negated, it comes last.
+    order = _once(ranking(-scores, 2, count))
+    edges = [take_along_axis(edge[:, None], order) for pair in _extents(boxes, is_centred) for edge in pair]
+    threshold = as_tensor(0 if overlap is None else overlap, boxes.dtype)
+    taken = _once(moveaxis(_greedy(edges, take_along_axis(is_candidate, order), steps, threshold), 0, 2))
+    found = _true_positions(ravel(taken < _number(count)))
+    chosen_boxes = take_along_axis(order, minimum(taken, _number(count - 1)))
+    result: Tensor = stack([*_coordinates(found, taken.sizes)[:2], take(chosen_boxes, found)], 1)
+    return result
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Compress": _compress,
+    "NonMaxSuppression": _suppress,
+    "NonZero": _non_zero,
+    "Unique": _unique,
+}

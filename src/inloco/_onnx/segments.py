@@ -1,0 +1,192 @@
+"""Cutting a model where a size or a branch depends on data, and going on from there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from inloco._base.dtypes import Array
+from inloco._base.symbolic import Shape
+from inloco._graph.origin import originating_from
+from inloco._onnx.blocks import Block, Iteration, NeedsDriver
+from inloco._onnx.driver import drive
+from inloco._onnx.walk import Frame, Stop, Walk, as_returned
+from inloco._tracing.dispatcher import Journey
+from inloco._tracing.segments import Fixed, Handover, Segment, Slot, fixed
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import current_trace
+from inloco._tracing.traced import Cut
+
+# Bounds the memory of a model whose cuts take ever new forms.
+_SEGMENT_LIMIT = 1024
+# A constant, or the number of a slot.
+_Source = Fixed | int
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Where a segment starts, and all that it knows there."""
+
+    frames: tuple[Frame, ...]
+    slots: tuple[Slot, ...]
+    values: tuple[tuple[str, _Source], ...]
+    answers: tuple[_Source, ...] = ()
+
+    def narrowed(self, frames: tuple[Frame, ...], names: set[str]) -> tuple[_Entry, list[int]]:
+        """With only these names; and the numbers of the slots that remain."""
+        kept: dict[int, int] = {}
+        values = tuple(
+            (name, kept.setdefault(source, len(kept)) if isinstance(source, int) else source)
+            for name, source in self.values
+            if name in names
+        )
+        return _Entry(frames, tuple(self.slots[number] for number in kept), values), list(kept)
+
+    def extended(self, names: Sequence[str], slots: Sequence[Slot]) -> _Entry:
+        added = tuple((name, number) for number, name in enumerate(names, len(self.slots)))
+        return replace(self, slots=(*self.slots, *slots), values=(*self.values, *added))
+
+
+class _End(NamedTuple):
+    """The sequel of a segment that has finished its block: the places of the outputs, and their shapes."""
+
+    sources: Sequence[int]
+    shapes: Sequence[Shape]
+
+
+class Segments:
+    """Those of one program."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self._segments: dict[_Entry, Segment] = {}
+
+    def first(self, *inputs: Tensor) -> Any:
+        walk = Walk()
+        walk.values.update(zip(self._block.inputs, inputs, strict=True))
+        current_trace().may_cut = True
+        results = walk.run([walk.enter(self._block)])
+        return self._cut(walk, results) if isinstance(results, Stop) else as_returned(results)
+
+    def segment(self, entry: _Entry, journey: Journey) -> Segment:
+        found = self._segments.get(entry)
+        if found is None:
+            if len(self._segments) >= _SEGMENT_LIMIT:
+                self._segments = {}
+            found = self._segments[entry] = Segment(partial(self._later, entry), entry.slots, journey.start)
+        return found
+
+    def _later(self, entry: _Entry, *inputs: Tensor) -> Cut:
+        def tensor(source: _Source) -> Tensor:
+            return inputs[source] if isinstance(source, int) else Tensor(source.node)
+
+        walk = Walk()
+        walk.values.update((name, tensor(source)) for name, source in entry.values)
+        for frame in entry.frames:
+            walk.enter(frame.block)
+        current_trace().may_cut = True
+        results = walk.run(entry.frames, [tensor(source).node for source in entry.answers])
+        if isinstance(results, Stop):
+            return self._cut(walk, results)
+        shapes = [each.sizes for each in results]
+        if entry.frames[0].block is self._block:
+            # The caller gets arrays of their own.
+            return Cut([Tensor(each.node) for each in results], _End(range(len(results)), shapes))
+        handover = Handover()
+        numbers = [handover.add(each.node) for each in results]
+        sources = handover.sources()
+        return Cut(list(map(Tensor, handover.results())), _End([sources[each] for each in numbers], shapes))
+
+    def _cut(self, walk: Walk, stop: Stop) -> Cut:
+        handover, (frames, need) = Handover(), stop
+        values = tuple(
+            (name, fixed(node := walk.values[name].node) or handover.add(node))
+            for name in _needed(frames)
+            if name in walk.values
+        )
+        sequel: _Sequel
+        if isinstance(need, NeedsDriver):
+            operands = [handover.add(each.node) for each in need.operands]
+            entry = _Entry(frames, tuple(handover.slots()), values)
+            sequel = _Driven(self, entry, handover.sources(), need.iteration, operands)
+        else:
+            answers = tuple(fixed(node) or handover.add(node) for node in current_trace().inquiries)
+            sequel = _Sequel(
+                self, _Entry(frames, tuple(handover.slots()), values, answers), handover.sources()
+            )
+        return Cut(list(map(Tensor, handover.results())), sequel)
+
+
+def _needed(frames: Sequence[Frame]) -> list[str]:
+    """The names that are still to be read, but for the weights of these blocks."""
+    names = {
+        name: None
+        for frame in frames
+        for name, last in frame.block.last_reads.items()
+        if last >= frame.number + (frame is not frames[-1])
+    }
+    return [name for name in names if not any(name in frame.block.weights for frame in frames)]
+
+
+def _finish(sequel: _Sequel | _End, values: list[Array], journey: Journey) -> tuple[list[Array], _End]:
+    while isinstance(sequel, _Sequel):
+        sequel, values = sequel.advance(values, journey)
+    return [values[each] for each in sequel.sources], sequel
+
+
+class _Sequel:
+    def __init__(self, segments: Segments, entry: _Entry, sources: Sequence[int]) -> None:
+        self._segments, self._entry, self._sources = segments, entry, sources
+        self._next: Segment | None = None
+
+    def __call__(self, values: list[Array], journey: Journey) -> list[Array]:
+        """The model's outputs."""
+        return _finish(self, values, journey)[0]
+
+    def advance(self, values: list[Array], journey: Journey) -> tuple[Any, list[Array]]:
+        self._next = self._next or self._segments.segment(self._entry, journey)
+        return self._next.run([values[each] for each in self._sources], journey)
+
+
+class _Driven(_Sequel):
+    """Starts with a Loop or a Scan whose body is called once for each iteration."""
+
+    def __init__(
+        self,
+        segments: Segments,
+        entry: _Entry,
+        sources: Sequence[int],
+        iteration: Iteration,
+        operands: list[int],
+    ) -> None:
+        super().__init__(segments, entry, sources)
+        self._iteration, self._operands = iteration, operands
+        *outer, (block, number) = entry.frames
+        self._node, after = block.nodes[number], (*outer, Frame(block, number + 1))
+        self._body = entry.narrowed((Frame(iteration.body, 0),), set(iteration.body.captured))
+        self._after = entry.narrowed(after, set(_needed(after)))
+
+    def advance(self, values: list[Array], journey: Journey) -> tuple[Any, list[Array]]:
+        arrays = [values[each] for each in self._sources]
+        (body, captured), (after, kept) = self._body, self._after
+        outer = [arrays[number] for number in captured]
+
+        def body_for(slots: Sequence[Slot]) -> Any:
+            segment = self._segments.segment(body.extended(self._iteration.body.inputs, slots), journey)
+
+            def run(inputs: list[Array]) -> tuple[list[Array], Sequence[Shape]]:
+                results, end = _finish(*segment.run(outer + inputs, journey), journey)
+                return results, end.shapes
+
+            return run
+
+        shapes = [self._entry.slots[number].shape for number in self._operands]
+        with originating_from(self._node.origin):
+            results, slots = drive(
+                self._iteration, [arrays[each] for each in self._operands], shapes, body_for
+            )
+        count = len(self._node.outputs)
+        segment = self._segments.segment(after.extended(self._node.outputs, slots[:count]), journey)
+        return segment.run([arrays[number] for number in kept] + results[:count], journey)

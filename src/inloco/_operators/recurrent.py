@@ -1,0 +1,304 @@
+"""Recurrent layers, with ONNX's weights and attributes.
+
+`x` has the shape (steps, batch, features) and a state (directions, batch, hidden); with `layout=1` the
+batch comes first in both. Weights and biases have one entry for each direction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+
+from inloco._base import dtypes, guards
+from inloco._base.errors import ArgumentError, DTypeError, ShapeError
+from inloco._base.symbolic import Integer
+from inloco._graph import build, nodes
+from inloco._operators import activations as library
+from inloco._operators import arithmetic, functions
+from inloco._operators.indexing import range_along, take
+from inloco._operators.joining import stack
+from inloco._operators.logic import where
+from inloco._operators.products import matmul
+from inloco._operators.repetition import repeat
+from inloco._operators.views import transpose
+from inloco._tracing.definition import operator
+from inloco._tracing.operands import as_tensor, float_type, type_of
+from inloco._tracing.tensor import Tensor
+
+_Activation = Callable[[Tensor], Tensor]
+# With the defaults of alpha and beta, for those that take them.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "affine": (library.linear, (1.0, 0.0)),
+    "elu": (library.elu, (1.0,)),
+    "hardsigmoid": (library.hard_sigmoid, (0.2, 0.5)),
+    "leakyrelu": (library.leaky_relu, (0.01,)),
+    "relu": (library.relu, ()),
+    "scaledtanh": (library.scaled_tanh, (1.0, 1.0)),
+    "sigmoid": (functions.sigmoid, ()),
+    "softplus": (library.softplus, ()),
+    "softsign": (library.softsign, ()),
+    "tanh": (functions.tanh, ()),
+    "thresholdedrelu": (library.thresholded_relu, (1.0,)),
+}
+_DIRECTIONS = {"forward": (1,), "reverse": (-1,), "bidirectional": (1, -1)}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """What the steps of one direction share."""
+
+    hidden: Integer
+    # Of shape (hidden, gates * hidden).
+    recurrence: Tensor
+    # The part of the bias that could not be added to the inputs of all steps beforehand.
+    late_bias: Tensor | None
+    peepholes: Tensor | None
+    activations: Sequence[_Activation]
+    clip: float | None
+
+    def gates(self, x: Tensor, first: int, count: int = 1) -> Tensor:
+        return range_along(x, x.ndim - 1, first * self.hidden, (first + count) * self.hidden)
+
+    def activate(self, number: int, x: Tensor) -> Tensor:
+        return self.activations[number](x if self.clip is None else arithmetic.clip(x, -self.clip, self.clip))
+
+
+@dataclass(frozen=True)
+class _Kind:
+    gates: int
+    activations: Sequence[str]
+    # From the cell, the projected input and the states to the next states.
+    step: Callable[..., list[Tensor]]
+    has_late_bias: bool = False
+
+
+def _plain_step(cell: _Cell, projected: Tensor, h: Tensor) -> list[Tensor]:
+    return [cell.activate(0, projected + matmul(h, cell.recurrence))]
+
+
+def _gru_step(cell: _Cell, projected: Tensor, h: Tensor, *, linear_before_reset: bool) -> list[Tensor]:
+    recurrent = matmul(h, cell.gates(cell.recurrence, 0, 3 if linear_before_reset else 2))
+    update, reset = (cell.activate(0, cell.gates(projected, at) + cell.gates(recurrent, at)) for at in (0, 1))
+    if linear_before_reset:
+        memory = cell.gates(recurrent, 2)
+        memory = reset * (memory if cell.late_bias is None else memory + cell.late_bias)
+    else:
+        memory = matmul(reset * h, cell.gates(cell.recurrence, 2))
+    return [(1 - update) * cell.activate(1, cell.gates(projected, 2) + memory) + update * h]
+
+
+def _lstm_step(cell: _Cell, projected: Tensor, h: Tensor, c: Tensor, *, input_forget: bool) -> list[Tensor]:
+    sums = projected + matmul(h, cell.recurrence)
+
+    def gate(number: int, memory: Tensor) -> Tensor:
+        value = cell.gates(sums, number)
+        if cell.peepholes is not None:
+            value = value + cell.gates(cell.peepholes, number) * memory
+        return cell.activate(0, value)
+
+    admitted = gate(0, c)
+    c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * cell.activate(1, cell.gates(sums, 3))
+    return [gate(1, c) * cell.activations[2](c), c]
+
+
+def _activations(
+    names: Sequence[str], count: int, alphas: Sequence[float], betas: Sequence[float]
+) -> list[_Activation]:
+    """Each takes the next of `alphas` and of `betas` if it has that parameter."""
+    if isinstance(names, str) or not isinstance(names, Sequence) or len(names) != count:
+        raise ArgumentError(f"activations must be a list of {count} names, not {names!r}")
+    if not all(isinstance(v, Sequence) and all(isinstance(x, Real) for x in v) for v in (alphas, betas)):
+        raise ArgumentError("activation_alpha and activation_beta must be lists of numbers")
+    sources = iter(alphas), iter(betas)
+    found: list[_Activation] = []
+    for name in names:
+        key = str(name).lower().replace("_", "")
+        if key not in _ACTIVATIONS:
+            raise ArgumentError(f"there is no activation {name!r}; there are {', '.join(_ACTIVATIONS)}")
+        function, defaults = _ACTIVATIONS[key]
+        values = [float(next(source, default)) for source, default in zip(sources, defaults, strict=False)]
+        found.append(partial(function, **dict(zip(("alpha", "beta"), values, strict=False))))
+    return found
+
+
+def _check_shape(name: str, x: Tensor | None, *shape: Integer) -> None:
+    if x is not None and (x.ndim != len(shape) or not all(map(guards.must_equal, x.sizes, shape))):
+        raise ShapeError(f"{name} must have shape {guards.spell(shape)}, not {guards.spell(x.sizes)}")
+
+
+def _checked_lengths(lengths: Tensor, steps: Integer) -> Tensor:
+    if not dtypes.is_integer(lengths.dtype):
+        raise DTypeError(f"sequence_lens must be integers, not {lengths.dtype}")
+    # A look-up fails the run on a length beyond the last step. A negative one must not count from the end.
+    positions = as_tensor(lengths, dtypes.INT64)
+    positions = where(positions < 0, -(1 << 63), positions)
+    return take(Tensor(build.formula((steps + 1,), nodes.axis(0))), positions)
+
+
+def _direction(
+    kind: _Kind, cell: _Cell, projected: Tensor, states: list[Tensor], lengths: Tensor | None, way: int
+) -> list[Tensor]:
+    """The last states, then the output."""
+    steps = projected.sizes[0]
+    sequences = [(projected, way)]
+    if lengths is not None:
+        sequences.append((Tensor(build.formula((steps, 1, 1), nodes.axis(0))) < lengths[:, None], way))
+
+    def step(*values: Tensor) -> list[Tensor]:
+        old, (entry, *masks) = values[: len(states)], values[len(states) :]
+        new = kind.step(cell, entry, *old)
+        if not masks:
+            return [*new, new[0]]
+        return [*map(partial(where, masks[0]), new, old), where(masks[0], new[0], 0)]
+
+    *last, output = repeat(steps, step, states, sequences, [way])
+    if lengths is not None:
+        last = [where(lengths[:, None] > 0, each, 0) for each in last]
+    return [*last, output]
+
+
+def _layer(
+    kind: _Kind,
+    x: Tensor,
+    weights: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    initial: dict[str, Tensor | None],
+    lengths: Tensor | None,
+    direction: str,
+    layout: int,
+    activations: tuple[Sequence[str] | None, Sequence[float], Sequence[float]],
+    clip: float | None,
+) -> tuple[Tensor, ...]:
+    if not isinstance(direction, str) or direction not in _DIRECTIONS:
+        raise ArgumentError(f"direction must be one of {', '.join(_DIRECTIONS)}, not {direction!r}")
+    if layout not in (0, 1):
+        raise ArgumentError(f"layout must be 0 or 1, not {layout!r}")
+    if clip is not None and not (isinstance(clip, Real) and float(clip) > 0):
+        raise ArgumentError(f"clip must be a positive number, not {clip!r}")
+    w, r, b, p = weights
+    if x.ndim != 3 or r.ndim != 3:
+        raise ShapeError(
+            f"x and r need 3 axes, not shapes {guards.spell(x.sizes)} and {guards.spell(r.sizes)}"
+        )
+    dtype = float_type(type_of([each for each in (x, *weights, *initial.values()) if each is not None]))
+    wide, ways = dtypes.widened(dtype), _DIRECTIONS[direction]
+    x = as_tensor(transpose(x, (1, 0, 2)) if layout else x, wide)
+    (steps, batch, features), hidden, count = x.sizes, r.sizes[2], len(ways)
+    width = kind.gates * hidden
+    _check_shape("w", w, count, width, features)
+    _check_shape("r", r, count, width, hidden)
+    _check_shape("b", b, count, 2 * width)
+    _check_shape("p", p, count, 3 * hidden)
+    _check_shape("sequence_lens", lengths, batch)
+    for name, state in initial.items():
+        _check_shape(name, state, *((batch, count) if layout else (count, batch)), hidden)
+    lengths = None if lengths is None else _checked_lengths(lengths, steps)
+    names, alphas, betas = activations
+    each_way = len(kind.activations)
+    chosen = _activations(
+        [*kind.activations] * count if names is None else names, each_way * count, alphas, betas
+    )
+    rows = Tensor(build.reshape(x.node, (steps * batch, features)))
+    results = []
+    for number, way in enumerate(ways):
+        projected, late_bias = matmul(rows, as_tensor(w, wide)[number].T), None
+        if b is not None:
+            early, late = (range_along(as_tensor(b, wide)[number], 0, at, at + width) for at in (0, width))
+            if kind.has_late_bias:
+                late_bias = range_along(late, 0, width - hidden, width)
+                before = range_along(late, 0, 0, width - hidden)
+                late = Tensor(build.embed(before.node, [0], build.full([width], 0, wide)))
+            projected = projected + (early + late)
+        cell = _Cell(
+            hidden,
+            as_tensor(r, wide)[number].T,
+            late_bias,
+            None if p is None else as_tensor(p, wide)[number],
+            chosen[number * each_way : (number + 1) * each_way],
+            None if clip is None else float(clip),
+        )
+        states = [
+            Tensor(build.full((batch, hidden), 0, wide))
+            if state is None
+            else as_tensor(state[:, number] if layout else state[number], wide)
+            for state in initial.values()
+        ]
+        projected = Tensor(build.reshape(projected.node, (steps, batch, width)))
+        results.append(_direction(kind, cell, projected, states, lengths, way))
+    *last, outputs = zip(*results, strict=True)
+    y = stack(outputs, 1)
+    joined = [transpose(y, (2, 0, 1, 3)) if layout else y, *(stack(each, layout) for each in last)]
+    return tuple(Tensor(as_tensor(each, dtype).node) for each in joined)
+
+
+@operator
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    direction: str = "forward",
+    layout: int = 0,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+) -> tuple[Tensor, ...]:
+    """ONNX's RNN: the outputs of all steps, and the last hidden state."""
+    kind, choice = _Kind(1, ["tanh"], _plain_step), (activations, activation_alpha, activation_beta)
+    states = {"initial_h": initial_h}
+    return _layer(kind, x, (w, r, b, None), states, sequence_lens, direction, layout, choice, clip)
+
+
+@operator
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    direction: str = "forward",
+    layout: int = 0,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    linear_before_reset: bool = False,
+) -> tuple[Tensor, ...]:
+    """ONNX's GRU, with gates in the order update, reset, new: all outputs, and the last hidden state."""
+    is_late = bool(linear_before_reset)
+    kind = _Kind(3, ["sigmoid", "tanh"], partial(_gru_step, linear_before_reset=is_late), is_late)
+    states, choice = {"initial_h": initial_h}, (activations, activation_alpha, activation_beta)
+    return _layer(kind, x, (w, r, b, None), states, sequence_lens, direction, layout, choice, clip)
+
+
+@operator
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    p: Tensor | None = None,
+    *,
+    direction: str = "forward",
+    layout: int = 0,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    input_forget: bool = False,
+) -> tuple[Tensor, ...]:
+    """ONNX's LSTM, with gates in the order input, output, forget, cell: all outputs, and the last h and c."""
+    kind = _Kind(4, ["sigmoid", "tanh", "tanh"], partial(_lstm_step, input_forget=bool(input_forget)))
+    states = {"initial_h": initial_h, "initial_c": initial_c}
+    choice = (activations, activation_alpha, activation_beta)
+    return _layer(kind, x, (w, r, b, p), states, sequence_lens, direction, layout, choice, clip)

@@ -1,0 +1,50 @@
+"""Repeating a traced step natively, for any number of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from inloco._base import guards
+from inloco._base.errors import ShapeError
+from inloco._base.symbolic import Integer
+from inloco._graph import build, nodes, repetition
+from inloco._tracing.tensor import Tensor
+
+# From the states and one entry of each sequence to the next states, then the values to stack.
+Step = Callable[..., Sequence[Tensor]]
+
+
+class StateChanges(ShapeError):
+    """A step gave a state another shape, which one plan cannot serve."""
+
+
+def repeat(
+    steps: Integer,
+    step: Step,
+    states: Sequence[Tensor],
+    sequences: Sequence[tuple[Tensor, int]] = (),
+    stacking: Sequence[int] = (),
+) -> list[Tensor]:
+    """The last states, then the stacks. Sequences and stacks run along axis 0, in direction 1 or -1."""
+    (steps,) = build.settle([steps])
+    if steps == 1:
+        entries = [Tensor(build.reshape(each.node, each.sizes[1:])) for each, _ in sequences]
+        results = step(*states, *entries)
+        stacks = [Tensor(build.reshape(each.node, (1, *each.sizes))) for each in results[len(states) :]]
+        return [*results[: len(states)], *stacks]
+    inputs = [
+        (repetition.placeholder(each.dtype, each.sizes[abs(way) :]), each.node, way)
+        for each, way in (*((state, 0) for state in states), *sequences)
+    ]
+    results = step(*(Tensor(each[0]) for each in inputs))
+    if steps == 0:
+        stacks = [Tensor(nodes.Blank(each.dtype, (0, *each.sizes), ())) for each in results[len(states) :]]
+        return [*states, *stacks]
+    for old, new in zip(states, results, strict=False):
+        assert old.dtype == new.dtype
+        if old.ndim != new.ndim or not all(map(guards.is_equal, old.sizes, new.sizes)):
+            raise StateChanges(
+                f"a state of shape {guards.spell(old.sizes)} becomes {guards.spell(new.sizes)}"
+            )
+    outputs = list(zip((each.node for each in results), [*[0] * len(states), *stacking], strict=True))
+    return [Tensor(each) for each in repetition.repeat(steps, inputs, outputs)]

@@ -1,0 +1,116 @@
+"""What is known of a program before it meets any arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from inloco._base import guards
+from inloco._base.errors import ShapeError
+from inloco._base.guards import ExamplesMustChange, Guards
+from inloco._base.symbolic import Integer, Shape, Symbol
+from inloco._tracing.descriptions import TensorDesc
+from inloco._tracing.dispatcher import Dispatcher
+from inloco._tracing.trace import NeedsInputs
+from inloco._tracing.traced import ArrayType, Traced, argument_symbol
+from inloco._tracing.variable import Captures
+
+# Stand-ins for named sizes before any call has given real ones. The first divides by all that is
+# usual; the others suit a function that needs something small.
+_INVENTED_SIZES = (96, 8, 2)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a front end declares about its function."""
+
+    title: str
+    inputs: Mapping[str, TensorDesc]
+    # By default the results are named "output", or "output_0" and so on.
+    output_names: Sequence[str] | None = None
+    # Stands until tracing knows better, and gives outputs their strides.
+    declared_outputs: Mapping[str, TensorDesc] = field(default_factory=dict)
+    # Inputs that are Python numbers, with an example of each.
+    numbers: Mapping[str, int | float] = field(default_factory=dict)
+    # Whether sizes with one name must be equal. Models name sizes too carelessly for that.
+    names_bind: bool = True
+    # Takes the function's place where that is not called inside another, and may end in a `Cut`.
+    divisible: Callable[..., Any] | None = None
+
+    @property
+    def arrays(self) -> dict[str, TensorDesc]:
+        return {name: each for name, each in self.inputs.items() if name not in self.numbers}
+
+
+def symbolic_shapes(inputs: Mapping[str, TensorDesc], names_bind: bool) -> list[tuple[Integer, ...]]:
+    used: set[str] = set()
+
+    def symbol(name: str) -> Symbol:
+        while name in used and not names_bind:
+            name += "'"
+        used.add(name)
+        return Symbol(name)
+
+    return [
+        tuple(symbol(size) if isinstance(size, str) else size for size in each.shape)
+        for each in inputs.values()
+    ]
+
+
+def trace_ahead(dispatcher: Dispatcher, interface: Interface, shapes: Sequence[Shape]) -> Traced | None:
+    """A trace on invented sizes, which finds errors early and names the sizes of the outputs."""
+    numbers = interface.numbers
+    arguments = [numbers.get(name) for name in interface.inputs]
+    types = [
+        ArrayType(each.dtype, shape) for each, shape in zip(interface.arrays.values(), shapes, strict=True)
+    ]
+    symbols = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, Symbol)))
+    indices = {
+        argument_symbol(number): each for number, each in enumerate(arguments) if isinstance(each, int)
+    }
+    errors = []
+    for invented in _INVENTED_SIZES if symbols else _INVENTED_SIZES[:1]:
+        examples = dict.fromkeys(symbols, invented) | indices
+        try:
+            for _ in range(2 * len(symbols) + 3):
+                captured = dispatcher.captured
+                try:
+                    traced = dispatcher.variants.trace(
+                        arguments + [None] * len(captured),
+                        types + [ArrayType(each.dtype, each.shape) for each in captured],
+                        Guards(dict(examples), True),
+                        {},
+                        captured,
+                    )
+                    return traced if traced.sequel is None else None
+                except Captures as found:
+                    dispatcher.capture(found)
+                except ExamplesMustChange as change:
+                    examples[change.symbol] = change.value
+            raise ShapeError("no sizes could be found that suit all of its operators")
+        except NeedsInputs:
+            return None
+        except (ShapeError, IndexError) as error:
+            errors.append(error)
+    # A model may need sizes that we did not guess. It fails, if it does, when it meets real ones.
+    if symbols and interface.declared_outputs:
+        return None
+    raise errors[0]
+
+
+def describe_outputs(traced: Traced | None, interface: Interface) -> dict[str, TensorDesc]:
+    if traced is None:
+        return dict(interface.declared_outputs)
+    count = len(traced.results)
+    names = interface.output_names or (
+        ["output"] if count == 1 else [f"output_{number}" for number in range(count)]
+    )
+    outputs = {}
+    for name, result in zip(names, traced.results, strict=True):
+        node = traced.graph.outputs[result] if result >= 0 else traced.graph.inputs[~result]
+        with traced.guards.active():
+            shape = [size if isinstance(size, int) else str(size) for size in map(guards.resolve, node.shape)]
+        declared = interface.declared_outputs.get(name)
+        outputs[name] = TensorDesc(shape, node.dtype, declared.strides if declared else None)
+    return outputs

@@ -1,0 +1,163 @@
+"""Running a function in segments, where a size or a branch depends on data.
+
+A trace that needs a computed value ends in a `Cut`. Its results are the tensors that are still needed, and
+its sequel passes them to the next segment: a function of its own, which reads the small integer ones as
+symbols. So a new count compiles nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from inloco._base import dtypes
+from inloco._base.dtypes import Array, DType
+from inloco._base.symbolic import Integer, Shape, Symbol, symbols_of
+from inloco._graph import build, nodes
+from inloco._graph.known import size_symbols
+from inloco._graph.nodes import Node
+from inloco._tracing.calls import Call
+from inloco._tracing.dispatcher import Dispatcher, Journey
+from inloco._tracing.trace import current_trace
+from inloco._tracing.traced import ArrayType
+
+# No shape has more entries.
+_HINTED_ELEMENTS = build.RANK_LIMIT
+_CONSTANT_NODES = 64
+_COMPARED_BYTES = 1024
+# Checked runs blame an input by its name, and so exempt this one: a value that an earlier segment made.
+_COMPUTED = "a computed value"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An array that a segment is given. A size is an int or a symbol, which slots may share."""
+
+    dtype: DType
+    shape: Shape
+    # The elements of a list of sizes, as far as they are known.
+    hints: tuple[Integer | None, ...] = ()
+    label: str = _COMPUTED
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A value that is the same in every call, and stays a constant in the next segment."""
+
+    node: Node = field(compare=False)
+    key: Hashable
+
+
+def fixed(node: Node) -> Fixed | None:
+    if isinstance(node, nodes.Constant):
+        values = node.values
+        contents = values.tobytes() if values.nbytes <= _COMPARED_BYTES else id(values)
+        return Fixed(node, (node.dtype, node.shape, contents))
+    pending, budget = [node], _CONSTANT_NODES
+    while pending:
+        each, budget = pending.pop(), budget - 1
+        if isinstance(each, nodes.Input) or size_symbols(each) or not budget:
+            return None
+        pending += each.operands
+    return Fixed(node, node)
+
+
+class Handover:
+    """Gathers, at a cut, the arrays that the trace must give."""
+
+    def __init__(self) -> None:
+        self._trace = current_trace()
+        self._arrays = len(self._trace.inputs) - len(self._trace.scalars)
+        self._nodes: dict[Node, int] = {}
+
+    def add(self, node: Node) -> int:
+        """The number of its slot."""
+        return self._nodes.setdefault(node, len(self._nodes))
+
+    def _is_passed_on(self, node: Node) -> bool:
+        return isinstance(node, nodes.Input) and node.position < self._arrays
+
+    def results(self) -> list[Node]:
+        return [node for node in self._nodes if not self._is_passed_on(node)]
+
+    def sources(self) -> list[int]:
+        """For each slot, its place among the results followed by the call's arrays."""
+        places = {node: number for number, node in enumerate(self.results())}
+        return [
+            places[node] if node in places else len(places) + vars(node)["position"] for node in self._nodes
+        ]
+
+    def slots(self) -> list[Slot]:
+        # Numbered in order, so that like cuts of different traces lead to one segment.
+        symbols: dict[Integer, Symbol] = {}
+        shapes = [
+            tuple(
+                size if isinstance(size, int) else symbols.setdefault(size, Symbol(f"size {len(symbols)}"))
+                for size in build.shape_of(node)
+            )
+            for node in self._nodes
+        ]
+        slots = []
+        for node, shape in zip(self._nodes, shapes, strict=True):
+            hints = (
+                each if each is None or isinstance(each, int) else symbols.get(each)
+                for each in self._hints(node)
+            )
+            label = (
+                self._trace.argument_names[vars(node)["position"]] if self._is_passed_on(node) else _COMPUTED
+            )
+            slots.append(Slot(node.dtype, shape, tuple(hints), label))
+        return slots
+
+    def _hints(self, node: Node) -> list[Integer | None]:
+        shape = build.shape_of(node)
+        (length,) = shape if len(shape) == 1 else (_HINTED_ELEMENTS + 1 if shape else 1,)
+        if dtypes.is_float(node.dtype) or not isinstance(length, int) or length > _HINTED_ELEMENTS:
+            return []
+        return [self._trace.evident(build.view(node, (), [entry] * len(shape))) for entry in range(length)]
+
+
+class Segment(Dispatcher):
+    """A call gives the sequel in which its trace ended, and the results followed by the arguments."""
+
+    def __init__(self, function: Callable[..., Any], slots: Sequence[Slot], start: Dispatcher) -> None:
+        sizes = {size for slot in slots for size in slot.shape}
+        hints = {
+            (position, index): hint
+            for position, slot in enumerate(slots)
+            for index, hint in zip(_indices(slot), slot.hints, strict=True)
+            if hint is not None and symbols_of(hint) <= sizes
+        }
+
+        def hinted(*tensors: Any) -> Any:
+            current_trace().hints = hints
+            return function(*tensors)
+
+        options = start.variants.options
+        options = replace(options, unchecked=(*options.unchecked, _COMPUTED))
+        super().__init__(hinted, start.title, [slot.label for slot in slots], options, self._types)
+        self._slots, self._arenas = slots, start._arenas
+
+    def _types(self, arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symbol, int]]:
+        types, sizes = [], {}
+        for slot, array in zip(self._slots, arrays, strict=True):
+            pairs = list(zip(slot.shape, array.shape, strict=True))
+            assert array.dtype == slot.dtype and all(a == b for a, b in pairs if isinstance(a, int))
+            types.append(ArrayType(slot.dtype, tuple(size if actual else 0 for size, actual in pairs)))
+            sizes |= {size: actual for size, actual in pairs if actual and isinstance(size, Symbol)}
+        return types, sizes
+
+    def _go_on(self, call: Call, values: list[Array], outs: Sequence[Array] | None, out: Any) -> Any:
+        return call, values
+
+    def run(self, arrays: Sequence[Array], journey: Journey) -> tuple[Any, list[Array]]:
+        call, values = self(arrays)
+        journey.executables[call.executable] = None
+        return call.traced.sequel, values
+
+
+def _indices(slot: Slot) -> Iterable[tuple[int, ...]]:
+    return np.ndindex(*(len(slot.hints) for _ in slot.shape)) if slot.hints else ()
