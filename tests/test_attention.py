@@ -1,0 +1,140 @@
+"""Attention, as the compiler recognises it, against NumPy in float64."""
+
+import numpy as np
+import pytest
+
+import inloco as il
+
+
+def expected(scores, values):
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ values
+
+
+def wide(*arrays):
+    return [each.astype(np.float64) for each in arrays]
+
+
+def attend(q, k, v, mask):
+    return il.softmax(q @ k.mT * 0.25 + mask) @ v
+
+
+def operands(generator, queries, keys, depth, width, dtype="float32", batch=(2, 3)):
+    shapes = (queries, depth), (keys, depth), (keys, width)
+    return [generator.standard_normal((*batch, *shape)).astype(dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes_and_masks(seed, target):
+    generator = np.random.default_rng(seed)
+    queries, keys = generator.choice([2, 7, 16, 33, 140, 300], 2)
+    depth, width = generator.choice([3, 8, 20, 32, 64, 70], 2)
+    dtype = generator.choice(["float32", "float32", "float64"])
+    q, k, v = operands(generator, queries, keys, depth, width, dtype)
+    k, v = (k[:, :1], v[:, :1]) if seed % 3 == 0 else (np.asfortranarray(k), v[..., ::-1])
+    shape = [(keys,), (2, 1, 1, keys), (queries, keys)][seed % 3]
+    # The first keys are hidden, so whole blocks of them may come before any finite score.
+    mask = np.where(generator.random(shape) < np.linspace(2, 0, keys), -np.inf, 0).astype(dtype)
+    function = il.jit(attend)
+    program = function.compile(q, k, v, mask) if seed % 2 else function
+    left, right = wide(q, k)
+    result = expected(left @ right.mT * 0.25 + mask, v)
+    np.testing.assert_allclose(program(q, k, v, mask), result, rtol=0, atol=100 * np.finfo(dtype).eps)
+    assert seed % 2 == 0 or program.kernel_count == 1
+
+
+def test_scores_are_never_stored_and_a_new_length_compiles_nothing():
+    generator = np.random.default_rng(0)
+    description = il.TensorDesc((4, "length", 32), "float32")
+
+    def causal(q, k, v, position):
+        scores = il.where(position[:, None] >= position, il.tanh(q @ k.mT) * 5, -np.inf)
+        return il.relu(il.softmax(scores) @ v)
+
+    program = il.jit(causal).compile(*[description] * 3, il.TensorDesc(("length",), "int32"))
+    before = il.stats()["kernels_compiled"]
+    for length in (5, 64, 700):
+        q, k, v = operands(generator, length, length, 32, 32, batch=(4,))
+        out = np.empty_like(q)
+        binding = program.bind(q, k, v, np.arange(length, dtype=np.int32), out=out)
+        binding.dispatch()
+        scores = np.where(np.tri(length, dtype=bool), np.tanh(q.astype(float) @ k.mT) * 5, -np.inf)
+        np.testing.assert_allclose(out, np.maximum(expected(scores, v), 0), atol=2e-5)
+        assert binding.scratch_bytes == 0
+    assert il.stats()["kernels_compiled"] == before
+
+
+@pytest.mark.parametrize("drops_nan", [False, True])
+def test_rows_without_a_finite_peak(drops_nan):
+    q, k, v = operands(np.random.default_rng(1), 20, 150, 8, 8, batch=())
+    mask = np.zeros((20, 150), np.float32)
+    mask[3], mask[5, 140], mask[17, 2] = -np.inf, np.inf, np.nan
+
+    def function(q, k, v, mask):
+        weights = il.softmax(q @ k.T + mask)
+        return (il.where(il.isnan(weights), 0, weights) if drops_nan else weights) @ v
+
+    program = il.jit(function).compile(q, k, v, mask)
+    result = expected(q.astype(float) @ k.T + mask, v)
+    np.testing.assert_allclose(
+        program(q, k, v, mask), np.nan_to_num(result) if drops_nan else result, atol=1e-5
+    )
+    assert program.kernel_count == 1
+
+
+def test_weights_that_are_read_elsewhere_are_stored():
+    q, k, v = operands(np.random.default_rng(2), 9, 11, 8, 8)
+
+    def function(q, k, v):
+        scores = q @ k.mT
+        weights = il.softmax(scores)
+        return weights @ v, weights.sum(-1), il.softmax(scores * 2) @ v, scores
+
+    first, sums, second, scores = il.jit(function)(q, k, v)
+    np.testing.assert_allclose(first, expected(scores.astype(float), v), atol=1e-5)
+    np.testing.assert_allclose(second, expected(scores.astype(float) * 2, v), atol=1e-5)
+    np.testing.assert_allclose(sums, 1, rtol=1e-5)
+
+
+def test_constant_keys_half_floats_and_in_place():
+    q, k, v = operands(np.random.default_rng(3), 40, 40, 16, 16)
+    result = expected(q.astype(float) @ k.mT * 0.25, v)
+    np.testing.assert_allclose(il.jit(lambda q: attend(q, k, v, 0))(q), result, atol=1e-5)
+    halves = [each.astype(np.float16) for each in (q, k, v)]
+    np.testing.assert_allclose(il.jit(attend)(*halves, 0), result, atol=5e-3)
+    for number in range(3):
+        arrays = [each.copy() for each in (q, k, v)]
+        il.jit(attend)(*arrays, 0, out=arrays[number])
+        np.testing.assert_allclose(arrays[number], result, atol=1e-5)
+
+
+def test_checked_runs_name_each_step():
+    q, k, v = operands(np.random.default_rng(4), 20, 150, 8, 8)
+    mask = np.where(np.arange(150) < 140, 0, -np.inf).astype(np.float32)
+    hidden = np.where(np.arange(20)[:, None] == 18, -np.inf, mask)
+
+    def blamed(mask, *arrays):
+        with pytest.raises(il.NumericsError) as caught:
+            il.jit(lambda q, k, v: attend(q, k, v, mask), check_numerics=True)(*arrays)
+        return caught.value.operator, caught.value.index
+
+    def with_value(array, index, value):
+        array = array.copy()
+        array[index] = value
+        return array
+
+    checked = il.jit(lambda q, k, v: attend(q, k, v, mask), check_numerics=True)
+    np.testing.assert_array_equal(checked(q, k, v), il.jit(lambda q, k, v: attend(q, k, v, mask))(q, k, v))
+    index = (1, 2, 17, 5)
+    for number in range(3):
+        arrays = [
+            with_value(each, index, np.nan) if place == number else each
+            for place, each in enumerate((q, k, v))
+        ]
+        assert blamed(mask, *arrays) == ("input", index)
+    assert blamed(mask, with_value(q, index, 1e30), with_value(k, (1, 2, 135, 5), 1e30), v) == (
+        "matmul",
+        (1, 2, 17, 135),
+    )
+    assert blamed(hidden, q, k, v) == ("softmax", (0, 0, 18, 0))
