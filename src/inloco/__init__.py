@@ -70,6 +70,7 @@ from inloco._operators.arithmetic import (
 )
 from inloco._operators.channel_norms import batch_norm, group_norm, instance_norm
 from inloco._operators.convolution import conv, conv_transpose
+from inloco._operators.einsum import einsum
 from inloco._operators.functions import (
     arccos,
     arccosh,
@@ -143,6 +144,10 @@ from inloco._operators.reductions import (
     var,
 )
 from inloco._operators.resizing import resize
+from inloco._operators.sampling import grid_sample
+from inloco._operators.scans import cumprod, cumsum
+from inloco._operators.scattering import gather_nd, scatter_elements, scatter_nd
+from inloco._operators.sorting import argsort, sort, top_k
 from inloco._operators.strided import strided_slice, strided_slice_assign
 from inloco._operators.types import bitcast, cast, copy, full_like, ones_like, zeros_like
 from inloco._operators.views import (
@@ -198,6 +203,7 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "average_pool",
     "batch_norm",
     "bitcast",
@@ -219,9 +225,12 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "cumprod",
+    "cumsum",
     "dequantize",
     "divide",
     "dot",
+    "einsum",
     "elu",
     "equal",
     "erf",
@@ -236,9 +245,11 @@ __all__ = [
     "fmod",
     "full_like",
     "gather",
+    "gather_nd",
     "gelu",
     "greater",
     "greater_equal",
+    "grid_sample",
     "group_norm",
     "hard_sigmoid",
     "hard_swish",
@@ -303,6 +314,8 @@ __all__ = [
     "round",
     "round_away",
     "scaled_tanh",
+    "scatter_elements",
+    "scatter_nd",
     "selu",
     "shrink",
     "sigmoid",
@@ -312,6 +325,7 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -332,6 +346,7 @@ __all__ = [
     "tanh",
     "thresholded_relu",
     "tile",
+    "top_k",
     "transpose",
     "trunc",
     "truncate_divide",

@@ -87,15 +87,16 @@ class Checker:
         if not is_whole_operator:
             given[:] = dict.fromkeys(given)
         tests = self._tests.get(node, [])
+        judged = operands[RULES[type(node)].judged] if isinstance(node, nodes.Whole) else operands
         # A product's inner loop runs without tests. A bad operand spoils the sum, and is sought then.
         hides_tests = (
             isinstance(node, nodes.Whole)
             and not RULES[type(node)].tests_operands
-            and any(each.plain is not each for each in operands)
+            and any(each.plain is not each for each in judged)
         )
         if hides_tests:
             value = self._wrap(
-                node, access, value, Test(0, node.shape), _worst(node, access, operands, operands, bound)
+                node, access, value, Test(0, node.shape), _worst(node, access, judged, operands, bound)
             )
         covered: list[Term] = []
         if (
@@ -117,7 +118,7 @@ class Checker:
             worst = None
             if test.compares_with:
                 worst = _worst(
-                    node, access, given if test.compares_with == "operator" else operands, operands, bound
+                    node, access, given if test.compares_with == "operator" else judged, operands, bound
                 )
             # The numbers inside a composite operator are its own, and would only confuse.
             shown = [each for each in given if is_whole_operator or each.plain.kind != "literal"]

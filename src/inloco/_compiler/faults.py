@@ -15,6 +15,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.symbolic import Shape, product
 from inloco._graph import nodes
+from inloco._graph.attention import Attention, Probe
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN
 
@@ -94,6 +95,11 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
             tests[node] += [Test(kinds, node.shape)] if kinds else []
             continue
         operands = [ranges[operand] for operand in node.operands]
+        if isinstance(node, Attention):
+            # A mask's Inf ends at the softmax.
+            is_spoilt = (operands[0].tolerated | operands[2].tolerated) & NAN and not node.drops_nan
+            operands = [_Range(1, NAN * bool(is_spoilt)), operands[1], _Range(0)]
+            forbidden &= ~operands[0].tolerated
         tolerated = _joined(operands)
         limit = _limit(node, [each.limit for each in operands])
         makes = limit is None
@@ -153,6 +159,8 @@ def _source(node: Node, forbidden: int) -> tuple[_Range, int]:
         # An Inf in a constant is a mask, and meant.
         wrong = present & forbidden & (NAN | INF * node.has_overflowed)
         return _Range(limit, present & ~wrong), wrong
+    if isinstance(node, Probe):
+        return _Range(0, NAN & ~forbidden), NAN & forbidden
     if isinstance(node, nodes.Input):
         return _Range(
             _largest(node.dtype) if forbidden & INF else math.inf, (NAN | INF) & ~forbidden

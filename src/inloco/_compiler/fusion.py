@@ -64,7 +64,7 @@ class _Fuser:
         return self.result.places[node]
 
     def _new_group(self, leader: Node, position: int, shaped_like: Node) -> Group:
-        self.result.groups.append(Group(leader, position, shaped_like.shape, self.innermost.get(leader)))
+        self.result.groups.append(Group(leader, position, shaped_like.shape, self.innermost.get(shaped_like)))
         return self.result.groups[-1]
 
     def _update(self, node: nodes.Update, position: int) -> None:

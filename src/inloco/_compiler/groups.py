@@ -47,6 +47,8 @@ class Group:
     row_variables: frozenset[Symbol] | None = None
     kept_rows: int = 0
     has_whole: bool = False
+    # The query and key of its attention, until the product that gives the scores has joined it.
+    scores_of: Index | None = None
     # Its stores may meet, so its loops keep their order, and suit neither reductions nor products.
     is_scatter: bool = False
     cost: int = 0
@@ -79,8 +81,8 @@ class Access:
     # The variables of the reduction or kept row that it is needed in.
     sweep: tuple[Symbol, ...] = ()
     # Set for an operand of a whole primitive, which reads it many times: from where it is stored, or
-    # from a copy that it makes piece by piece.
-    side: Literal["stored", "copied"] | None = None
+    # from a copy that it makes piece by piece. Attention computes each of its scores once, in its own loops.
+    side: Literal["stored", "copied", "scores"] | None = None
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,9 @@ def _inherit(node: Node, found: dict[Node, int]) -> None:
         entry = node.index[found[node.operands[0]]]
         running = (each for each in range(len(node.shape)) if slope(entry, nodes.axis(each)) in (1, -1))
         number = next(running, None)
+    elif isinstance(node, nodes.Update) and node.operands[1] in found and not node.limits:
+        along = nodes.axis(found[node.operands[1]])
+        number = next((each for each, entry in enumerate(node.index) if slope(entry, along) == 1), None)
     elif isinstance(node, nodes.Map | nodes.Choose | nodes.Reduce):
         number = next((found[each] for each in node.operands if each in found), None)
     if number is not None and node.shape[number] != 1:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from inloco._base.symbolic import Symbol, extent_of, packed_strides
+from inloco._base.symbolic import Symbol, extent_of, packed_strides, product
 from inloco._compiler.checks import Checker
 from inloco._compiler.fusion import Fusion
 from inloco._compiler.groups import Access, Expansion, Group, Place
 from inloco._compiler.whole import RULES
 from inloco._graph import nodes
+from inloco._graph.attention import Probe
 from inloco._graph.nodes import Graph, Node, at
 from inloco._graph.origin import Origin
 from inloco._kernel.machine import Machine
@@ -23,6 +24,7 @@ class _Lowering:
     def __init__(self, fusion: Fusion, machine: Machine, checker: Checker) -> None:
         self.fusion, self.machine, self.checker = fusion, machine, checker
         self.terms: dict[tuple[Node, Access], Term] = {}
+        self.constants: dict[Storage, nodes.Constant] = {}
 
     def run(self, graph: Graph) -> list[Stage]:
         origins: dict[Group, dict[Origin, None]] = {group: {} for group in self.fusion.groups}
@@ -48,6 +50,10 @@ class _Lowering:
                 origins[group][group.leader.origin] = None
             stores = tuple(self._store(node, group) for node in group.stored)
             stages.append(Stage(group.variables, stores, tuple(origins[group])))
+        # Only now is it known which constants are read as they are, and not from panels.
+        for storage in {each for stage in stages for each in stage.storages("load")} & self.constants.keys():
+            storage.constant = self.constants[storage].values
+            assert storage.constant.flags.c_contiguous
         return stages
 
     def _store(self, node: Node, group: Group) -> Term:
@@ -71,12 +77,13 @@ class _Lowering:
         computed = self.terms.get((node, access))
         if computed is not None:
             return computed
-        if isinstance(node, nodes.Constant) and node.values.size == 1 and access.side != "stored":
+        if isinstance(node, Probe):
+            return self.checker.source(node, access, term("supplied", node.dtype, integers=access.index))
+        if isinstance(node, nodes.Constant) and product(node.shape) == 1 and access.side != "stored":
             return self.checker.source(node, access, literal(node.values))
         if isinstance(node, nodes.Constant) and node not in self.fusion.places:
-            assert node.values.flags.c_contiguous
-            strides = packed_strides(node.shape, node.dtype.itemsize)
-            self.fusion.places[node] = Place.strided(Storage(constant=node.values), strides)
+            self.constants[storage := Storage()] = node
+            self.fusion.places[node] = Place.strided(storage, packed_strides(node.shape, node.dtype.itemsize))
         value = self.fusion.places[node].load(node.dtype, access.index)
         if isinstance(node, nodes.Update):
             return self.checker.updated(node, access, value)

@@ -44,7 +44,7 @@ def moved(moves: Sequence[Node], source: Node) -> Node:
 def _zeros_like(zeros: Node, typed: Node) -> Node:
     moves, old = peel(zeros)
     assert isinstance(old, nodes.Constant)
-    return moved(moves, replace(old, dtype=typed.dtype, values=np.zeros(old.values.shape, typed.dtype)))
+    return moved(moves, replace(old, dtype=typed.dtype, stored=np.zeros(old.values.shape, typed.dtype)))
 
 
 def source_index(moves: Sequence[Node], index: Index) -> Index:

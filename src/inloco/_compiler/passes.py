@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -67,7 +68,8 @@ def _strided(view: nodes.View, source: Array) -> Array | None:
         rates = [slope(offset, each) for each in corner]
         if all(isinstance(rate, int) for rate in rates):
             source = source if strides == source.strides else np.ascontiguousarray(source)
-            first = source[(*(slice(evaluate(entry, corner), None) for entry in view.index), ...)]
+            starts: Any = (*(slice(evaluate(entry, corner), None) for entry in view.index), ...)
+            first = source[starts]
             bits = as_strided(first.view(unsigned_like(source.dtype)), view.shape, rates, writeable=False)  # type: ignore[arg-type]
             return bits.view(source.dtype)
     return None

@@ -18,6 +18,7 @@ from inloco._base.symbolic import (
     slope,
     variables_of,
 )
+from inloco._compiler.attention import suits_attention
 from inloco._compiler.groups import Access
 from inloco._graph import nodes
 from inloco._graph.build import SERIAL_ELEMENTS
@@ -41,6 +42,12 @@ def cost_of(node: Node) -> int:
         is_slow = node.operation == "cast" and (8, False) in kinds and any(is_float for _, is_float in kinds)
         return 16 if is_slow else max(OPERATIONS[node.operation].cost, 1)
     return 0 if isinstance(node, nodes.View) or not node.operands else 2
+
+
+def _widens(node: Node) -> bool:
+    """What was narrowed is best stored narrow, and widened by each reader."""
+    is_cast = isinstance(node, nodes.Map) and node.operation == "cast"
+    return is_cast and node.operands[0].dtype.itemsize < min(node.dtype.itemsize, 4)
 
 
 def _nesting_cost(node: Node) -> int:
@@ -76,10 +83,15 @@ class Policy:
             carries = isinstance(node, nodes.Map) or (
                 isinstance(anchor, nodes.Reduce) and isinstance(node, nodes.View) and node.inverse is not None
             )
-            if carries and any(each in self._tied and self._anchor[each] is anchor for each in node.operands):
+            if (
+                carries
+                and not _widens(node)
+                and any(each in self._tied and self._anchor[each] is anchor for each in node.operands)
+            ):
                 self._tied.add(node)
         is_free = node in self._tied or isinstance(node, nodes.Update)
-        weight = cost_of(node) + sum(self._weight[operand] for operand in node.operands)
+        # A single element is hoisted or stored, and so costs its readers nothing.
+        weight = cost_of(node) + sum(self._weight[each] for each in node.operands if product(each.shape) != 1)
         self._weight[node] = 0 if is_free else min(weight, _KERNEL_COST_LIMIT)
 
     def _is_trivial(self, node: Node) -> bool:
@@ -124,7 +136,8 @@ class Policy:
         if any(access.group.position > deadline for access in accesses):
             return "it reads something that is overwritten later"
         if any(
-            access.side == "stored" or (access.side and not self._is_trivial(node)) for access in accesses
+            access.side == "stored" or (access.side == "copied" and not self._is_trivial(node))
+            for access in accesses
         ):
             return "a product reads it many times"
         if any(access.group.cost + _nesting_cost(node) > _KERNEL_COST_LIMIT for access in accesses):
@@ -138,6 +151,9 @@ class Policy:
     def _product_obstacle(self, product_node: Node, accesses: Sequence[Access]) -> str | None:
         (access, *others), shape = accesses, product_node.shape
         group = access.group
+        gives_scores = access.side == "scores" and access.index[-2:] == group.scores_of
+        if gives_scores and not others and suits_attention(product_node):
+            return None
         if others or access.sweep or group.has_whole or group.is_scatter or group.row_variables is not None:
             return "it ends a product, and what reads it is no epilogue"
         is_same_order = dot(access.index, packed_strides(shape)) == dot(

@@ -13,6 +13,7 @@ from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, dot, pa
 from inloco._graph import nodes
 from inloco._graph.elements import COMPARISONS, identity_of
 from inloco._graph.nodes import Index, Node, axes, axis
+from inloco._graph.weight import Weight
 
 RANK_LIMIT = 32
 # Leaves room for byte offsets in 64 bits.
@@ -42,7 +43,7 @@ def settle(shape: Sequence[Integer]) -> Shape:
     return settled
 
 
-def constant(values: Array) -> Node:
+def constant(values: Array | Weight) -> Node:
     return nodes.Constant(values.dtype, values.shape, (), values)
 
 

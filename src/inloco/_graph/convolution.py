@@ -34,6 +34,10 @@ class Convolution(Whole):
     pads: Shape
     # Whether the source has been padded already.
     is_inside: bool = False
+    # What lies outside the source. Only for bytes is it ever other than 0.
+    filler: int = 0
+    # A factor on the weights of each output channel, which are then constant.
+    scales: Array | None = None
 
     @property
     def is_depthwise(self) -> bool:
@@ -49,8 +53,8 @@ class Convolution(Whole):
         batch, _, *space = (evaluate(size, sizes) for size in self.shape)
         groups, depth, outputs = weights.shape
         taps = np.split(weights, math.prod(self.window), 1)
-        # One zero at the end of each axis stands for all that lies outside.
-        padded = np.pad(source, [(0, 0), (0, 0), *[(0, 1)] * len(space)])
+        # One element at the end of each axis stands for all that lies outside.
+        padded = np.pad(source, [(0, 0), (0, 0), *[(0, 1)] * len(space)], constant_values=self.filler)
         result = np.zeros((batch, groups, outputs, math.prod(space)), weights.dtype)
         for tap, factors in zip(np.ndindex(*self.window), taps, strict=True):
             seen = padded
@@ -60,6 +64,8 @@ class Convolution(Whole):
                 is_inside = (positions >= 0) & (positions < source.shape[2 + number])
                 seen = seen.take(np.where(is_inside, positions, -1), 2 + number)
             result += factors.mT @ seen.reshape(batch, groups, depth // len(taps), -1)
+        if self.scales is not None:
+            result *= self.scales.reshape(groups, outputs, 1)
         return result.reshape(batch, -1, *space)
 
 

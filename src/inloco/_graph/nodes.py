@@ -14,6 +14,7 @@ from itertools import count
 from inloco._base.dtypes import FLOAT64, Array, DType, is_float
 from inloco._base.symbolic import Integer, Shape, Symbol, substitute
 from inloco._graph.origin import Origin, current_origin
+from inloco._graph.weight import Weight
 
 Index = tuple[Integer, ...]
 next_number = count().__next__
@@ -55,9 +56,13 @@ class Input(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant(Node):
-    values: Array
+    stored: Array | Weight
     # Set for a finite number that its type cannot hold, whose Inf is therefore no mask.
     has_overflowed: bool = False
+
+    @property
+    def values(self) -> Array:
+        return self.stored.values() if isinstance(self.stored, Weight) else self.stored
 
 
 @dataclass(frozen=True, eq=False, repr=False)

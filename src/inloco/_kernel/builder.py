@@ -119,6 +119,11 @@ class Builder:
         even, odd = (self.shuffle([products], range(first, left.lanes, 2)) for first in (0, 1))
         return even + odd
 
+    def byte_products(self, left: Value, right: Value, total: Value) -> Value:
+        """`total` plus the products of each four bytes, by the machine's instruction for that."""
+        kind = self.machine.byte_products
+        return self.emit("byte_products", INT32, total.lanes, total, left, right, detail=kind)
+
     def reinterpret(self, value: Value, dtype: DType) -> Value:
         """The same bits as more or fewer lanes of another type."""
         return self.emit("bitcast", dtype, value.lanes * value.dtype.itemsize // dtype.itemsize, value)
@@ -181,6 +186,19 @@ class Builder:
                 for pair in (vectors[first : first + 2] for first in range(0, len(vectors), 2))
             ]
         return vectors[0]
+
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """The columns of a square. Each round swaps the blocks beside the diagonal, at half the size."""
+        rows, lanes = list(rows), len(rows)
+        size = lanes // 2
+        while size:
+            low = [lane if not lane & size else lanes + lane - size for lane in range(lanes)]
+            for first in (each for each in range(lanes) if not each & size):
+                pair = [rows[first], rows[first + size]]
+                rows[first] = self.shuffle(pair, low)
+                rows[first + size] = self.shuffle(pair, [lane + size for lane in low])
+            size //= 2
+        return rows
 
     def first_lanes(self, active: Value, lanes: int, dtype: DType) -> Value:
         """A mask of the first `active` lanes, compared at the width of `dtype` to suit its registers."""

@@ -1,6 +1,7 @@
 """What schedules and elementary functions may know about the processor."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -14,12 +15,15 @@ class Machine:
     has_rounding: bool
     # Element sizes, in bytes, that have masked loads and stores.
     masked_sizes: tuple[int, ...]
+    # The instruction that sums four products of bytes: unsigned by signed, the same with a sum of two that
+    # saturates in 16 bits, or signed by signed.
+    byte_products: Literal["mixed", "saturating", "signed"] | None = None
     # A launch that touches this many bytes stores past the caches, which could not keep its result
     # anyway, and so saves reading each line before writing it. None where that does not pay.
     streaming_bytes: int | None = 28 << 20
 
 
-AVX512 = Machine(64, 32, True, True, True, (1, 2, 4, 8))
-AVX2 = Machine(32, 16, True, True, True, (4, 8))
+AVX512 = Machine(64, 32, True, True, True, (1, 2, 4, 8), "saturating")
+AVX2 = Machine(32, 16, True, True, True, (4, 8), "saturating")
 SSE2 = Machine(16, 16, False, False, False, ())
-NEON = Machine(16, 32, True, True, True, (), None)
+NEON = Machine(16, 32, True, True, True, (), None, None)

@@ -255,6 +255,8 @@ class _Renderer:
                 return f"extractelement {', '.join(map(_typed, operands))}"
             case "insert":
                 return f"insertelement {', '.join(map(_typed, operands))}"
+            case "byte_products":
+                return self.byte_products(detail, *operands)
             case "any":
                 return self.call("i1", f"vector.reduce.or.{_suffix(first)}", *arguments)
             case "load":
@@ -268,6 +270,24 @@ class _Renderer:
                 rest = (("i32", "1"), (_vector("i1", result.lanes), "splat (i1 true)"), (kind, "poison"))
                 return self.call(kind, f"masked.gather.{suffix}.v{result.lanes}p0", pointers, *rest)
         raise AssertionError(f"no LLVM form for {operation}")
+
+    def byte_products(self, instruction: str, total: Value, left: Value, right: Value) -> str:
+        kind, bits = _type(total), 32 * total.lanes
+        sums, *factors = ((_type(each), _name(each)) for each in (total, left, right))
+        if instruction == "signed":
+            return self.call(kind, "aarch64.neon.sdot.v4i32.v16i8", sums, *factors)
+        if instruction == "mixed":
+            # Every LLVM that we support reads this older spelling, with the bytes as words.
+            words = [(kind, self.temporary(f"bitcast {_typed(each)} to {kind}")) for each in (left, right)]
+            return self.call(kind, f"x86.avx512.vpdpbusd.{bits}", sums, *words)
+        halves = _vector("i16", 2 * total.lanes)
+        first, second = {
+            256: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+            512: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+        }[bits]
+        pairs = self.temporary(self.call(halves, f"x86.{first}", *factors))
+        fours = self.temporary(self.call(kind, f"x86.{second}", (halves, pairs), (halves, "splat (i16 1)")))
+        return f"add {_typed(total)}, {fours}"
 
     def conversion(self, source: Value, result: Value) -> str:
         old, new = source.dtype, result.dtype

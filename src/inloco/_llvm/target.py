@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import llvmlite.binding as llvm
 
@@ -29,6 +30,11 @@ TARGETS = {
     "avx2": Target("avx2", machine.AVX2, _X86, "x86-64-v3"),
     "baseline": Target("baseline", machine.SSE2, _X86, "x86-64"),
     "neon": Target("neon", machine.NEON, "aarch64-unknown-linux-gnu", "generic", "+neon"),
+}
+_BYTE_PRODUCTS: dict[str, tuple[str, Literal["mixed", "signed"]]] = {
+    "avx512": ("avx512vnni", "mixed"),
+    "avx2": ("avxvnni", "mixed"),
+    "neon": ("dotprod", "signed"),
 }
 _LAST_CACHE_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
 _AVX2_FEATURES = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -55,6 +61,8 @@ def _host_target(name: str) -> Target:
     if name not in runnable:
         raise ArgumentError(f"INLOCO_TARGET is {name!r}, but this processor runs only {', '.join(runnable)}")
     target = replace(TARGETS[name], triple=llvm.get_process_triple())
+    if name == runnable[0] and name in _BYTE_PRODUCTS and _has_feature(_BYTE_PRODUCTS[name][0]):
+        target = with_byte_products(target)
     if name == "neon":
         return target
     with suppress(OSError, ValueError):
@@ -67,6 +75,21 @@ def _host_target(name: str) -> Target:
     return replace(
         target, processor=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten()
     )
+
+
+def _has_feature(name: str) -> bool:
+    try:
+        return bool(llvm.get_host_cpu_features().get(name))
+    except RuntimeError:
+        # LLVM cannot list them on every ARM system.
+        return False
+
+
+def with_byte_products(target: Target) -> Target:
+    """The target with its optional instruction for exact dot products of bytes."""
+    feature, kind = _BYTE_PRODUCTS[target.name]
+    features = ",".join(filter(None, (target.features, f"+{feature}")))
+    return replace(target, machine=replace(target.machine, byte_products=kind), features=features)
 
 
 def current_target() -> Target:

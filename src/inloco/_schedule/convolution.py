@@ -12,7 +12,7 @@ from functools import reduce
 
 import numpy as np
 
-from inloco._base.dtypes import INT64, UINT8, UINT64
+from inloco._base.dtypes import INT64, UINT64
 from inloco._base.symbolic import (
     Integer,
     Symbol,
@@ -46,6 +46,7 @@ class Window:
     padded: tuple[bool, ...]
     groups: int
     tile: Tile | None
+    filler: int = 0
 
 
 def unravelled(flat: Integer, extents: Sequence[Integer]) -> list[Integer]:
@@ -89,14 +90,16 @@ class _Patches(Left):
             self.stride = steps[-1] if self.length == 1 else self.stride
             self.length = self.length * lengths.pop()
             steps.pop()
+        # An image of open height and width is hardly ever one pixel, and not worth the code for that.
+        self.may_be_one_row = len(self.positions) == 1 or typical(extent_of(loops.row)) <= typical(
+            Symbol("batch")
+        )
         self.runs = math.prod(lengths)
         self.tap = loop_variable("tap", self.runs)
         self.tap_offset = dot(unravelled(self.tap, lengths), steps)
         self.is_even = not any(padded) and slope(self.first_tap, loops.row) is not None
         if any(padded):
-            self.zeros = emitter.builder.table(
-                np.zeros(typical(self.length) * self.term.dtype.itemsize, UINT8)
-            )
+            self.zeros = emitter.builder.table(np.full(typical(self.length), window.filler, self.term.dtype))
 
     def begin_block(self, scope: Scope, first_row: Value, last_row: Value, most_rows: int) -> None:
         """Notes where each pixel's first tap lies, and which of its taps are inside."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from inloco._base import symbolic
 from inloco._base.dtypes import INT16, DType
 from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import (
@@ -37,6 +38,8 @@ _LEFT_BLOCK_BYTES = 256 << 10
 _PIECE_BYTES = 24 << 10
 _DEPTH_UNROLL = 4
 _SHORT_RUN = 12
+# Two units with a latency of four cycles.
+_BUSY_SUMS = 8
 
 # Gives one row's element, or pair of them, at a step of the present run.
 Reader = Callable[[Value], Value]
@@ -69,6 +72,7 @@ class Left:
     def __init__(self, emitter: Emitter, whole: Term, loops: Loops, tile: Tile) -> None:
         self.emitter, self.term, self.loops, self.tile = emitter, whole.operands[0], loops, tile
         self.runs: int = 1
+        self.may_be_one_row = True
         self.length: Integer = extent_of(loops.depth)
         # The bytes that a row adds to what its block reads.
         self.row_bytes = typical(self.length) * self.term.dtype.itemsize
@@ -128,7 +132,12 @@ class Product:
         most_rows = min(max(_LEFT_BLOCK_BYTES // self.left.row_bytes, 48), 144) // tile.rows * tile.rows
         blocks = ceiling_divide(rows, most_rows)
         panels = ceiling_divide(extent_of(loops.column), tile.columns)
-        extents = [*map(extent_of, loops.batch), blocks, panels]
+        # One row has too few sums in a panel to keep the units busy, so it takes several panels at once.
+        wide = max(_BUSY_SUMS // tile.vectors, 1)
+        is_vector = symbolic.step(1 - rows) if self._may_be_vector(wide) else 0
+        span = 1 + is_vector * (wide - 1)
+        units = panels + is_vector * (ceiling_divide(panels, wide) - panels)
+        extents = [*map(extent_of, loops.batch), blocks, units]
         row_count = emitter.parameter(rows)
         tiles = (row_count + (tile.rows - 1)) / tile.rows
         # The block's sums wait here between pieces, and for the epilogue.
@@ -139,26 +148,79 @@ class Product:
             first_row = block * tiles / emitter.parameter(blocks) * tile.rows
             last_row = builder.lesser((block + 1) * tiles / emitter.parameter(blocks) * tile.rows, row_count)
             self.left.begin_block(scope, first_row, last_row, most_rows)
-            with builder.loop(start, stop) as panel:
-                self._panel(scope.nested(), panel, panels, first_row, last_row)
+            with builder.loop(start, stop) as unit:
+                first = unit * emitter.parameter(span)
+                is_whole = (first + wide) * tile.columns <= emitter.parameter(extent_of(loops.column))
+                is_done = is_whole & emitter.parameter(is_vector).differs(0)
+                if is_vector != 0:
+                    with builder.when(is_done):
+                        self._vector(scope.nested(), first, wide)
+                last = builder.lesser(first + emitter.parameter(span), emitter.parameter(panels))
+                with builder.loop(first, last) as panel:
+                    first_column = panel * tile.columns
+                    width = builder.lesser(
+                        emitter.parameter(extent_of(loops.column)) - first_column, tile.columns
+                    )
+                    with builder.when(~is_done):
+                        self._panel(scope.nested(), panel, width, first_row, last_row)
+                    sums = builder.moved(
+                        self.sums, builder.select(is_done, panel - first, 0) * self.row_bytes
+                    )
+                    self._epilogue(scope.nested(), sums, first_column, width, first_row, last_row)
         elements = product(map(extent_of, (*loops.batch, loops.row, loops.column)))
         epilogue = sum(each.cost for each in cost.varying(self.stores, loops.column))
         return emitter.finish(product(extents), elements * (extent_of(loops.depth) + epilogue))
 
-    def _panel(self, scope: Scope, panel: Value, panels: Integer, first_row: Value, last_row: Value) -> None:
+    def _may_be_vector(self, wide: int) -> bool:
+        columns = extent_of(self.loops.column)
+        has_panels = not isinstance(columns, int) or columns >= wide * self.tile.columns
+        is_direct = self.tile.is_packed or (
+            self.right.kind == "load" and cost.spacing(self.right, self.loops.column) == 1
+        )
+        return wide > 1 and has_panels and is_direct and self.tile.steps == 1 and self.left.may_be_one_row
+
+    def _packed_panel(self, scope: Scope, panel: Value) -> Buffer:
+        loops, width = self.loops, self.tile.columns
+        number = loop_variable("panel", ceiling_divide(extent_of(loops.column), width))
+        head = substitute(self.right.integers[0], {loops.column: number * width, loops.depth: 0})
+        origin = self.emitter.integer(head, scope.having(number, panel))
+        return self.builder.moved(self.emitter.buffer(self.right.detail), origin)
+
+    def _vector(self, scope: Scope, first: Value, count: int) -> None:
+        """One row times `count` panels. A right matrix that is not packed is read where it lies."""
+        emitter, builder, tile, dtype = self.emitter, self.builder, self.tile, self.dtype
+        totals = [
+            builder.variable(builder.constant(0, dtype, tile.lanes)) for _ in range(count * tile.vectors)
+        ]
+        panels = [self._packed_panel(scope, first + each) for each in range(count * tile.is_packed)]
+        length, zero = emitter.parameter(self.run), builder.constant(0)
+        with builder.loop(0, self.left.runs) as run:
+            (reader,) = self.left.readers(scope, Rows(zero, builder.constant(1), zero), 1, run)
+            with builder.loop(0, length) as position:
+                depth, left = run * length + position, self._spread(reader(position))
+                right = [
+                    each
+                    for panel in panels
+                    for each in self._panel_row(builder.moved(panel, depth * self.step_bytes))
+                ]
+                if not tile.is_packed:
+                    columns = Lanes(self.loops.column, first * tile.columns, tile.lanes)
+                    stored = emitter.vectors(
+                        self.right, scope.having(self.loops.depth, depth).spreading(columns), len(totals)
+                    )
+                    right = [conversion.cast(each, self.right.dtype, dtype) for each in stored]
+                for total, vector in zip(totals, right, strict=True):
+                    total.set(builder.fma(left, vector, total.get()))
+        for number, total in enumerate(totals):
+            builder.store(self.sums, number * tile.lanes * dtype.itemsize, total.get())
+
+    def _panel(self, scope: Scope, panel: Value, width: Value, first_row: Value, last_row: Value) -> None:
         emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
-        depth = emitter.parameter(self.run * self.left.runs)
-        first_column = panel * tile.columns
-        width = builder.lesser(emitter.parameter(extent_of(loops.column)) - first_column, tile.columns)
+        depth, first_column = emitter.parameter(self.run * self.left.runs), panel * tile.columns
         with builder.loop(0, depth, self.piece_steps) as start:
             stop = builder.lesser(start + self.piece_steps, depth)
             if tile.is_packed:
-                number = loop_variable("panel", panels)
-                head = substitute(
-                    self.right.integers[0], {loops.column: number * tile.columns, loops.depth: 0}
-                )
-                origin = emitter.integer(head, scope.having(number, panel))
-                piece = _Piece(start, stop, builder.moved(emitter.buffer(self.right.detail), origin))
+                piece = _Piece(start, stop, self._packed_panel(scope, panel))
             else:
                 buffer = builder.scratch(self.piece_steps * self.step_bytes)
                 piece = _Piece(start, stop, builder.moved(buffer, -start * self.step_bytes))
@@ -167,8 +229,6 @@ class Product:
                 rows = Rows(row, builder.lesser(last_row - row, tile.rows), row - first_row)
                 self._prefetch_epilogue(scope.having(loops.column, first_column), rows, stop.equals(depth))
                 self._by_height(rows.count, partial(self._tile, scope, rows, piece))
-            with builder.when(stop.equals(depth)):
-                self._epilogue(scope, first_column, width, first_row, last_row)
 
     def _prefetch_epilogue(self, scope: Scope, rows: Rows, is_due: Value) -> None:
         """Its lines would otherwise all be missed at once, with no arithmetic to hide the wait."""
@@ -228,9 +288,15 @@ class Product:
                 values = builder.coerce(conversion.cast(values, self.right.dtype, dtype), dtype, lanes.count)
                 builder.store(piece.buffer, step * self.step_bytes + place * dtype.itemsize, values)
 
-            outer = scope.spreading(lanes)
+            outer, start = scope.spreading(lanes), piece.start
+            if (
+                lanes.active is None
+                and self.right.kind == "load"
+                and cost.spacing(self.right, self.loops.depth) == 1
+            ):
+                start = self._pack_transposed(scope, lanes, place, piece)
             emitter.hoist([self.right], outer)
-            with builder.loop(piece.start, piece.stop) as step:
+            with builder.loop(start, piece.stop) as step:
                 store(step, emitter.value(self.right, outer.having(self.loops.depth, step)))
 
         # Columns past the end are never stored, but stale subnormals in them could slow the others.
@@ -240,6 +306,22 @@ class Product:
                     piece.buffer, step * self.step_bytes, builder.constant(0, dtype, self.tile.columns)
                 )
         self._by_columns(first_column, width, copy)
+
+    def _pack_transposed(self, scope: Scope, columns: Lanes, place: Value, piece: _Piece) -> Value:
+        """Turns whole squares of a matrix whose columns are contiguous. Gives the step where they end."""
+        builder, loops, lanes, dtype = self.builder, self.loops, self.tile.lanes, self.dtype
+        end = piece.start + ((piece.stop - piece.start) & -lanes)
+        with builder.loop(0, columns.count, lanes) as group, builder.loop(piece.start, end, lanes) as first:
+            steps = scope.spreading(Lanes(loops.depth, first, lanes))
+            lines = [steps.having(loops.column, columns.first + group + lane) for lane in range(lanes)]
+            square = [
+                conversion.cast(self.emitter.value(self.right, each), self.right.dtype, dtype)
+                for each in lines
+            ]
+            corner = builder.moved(piece.buffer, first * self.step_bytes + (place + group) * dtype.itemsize)
+            for number, row in enumerate(builder.transposed(square)):
+                builder.store(corner, number * self.step_bytes, row)
+        return end
 
     def _tile(self, scope: Scope, rows: Rows, piece: _Piece, height: int) -> None:
         builder, tile, dtype = self.builder, self.tile, self.dtype
@@ -297,6 +379,8 @@ class Product:
         is_hot: bool,
     ) -> None:
         builder = self.builder
+        # LLVM would regroup unrolled sums of integers, and run out of registers.
+        is_hot = is_hot and self.dtype.kind == "f"
         if is_hot and isinstance(self.run, int) and self.run <= _SHORT_RUN:
             for number in range(self.run):
                 advance(builder.constant(number))
@@ -304,7 +388,7 @@ class Product:
         unroll = _DEPTH_UNROLL if is_hot else 1
         middle = start + ((stop - start) & -unroll)
         # While it works, each of the first tiles fetches a share of the next piece.
-        shares = max(_DEPTH_UNROLL * self.step_bytes // LINE_BYTES, 1)
+        shares = max(unroll * self.step_bytes // LINE_BYTES, 1)
         share = builder.lesser(rows.skipped / self.tile.rows, shares - 1) * LINE_BYTES
         piece_steps = min(self.piece_steps, typical(self.run) * self.left.runs)
         ahead = builder.moved(panel, share + piece_steps * self.step_bytes)
@@ -325,7 +409,7 @@ class Product:
                     self.builder.load(row, number * count * stored.itemsize, stored, count), self.panel_type
                 ),
                 self.panel_type,
-                self.dtype if self.tile.steps == 1 else INT16,
+                {1: self.dtype, 2: INT16, 4: self.panel_type}[self.tile.steps],
             )
             for number in range(self.tile.vectors)
         ]
@@ -335,15 +419,17 @@ class Product:
         if tile.steps == 1:
             return builder.coerce(value.convert(self.dtype), self.dtype, tile.lanes)
         word = builder.reinterpret(value, self.dtype)
-        return builder.reinterpret(builder.coerce(word, self.dtype, tile.lanes), INT16)
+        return builder.reinterpret(builder.coerce(word, self.dtype, tile.lanes), value.dtype)
 
     def _accumulate(self, left: Value, right: Value, total: Value) -> Value:
         if self.tile.steps == 1:
             return self.builder.fma(left, right, total)
+        if self.tile.steps == 4:
+            return self.builder.byte_products(left, right, total)
         return total + self.builder.pair_products(left, right)
 
     def _epilogue(
-        self, scope: Scope, first_column: Value, width: Value, first_row: Value, last_row: Value
+        self, scope: Scope, sums: Buffer, first_column: Value, width: Value, first_row: Value, last_row: Value
     ) -> None:
         """A loop over the rows, so that a long epilogue is compiled once and has the registers."""
         emitter, builder = self.emitter, self.builder
@@ -354,7 +440,7 @@ class Product:
             with builder.loop(first_row, last_row) as row:
                 inner = outer.having(self.loops.row, row)
                 offset = (row - first_row) * self.row_bytes + place * self.dtype.itemsize
-                inner.values[self.whole] = builder.load(self.sums, offset, self.dtype, lanes.count)
+                inner.values[self.whole] = builder.load(sums, offset, self.dtype, lanes.count)
                 emitter.store(inner, self.stores)
 
         self._by_columns(first_column, width, finish)

@@ -19,7 +19,7 @@ class Tile:
     lanes: int
     # Whether the right matrix lies in panels already.
     is_packed: bool
-    # The steps of the depth that one instruction multiplies and adds: 2 for pairs of 16-bit integers.
+    # The steps of the depth that one instruction multiplies and adds: 2 for 16-bit integers, 4 for bytes.
     steps: int
 
     @property
@@ -32,6 +32,9 @@ def tile_for(machine: Machine, dtype: DType, columns: Integer, is_packed: bool, 
     lanes, usual = machine.vector_bytes // dtype.itemsize, machine.registers // 8
     # Without a fused instruction each product needs a register too.
     spare = 1 if machine.has_fma and dtype.kind == "f" else 2
+    if steps == 4:
+        # The saturating form needs a vector of ones too.
+        spare = 3 if machine.byte_products == "saturating" else 1
 
     def tile(vectors: int) -> Tile:
         return Tile(min((machine.registers - spare) // vectors - 1, 6), vectors, lanes, is_packed, steps)
@@ -43,6 +46,12 @@ def tile_for(machine: Machine, dtype: DType, columns: Integer, is_packed: bool, 
         return -(-columns // each.columns) * each.columns * idling * (1 if each.vectors == usual else 1.04)
 
     return min(map(tile, range(1, usual + 2)), key=time) if isinstance(columns, int) else tile(usual)
+
+
+def unpack(panels: Array, columns: int) -> Array:
+    *batch, count, groups, width, steps = panels.shape
+    matrices = np.moveaxis(panels, (-4, -2), (-2, -1)).reshape(*batch, groups * steps, count * width)
+    return np.array(matrices[..., :columns], order="C")
 
 
 def pack(matrices: Array, tile: Tile) -> Array:

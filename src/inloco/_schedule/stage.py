@@ -5,21 +5,24 @@ A stage says nothing about loop order, vectors or threads, so every device can s
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from inloco._base.dtypes import Array, DType, unsigned_like
 from inloco._base.symbolic import (
     Integer,
+    Quotient,
     Shape,
+    Step,
     Symbol,
-    evaluate,
     key_of,
     loop_variable,
     substitute,
-    symbols_of,
+    terms_of,
     variables_of,
 )
 from inloco._graph.elements import OPERATIONS
@@ -88,6 +91,8 @@ Kind = Literal[
     "row",  # operands[0] for each value of bound[0], kept in fast memory
     "row_element",  # element integers[0] of the row operands[0]
     "segment",  # operands[0] for bound[0] from operands[1] up to operands[2]; detail: the operation
+    "contract",  # operands[0] * operands[1] summed over bound[0], which an attention computes
+    "supplied",  # a value that the schedule of a whole term puts in; integers: its position
     "whole",  # a primitive with a schedule of its own; detail: a Method, which knows the other fields
 ]
 
@@ -260,5 +265,16 @@ class Stage:
 
 def typical(value: Integer) -> int:
     """A stand-in for a size or stride in cost estimates. Real sizes would tie a kernel to one call."""
-    guesses = {symbol: 1 << 20 if symbol.low is None else 256 for symbol in symbols_of(value)}
-    return abs(int(evaluate(value, guesses)))
+    return abs(value) if isinstance(value, int) else max(abs(_guess(value)), 1)
+
+
+@lru_cache(maxsize=4096)
+def _guess(value: Integer) -> int:
+    if isinstance(value, Symbol):
+        return 1 << 20 if value.low is None else 256
+    if isinstance(value, Quotient):
+        # Strided layers may shrink a guessed length to nothing.
+        return _guess(value.parts[0]) // max(_guess(value.parts[1]), 1)
+    if isinstance(value, Step):
+        return int(_guess(value.parts[0]) >= 0)
+    return sum(factor * math.prod(map(_guess, atoms)) for atoms, factor in terms_of(value).items())

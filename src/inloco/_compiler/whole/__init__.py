@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from inloco._compiler.whole import convolution, matmul, recurrence, sequences, sparse
+from inloco._compiler.whole import attention, convolution, matmul, recurrence, sequences, sparse
 from inloco._compiler.whole.rule import Rule
 from inloco._graph.nodes import Node
 
 RULES: dict[type[Node], Rule] = {
+    **attention.RULES,
     **convolution.RULES,
     **matmul.RULES,
     **recurrence.RULES,

@@ -65,7 +65,9 @@ def _lower(
         groups, _, outputs = node.operands[1].shape
         assert isinstance(groups, int)
         tile, weights = with_tile(node, outputs, expansion, [source, weights], expansion.bound[1], machine)
-        method = Method(schedule_convolution, Window(node.window, node.dilations, padded, groups, tile))
+        method = Method(
+            schedule_convolution, Window(node.window, node.dilations, padded, groups, tile, node.filler)
+        )
     integers = [access.index[1], *corner, access.index[0], *access.index[2:]]
     return term("whole", node.dtype, [source, weights], method, integers, expansion.bound)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-from inloco._base.dtypes import INT16, INT32
+from inloco._base.dtypes import INT32
 from inloco._base.symbolic import Integer, Symbol, extent_of, slope
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.passes import is_constant
@@ -21,10 +22,13 @@ def _expand(node: nodes.Matmul, access: Access) -> Expansion:
     (left, right), group = node.operands, access.group
     depth = group.new_variable(left.shape[-1])
     *batch, row, column = access.index
+    # Attention makes its own copy of the queries, and reads the keys where they lie.
+    sides: Any = ("copied", "stored") if access.side == "scores" else ("stored", "copied")
+    group.scores_of = None
     return Expansion(
         (
-            Access(group, broadcast_index(left, tuple(batch), row, depth), (depth,), "stored"),
-            Access(group, broadcast_index(right, tuple(batch), depth, column), (depth,), "copied"),
+            Access(group, broadcast_index(left, tuple(batch), row, depth), (depth,), sides[0]),
+            Access(group, broadcast_index(right, tuple(batch), depth, column), (depth,), sides[1]),
         ),
         (depth,),
     )
@@ -41,15 +45,19 @@ def with_tile(
     """The tile for a product whose left side is read along `run`, and its right side, packed if constant."""
     (left, right), matrix = operands, node.operands[1]
     is_packed = is_constant(matrix)
-    has_pairs = (
+    steps = INT32.itemsize // left.dtype.itemsize
+    has_instruction = (
         is_packed
-        and (left.dtype, node.dtype) == (INT16, INT32)
-        and slope(left.integers[0], run) == INT16.itemsize
-        and extent_of(run) % 2 == 0
+        and node.dtype == INT32
+        and steps > 1
+        and slope(left.integers[0], run) == left.dtype.itemsize
+        and extent_of(run) % steps == 0
     )
-    tile = tile_for(machine, node.dtype, columns, is_packed, 2 if has_pairs else 1)
+    tile = tile_for(machine, node.dtype, columns, is_packed, steps if has_instruction else 1)
     if is_packed:
-        right = packed_place(matrix, tile).load(matrix.dtype, expansion.operands[1].index)
+        scales = getattr(node, "scales", None)
+        scales = None if scales is None else scales.reshape(-1, 1, matrix.shape[-1])
+        right = packed_place(matrix, tile, scales).load(matrix.dtype, expansion.operands[1].index)
     return tile, right
 
 
@@ -57,6 +65,8 @@ def _lower(
     node: nodes.Matmul, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
     left, right = plain(operands)
+    if access.side == "scores":
+        return term("contract", node.dtype, [left, right], integers=access.index[-2:], bound=expansion.bound)
     tile, right = with_tile(node, node.shape[-1], expansion, [left, right], expansion.bound[0], machine)
     method = Method(schedule_matmul, tile)
     return term("whole", node.dtype, [left, right], method, access.index[-1:], expansion.bound)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from inloco._base.symbolic import Symbol
@@ -27,6 +27,8 @@ class Rule:
     greatest: Callable[[Term, Sequence[Term], Sequence[Symbol]], Term] = over_box
     # Whether its kernel runs the tests of its operands, so that no test of the result need stand in.
     tests_operands: bool = False
+    # The operands that a NaN or Inf in the result may have been passed on from.
+    judged: slice = field(default_factory=lambda: slice(None))
     # Before `greatest`: the term with only those variables that run freely, and these.
     tied: Callable[[Any, Access, Term, Sequence[Symbol]], tuple[Term, Sequence[Symbol]]] | None = None
 

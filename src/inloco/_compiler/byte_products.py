@@ -1,0 +1,127 @@
+"""Integer products on bytes, four to a lane, for processors that have an instruction for that.
+
+The left side's zero point cannot be subtracted within a byte, so its share of the sums is taken off after.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inloco._base.dtypes import INT8, INT16, INT32, UINT8, Array, DType
+from inloco._compiler.passes import constant_values, is_constant
+from inloco._graph import nodes
+from inloco._graph.convolution import Convolution
+from inloco._graph.nodes import Graph, Node, axis, beneath_views
+from inloco._kernel.machine import Machine
+
+
+def use_byte_products(graph: Graph, machine: Machine) -> Graph:
+    if machine.byte_products is None:
+        return graph
+    wanted = INT8 if machine.byte_products == "signed" else UINT8
+    flipped: dict[Node, Node] = {}
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, nodes.Matmul | Convolution) or node.operands[0].dtype != INT16:
+            return node
+        left, right = node.operands
+        parts = _bytes_and_zero_point(beneath_views(left))
+        if parts is None or right.dtype != INT8 or not is_constant(right) or not _has_fours(node):
+            return node
+        weights, (stored, zero) = constant_values(right), parts
+        if machine.byte_products == "saturating" and not _cannot_saturate(weights):
+            return node
+        # Flipping the top bit moves a byte into the other type, by 128.
+        shift = 0 if stored.dtype == wanted else 128 if wanted == UINT8 else -128
+        if isinstance(node, Convolution):
+            if isinstance(zero, nodes.Constant | None):
+                node = replace(node, filler=(0 if zero is None else int(zero.values.item())) + shift)
+            elif any(size != 1 for size in node.window) or node.shape[2:] != left.shape[2:]:
+                return node
+        if shift:
+            stored = flipped.setdefault(stored, _flip(stored, wanted, beneath_views(left)))
+        sums = replace(node, operands=(_viewed_like(left, stored), right))
+        return sums if zero is None and not shift else _corrected(sums, weights, zero, shift)
+
+    return graph.rewritten(rule) if any(node.dtype == INT16 for node in graph.nodes) else graph
+
+
+def _is(node: Node, operation: str) -> bool:
+    return isinstance(node, nodes.Map) and node.operation == operation
+
+
+def _bytes_and_zero_point(centred: Node) -> tuple[Node, Node | None] | None:
+    wide, zero = centred.operands if _is(centred, "subtract") else (centred, None)
+    if not _is(wide, "cast") or (stored := wide.operands[0]).dtype not in (UINT8, INT8):
+        return None
+    if zero is None:
+        return stored, None
+    zero = beneath_views(zero)
+    if any(size != 1 for size in zero.shape):
+        return None
+    if isinstance(zero, nodes.Constant) and zero.values.astype(stored.dtype) != zero.values:
+        return None
+    return stored, zero
+
+
+def _has_fours(node: Node) -> bool:
+    left, right = node.operands
+    if isinstance(node, Convolution):
+        return not node.is_depthwise and left.shape[1] // right.shape[0] % 4 == 0
+    return right.shape[-2] % 4 == 0
+
+
+def _cannot_saturate(weights: Array) -> bool:
+    """The instruction sums each two products in 16 bits."""
+    sizes = np.abs(weights, dtype=INT16)
+    return bool((sizes[..., ::2, :] + sizes[..., 1::2, :]).max() <= 128)
+
+
+def _place(node: Node) -> dict[str, Any]:
+    return {"origin": node.origin, "number": node.number}
+
+
+def _flip(stored: Node, dtype: DType, at: Node) -> Node:
+    place = _place(at)
+    top = nodes.Constant(dtype, (), (), np.array(128).astype(dtype), **place)
+    bits = nodes.Map(dtype, stored.shape, (stored,), "bitcast", **place)
+    return nodes.Map(
+        dtype, stored.shape, (bits, nodes.View(dtype, stored.shape, (top,), (), **place)), "xor", **place
+    )
+
+
+def _viewed_like(old: Node, source: Node) -> Node:
+    if not isinstance(old, nodes.View):
+        return source
+    return replace(old, dtype=source.dtype, operands=(_viewed_like(old.operands[0], source),))
+
+
+def _corrected(sums: Node, weights: Array, zero: Node | None, shift: int) -> Node:
+    place, rank = _place(sums), len(sums.shape)
+
+    def spread(source: Node, index: nodes.Index) -> Node:
+        return nodes.View(INT32, sums.shape, (source,), index, **place)
+
+    def combined(operation: str, *operands: Node) -> Node:
+        return nodes.Map(INT32, operands[0].shape, operands, operation, **place)
+
+    def constant(values: Any) -> Node:
+        array = np.array(values, INT32, order="C")
+        return nodes.Constant(INT32, array.shape, (), array, **place)
+
+    totals = weights.sum(-2, dtype=INT32)
+    if isinstance(sums, Convolution):
+        totals, index = totals.ravel(), [axis(1)]
+    else:
+        first = rank - 1 - totals.ndim
+        index = [*(axis(first + number) for number in range(totals.ndim - 1)), axis(rank - 1)]
+    columns = tuple(0 if size == 1 else entry for size, entry in zip(totals.shape, index, strict=True))
+    if zero is None or isinstance(zero, nodes.Constant):
+        point = shift + (0 if zero is None else int(zero.values.item()))
+        return combined("subtract", sums, spread(constant(totals * point), columns))
+    points = spread(combined("cast", zero), (0,) * len(zero.shape))
+    points = combined("add", points, spread(constant(shift), ())) if shift else points
+    return combined("subtract", sums, combined("multiply", points, spread(constant(totals), columns)))
