@@ -129,6 +129,7 @@ from inloco._operators.padding import pad
 from inloco._operators.pooling import average_pool, max_pool
 from inloco._operators.products import dot, matmul
 from inloco._operators.quantisation import dequantize, normalize, quantize
+from inloco._operators.recurrent import gru, lstm, rnn
 from inloco._operators.reductions import (
     all,
     any,
@@ -251,6 +252,7 @@ __all__ = [
     "greater_equal",
     "grid_sample",
     "group_norm",
+    "gru",
     "hard_sigmoid",
     "hard_swish",
     "hardmax",
@@ -279,6 +281,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "lstm",
     "matmul",
     "max",
     "max_pool",
@@ -311,6 +314,7 @@ __all__ = [
     "right_shift",
     "rint",
     "rms_norm",
+    "rnn",
     "round",
     "round_away",
     "scaled_tanh",

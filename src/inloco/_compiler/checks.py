@@ -83,6 +83,9 @@ class Checker:
         given = self._given[node, access] = []
         for operand, need, read in zip(node.operands, needs, operands, strict=True):
             given += self._given.get((operand, need), [read]) if operand.origin is node.origin else [read]
+        if isinstance(node, nodes.Gather):
+            # The element that was picked: a read of the table means nothing outside its lookup.
+            given[:] = [value]
         is_whole_operator = isinstance(node, nodes.Map) and node.operation == operator_name(node)
         if not is_whole_operator:
             given[:] = dict.fromkeys(given)

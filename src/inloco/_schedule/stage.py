@@ -141,7 +141,10 @@ def term(
         ignored = variables_of(integers).union(*(operand.free for operand in operands)) - operands[0].free
         if ignored:
             zeros = dict.fromkeys(ignored, 0)
-            operands, integers = substituted(operands, zeros), [substitute(integers[0], zeros)]
+            operands, integers = (
+                [operands[0], *substituted(operands[1:], zeros)],
+                [substitute(integers[0], zeros)],
+            )
     key = (kind, dtype, tuple(map(id, operands)), detail, tuple(integers), tuple(bound))
     found = _terms.get(key)
     if found is None:
