@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,12 @@ from inloco._tracing.options import OptionKeywords
 # Longer lists of operators and nodes are cut short in the table.
 _NAMES_SHOWN = 6
 
+_Stages = tuple[Stage, ...]
+
 
 @dataclass(frozen=True)
 class Row:
-    """One kernel's part in a run. In a loop it is called several times, and the figures are totals."""
+    """One kernel's part in a run. If it is called several times, the figures are totals."""
 
     number: int
     kind: str
@@ -57,28 +59,27 @@ def profile_model(
             files = (path for _, path in sources_of(wishes.inputs, program.inputs))
             check_destination(trace, ".json", [model, *files])
         feeds, made_up = complete_feeds(wishes, program.inputs)
+        # These compile, and settle the memory.
         program.run(feeds)
-        for calls in program._dispatcher._calls.values():
-            calls[:] = [replace(each, run=timing.runner(each.executable, each.sizes)) for each in calls]
         program.run(feeds)
         walls: list[float] = []
-        times: dict[Stage, list[int]] = defaultdict(list)
+        times: dict[_Stages, list[int]] = defaultdict(list)
         for _ in repeats(runs):
             spans.clear()
             start = time.perf_counter()
             program.run(feeds)
             walls.append(time.perf_counter() - start)
-            spent: Counter[Stage] = Counter()
+            spent: Counter[_Stages] = Counter()
             for kernel, began, ended in spans:
-                spent[kernel.stage] += ended - began
-            for stage, nanoseconds in spent.items():
-                times[stage].append(nanoseconds)
-    calls_of: dict[Stage, list[Kernel]] = defaultdict(list)
+                spent[kernel.stages] += ended - began
+            for stages, nanoseconds in spent.items():
+                times[stages].append(nanoseconds)
+    calls_of: dict[_Stages, list[Kernel]] = defaultdict(list)
     for kernel, _, _ in spans:
-        calls_of[kernel.stage].append(kernel)
+        calls_of[kernel.stages].append(kernel)
     rows = {
-        stage: _row(number, kernels, statistics.median(times[stage]) / 1e9)
-        for number, (stage, kernels) in enumerate(calls_of.items(), 1)
+        stages: _row(number, kernels, statistics.median(times[stages]) / 1e9)
+        for number, (stages, kernels) in enumerate(calls_of.items(), 1)
     }
     if trace is not None:
         _write_trace(trace, spans, rows)
@@ -88,11 +89,12 @@ def profile_model(
 
 
 def _row(number: int, calls: Sequence[Kernel], seconds: float) -> Row:
-    stage = calls[0].stage
+    stages = calls[0].stages
+    origins = dict.fromkeys(origin for stage in stages for origin in stage.origins)
     return Row(
         number,
-        _kind(stage),
-        [{"name": each.name or each.place, "operator": each.operator} for each in stage.origins],
+        "loop" if calls[0].is_loop else _kind(stages[0]),
+        [{"name": each.name or each.place, "operator": each.operator} for each in origins],
         len(calls),
         max(each.threads for each in calls),
         seconds,
@@ -111,19 +113,19 @@ def _kind(stage: Stage) -> str:
     return next((name for kind, name in names.items() if kind in kinds), "copy")
 
 
-def _write_trace(path: Path, spans: Sequence[Span], rows: dict[Stage, Row]) -> None:
+def _write_trace(path: Path, spans: Sequence[Span], rows: dict[_Stages, Row]) -> None:
     events = [
         {
-            "name": _operators(rows[kernel.stage]) or "copy",
-            "cat": rows[kernel.stage].kind,
+            "name": _operators(rows[kernel.stages]) or "copy",
+            "cat": rows[kernel.stages].kind,
             "ph": "X",
             "pid": 1,
             "tid": 1,
             "ts": (began - spans[0][1]) / 1e3,
             "dur": (ended - began) / 1e3,
             "args": {
-                "kernel": rows[kernel.stage].number,
-                "nodes": [node["name"] for node in rows[kernel.stage].nodes],
+                "kernel": rows[kernel.stages].number,
+                "nodes": [node["name"] for node in rows[kernel.stages].nodes],
                 "threads": kernel.threads,
                 **kernel.tally._asdict(),
             },

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import perf_counter_ns
 
 import numpy as np
@@ -21,9 +21,10 @@ _HEADER_WORDS, _DISTANCE_WORDS, _LAUNCH_WORDS = 4, 4, 5
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One kernel of a plan, at the sizes of one call."""
+    """One kernel of a plan at the sizes of one call, or all those of a loop that runs natively."""
 
-    stage: Stage
+    stages: tuple[Stage, ...]
+    is_loop: bool
     tally: Tally
     threads: int
 
@@ -60,17 +61,19 @@ class _TimedRun:
     def __call__(self, words: Array, *arrays: Array) -> bytes | None:
         run, clock, record = self._run, perf_counter_ns, self._spans.append
         if self._pieces is None:
-            # Only a whole run reports a failure properly.
-            status = run(words, *arrays)
             self._pieces = list(self._split(words, [each.nbytes for each in arrays[1:]]))
-            if status is not None:
-                return status
+        # A table with no launches tests only that the arrays overlap as planned.
+        header = words[: _HEADER_WORDS + _DISTANCE_WORDS * words[0]].copy()
+        header[1] = 0
+        if (refusal := run(header, *arrays)) is not None:
+            return refusal
         for kernel, piece in self._pieces:
             start = clock()
             status = run(piece, *arrays)
             record((kernel, start, clock()))
             if status is not None:
-                return status
+                # Only a whole run can tell which failure came first.
+                return run(words, *arrays) or status
         return None
 
     def _split(self, words: Array, array_bytes: list[int]) -> Iterator[tuple[Kernel, Array]]:
@@ -83,11 +86,10 @@ class _TimedRun:
             while start < length:
                 threads = max(threads, int(records[start + 2]))
                 start += _LAUNCH_WORDS + 2 * records[start + 3]
-            # A loop is timed as one kernel, which has the origins and the work of all its steps.
-            stages = [plan.reports[number].stage for number in launches]
-            origins = tuple(dict.fromkeys(origin for stage in stages for origin in stage.origins))
+            stages = tuple(plan.reports[number].stage for number in launches)
+            is_loop = any(launches.start in loop.launches for loop in plan.loops)
             totals = map(sum, zip(*(self._tally(number, array_bytes) for number in launches), strict=True))
-            kernel = Kernel(replace(stages[0], origins=origins), Tally(*totals), threads)
+            kernel = Kernel(stages, is_loop, Tally(*totals), threads)
             yield kernel, np.concatenate([[0, count, pool, most_arguments], records])
 
     def _tally(self, number: int, array_bytes: list[int]) -> Tally:
