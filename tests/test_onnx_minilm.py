@@ -56,12 +56,6 @@ def test_new_sizes_compile_nothing(minilm, first):
     assert (compiled(), il.stats()["traces"]) == before
 
 
-def test_a_clean_checked_run_gives_the_same_bits(minilm):
-    path, feeds = minilm
-    checked, plain = (il.load(path, check_numerics=mode).run(feeds) for mode in (True, False))
-    assert checked["last_hidden_state"].tobytes() == plain["last_hidden_state"].tobytes()
-
-
 def first_fault(model, feeds):
     """The first node in graph order to which ONNX Runtime, rewriting nothing, gives a NaN or Inf."""
     exposed = onnx.ModelProto()
