@@ -33,6 +33,7 @@ GROUPS = {
     "convolution": "Convolution, pooling and resizing",
     "pooling": "Convolution, pooling and resizing",
     "resizing": "Convolution, pooling and resizing",
+    "sampling": "Convolution, pooling and resizing",
     "numerics": "Checks",
 }
 ONNX_GROUPS = {

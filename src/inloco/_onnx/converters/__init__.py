@@ -36,7 +36,7 @@ CONVERTERS: dict[str, Converter] = {
 }
 
 # These run as the function bodies that ONNX gives them, which need only the operators above.
-EXPANDED = frozenset(
+EXPANDED = frozenset(control.EXPANDED) | frozenset(
     {
         "Attention",
         "BlackmanWindow",

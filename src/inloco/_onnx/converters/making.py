@@ -6,15 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import FLOAT32, INT64, Array
+from inloco._base.dtypes import FLOAT32, FLOAT64, INT64, Array
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, ceiling_divide, product
 from inloco._graph import build, nodes
 from inloco._onnx.converters.arguments import Converter, integers, scalar, scalar_value, size_numbers
 from inloco._onnx.tensors import element_type
+from inloco._operators.arithmetic import ceil
 from inloco._operators.joining import concatenate
 from inloco._tracing.operands import as_sizes, as_tensor, constant
 from inloco._tracing.tensor import Tensor
+
+_ENDLESS = 1 << 62
 
 
 def _constant(
@@ -51,17 +54,28 @@ def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     start, limit, delta = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
     if dtypes.is_float(start.dtype):
-        first, last, stride = (scalar_value(each, "a bound") for each in (start, limit, delta))
-        if not stride or not math.isfinite((last - first) / stride):
-            raise ShapeError(f"the range from {first} to {last} in steps of {stride} has no end")
         wide = element_type(stash_type) if dtypes.is_half(start.dtype) else start.dtype
-        positions = _sequence(math.ceil((last - first) / stride), 0, 1)
+        positions = _sequence(_float_count(start, limit, delta), 0, 1)
         return as_tensor(as_tensor(positions, wide) * delta + start, start.dtype)
     (low,), (high,), step = integers(start), integers(limit), guards.specialise(integers(delta)[0])
     if not step:
         raise ShapeError("a range in steps of 0 has no end")
     count = ceiling_divide(high - low if step > 0 else low - high, abs(step))
     return as_tensor(_sequence(count, low, step), start.dtype)
+
+
+def _float_count(*bounds: Tensor) -> Integer:
+    if all(isinstance(nodes.beneath_views(each.node), nodes.Constant) for each in bounds):
+        first, last, stride = (scalar_value(each, "a bound") for each in bounds)
+        if not stride or not math.isfinite((last - first) / stride):
+            raise ShapeError(f"the range from {first} to {last} in steps of {stride} has no end")
+        return math.ceil((last - first) / stride)
+    start, limit, delta = (as_tensor(each, FLOAT64) for each in bounds)
+    (count,) = integers(as_tensor(ceil((limit - start) / delta), INT64))
+    # An infinite count saturates.
+    if guards.is_less(_ENDLESS, count) or guards.is_less(count, -_ENDLESS):
+        raise ShapeError("the range has no end")
+    return count
 
 
 def _sequence(count: Integer, first: Integer, step: int) -> Tensor:
