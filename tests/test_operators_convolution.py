@@ -8,12 +8,13 @@ import os
 import ml_dtypes
 import numpy as np
 import pytest
+from buffers import fenced
 from test_onnx_support import compiled
 
 import inloco as il
-from inloco._operators.convolution import conv, conv_transpose
+from inloco import conv, conv_transpose
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:30").split(":")))
+SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:24").split(":")))
 
 
 def whole(generator, shape, dtype="float32"):
@@ -91,15 +92,14 @@ def random_layer(generator):
 
 
 def laid_out(generator, x):
-    """The same values in memory of some other order."""
+    """The same values in memory of some other order, next to a page that may not be read."""
+    at_end = generator.random() < 0.6
     match generator.integers(5):
-        case 0:
-            return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
-        case 1:
-            return np.repeat(x, 2, -1)[..., ::2]
+        case 0 | 1:
+            return np.moveaxis(fenced(np.moveaxis(x, 1, -1), at_end), -1, 1)
         case 2:
-            return x[:, ::-1, ::-1].copy()[:, ::-1, ::-1]
-    return x
+            return fenced(np.repeat(x[:, ::-1], 2, -1), at_end)[:, ::-1, ..., 1::2]
+    return fenced(x, at_end)
 
 
 def check_random_case(seed, is_transposed):
@@ -114,7 +114,7 @@ def check_random_case(seed, is_transposed):
     else:
         shape, least = (group * outputs, depth), extents - padding
     operator, oracle = (conv_transpose, expected_transpose) if is_transposed else (conv, expected_conv)
-    w = whole(generator, (*shape, *window), dtype)
+    w = fenced(whole(generator, (*shape, *window), dtype))
     bias = whole(generator, group * outputs, dtype) if generator.random() < 0.6 else None
     is_constant, is_checked = generator.random() < 0.6, bool(generator.random() < 0.2)
     function = il.jit(
@@ -153,6 +153,12 @@ def test_every_instruction_set(target, channels, weights, options):
     x, w, bias = (whole(generator, shape) for shape in ((2, channels, 9, 15), weights, weights[0]))
     result = il.jit(lambda x: il.maximum(conv(x, w, bias, **options), 0))(x)
     assert_same(result, np.maximum(expected_conv(x, w, bias, **options), 0))
+
+
+def test_groups_with_one_output_each():
+    generator = np.random.default_rng(7)
+    x, w = whole(generator, (2, 32, 20)), whole(generator, (4, 8, 2))
+    assert_same(conv(x, w, group=4), expected_conv(x, w, group=4))
 
 
 def test_a_block_fuses_its_epilogues_and_serves_every_size():

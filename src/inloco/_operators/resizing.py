@@ -116,7 +116,7 @@ def _at_one_scale(axes: Sequence[_Axis], policy: str) -> list[_Axis]:
     ]
 
 
-def resized_axes(x: Tensor, scales: Any, sizes: Any, axes: Any, policy: str = "stretch") -> list[_Axis]:
+def _resized_axes(x: Tensor, scales: Any, sizes: Any, axes: Any, policy: str = "stretch") -> list[_Axis]:
     check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     if (scales is None) == (sizes is None):
         raise ArgumentError("it needs either scales or sizes, and not both")
@@ -177,7 +177,7 @@ def cubic_weight(distance: Tensor, a: float) -> Tensor:
     """Keys' kernel, for a distance that is not negative."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return where(distance <= 1, near, where(distance < 2, far, 0))
+    return where(distance <= 1, near, where(distance >= 2, 0, far))
 
 
 @dataclass(frozen=True)
@@ -187,46 +187,35 @@ class _Filter:
     excludes_outside: bool
     antialiases: bool
 
-    def weight(self, axis: _Axis, places: Tensor, distance: Tensor) -> Tensor:
-        distance = absolute(distance)
-        if self.mode == "linear":
-            weight = maximum(1 - distance, 0)
-        else:
-            weight = cubic_weight(distance, self.cubic_coefficient)
-        return (
-            where((places >= 0) & (places < _real(axis.old)), weight, 0) if self.excludes_outside else weight
+    def apply(self, x: Tensor, axis: _Axis, coordinates: Tensor) -> Tensor:
+        """A sum over neighbours, whose places and weights are small tables of shape (taps, positions)."""
+        # Against aliasing, the filter widens to cover all that shrinks into one element.
+        is_wide = self.antialiases and guards.is_less(axis.up, axis.down)
+        up, down = (axis.up, axis.down) if is_wide else (1, 1)
+        reach = ceiling_divide(_SUPPORTS[self.mode] * down, up)
+        places = floor(coordinates) + _real(nodes.axis(0) + 1 - reach, (2 * reach, 1))
+        distance = absolute(places - coordinates)
+        distance = distance * _real(up) / _real(down) if is_wide else distance
+        weights = (
+            maximum(1 - distance, 0)
+            if self.mode == "linear"
+            else cubic_weight(distance, self.cubic_coefficient)
+        )
+        if self.excludes_outside:
+            weights = where((places >= 0) & (places < _real(axis.old)), weights, 0)
+        if self.excludes_outside or is_wide:
+            total = reduce("add", weights, 0)
+            weights = weights / where(total == 0, 1, total)
+        terms = _picked(x, axis, places) * _along(as_tensor(weights, x.dtype), x, axis)
+        if is_wide:
+            return reduce("add", terms, axis.number, keepdims=False)
+        # A few terms written out fuse with what follows, as a reduction would not.
+        return fold(
+            add, (terms[(*[slice(None)] * axis.number, tap)] for tap in range(2 * _SUPPORTS[self.mode]))
         )
 
-    def apply(self, x: Tensor, axis: _Axis, coordinates: Tensor) -> Tensor:
-        if self.antialiases and guards.is_less(axis.up, axis.down):
-            return self._stretched(x, axis, coordinates)
-        support, base = _SUPPORTS[self.mode], floor(coordinates)
-        taps = [base + offset for offset in range(1 - support, 1 + support)]
-        weights = [self.weight(axis, places, places - coordinates) for places in taps]
-        if self.excludes_outside:
-            total = _divisor(fold(add, weights))
-            weights = [weight / total for weight in weights]
-        terms = [
-            _picked(x, axis, places) * _along(as_tensor(weight, x.dtype), x, axis)
-            for places, weight in zip(taps, weights, strict=True)
-        ]
-        return fold(add, terms)
 
-    def _stretched(self, x: Tensor, axis: _Axis, coordinates: Tensor) -> Tensor:
-        """The filter widened to cover all that shrinks into one element; its taps are an axis."""
-        reach = ceiling_divide(_SUPPORTS[self.mode] * axis.down, axis.up)
-        centres = Tensor(build.reshape(coordinates.node, (axis.new, 1)))
-        places = floor(centres) + _real(nodes.axis(0) + 1 - reach, [2 * reach])
-        weights = self.weight(axis, places, (places - centres) * _real(axis.up) / _real(axis.down))
-        weights = as_tensor(weights / _divisor(reduce("add", weights, 1)), x.dtype)
-        return reduce("add", _picked(x, axis, places) * _along(weights, x, axis), axis.number + 1, False)
-
-
-def _divisor(total: Tensor) -> Tensor:
-    return where(total == 0, 1, total)
-
-
-def as_real(name: str, value: Any) -> float:
+def _finite(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not abs(float(value)) < math.inf:
         raise ArgumentError(f"{name} must be a finite number, not {value!r}")
     return float(value)
@@ -253,10 +242,10 @@ def _regions(roi: Tensor | None, count: int) -> list[tuple[Tensor, Tensor]]:
 def _is_whole(region: tuple[Tensor, Tensor] | None, roi: Tensor | None, number: int) -> bool:
     if region is None or roi is None:
         return True
-    return isinstance(roi.node, nodes.Constant) and roi.node.values.reshape(2, -1)[:, number].tolist() == [
-        0,
-        1,
-    ]
+    if not isinstance(roi.node, nodes.Constant):
+        return False
+    start, end = roi.node.values.reshape(2, -1)[:, number]
+    return bool(start == 0 and end == 1)
 
 
 @operator
@@ -285,11 +274,11 @@ def resize(
     check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
     smoothing = _Filter(
         mode,
-        as_real("cubic_coeff_a", cubic_coeff_a),
+        _finite("cubic_coeff_a", cubic_coeff_a),
         as_flag("exclude_outside", exclude_outside),
         as_flag("antialias", antialias),
     )
-    changes = resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
+    changes = _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
     regions = _regions(roi, len(changes)) if transformation == _CROP else [None] * len(changes)
     new = {each.number: each.new for each in changes}
     shape = build.settle([new.get(number, size) for number, size in enumerate(x.sizes)])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from inloco._base import guards
-from inloco._base.errors import ArgumentError, ShapeError
-from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, step
+from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
+from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, product, step
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._tracing.number import as_int
@@ -18,6 +19,8 @@ from inloco._tracing.tensor import Tensor
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 # Keeps every position that a window can reach far inside 64 bits.
 _LIMIT = 1 << 24
+# A larger window must be mostly input, or a tiny model could spend hours on padding.
+_TAP_LIMIT = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,10 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def as_count(name: str, value: Any, low: int = 1) -> int:
+def as_count(name: str, value: Any, low: int = 1, high: int = _LIMIT) -> int:
     number = as_int(value)
-    if not low <= number <= _LIMIT:
-        raise ArgumentError(f"{name} must be from {low} to {_LIMIT}, not {number}")
+    if not low <= number <= high:
+        raise ArgumentError(f"{name} must be from {low} to {high}, not {number}")
     return number
 
 
@@ -158,6 +161,11 @@ def windows(x: Tensor, geometry: Sequence[Slide], border: float | None) -> Tenso
     shape = build.settle((*result_shape(x, geometry), *(each.length for each in geometry)))
     if build.is_empty(x.sizes):
         return Tensor(build.full(shape, border or 0, x.dtype))
+    taps = math.prod(each.length for each in geometry)
+    if taps > _TAP_LIMIT and guards.is_less(product(space_of(x)), taps // 64):
+        raise UnsupportedError(
+            f"a window of {taps} elements is far larger than shape {guards.spell(x.sizes)}"
+        )
     index = list(nodes.axes(2))
     inside: Integer = 1
     for position, each in zip(window_positions(geometry), geometry, strict=True):

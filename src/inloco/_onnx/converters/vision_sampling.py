@@ -111,7 +111,7 @@ def _roi_align(
         rois,
         batch_indices,
         (as_count("output_height", output_height), as_count("output_width", output_width)),
-        as_count("sampling_ratio", sampling_ratio, 0),
+        as_count("sampling_ratio", sampling_ratio, 0, 256),
         spatial_scale,
         chosen("mode", mode, {"avg": False, "max": True}),
         chosen("coordinate_transformation_mode", coordinate_transformation_mode, shifts),
