@@ -34,6 +34,7 @@ GROUPS = {
     "pooling": "Convolution, pooling and resizing",
     "resizing": "Convolution, pooling and resizing",
     "sampling": "Convolution, pooling and resizing",
+    "recurrent": "Recurrent layers",
     "numerics": "Checks",
 }
 ONNX_GROUPS = {
