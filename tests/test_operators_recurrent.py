@@ -83,7 +83,7 @@ CASES = [
 def test_matches_onnx_runtime(kind, absent, attributes):
     directions = 2 if attributes.get("direction") == "bidirectional" else 1
     arrays = without(operands(kind, directions=directions), absent)
-    names = [name for name in arrays if name not in "w r b p".split()]
+    names = [name for name in arrays if name not in ["w", "r", "b", "p"]]
     model = model_of(kind, arrays, names, **attributes)
     program = il.load(model)
     for steps in (5, 1, 2):

@@ -11,10 +11,9 @@ from inloco._compiler.fusion import Fusion, fuse
 from inloco._compiler.groups import Place
 from inloco._compiler.hazards import hazards
 from inloco._compiler.kernels import Launch, launch_of
-from inloco._compiler.layouts import arrange_operands
 from inloco._compiler.lowering import lower
+from inloco._compiler.pipeline import prepared
 from inloco._compiler.policy import Policy
-from inloco._compiler.quantised import use_integer_products
 from inloco._compiler.repeats import Body, Cursor, body_of
 from inloco._graph import nodes
 from inloco._graph.build import is_empty
@@ -105,11 +104,7 @@ def _make_stages(
         [replace(each, strides=tuple(map(guards.resolve, each.strides))) for each in layouts]
         for layouts in (inputs, outputs)
     )
-    graph = passes.resolve_sizes(graph)
-    graph = use_integer_products(graph)
-    graph = arrange_operands(graph, [each.strides for each in inputs])
-    graph = passes.fold_constants(graph)
-    graph = passes.copy_on_write(graph, mutated)
+    graph = prepared(graph, [each.strides for each in inputs], mutated, machine)
     places = _input_places(graph, inputs)
     results = _own_outputs(graph, outputs, places)
     is_in_place = not {each.position for each in inputs}.isdisjoint(each.position for each in outputs)

@@ -1,5 +1,6 @@
 """Small integer tensors as expressions of the sizes, so that shape arithmetic needs no kernel."""
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import fields
@@ -8,13 +9,18 @@ from functools import cache
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.symbolic import Expression, Integer, Symbol
+from inloco._base.errors import BoundsError
+from inloco._base.symbolic import Expression, Integer, Symbol, ceiling_divide
 from inloco._graph import nodes
 from inloco._graph.elements import COMPARISONS
+from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Node
+from inloco._graph.repetition import Placeholder
 
 # Real shape arithmetic is a few dozen nodes deep; this keeps well inside Python's own limit.
 _DEPTH_LIMIT = 150
+_SMALL_ELEMENTS = 64
+_CONSTANT_NODES = 64
 _FOLLOWED = (
     frozenset(
         ("copy", "cast", "floor", "ceil", "trunc", "rint", "where", "and", "or", "xor", "maximum", "minimum")
@@ -27,6 +33,7 @@ _FOLLOWED = (
 # Gives an element of an input, or None. The flag says that it would go into a reduction or pick a
 # position, where each new value could bring new guards.
 Reader = Callable[[nodes.Input, tuple[int, ...], bool], Integer | None]
+_Read = Callable[[Node, tuple[int, ...]], Integer]
 
 
 class _Unknown(Exception):
@@ -54,7 +61,17 @@ def known_values(node: Node, reader: Reader | None = None) -> list[Integer] | No
             picks = isinstance(node, nodes.Gather) and operand in node.operands[1:]
             return element(operand, position, depth + 1, is_data or picks or isinstance(node, nodes.Reduce))
 
-        return _element(node, index, read)
+        try:
+            return _element(node, index, read)
+        except _Unknown:
+            if not (isinstance(node, nodes.Map) and is_constant(node, _SMALL_ELEMENTS)):
+                raise
+        # Arithmetic that we do not follow, such as a root, may still give a fixed whole number.
+        try:
+            folded = interpret([node], (), {})[0]
+        except BoundsError:
+            raise _Unknown from None
+        return _element(nodes.Constant(node.dtype, node.shape, (), folded), index, read)
 
     try:
         return [guards.resolve(element(node, index, 0, False)) for index in np.ndindex(*sizes)]
@@ -62,7 +79,7 @@ def known_values(node: Node, reader: Reader | None = None) -> list[Integer] | No
         return None
 
 
-def _element(node: Node, index: tuple[int, ...], read: Callable[[Node, tuple[int, ...]], Integer]) -> Integer:
+def _element(node: Node, index: tuple[int, ...], read: _Read) -> Integer:
     match node:
         case nodes.Constant() if not dtypes.is_float(node.dtype) or float(node.values[index]).is_integer():
             return int(node.values[index])
@@ -87,7 +104,7 @@ def _element(node: Node, index: tuple[int, ...], read: Callable[[Node, tuple[int
             shape = node.operands[0].shape
             sizes = [guards.resolve(shape[axis]) if axis in node.axes else 1 for axis in range(len(shape))]
             counts = [size for size in sizes if isinstance(size, int)]
-            if len(counts) < len(sizes) or np.prod(counts) > 64:
+            if len(counts) < len(sizes) or np.prod(counts) > _SMALL_ELEMENTS:
                 raise _Unknown
             first, *others = (
                 read(node.operands[0], tuple(map(operator.add, index, each))) for each in np.ndindex(*counts)
@@ -95,6 +112,8 @@ def _element(node: Node, index: tuple[int, ...], read: Callable[[Node, tuple[int
             for other in others:
                 first = _combine(node.operation, [first, other])
             return _fitted(first, node)
+        case nodes.Map() if _rounds_a_ratio(node):
+            return _fitted(_rounded_ratio(node, index, read), node)
         case nodes.Map(operation="not") if node.dtype == dtypes.BOOL:
             return 1 - read(node.operands[0], index)
         case nodes.Map() if node.operation in _FOLLOWED:
@@ -102,6 +121,38 @@ def _element(node: Node, index: tuple[int, ...], read: Callable[[Node, tuple[int
                 _combine(node.operation, [read(operand, index) for operand in node.operands]), node
             )
     raise _Unknown
+
+
+def _rounds_a_ratio(node: nodes.Map) -> bool:
+    source = node.operands[0]
+    rounds = node.operation in ("floor", "ceil", "trunc") or (
+        node.operation == "cast" and dtypes.is_integer(node.dtype)
+    )
+    is_ratio = isinstance(source, nodes.Map) and source.operation in ("multiply", "divide")
+    return rounds and is_ratio and dtypes.is_float(source.dtype)
+
+
+def _rounded_ratio(node: nodes.Map, index: tuple[int, ...], read: _Read) -> Integer:
+    """Exporters write `size // 2` as `floor(size / 2.0)` or `floor(size * 0.5)`."""
+    ratio = node.operands[0]
+    assert isinstance(ratio, nodes.Map)
+    numerator, factor, position = read(ratio.operands[0], index), ratio.operands[1], index
+    while isinstance(factor, nodes.View):
+        position = tuple(map(guards.specialise, nodes.at(factor.index, position)))
+        factor = factor.operands[0]
+    divisor: Integer = 1
+    if ratio.operation == "divide":
+        divisor = read(factor, position)
+    elif isinstance(factor, nodes.Constant) and math.isfinite(value := float(factor.values[position])):
+        multiplier, divisor = value.as_integer_ratio()
+        numerator = numerator * multiplier
+    else:
+        numerator = numerator * read(factor, position)
+    if not (isinstance(divisor, int) and divisor > 0 and guards.is_at_most(0, numerator)):
+        raise _Unknown
+    # In this range the ratio cannot be rounded to the next whole number.
+    _fitted(2 * (numerator + divisor), ratio)
+    return ceiling_divide(numerator, divisor) if node.operation == "ceil" else numerator // divisor
 
 
 def _fitted(value: Integer, node: Node) -> Integer:
@@ -150,6 +201,19 @@ def _combine(operation: str, values: list[Integer]) -> Integer:
         case "where":
             return last if first == 0 else values[1]
     raise _Unknown
+
+
+def is_constant(node: Node, most_elements: float = math.inf) -> bool:
+    """Whether a few steps make the node from constants alone."""
+    pending, budget = [node], _CONSTANT_NODES
+    while pending:
+        each, budget = pending.pop(), budget - 1
+        if isinstance(each, nodes.Input | Placeholder) or not budget or size_symbols(each):
+            return False
+        if math.prod(map(guards.example, each.shape)) > most_elements:
+            return False
+        pending += each.operands
+    return True
 
 
 def size_symbols(node: Node) -> frozenset[Symbol]:

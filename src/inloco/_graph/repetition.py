@@ -87,9 +87,13 @@ def _packed(node: Node) -> Node:
 
 
 def _stored(node: Node) -> Node:
-    """With memory of its own. The caller's arrays are tested where a kernel of the outer plan reads them."""
-    is_tested = isinstance(node, nodes.Input | nodes.Update) and node.origin and node.origin.forbidden
-    return build.apply("copy", node) if is_tested or isinstance(node, nodes.View | nodes.Blank) else node
+    return build.apply("copy", node) if isinstance(node, nodes.View) else tested(node)
+
+
+def tested(node: Node) -> Node:
+    """A checked run tests an input where a kernel reads it, so one that only a body reads is copied."""
+    is_due = isinstance(node, nodes.Input | nodes.Update) and node.origin and node.origin.forbidden
+    return build.apply("copy", node) if is_due else node
 
 
 def _body(placeholders: Sequence[Node], roots: Sequence[Node]) -> tuple[Graph, list[Node]]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from inloco._base.dtypes import Array
 from inloco._base.symbolic import Shape
 from inloco._graph.origin import originating_from
+from inloco._graph.repetition import tested
 from inloco._onnx.blocks import Block, Iteration, NeedsDriver
 from inloco._onnx.driver import drive
 from inloco._onnx.walk import Frame, Stop, Walk, as_returned
@@ -84,8 +85,8 @@ class Segments:
 
         walk = Walk()
         walk.values.update((name, tensor(source)) for name, source in entry.values)
-        for frame in entry.frames:
-            walk.enter(frame.block)
+        if entry.frames[0].number == 0:
+            walk.enter(entry.frames[0].block)
         current_trace().may_cut = True
         results = walk.run(entry.frames, [tensor(source).node for source in entry.answers])
         if isinstance(results, Stop):
@@ -108,7 +109,7 @@ class Segments:
         )
         sequel: _Sequel
         if isinstance(need, NeedsDriver):
-            operands = [handover.add(each.node) for each in need.operands]
+            operands = [handover.add(tested(each.node)) for each in need.operands]
             entry = _Entry(frames, tuple(handover.slots()), values)
             sequel = _Driven(self, entry, handover.sources(), need.iteration, operands)
         else:
@@ -120,14 +121,14 @@ class Segments:
 
 
 def _needed(frames: Sequence[Frame]) -> list[str]:
-    """The names that are still to be read, but for the weights of these blocks."""
+    """The names that are still to be read. What an outer frame's node reads, the inner frame does."""
     names = {
         name: None
         for frame in frames
         for name, last in frame.block.last_reads.items()
         if last >= frame.number + (frame is not frames[-1])
     }
-    return [name for name in names if not any(name in frame.block.weights for frame in frames)]
+    return list(names)
 
 
 def _finish(sequel: _Sequel | _End, values: list[Array], journey: Journey) -> tuple[list[Array], _End]:

@@ -26,7 +26,7 @@ def repeat(
     stacking: Sequence[int] = (),
 ) -> list[Tensor]:
     """The last states, then the stacks. Sequences and stacks run along axis 0, in direction 1 or -1."""
-    (steps,) = build.settle([steps])
+    steps = guards.resolve(steps) if guards.is_less(0, steps) else 0
     if steps == 1:
         entries = [Tensor(build.reshape(each.node, each.sizes[1:])) for each, _ in sequences]
         results = step(*states, *entries)

@@ -1,4 +1,4 @@
-"""Elements of small integer inputs that serve as sizes. They become symbols, so a new one compiles nothing."""
+"""Elements of small integer inputs that serve as sizes: symbols, so that a new value compiles nothing."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.symbolic import Integer, Shape, Symbol, symbols_of
 from inloco._graph import build, nodes
-from inloco._graph.known import size_symbols
+from inloco._graph.known import is_constant
 from inloco._graph.nodes import Node
 from inloco._tracing.calls import Call
 from inloco._tracing.dispatcher import Dispatcher, Journey
@@ -26,7 +26,6 @@ from inloco._tracing.traced import ArrayType
 
 # No shape has more entries.
 _HINTED_ELEMENTS = build.RANK_LIMIT
-_CONSTANT_NODES = 64
 _COMPARED_BYTES = 1024
 # Checked runs blame an input by its name, and so exempt this one: a value that an earlier segment made.
 _COMPUTED = "a computed value"
@@ -56,13 +55,7 @@ def fixed(node: Node) -> Fixed | None:
         values = node.values
         contents = values.tobytes() if values.nbytes <= _COMPARED_BYTES else id(values)
         return Fixed(node, (node.dtype, node.shape, contents))
-    pending, budget = [node], _CONSTANT_NODES
-    while pending:
-        each, budget = pending.pop(), budget - 1
-        if isinstance(each, nodes.Input) or size_symbols(each) or not budget:
-            return None
-        pending += each.operands
-    return Fixed(node, node)
+    return Fixed(node, node) if is_constant(node) else None
 
 
 class Handover:
@@ -142,7 +135,8 @@ class Segment(Dispatcher):
         self._slots, self._arenas = slots, start._arenas
 
     def _types(self, arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symbol, int]]:
-        types, sizes = [], {}
+        types = []
+        sizes: dict[Symbol, int] = {}
         for slot, array in zip(self._slots, arrays, strict=True):
             pairs = list(zip(slot.shape, array.shape, strict=True))
             assert array.dtype == slot.dtype and all(a == b for a, b in pairs if isinstance(a, int))

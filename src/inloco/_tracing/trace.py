@@ -203,7 +203,8 @@ class Trace:
                 raise UnsupportedError(f"a setting has more than {_SPECIALISED_ELEMENTS} entries")
         else:
             is_slight = not symbols or not any(symbols_of(size) for each in behind for size in each.shape)
-        if (self.may_cut and not is_slight) or any(isinstance(each, Placeholder) for each in behind):
+        cuts = self.may_cut and not is_slight and node not in self.answers
+        if cuts or any(isinstance(each, Placeholder) for each in behind):
             raise NeedsValues
         for each in inputs:
             self._fix(each)

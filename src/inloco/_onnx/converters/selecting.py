@@ -160,7 +160,7 @@ def _suppress(
         or not all(map(guards.must_equal, boxes.sizes, (*scores.sizes[::2], 4)))
     ):
         raise ShapeError(
-            f"boxes of shape {guards.spell(boxes.sizes)} do not fit scores of shape {guards.spell(scores.sizes)}"
+            f"boxes {guards.spell(boxes.sizes)} do not fit scores of shape {guards.spell(scores.sizes)}"
         )
     most, overlap, least = (
         None if each is None or build.is_empty(each.sizes) else scalar(each, name)
