@@ -160,7 +160,8 @@ def schedule_convolution(stage: Stage, whole: Term, machine: Machine) -> Schedul
     group, column = loop_variable("group", window.groups), loop_variable("column", outputs // window.groups)
     flat = dict(zip(pixels, unravelled(row, list(map(extent_of, pixels))), strict=True))
     if isinstance(channel, Symbol):
-        flat[channel] = column + (group * extent_of(column) if window.groups > 1 else 0)
+        moving = [each if extent_of(each) != 1 else 0 for each in (group, column)]
+        flat[channel] = dot(moving, (extent_of(column), 1))
     flattened, *stores = substituted([whole, *stage.stores], flat)
     loops = Loops([group] * (window.groups > 1), row, column, whole.bound[0])
     left = _Patches(Emitter(machine), flattened, loops, window)
