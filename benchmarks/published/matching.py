@@ -70,7 +70,7 @@ def in_float64(path: str, feeds: Feeds) -> Feeds:
         for tensor in (*graph.initializer, *(each.t for each in attributes if each.HasField("t"))):
             tensor.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(tensor)), tensor.name))
         for each in attributes:
-            if (each.name, each.i) == ("to", TensorProto.FLOAT):
+            if each.name in ("to", "dtype") and each.i == TensorProto.FLOAT:
                 each.i = TensorProto.DOUBLE
     # Before opset 14, the evaluator takes a normalisation that has a momentum to be in training.
     evaluator = ReferenceEvaluator(model, new_ops=[_inference_normalisation()])
