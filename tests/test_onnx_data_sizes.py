@@ -226,6 +226,17 @@ def test_a_huge_computed_size_is_refused():
             program(np.float32([size, 1]))
 
 
+def test_large_constants_are_left_to_kernels():
+    text = """() => (int64[1,?] y) <int64[1] n = {SIZE}> {
+        ones = ConstantOfShape<value=float[1] {1}>(n) y = NonZero(ones)
+    }"""
+    for size in (5, 100_000):
+        np.testing.assert_array_equal(il.load(parse(text.replace("SIZE", str(size))))(), [np.arange(size)])
+    program = il.load(parse(text.replace("SIZE", str(2**50))))
+    with pytest.raises(il.ShapeError, match="memory"):
+        program()
+
+
 def test_many_cuts_need_no_deep_stack():
     steps = " ".join(
         f"k{n} = Greater(v{n}, zero) c{n} = Compress(v{n}, k{n}) v{n + 1} = Sub(c{n}, one)"

@@ -15,11 +15,12 @@ from inloco._graph import nodes
 from inloco._graph.elements import COMPARISONS
 from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Node
-from inloco._graph.repetition import Placeholder
+from inloco._graph.repetition import Placeholder, Repeat
 
 # Real shape arithmetic is a few dozen nodes deep; this keeps well inside Python's own limit.
 _DEPTH_LIMIT = 150
 _SMALL_ELEMENTS = 64
+_INTERPRETED_ELEMENTS = 1 << 16
 _CONSTANT_NODES = 64
 _FOLLOWED = (
     frozenset(
@@ -64,7 +65,7 @@ def known_values(node: Node, reader: Reader | None = None) -> list[Integer] | No
         try:
             return _element(node, index, read)
         except _Unknown:
-            if not (isinstance(node, nodes.Map) and is_constant(node, _SMALL_ELEMENTS)):
+            if not (isinstance(node, nodes.Map) and is_constant(node, briefly=True)):
                 raise
         # Arithmetic that we do not follow, such as a root, may still give a fixed whole number.
         try:
@@ -203,14 +204,20 @@ def _combine(operation: str, values: list[Integer]) -> Integer:
     raise _Unknown
 
 
-def is_constant(node: Node, most_elements: float = math.inf) -> bool:
-    """Whether a few steps make the node from constants alone."""
+def is_brief(node: Node) -> bool:
+    """Whether the interpreter may compute it while tracing. A tiny model can ask for endless work."""
+    is_small = math.prod(map(guards.example, node.shape)) <= _INTERPRETED_ELEMENTS
+    return isinstance(node, nodes.Constant) or (is_small and not isinstance(node, Repeat))
+
+
+def is_constant(node: Node, briefly: bool = False) -> bool:
+    """Whether a few nodes make this one from constants alone."""
     pending, budget = [node], _CONSTANT_NODES
     while pending:
         each, budget = pending.pop(), budget - 1
-        if isinstance(each, nodes.Input | Placeholder) or not budget or size_symbols(each):
+        if isinstance(each, nodes.Input | Placeholder | Repeat) or not budget or size_symbols(each):
             return False
-        if math.prod(map(guards.example, each.shape)) > most_elements:
+        if briefly and not is_brief(each):
             return False
         pending += each.operands
     return True

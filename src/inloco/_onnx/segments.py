@@ -113,7 +113,8 @@ class Segments:
             entry = _Entry(frames, tuple(handover.slots()), values)
             sequel = _Driven(self, entry, handover.sources(), need.iteration, operands)
         else:
-            answers = tuple(fixed(node) or handover.add(node) for node in current_trace().inquiries)
+            asked = current_trace().inquiries
+            answers = tuple(fixed(node, is_asked_for=True) or handover.add(node) for node in asked)
             sequel = _Sequel(
                 self, _Entry(frames, tuple(handover.slots()), values, answers), handover.sources()
             )

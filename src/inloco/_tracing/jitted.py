@@ -14,9 +14,10 @@ from inloco._runtime.arrays import is_array_like
 from inloco._tracing.composites import Composite
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.dispatcher import Dispatcher, normalised
+from inloco._tracing.interface import Interface
 from inloco._tracing.operands import as_operand, is_traced, write_results
 from inloco._tracing.options import OptionKeywords, Options
-from inloco._tracing.program import Interface, Program
+from inloco._tracing.program import Program
 from inloco._tracing.trace import active_trace, operating
 from inloco._tracing.traced import Static
 from inloco._tracing.variable import Variable

@@ -50,12 +50,13 @@ class Fixed:
     key: Hashable
 
 
-def fixed(node: Node) -> Fixed | None:
+def fixed(node: Node, is_asked_for: bool = False) -> Fixed | None:
+    """What is asked for must be computed by kernels, unless that is brief."""
     if isinstance(node, nodes.Constant):
         values = node.values
         contents = values.tobytes() if values.nbytes <= _COMPARED_BYTES else id(values)
         return Fixed(node, (node.dtype, node.shape, contents))
-    return Fixed(node, node) if is_constant(node) else None
+    return Fixed(node, node) if is_constant(node, is_asked_for) else None
 
 
 class Handover:

@@ -21,7 +21,7 @@ from inloco._base.guards import Guards
 from inloco._base.symbolic import Integer, Shape, Symbol, product, symbols_of
 from inloco._graph import nodes
 from inloco._graph.interpreter import interpret
-from inloco._graph.known import known_values, size_symbols
+from inloco._graph.known import is_brief, known_values, size_symbols
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
 from inloco._graph.repetition import Placeholder
@@ -203,6 +203,7 @@ class Trace:
                 raise UnsupportedError(f"a setting has more than {_SPECIALISED_ELEMENTS} entries")
         else:
             is_slight = not symbols or not any(symbols_of(size) for each in behind for size in each.shape)
+        is_slight = is_slight and all(map(is_brief, behind))
         cuts = self.may_cut and not is_slight and node not in self.answers
         if cuts or any(isinstance(each, Placeholder) for each in behind):
             raise NeedsValues
