@@ -22,6 +22,8 @@ lint: $(VENV)/installed-lint
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/installed-benchmark
+	@# OpenVINO's own requirements would bring in its telemetry.
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps openvino
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/created:

@@ -1,5 +1,7 @@
 """Hand-built models: older opsets, dynamic axes, functions, and the corners where references differ."""
 
+import cProfile
+import pstats
 import subprocess
 import sys
 
@@ -246,3 +248,22 @@ def test_a_model_can_be_called_inside_jit():
 def test_importing_inloco_leaves_heavy_packages_alone():
     code = "import sys, inloco; print([name for name in ('onnx', 'typer', 'rich') if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_long_chain_loads_with_work_in_proportion():
+    def calls(length):
+        steps = ("Add", "Tanh", "MatMul", "Transpose", "Softmax")
+        lines = [
+            f"v{number + 1} = {steps[number % 5]}(v{number}{', w' * (number % 5 in (0, 2))})"
+            for number in range(length)
+        ]
+        model = parse(
+            f"(float[2,2] v0) => (float[2,2] v{length}) <float[2,2] w = {{1,2,3,4}}> {{ {' '.join(lines)} }}"
+        )
+        with cProfile.Profile() as profile:
+            il.load(model)(np.ones((2, 2), np.float32))
+        return pstats.Stats(profile).total_calls
+
+    # The first load compiles the kernels.
+    calls(20)
+    assert calls(1000) < 11 * calls(100)
