@@ -30,8 +30,9 @@ def recognise_attention(graph: Graph) -> Graph:
         if weights.dtype != node.dtype or scores.shape[:-1] != node.shape[:-1]:
             return node
         product = _product_behind(scores)
-        # Lanes run across the queries, and a single one has only a row of scores to store.
-        if product is None or guards.is_equal(scores.shape[-2], 1):
+        queries, keys = scores.shape[-2:]
+        # Lanes run across the queries. One query among many keys, as in decoding, stores only a row anyway.
+        if product is None or (queries != keys and guards.is_equal(queries, 1)):
             return node
         if not (suits_attention(product) and guards.is_at_most(node.shape[-1], HEAD_LIMIT)):
             return node
