@@ -18,6 +18,7 @@ from inloco._graph import nodes
 from inloco._graph.attention import Attention, Probe
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN
+from inloco._graph.weight import remembered
 
 # These give a NaN or an Inf only if they are given one, and never a larger magnitude.
 _PASSING = frozenset(("copy", "where", "negative", "absolute", "maximum", "minimum", "arcsinh"))
@@ -151,11 +152,16 @@ def _joined(ranges: list[_Range]) -> int:
     return tolerated
 
 
+def _scanned(values: Array) -> tuple[int, float]:
+    """The kinds that are present, and the greatest magnitude."""
+    limit = float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+    return (0, limit) if math.isfinite(limit) else (kinds_in(values), math.inf)
+
+
 def _source(node: Node, forbidden: int) -> tuple[_Range, int]:
     """The range of an input or constant, and the kinds to test it for."""
     if isinstance(node, nodes.Constant):
-        present = kinds_in(node.values)
-        limit = math.inf if present else float(max(node.values.max(initial=0), -node.values.min(initial=0)))
+        present, limit = remembered(node.stored, _scanned, lambda: _scanned(node.values))
         # An Inf in a constant is a mask, and meant.
         wrong = present & forbidden & (NAN | INF * node.has_overflowed)
         return _Range(limit, present & ~wrong), wrong
