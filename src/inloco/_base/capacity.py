@@ -1,0 +1,65 @@
+"""How much memory the process can have.
+
+Systems grant more than they can back, and kill the process that then uses it. So we refuse first.
+"""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from inloco._base.errors import ShapeError
+
+
+@cache
+def capacity() -> float:
+    """In bytes: memory and swap, or the limit of the process or its container. Infinite if unknown."""
+    return min(_limits(Path("/")), default=math.inf)
+
+
+def _limits(root: Path) -> Iterator[int]:
+    if sys.platform == "win32":
+        return
+    import resource
+
+    if (soft := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        yield soft
+    swap = 0
+    for line in _lines(root / "proc/meminfo"):
+        if line.startswith("SwapTotal:"):
+            swap = int(line.split()[1]) * 1024
+    with suppress(OSError, ValueError):
+        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + swap
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                found = _lines(root / "sys/fs/cgroup" / controllers / folder / name)
+                yield from (int(each) + swap for each in found if each.isdigit())
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+
+
+def require(size: int, purpose: str) -> None:
+    if size > capacity():
+        raise ShapeError(
+            f"there is not enough memory for {purpose}: that takes {size} bytes, "
+            f"and the process can have {capacity()}"
+        )
+
+
+@contextmanager
+def allocating(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise ShapeError(f"there is not enough memory for {purpose}. {error}".strip()) from None
