@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from inloco._base.dtypes import INT8, INT16, INT32, UINT8, Array, DType
-from inloco._compiler.passes import constant_values, is_constant
+from inloco._compiler.passes import is_constant
+from inloco._compiler.weights import fact_of
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node, axis, beneath_views
@@ -31,8 +32,8 @@ def use_byte_products(graph: Graph, machine: Machine) -> Graph:
         parts = _bytes_and_zero_point(beneath_views(left))
         if parts is None or right.dtype != INT8 or not is_constant(right) or not _has_fours(node):
             return node
-        weights, (stored, zero) = constant_values(right), parts
-        if machine.byte_products == "saturating" and not _cannot_saturate(weights):
+        stored, zero = parts
+        if machine.byte_products == "saturating" and not fact_of(right, _cannot_saturate):
             return node
         # Flipping the top bit moves a byte into the other type, by 128.
         shift = 0 if stored.dtype == wanted else 128 if wanted == UINT8 else -128
@@ -44,7 +45,7 @@ def use_byte_products(graph: Graph, machine: Machine) -> Graph:
         if shift:
             stored = flipped.setdefault(stored, _flip(stored, wanted, beneath_views(left)))
         sums = replace(node, operands=(_viewed_like(left, stored), right))
-        return sums if zero is None and not shift else _corrected(sums, weights, zero, shift)
+        return sums if zero is None and not shift else _corrected(sums, zero, shift)
 
     return graph.rewritten(rule) if any(node.dtype == INT16 for node in graph.nodes) else graph
 
@@ -80,6 +81,11 @@ def _cannot_saturate(weights: Array) -> bool:
     return bool((sizes[..., ::2, :] + sizes[..., 1::2, :]).max() <= 128)
 
 
+def _column_sums(weights: Array) -> Array:
+    sums: Array = weights.sum(-2, dtype=INT32)
+    return sums
+
+
 def _place(node: Node) -> dict[str, Any]:
     return {"origin": node.origin, "number": node.number}
 
@@ -99,7 +105,7 @@ def _viewed_like(old: Node, source: Node) -> Node:
     return replace(old, dtype=source.dtype, operands=(_viewed_like(old.operands[0], source),))
 
 
-def _corrected(sums: Node, weights: Array, zero: Node | None, shift: int) -> Node:
+def _corrected(sums: Node, zero: Node | None, shift: int) -> Node:
     place, rank = _place(sums), len(sums.shape)
 
     def spread(source: Node, index: nodes.Index) -> Node:
@@ -112,7 +118,7 @@ def _corrected(sums: Node, weights: Array, zero: Node | None, shift: int) -> Nod
         array = np.array(values, INT32, order="C")
         return nodes.Constant(INT32, array.shape, (), array, **place)
 
-    totals = weights.sum(-2, dtype=INT32)
+    totals = fact_of(sums.operands[1], _column_sums)
     if isinstance(sums, Convolution):
         totals, index = totals.ravel(), [axis(1)]
     else:

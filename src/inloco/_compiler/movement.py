@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from inloco._base.symbolic import loop_variable, variables_of
+from inloco._base.symbolic import loop_variable, product, variables_of
 from inloco._graph import nodes
 from inloco._graph.nodes import Index, Node, beneath_views
 
 
 def _is_zero(node: Node) -> bool:
     source = beneath_views(node)
-    return isinstance(source, nodes.Constant) and source.values.size == 1 and not source.values.any()
+    return isinstance(source, nodes.Constant) and product(source.shape) == 1 and not source.values.any()
 
 
 def peel(node: Node, pads: bool = False) -> tuple[list[Node], Node]:

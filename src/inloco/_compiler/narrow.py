@@ -157,7 +157,7 @@ def _is_decoded(table: Node, depth: int) -> bool:
         stored = stored.operands[0] if _is_decoding_step(stored) else stored
     return (
         isinstance(stored, nodes.Constant)
-        and stored.values.size > 1
+        and any(size != 1 for size in stored.shape)
         and stored.dtype.itemsize < table.dtype.itemsize
         and is_static(table)
     )

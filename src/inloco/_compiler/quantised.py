@@ -132,7 +132,7 @@ def _share_widening(graph: Graph) -> Graph:
             return node
         if isinstance(node, nodes.View):
             return shared(node, node.index)
-        if isinstance(node, nodes.Constant) and node.values.size == 1:
+        if isinstance(node, nodes.Constant) and all(size == 1 for size in node.shape):
             return shared(node, node.values.item())
         if isinstance(node, nodes.Map) and node.operation in ("cast", "subtract"):
             return shared(node, node.operation)

@@ -9,6 +9,7 @@ import numpy as np
 
 from inloco._base.dtypes import FLOAT32, Array
 from inloco._compiler.passes import constant_values, is_constant
+from inloco._compiler.weights import fact_of
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node, axis
@@ -70,7 +71,11 @@ def _has_ordinary_weights(sums: Convolution) -> bool:
     weights = sums.operands[1]
     if weights.dtype != FLOAT32 or not is_constant(weights):
         return False
-    return bool(np.abs(constant_values(nodes.beneath_views(weights))).max() <= _LARGEST)
+    return fact_of(nodes.beneath_views(weights), _is_moderate)
+
+
+def _is_moderate(values: Array) -> bool:
+    return bool(values.min() >= -_LARGEST and values.max() <= _LARGEST)
 
 
 def _per_channel(node: Node) -> Array | None:

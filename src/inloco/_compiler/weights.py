@@ -3,57 +3,92 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from inloco._base.dtypes import Array
+from inloco._base.dtypes import Array, unsigned_like
 from inloco._base.symbolic import Shape, dot, packed_strides
 from inloco._compiler.groups import Place
+from inloco._compiler.movement import peel
 from inloco._compiler.passes import constant_values
 from inloco._graph import nodes
 from inloco._graph.nodes import Index
-from inloco._graph.weight import Weight
+from inloco._graph.weight import Weight, remembered
 from inloco._schedule.panels import Tile, pack, unpack
 from inloco._schedule.stage import Storage
+
+_Fact = TypeVar("_Fact")
 
 
 @dataclass(eq=False)
 class _Packed(Storage):
-    # Held so that nothing else can take the identity under which this is filed.
-    source: object = None
+    # Once this is dead, something else may have the identity under which the panels are filed.
+    source: weakref.ref[Array | Weight] | None = None
 
 
 _packed: weakref.WeakValueDictionary[Hashable, _Packed] = weakref.WeakValueDictionary()
 
 
+def fact_of(matrix: nodes.Node, question: Callable[[Array], _Fact]) -> _Fact:
+    """`question` of the elements of a constant, or of fixed views of one, without restoring it each time."""
+    views, source = peel(matrix)
+    assert isinstance(source, nodes.Constant)
+    return remembered(source.stored, (question, _spelling(views)), lambda: question(constant_values(matrix)))
+
+
+def _spelling(views: Sequence[nodes.Node]) -> Hashable:
+    return tuple((each.shape, each.index) for each in views if isinstance(each, nodes.View))
+
+
+def _inverse(view: nodes.Node) -> Index | None:
+    return view.inverse if isinstance(view, nodes.View) else None
+
+
 def packed_place(matrix: nodes.Node, tile: Tile, scales: Array | None = None) -> Place:
     """`scales` multiply the columns."""
-    views, source = [], matrix
-    while isinstance(source, nodes.View):
-        views.append(source)
-        source = source.operands[0]
+    views, source = peel(matrix)
     assert isinstance(source, nodes.Constant)
-    layout = (tuple((each.shape, each.index) for each in views), tile.columns, tile.steps)
+    layout = (_spelling(views), tile.columns, tile.steps)
     key = (id(source.stored), layout, None if scales is None else scales.tobytes())
     storage = _packed.get(key)
-    if storage is None:
+    if storage is None or storage.source is None or storage.source() is not source.stored:
         values = constant_values(matrix)
-        panels = pack(values if scales is None else values * scales, tile)
-        storage = _packed[key] = _Packed(constant=panels, source=source.stored)
-        inverses = [(each.operands[0].shape, each.inverse) for each in views if each.inverse is not None]
-        if isinstance(source.stored, Weight) and scales is None and len(inverses) == len(views):
-            source.stored.release(partial(_restored, panels, values.shape[-1], inverses))
+        scaled = values if scales is None else values * scales
+        panels = pack(scaled, tile)
+        storage = _packed[key] = _Packed(constant=panels, source=weakref.ref(source.stored))
+        inverses = [(each.operands[0].shape, way) for each in views if (way := _inverse(each)) is not None]
+        if isinstance(source.stored, Weight) and len(inverses) == len(views):
+            unscaling = None if scales is None else _Unscaling(values, scaled, scales)
+            source.stored.release(partial(_restored, panels, values.shape[-1], unscaling, inverses))
     assert storage.constant is not None
     *batch, depth, column = nodes.axes(len(matrix.shape))
     index = (*batch, column // tile.columns, depth // tile.steps, column % tile.columns, depth % tile.steps)
     return Place(storage, dot(index, packed_strides(storage.constant.shape, matrix.dtype.itemsize)))
 
 
-def _restored(panels: Array, columns: int, inverses: Sequence[tuple[Shape, Index]]) -> Array:
+class _Unscaling:
+    """Undoes a scaling to the bit. A division restores about nine values in ten, and the others are kept."""
+
+    def __init__(self, values: Array, scaled: Array, scales: Array) -> None:
+        bits = unsigned_like(values.dtype)
+        is_lost = (scaled / scales).view(bits) != values.view(bits)
+        self._scales, self._places, self._lost = scales, np.packbits(is_lost), values[is_lost]
+
+    def __call__(self, scaled: Array) -> Array:
+        values: Array = scaled / self._scales
+        values[np.unpackbits(self._places, count=values.size).view(bool).reshape(values.shape)] = self._lost
+        return values
+
+
+def _restored(
+    panels: Array, columns: int, unscaling: _Unscaling | None, inverses: Sequence[tuple[Shape, Index]]
+) -> Array:
     values = unpack(panels, columns)
+    values = values if unscaling is None else unscaling(values)
     node: nodes.Node = nodes.Constant(values.dtype, values.shape, (), values)
     for shape, index in inverses:
         node = nodes.View(node.dtype, shape, (node,), index)

@@ -58,7 +58,7 @@ class Library:
 
 @lru_cache(maxsize=1)
 def _session(generation: int) -> Any:
-    _initialise()
+    _initialise(llvm.get_process_triple())
     try:
         llvm.check_jit_execution()
     except OSError as error:
@@ -69,14 +69,19 @@ def _session(generation: int) -> Any:
 
 
 @cache
-def _initialise() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _initialise(triple: str) -> None:
+    # Setting up the other processors' back ends would bring 10 MB of their code into memory.
+    if triple == llvm.get_process_triple():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
 
 
 @cache
 def _target_machine(target: Target, optimises: bool) -> Any:
-    _initialise()
+    _initialise(target.triple)
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.processor,
         features=target.features,

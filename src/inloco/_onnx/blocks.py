@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import ModelError
+from inloco._graph.weight import Weight
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsValues
@@ -25,7 +26,7 @@ class Block:
     inputs: Sequence[str]
     outputs: Sequence[str]
     # By unique name: the name in the file, and the values.
-    weights: Mapping[str, tuple[str, Array]]
+    weights: Mapping[str, tuple[str, Array | Weight]]
     # For each output, if the file gives its type and rank.
     declared: Sequence[TensorDesc | None] = ()
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, ModelError
+from inloco._onnx import wire
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 
@@ -20,6 +24,8 @@ class ModelFile:
     proto: onnx.ModelProto
     # None for a model that came from memory.
     path: Path | None
+    # The bytes of large tensors, by the key that the proto has in place of their `raw_data`.
+    contents: Mapping[bytes, Array]
 
     @property
     def title(self) -> str:
@@ -28,32 +34,35 @@ class ModelFile:
 
 def open_model(source: Source) -> ModelFile:
     if isinstance(source, onnx.ModelProto):
-        return _checked(source, None)
+        return _checked(source, None, {})
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parsed(bytes(source), None)
+        return _parsed(io.BytesIO(bytes(source)), None)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}")
     path = Path(os.fsdecode(source))
     try:
-        contents = path.read_bytes()
+        with path.open("rb") as stream:
+            return _parsed(stream if stream.seekable() else io.BytesIO(stream.read()), path)
+    except ModelError:
+        raise
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return _parsed(contents, path)
 
 
-def _parsed(contents: bytes, path: Path | None) -> ModelFile:
+def _parsed(stream: BinaryIO, path: Path | None) -> ModelFile:
+    message, contents = wire.split(stream)
     try:
-        return _checked(onnx.ModelProto.FromString(contents), path)
+        return _checked(onnx.ModelProto.FromString(message), path, contents)
     except (DecodeError, UnicodeDecodeError):
         raise ModelError(f"{path or 'the data'} is not an ONNX model, or is truncated or damaged") from None
 
 
-def _checked(proto: onnx.ModelProto, path: Path | None) -> ModelFile:
+def _checked(proto: onnx.ModelProto, path: Path | None, contents: Mapping[bytes, Array]) -> ModelFile:
     # A file that is cut between two fields still parses.
     if not proto.HasField("graph") or not proto.opset_import:
         lacking = "opset" if proto.HasField("graph") else "graph"
         raise ModelError(f"{path or 'the data'} is not an ONNX model, or is truncated: it has no {lacking}")
-    return ModelFile(proto, path)
+    return ModelFile(proto, path, contents)
 
 
 def text(value: str | bytes) -> str:

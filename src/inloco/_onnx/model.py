@@ -11,6 +11,7 @@ from onnx import NodeProto, ValueInfoProto
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, InlocoError, ModelError, UnsupportedError, locate
+from inloco._graph.weight import releasable
 from inloco._onnx import tensors
 from inloco._onnx.blocks import Block
 from inloco._onnx.files import ModelFile, text
@@ -105,12 +106,12 @@ def _concerning(place: str) -> Iterator[None]:
 def read_model(file: ModelFile, outputs: Sequence[str] | None) -> Model:
     selection = Selection(file, outputs)
     refuse(file.title, selection.missing())
-    nodes = list(map(Reader(selection.opset, file.path).node, selection.nodes))
+    nodes = list(map(Reader(selection.opset, file).node, selection.nodes))
     weights = {}
     for name, tensor in selection.weights.items():
         if name in selection.used:
             with _concerning(f"initializer {name!r}"):
-                weights[name] = tensors.to_array(tensor, file.path)
+                weights[name] = tensors.to_array(tensor, file)
     # Inputs that feed nothing stay, so that one set of feeds serves every choice of outputs.
     inputs = {name: found for name, each in selection.inputs.items() if (found := tensors.description(each))}
     graph = file.proto.graph
@@ -119,7 +120,10 @@ def read_model(file: ModelFile, outputs: Sequence[str] | None) -> Model:
         declared = _descriptions(selection.outputs, _inferred(selection, weights)) | declared
     declared = {name: declared[name] for name in selection.outputs if name in declared}
     block = Block(
-        nodes, list(inputs), selection.outputs, {name: (name, each) for name, each in weights.items()}
+        nodes,
+        list(inputs),
+        selection.outputs,
+        {name: (name, releasable(each)) for name, each in weights.items()},
     )
     return Model(file.title, inputs, block, declared)
 

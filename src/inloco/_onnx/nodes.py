@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -17,9 +16,10 @@ from onnx import AttributeProto, NodeProto, defs
 from inloco._base.dtypes import DType
 from inloco._base.errors import ModelError, UnsupportedError
 from inloco._graph.origin import Origin, originating_from
+from inloco._graph.weight import releasable
 from inloco._onnx.blocks import Block
 from inloco._onnx.converters import CONVERTERS, EXPANDED
-from inloco._onnx.files import text
+from inloco._onnx.files import ModelFile, text
 from inloco._onnx.structure import captured_names, defined_names, in_order, operator_name, origin_of
 from inloco._onnx.tensors import description, is_supported, to_array, type_code, type_name
 
@@ -122,7 +122,7 @@ class Reader:
     """Takes nodes that have no missing features out of their protos."""
 
     opset: int
-    model: Path | None
+    file: ModelFile | None
     # In place of each node's own.
     origin: Origin | None = None
     # The unique names of the tensors that the enclosing subgraphs define.
@@ -136,6 +136,8 @@ class Reader:
             inputs, outputs = self._unique(node.input), self._unique(node.output)
             _check_counts(schema, inputs, outputs)
             attributes = {name: self._value(each) for name, each in _attributes(node, schema).items()}
+        if operator == "Constant" and "value" in attributes:
+            attributes["value"] = releasable(attributes["value"])
         serialised = b""
         if schema.parameters is None:
             call = NodeProto(op_type=operator, input=inputs, output=outputs, attribute=node.attribute)
@@ -147,7 +149,7 @@ class Reader:
 
     def _value(self, attribute: AttributeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR:
-            return to_array(attribute.t, self.model)
+            return to_array(attribute.t, self.file)
         if attribute.type == AttributeProto.GRAPH:
             return self._block(attribute.g)
         if attribute.type == AttributeProto.STRINGS:
@@ -170,7 +172,7 @@ class Reader:
             [inner.node(each) for each in nodes],
             inner._unique(inputs),
             inner._unique(outputs),
-            {own[name]: (name, to_array(tensor, self.model)) for name, tensor in weights.items()},
+            {own[name]: (name, releasable(to_array(tensor, self.file))) for name, tensor in weights.items()},
             [description(each) for each in graph.output],
         )
 

@@ -13,7 +13,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, Array, DType
 from inloco._base.errors import ModelError, UnsupportedError
 from inloco._graph.build import RANK_LIMIT
-from inloco._onnx.files import external_file, text
+from inloco._onnx.files import ModelFile, external_file, text
 from inloco._tracing.descriptions import TensorDesc
 
 _TYPES: dict[int, str] = {
@@ -83,16 +83,16 @@ def external_entries(tensor: TensorProto) -> dict[str, str]:
     return {text(entry.key): text(entry.value) for entry in tensor.external_data}
 
 
-def to_array(tensor: TensorProto, model: Path | None) -> Array:
+def to_array(tensor: TensorProto, file: ModelFile | None) -> Array:
     """A packed, aligned array in native order, which does not keep the proto alive."""
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     if min(shape, default=0) < 0 or len(shape) > RANK_LIMIT:
         raise ModelError(f"{shape} is not a valid shape")
-    contents: Array | None
+    contents: Array | None = None
     if tensor.data_location == TensorProto.EXTERNAL:
-        contents = _external_bytes(tensor, model, math.prod(shape) * dtype.itemsize)
-    else:
-        contents = np.frombuffer(tensor.raw_data, np.uint8) if tensor.HasField("raw_data") else None
+        contents = _external_bytes(tensor, file.path if file else None, math.prod(shape) * dtype.itemsize)
+    elif tensor.HasField("raw_data"):
+        contents = _raw_bytes(tensor.raw_data, file)
     try:
         if contents is None:
             array = numpy_helper.to_array(tensor)
@@ -104,6 +104,12 @@ def to_array(tensor: TensorProto, model: Path | None) -> Array:
     except (ValueError, TypeError, OverflowError):
         raise ModelError(f"its data does not match its declared type {dtype} and shape {shape}") from None
     return np.require(array, dtype, ["C", "A"])
+
+
+def _raw_bytes(data: bytes, file: ModelFile | None) -> Array:
+    if file is not None and file.contents and data in file.contents:
+        return file.contents[data]
+    return np.frombuffer(data, np.uint8)
 
 
 def _external_bytes(tensor: TensorProto, model: Path | None, needed: int) -> Array:

@@ -13,6 +13,7 @@ from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build
 from inloco._graph.nodes import Constant, Node, axis
+from inloco._graph.weight import Weight
 from inloco._runtime.arrays import as_input, is_array_like
 from inloco._tracing.number import Number, as_int, as_size
 from inloco._tracing.protocols import OPERATORS
@@ -36,7 +37,7 @@ def is_traced(value: object) -> bool:
     )
 
 
-def constant(values: Array) -> Tensor:
+def constant(values: Array | Weight) -> Tensor:
     """A tensor for a packed array that nothing will change."""
     return Tensor(build.constant(values), refusal="it is a constant, or an array that the function captured")
 

@@ -19,6 +19,7 @@ from inloco._base.symbolic import Integer, Shape, Symbol, symbols_of
 from inloco._graph import build, nodes
 from inloco._graph.known import is_constant
 from inloco._graph.nodes import Node
+from inloco._graph.weight import Weight
 from inloco._tracing.calls import Call
 from inloco._tracing.dispatcher import Dispatcher, Journey
 from inloco._tracing.trace import current_trace
@@ -53,8 +54,9 @@ class Fixed:
 def fixed(node: Node, is_asked_for: bool = False) -> Fixed | None:
     """What is asked for must be computed by kernels, unless that is brief."""
     if isinstance(node, nodes.Constant):
-        values = node.values
-        contents = values.tobytes() if values.nbytes <= _COMPARED_BYTES else id(values)
+        stored = node.stored
+        is_small = not isinstance(stored, Weight) and stored.nbytes <= _COMPARED_BYTES
+        contents = node.values.tobytes() if is_small else id(stored)
         return Fixed(node, (node.dtype, node.shape, contents))
     return Fixed(node, node) if is_constant(node, is_asked_for) else None
 
