@@ -155,6 +155,15 @@ def test_every_instruction_set(target, channels, weights, options):
     assert_same(result, np.maximum(expected_conv(x, w, bias, **options), 0))
 
 
+@pytest.mark.parametrize(("window", "strides", "dilations"), [((3, 3), 2, 1), ((5, 4), (3, 6), (2, 4))])
+def test_a_transposed_window_carries_a_nan_no_further_than_it_reaches(window, strides, dilations):
+    generator = np.random.default_rng(0)
+    x, w = whole(generator, (1, 3, 6, 7)), whole(generator, (3, 2, *window))
+    x[0, 1, 2, 3] = np.nan
+    options = {"strides": strides, "dilations": dilations, "pads": 1}
+    assert_same(conv_transpose(x, w, **options), expected_transpose(x, w, **options))
+
+
 def test_groups_with_one_output_each():
     generator = np.random.default_rng(7)
     x, w = whole(generator, (2, 32, 20)), whole(generator, (4, 8, 2))
@@ -236,6 +245,7 @@ def test_empty_operands():
         (conv, expected_conv, (12, 1, 3, 3), {"pads": 1, "strides": 2, "group": 12}),
         (conv_transpose, expected_transpose, (12, 9, 2, 2), {"strides": 2}),
         (conv_transpose, expected_transpose, (12, 9, 4, 4), {"strides": 2, "pads": 1}),
+        (conv_transpose, expected_transpose, (12, 9, 3, 3), {"strides": 2, "pads": 1}),
     ],
 )
 def test_a_checked_run_names_the_operator_and_the_place(operator, oracle, weights, options):

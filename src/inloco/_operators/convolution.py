@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -105,15 +106,13 @@ def _phase_weights(w: Tensor, group: int, phases: Sequence[Phases]) -> Node:
     """(channels, outputs of a group, *window) as (group * phases * outputs, channels of a group, *taps)."""
     depth, outputs, rank = w.sizes[0] // group, w.sizes[1], len(phases)
     counts, taps = [each.count for each in phases], [each.taps for each in phases]
-    whole = (*w.sizes[:2], *(count * length for count, length in zip(counts, taps, strict=True)))
-    filled = build.embed(w.node, [0] * w.ndim, build.full(whole, 0, w.dtype))
     at = nodes.axes(2 * rank + 3)
     window = [
-        at[1 + number] + (each.taps - 1 - at[rank + 3 + number]) * each.stride
+        each.skipped + at[1 + number] + (each.taps - 1 - at[rank + 3 + number]) * each.stride
         for number, each in enumerate(phases)
     ]
     arranged = build.view(
-        filled, (group, *counts, outputs, depth, *taps), (at[0] * depth + at[rank + 2], at[rank + 1], *window)
+        w.node, (group, *counts, outputs, depth, *taps), (at[0] * depth + at[rank + 2], at[rank + 1], *window)
     )
     return build.reshape(arranged, (group * math.prod(counts) * outputs, depth, *taps))
 
@@ -165,7 +164,7 @@ def conv_transpose(
     wanted = [None] * rank if output_shape is None else list(map(as_size, as_sequence(output_shape)))
     if len(wanted) != rank:
         raise ArgumentError(f"output_shape must have {rank} entries, not {len(wanted)}")
-    phases = []
+    parts = []
     for size, length, stride, dilation, extra, (before, after), target in zip(
         space_of(x),
         per_axis("the kernel's shape", window, rank),
@@ -187,11 +186,15 @@ def conv_transpose(
             start = (surplus + (auto_pad != "SAME_UPPER")) // 2 if guards.is_less(0, surplus) else 0
         if guards.is_less(target, int(size != 0)):
             raise ShapeError(f"an axis of the result would have size {guards.example(target)}")
-        phases.append(Phases.of(length, stride, dilation, start, target))
-    return as_tensor(with_bias(_transposed_sums(x, w, group, phases, bias is None), bias), dtype)
+        parts.append(Phases.of(length, stride, dilation, start, target).in_even_parts())
+    first, *others = (_transposed_sums(x, w, group, phases) for phases in itertools.product(*parts))
+    if bias is None and not others and forbidden_now():
+        # A checked run tests an operator's last sum, which must be one in the result's own shape.
+        first = first + -0.0
+    return as_tensor(with_bias(sum(others, first), bias), dtype)
 
 
-def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[Phases], is_last: bool) -> Tensor:
+def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[Phases]) -> Tensor:
     outputs = guards.specialise(w.sizes[1])
     shape = build.settle((x.sizes[0], group * outputs, *(each.size for each in phases)))
     if build.is_empty(shape) or build.is_empty(x.sizes):
@@ -205,6 +208,4 @@ def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[Phases],
         [(each.taps - 1) * each.dilation - each.first for each in phases],
         x.dtype,
     )
-    result = Tensor(_interleaved(sums, group, outputs, phases))
-    # A checked run tests an operator's last sum, which must be one in the result's own shape.
-    return result + -0.0 if is_last and forbidden_now() else result
+    return Tensor(_interleaved(sums, group, outputs, phases))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inloco._base.symbolic import Integer, ceiling_divide, clamp, step
 
@@ -24,12 +24,23 @@ class Phases:
     # The range of positions that the result shows.
     start: Integer
     size: Integer
+    # The taps of the window that come before these.
+    skipped: int = 0
 
     @staticmethod
     def of(length: int, stride: int, dilation: int, start: Integer, size: Integer) -> Phases:
         dilation = dilation if length > 1 else 1
         gap = math.gcd(stride, dilation)
         return Phases(length, gap, stride // gap, dilation // gap, start, size)
+
+    def in_even_parts(self) -> list[Phases]:
+        """Runs of taps that give each phase as many. Zeros to fill one up would spread an Inf or NaN."""
+        rest = self.length % self.stride
+        if not rest or rest == self.length:
+            return [self]
+        even = self.length - rest
+        start = self.start - even * self.dilation * self.gap
+        return [replace(self, length=even), replace(self, length=rest, start=start, skipped=even)]
 
     @property
     def count(self) -> int:
