@@ -101,10 +101,11 @@ def test_released_weights_come_back_to_the_bit(kind):
     ]
 
 
+@pytest.mark.parametrize("check_numerics", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_new_plan_restores_no_weight(kind):
+def test_a_new_plan_restores_no_weight(kind, check_numerics):
     model, x, _ = layered(kind)
-    program = il.load(model)
+    program = il.load(model, check_numerics=check_numerics)
     expected, plans = program(x), il.stats()["plans"]
     with mock.patch.object(weights, "unpack", side_effect=AssertionError):
         result = program(np.repeat(x, 2, -1)[..., ::2])
