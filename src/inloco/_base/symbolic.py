@@ -271,6 +271,11 @@ def _floor_divide(numerator: Integer, divisor: Integer) -> Integer:
             high, low = _split_multiples(rest, factor)
             if is_below(low, factor):
                 return whole + high // (divisor // factor)
+    elif (count := math.gcd(*divisor.terms.values())) > 1:
+        # Likewise for a symbolic f, as when groups of channels are merged with space and split again.
+        high, low = _split_multiples(rest, divisor // count)
+        if is_below(low, divisor // count):
+            return whole + high // count
     return whole + Quotient(rest, divisor)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from inloco._base.symbolic import Shape, dot, loop_variable, packed_strides, slope, variables_of
+from inloco._base.symbolic import Shape, dot, loop_variable, packed_strides, slope, symbols_of, variables_of
 from inloco._compiler.groups import axis_order
 from inloco._compiler.passes import is_constant
 from inloco._graph import nodes
@@ -51,8 +51,17 @@ def strides_of(node: Node, innermost: Mapping[Node, int]) -> Shape:
     return tuple(strides[order.index(number)] for number in range(len(order)))
 
 
+def _scrambles(view: nodes.View, innermost: Mapping[Node, int]) -> bool:
+    """Whether it merges its operand's innermost axis with later ones. Reading that would take divisions."""
+    number = innermost.get(view.operands[0])
+    if number is None:
+        return False
+    positions = symbols_of(view.index[number]).intersection(nodes.axes(len(view.shape)))
+    return any(positions & symbols_of(entry) for entry in view.index[number + 1 :])
+
+
 def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
-    """Copies the operands of whole primitives that do not lie as those need."""
+    """Copies the operands of whole primitives that do not lie as those need, and of some reshapes."""
     innermost: dict[Node, int] = {}
 
     outputs = set(graph.outputs)
@@ -77,7 +86,17 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
         is_even = all(rate is not None and not variables_of([rate]) for rate in rates)
         return is_even and slope(offset, positions[adjacent]) in (0, node.dtype.itemsize)
 
+    def arranged(old: Node, adjacent: int, reader: Node) -> Node:
+        copy = nodes.Arranged(
+            old.dtype, old.shape, (old,), "copy", adjacent, origin=reader.origin, number=reader.number
+        )
+        _inherit(copy, innermost)
+        return copy
+
     def rule(node: Node) -> Node:
+        if isinstance(node, nodes.View) and _scrambles(node, innermost):
+            (source,) = node.operands
+            node = replace(node, operands=(arranged(source, len(source.shape) - 1, node),))
         if isinstance(node, nodes.Whole):
             operands = list(node.operands)
             for number, adjacent in node.adjacent_axes.items():
@@ -87,9 +106,7 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
                     isinstance(node, Convolution) and number and not node.is_depthwise and is_constant(old)
                 )
                 if not is_packed and not is_arranged(old, adjacent):
-                    operands[number] = nodes.Arranged(
-                        old.dtype, old.shape, (old,), "copy", adjacent, origin=node.origin, number=node.number
-                    )
+                    operands[number] = arranged(old, adjacent, node)
             node = node if tuple(operands) == node.operands else replace(node, operands=tuple(operands))
         _inherit(node, innermost)
         return node

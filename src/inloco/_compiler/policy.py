@@ -22,6 +22,7 @@ from inloco._compiler.attention import suits_attention
 from inloco._compiler.groups import Access
 from inloco._graph import nodes
 from inloco._graph.build import SERIAL_ELEMENTS
+from inloco._graph.convolution import Convolution
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.nodes import Graph, Node, beneath_views
 from inloco._schedule.stage import ROW_ELEMENTS, is_lookup, typical
@@ -140,6 +141,8 @@ class Policy:
             for access in accesses
         ):
             return "a product reads it many times"
+        if isinstance(node, nodes.Arranged) and any(access != access.group.whole() for access in accesses):
+            return "its reader needs it in another layout"
         if any(access.group.cost + _nesting_cost(node) > _KERNEL_COST_LIMIT for access in accesses):
             return "the kernel that reads it is full"
         if isinstance(node, nodes.Whole):
@@ -156,6 +159,8 @@ class Policy:
             return None
         if others or access.sweep or group.has_whole or group.is_scatter or group.row_variables is not None:
             return "it ends a product, and what reads it is no epilogue"
+        if isinstance(product_node, Convolution) and group.innermost not in (None, 1):
+            return "it ends a convolution, and is read in another layout"
         is_same_order = dot(access.index, packed_strides(shape)) == dot(
             group.index, packed_strides(group.shape)
         )

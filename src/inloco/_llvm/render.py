@@ -319,6 +319,8 @@ def render(kernel: Kernel) -> str:
     for buffer in kernel.local_buffers:
         if buffer.table is None:
             renderer.lines.append(f"{_base(buffer)} = alloca [{buffer.scratch_bytes} x i8], align 64")
+            # This keeps the prologue first. LLVM would move it down, where its stack probe ruins a register.
+            renderer.lines.append(f"store volatile i8 0, ptr {_base(buffer)}")
         else:
             contents = "".join(f"\\{byte:02X}" for byte in buffer.table.tobytes())
             tables.append(

@@ -14,6 +14,7 @@ from inloco._schedule.access import SHUFFLE_SPACING, Strip
 from inloco._schedule.emitter import SPAN_MULTIPLE, Emitter, Schedule, Scope
 from inloco._schedule.stage import Stage, Term, plain, substituted, typical, walk
 from inloco._schedule.streaming import Streaming
+from inloco._schedule.transposing import schedule_transposing, transposed_axes
 
 # Elements of the vector variable in one unit of work. Each is a multiple of SPAN_MULTIPLE.
 _CHUNK = 4096
@@ -24,6 +25,8 @@ _TILE_CHUNK = SPAN_MULTIPLE
 
 
 def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
+    if turned := transposed_axes(stage, machine):
+        return schedule_transposing(stage, *turned, machine)
     emitter, stores = Emitter(machine), stage.stores
     sweeps = [each for each in walk(plain(stores)) if each.kind in cost.SWEEPS]
     shared = [each for each in stage.variables if not sweeps or any(each in sweep.free for sweep in sweeps)]

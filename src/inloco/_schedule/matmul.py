@@ -109,6 +109,8 @@ class _Piece:
     start: Value
     stop: Value
     buffer: Buffer
+    # The bytes of the next piece that each tile fetches for each step.
+    pace: Value
 
 
 class Product:
@@ -217,13 +219,15 @@ class Product:
     def _panel(self, scope: Scope, panel: Value, width: Value, first_row: Value, last_row: Value) -> None:
         emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
         depth, first_column = emitter.parameter(self.run * self.left.runs), panel * tile.columns
+        tiles = (last_row - first_row + (tile.rows - 1)) / tile.rows
+        pace = (tiles + (self.step_bytes - 1)) / tiles
         with builder.loop(0, depth, self.piece_steps) as start:
             stop = builder.lesser(start + self.piece_steps, depth)
             if tile.is_packed:
-                piece = _Piece(start, stop, self._packed_panel(scope, panel))
+                piece = _Piece(start, stop, self._packed_panel(scope, panel), pace)
             else:
                 buffer = builder.scratch(self.piece_steps * self.step_bytes)
-                piece = _Piece(start, stop, builder.moved(buffer, -start * self.step_bytes))
+                piece = _Piece(start, stop, builder.moved(buffer, -start * self.step_bytes), pace)
                 self._pack_piece(scope, first_column, width, piece)
             with builder.loop(first_row, last_row, tile.rows) as row:
                 rows = Rows(row, builder.lesser(last_row - row, tile.rows), row - first_row)
@@ -350,7 +354,13 @@ class Product:
                     for offset, vector in zip(line, right, strict=True):
                         totals[offset].set(self._accumulate(left, vector, totals[offset].get()))
 
-            self._each_step(start, stop, advance, panel, rows, height == tile.rows)
+            self._each_step(
+                start,
+                stop,
+                advance,
+                self._fetching(rows, piece, run * self.emitter.parameter(self.run)),
+                height == tile.rows,
+            )
 
         if self.left.runs == 1:
             through_run(builder.constant(0), piece.start, piece.stop)
@@ -369,13 +379,24 @@ class Product:
         for offset, total in totals.items():
             builder.store(sums, offset, total.get())
 
+    def _fetching(self, rows: Rows, piece: _Piece, passed: Value) -> Callable[[Value, int], None]:
+        """While it works, each tile fetches its share of the next piece, at an even pace."""
+        builder, steps = self.builder, piece.stop - piece.start
+        done = rows.skipped / self.tile.rows * steps + passed - piece.start
+        ahead = builder.moved(piece.buffer, piece.stop * self.step_bytes + done * piece.pace)
+
+        def fetch(step: Value, count: int) -> None:
+            for part in range(count if self.tile.is_packed else 0):
+                builder.prefetch(ahead, (step + part) * piece.pace, level=2)
+
+        return fetch
+
     def _each_step(
         self,
         start: Value,
         stop: Value,
         advance: Callable[[Value], None],
-        panel: Buffer,
-        rows: Rows,
+        fetch: Callable[[Value, int], None],
         is_hot: bool,
     ) -> None:
         builder = self.builder
@@ -387,14 +408,8 @@ class Product:
             return
         unroll = _DEPTH_UNROLL if is_hot else 1
         middle = start + ((stop - start) & -unroll)
-        # While it works, each of the first tiles fetches a share of the next piece.
-        shares = max(unroll * self.step_bytes // LINE_BYTES, 1)
-        share = builder.lesser(rows.skipped / self.tile.rows, shares - 1) * LINE_BYTES
-        piece_steps = min(self.piece_steps, typical(self.run) * self.left.runs)
-        ahead = builder.moved(panel, share + piece_steps * self.step_bytes)
         with builder.loop(start, middle, unroll) as step:
-            if self.tile.is_packed:
-                builder.prefetch(ahead, step * self.step_bytes, level=2)
+            fetch(step, unroll)
             for extra in range(unroll):
                 advance(step + extra)
         if self.run % unroll != 0 or self.piece_steps % unroll:
