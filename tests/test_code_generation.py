@@ -236,3 +236,11 @@ def test_memory_stays_flat_over_thousands_of_compiles(tmp_path):
     assert compiled == 2400
     # llvmlite itself loses 1.5 KB in each run of its passes. A loaded kernel takes 50 KB.
     assert growth < 3000
+
+
+def test_a_large_frame_is_probed_before_any_branch(monkeypatch):
+    target, description = TARGETS["avx2"], il.TensorDesc((3, "rows", "depth"), "float32")
+    (text,) = kernel_texts(
+        monkeypatch, target, lambda a, b: a @ b, description, il.TensorDesc((3, "depth", 12), "float32")
+    )
+    assert "%rsp" in re.split(r"\sj[a-z]+\s", engine.assembly(text, target))[0]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from buffers import fenced
 from numpy.testing import assert_allclose, assert_array_equal
 
 import inloco as il
@@ -115,3 +116,12 @@ def test_like_layers_share_their_kernel_and_their_packed_weights():
         if getattr(each, "constant", None) is not None
     }
     assert (len(launches), len({launch.address for launch in launches}), len(constants)) == (10, 1, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("shape", [(2, 16, 64), (1, 70, 131), (3, 5, 33), (1, 300, 17)])
+def test_a_transposing_map_turns_squares(shape, dtype, target):
+    x = fenced(np.arange(np.prod(shape)).reshape(shape).astype(dtype))
+    out = fenced(np.zeros(x.mT.shape, dtype))
+    il.jit(lambda x, row: x.mT * 3 + row)(x, x[0, :, 0].copy(), out=out)
+    np.testing.assert_array_equal(out, x.mT * 3 + x[0, :, 0])
