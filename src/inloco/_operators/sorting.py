@@ -13,6 +13,7 @@ from inloco._graph.sequences import Ranking
 from inloco._operators.logic import isnan, where
 from inloco._operators.types import bitcast
 from inloco._operators.views import ravel
+from inloco._operators.windows import as_flag
 from inloco._tracing.definition import operator
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import as_tensor, one_axis
@@ -56,7 +57,7 @@ def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
 def argsort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """The positions that would sort `x`, as int64. Equal elements keep their order; NaN is the greatest."""
     x, axis = _along(x, axis)
-    return ranking(x, axis, x.sizes[axis], descending)
+    return ranking(x, axis, x.sizes[axis], as_flag("descending", descending))
 
 
 @operator
@@ -74,5 +75,5 @@ def top_k(x: Tensor, k: Any, axis: int = -1, largest: bool = True) -> tuple[Tens
         raise ShapeError(
             f"k is {guards.example(count)}, which does not fit axis {axis} of shape {guards.spell(x.sizes)}"
         )
-    positions = ranking(x, axis, count, largest)
+    positions = ranking(x, axis, count, as_flag("largest", largest))
     return _at(x, positions, axis), positions

@@ -63,6 +63,11 @@ def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Te
     return logic.isposinf(x) if detect_positive else types.zeros_like(x, BOOL)
 
 
+def _zero_for_nan(x: Tensor, result: Tensor) -> Tensor:
+    """ONNX gives 0 wherever its comparisons fail, and our activations pass NaN on."""
+    return as_tensor(logic.where(logic.isnan(x), 0, result), x.dtype)
+
+
 def _gelu(x: Tensor, *, approximate: str) -> Tensor:
     return activations.gelu(x, chosen("approximate", approximate, {"none": "none", "tanh": "tanh"}))
 
@@ -134,12 +139,12 @@ CONVERTERS: dict[str, Converter] = {
     "PRelu": lambda x, slope: activations.prelu(x, Tensor(stretch(slope, x.sizes))),
     "Relu": activations.relu,
     "Selu": activations.selu,
-    "Shrink": activations.shrink,
+    "Shrink": lambda x, lambd, bias: _zero_for_nan(x, activations.shrink(x, lambd, bias)),
     "Sigmoid": functions.sigmoid,
     "Softplus": activations.softplus,
     "Softsign": activations.softsign,
     "Swish": activations.swish,
-    "ThresholdedRelu": activations.thresholded_relu,
+    "ThresholdedRelu": lambda x, alpha: logic.where(x > alpha, x, 0),
     # Types; `saturate` and `round_mode` concern only the 8-bit floats.
     "BitCast": lambda x, to: types.bitcast(x, element_type(to)),
     "Cast": lambda x, to, saturate=1, round_mode="up": as_tensor(x, element_type(to)),

@@ -10,6 +10,7 @@ from inloco._base.dtypes import FLOAT32, FLOAT64, INT64, Array
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, ceiling_divide, product
 from inloco._graph import build, nodes
+from inloco._graph.weight import Weight
 from inloco._onnx.converters.arguments import Converter, integers, scalar, scalar_value, size_numbers
 from inloco._onnx.tensors import element_type
 from inloco._operators.arithmetic import ceil
@@ -22,7 +23,7 @@ _ENDLESS = 1 << 62
 
 def _constant(
     *,
-    value: Array | None = None,
+    value: Array | Weight | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
