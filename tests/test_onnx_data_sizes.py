@@ -232,9 +232,8 @@ def test_large_constants_are_left_to_kernels():
     }"""
     for size in (5, 100_000):
         np.testing.assert_array_equal(il.load(parse(text.replace("SIZE", str(size))))(), [np.arange(size)])
-    program = il.load(parse(text.replace("SIZE", str(2**50))))
-    with pytest.raises(il.ShapeError, match="memory"):
-        program()
+    with pytest.raises(il.ModelError, match="memory"):
+        il.load(parse(text.replace("SIZE", str(2**50))))
 
 
 def test_many_cuts_need_no_deep_stack():

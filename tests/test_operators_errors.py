@@ -83,6 +83,7 @@ OPERATORS = [name for name in il.__all__ if "._operators." in getattr(getattr(il
 def test_nonsense_in_any_parameter_never_gives_a_foreign_error():
     usual = {"dtype": "int32", "shape": (2, 2), "indices": [[0]], "axis": 0, "axis1": 0, "axis2": 1}
     usual |= {"source": 0, "destination": 1, "reps": 2, "pad_width": 1, "indices_or_sections": 2}
+    usual |= {"subscripts": "ij->j"}
     foreign, refused = [], []
 
     def trace(x):
@@ -112,8 +113,10 @@ def test_nonsense_in_any_parameter_never_gives_a_foreign_error():
             }
             for parameter in parameters:
                 for value in nonsense:
+                    given = required | {parameter: value}
+                    listed = [given.pop("subscripts"), given.pop("operands")] if name == "einsum" else []
                     try:
-                        getattr(il, name)(**required | {parameter: value})
+                        getattr(il, name)(*listed, **given)
                     except il.InlocoError:
                         refused.append(name)
                     except Exception as error:

@@ -7,6 +7,7 @@ from itertools import count
 
 import numpy as np
 
+from inloco._base.capacity import require
 from inloco._base.dtypes import BOOL, INT64, Array
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Shape, Symbol
@@ -41,6 +42,7 @@ class _Stack:
                 f"and {row.dtype} {row.shape} in iteration {self._count}"
             )
         if self._count == len(rows):
+            require(3 * rows.nbytes, f"a scan output after {len(rows)} iterations")
             try:
                 self._rows = np.empty((2 * len(rows), *row.shape), row.dtype)
             except MemoryError:

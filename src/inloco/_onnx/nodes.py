@@ -19,6 +19,7 @@ from inloco._graph.origin import Origin, originating_from
 from inloco._graph.weight import releasable
 from inloco._onnx.blocks import Block
 from inloco._onnx.converters import CONVERTERS, EXPANDED
+from inloco._onnx.converters.limits import check_attributes
 from inloco._onnx.files import ModelFile, text
 from inloco._onnx.structure import captured_names, defined_names, in_order, operator_name, origin_of
 from inloco._onnx.tensors import description, is_supported, to_array, type_code, type_name
@@ -136,6 +137,7 @@ class Reader:
             inputs, outputs = self._unique(node.input), self._unique(node.output)
             _check_counts(schema, inputs, outputs)
             attributes = {name: self._value(each) for name, each in _attributes(node, schema).items()}
+            check_attributes(operator, attributes)
         if operator == "Constant" and "value" in attributes:
             attributes["value"] = releasable(attributes["value"])
         serialised = b""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import zip_longest
 
@@ -18,6 +19,7 @@ from inloco._onnx.files import text
 # A small file of functions that call each other could otherwise grow without end.
 _NESTING_LIMIT = 32
 _NODE_LIMIT = 200_000
+_BYTE_LIMIT = 1 << 28
 # Protobuf parses little more, and tracing must stay inside Python's own limit.
 SUBGRAPH_LIMIT = 24
 
@@ -187,13 +189,33 @@ def check_depth(nodes: Iterable[NodeProto], depth: int = 0) -> None:
             check_depth(graph.node, depth + 1)
 
 
+def _bulk(function: FunctionProto, call: NodeProto) -> int:
+    """About how many bytes the call's copy of the body takes."""
+    given = {each.name: each.ByteSize() for each in (*function.attribute_proto, *call.attribute)}
+    longest = max(map(len, (call.name, *call.input, *call.output)))
+    return int(function.ByteSize()) + sum(
+        longest * (1 + len(node.input) + len(node.output))
+        + sum(given.get(each.ref_attr_name, 0) for each in node.attribute)
+        for node in with_nested(function.node)
+    )
+
+
 def without_local_functions(model: onnx.ModelProto) -> list[NodeProto]:
     """The graph's nodes, with each call of one of the model's own functions replaced by its body."""
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    added = 0
+    added, room = 0, _BYTE_LIMIT + sum(each.ByteSize() for each in model.functions)
+
+    @cache
+    def growth(key: tuple[str, str, str], calls: int) -> int:
+        """How many nodes a call becomes at least, found without making them."""
+        if key not in functions or calls == _NESTING_LIMIT:
+            return 0
+        check_depth(functions[key].node)
+        inside = (node for node in with_nested(functions[key].node) if any(node.output))
+        return sum([1 + growth((node.domain, node.op_type, node.overload), calls + 1) for node in inside])
 
     def expanded(nodes: Sequence[NodeProto], calls: int, graphs: int) -> list[NodeProto]:
-        nonlocal added
+        nonlocal added, room
         result: list[NodeProto] = []
         for node in nodes:
             check_depth([node], graphs)
@@ -205,10 +227,15 @@ def without_local_functions(model: onnx.ModelProto) -> list[NodeProto]:
                     for graph in subgraphs(result[-1]):
                         _set_nodes(graph, expanded(graph.node, calls, graphs + 1))
             elif any(node.output):
+                least = added + growth((node.domain, node.op_type, node.overload), calls)
+                if (
+                    calls == _NESTING_LIMIT
+                    or least > _NODE_LIMIT
+                    or (room := room - _bulk(function, node)) < 0
+                ):
+                    raise ModelError(f"function {operator_name(node)} calls itself, or expands too far")
                 body = instantiate(function, node, function.attribute_proto)
                 added += 1 + sum(1 for _ in with_nested(body))
-                if calls == _NESTING_LIMIT or added > _NODE_LIMIT:
-                    raise ModelError(f"function {operator_name(node)} calls itself, or expands too far")
                 result += expanded(body, calls + 1, graphs)
         return result
 

@@ -10,6 +10,7 @@ from inloco._graph import nodes
 from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._onnx.blocks import Block, NeedsDriver
 from inloco._onnx.converters import CONVERTERS
+from inloco._onnx.converters.limits import check_sizes
 from inloco._onnx.definitions import body_of
 from inloco._onnx.nodes import Node, check_types
 from inloco._tracing.operands import constant
@@ -98,6 +99,8 @@ class Walk:
         )
         if isinstance(results, Sequence) and any(node.outputs[len(results) :]):
             raise ModelError(f"it has {len(node.outputs)} outputs, and gives only {len(results)} here")
+        if not isinstance(results, Block):
+            check_sizes(node.operator, [results] if isinstance(results, Tensor) else results)
         return results
 
 

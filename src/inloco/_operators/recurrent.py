@@ -23,6 +23,7 @@ from inloco._operators.logic import where
 from inloco._operators.products import matmul
 from inloco._operators.repetition import repeat
 from inloco._operators.views import transpose
+from inloco._operators.windows import as_flag
 from inloco._tracing.definition import operator
 from inloco._tracing.operands import as_tensor, float_type, type_of
 from inloco._tracing.tensor import Tensor
@@ -172,7 +173,7 @@ def _layer(
 ) -> tuple[Tensor, ...]:
     if not isinstance(direction, str) or direction not in _DIRECTIONS:
         raise ArgumentError(f"direction must be one of {', '.join(_DIRECTIONS)}, not {direction!r}")
-    if layout not in (0, 1):
+    if getattr(layout, "ndim", 0) or layout not in (0, 1):
         raise ArgumentError(f"layout must be 0 or 1, not {layout!r}")
     if clip is not None and not (isinstance(clip, Real) and float(clip) > 0):
         raise ArgumentError(f"clip must be a positive number, not {clip!r}")
@@ -272,7 +273,7 @@ def gru(
     linear_before_reset: bool = False,
 ) -> tuple[Tensor, ...]:
     """ONNX's GRU, with gates in the order update, reset, new: all outputs, and the last hidden state."""
-    is_late = bool(linear_before_reset)
+    is_late = as_flag("linear_before_reset", linear_before_reset)
     kind = _Kind(3, ["sigmoid", "tanh"], partial(_gru_step, linear_before_reset=is_late), is_late)
     states, choice = {"initial_h": initial_h}, (activations, activation_alpha, activation_beta)
     return _layer(kind, x, (w, r, b, None), states, sequence_lens, direction, layout, choice, clip)
@@ -298,7 +299,8 @@ def lstm(
     input_forget: bool = False,
 ) -> tuple[Tensor, ...]:
     """ONNX's LSTM, with gates in the order input, output, forget, cell: all outputs, and the last h and c."""
-    kind = _Kind(4, ["sigmoid", "tanh", "tanh"], partial(_lstm_step, input_forget=bool(input_forget)))
+    is_coupled = as_flag("input_forget", input_forget)
+    kind = _Kind(4, ["sigmoid", "tanh", "tanh"], partial(_lstm_step, input_forget=is_coupled))
     states = {"initial_h": initial_h, "initial_c": initial_c}
     choice = (activations, activation_alpha, activation_beta)
     return _layer(kind, x, (w, r, b, p), states, sequence_lens, direction, layout, choice, clip)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes
+from inloco._base.capacity import require
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import AliasingError, ArgumentError, InlocoError, ShapeError
 from inloco._base.guards import Guards
@@ -153,6 +154,8 @@ def prepare(
     ]
     threads = thread_count(variants.options.threads)
     table = executable.table(sizes, threads, distances)
+    made = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in fresh) if outs is None else 0
+    require(made + table.scratch_bytes, "its results and intermediate values")
     indices = {argument_symbol(number) for number in numbers}
     moves = any(symbols_of(size) & indices for node in traced.graph.outputs for size in node.shape)
     fixed = {

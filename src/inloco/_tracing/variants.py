@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from inloco._base import guards
+from inloco._base.capacity import allocating
 from inloco._base.dtypes import Array, DType
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Symbol
@@ -66,7 +67,7 @@ class Variants:
         twins: Mapping[int, int],
         captured: Sequence[Variable],
     ) -> Traced:
-        with checked_as(self.options.checking or Checking()):
+        with checked_as(self.options.checking or Checking()), allocating("its constants"):
             names = self.names_with(captured)
             traced = trace_function(self.function, arguments, names, types, guards, twins, captured)
         if len(self._traces) >= _SIGNATURE_LIMIT:
@@ -99,7 +100,7 @@ def executable_for(
             return conditions, executable
     conditions = traced.guards.extended(dict(sizes))
     inputs = traced.graph.inputs
-    with conditions.active():
+    with conditions.active(), allocating("its constants"):
         with originating_from(traced.output_origin):
             outputs = [
                 build.cast(traced.graph.outputs[each.graph_output], each.dtype) for each in destinations
