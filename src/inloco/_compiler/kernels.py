@@ -8,7 +8,7 @@ from inloco._kernel.machine import Machine
 from inloco._llvm import engine
 from inloco._llvm.render import ENTRY
 from inloco._llvm.target import Target
-from inloco._schedule.emitter import STATUS, Argument, Pass, Schedule
+from inloco._schedule.addresses import STATUS, Argument, Pass, Schedule
 from inloco._schedule.loops import schedule_loops
 from inloco._schedule.normalise import normalise
 from inloco._schedule.stage import Check, Stage, Storage, walk

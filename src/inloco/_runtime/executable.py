@@ -28,7 +28,7 @@ from inloco._base.symbolic import Integer, Symbol, evaluate
 from inloco._compiler.plan import Loop, Plan
 from inloco._compiler.repeats import Cursor
 from inloco._runtime.aliasing import Distance
-from inloco._schedule.emitter import PASS, STATUS, Argument
+from inloco._schedule.addresses import PASS, STATUS, Argument
 from inloco._schedule.stage import Check, Storage
 
 _STATUS, _ARENA, _FIRST_ARRAY = 1, 2, 3

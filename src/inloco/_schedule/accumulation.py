@@ -12,7 +12,9 @@ from inloco._base.symbolic import Integer, Symbol
 from inloco._kernel import arithmetic
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost, walking
-from inloco._schedule.emitter import PASS, Emitter, Pass, Schedule, Scope
+from inloco._schedule.addresses import PASS, Pass, Schedule
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, is_lookup
 
 

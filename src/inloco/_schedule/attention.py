@@ -13,7 +13,9 @@ from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, loop_variab
 from inloco._kernel import arithmetic, conversion
 from inloco._kernel.ir import Buffer, Value, Variable
 from inloco._kernel.machine import Machine
-from inloco._schedule.emitter import Emitter, Lanes, Schedule, Scope
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term, walk
 
 # The most elements of a query, and of a value. Both wait on the stack for a block of queries.

@@ -26,9 +26,12 @@ from inloco._base.symbolic import (
 )
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
-from inloco._schedule.emitter import Emitter, Schedule, Scope
-from inloco._schedule.matmul import Left, Loops, Product, Reader, Rows
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.left_matrix import Left, Loops, Reader, Rows
+from inloco._schedule.matmul import Product
 from inloco._schedule.panels import Tile
+from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, substituted, typical
 
 

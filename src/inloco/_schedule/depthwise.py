@@ -17,8 +17,10 @@ from inloco._kernel.ir import Value, Variable
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.access import Strip
+from inloco._schedule.addresses import Schedule
 from inloco._schedule.convolution import Window, rate_along
-from inloco._schedule.emitter import Emitter, Lanes, Schedule, Scope
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term
 
 # Enough sums to keep two units busy. With a row of weights and one input they fit 16 registers.

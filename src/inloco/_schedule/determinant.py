@@ -8,7 +8,8 @@ from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Buffer, Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import walking
-from inloco._schedule.emitter import Emitter, Schedule
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.emitter import Emitter
 from inloco._schedule.stage import Stage, Term
 
 _SIZE = FLOAT64.itemsize

@@ -11,7 +11,9 @@ from inloco._kernel import conversion
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.access import SHUFFLE_SPACING, Strip
-from inloco._schedule.emitter import SPAN_MULTIPLE, Emitter, Schedule, Scope
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.emitter import SPAN_MULTIPLE, Emitter
+from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, plain, substituted, typical, walk
 from inloco._schedule.streaming import Streaming
 from inloco._schedule.transposing import schedule_transposing, transposed_axes

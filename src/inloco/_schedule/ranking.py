@@ -11,7 +11,9 @@ from inloco._base.symbolic import Symbol, extent_of
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost, walking
-from inloco._schedule.emitter import Emitter, Lanes, Schedule, Scope
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term
 
 # Keys that are made and tested at once. A multiple of the lanes of any register.

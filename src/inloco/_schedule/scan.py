@@ -11,7 +11,9 @@ from inloco._kernel import arithmetic
 from inloco._kernel.ir import Buffer, Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost, walking
-from inloco._schedule.emitter import Emitter, Lanes, Schedule, Scope
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term, walk
 
 # Adding to -0 keeps the sign of a first element that is a zero.

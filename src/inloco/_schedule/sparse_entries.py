@@ -9,7 +9,9 @@ from inloco._base.dtypes import INT64
 from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, loop_variable, product
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
-from inloco._schedule.emitter import Emitter, Lanes, Schedule, Scope
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.sparse_rows import UNIT_ENTRIES, Rows
 from inloco._schedule.stage import Stage, Term, replaced
 

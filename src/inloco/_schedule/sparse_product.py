@@ -15,7 +15,9 @@ from inloco._graph.sparse import PIECE_ENTRIES
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
-from inloco._schedule.emitter import PASS, Emitter, Pass, Schedule, Scope
+from inloco._schedule.addresses import PASS, Pass, Schedule
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Scope
 from inloco._schedule.sparse_rows import Rows
 from inloco._schedule.sparse_sums import Summing, Sums
 from inloco._schedule.stage import Stage, Term

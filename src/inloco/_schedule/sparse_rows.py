@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from inloco._base.dtypes import INT64
 from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, loop_variable, product
 from inloco._kernel.ir import Value
-from inloco._schedule.emitter import Emitter, Scope
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Term
 
 # Entries in one unit of work.

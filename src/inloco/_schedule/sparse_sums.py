@@ -13,7 +13,8 @@ from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import Symbol, extent_of
 from inloco._graph.sparse import PIECE_ENTRIES
 from inloco._kernel.ir import Buffer, Value
-from inloco._schedule.emitter import Emitter, Lanes, Scope
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Term
 
 # How far ahead the indices and values are fetched. Mispredicted ends of rows keep a core from doing it.

@@ -13,7 +13,8 @@ from inloco._kernel import conversion
 from inloco._kernel.ir import STREAM_BYTES, Value
 from inloco._schedule import cost
 from inloco._schedule.access import Strip
-from inloco._schedule.emitter import Emitter, Scope
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, is_lookup, plain, walk
 
 # Hardware prefetchers stop at each page; this far ahead covers the wait for memory.

@@ -10,7 +10,9 @@ from inloco._base.symbolic import Step, Symbol, atoms, ceiling_divide, extent_of
 from inloco._kernel.ir import Buffer, Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
-from inloco._schedule.emitter import Emitter, Lanes, Schedule, Scope
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, integers_in, plain, typical, walk
 
 # A unit of work has this many squares on a side, so that both orders find whole pages.

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, product
 from inloco._kernel.ir import Value
-from inloco._schedule.emitter import Emitter, Lanes, Scope
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.scope import Lanes, Scope
 
 # Elements of the vector variable in one unit of work.
 CHUNK = 256

@@ -1,0 +1,187 @@
+"""A kernel's arguments, and the integers and addresses that follow from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from inloco._base.dtypes import INT64, UINT64
+from inloco._base.memory import LINE_BYTES
+from inloco._base.symbolic import (
+    Atom,
+    Integer,
+    Quotient,
+    Step,
+    Symbol,
+    is_nonnegative,
+    key_of,
+    slope,
+)
+from inloco._kernel import conversion
+from inloco._kernel.builder import Builder
+from inloco._kernel.ir import Buffer, Kernel, Value
+from inloco._kernel.machine import Machine
+from inloco._schedule.access import Strip, lane_numbers
+from inloco._schedule.scope import Scope
+from inloco._schedule.stage import Check, Storage, Term, replaced
+from inloco._schedule.stage import term as make_term
+
+# Stands, among a kernel's arguments, for the words in which a run records a failure.
+STATUS = Storage()
+
+
+# Stands for the number of passes of the kernel that are still to come.
+PASS = Symbol("passes to come", 0)
+
+
+Argument = Storage | Check | Integer
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of a kernel: how many independent pieces it has, and its operations in all."""
+
+    units: Integer
+    work: Integer
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kernel: Kernel
+    # What each parameter receives. Expressions are evaluated before the launch.
+    arguments: list[Argument]
+    passes: tuple[Pass, ...]
+
+
+class Addresses:
+    def __init__(self, machine: Machine) -> None:
+        self.builder = Builder(machine)
+        self.machine = machine
+        self._parameters: dict[Argument, Any] = {}
+        self._local: dict[Storage, Buffer] = {}
+
+    def finish(self, units: Integer, work: Integer, *earlier: Pass) -> Schedule:
+        return Schedule(self.builder.kernel, list(self._parameters), (*earlier, Pass(units, work)))
+
+    def reading(self, roots: Sequence[Term], whole: Term, buffer: Buffer, offset: Integer) -> list[Term]:
+        """`roots`, for which the values of `whole` wait in the kernel's own `buffer`."""
+        storage = Storage()
+        self._local[storage] = buffer
+        # It keeps all its variables, since a check drops from its index those that the value lacks.
+        variables = sorted(whole.free, key=key_of)
+        return replaced(roots, whole, make_term("load", whole.dtype, (), storage, [offset, *variables]))
+
+    def buffer(self, storage: Storage) -> Buffer:
+        if storage in self._local:
+            return self._local[storage]
+        if storage not in self._parameters:
+            self._parameters[storage] = self.builder.buffer_parameter()
+        buffer: Buffer = self._parameters[storage]
+        return buffer
+
+    def parameter(self, argument: Integer | Check) -> Value:
+        """A number that is fixed for the launch."""
+        if isinstance(argument, int):
+            return self.builder.constant(argument)
+        if argument not in self._parameters:
+            self._parameters[argument] = self.builder.integer_parameter()
+        value: Value = self._parameters[argument]
+        return value
+
+    def integer(self, expression: Integer, scope: Scope) -> Value:
+        if isinstance(expression, int) or all(symbol.extent is None for symbol in expression.symbols):
+            return self.parameter(expression)
+        if expression not in scope.values:
+            scope.values[expression] = (
+                self._atom(expression, scope)
+                if isinstance(expression, Atom)
+                else self._polynomial(expression, scope)
+            )
+        return scope.values[expression]
+
+    def _polynomial(self, expression: Any, scope: Scope) -> Value:
+        summands = [
+            reduce(
+                lambda left, right: left * right,
+                [*(self.integer(atom, scope) for atom in monomial), self.builder.constant(factor)],
+            )
+            for monomial, factor in expression.terms.items()
+        ]
+        # Scalars first, so that as little as possible is vector work.
+        return reduce(lambda left, right: left + right, sorted(summands, key=lambda summand: summand.lanes))
+
+    def _atom(self, atom: Atom, scope: Scope) -> Value:
+        if isinstance(atom, Step):
+            return (self.integer(atom.parts[0], scope) >= 0).convert(INT64)
+        if isinstance(atom, Quotient):
+            numerator, divisor = (self.integer(part, scope) for part in atom.parts)
+            if is_nonnegative(atom.parts[0]):
+                return (numerator.bitcast(UINT64) / divisor.bitcast(UINT64)).bitcast(INT64)
+            # For n < 0, the floor of n / d is ~(~n / d).
+            sign = numerator >> 63
+            return ((numerator ^ sign).bitcast(UINT64) / divisor.bitcast(UINT64)).bitcast(INT64) ^ sign
+        lanes = scope.lanes
+        assert lanes is not None and atom == lanes.variable, f"{atom} has no value here"
+        return lanes.first + lane_numbers(lanes.first, lanes.count, lanes.active)
+
+    def strip(self, buffer: Buffer, offset: Integer, scope: Scope) -> Strip | Value:
+        """The lanes' offsets as a strip if they are evenly spaced, else as a scalar or a vector."""
+        lanes = scope.lanes
+        rate = 0 if lanes is None else slope(offset, lanes.variable)
+        if lanes is None or rate is None or rate == 0:
+            return self.integer(offset, scope)
+        start, stride = self.integer(offset - rate * lanes.variable, scope), self.integer(rate, scope)
+        if start.lanes > 1 or stride.lanes > 1:
+            return self.integer(offset, scope)
+        return Strip(
+            buffer,
+            start + lanes.first * stride,
+            rate if isinstance(rate, int) else stride,
+            lanes.count,
+            lanes.active,
+        )
+
+    def write(self, buffer: Buffer, offset: Integer, value: Value, scope: Scope) -> None:
+        place, value = self.strip(buffer, offset, scope), conversion.to_memory(value)
+        active = scope.lanes.active if scope.lanes else None
+        if isinstance(place, Strip):
+            place.store(self.builder.coerce(value, value.dtype, place.lanes))
+        elif place.lanes == 1:
+            # Of lanes that share an offset, the last wins.
+            last = value.lanes - 1 if active is None else active - 1
+            self.builder.store(buffer, place, self.builder.extract(value, last))
+        else:
+            self.builder.scatter(buffer, place, self.builder.coerce(value, value.dtype, place.lanes), active)
+
+    def prefetch(self, access: Term, offset: Integer, scope: Scope) -> None:
+        """Asks for the lines that `access` would touch at `offset`, if its lanes run forward evenly."""
+        strip = self.strip(self.buffer(access.detail), offset, scope)
+        if isinstance(strip, Strip) and isinstance(strip.stride, int):
+            for ahead in range(0, strip.lanes * strip.stride, LINE_BYTES):
+                self.builder.prefetch(strip.buffer, strip.offset + ahead)
+
+    def prefetch_lines(self, access: Term, scope: Scope, count: int, ahead: int = 0, level: int = 1) -> None:
+        """Asks for `count` lines from `ahead` bytes past one element, if the term is one of memory."""
+        if access.kind in ("load", "store"):
+            first = self.builder.moved(self.buffer(access.detail), self.integer(access.integers[0], scope))
+            for line in range(count):
+                self.builder.prefetch(first, self.builder.constant(ahead + line * LINE_BYTES), level)
+
+    @contextmanager
+    def work_units(self, extents: Sequence[Integer]) -> Iterator[tuple[list[Value], Value, Value]]:
+        """Walks this thread's units of a box, a row at a time: the row's position, and a range within it."""
+        builder, kernel = self.builder, self.builder.kernel
+        if len(extents) == 1:
+            yield [], kernel.begin, kernel.end
+            return
+        *outer, length = (self.parameter(extent) for extent in extents)
+        with builder.loop(kernel.begin / length, (kernel.end - 1) / length + 1) as row:
+            position, rest = [], row
+            for extent in reversed(outer[1:]):
+                position.append(rest % extent)
+                rest = rest / extent
+            start = builder.greater(kernel.begin - row * length, 0)
+            yield [rest, *reversed(position)], start, builder.lesser(kernel.end - row * length, length)
