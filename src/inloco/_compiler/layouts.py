@@ -9,7 +9,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from inloco._base.symbolic import Shape, dot, loop_variable, packed_strides, slope, symbols_of, variables_of
+from inloco._base.symbolic import (
+    Integer,
+    Shape,
+    dot,
+    loop_variable,
+    packed_strides,
+    slope,
+    symbols_of,
+    variables_of,
+)
 from inloco._compiler.groups import axis_order
 from inloco._compiler.passes import is_constant
 from inloco._graph import nodes
@@ -25,6 +34,10 @@ def innermost_axes(graph: Graph) -> dict[Node, int]:
     return found
 
 
+def _running_axis(node: Node, entry: Integer) -> int | None:
+    return next((each for each in range(len(node.shape)) if slope(entry, nodes.axis(each)) in (1, -1)), None)
+
+
 def _inherit(node: Node, found: dict[Node, int]) -> None:
     number = None
     if isinstance(node, Convolution):
@@ -32,9 +45,7 @@ def _inherit(node: Node, found: dict[Node, int]) -> None:
     elif isinstance(node, nodes.Arranged):
         number = node.innermost
     elif isinstance(node, nodes.View | nodes.Gather) and node.operands[0] in found:
-        entry = node.index[found[node.operands[0]]]
-        running = (each for each in range(len(node.shape)) if slope(entry, nodes.axis(each)) in (1, -1))
-        number = next(running, None)
+        number = _running_axis(node, node.index[found[node.operands[0]]])
     elif isinstance(node, nodes.Update) and node.operands[1] in found and not node.limits:
         along = nodes.axis(found[node.operands[1]])
         number = next((each for each, entry in enumerate(node.index) if slope(entry, along) == 1), None)
@@ -54,7 +65,7 @@ def strides_of(node: Node, innermost: Mapping[Node, int]) -> Shape:
 def _scrambles(view: nodes.View, innermost: Mapping[Node, int]) -> bool:
     """Whether it merges its operand's innermost axis with later ones. Reading that would take divisions."""
     number = innermost.get(view.operands[0])
-    if number is None:
+    if number is None or _running_axis(view, view.index[number]) is not None:
         return False
     positions = symbols_of(view.index[number]).intersection(nodes.axes(len(view.shape)))
     return any(positions & symbols_of(entry) for entry in view.index[number + 1 :])
