@@ -68,6 +68,11 @@ def random_step(random):
             ],
             lambda x, y: il.take(x, [0, -1, 0], window // 2 + 1),
             lambda x, y: attended(x),
+            lambda x, y: il.relu(convolved(x, outputs, window, 1, depthwise).transpose(0, 2, 3, 1) + 1),
+            lambda x, y: (
+                convolved(x, x.shape[1] + 13, 1, 1, False) + il.pad(x, ((0, 0), (0, 13), (0, 0), (0, 0)))
+            ),
+            lambda x, y: convolved(x, outputs, window, 1, depthwise)[:, :5, :3] * 2,
             written,
         ]
     )
