@@ -4,11 +4,13 @@
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from inloco._base import dtypes, guards
 from inloco._base.symbolic import (
     Quotient,
+    Symbol,
     atoms,
     dot,
     extent_of,
@@ -51,9 +53,25 @@ def _widens(node: Node) -> bool:
     return is_cast and node.operands[0].dtype.itemsize < min(node.dtype.itemsize, 4)
 
 
+def _transposes(view: nodes.View) -> bool:
+    return len(view.index) == len(view.shape) and set(view.index) == set(nodes.axes(len(view.shape)))
+
+
 def _nesting_cost(node: Node) -> int:
     # These nest in the emitter, whose depth must stay well inside Python's limit.
     return 25 if isinstance(node, nodes.Choose | nodes.Gather | nodes.Reduce) else cost_of(node)
+
+
+def _convolution_obstacle(node: Node, access: Access) -> str | None:
+    """Its schedule takes the reader's axes in any order, as for a model whose channels come last."""
+    group = access.group
+    extents = tuple(extent_of(each) if isinstance(each, Symbol) else each + 1 for each in access.index)
+    if extents != node.shape or Counter(access.index) != Counter(group.index):
+        return "it ends a convolution, and is read in another order"
+    is_elsewhere = group.innermost is not None and group.index[group.innermost] != access.index[1]
+    if isinstance(node, Convolution) and is_elsewhere and node.shape[1] != 1:
+        return "it ends a convolution, and is read in another layout"
+    return None
 
 
 class Policy:
@@ -81,9 +99,11 @@ class Policy:
             self._tied.add(node)
         elif anchors:
             anchor = self._anchor[node] = max(anchors, key=lambda each: each.number)
-            carries = isinstance(node, nodes.Map) or (
-                isinstance(anchor, nodes.Reduce) and isinstance(node, nodes.View) and node.inverse is not None
-            )
+            carries = isinstance(node, nodes.Map)
+            if isinstance(node, nodes.View) and node.inverse is not None:
+                carries = isinstance(anchor, nodes.Reduce) or (
+                    isinstance(anchor, Convolution) and _transposes(node)
+                )
             if (
                 carries
                 and not _widens(node)
@@ -146,12 +166,13 @@ class Policy:
         if any(access.group.cost + _nesting_cost(node) > _KERNEL_COST_LIMIT for access in accesses):
             return "the kernel that reads it is full"
         if isinstance(node, nodes.Whole):
-            return self._product_obstacle(node, accesses)
+            return self._product_obstacle(node, node, accesses)
         if isinstance(node, nodes.Reduce):
             return self._reduction_obstacle(accesses)
         return None
 
-    def _product_obstacle(self, product_node: Node, accesses: Sequence[Access]) -> str | None:
+    def _product_obstacle(self, product_node: Node, node: Node, accesses: Sequence[Access]) -> str | None:
+        """`node` is the product, or is tied to it."""
         (access, *others), shape = accesses, product_node.shape
         group = access.group
         gives_scores = access.side == "scores" and access.index[-2:] == group.scores_of
@@ -159,8 +180,8 @@ class Policy:
             return None
         if others or access.sweep or group.has_whole or group.is_scatter or group.row_variables is not None:
             return "it ends a product, and what reads it is no epilogue"
-        if isinstance(product_node, Convolution) and group.innermost not in (None, 1):
-            return "it ends a convolution, and is read in another layout"
+        if isinstance(product_node, Convolution):
+            return _convolution_obstacle(node, access)
         is_same_order = dot(access.index, packed_strides(shape)) == dot(
             group.index, packed_strides(group.shape)
         )
@@ -202,7 +223,7 @@ class Policy:
         if node in self._tied:
             anchor = self._anchor[node]
             if isinstance(anchor, nodes.Whole):
-                return self._product_obstacle(anchor, accesses)
+                return self._product_obstacle(anchor, node, accesses)
             return self._reduction_obstacle(accesses)
         if len(distinct) > 8 and len(distinct) > len({access.group for access in accesses}):
             return "it is read at many different indices"

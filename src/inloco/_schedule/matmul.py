@@ -32,6 +32,7 @@ from inloco._schedule.emitter import Emitter
 from inloco._schedule.left_matrix import Left, Loops, Rows
 from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Lanes, Scope
+from inloco._schedule.segments import segments
 from inloco._schedule.stage import Stage, Term, plain, typical, walk
 
 # A block of the left matrix is reused by every panel, so it should stay in a small L2 cache.
@@ -391,6 +392,10 @@ class Product:
         """A loop over the rows, so that a long epilogue is compiled once and has the registers."""
         emitter, builder = self.emitter, self.builder
 
+        if len(segments(self.stores, self.loops.column, scope.known)) > 1:
+            self._segmented_epilogue(scope, sums, (first_column, first_column + width), (first_row, last_row))
+            return
+
         def finish(lanes: Lanes, place: Value) -> None:
             outer = scope.spreading(lanes)
             emitter.hoist(self.stores, outer, self.whole)
@@ -401,6 +406,23 @@ class Product:
                 emitter.store(inner, self.stores)
 
         self._by_columns(first_column, width, finish)
+
+    def _segmented_epilogue(
+        self, scope: Scope, sums: Buffer, columns: tuple[Value, Value], rows: tuple[Value, Value]
+    ) -> None:
+        """For one that reads a pad or a concatenation along the columns, such as a widened residual."""
+        emitter, loops = self.emitter, self.loops
+        top, left = loop_variable("top", extent_of(loops.row)), loop_variable("left", extent_of(loops.column))
+        offset = (loops.row - top) * self.row_bytes + (loops.column - left) * self.dtype.itemsize
+        stores = emitter.reading(self.stores, self.whole, sums, offset)
+
+        def finish(outer: Scope, roots: Sequence[Term]) -> None:
+            emitter.hoist(roots, outer)
+            with self.builder.loop(*rows) as row:
+                emitter.store(outer.having(loops.row, row), roots)
+
+        scope, widths = scope.having_all([top, left], [rows[0], columns[0]]), (self.tile.lanes,) * 2
+        emitter.vector_loop(scope, loops.column, stores, finish, widths, columns, is_ragged=True)
 
 
 def schedule_matmul(stage: Stage, whole: Term, machine: Machine) -> Schedule:
