@@ -429,7 +429,7 @@ CUBE = TensorDesc((2, 2, 2), "float32")
 @pytest.mark.parametrize(
     ("name", "fields", "error", "text"),
     [
-        ("GEMM", {}, il.ArgumentError, "'GEMM' is not a supported"),
+        ("EINSUM", {}, il.ArgumentError, "'EINSUM' is not a supported"),
         ("DML_OPERATOR_ELEMENT_WISE_TAN", IO, il.ArgumentError, "did you mean 'ELEMENT_WISE_TAN'"),
         ([], {}, il.ArgumentError, "not a supported"),
         ("ELEMENT_WISE_TAN", {"InputTensor": X}, il.ArgumentError, "OutputTensor is missing"),

@@ -95,7 +95,7 @@ def table_row(*cells: str) -> str:
 def operator_sections() -> list[str]:
     directml = defaultdict(list)
     for operator_type, row in sorted(TABLE.items()):
-        for name in row.operators or [row.function.__name__]:
+        for name in row.operators:
             directml[name].append(f"`{operator_type}`")
     rows: dict[str, list[str]] = {title: [] for title in GROUPS.values()}
     for name in sorted(inloco.__all__):

@@ -31,9 +31,10 @@ def compile_operator(type: str, **fields: Any) -> Program:
         description = describe(type, fields)
         options.refuse_unknown([type, *description.inputs])
 
-    def function(*tensors: Tensor) -> Tensor:
+    def function(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
         with originating_from(stamped(origin)):
-            return description.compute(*tensors)
+            results = description.compute(*tensors)
+        return results[0] if len(results) == 1 else results
 
-    outputs = {"OutputTensor": description.output}
+    outputs = description.outputs
     return Program(function, Interface(type, description.inputs, list(outputs), outputs), options)

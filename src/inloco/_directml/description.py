@@ -1,6 +1,7 @@
 """Checking an operator description against its row of the table, and computing it."""
 
 import difflib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,37 +9,84 @@ from typing import Any
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT64
 from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError
-from inloco._directml.parameters import read_parameters, read_scale_bias
-from inloco._directml.table import TABLE, Row
+from inloco._directml.parameters import is_list, parameter_kinds, read_parameters, read_scale_bias
+from inloco._directml.rows import Fields, Row
+from inloco._directml.table import TABLE
 from inloco._operators.activations import linear
 from inloco._operators.types import cast
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.tensor import Tensor
 
 _RANK_LIMIT = 8
+_ELEMENT_LIMIT = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A description without tensors: a fused activation, or one of a recurrent layer."""
+
+    type: str
+    parameters: dict[str, Any]
+    scale_bias: tuple[float, float] | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = _scaled(x, *self.scale_bias) if self.scale_bias else x
+        result: Tensor = TABLE[self.type].function(Fields({"InputTensor": x, **self.parameters}, {}))
+        return result
 
 
 @dataclass(frozen=True)
 class Description:
+    type: str
     row: Row
+    # The name of each slot in DirectML's numbering, absent ones included. An array has a slot for each
+    # of its entries, named like "InputTensors[0]".
+    input_slots: tuple[str, ...]
+    output_slots: tuple[str, ...]
+    # The slots that are present, in the same order.
     inputs: dict[str, TensorDesc]
-    output: TensorDesc
-    parameters: list[Any]
+    outputs: dict[str, TensorDesc]
+    parameters: dict[str, Any]
     scale_bias: tuple[float, float] | None
-    activation: tuple[Row, list[Any]] | None
+    activation: Activation | None
 
-    def compute(self, *tensors: Tensor) -> Tensor:
+    def compute(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """A tensor for each of `outputs`, from one for each of `inputs`."""
         # As in DirectML without ALLOW_HALF_PRECISION_COMPUTATION, float16 rounds once, at the end.
         if not self.row.keeps_bits or self.scale_bias:
             tensors = tuple(cast(each, dtypes.widened(each.dtype)) for each in tensors)
-        first, *others = tensors
         if self.scale_bias:
-            first = _scaled(first, *self.scale_bias)
-        result = self.row.function(first, *others, *self.parameters)
+            tensors = (_scaled(tensors[0], *self.scale_bias), *tensors[1:])
+        values = {
+            **_by_field(self.row.inputs, dict(zip(self.inputs, tensors, strict=True))),
+            **_by_field(self.row.outputs, self.outputs),
+            **self.parameters,
+        }
+        given = self.row.function(Fields(values, self.inputs | self.outputs))
+        results = list(given) if isinstance(given, tuple | list) else [given]
         if self.activation:
-            row, parameters = self.activation
-            result = row.function(result, *parameters)
-        return cast(result, self.output.dtype)
+            results[0] = self.activation(results[0])
+        by_slot = dict(zip(self.output_slots, results, strict=True))
+        for name, output in self.outputs.items():
+            shape = tuple(map(int, by_slot[name].shape))
+            if shape != output.shape:
+                raise ShapeError(
+                    f"{name} must have shape {shape}, given the other fields, not {output.shape}"
+                )
+        return tuple(cast(by_slot[name], output.dtype) for name, output in self.outputs.items())
+
+
+def _field_of(slot: str) -> str:
+    return slot.removesuffix("?").partition("[")[0]
+
+
+def _by_field(declared: str, by_slot: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        _field_of(entry): [value for slot, value in by_slot.items() if _field_of(slot) == _field_of(entry)]
+        if entry.endswith("[]")
+        else by_slot.get(_field_of(entry))
+        for entry in declared.split()
+    }
 
 
 def _scaled(x: Tensor, scale: float, bias: float) -> Tensor:
@@ -50,40 +98,67 @@ def _scaled(x: Tensor, scale: float, bias: float) -> Tensor:
 
 def describe(operator_type: Any, given: Mapping[str, Any]) -> Description:
     row = _row(operator_type)
-    tensor_names = (*row.inputs, "OutputTensor")
     fields = dict(given)
-    mode = fields.get("PaddingMode")
+    _default_padding_value(row, fields)
+    entries = f"{row.inputs} {row.outputs}".split()
+    required = [*(_field_of(each) for each in entries if not each.endswith("?")), *parameter_kinds(row)]
+    optional = [*(_field_of(each) for each in entries if each.endswith("?")), *row.optional]
+    _check_names(fields, required, optional, "its")
+    input_slots, output_slots = _slots(row.inputs, fields), _slots(row.outputs, fields)
+    inputs, outputs = (
+        {name: each for name, each in slots.items() if each} for slots in (input_slots, output_slots)
+    )
+    if not outputs:
+        raise ArgumentError(f"it needs an output: give {row.outputs.replace('?', '').replace(' ', ' or ')}")
+    _check_types(row, inputs | outputs)
+    _check_shapes(row, outputs | inputs)
+    for name, tensor in outputs.items():
+        if any(
+            step == 0 and size != 1 for size, step in zip(tensor.shape, tensor.strides or (), strict=False)
+        ):
+            raise AliasingError(f"{name} has strides {tensor.strides}, and an output cannot broadcast")
+    output = next(iter(outputs.values()))
+
+    def activation(name: str, value: Any) -> Activation:
+        return _activation(name, value, row, output)
+
+    scale_bias, fused = fields.get("ScaleBias"), fields.get("FusedActivation")
+    return Description(
+        operator_type,
+        row,
+        tuple(input_slots),
+        tuple(output_slots),
+        inputs,
+        outputs,
+        read_parameters(row, fields, output, activation),
+        None if scale_bias is None else read_scale_bias(scale_bias),
+        None if fused is None else activation("FusedActivation", fused),
+    )
+
+
+def _default_padding_value(row: Row, fields: dict[str, Any]) -> None:
+    mode, output = fields.get("PaddingMode"), fields.get("OutputTensor")
     if "PaddingValue" in row.parameters and isinstance(mode, str) and mode != "CONSTANT":
         # No other mode reads the value.
         fields.setdefault("PaddingValue", 0)
-        if "PaddingValueDataType" in row.parameters:
-            output = fields.get("OutputTensor")
-            fields.setdefault(
-                "PaddingValueDataType", output.dtype.name.upper() if isinstance(output, TensorDesc) else None
-            )
-    _check_names(fields, (*tensor_names, *row.parameters), row.optional, "its")
-    tensors = {name: _tensor(name, fields[name]) for name in tensor_names}
-    _check_types(row, tensors)
-    output = tensors.pop("OutputTensor")
-    _check_ranks(tensors, output)
-    parameters = read_parameters(row.parameters, fields, output)
-    if "StartPadding" in row.parameters:
-        _check_padded_sizes(tensors["InputTensor"], output, *parameters[-2:])
-    else:
-        _check_sizes(row, tensors, output)
-    if any(
-        stride == 0 and size != 1 for size, stride in zip(output.shape, output.strides or (), strict=False)
-    ):
-        raise AliasingError(f"OutputTensor has strides {output.strides}, and an output cannot broadcast")
-    scale_bias, activation = fields.get("ScaleBias"), fields.get("FusedActivation")
-    return Description(
-        row,
-        tensors,
-        output,
-        parameters,
-        None if scale_bias is None else read_scale_bias(scale_bias),
-        None if activation is None else _activation(activation, output),
-    )
+        if "PaddingValueDataType" in row.parameters and isinstance(output, TensorDesc):
+            fields.setdefault("PaddingValueDataType", output.dtype.name.upper())
+
+
+def _slots(declared: str, fields: Mapping[str, Any]) -> dict[str, TensorDesc | None]:
+    slots: dict[str, TensorDesc | None] = {}
+    for entry in declared.split():
+        name = _field_of(entry)
+        value = fields.get(name)
+        if entry.endswith("[]"):
+            if value is None or not is_list(value):
+                raise ArgumentError(f"{name} must be a list of TensorDesc, not a {type(value).__name__}")
+            slots |= {
+                f"{name}[{number}]": _tensor(f"{name}[{number}]", each) for number, each in enumerate(value)
+            }
+        else:
+            slots[name] = None if value is None and entry.endswith("?") else _tensor(name, value)
+    return slots
 
 
 def _row(operator_type: Any) -> Row:
@@ -113,48 +188,36 @@ def _tensor(name: str, value: Any) -> TensorDesc:
         raise ShapeError(f"{name} must have 1 to {_RANK_LIMIT} axes, not {len(value.shape)}")
     if not all(isinstance(size, int) and size > 0 for size in value.shape):
         raise ShapeError(f"{name} must have fixed sizes of 1 or more, not {value.shape}")
+    if math.prod(map(int, value.shape)) > _ELEMENT_LIMIT:
+        raise ShapeError(f"{name} of shape {value.shape} has more than {_ELEMENT_LIMIT} elements")
     return value
 
 
 def _check_types(row: Row, tensors: Mapping[str, TensorDesc]) -> None:
-    first = next(name for name in tensors if name not in row.own_types)
+    shared = [name for name in tensors if _field_of(name) not in row.own_types]
     for name, tensor in tensors.items():
-        allowed = row.own_types.get(name, row.types)
+        allowed = row.own_types.get(_field_of(name), row.types)
         if tensor.dtype not in allowed:
             raise DTypeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {tensor.dtype}")
-        if name not in row.own_types and tensor.dtype != tensors[first].dtype:
-            raise DTypeError(f"{name} must be {tensors[first].dtype}, as {first} is, not {tensor.dtype}")
+    Fields({}, tensors).require_same_type(*shared)
 
 
-def _check_ranks(inputs: Mapping[str, TensorDesc], output: TensorDesc) -> None:
-    for name, tensor in inputs.items():
-        if len(tensor.shape) != len(output.shape):
-            raise ShapeError(f"{name} of shape {tensor.shape} needs the rank of OutputTensor, {output.shape}")
-
-
-def _check_sizes(row: Row, inputs: Mapping[str, TensorDesc], output: TensorDesc) -> None:
-    for name, tensor in inputs.items():
-        if tensor.shape != output.shape:
+def _check_shapes(row: Row, tensors: Mapping[str, TensorDesc]) -> None:
+    shapes = [(name, each.shape) for name, each in tensors.items() if _field_of(name) not in row.own_ranks]
+    for name, shape in shapes:
+        first, first_shape = shapes[0]
+        if len(shape) not in row.ranks:
+            raise ShapeError(f"{name} must have {' or '.join(map(str, row.ranks))} axes, not {len(shape)}")
+        if len(shape) != len(first_shape):
+            raise ShapeError(f"{name} of shape {shape} needs the rank of {first}, {first_shape}")
+        if row.same_sizes and shape != first_shape:
             raise ShapeError(
-                f"{name} has shape {tensor.shape} and OutputTensor {output.shape}; "
+                f"{name} has shape {shape} and {first} {first_shape}; "
                 "to broadcast, give the full sizes and strides of 0"
             )
-    if row.needs_matrix and any(size != 1 for size in output.shape[:-2]):
-        raise ShapeError(f"all but the last two sizes of InputTensor must be 1, not {output.shape}")
 
 
-def _check_padded_sizes(source: TensorDesc, output: TensorDesc, starts: list[int], ends: list[int]) -> None:
-    padded = tuple(
-        start + int(size) + end for start, size, end in zip(starts, source.shape, ends, strict=True)
-    )
-    if padded != output.shape:
-        raise ShapeError(
-            f"OutputTensor must have shape {padded}, which is InputTensor's with StartPadding and "
-            f"EndPadding, not {output.shape}"
-        )
-
-
-def _activation(value: Any, output: TensorDesc) -> tuple[Row, list[Any]]:
+def _activation(field: str, value: Any, host: Row, output: TensorDesc) -> Activation:
     pair: Any = (value, {}) if isinstance(value, str) else value
     if not (
         isinstance(pair, tuple | list)
@@ -163,12 +226,17 @@ def _activation(value: Any, output: TensorDesc) -> tuple[Row, list[Any]]:
         and isinstance(pair[1], Mapping)
     ):
         raise ArgumentError(
-            f"FusedActivation must be a type, or a pair of a type and a dict of its fields, not {value!r}"
+            f"{field} must be a type, or a pair of a type and a dict of its fields, not {value!r}"
         )
     name, fields = pair
-    if name not in TABLE or not TABLE[name].is_fusable:
-        fusable = ", ".join(each for each, row in TABLE.items() if row.is_fusable)
-        raise ArgumentError(f"FusedActivation must be one of {fusable}, not {name!r}")
+    fusable = [*(each for each, row in TABLE.items() if row.is_fusable), *host.also_fuses]
+    if name not in fusable:
+        raise ArgumentError(f"{field} must be one of {', '.join(fusable)}, not {name!r}")
     row = TABLE[name]
-    _check_names(fields, row.parameters, (), f"FusedActivation is {name}, whose")
-    return row, read_parameters(row.parameters, fields, output)
+    _check_names(fields, list(parameter_kinds(row)), row.optional, f"{field} is {name}, whose")
+    scale_bias = fields.get("ScaleBias")
+    return Activation(
+        name,
+        read_parameters(row, fields, output, lambda name, value: _activation(name, value, row, output)),
+        None if scale_bias is None else read_scale_bias(scale_bias),
+    )

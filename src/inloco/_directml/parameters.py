@@ -1,6 +1,11 @@
-"""Reading the fields that are not tensors."""
+"""Reading the fields that are not tensors.
 
-from collections.abc import Mapping, Sequence
+The kinds are `float`, `int`, `uint`, `count` (1 or more), `bool`, `axis`, `axes`, `size` (a pair of
+width and height), `type` (the name of the output's type), `scalar` (a scalar union of that type),
+`element` (a float32, cast to that type) and, read in `description.py`, `activation`.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,53 +13,86 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT32, FLOAT64, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
-from inloco._directml.table import ENUMS
+from inloco._directml.rows import ENUMS, Row
 from inloco._graph.elements import cast
 from inloco._tracing.descriptions import TensorDesc
 
-# These meet the tensor's elements, and so take their type.
-_ELEMENT_FIELDS = ("Min", "Max", "PaddingValue")
+_INTEGER_RANGES = {"int": (-(2**31), 2**31 - 1), "uint": (0, 2**32 - 1), "count": (1, 2**32 - 1)}
 
 
-def read_parameters(names: Sequence[str], fields: Mapping[str, Any], output: TensorDesc) -> list[Any]:
-    """The values of the named fields. One that only states a type is checked, and gives none."""
-    type_fields = [name for name in names if name.endswith("DataType")]
-    values = []
-    for name in names:
-        value = fields[name]
-        if name in type_fields:
-            if not isinstance(value, str) or value != output.dtype.name.upper():
-                raise DTypeError(
-                    f"{name} must be {output.dtype.name.upper()!r}, the type of OutputTensor, not {value!r}"
-                )
-        elif name in ENUMS:
-            values.append(_enum(name, value))
-        elif name == "Axes":
-            values.append(_axes(value, len(output.shape)))
-        elif name in ("StartPadding", "EndPadding"):
-            values.append(_amounts(name, value, len(output.shape)))
-        elif name in _ELEMENT_FIELDS and type_fields:
-            values.append(_scalar_union(name, value, output.dtype))
-        else:
-            values.append(
-                _through(FLOAT32, name, value, output.dtype if name in _ELEMENT_FIELDS else FLOAT32)
+def parameter_kinds(row: Row) -> dict[str, str]:
+    return {
+        name: kind or "float" for name, _, kind in (each.partition(":") for each in row.parameters.split())
+    }
+
+
+def read_parameters(
+    row: Row, fields: Mapping[str, Any], output: TensorDesc, activation: Callable[[str, Any], Any]
+) -> dict[str, Any]:
+    """The values of a row's parameters. One that only states a type is checked, and gives none."""
+    enums = {**ENUMS, **row.enums}
+
+    def read(name: str, kind: str, value: Any) -> Any:
+        if kind.endswith("[]"):
+            if not is_list(value):
+                raise ArgumentError(f"{name} must be a list, not {value!r}")
+            return [read(f"{name}[{number}]", kind[:-2], each) for number, each in enumerate(value)]
+        if name in enums:
+            return _enum(name, value, enums[name].split())
+        return activation(name, value) if kind == "activation" else _read(name, kind, value, output)
+
+    values = {name: read(name, kind, fields[name]) for name, kind in parameter_kinds(row).items()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _read(name: str, kind: str, value: Any, output: TensorDesc) -> Any:
+    rank = len(output.shape)
+    if kind in _INTEGER_RANGES:
+        return _integer(name, value, *_INTEGER_RANGES[kind])
+    if kind == "type":
+        if not isinstance(value, str) or value != output.dtype.name.upper():
+            raise DTypeError(
+                f"{name} must be {output.dtype.name.upper()!r}, the type of the output, not {value!r}"
             )
-    return values
+        return None
+    if kind == "bool":
+        if not (isinstance(value, bool | np.bool_) or (_is_int(value) and value in (0, 1))):
+            raise ArgumentError(f"{name} must be True or False, not {value!r}")
+        return bool(value)
+    if kind == "axis":
+        if _integer(name, value, *_INTEGER_RANGES["uint"]) >= rank:
+            raise ShapeError(f"{name} must be below the rank, {rank}, not {value}")
+        return int(value)
+    if kind == "axes":
+        return _axes(name, value, rank)
+    if kind == "size":
+        if not is_list(value) or len(value) != 2:
+            raise ArgumentError(f"{name} must be a pair (width, height), not {value!r}")
+        return tuple(_integer(name, each, *_INTEGER_RANGES["count"]) for each in value)
+    if kind == "scalar":
+        return _scalar_union(name, value, output.dtype)
+    return _through(FLOAT32, name, value, {"element": output.dtype, "float": FLOAT32}[kind])
 
 
 def read_scale_bias(value: Any) -> tuple[float, float]:
-    if not _is_list(value) or len(value) != 2:
+    if not is_list(value) or len(value) != 2:
         raise ArgumentError(f"ScaleBias must be a pair (scale, bias), not {value!r}")
     scale, bias = (_through(FLOAT32, "ScaleBias", each, FLOAT32) for each in value)
     return scale, bias
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim == 1)
 
 
 def _is_int(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _integer(name: str, value: Any, low: int, high: int) -> int:
+    if not _is_int(value) or not low <= int(value) <= high:
+        raise ArgumentError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+    return int(value)
 
 
 def _through(stored: DType, name: str, value: Any, dtype: DType) -> Any:
@@ -79,27 +117,16 @@ def _scalar_union(name: str, value: Any, dtype: DType) -> Any:
     return int(value)
 
 
-def _enum(name: str, value: Any) -> Any:
-    if not isinstance(value, str) or value not in ENUMS[name]:
-        raise ArgumentError(f"{name} must be one of {', '.join(ENUMS[name])}, not {value!r}")
-    return ENUMS[name][value]
+def _enum(name: str, value: Any, allowed: list[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ArgumentError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+    return value
 
 
-def _counts(name: str, value: Any) -> list[int]:
-    if not _is_list(value) or not all(_is_int(each) and each >= 0 for each in value):
+def _axes(name: str, value: Any, rank: int) -> list[int]:
+    if not is_list(value) or not all(_is_int(each) and each >= 0 for each in value):
         raise ArgumentError(f"{name} must be a list of whole numbers, each 0 or more, not {value!r}")
-    return [int(each) for each in value]
-
-
-def _axes(value: Any, rank: int) -> list[int]:
-    axes = _counts("Axes", value)
+    axes = [int(each) for each in value]
     if not axes or max(axes) >= rank or len(set(axes)) < len(axes):
-        raise ShapeError(f"Axes must name one or more different axes below {rank}, not {value!r}")
+        raise ShapeError(f"{name} must name one or more different axes below {rank}, not {value!r}")
     return axes
-
-
-def _amounts(name: str, value: Any, rank: int) -> list[int]:
-    amounts = _counts(name, value)
-    if len(amounts) != rank:
-        raise ShapeError(f"{name} must have an amount for each of {rank} axes, not {value!r}")
-    return amounts

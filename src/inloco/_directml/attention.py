@@ -1,0 +1,5 @@
+"""DirectML's attention operators."""
+
+from inloco._directml.rows import Row
+
+ROWS: dict[str, Row] = {}

@@ -1,0 +1,5 @@
+"""DirectML's normalisations."""
+
+from inloco._directml.rows import Row
+
+ROWS: dict[str, Row] = {}

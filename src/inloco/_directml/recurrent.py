@@ -1,0 +1,5 @@
+"""DirectML's recurrent layers."""
+
+from inloco._directml.rows import Row
+
+ROWS: dict[str, Row] = {}
