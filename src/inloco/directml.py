@@ -1,9 +1,10 @@
-"""DirectML's operator descriptions, compiled into programs."""
+"""DirectML's operator descriptions and graphs of them, compiled into programs."""
 
 import dataclasses
 from typing import Any
 
 from inloco._directml.description import describe
+from inloco._directml.graph import compile_graph
 from inloco._directml.table import TABLE
 from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._tracing.options import Options
@@ -11,7 +12,7 @@ from inloco._tracing.program import Interface, Program
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import call_site
 
-__all__ = ["OPERATOR_TYPES", "compile_operator"]
+__all__ = ["OPERATOR_TYPES", "compile_graph", "compile_operator"]
 
 OPERATOR_TYPES: tuple[str, ...] = tuple(sorted(TABLE))
 

@@ -1,0 +1,107 @@
+"""A graph of operator descriptions, traced into one program."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+
+from inloco._base.dtypes import Array, DType
+from inloco._directml.graph_edges import Source, Wiring, wire
+from inloco._directml.graph_memory import Layout, reinterpreted
+from inloco._directml.graph_nodes import Constant, GraphNode, read_nodes
+from inloco._graph import build
+from inloco._graph.nodes import Node
+from inloco._graph.origin import Origin, originating_from, stamped
+from inloco._graph.weight import Weight, releasable
+from inloco._tracing.descriptions import TensorDesc
+from inloco._tracing.options import OptionKeywords, Options
+from inloco._tracing.program import Interface, Program
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import call_site
+
+
+def compile_graph(
+    *,
+    Nodes: Sequence[Any] | Mapping[str, Any],
+    InputEdges: Sequence[Sequence[Any]] = (),
+    IntermediateEdges: Sequence[Sequence[Any]] = (),
+    OutputEdges: Sequence[Sequence[Any]],
+    InputCount: int | None = None,
+    OutputCount: int | None = None,
+    **options: Unpack[OptionKeywords],
+) -> Program:
+    """One fused program for a DirectML graph. Its inputs and outputs are the graph's, in index order.
+
+    `Nodes` is a list, or a dict by name. A node is a pair of a type and a dict of its fields, as for
+    `compile_operator`, or a constant: an array or bytes. An edge is a tuple in the order of its struct,
+    `(input, node, slot)`, `(node, slot, node, slot)` or `(node, slot, output)`, which a name may follow.
+    It gives a node by its index or name, and a slot by its index or field name. The counts default to
+    what the edges imply, and the options are those of `jit`.
+    """
+    with originating_from(Origin("compile_graph", call_site())):
+        checked = Options.of(options)
+        nodes, arrays = read_nodes(Nodes)
+        wiring = wire(nodes, InputEdges, IntermediateEdges, OutputEdges, InputCount, OutputCount)
+        names = {name for node in nodes for name in (node.origin.name, node.origin.operator) if name}
+        checked.refuse_unknown(names | wiring.inputs.keys())
+    outputs = {name: source.tensor for name, source in wiring.outputs.items()}
+    interface = Interface("graph", wiring.inputs, list(outputs), outputs)
+    return Program(_Function(wiring, arrays), interface, checked)
+
+
+def _copied_as(array: Array, dtype: DType) -> Array:
+    """The bytes of the array in row-major order. Zeros complete the last element."""
+    values = np.zeros(-(-array.nbytes // dtype.itemsize), dtype)
+    values.view(np.uint8)[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+    return values
+
+
+class _Function:
+    def __init__(self, wiring: Wiring, arrays: Mapping[Constant, Array]) -> None:
+        self._wiring = wiring
+        # The elements of each constant, in each type that it is read as.
+        self._weights: dict[tuple[Constant, DType], Array | Weight] = {}
+        for node, sources in wiring.steps.items():
+            for source, reader in zip(sources, node.description.inputs.values(), strict=True):
+                if isinstance(source.node, Constant) and (source.node, reader.dtype) not in self._weights:
+                    self._weights[source.node, reader.dtype] = releasable(
+                        _copied_as(arrays[source.node], reader.dtype)
+                    )
+
+    def __call__(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        values: dict[tuple[GraphNode | None, str], Node] = {
+            (None, name): each.node for name, each in zip(self._wiring.inputs, inputs, strict=True)
+        }
+        for node, sources in self._wiring.steps.items():
+            origin, description = stamped(node.origin), node.description
+            operands = [
+                Tensor(self._operand(values, source, reader, origin))
+                for source, reader in zip(sources, description.inputs.values(), strict=True)
+            ]
+            with originating_from(origin):
+                results = description.compute(*operands)
+            for name, result in zip(description.outputs, results, strict=True):
+                values[node, name] = result.node
+        outputs = tuple(Tensor(values[each.node, each.name]) for each in self._wiring.outputs.values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _operand(
+        self,
+        values: dict[tuple[GraphNode | None, str], Node],
+        source: Source,
+        reader: TensorDesc,
+        origin: Origin,
+    ) -> Node:
+        layout, key = Layout.of(source.tensor), (source.node, source.name)
+        if isinstance(source.node, Constant):
+            weight, key = self._weights[source.node, reader.dtype], (source.node, reader.dtype.name)
+            layout = Layout.of(TensorDesc(weight.shape, weight.dtype))
+            if key not in values:
+                with originating_from(stamped(source.node.origin)):
+                    values[key] = build.constant(weight)
+        if layout.dtype != reader.dtype:
+            # Bits may spell a NaN in their new type, which is then no fault of the node's operator.
+            origin = replace(origin, operator="reinterpreting", place=source.edge)
+        with originating_from(origin):
+            return reinterpreted(values[key], layout, Layout.of(reader))
