@@ -20,6 +20,7 @@ from inloco._llvm.render import render
 from inloco._llvm.target import TARGETS, current_target
 from inloco._runtime import native
 from inloco._tracing import variants
+from inloco.sparse import CSRMatrix
 
 WEIGHTS = np.linspace(-1, 1, 70 * 75, dtype=np.float32).reshape(70, 75)
 
@@ -76,6 +77,12 @@ def network(x):
     return il.softmax(il.pad(il.gelu(x @ WEIGHTS), 2, mode="reflect")), x @ x.T, il.argmax(x, 0)
 
 
+def layers(x):
+    image = il.conv(x.T[None], WEIGHTS[:40, :70, None].repeat(3, 2) / 9, pads=(1, 1))
+    rows = il.conv(image, WEIGHTS[:40, None, :5], pads=(2, 2), group=40)[0].T / 9
+    return il.softmax(rows @ rows.T) @ rows, CSRMatrix.from_dense(np.triu(WEIGHTS.T)) @ x.T
+
+
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize(
     ("function", "shape", "kind"),
@@ -84,6 +91,7 @@ def network(x):
         (floats, ("n",), "float64"),
         (integers, ("n",), "int64"),
         (network, ("n", 70), "float16"),
+        (layers, ("n", 70), "float32"),
     ],
 )
 def test_no_kernel_needs_a_library(monkeypatch, name, function, shape, kind):
@@ -127,10 +135,12 @@ def test_the_schedules_of_other_machines_are_right(monkeypatch, other):
         masked_sizes=other.masked_sizes,
     )
     x = fenced(np.random.default_rng(0).standard_normal((45, 70)).astype(np.float32))
-    expected = il.jit(network)(x)
+    expected, layered = il.jit(network)(x), il.jit(layers)(x)
     monkeypatch.setattr(variants, "current_target", lambda: replace(host, name="other", machine=shape))
     for one, wanted in zip(il.jit(network)(x), expected, strict=True):
         assert_allclose(one, wanted, rtol=1e-5, atol=1e-30)
+    for one, wanted in zip(il.jit(layers)(x), layered, strict=True):
+        assert_allclose(one, wanted, atol=1e-5)
 
 
 def test_every_element_wise_operation_has_a_lowering():
