@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from inloco._base.symbolic import (
     Integer,
     Shape,
@@ -20,7 +22,7 @@ from inloco._base.symbolic import (
     variables_of,
 )
 from inloco._compiler.groups import axis_order
-from inloco._compiler.passes import is_constant
+from inloco._compiler.passes import constant_values, is_constant
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node
@@ -71,6 +73,18 @@ def _scrambles(view: nodes.View, innermost: Mapping[Node, int]) -> bool:
     return any(positions & symbols_of(entry) for entry in view.index[number + 1 :])
 
 
+def _widened(weights: Node, reader: Node) -> Node:
+    """A depthwise kernel's weights are few, and each would be converted again for every few pixels."""
+    if weights.dtype == reader.dtype or not is_constant(weights):
+        return weights
+    values = np.array(constant_values(weights), reader.dtype, order="C")
+    if not np.isfinite(values).all():
+        # A checked run must find a NaN at its place in the weights as they were given.
+        return weights
+    source = nodes.beneath_views(weights)
+    return nodes.Constant(reader.dtype, weights.shape, (), values, origin=source.origin, number=source.number)
+
+
 def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
     """Copies the operands of whole primitives that do not lie as those need, and of some reshapes."""
     innermost: dict[Node, int] = {}
@@ -110,6 +124,8 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
             node = replace(node, operands=(arranged(source, len(source.shape) - 1, node),))
         if isinstance(node, nodes.Whole):
             operands = list(node.operands)
+            if isinstance(node, Convolution) and node.is_depthwise:
+                operands[1] = _widened(operands[1], node)
             for number, adjacent in node.adjacent_axes.items():
                 old = operands[number]
                 # Constant weights are packed from wherever they lie.

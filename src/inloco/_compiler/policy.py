@@ -22,6 +22,7 @@ from inloco._base.symbolic import (
 )
 from inloco._compiler.attention import suits_attention
 from inloco._compiler.groups import Access
+from inloco._compiler.passes import is_constant
 from inloco._graph import nodes
 from inloco._graph.build import SERIAL_ELEMENTS
 from inloco._graph.convolution import Convolution
@@ -137,6 +138,8 @@ class Policy:
     def _view_refusal(self, node: nodes.View, accesses: Sequence[Access]) -> str | None:
         if any(sum(len(key_of(entry)) for entry in access.index) > _INDEX_LIMIT for access in accesses):
             return "its index would grow too intricate"
+        if is_constant(node):
+            return None
         # A reshape of what lies in memory is likely to come out as plain strides.
         if node.inverse is not None and not isinstance(node.operands[0], nodes.View):
             return None
