@@ -1,7 +1,9 @@
-"""Every DirectML operator type against its formula in NumPy."""
+"""DirectML's element-wise operators, activations and padding against their formulas in NumPy."""
 
+import importlib
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -204,7 +206,11 @@ def assert_close(actual, expected, name):
 
 def test_every_type_is_tested():
     over_axes = [f"ACTIVATION_{name}{suffix}" for name in OVER_AXES for suffix in ("", "1")]
-    assert sorted([*CASES, *over_axes, "PADDING", "PADDING1"]) == list(OPERATOR_TYPES)
+    tested = {*CASES, *over_axes, "PADDING", "PADDING1"}
+    for path in Path(__file__).parent.glob("test_directml_*.py"):
+        tested.update(getattr(importlib.import_module(path.stem), "TESTED", ()))
+    assert sorted(tested) == list(OPERATOR_TYPES)
+    assert len(OPERATOR_TYPES) == 177
 
 
 @pytest.mark.parametrize("name", CASES)

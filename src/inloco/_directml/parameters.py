@@ -2,7 +2,8 @@
 
 The kinds are `float`, `int`, `uint`, `count` (1 or more), `bool`, `axis`, `axes`, `size` (a pair of
 width and height), `type` (the name of the output's type), `scalar` (a scalar union of that type),
-`element` (a float32, cast to that type) and, read in `description.py`, `activation`.
+`step` (one that may be negative, too), `element` (a float32, cast to that type) and,
+read in `description.py`, `activation`.
 """
 
 from collections.abc import Callable, Mapping
@@ -69,7 +70,9 @@ def _read(name: str, kind: str, value: Any, output: TensorDesc) -> Any:
         if not is_list(value) or len(value) != 2:
             raise ArgumentError(f"{name} must be a pair (width, height), not {value!r}")
         return tuple(_integer(name, each, *_INTEGER_RANGES["count"]) for each in value)
-    if kind == "scalar":
+    if kind == "step" and output.dtype.kind == "u" and _is_int(value) and value < 0:
+        return _scalar_union(name, value, dtypes.as_dtype(output.dtype.name[1:]))
+    if kind in ("scalar", "step"):
         return _scalar_union(name, value, output.dtype)
     return _through(FLOAT32, name, value, {"element": output.dtype, "float": FLOAT32}[kind])
 

@@ -1,5 +1,71 @@
 """DirectML's matrix product and convolution."""
 
-from inloco._directml.rows import Row
+from inloco._base.errors import ShapeError, UnsupportedError
+from inloco._directml.pooling import geometry, sliding
+from inloco._directml.rows import CONVOLUTION, Fields, Row
+from inloco._operators import convolution, products, views
+from inloco._tracing.tensor import Tensor
 
-ROWS: dict[str, Row] = {}
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def _gemm(fields: Fields) -> Tensor:
+    *batch, rows, columns = fields.sizes("OutputTensor")
+    turns_a, turns_b = fields.TransA == "TRANSPOSE", fields.TransB == "TRANSPOSE"
+    depth = fields.sizes("ATensor")[-2 if turns_a else -1]
+    fields.require_sizes("ATensor", (*batch, depth, rows) if turns_a else (*batch, rows, depth))
+    fields.require_sizes("BTensor", (*batch, columns, depth) if turns_b else (*batch, depth, columns))
+    fields.require_sizes("CTensor", (*batch, rows, columns))
+    a = views.swapaxes(fields.ATensor, -1, -2) if turns_a else fields.ATensor
+    b = views.swapaxes(fields.BTensor, -1, -2) if turns_b else fields.BTensor
+    result = _times(products.matmul(a, b), fields.Alpha)
+    return result if fields.CTensor is None else result + _times(fields.CTensor, fields.Beta)
+
+
+def _convolution(fields: Fields) -> Tensor:
+    x, weights, groups = fields.InputTensor, fields.FilterTensor, fields.GroupCount
+    (first, second, *window), channels = fields.sizes("FilterTensor"), fields.sizes("InputTensor")[1]
+    is_forward, keywords = fields.Direction == "FORWARD", sliding(fields, len(window))
+    taken, made = (second * groups, first) if is_forward else (first, second * groups)
+    if taken != channels or first % groups:
+        raise ShapeError(
+            f"FilterTensor of shape {fields.sizes('FilterTensor')} does not fit the {channels} channels "
+            f"of InputTensor with GroupCount {groups}"
+        )
+    fields.require_sizes("BiasTensor", (1, made, *[1] * len(window)))
+    bias = None if fields.BiasTensor is None else views.ravel(fields.BiasTensor)
+    if fields.Mode == "CONVOLUTION":
+        weights = views.flip(weights, list(range(2, x.ndim)))
+    if is_forward:
+        if any(fields.OutputPadding):
+            raise UnsupportedError("OutputPadding other than 0 has a meaning only with Direction BACKWARD")
+        geometry(fields, "InputTensor", "FilterTensor", window)
+        return convolution.conv(x, weights, bias, group=groups, **keywords)
+    return convolution.conv_transpose(
+        x, weights, bias, group=groups, output_padding=fields.OutputPadding, **keywords
+    )
+
+
+ROWS: dict[str, Row] = {
+    "GEMM": Row(
+        _gemm,
+        "ATensor BTensor CTensor?",
+        parameters="TransA TransB Alpha Beta",
+        ranks=(2, 3, 4),
+        optional=("FusedActivation",),
+        also_fuses=("ELEMENT_WISE_CLIP", "ACTIVATION_SOFTMAX", "ACTIVATION_SOFTMAX1"),
+        operators=("matmul",),
+    ),
+    "CONVOLUTION": Row(
+        _convolution,
+        "InputTensor FilterTensor BiasTensor?",
+        parameters=f"Mode Direction {CONVOLUTION} OutputPadding:uint[] GroupCount:count",
+        ranks=(3, 4, 5),
+        enums={"Direction": "FORWARD BACKWARD"},
+        optional=("FusedActivation",),
+        also_fuses=("ELEMENT_WISE_CLIP",),
+        operators=("conv", "conv_transpose"),
+    ),
+}

@@ -7,6 +7,7 @@ from typing import Any
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, UINT8, UINT32, DType
 from inloco._base.errors import DTypeError, ShapeError
+from inloco._operators.views import reshape
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.tensor import Tensor
 
@@ -123,6 +124,25 @@ class Fields:
                 raise ShapeError(
                     f"{name} must have an entry for each of {length} axes, not {self.values[name]}"
                 )
+
+    def last_axes(self, name: str, count: int, reason: str) -> Tensor:
+        """An input without the sizes of 1 that DirectML puts in front to make ranks equal."""
+        sizes = self.sizes(name)
+        surplus = len(sizes) - count
+        if surplus < 0 or any(size != 1 for size in sizes[:surplus]):
+            raise ShapeError(
+                f"{name} must have {count} axes after leading sizes of 1, by {reason}, not {sizes}"
+            )
+        return reshape(self.values[name], sizes[surplus:])
+
+    def aligned(self, name: str, x: Tensor) -> Tensor:
+        """`x` with leading sizes of 1 added or dropped, to have the rank of a declared tensor."""
+        rank = len(self.sizes(name))
+        shape = (*[1] * (rank - x.ndim), *map(int, x.shape))
+        while len(shape) > rank and shape[0] == 1:
+            shape = shape[1:]
+        self.require_sizes(name, shape)
+        return reshape(x, shape)
 
 
 def positional(operator: Callable[..., Tensor]) -> Callable[[Fields], Tensor]:

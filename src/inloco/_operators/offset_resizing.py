@@ -1,0 +1,76 @@
+"""Resizing along an axis by any scale and offsets, whatever the two sizes. The edges repeat."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from inloco._base.dtypes import FLOAT64, INT64
+from inloco._graph import build
+from inloco._operators.arithmetic import absolute, ceil, clip, floor, maximum
+from inloco._operators.indexing import gather_along
+from inloco._operators.patterns import filled, positions_along
+from inloco._operators.reductions import reduce
+from inloco._tracing.operands import as_tensor
+from inloco._tracing.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """From size `old` to `new`, where `output = (input + input_offset) * scale + output_offset`.
+
+    `mode` is "floor", "ceil", "nearest" (ties go down), "linear", or "antialiased" for a linear filter
+    that widens to cover all that shrinks into one element.
+    """
+
+    old: int
+    new: int
+    scale: float
+    input_offset: float
+    output_offset: float
+    mode: str
+
+    @property
+    def is_identity(self) -> bool:
+        return self.old == self.new and self.scale == 1 and self.input_offset == -self.output_offset
+
+    @property
+    def blends(self) -> bool:
+        return self.mode in ("linear", "antialiased")
+
+    def taps(self) -> tuple[Tensor, Tensor]:
+        """The input positions of each result, and their float64 weights. Both have shape (taps, new)."""
+        # The scale is taken as the simplest ratio that rounds to it, so that a third has exact ties.
+        simpler = (Fraction(self.scale).limit_denominator(1 << bits) for bits in range(0, 64, 2))
+        ratio = next(each for each in simpler if np.float32(each) == np.float32(self.scale))
+        shifted = as_tensor(positions_along((1, self.new), 1), FLOAT64) - self.output_offset
+        source = shifted * float(ratio.denominator) / float(ratio.numerator) - self.input_offset
+        if self.blends:
+            sharpness = min(ratio, 1) if self.mode == "antialiased" else 1
+            reach = math.ceil(1 / sharpness)
+            # Beyond this every tap is at the edge; and far out, neighbours would not differ in float64.
+            source = clip(source, -reach, self.old + reach)
+            places = floor(source) + (positions_along((2 * reach, 1), 0) + (1 - reach))
+            weights = maximum(1 - absolute(places - source) * float(sharpness), 0)
+            weights = weights if reach == 1 else weights / reduce("add", weights, 0)
+        else:
+            places = floor(source) if self.mode == "floor" else ceil(source - (self.mode == "nearest") / 2)
+            weights = filled((1, self.new), 1, FLOAT64)
+        return clip(as_tensor(places, INT64), 0, self.old - 1), weights
+
+    def apply(self, x: Tensor, axis: int) -> Tensor:
+        """To blend, `x` must hold floats."""
+        if self.is_identity:
+            return x
+        places, weights = self.taps()
+        if not self.blends:
+            return gather_along(x, {axis: places[0]}, axis)
+        spread = build.reshape(as_tensor(weights, x.dtype).node, (*weights.sizes, *[1] * (x.ndim - axis - 1)))
+        terms, leading = gather_along(x, {axis: places}, axis) * Tensor(spread), [slice(None)] * axis
+        if places.sizes[0] == 2:
+            # Two terms written out fuse with what follows, as a reduction would not.
+            return terms[(*leading, 0)] + terms[(*leading, 1)]
+        return reduce("add", terms, axis, keepdims=False)
