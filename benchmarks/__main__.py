@@ -17,7 +17,11 @@ from inloco._runtime.threads import thread_count
 
 SECTIONS = (kernels, sparse, first_result, models, model_costs)
 ROWS = [*(case.name for case in CASES), *sparse.ROWS, *first_result.ROWS, *models.ROWS, *model_costs.ROWS]
-GROUPS = {"models": models.ROWS, "model-costs": model_costs.ROWS}
+GROUPS = {
+    "models": models.ROWS,
+    "tflite": [model.name for model in models.TFLITE.models],
+    "model-costs": model_costs.ROWS,
+}
 PACKAGES = (
     "inloco",
     "llvmlite",
@@ -26,6 +30,7 @@ PACKAGES = (
     "torch",
     "jax",
     "onnxruntime",
+    "ai-edge-litert",
     "openvino",
     "scipy",
     "mkl",

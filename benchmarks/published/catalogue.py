@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.libraries import Feeds
-from benchmarks.published import inputs, resnet
+from benchmarks.published import inputs, mediapipe, resnet
 from benchmarks.published.fetching import from_hub, from_wheel
 
 Sizes = tuple[int, ...]
@@ -24,6 +24,7 @@ class Model:
     # The sizes to time. Costs are measured at the first.
     timed: Sequence[Sizes]
     # Other sizes, in the hard order: each needs more scratch memory than any before it.
+    # Empty if the model has one size only.
     rising: Sequence[Sizes]
     # For a quantised model, the float model that it was made from.
     original: "Model | None" = None
@@ -103,3 +104,21 @@ RESNET = Model(
     [(1, 3, 192 + 5 * step, 192 + 7 * step) for step in range(15)],
 )
 MODELS = (MINILM, MINILM_INT8, DETECTOR, RECOGNISER, SILERO, RESNET)
+
+BLAZEFACE = Model(
+    "blazeface",
+    "BlazeFace",
+    partial(mediapipe.fetch, "face_detection_short_range"),
+    lambda _, height, width, __: {"input": inputs.portrait(height, width) * 2 - 1},
+    [(1, 128, 128, 3)],
+    [],
+)
+HAND_LANDMARKS = Model(
+    "hand-landmarks",
+    "Hand landmarks",
+    partial(mediapipe.fetch, "hand_landmark_full"),
+    lambda _, height, width, __: {"input_1": inputs.hand(height, width)},
+    [(1, 224, 224, 3)],
+    [],
+)
+TFLITE_MODELS = (BLAZEFACE, HAND_LANDMARKS)

@@ -58,6 +58,21 @@ def photographs(batch: int, height: int, width: int) -> np.ndarray:
     return (_planes(pictures, height, width) - mean) / deviation
 
 
+def portrait(height: int, width: int) -> np.ndarray:
+    """The astronaut Eileen Collins, in 0 to 1, with the channels last."""
+    from skimage import data
+
+    return np.ascontiguousarray(_planes([data.astronaut()], height, width).transpose(0, 2, 3, 1))
+
+
+def hand(height: int, width: int) -> np.ndarray:
+    """A photographer's gloved hands on his camera, in 0 to 1, with the channels last."""
+    from skimage import data
+
+    crop = data.camera()[120:230, 220:330]
+    return np.ascontiguousarray(_planes([crop], height, width).transpose(0, 2, 3, 1))
+
+
 def pages(batch: int, height: int, width: int) -> np.ndarray:
     """Photographs of print and of handwriting, in -1 to 1."""
     from skimage import data

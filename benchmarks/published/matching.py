@@ -1,4 +1,4 @@
-"""Whether a model's results are right, judged by ONNX Runtime's."""
+"""Whether a model's results are right, judged by ONNX Runtime's or LiteRT's."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,6 +35,7 @@ class Reference:
                     f"{name} is {own / peer:.2f} times as far from the float model as ONNX Runtime's"
                 )
             elif not (share := _distance(result, expected) / _range(expected)) <= TOLERANCE:
+                assert not self.path.endswith(".tflite"), f"{name} is {share:.1e} of its range from LiteRT's"
                 exact = in_float64(self.path, self.feeds)[name]
                 assert _distance(result, exact) <= _distance(expected, exact), (
                     f"{name} is {share:.1e} of its range from ONNX Runtime's, and further from a float64 run"
@@ -42,7 +43,7 @@ class Reference:
 
 
 def reference(run: Callable[[str, Feeds], Feeds], path: str, feeds: Feeds, original: str | None) -> Reference:
-    """`run` is ONNX Runtime, and `original` the float model of a quantised one."""
+    """`run` is the peer, and `original` the float model of a quantised one."""
     return Reference(path, feeds, run(path, feeds), None if original is None else run(original, feeds))
 
 
