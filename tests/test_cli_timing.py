@@ -137,7 +137,8 @@ def test_made_up_inputs():
         "rate": TensorDesc((), "int64"),
         "gain": TensorDesc((), "float32"),
     }
-    feeds, notes = complete_feeds(Wishes([], ["ids=3x7"], ["rate=16000", "mask=false"]), inputs)
+    found = complete_feeds(Wishes([], ["ids=3x7"], ["rate=16000", "mask=false"]), inputs)
+    feeds, notes = found.arrays, found.made_up
     assert [each.shape for each in feeds.values()] == [(3, 7), (3, 7), (2, 3, 4), (1, 64, 3), (), ()]
     assert [each.dtype for each in feeds.values()] == [each.dtype for each in inputs.values()]
     assert (feeds["ids"] == 1).all() and not feeds["mask"].any() and feeds["rate"] == 16000

@@ -8,6 +8,7 @@ import typer
 
 from inloco._base.errors import InlocoError
 from inloco._base.version import __version__
+from inloco._cli.images import ImageOptions
 from inloco._cli.terminal import printable
 from inloco._tracing.options import OptionKeywords
 
@@ -15,24 +16,37 @@ application = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 # Faults in the files are ours to report, in one line.
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", readable=False, help="An ONNX file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", readable=False, help="An ONNX or TFLite file.")]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
         "--input",
         "-i",
         metavar="NAME=FILE",
-        help="An input from a .npy or .npz file. A .npz file alone feeds all its arrays by name.",
+        help="An image, or a .npy or .npz file. A .npz file alone feeds all its arrays by name.",
     ),
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", "-s", metavar="NAME=1x3x224x224", help="The shape of an input to make up."),
+    typer.Option(
+        "--shape", "-s", metavar="NAME=1x3x224x224", help="The shape of an image, or of an input to make up."
+    ),
 ]
 Fills = Annotated[
     list[str] | None,
     typer.Option("--fill", metavar="NAME=VALUE", help="The value of every element of an input to make up."),
 ]
+Layout = Annotated[
+    str | None, typer.Option(metavar="NCHW", help="The axes of an image, where the shape does not tell.")
+]
+Mean = Annotated[
+    str | None, typer.Option(metavar="R,G,B", help="Taken from an image's pixels, which run from 0 to 1.")
+]
+Std = Annotated[
+    str | None, typer.Option(metavar="R,G,B", help="Then divides them. Either may be one number.")
+]
+Bgr = Annotated[bool, typer.Option("--bgr", help="Put an image's blue channel first.")]
+Signature = Annotated[str | None, typer.Option(metavar="NAME", help="One of a TFLite model's signatures.")]
 Runs = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="By default, as many as fit in two seconds.")
 ]
@@ -49,6 +63,7 @@ Unchecked = Annotated[
 
 class Peer(StrEnum):
     ONNXRUNTIME = "onnxruntime"
+    LITERT = "litert"
 
 
 def _show_version(is_asked: bool) -> None:
@@ -63,7 +78,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run, inspect and time ONNX models."""
+    """Run, inspect and time ONNX and TFLite models."""
 
 
 def _load_options(
@@ -77,19 +92,27 @@ def _load_options(
 def run(
     model: ModelPath,
     inputs: Inputs = None,
+    shapes: Shapes = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE.npz", readable=False, help="Save the outputs here."),
     ] = None,
+    layout: Layout = None,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = False,
+    signature: Signature = None,
     threads: Threads = None,
     check_numerics: CheckNumerics = False,
     check_nan: CheckNan = False,
     unchecked: Unchecked = None,
 ) -> None:
     """Run a model, and print each output's name, type, shape and range."""
+    from inloco._cli.feeds import Wishes
     from inloco._cli.run import run_model
 
-    run_model(model, inputs or [], output, _load_options(threads, check_numerics, check_nan, unchecked))
+    wishes = Wishes(inputs or [], shapes or [], [], ImageOptions(layout, mean, std, bgr))
+    run_model(model, signature, wishes, output, _load_options(threads, check_numerics, check_nan, unchecked))
 
 
 @application.command()
@@ -101,6 +124,11 @@ def bench(
     runs: Runs = None,
     against: Annotated[Peer | None, typer.Option(help="Time this runtime too, and compare results.")] = None,
     as_json: AsJson = False,
+    layout: Layout = None,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = False,
+    signature: Signature = None,
     threads: Threads = None,
     check_numerics: CheckNumerics = False,
     check_nan: CheckNan = False,
@@ -111,8 +139,10 @@ def bench(
     from inloco._cli.feeds import Wishes
 
     options = _load_options(threads, check_numerics, check_nan, unchecked)
-    wishes = Wishes(inputs or [], shapes or [], fills or [])
-    (print_json if as_json else print_tables)(bench_model(model, wishes, options, runs, against is not None))
+    wishes = Wishes(inputs or [], shapes or [], fills or [], ImageOptions(layout, mean, std, bgr))
+    (print_json if as_json else print_tables)(
+        bench_model(model, signature, wishes, options, runs, against.value if against else None)
+    )
 
 
 @application.command()
@@ -131,6 +161,11 @@ def profile(
         Path | None,
         typer.Option(metavar="FILE.json", readable=False, help="Save one run as a Chrome trace."),
     ] = None,
+    layout: Layout = None,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = False,
+    signature: Signature = None,
     threads: Threads = None,
     check_numerics: CheckNumerics = False,
     check_nan: CheckNan = False,
@@ -141,7 +176,8 @@ def profile(
     from inloco._cli.profile import print_json, print_tables, profile_model
 
     options = _load_options(threads, check_numerics, check_nan, unchecked)
-    result = profile_model(model, Wishes(inputs or [], shapes or [], fills or []), options, runs, trace)
+    wishes = Wishes(inputs or [], shapes or [], fills or [], ImageOptions(layout, mean, std, bgr))
+    result = profile_model(model, signature, wishes, options, runs, trace)
     if as_json:
         print_json(result)
     else:
@@ -149,11 +185,11 @@ def profile(
 
 
 @application.command()
-def info(model: ModelPath) -> None:
+def info(model: ModelPath, signature: Signature = None) -> None:
     """Print a model's inputs, outputs, operators and weights, and what it needs that inloco lacks."""
     from inloco._cli.info import describe_model
 
-    describe_model(model)
+    describe_model(model, signature)
 
 
 def main() -> None:

@@ -28,6 +28,15 @@ _DAMAGE = (
 )
 
 
+def holds_arrays(path: Path) -> bool:
+    """Whether the file starts as a .npy or a .npz file does."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(npy.MAGIC_PREFIX)).startswith((npy.MAGIC_PREFIX, b"PK"))
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
+
+
 def read_arrays(path: Path) -> Array | dict[str, Array]:
     """The array of a .npy file, or those of a .npz file by name."""
     try:

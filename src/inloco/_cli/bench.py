@@ -12,16 +12,17 @@ import numpy as np
 from inloco._base.counters import stats
 from inloco._base.dtypes import Array
 from inloco._cli import peer
-from inloco._cli.feeds import Wishes, complete_feeds, describe_inputs, print_inputs
+from inloco._cli.feeds import Feeds, Wishes, complete_feeds, describe_inputs, print_inputs
 from inloco._cli.measuring import Figures, Run, measure
 from inloco._cli.terminal import counted, print_table, showing_progress, spell_shape, spell_time
 from inloco._load import load
 from inloco._runtime.threads import thread_count
-from inloco._tracing.descriptions import TensorDesc
+from inloco._tflite.identify import is_tflite
 from inloco._tracing.options import OptionKeywords
+from inloco._tracing.program import Program
 
 # Imported beforehand, so that the figures are the model's alone.
-_IMPORTED_ON_LOAD = ("inloco._onnx.loading", "llvmlite.binding", "ml_dtypes")
+_IMPORTED_ON_LOAD = ("llvmlite.binding", "ml_dtypes")
 
 
 @dataclass(frozen=True)
@@ -48,26 +49,32 @@ class Bench:
 
 
 def bench_model(
-    model: Path, wishes: Wishes, options: OptionKeywords, runs: int | None, has_peer: bool
+    model: Path,
+    signature: str | None,
+    wishes: Wishes,
+    options: OptionKeywords,
+    runs: int | None,
+    against: str | None,
 ) -> Bench:
-    if has_peer:
-        peer.check_installed()
-    for name in _IMPORTED_ON_LOAD:
+    if against is not None:
+        peer.check_usable(against, is_tflite(model))
+    for name in (
+        "inloco._tflite.loading" if is_tflite(model) else "inloco._onnx.loading",
+        *_IMPORTED_ON_LOAD,
+    ):
         import_module(name)
-    declared: dict[str, TensorDesc] = {}
-    feeds: dict[str, Array] = {}
-    made_up: dict[str, str] = {}
+    program: Program
+    feeds = Feeds()
 
     def start() -> Run:
-        program = load(model, **options)
-        declared.update(program.inputs)
+        nonlocal program
+        program = load(model, signature=signature, **options)
         return program.run
 
     def get_feeds() -> Mapping[str, Array]:
-        arrays, notes = complete_feeds(wishes, declared)
-        made_up.update(notes)
-        feeds.update(arrays)
-        return feeds
+        nonlocal feeds
+        feeds = complete_feeds(wishes, program.inputs)
+        return feeds.arrays
 
     before = stats()
     with showing_progress():
@@ -75,11 +82,15 @@ def bench_model(
     compiled, cached = (stats()[name] - before[name] for name in ("kernels_compiled", "kernels_from_disk"))
     threads = thread_count(options.get("threads"))
     runtimes, differences = {"inloco": figures}, []
-    if has_peer:
-        native = {name: np.asarray(each, each.dtype.newbyteorder("="), "C") for name, each in feeds.items()}
-        runtimes["onnxruntime"], expected = peer.measure_peer(model, native, threads, runs)
-        differences = [_difference(name, each, expected[name]) for name, each in results.items()]
-    return Bench(describe_inputs(feeds, made_up), threads, compiled, cached, runtimes, differences)
+    if against is not None:
+        native = {
+            name: np.asarray(each, each.dtype.newbyteorder("="), "C") for name, each in feeds.arrays.items()
+        }
+        runtimes[against], expected = peer.measure_peer(against, model, signature, native, threads, runs)
+        differences = [
+            _difference(name, each, expected[name]) for name, each in results.items() if name in expected
+        ]
+    return Bench(describe_inputs(feeds), threads, compiled, cached, runtimes, differences)
 
 
 def _difference(name: str, result: Array, expected: Array) -> Difference:
@@ -102,6 +113,7 @@ def print_json(bench: Bench) -> None:
 
 def print_tables(bench: Bench) -> None:
     print_inputs(bench.inputs)
+    *_, against = bench.runtimes
     headings = ["runtime", "load", "first run", *bench.runtimes["inloco"].latency_seconds, "memory", "runs"]
     rows = (
         [
@@ -116,7 +128,7 @@ def print_tables(bench: Bench) -> None:
     if bench.differences:
         print()
         print_table(
-            ["output", "difference from onnxruntime"],
+            ["output", f"difference from {against}"],
             ([each.name, _spell_difference(each)] for each in bench.differences),
         )
     print(
@@ -126,7 +138,7 @@ def print_tables(bench: Bench) -> None:
     )
     if len(bench.runtimes) > 1:
         own, theirs = (each.latency_seconds["p50"] for each in bench.runtimes.values())
-        print(f"At the median, onnxruntime takes {theirs / own:.2f} times as long as inloco.")
+        print(f"At the median, {against} takes {theirs / own:.2f} times as long as inloco.")
 
 
 def _spell_difference(difference: Difference) -> str:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError
-from inloco._cli.arrays import read_arrays
-from inloco._cli.terminal import print_table, spell_shape
+from inloco._cli.arrays import holds_arrays, read_arrays
+from inloco._cli.images import ImageOptions, read_image
+from inloco._cli.terminal import print_table, printable, spell_shape
 from inloco._tracing.descriptions import TensorDesc
 
 Source = tuple[str | None, Path]
@@ -22,11 +23,21 @@ Source = tuple[str | None, Path]
 
 @dataclass(frozen=True)
 class Wishes:
-    """The values of `--input`, `--shape` and `--fill`."""
+    """The values of `--input`, `--shape` and `--fill`, and the options for images."""
 
     inputs: Sequence[str]
     shapes: Sequence[str]
     fills: Sequence[str]
+    images: ImageOptions = field(default_factory=ImageOptions)
+
+
+@dataclass(frozen=True)
+class Feeds:
+    arrays: dict[str, Array] = field(default_factory=dict)
+    # What is in each input that was made up.
+    made_up: dict[str, str] = field(default_factory=dict)
+    # What was done to each input that was an image.
+    images: dict[str, list[str]] = field(default_factory=dict)
 
 
 def _split(argument: str, names: Collection[str]) -> tuple[str | None, str]:
@@ -51,22 +62,52 @@ def sources_of(arguments: Sequence[str], names: Collection[str]) -> list[Source]
     return sources
 
 
-def read_feeds(sources: Sequence[Source], names: Collection[str]) -> dict[str, Array]:
-    feeds: dict[str, Array] = {}
-    for wanted, path in sources:
-        for name, array in _arrays_for(wanted, path, names).items():
-            if name in feeds:
+def read_feeds(wishes: Wishes, inputs: Mapping[str, TensorDesc]) -> Feeds:
+    """The inputs that come from files."""
+    feeds, shapes = Feeds(), _shapes_of(wishes, inputs)
+    for wanted, path in sources_of(wishes.inputs, inputs):
+        if holds_arrays(path):
+            arrays = _arrays_for(wanted, path, inputs)
+        else:
+            name = _input_for(wanted, path, inputs)
+            description = _with_shape(name, inputs[name], shapes.get(name))
+            array, feeds.images[name] = read_image(path, name, description, wishes.images)
+            arrays = {name: array}
+        for name, array in arrays.items():
+            if name in feeds.arrays:
                 raise ArgumentError(f"input {name!r} is given twice")
-            feeds[name] = array
+            feeds.arrays[name] = array
+    shaped = shapes.keys() - feeds.images.keys()
+    if both := [name for name in feeds.arrays if name in shaped or name in _fills_of(wishes, inputs)]:
+        raise ArgumentError(f"input {both[0]!r} comes from a file, so it takes no --shape or --fill")
+    if not feeds.images and wishes.images != ImageOptions():
+        raise ArgumentError("--layout, --mean, --std and --bgr are for images, and no --input is one")
     return feeds
+
+
+def _with_shape(name: str, description: TensorDesc, shape: tuple[int, ...] | None) -> TensorDesc:
+    if shape is None:
+        return description
+    if len(shape) != len(description.shape) or any(
+        isinstance(size, int) and size != given for size, given in zip(description.shape, shape, strict=True)
+    ):
+        raise ArgumentError(
+            f"input {name!r} has shape {spell_shape(description.shape)}, "
+            f"so --shape cannot make it {spell_shape(shape)}"
+        )
+    return TensorDesc(shape, description.dtype, quantization=description.quantization)
+
+
+def _input_for(name: str | None, path: Path, names: Collection[str]) -> str:
+    if name is None and len(names) != 1:
+        raise ArgumentError(f"say which input {path} is for, with --input NAME={path}")
+    return next(iter(names)) if name is None else name
 
 
 def _arrays_for(name: str | None, path: Path, names: Collection[str]) -> dict[str, Array]:
     arrays = read_arrays(path)
     if not isinstance(arrays, dict):
-        if name is None and len(names) != 1:
-            raise ArgumentError(f"say which input {path} is for, with --input NAME={path}")
-        return {next(iter(names)) if name is None else name: arrays}
+        return {_input_for(name, path, names): arrays}
     if name is None:
         return arrays
     if name not in arrays and len(arrays) != 1:
@@ -74,17 +115,11 @@ def _arrays_for(name: str | None, path: Path, names: Collection[str]) -> dict[st
     return {name: arrays[name] if name in arrays else next(iter(arrays.values()))}
 
 
-def complete_feeds(
-    wishes: Wishes, inputs: Mapping[str, TensorDesc]
-) -> tuple[dict[str, Array], dict[str, str]]:
-    """An array for every input, and for each that was made up, what is in it."""
-    feeds = read_feeds(sources_of(wishes.inputs, inputs), inputs)
-    texts = _by_input(wishes.shapes, inputs, "--shape", "1x3x224x224")
-    shapes = {name: _parse_shape(name, text) for name, text in texts.items()}
-    fills = _by_input(wishes.fills, inputs, "--fill", "1")
-    if both := [name for name in feeds if name in shapes or name in fills]:
-        raise ArgumentError(f"input {both[0]!r} comes from a file, so it takes no --shape or --fill")
-    shapes |= {name: array.shape for name, array in feeds.items() if name in inputs}
+def complete_feeds(wishes: Wishes, inputs: Mapping[str, TensorDesc]) -> Feeds:
+    """Those from files, and the rest made up."""
+    feeds = read_feeds(wishes, inputs)
+    shapes, fills = _shapes_of(wishes, inputs), _fills_of(wishes, inputs)
+    shapes |= {name: array.shape for name, array in feeds.arrays.items() if name in inputs}
     # A size that one input has been given holds for the others that name it.
     named = {
         size: actual
@@ -92,15 +127,25 @@ def complete_feeds(
         for size, actual in zip(inputs[name].shape, shape, strict=False)
         if isinstance(size, str)
     }
-    made_up = {}
     generator = np.random.default_rng(0)
     for name, description in inputs.items():
-        if name not in feeds:
+        if name not in feeds.arrays:
             shape = shapes[name] if name in shapes else _default_shape(name, description, named)
             if len(shape) > 64 or math.prod(size or 1 for size in shape) >= 1 << 56:
                 raise ArgumentError(f"shape {spell_shape(shape)} of input {name!r} is too large")
-            feeds[name], made_up[name] = _made_up(name, shape, description.dtype, fills.get(name), generator)
-    return feeds, made_up
+            feeds.arrays[name], feeds.made_up[name] = _made_up(
+                name, shape, description.dtype, fills.get(name), generator
+            )
+    return feeds
+
+
+def _shapes_of(wishes: Wishes, names: Collection[str]) -> dict[str, tuple[int, ...]]:
+    texts = _by_input(wishes.shapes, names, "--shape", "1x3x224x224")
+    return {name: _parse_shape(name, text) for name, text in texts.items()}
+
+
+def _fills_of(wishes: Wishes, names: Collection[str]) -> dict[str, str]:
+    return _by_input(wishes.fills, names, "--fill", "1")
 
 
 def _by_input(arguments: Sequence[str], names: Collection[str], option: str, example: str) -> dict[str, str]:
@@ -164,14 +209,26 @@ def _parse_value(name: str, text: str, dtype: DType) -> Array:
         raise ArgumentError(f"input {name!r} is {dtype}, and cannot be filled with {text!r}") from None
 
 
-def describe_inputs(feeds: Mapping[str, Array], made_up: Mapping[str, str]) -> list[dict[str, Any]]:
+def describe_inputs(feeds: Feeds) -> list[dict[str, Any]]:
     return [
-        {"name": name, "type": str(array.dtype), "shape": array.shape, "made_up": made_up.get(name)}
-        for name, array in feeds.items()
+        {
+            "name": name,
+            "type": str(array.dtype),
+            "shape": array.shape,
+            "made_up": feeds.made_up.get(name),
+            "image": feeds.images.get(name),
+        }
+        for name, array in feeds.arrays.items()
     ]
 
 
+def print_images(images: Mapping[str, Sequence[str]]) -> None:
+    for name, steps in images.items():
+        print(printable(f"{name}: {'; '.join(steps)}"), end="\n\n")
+
+
 def print_inputs(inputs: Sequence[Mapping[str, Any]]) -> None:
+    print_images({each["name"]: each["image"] for each in inputs if each["image"]})
     rows = []
     for each in inputs:
         values = "from a file" if each["made_up"] is None else f"made up: {each['made_up']}"

@@ -51,23 +51,28 @@ class Profile:
 
 
 def profile_model(
-    model: Path, wishes: Wishes, options: OptionKeywords, runs: int | None, trace: Path | None
+    model: Path,
+    signature: str | None,
+    wishes: Wishes,
+    options: OptionKeywords,
+    runs: int | None,
+    trace: Path | None,
 ) -> Profile:
     with showing_progress(), timing.recording() as spans:
-        program = load(model, **options)
+        program = load(model, signature=signature, **options)
         if trace is not None:
             files = (path for _, path in sources_of(wishes.inputs, program.inputs))
             check_destination(trace, ".json", [model, *files])
-        feeds, made_up = complete_feeds(wishes, program.inputs)
+        feeds = complete_feeds(wishes, program.inputs)
         # These compile, and settle the memory.
-        program.run(feeds)
-        program.run(feeds)
+        program.run(feeds.arrays)
+        program.run(feeds.arrays)
         walls: list[float] = []
         times: dict[_Stages, list[int]] = defaultdict(list)
         for _ in repeats(runs):
             spans.clear()
             start = time.perf_counter()
-            program.run(feeds)
+            program.run(feeds.arrays)
             walls.append(time.perf_counter() - start)
             spent: Counter[_Stages] = Counter()
             for kernel, began, ended in spans:
@@ -84,7 +89,7 @@ def profile_model(
     if trace is not None:
         _write_trace(trace, spans, rows)
     threads = thread_count(options.get("threads"))
-    inputs = describe_inputs(feeds, made_up)
+    inputs = describe_inputs(feeds)
     return Profile(inputs, threads, len(walls), statistics.median(walls), list(rows.values()))
 
 

@@ -1,6 +1,5 @@
 """`inloco run`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,21 +8,25 @@ from inloco._base import dtypes
 from inloco._base.dtypes import Array
 from inloco._cli.arrays import write_arrays
 from inloco._cli.destinations import check_destination
-from inloco._cli.feeds import read_feeds, sources_of
+from inloco._cli.feeds import Wishes, print_images, read_feeds, sources_of
 from inloco._cli.terminal import print_table, showing_progress, spell_shape
 from inloco._load import load
 from inloco._tracing.options import OptionKeywords
 
 
-def run_model(model: Path, inputs: Sequence[str], output: Path | None, options: OptionKeywords) -> None:
+def run_model(
+    model: Path, signature: str | None, wishes: Wishes, output: Path | None, options: OptionKeywords
+) -> None:
     with showing_progress():
-        program = load(model, **options)
-        sources = sources_of(inputs, program.inputs)
+        program = load(model, signature=signature, **options)
+        sources = sources_of(wishes.inputs, program.inputs)
         if output is not None:
             check_destination(output, ".npz", [model, *(path for _, path in sources)])
-        results = program.run(read_feeds(sources, program.inputs))
+        feeds = read_feeds(wishes, program.inputs)
+        results = program.run(feeds.arrays)
     if output is not None:
         write_arrays(output, results)
+    print_images(feeds.images)
     print_table(
         ["output", "type", "shape", "range"],
         ([name, array.dtype, spell_shape(array.shape), _range(array)] for name, array in results.items()),
