@@ -9,8 +9,9 @@ import onnx
 from onnx import FunctionProto, NodeProto
 
 from inloco._base.errors import ModelError
-from inloco._onnx.blocks import Block
-from inloco._onnx.model import missing_from, refuse
+from inloco._models.blocks import Block
+from inloco._models.programs import refuse
+from inloco._onnx.model import missing_from
 from inloco._onnx.nodes import Node, Reader
 from inloco._onnx.structure import in_order, instantiate
 from inloco._onnx.tensors import type_code

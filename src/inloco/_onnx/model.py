@@ -10,10 +10,11 @@ import onnx
 from onnx import NodeProto, ValueInfoProto
 
 from inloco._base.dtypes import Array
-from inloco._base.errors import ArgumentError, InlocoError, ModelError, UnsupportedError, locate
+from inloco._base.errors import ArgumentError, InlocoError, ModelError, locate
 from inloco._graph.weight import releasable
+from inloco._models.blocks import Block
+from inloco._models.programs import refuse
 from inloco._onnx import tensors
-from inloco._onnx.blocks import Block
 from inloco._onnx.files import ModelFile, text
 from inloco._onnx.nodes import Reader, missing_features
 from inloco._onnx.structure import in_order, names_read, node_name, with_nested, without_local_functions
@@ -86,12 +87,6 @@ def missing_from(nodes: Sequence[NodeProto], opset: int) -> dict[str, str]:
         for feature in missing_features(node, opset):
             found.setdefault(feature, f"node {node_name(node)!r}")
     return found
-
-
-def refuse(subject: str, missing: Mapping[str, str]) -> None:
-    if missing:
-        listing = ", ".join(f"{feature} ({place})" for feature, place in sorted(missing.items()))
-        raise UnsupportedError(f"{subject} needs what inloco does not support: {listing}")
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from inloco._base.dtypes import DType
 from inloco._base.errors import ModelError, UnsupportedError
 from inloco._graph.origin import Origin, originating_from
 from inloco._graph.weight import releasable
-from inloco._onnx.blocks import Block
+from inloco._models.blocks import Block
 from inloco._onnx.converters import CONVERTERS, EXPANDED
 from inloco._onnx.converters.limits import check_attributes
 from inloco._onnx.files import ModelFile, text

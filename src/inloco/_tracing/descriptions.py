@@ -14,20 +14,39 @@ from inloco._base.errors import ArgumentError, ShapeError
 from inloco._graph.build import RANK_LIMIT
 
 
+@dataclass(frozen=True)
+class Quantization:
+    """A stored integer `q` stands for `(q - zero_point) * scale`.
+
+    With an `axis`, the other two are tuples with an entry for each index along it.
+    """
+
+    scale: float | tuple[float, ...]
+    zero_point: int | tuple[int, ...]
+    axis: int | None = None
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class TensorDesc:
     """A tensor's shape, element type and, optionally, layout.
 
     A size is an int, or a name that stands for any size. Strides count elements, and 0 broadcasts;
     a tensor that has them is passed as the flat buffer that they step through.
+    `quantization` tells what a model's integers stand for; no call converts by it.
     """
 
     shape: tuple[int | str, ...]
     dtype: DType
     strides: tuple[int, ...] | None
+    quantization: Quantization | None
 
     def __init__(
-        self, shape: Sequence[int | str] | int, dtype: Any, strides: Sequence[int] | None = None
+        self,
+        shape: Sequence[int | str] | int,
+        dtype: Any,
+        strides: Sequence[int] | None = None,
+        *,
+        quantization: Quantization | None = None,
     ) -> None:
         sizes = tuple(size if isinstance(size, str) else _count(size, "size") for size in _entries(shape))
         if len(sizes) > RANK_LIMIT:
@@ -38,10 +57,12 @@ class TensorDesc:
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", dtypes.as_dtype(dtype))
         object.__setattr__(self, "strides", steps)
+        object.__setattr__(self, "quantization", quantization)
 
     def __repr__(self) -> str:
         strides = "" if self.strides is None else f", strides={self.strides}"
-        return f"TensorDesc({self.shape}, {self.dtype.name!r}{strides})"
+        quantization = "" if self.quantization is None else f", quantization={self.quantization}"
+        return f"TensorDesc({self.shape}, {self.dtype.name!r}{strides}{quantization})"
 
 
 def _entries(value: Any) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.trace import NeedsInputs
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
-from inloco._tracing.variable import Captures
+from inloco._tracing.variable import Captures, Variable
 
 # Stand-ins for named sizes before any call has given real ones. The first divides by all that is
 # usual; the others suit a function that needs something small.
@@ -29,7 +29,7 @@ class Interface:
     inputs: Mapping[str, TensorDesc]
     # By default the results are named "output", or "output_0" and so on.
     output_names: Sequence[str] | None = None
-    # Stands until tracing knows better, and gives outputs their strides.
+    # Stands until tracing knows better, and gives outputs their strides and quantisation.
     declared_outputs: Mapping[str, TensorDesc] = field(default_factory=dict)
     # Inputs that are Python numbers, with an example of each.
     numbers: Mapping[str, int | float] = field(default_factory=dict)
@@ -37,6 +37,8 @@ class Interface:
     names_bind: bool = True
     # Takes the function's place where that is not called inside another, and may end in a `Cut`.
     divisible: Callable[..., Any] | None = None
+    # The state that a model keeps from call to call.
+    variables: Mapping[str, Variable] = field(default_factory=dict)
 
     @property
     def arrays(self) -> dict[str, TensorDesc]:
@@ -111,6 +113,6 @@ def describe_outputs(traced: Traced | None, interface: Interface) -> dict[str, T
         node = traced.graph.outputs[result] if result >= 0 else traced.graph.inputs[~result]
         with traced.guards.active():
             shape = [size if isinstance(size, int) else str(size) for size in map(guards.resolve, node.shape)]
-        declared = interface.declared_outputs.get(name)
-        outputs[name] = TensorDesc(shape, node.dtype, declared.strides if declared else None)
+        declared = interface.declared_outputs.get(name) or TensorDesc(shape, node.dtype)
+        outputs[name] = TensorDesc(shape, node.dtype, declared.strides, quantization=declared.quantization)
     return outputs

@@ -63,6 +63,11 @@ class Program:
         return MappingProxyType(self._outputs)
 
     @property
+    def variables(self) -> Mapping[str, Variable]:
+        """The state that a model keeps from call to call, by name."""
+        return MappingProxyType(self._interface.variables)
+
+    @property
     def kernel_count(self) -> int:
         """The kernels of one run, for the shapes and buffers last met. Those of a loop count once."""
         return sum(len(each.plan.launches) for each in self._executables())

@@ -4,6 +4,7 @@ A converter takes the node's inputs by position, None for one that is left out, 
 name. An attribute that it does not name is refused. It may also ask for `opset` and `output_count`.
 """
 
+from inloco._models.arguments import Converter
 from inloco._onnx.converters import (
     control,
     counting,
@@ -18,7 +19,6 @@ from inloco._onnx.converters import (
     signal,
     vision,
 )
-from inloco._onnx.converters.arguments import Converter
 
 CONVERTERS: dict[str, Converter] = {
     **elementwise.CONVERTERS,

@@ -10,9 +10,10 @@ from inloco._base import guards
 from inloco._base.errors import ModelError
 from inloco._graph import nodes
 from inloco._graph.known import size_symbols
-from inloco._onnx.blocks import Block
-from inloco._onnx.converters import loops, selecting
-from inloco._onnx.converters.arguments import Converter, integers, scalar
+from inloco._models import selecting
+from inloco._models.arguments import Converter, integers, scalar
+from inloco._models.blocks import Block
+from inloco._onnx.converters import loops
 from inloco._operators import recurrent
 from inloco._tracing.definition import Operator
 from inloco._tracing.tensor import Tensor
@@ -62,12 +63,15 @@ def _recurrent(layer: Operator) -> Converter:
 
 
 CONVERTERS: dict[str, Converter] = {
+    "Compress": selecting.compress,
     "GRU": _recurrent(recurrent.gru),
     "If": _if,
     "LSTM": _recurrent(recurrent.lstm),
+    "NonMaxSuppression": selecting.suppress,
+    "NonZero": selecting.non_zero,
     "RNN": _recurrent(recurrent.rnn),
+    "Unique": selecting.unique,
     **loops.CONVERTERS,
-    **selecting.CONVERTERS,
 }
 # Operators that run as their function bodies, which have loops.
 EXPANDED = frozenset({"LinearAttention"})

@@ -8,7 +8,7 @@ import numpy as np
 from inloco._base.dtypes import FLOAT32, INT64, Array
 from inloco._base.errors import ModelError, UnsupportedError
 from inloco._graph import build, nodes
-from inloco._onnx.converters.arguments import Converter, chosen
+from inloco._models.arguments import Converter, chosen
 from inloco._operators import reductions, scattering
 from inloco._operators.arithmetic import minimum
 from inloco._tracing.operands import as_tensor, constant, stretch

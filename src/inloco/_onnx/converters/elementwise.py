@@ -5,8 +5,8 @@ from functools import reduce
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, FLOAT64
 from inloco._graph import nodes
+from inloco._models.arguments import Converter, chosen, scalar
 from inloco._onnx.converters import patterns
-from inloco._onnx.converters.arguments import Converter, chosen, scalar
 from inloco._onnx.tensors import element_type
 from inloco._operators import activations, arithmetic, functions, logic, types
 from inloco._tracing.definition import SHORTCUT_EXPONENTS, Operator

@@ -1,14 +1,10 @@
 """What is asked of every node, whatever its operator."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from inloco._base import capacity, guards
-from inloco._base.errors import ShapeError
+from inloco._models.arguments import chosen
 from inloco._onnx.converters import elementwise
-from inloco._onnx.converters.arguments import chosen
-from inloco._tracing.tensor import Tensor
 
 # ONNX defines these for 0 and 1 only, and runtimes read other values in different ways.
 _FLAGS = frozenset(
@@ -24,24 +20,10 @@ _CHOICES: Mapping[tuple[str, str], Iterable[Any]] = {
     ("SoftmaxCrossEntropyLoss", "reduction"): ("none", "sum", "mean"),
 }
 # Attention's scores pass through these and are never stored, so they may be larger than memory.
-_SCORING = frozenset({*elementwise.CONVERTERS, "MatMul", "Einsum", "Softmax", "Reshape", "Transpose"})
-_SCORE_LIMIT = 1 << 40
+SCORING = frozenset({*elementwise.CONVERTERS, "MatMul", "Einsum", "Softmax", "Reshape", "Transpose"})
 
 
 def check_attributes(operator: str, attributes: Mapping[str, Any]) -> None:
     for name, value in attributes.items():
         if choices := (0, 1) if name in _FLAGS else _CHOICES.get((operator, name)):
             chosen(name, value, dict.fromkeys(choices))
-
-
-def check_sizes(operator: str, results: Iterable[Tensor]) -> None:
-    """Fusion needs no memory for a huge tensor that is only summed, and would work on it for days."""
-    for result in results:
-        shape = tuple(map(guards.example, result.node.shape))
-        elements = math.prod(shape)
-        if elements * result.dtype.itemsize <= min(capacity.capacity(), _SCORE_LIMIT):
-            continue
-        if operator not in _SCORING:
-            capacity.require(elements * result.dtype.itemsize, f"a result of shape {shape}")
-        if elements > _SCORE_LIMIT:
-            raise ShapeError(f"a result of shape {shape} has more than 2**40 elements")

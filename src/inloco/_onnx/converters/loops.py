@@ -16,8 +16,8 @@ from inloco._base.dtypes import BOOL, INT64
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes, repetition
-from inloco._onnx.blocks import Block, Iteration, NeedsDriver, Scope, check_state_types
-from inloco._onnx.converters.arguments import Converter, checked_axis, chosen, integers, scalar
+from inloco._models.arguments import Converter, checked_axis, chosen, integers, scalar
+from inloco._models.blocks import Block, Iteration, NeedsDriver, Scope, check_state_types
 from inloco._operators.joining import stack
 from inloco._operators.repetition import StateChanges, repeat
 from inloco._operators.views import moveaxis

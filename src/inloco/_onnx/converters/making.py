@@ -11,7 +11,7 @@ from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, ceiling_divide, product
 from inloco._graph import build, nodes
 from inloco._graph.weight import Weight
-from inloco._onnx.converters.arguments import Converter, integers, scalar, scalar_value, size_numbers
+from inloco._models.arguments import Converter, integers, scalar, scalar_value, size_numbers
 from inloco._onnx.tensors import element_type
 from inloco._operators.arithmetic import ceil
 from inloco._operators.joining import concatenate

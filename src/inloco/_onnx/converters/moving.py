@@ -7,7 +7,7 @@ from inloco._base import guards
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, ceiling_divide, product, total
 from inloco._graph import build, nodes
-from inloco._onnx.converters.arguments import (
+from inloco._models.arguments import (
     Converter,
     Integers,
     checked_axes,

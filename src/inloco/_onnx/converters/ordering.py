@@ -3,7 +3,7 @@
 from inloco._base import guards
 from inloco._graph import build
 from inloco._graph.elements import identity_of
-from inloco._onnx.converters.arguments import Converter, checked_axis, one_integer
+from inloco._models.arguments import Converter, checked_axis, one_integer
 from inloco._operators import scans, sorting
 from inloco._operators.padding import pad
 from inloco._operators.views import flip

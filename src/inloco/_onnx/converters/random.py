@@ -11,7 +11,7 @@ from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from inloco._base.errors import ArgumentError, ModelError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Shape
 from inloco._graph import build
-from inloco._onnx.converters.arguments import Converter, scalar_value
+from inloco._models.arguments import Converter, scalar_value
 from inloco._onnx.tensors import element_type
 from inloco._operators import random, reductions, scans, types
 from inloco._operators.functions import exp

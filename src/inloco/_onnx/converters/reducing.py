@@ -8,8 +8,8 @@ from inloco._base.dtypes import FLOAT64
 from inloco._base.errors import ModelError, ShapeError
 from inloco._graph import build
 from inloco._graph.sequences import Determinant
+from inloco._models.arguments import Converter, Integers, checked_axes, checked_axis
 from inloco._onnx.converters import patterns
-from inloco._onnx.converters.arguments import Converter, Integers, checked_axes, checked_axis
 from inloco._onnx.tensors import element_type
 from inloco._operators import normalisations, products, reductions
 from inloco._operators.arithmetic import absolute, sqrt, square

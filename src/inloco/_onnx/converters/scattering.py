@@ -6,7 +6,7 @@ from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
-from inloco._onnx.converters.arguments import Converter, checked_axis, chosen, one_integer
+from inloco._models.arguments import Converter, checked_axis, chosen, one_integer
 from inloco._onnx.tensors import element_type
 from inloco._operators import indexing, scattering
 from inloco._operators.arithmetic import minimum

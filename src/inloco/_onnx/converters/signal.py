@@ -5,7 +5,7 @@ from inloco._base.dtypes import FLOAT64
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
-from inloco._onnx.converters.arguments import Converter, checked_axis, one_integer, scalar
+from inloco._models.arguments import Converter, checked_axis, one_integer, scalar
 from inloco._onnx.tensors import element_type
 from inloco._operators import fourier
 from inloco._operators.arithmetic import floor_divide, maximum

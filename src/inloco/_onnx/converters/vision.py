@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
-from inloco._onnx.converters import vision_sampling
-from inloco._onnx.converters.arguments import (
+from inloco._models.arguments import (
     Converter,
     checked_axis,
     chosen,
@@ -15,6 +14,7 @@ from inloco._onnx.converters.arguments import (
     integers,
     size_numbers,
 )
+from inloco._onnx.converters import vision_sampling
 from inloco._operators import channel_norms, convolution, pooling, reductions, sampling, unfolding
 from inloco._operators.logic import isfinite, where
 from inloco._operators.windows import as_count, as_flag, explicit_pads, per_axis, slides, space_of

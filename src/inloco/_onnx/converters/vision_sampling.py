@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._graph import nodes
-from inloco._onnx.converters.arguments import Converter, chosen, integers, size_numbers
+from inloco._models.arguments import Converter, chosen, integers, size_numbers
 from inloco._operators import regions, resizing, sampling
 from inloco._operators.windows import as_count, as_flag, per_axis
 from inloco._tracing.operands import as_sizes

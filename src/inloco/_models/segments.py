@@ -11,9 +11,9 @@ from inloco._base.dtypes import Array
 from inloco._base.symbolic import Shape
 from inloco._graph.origin import originating_from
 from inloco._graph.repetition import tested
-from inloco._onnx.blocks import Block, Iteration, NeedsDriver
-from inloco._onnx.driver import drive
-from inloco._onnx.walk import Frame, Stop, Walk, as_returned
+from inloco._models.blocks import Block, Convert, Iteration, NeedsDriver
+from inloco._models.driver import drive
+from inloco._models.walk import Frame, Stop, Walk, as_returned
 from inloco._tracing.dispatcher import Journey
 from inloco._tracing.segments import Fixed, Handover, Segment, Slot, fixed
 from inloco._tracing.tensor import Tensor
@@ -60,12 +60,12 @@ class _End(NamedTuple):
 class Segments:
     """Those of one program."""
 
-    def __init__(self, block: Block) -> None:
-        self._block = block
+    def __init__(self, convert: Convert, block: Block) -> None:
+        self._convert, self._block = convert, block
         self._segments: dict[_Entry, Segment] = {}
 
     def first(self, *inputs: Tensor) -> Any:
-        walk = Walk()
+        walk = Walk(self._convert)
         walk.values.update(zip(self._block.inputs, inputs, strict=True))
         current_trace().may_cut = True
         results = walk.run([walk.enter(self._block)])
@@ -83,7 +83,7 @@ class Segments:
         def tensor(source: _Source) -> Tensor:
             return inputs[source] if isinstance(source, int) else Tensor(source.node)
 
-        walk = Walk()
+        walk = Walk(self._convert)
         walk.values.update((name, tensor(source)) for name, source in entry.values)
         if entry.frames[0].number == 0:
             walk.enter(entry.frames[0].block)

@@ -13,7 +13,7 @@ from inloco._base.dtypes import BOOL, INT64
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, packed_strides, product
 from inloco._graph import build, nodes
-from inloco._onnx.converters.arguments import Converter, checked_axis, chosen, integers, scalar
+from inloco._models.arguments import checked_axis, chosen, integers, scalar
 from inloco._operators import reductions
 from inloco._operators.arithmetic import maximum, minimum, truncate_divide
 from inloco._operators.indexing import range_along, take, take_along_axis
@@ -63,7 +63,7 @@ def _coordinates(flat: Tensor, shape: Sequence[Integer]) -> list[Tensor]:
     return [*coordinates, flat]
 
 
-def _non_zero(x: Tensor) -> Tensor:
+def non_zero(x: Tensor) -> Tensor:
     flat = _true_positions(_once(ravel(as_tensor(x, BOOL))))
     if not x.ndim:
         return Tensor(nodes.Blank(INT64, (0, *flat.sizes), ()))
@@ -71,7 +71,7 @@ def _non_zero(x: Tensor) -> Tensor:
     return result
 
 
-def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     if condition.ndim != 1:
         raise ModelError(f"its condition must have one axis, not {condition.ndim}")
     x, axis = (ravel(x), 0) if axis is None else (x, checked_axis(axis, x.ndim))
@@ -92,7 +92,7 @@ def _row_order(rows: Tensor) -> Tensor:
     return repeat(columns, step, [_counting(count)], [(rows.T, -1)])[0]
 
 
-def _unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
+def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
     x, axis = (ravel(x), 0) if axis is None else (x, checked_axis(axis, x.ndim))
     size, width = x.sizes[axis], product(x.sizes[:axis] + x.sizes[axis + 1 :])
     if size == 0:
@@ -144,7 +144,7 @@ def _greedy(edges: Sequence[Tensor], alive: Tensor, steps: Integer, threshold: T
     return repeat(steps, step, [alive], (), [1])[1]
 
 
-def _suppress(
+def suppress(
     boxes: Tensor,
     scores: Tensor,
     most: Tensor | None = None,
@@ -188,11 +188,3 @@ def _suppress(
     chosen_boxes = take_along_axis(order, minimum(taken, _number(count - 1)))
     result: Tensor = stack([*_coordinates(found, taken.sizes)[:2], take(chosen_boxes, found)], 1)
     return result
-
-
-CONVERTERS: dict[str, Converter] = {
-    "Compress": _compress,
-    "NonMaxSuppression": _suppress,
-    "NonZero": _non_zero,
-    "Unique": _unique,
-}

@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import ModelError
+from inloco._graph.origin import Origin
 from inloco._graph.weight import Weight
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsValues
 
-if TYPE_CHECKING:
-    from inloco._onnx.nodes import Node
+
+class Node(Protocol):
+    @property
+    def operator(self) -> str: ...
+
+    @property
+    def origin(self) -> Origin: ...
+
+    @property
+    def inputs(self) -> Sequence[str]:
+        """An empty name stands for one that is left out."""
+
+    @property
+    def outputs(self) -> Sequence[str]: ...
+
+    @property
+    def blocks(self) -> Sequence[Block]: ...
+
+    @property
+    def reads(self) -> Sequence[str]:
+        """Its inputs, and the names that its subgraphs take from outside."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +72,10 @@ class Block:
 class Scope(Protocol):
     def call(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Traces the block in place. It cannot be cut, so `NeedsValues` passes on to the caller."""
+
+
+# Traces one of a front end's nodes on its operands. A block stands for the node: a branch, or a definition.
+Convert: TypeAlias = Callable[[Any, list[Tensor | None], Scope], Tensor | Sequence[Tensor] | Block]
 
 
 @dataclass(frozen=True)

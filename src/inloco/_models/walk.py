@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from inloco._base.errors import ModelError, UnsupportedError
+from inloco._base.errors import UnsupportedError
 from inloco._graph import nodes
 from inloco._graph.origin import Origin, originating_from, stamped
-from inloco._onnx.blocks import Block, NeedsDriver
-from inloco._onnx.converters import CONVERTERS
-from inloco._onnx.converters.limits import check_sizes
-from inloco._onnx.definitions import body_of
-from inloco._onnx.nodes import Node, check_types
+from inloco._models.blocks import Block, Convert, NeedsDriver
 from inloco._tracing.operands import constant
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsValues, current_trace
@@ -33,7 +29,8 @@ class Stop(NamedTuple):
 
 
 class Walk:
-    def __init__(self) -> None:
+    def __init__(self, convert: Convert) -> None:
+        self._convert = convert
         self.values: dict[str, Tensor] = {}
         self._origins: dict[Origin, Origin] = {}
 
@@ -71,9 +68,10 @@ class Walk:
                 trace.inquiries, trace.answers, answers = [], answers, ()
                 if node.origin not in self._origins:
                     self._origins[node.origin] = stamped(node.origin)
+                operands = [self.values[name] if name else None for name in node.inputs]
                 try:
                     with originating_from(self._origins[node.origin]):
-                        results = self._convert(node)
+                        results = self._convert(node, operands, self)
                 except NeedsValues as need:
                     return Stop(tuple(frames), need)
                 finally:
@@ -85,28 +83,10 @@ class Walk:
             self.values.update(zip(block.nodes[number].outputs, made, strict=False))
             frames[-1] = Frame(block, number + 1)
 
-    def _convert(self, node: Node) -> Tensor | Sequence[Tensor] | Block:
-        """A block stands for the node: the branch that is taken, or the operator's definition."""
-        operands = [self.values[name] if name else None for name in node.inputs]
-        check_types(node.schema, [None if each is None else each.dtype for each in operands])
-        parameters = node.schema.parameters
-        if parameters is None:
-            return body_of(node, operands)
-        context = {"opset": node.opset, "output_count": len(node.outputs), "scope": self}
-        keywords: Mapping[str, Any] = {**node.attributes, **context}
-        results = CONVERTERS[node.operator](
-            *operands, **{name: value for name, value in keywords.items() if name in parameters}
-        )
-        if isinstance(results, Sequence) and any(node.outputs[len(results) :]):
-            raise ModelError(f"it has {len(node.outputs)} outputs, and gives only {len(results)} here")
-        if not isinstance(results, Block):
-            check_sizes(node.operator, [results] if isinstance(results, Tensor) else results)
-        return results
 
-
-def trace_whole(block: Block, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+def trace_whole(convert: Convert, block: Block, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
     """For a model that is called inside a jitted function, which cannot be cut."""
-    walk = Walk()
+    walk = Walk(convert)
     walk.values.update(zip(block.inputs, inputs, strict=True))
     results = walk.run([walk.enter(block)])
     if isinstance(results, Stop):

@@ -11,7 +11,7 @@ from inloco._base.capacity import require
 from inloco._base.dtypes import BOOL, INT64, Array
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Shape, Symbol
-from inloco._onnx.blocks import Iteration, check_state_types
+from inloco._models.blocks import Iteration, check_state_types
 from inloco._tracing.segments import Slot
 
 # Gives the body's outputs, and their shapes as they were traced.

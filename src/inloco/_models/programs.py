@@ -1,0 +1,61 @@
+"""From a block of nodes to a `Program`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from inloco._base.errors import (
+    ArgumentError,
+    BoundsError,
+    DTypeError,
+    ModelError,
+    ShapeError,
+    UnsupportedError,
+)
+from inloco._models.blocks import Block, Convert, Node
+from inloco._models.segments import Segments
+from inloco._models.walk import trace_whole
+from inloco._tracing.interface import Interface
+from inloco._tracing.options import Options
+from inloco._tracing.program import Program
+
+
+def program_of(convert: Convert, block: Block, interface: Interface, options: Options) -> Program:
+    options = _with_exemptions(options, block, interface.inputs)
+    interface = replace(interface, names_bind=False, divisible=Segments(convert, block).first)
+    try:
+        return Program(partial(trace_whole, convert, block), interface, options)
+    except (ArgumentError, BoundsError, DTypeError, ShapeError) as error:
+        # No caller's array has been seen yet, so the fault is the model's own.
+        raise ModelError(str(error)) from None
+
+
+def refuse(subject: str, missing: Mapping[str, str]) -> None:
+    if missing:
+        listing = ", ".join(f"{feature} ({place})" for feature, place in sorted(missing.items()))
+        raise UnsupportedError(f"{subject} needs what inloco does not support: {listing}")
+
+
+def _spellings(node: Node) -> set[str]:
+    return {name for name in (node.origin.name, node.origin.operator, node.origin.alias) if name}
+
+
+def _with_exemptions(options: Options, block: Block, inputs: Iterable[str]) -> Options:
+    """An exempt node exempts those of its subgraphs."""
+    if not options.unchecked:
+        return options
+    blocks = [block, *(inner for node in block.all_nodes for inner in node.blocks)]
+    weights = (label for each in blocks for label, _ in each.weights.values())
+    options.refuse_unknown({*inputs, *weights}.union(*map(_spellings, block.all_nodes)))
+    exempt = [node for node in block.all_nodes if not _spellings(node).isdisjoint(options.unchecked)]
+    inside = (each.origin.name or "" for node in exempt for inner in node.blocks for each in inner.all_nodes)
+    return replace(options, unchecked=(*options.unchecked, *inside))
+
+
+def output_names(outputs: Iterable[str]) -> list[str]:
+    names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"outputs= must be a list of one or more tensor names, not {outputs!r}")
+    return names

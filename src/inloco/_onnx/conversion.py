@@ -1,0 +1,33 @@
+"""Tracing one node."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from inloco._base.errors import ModelError
+from inloco._models.blocks import Block, Scope
+from inloco._models.limits import check_sizes
+from inloco._onnx.converters import CONVERTERS
+from inloco._onnx.converters.limits import SCORING
+from inloco._onnx.definitions import body_of
+from inloco._onnx.nodes import Node, check_types
+from inloco._tracing.tensor import Tensor
+
+
+def convert(node: Node, operands: list[Tensor | None], scope: Scope) -> Tensor | Sequence[Tensor] | Block:
+    """A block stands for the node: the branch that is taken, or the operator's definition."""
+    check_types(node.schema, [None if each is None else each.dtype for each in operands])
+    parameters = node.schema.parameters
+    if parameters is None:
+        return body_of(node, operands)
+    context = {"opset": node.opset, "output_count": len(node.outputs), "scope": scope}
+    keywords: Mapping[str, Any] = {**node.attributes, **context}
+    results = CONVERTERS[node.operator](
+        *operands, **{name: value for name, value in keywords.items() if name in parameters}
+    )
+    if isinstance(results, Sequence) and any(node.outputs[len(results) :]):
+        raise ModelError(f"it has {len(node.outputs)} outputs, and gives only {len(results)} here")
+    if not isinstance(results, Block):
+        check_sizes([results] if isinstance(results, Tensor) else results, node.operator in SCORING)
+    return results

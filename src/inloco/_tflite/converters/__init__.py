@@ -1,0 +1,43 @@
+"""The table from TFLite's built-in operators to ours.
+
+A converter gets the operator's inputs by position, with None for one that is left out, and as keywords the
+options that it names. It may also ask for `dtype` and `quantization` (of its first output), `quantizations`
+(of its inputs) and `output_count`. A fused activation that it does not name is applied to its result.
+"""
+
+from inloco._models.arguments import Converter
+from inloco._tflite.converters import elementwise, layers, moving, reducing
+
+CONVERTERS: dict[str, Converter] = {
+    **elementwise.CONVERTERS,
+    **layers.CONVERTERS,
+    **moving.CONVERTERS,
+    **reducing.CONVERTERS,
+}
+BIASES = layers.BIASES
+STATES: dict[str, tuple[int, ...]] = {}
+# These get a quantised tensor's stored integers. All others get real numbers, and give them.
+ON_STORED = frozenset(moving.CONVERTERS).union(elementwise.ON_STORED, layers.ON_STORED, reducing.ON_STORED)
+MOVING = ON_COMPLEX = frozenset(moving.CONVERTERS)
+# Attention's scores pass through these and are never stored.
+SCORING = frozenset({*elementwise.CONVERTERS, "BATCH_MATMUL", "RESHAPE", "SOFTMAX", "TRANSPOSE"})
+# For checked runs, where our name is not TFLite's in lower case.
+OUR_NAMES = {
+    "AVERAGE_POOL_2D": "average_pool",
+    "BATCH_MATMUL": "matmul",
+    "CONCATENATION": "concatenate",
+    "CONV_2D": "conv",
+    "CONV_3D": "conv",
+    "CONV_3D_TRANSPOSE": "conv_transpose",
+    "DEPTHWISE_CONV_2D": "conv",
+    "DIV": "divide",
+    "FULLY_CONNECTED": "matmul",
+    "LOGISTIC": "sigmoid",
+    "MAX_POOL_2D": "max_pool",
+    "MUL": "multiply",
+    "POW": "power",
+    "REDUCE_PROD": "prod",
+    "RESIZE_BILINEAR": "resize",
+    "SUB": "subtract",
+    "TRANSPOSE_CONV": "conv_transpose",
+}
