@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._graph import build, nodes
@@ -69,18 +71,37 @@ def group_norm(
     return _scaled(Tensor(build.reshape(normalised.node, x.sizes)), scale, bias)
 
 
-def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
-    """`x / (bias + alpha * mean(x * x)) ** beta`, with the mean over `size` neighbouring channels."""
-    channels, size = channels_of(x), as_count("size", size)
+def local_sums(x: Tensor, axes: Sequence[int], before: int, after: int) -> Tensor:
+    """Each element summed with up to `before` earlier and `after` later ones, along each of `axes`."""
+    for axis in axes:
+        size = guards.specialise(x.sizes[axis])
+        earlier, later = min(before, size - 1), min(after, size - 1)
+        # Windows slide over space, so there every axis but the first goes.
+        column = build.view(
+            x.node, (x.sizes[0], 1, *x.sizes[1:]), (nodes.axis(0), *nodes.axes(x.ndim + 1)[2:])
+        )
+        geometry = [Slide(each, each, 1, 1, 1, 0, 0) for each in x.sizes[1:]]
+        geometry[axis - 1] = Slide(size, size, earlier + later + 1, 1, 1, earlier, later)
+        sums = reduce("add", windows(Tensor(column), geometry, 0), x.ndim + axis)
+        x = Tensor(build.reshape(sums.node, x.sizes))
+    return x
+
+
+def local_axes(x: Tensor, across_channels: bool) -> range:
+    return range(1, 2) if across_channels else range(2, x.ndim)
+
+
+def local_response_norm(
+    x: Tensor, size: int, alpha: float, beta: float, bias: float, across_channels: bool = True
+) -> Tensor:
+    """`x / (bias + alpha * mean(x * x)) ** beta`, with the mean over `size` neighbouring channels, or else
+    over `size` neighbours along each axis of space."""
+    channels_of(x)
+    size, axes = as_count("size", size), local_axes(x, across_channels)
     if build.is_empty(x.sizes):
         return Tensor(x.node)
-    before, after = (min(reach, channels - 1) for reach in ((size - 1) // 2, size // 2))
-    batch, _, *space = x.sizes
-    # Windows slide over space, so there the channels go.
-    column = build.view(x.node, (batch, 1, channels, *space), (nodes.axis(0), *nodes.axes(x.ndim + 1)[2:]))
-    geometry = [Slide(channels, channels, before + after + 1, 1, 1, before, after)]
-    geometry += [Slide(each, each, 1, 1, 1, 0, 0) for each in space]
-    sums = reduce("add", square(windows(Tensor(column), geometry, 0)), x.ndim + 1)
-    base = Tensor(build.reshape(sums.node, x.sizes)) * (alpha / size) + bias
+    base: Tensor = (
+        local_sums(square(x), axes, (size - 1) // 2, size // 2) * (alpha / size ** len(axes)) + bias
+    )
     # The usual exponent needs no logarithm.
     return x / (sqrt(base) * sqrt(sqrt(base)) if beta == 0.75 else power(base, beta))

@@ -49,6 +49,10 @@ def max_pool(
 ) -> Tensor:
     """The greatest element of each window of (batch, channels, *space). Strides are 1 unless given."""
     geometry = slides(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
+    return maxima(x, geometry)
+
+
+def maxima(x: Tensor, geometry: Sequence[Slide]) -> Tensor:
     return _over_taps("maximum", _windows_for_maximum(x, geometry))
 
 
@@ -90,6 +94,15 @@ def _taps_within(slide: Slide, low: Integer, high: Integer, trailing: int) -> Te
     return maximum(minimum(stop, slide.length) - maximum(first, 0), 1)
 
 
+def window_sizes(geometry: Sequence[Slide], counts_pads: bool, dtype: dtypes.DType) -> Tensor:
+    """The divisor of each window's average."""
+    counts = [
+        _taps_within(each, -each.before * counts_pads, each.size + each.after * counts_pads, trailing)
+        for trailing, each in enumerate(reversed(geometry))
+    ]
+    return math.prod((as_tensor(each, dtype) for each in counts[1:]), start=as_tensor(counts[0], dtype))
+
+
 @float_operator
 def average_pool(
     x: Tensor,
@@ -104,14 +117,7 @@ def average_pool(
     """The average of each window of (batch, channels, *space). Strides are 1 unless given."""
     geometry = slides(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     counts_pads = as_flag("count_include_pad", count_include_pad)
-    sums = _over_taps("add", windows(x, geometry, 0))
-    counts = [
-        _taps_within(each, -each.before * counts_pads, each.size + each.after * counts_pads, trailing)
-        for trailing, each in enumerate(reversed(geometry))
-    ]
-    return sums / math.prod(
-        (as_tensor(each, x.dtype) for each in counts[1:]), start=as_tensor(counts[0], x.dtype)
-    )
+    return _over_taps("add", windows(x, geometry, 0)) / window_sizes(geometry, counts_pads, x.dtype)
 
 
 def p_norm(x: Tensor, p: int, axes: Sequence[int], keepdims: bool = True) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import FLOAT32, UINT8, DType
+from inloco._base.dtypes import FLOAT32, INT16, UINT8, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import ceiling_divide, product
 from inloco._graph import build, nodes
@@ -70,6 +70,15 @@ def _in_blocks(x: Tensor, axis: int, block_size: int, **parameters: Tensor) -> l
     ]
 
 
+def over_blocks(parameter: Tensor, x: Tensor) -> Tensor:
+    """`parameter`, whose fixed sizes divide those of `x`, with each value spread over its block."""
+    index = [
+        position // (guards.specialise(size) // guards.specialise(count))
+        for position, size, count in zip(nodes.axes(x.ndim), x.sizes, parameter.sizes, strict=True)
+    ]
+    return Tensor(build.view(parameter.node, x.sizes, index))
+
+
 def _visible(value: Any, name: str) -> Any:
     """`value` as a float32 array, or None if it is known only to the compiled code."""
     if is_traced(value) or not isinstance(value, int | float | list | tuple | np.ndarray | np.generic):
@@ -114,7 +123,20 @@ def normalize(x: Tensor, mean: Operand, stddev: Operand, axis: int = -1) -> Tens
     return result
 
 
-def round_and_shift(steps: Tensor, zero_point: Tensor, dtype: DType) -> Tensor:
+def centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
+    """Exact in int16 for 8 bits. The compiler takes constant weights back to 8 bits where they fit."""
+    wide = as_tensor(x, INT16)
+    return wide if zero_point is None else wide - as_tensor(zero_point, INT16)
+
+
+def real_values(x: Tensor, scale: Tensor, zero_point: Operand) -> Tensor:
+    """`(x - zero_point) * scale` in float32, for parameters that broadcast."""
+    # The difference is taken where it is exact, so that it neither wraps nor rounds twice.
+    wide = dtypes.promote(x.dtype, FLOAT32)
+    return as_tensor(as_tensor(x, wide) - as_tensor(zero_point, wide), FLOAT32) * scale
+
+
+def round_and_shift(steps: Tensor, zero_point: Operand, dtype: DType) -> Tensor:
     """`rint(steps) + zero_point`, saturated to the integer `dtype`."""
     # float32 would round the sum for types of 32 bits.
     wide = dtypes.promote(dtypes.widened(steps.dtype), dtype)
@@ -154,12 +176,11 @@ def dequantize(
 ) -> Tensor:
     """`(x - zero_point) * scale`, as ONNX: in float32, or in the type of a 16-bit float `scale`."""
     dtype = scale.dtype if isinstance(scale, Tensor) and dtypes.is_half(scale.dtype) else FLOAT32
-    # The difference is taken where it is exact, so that it neither wraps nor rounds twice.
     wide = dtypes.promote(x.dtype, FLOAT32)
     step, zero = _in_blocks(
         x, axis, block_size, scale=as_tensor(scale, FLOAT32), zero_point=as_tensor(zero_point, wide)
     )
-    return as_tensor(as_tensor(as_tensor(x, wide) - zero, FLOAT32) * step, dtype)
+    return as_tensor(real_values(x, step, zero), dtype)
 
 
 def _extents(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -105,9 +105,9 @@ def _lstm_step(cell: _Cell, projected: Tensor, h: Tensor, c: Tensor, *, input_fo
 
 
 def _activations(
-    names: Sequence[str], count: int, alphas: Sequence[float], betas: Sequence[float]
+    names: Sequence[str | _Activation], count: int, alphas: Sequence[float], betas: Sequence[float]
 ) -> list[_Activation]:
-    """Each takes the next of `alphas` and of `betas` if it has that parameter."""
+    """Each name takes the next of `alphas` and of `betas` if it has that parameter."""
     if isinstance(names, str) or not isinstance(names, Sequence) or len(names) != count:
         raise ArgumentError(f"activations must be a list of {count} names, not {names!r}")
     if not all(isinstance(v, Sequence) and all(isinstance(x, Real) for x in v) for v in (alphas, betas)):
@@ -115,6 +115,9 @@ def _activations(
     sources = iter(alphas), iter(betas)
     found: list[_Activation] = []
     for name in names:
+        if callable(name):
+            found.append(name)
+            continue
         key = str(name).lower().replace("_", "")
         if key not in _ACTIVATIONS:
             raise ArgumentError(f"there is no activation {name!r}; there are {', '.join(_ACTIVATIONS)}")

@@ -29,21 +29,21 @@ def _result_shape(x: Tensor, rois: Tensor, columns: int, bins: Sequence[int]) ->
     return build.settle((rois.sizes[0], x.sizes[1], *bins))
 
 
-def _by_region(values: Tensor) -> Tensor:
+def by_region(values: Tensor) -> Tensor:
     return Tensor(build.reshape(values.node, (values.sizes[0], 1, 1, 1, 1, 1)))
 
 
-def _counting(axis: int, count: Integer, like: Tensor) -> Tensor:
+def counting(axis: int, count: Integer, like: Tensor) -> Tensor:
     return number(nodes.axis(0), like.dtype, (count, *[1] * (5 - axis)))
 
 
-def _images(indices: Tensor) -> Tensor:
+def image_indices(indices: Tensor) -> Tensor:
     """Batch indices do not count from the end, so a negative one is put out of range."""
     indices = as_tensor(indices, INT64)
-    return _by_region(where(indices < 0, dtypes.integer_range(INT64)[0], indices))
+    return by_region(where(indices < 0, dtypes.integer_range(INT64)[0], indices))
 
 
-def _most(counts: Tensor, limit: Integer) -> Integer:
+def greatest_count(counts: Tensor, limit: Integer) -> Integer:
     """The greatest count, from 1 to `limit`: a size that depends on data."""
     greatest = reduce("maximum", index_of(counts - 1, limit), None, keepdims=False) + 1
     return current_trace().integers(greatest.node)[0]
@@ -71,14 +71,14 @@ def roi_align(
     corners = as_tensor(rois, source.dtype) * spatial_scale - 0.5 * is_half_pixel
     taps, samples, counts, masks = [], [], [], []
     for axis, size in enumerate(x.sizes[2:]):
-        start, end = _by_region(corners[:, 1 - axis]), _by_region(corners[:, 3 - axis])
+        start, end = by_region(corners[:, 1 - axis]), by_region(corners[:, 3 - axis])
         pitch = (end - start if is_half_pixel else maximum(end - start, 1)) / bins[axis]
-        start = start + _counting(2 + axis, bins[axis], start) * pitch
+        start = start + counting(2 + axis, bins[axis], start) * pitch
         count = as_tensor(sampling_ratio, start.dtype) if sampling_ratio else maximum(ceil(pitch), 0)
         # Adaptive samples lie over half a pixel apart, so however large a bin, few of them meet the image.
         limit = 2 * size + 8
-        samples.append(sampling_ratio or _most(count, limit))
-        sample, spread = _counting(4 + axis, samples[-1], start), maximum(count, 1)
+        samples.append(sampling_ratio or greatest_count(count, limit))
+        sample, spread = counting(4 + axis, samples[-1], start), maximum(count, 1)
         if not sampling_ratio:
             skipped = floor((-1 - start) * spread / maximum(pitch, 1)) - 2
             sample = sample + clip(skipped, 0, maximum(count - number(limit, start.dtype), 0))
@@ -93,7 +93,7 @@ def roi_align(
             ]
         )
         counts.append(spread)
-    leading = _images(batch_indices), nodes.axis(1)
+    leading = image_indices(batch_indices), nodes.axis(1)
     terms = interpolate(
         source, leading, taps, build.settle((*shape, *samples)), maximum if takes_maximum else add
     )
@@ -120,15 +120,15 @@ def max_roi_pool(x: Tensor, rois: Tensor, bins: Sequence[int], spatial_scale: fl
     corners = round_away(as_tensor(rois, dtypes.widened(rois.dtype)) * spatial_scale)
     taps, samples, masks = [], [], []
     for axis, size in enumerate(x.sizes[2:]):
-        start, end = _by_region(corners[:, 2 - axis]), _by_region(corners[:, 4 - axis])
-        pitch, place = maximum(end - start + 1, 1) / bins[axis], _counting(2 + axis, bins[axis], start)
+        start, end = by_region(corners[:, 2 - axis]), by_region(corners[:, 4 - axis])
+        pitch, place = maximum(end - start + 1, 1) / bins[axis], counting(2 + axis, bins[axis], start)
         first, stop = (
             clip(start + bound, 0, number(size, start.dtype))
             for bound in (floor(place * pitch), ceil((place + 1) * pitch))
         )
-        samples.append(_most(stop - first, size))
-        pixel = first + _counting(4 + axis, samples[-1], start)
+        samples.append(greatest_count(stop - first, size))
+        pixel = first + counting(4 + axis, samples[-1], start)
         taps.append([Tap(index_of(pixel, size), None)])
         masks.append(pixel < stop)
-    terms = interpolate(x, (_images(rois[:, 0]), nodes.axis(1)), taps, build.settle((*shape, *samples)))
+    terms = interpolate(x, (image_indices(rois[:, 0]), nodes.axis(1)), taps, build.settle((*shape, *samples)))
     return _greatest(terms, masks)

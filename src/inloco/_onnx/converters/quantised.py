@@ -6,12 +6,13 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, UINT16
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import product
-from inloco._onnx.converters.arguments import Converter, checked_axis, scalar
+from inloco._models.arguments import Converter, checked_axis, scalar
 from inloco._onnx.converters.vision import Ints, check_kernel_shape
 from inloco._onnx.tensors import element_type
 from inloco._operators import quantisation
 from inloco._operators.convolution import convolve, with_bias
 from inloco._operators.products import widening_matmul
+from inloco._operators.quantisation import centred
 from inloco._operators.views import expand_dims, squeeze
 from inloco._tracing.operands import as_tensor, stretch
 from inloco._tracing.tensor import Tensor
@@ -72,12 +73,6 @@ def _dequantize(
     return as_tensor(quantisation.dequantize(x, as_tensor(scale, FLOAT32), zero, axis, block_size), dtype)
 
 
-def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
-    """Exact in int16. The compiler takes constant weights back to 8 bits where they fit."""
-    wide = as_tensor(x, INT16)
-    return wide if zero_point is None else wide - as_tensor(zero_point, INT16)
-
-
 def _per_line(matrix: Tensor, parameter: Tensor, depth: int, name: str) -> Tensor:
     """A scale or zero point, shaped to broadcast. It may vary along any axis but `depth`, -1 or -2."""
     if _is_single(parameter):
@@ -102,8 +97,8 @@ def _matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
     return widening_matmul(
-        _centred(a, None if a_zero_point is None else _per_line(a, a_zero_point, -1, "a_zero_point")),
-        _centred(b, None if b_zero_point is None else _per_line(b, b_zero_point, -2, "b_zero_point")),
+        centred(a, None if a_zero_point is None else _per_line(a, a_zero_point, -1, "a_zero_point")),
+        centred(b, None if b_zero_point is None else _per_line(b, b_zero_point, -2, "b_zero_point")),
     )
 
 
@@ -160,8 +155,8 @@ def _conv_integer(
 ) -> Tensor:
     check_kernel_shape(kernel_shape, w)
     return convolve(
-        _centred(x, None if x_zero_point is None else scalar(x_zero_point, "x_zero_point")),
-        _centred(
+        centred(x, None if x_zero_point is None else scalar(x_zero_point, "x_zero_point")),
+        centred(
             w, None if w_zero_point is None else _per_output(w, w_zero_point, w.ndim - 1, "w_zero_point")
         ),
         INT32,

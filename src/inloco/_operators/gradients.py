@@ -1,0 +1,103 @@
+"""Gradients with respect to an operator's input, from `incoming`, the gradient with respect to its result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inloco._base import guards
+from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, product, step
+from inloco._graph import build, nodes
+from inloco._operators.arithmetic import maximum, power, square
+from inloco._operators.channel_norms import local_axes, local_sums
+from inloco._operators.logic import where
+from inloco._operators.offset_resizing import Stretch
+from inloco._operators.pooling import maxima, positions_of_maxima, window_sizes
+from inloco._operators.reductions import reduce
+from inloco._operators.scattering import scatter
+from inloco._operators.views import expand_dims
+from inloco._operators.windows import Slide
+from inloco._tracing.operands import as_tensor
+from inloco._tracing.tensor import Tensor
+
+
+def relu_gradient(x: Tensor, incoming: Tensor) -> Tensor:
+    return where(x > 0, incoming, 0)
+
+
+def clip_gradient(x: Tensor, incoming: Tensor, low: float, high: float) -> Tensor:
+    """Nothing passes at the bounds themselves."""
+    return where((x <= low) | (x >= high), 0, incoming)
+
+
+def _spread(shares: Tensor, axis: int, slide: Slide) -> Tensor:
+    """For each position along `axis`, the sum over the windows that cover it. They have no gaps."""
+    index, turn = list(nodes.axes(shares.ndim)), nodes.axis(shares.ndim)
+    place = index[axis] + slide.before
+    window = clamp(ceiling_divide(place + 1 - slide.length, slide.stride), slide.count) + turn
+    tap = place - window * slide.stride
+    covers = step(slide.count - 1 - window) * step(tap) * step(slide.length - 1 - tap)
+    shape = [*shares.sizes, min(guards.specialise(slide.count), -(-slide.length // slide.stride))]
+    shape[axis], index[axis] = slide.size, clamp(window, slide.count)
+    terms = build.choose(covers, build.view(shares.node, shape, index), build.full(shape, 0, shares.dtype))
+    return reduce("add", Tensor(terms), shares.ndim, keepdims=False)
+
+
+def average_pool_gradient(incoming: Tensor, geometry: Sequence[Slide], counts_pads: bool) -> Tensor:
+    shares = incoming / window_sizes(geometry, counts_pads, incoming.dtype)
+    # The last axis goes first, while there are few rows: only there are reads not whole vectors.
+    for axis, slide in reversed(list(enumerate(geometry, 2))):
+        shares = _spread(shares, axis, slide)
+    return shares
+
+
+def max_pool_gradient(x: Tensor, incoming: Tensor, geometry: Sequence[Slide]) -> Tensor:
+    """Of equal maxima, the first takes all."""
+    positions = positions_of_maxima(x, maxima(x, geometry), geometry, is_column_major=False)
+    zeros = Tensor(build.full([product(x.sizes)], 0, incoming.dtype))
+    # A window that is all padding has no position.
+    sums = scatter(zeros, [maximum(positions, 0).node], where(positions < 0, 0, incoming), "add")
+    return Tensor(build.reshape(sums.node, x.sizes))
+
+
+def resize_gradient(incoming: Tensor, axis: int, stretch: Stretch) -> Tensor:
+    """The transpose of `stretch.apply`."""
+    if stretch.is_identity:
+        return incoming
+    places, weights = stretch.taps()
+    # The taps get an axis of their own, before the resized one.
+    terms = expand_dims(incoming, axis)
+    index = nodes.axes(terms.ndim)
+    shape, along = (*terms.sizes[:axis], *places.sizes, *terms.sizes[axis + 2 :]), index[axis : axis + 2]
+    if stretch.blends:
+        terms = terms * Tensor(build.view(as_tensor(weights, terms.dtype).node, shape, along))
+    zeros = Tensor(build.full((*shape[:axis], stretch.old, *shape[axis + 2 :]), 0, terms.dtype))
+    return scatter(
+        zeros, [*index[:axis], build.view(places.node, shape, along), *index[axis + 2 :]], terms, "add"
+    )
+
+
+def slice_gradient(incoming: Tensor, shape: Shape, starts: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """Zeros of `shape`, with `incoming` at the positions from `starts` on, `strides` apart."""
+    index = []
+    is_picked: Integer = 1
+    for position, count, start, stride in zip(
+        nodes.axes(len(shape)), incoming.sizes, starts, strides, strict=True
+    ):
+        distance = position - start if stride > 0 else start - position
+        place = distance // abs(stride)
+        is_picked = is_picked * step(distance) * step(count - 1 - place) * step(-(distance % abs(stride)))
+        index.append(clamp(place, count))
+    seen = build.view(incoming.node, shape, index)
+    return Tensor(build.choose(is_picked, seen, build.full(shape, 0, incoming.dtype)))
+
+
+def local_response_norm_gradient(
+    x: Tensor, incoming: Tensor, across_channels: bool, size: int, alpha: float, beta: float, bias: float
+) -> Tensor:
+    axes, before, after = local_axes(x, across_channels), (size - 1) // 2, size // 2
+    factor = alpha / size ** len(axes)
+    base = local_sums(square(x), axes, before, after) * factor + bias
+    direct = incoming * power(base, -beta)
+    # The windows that hold an element are those centred within its own window, mirrored.
+    result: Tensor = direct - x * local_sums(direct * x / base, axes, after, before) * (2 * beta * factor)
+    return result

@@ -1,0 +1,187 @@
+"""Regions that may be empty or mirrored, resampled into bins; and the gradients of that.
+
+Unlike ONNX's RoiAlign, a maximum is one of interpolated samples. The terms have the shape
+(regions, channels, *bins, *samples), and a region is (left, top, right, bottom).
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inloco._base import dtypes
+from inloco._base.dtypes import INT64
+from inloco._base.symbolic import Integer
+from inloco._graph import build, nodes
+from inloco._operators.arithmetic import absolute, ceil, clip, floor, maximum
+from inloco._operators.joining import stack
+from inloco._operators.logic import isnan, where
+from inloco._operators.reductions import flat_positions, reduce
+from inloco._operators.regions import by_region, counting, greatest_count, image_indices
+from inloco._operators.sampling import Tap, index_of, interpolate
+from inloco._operators.scattering import scatter
+from inloco._tracing.operands import as_tensor, stretch
+from inloco._tracing.tensor import Tensor
+
+_SAMPLE_AXES = (4, 5)
+# Up to so many samples, masking the spare ones is cheaper than asking the data how many are needed.
+_FEW_SAMPLES = 2
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A bin takes a sample for each pixel that it spans along an axis, but from `fewest` to `most`."""
+
+    takes_maximum: bool
+    is_linear: bool
+    # Of the height, then of the width.
+    scales: tuple[float, float]
+    input_offset: float
+    output_offset: float
+    fewest: int
+    most: int
+    aligns_corners: bool
+    outside: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Line:
+    """The samples along one axis."""
+
+    # How many each bin has, and how many terms there are for them.
+    count: Tensor
+    length: Integer
+    # How far each lies from the region's start to its end.
+    fraction: Tensor
+    is_inside: Tensor
+    taps: list[Tap]
+    # The taps of the derivative with respect to the position.
+    slopes: list[Tap]
+
+
+def _line(rois: Tensor, axis: int, size: int, bins: int, sampling: Sampling) -> _Line:
+    start, end = (by_region(rois[:, column - axis]) * sampling.scales[axis] for column in (1, 3))
+    extent, origin = end - start, start - sampling.input_offset
+    wanted = ceil(absolute(extent) / bins)
+    count = where(isnan(wanted), sampling.fewest, clip(wanted, sampling.fewest, sampling.most))
+    first = counting(2 + axis, bins, start) * count - sampling.output_offset
+    intervals = count * bins
+    if sampling.aligns_corners:
+        # A lone sample is at the centre.
+        first, intervals = where(intervals == 1, 0.5, first), maximum(intervals - 1, 1)
+    # More than the fewest lie over half a pixel apart, so however large a bin, few of them meet the image.
+    limit = min(sampling.most, max(sampling.fewest, 2 * size + 8))
+    length = limit if limit <= max(sampling.fewest, _FEW_SAMPLES) else greatest_count(count, limit)
+    sample = counting(4 + axis, length, start)
+    if limit < sampling.most:
+        entry = floor((where(extent < 0, size, -1) - origin) * intervals / extent - first) - 2
+        sample = sample + where(count > limit, clip(entry, 0, count - limit), 0)
+    place = origin + (first + sample) * extent / intervals
+    # As in ONNX, a sample within one pixel of the image reads its edge.
+    is_inside = (sample < count) & (place >= -1) & (place <= size)
+    clipped = where(is_inside, clip(place, 0, size - 1), 0)
+    taps, slopes = [Tap(index_of(ceil(clipped - 0.5), size), None)], []
+    if sampling.is_linear:
+        lower, upper = (index_of(floor(clipped) + step, size) for step in (0, 1))
+        part, moves = clipped - floor(clipped), as_tensor(place >= 0, place.dtype)
+        taps, slopes = [Tap(lower, 1 - part), Tap(upper, part)], [Tap(lower, -moves), Tap(upper, moves)]
+    return _Line(count, length, (first + sample) / intervals, is_inside, taps, slopes)
+
+
+class _Grid:
+    def __init__(
+        self, space: Sequence[int], rois: Tensor, images: Tensor, result: Sequence[int], sampling: Sampling
+    ) -> None:
+        self.rows, self.columns = (_line(rois, at, space[at], result[2 + at], sampling) for at in (0, 1))
+        self.shape = build.settle((*result, self.rows.length, self.columns.length))
+        self.images = image_indices(images)
+        self.is_inside = self.rows.is_inside & self.columns.is_inside
+        self.count = self.rows.count * self.columns.count
+
+    def read(self, x: Tensor, rows: Sequence[Tap], columns: Sequence[Tap], outside: float) -> Tensor:
+        values = interpolate(x, (self.images, nodes.axis(1)), (rows, columns), self.shape)
+        return where(self.is_inside, values, outside)
+
+    def missing(self) -> Tensor:
+        """How many of each bin's samples lie outside the image."""
+        rows, columns = (
+            reduce("add", as_tensor(line.is_inside, self.count.dtype), _SAMPLE_AXES)
+            for line in (self.rows, self.columns)
+        )
+        return self.count - rows * columns
+
+    def peaks(self, x: Tensor, outside: float) -> tuple[Tensor, Tensor]:
+        """The samples, and the greatest of each bin."""
+        values = self.read(x, self.rows.taps, self.columns.taps, -math.inf)
+        greatest = reduce("maximum", values, _SAMPLE_AXES)
+        return values, where(self.missing() > 0, maximum(greatest, outside), greatest)
+
+
+def sample_regions(
+    x: Tensor, rois: Tensor, images: Tensor, result: Sequence[int], sampling: Sampling
+) -> Tensor:
+    """`x` has fixed sizes, and `result` is the shape (regions, channels, *bins)."""
+    grid = _Grid(x.shape[2:], rois, images, result, sampling)
+    if sampling.takes_maximum:
+        _, pooled = grid.peaks(x, sampling.outside)
+    else:
+        pooled = reduce("add", grid.read(x, grid.rows.taps, grid.columns.taps, 0), _SAMPLE_AXES) / grid.count
+        if sampling.outside != 0:
+            missing = grid.missing()
+            pooled = pooled + where(missing > 0, missing / grid.count * sampling.outside, 0)
+    return Tensor(build.reshape(pooled.node, result))
+
+
+class RegionGradients:
+    """The gradients of `sample_regions`. Only a maximum, or the regions' gradient, needs `x`."""
+
+    def __init__(
+        self,
+        x: Tensor | None,
+        shape: Sequence[int],
+        incoming: Tensor,
+        rois: Tensor,
+        images: Tensor,
+        sampling: Sampling,
+    ) -> None:
+        self._shape, self._scales = shape, sampling.scales
+        self._grid = grid = _Grid(shape[2:], rois, images, incoming.shape, sampling)
+        incoming = Tensor(build.reshape(incoming.node, (*incoming.sizes, 1, 1)))
+        if sampling.takes_maximum:
+            assert x is not None
+            values, peaks = grid.peaks(x, sampling.outside)
+            order, nowhere = flat_positions(values, list(_SAMPLE_AXES)), dtypes.integer_range(INT64)[1]
+            winners = where(grid.is_inside & ((values == peaks) | isnan(values)), order, nowhere)
+            self._shares = where(order == reduce("minimum", winners, _SAMPLE_AXES), incoming, 0)
+        else:
+            self._shares = where(grid.is_inside, incoming / grid.count, 0)
+
+    def of_image(self) -> Tensor:
+        grid = self._grid
+        sums = Tensor(build.full(self._shape, 0, self._shares.dtype))
+        for row, column in itertools.product(grid.rows.taps, grid.columns.taps):
+            terms = self._shares
+            if row.weight is not None and column.weight is not None:
+                terms = terms * row.weight * column.weight
+            image, *pixel = (
+                stretch(each, grid.shape) for each in (grid.images, row.position, column.position)
+            )
+            sums = scatter(sums, [image, nodes.axis(1), *pixel], Tensor(stretch(terms, grid.shape)), "add")
+        return sums
+
+    def of_regions(self, x: Tensor) -> Tensor:
+        grid, rows, columns = self._grid, self._grid.rows, self._grid.columns
+        if not rows.slopes:
+            return Tensor(build.full((grid.shape[0], 4), 0, x.dtype))
+        pulls = [
+            (reduce("add", grid.read(x, *taps, 0) * self._shares, 1) * scale, line.fraction)
+            for taps, line, scale in (
+                ((rows.taps, columns.slopes), columns, self._scales[1]),
+                ((rows.slopes, columns.taps), rows, self._scales[0]),
+            )
+        ]
+        sides = [pull * (1 - part) for pull, part in pulls] + [pull * part for pull, part in pulls]
+        result: Tensor = stack([reduce("add", each, range(1, 6), keepdims=False) for each in sides], 1)
+        return result
