@@ -675,6 +675,9 @@ def test_bound_in_place(name, fields):
     assert_matches(out, fields["OutputTensor"])
 
 
+STATE = TensorDesc((1, 1, 1, 6), "uint32")
+
+
 def generator(shape, **fields):
     return compile_operator(
         "RANDOM_GENERATOR",
@@ -683,9 +686,6 @@ def generator(shape, **fields):
         Type="PHILOX_4X32_10",
         **fields,
     )
-
-
-STATE = TensorDesc((1, 1, 1, 6), "uint32")
 
 
 def test_philox_gives_the_known_answers_of_random123():

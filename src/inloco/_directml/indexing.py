@@ -28,9 +28,8 @@ def _gather(fields: Fields) -> Tensor:
 def _gather_elements(fields: Fields) -> Tensor:
     sizes, axis = fields.sizes("InputTensor"), fields.Axis
     fields.require_sizes("IndicesTensor", with_size(sizes, axis, fields.sizes("IndicesTensor")[axis]))
-    return indexing.take_along_axis(
-        fields.InputTensor, placing.clamp_indices(fields.IndicesTensor, sizes[axis]), axis
-    )
+    x: Tensor = fields.InputTensor
+    return indexing.take_along_axis(x, placing.clamp_indices(fields.IndicesTensor, sizes[axis]), axis)
 
 
 def _tuples(fields: Fields, batches: int = 0) -> tuple[Tensor, Tensor]:
@@ -60,9 +59,8 @@ def _scatter_elements(fields: Fields) -> Tensor:
     if any(size > limit for size, limit in zip(with_size(given, fields.Axis, 1), sizes, strict=True)):
         raise ShapeError(f"IndicesTensor of shape {given} exceeds InputTensor's {sizes} beside Axis")
     fields.require_sizes("UpdatesTensor", given)
-    return scattering.scatter_elements(
-        fields.InputTensor, fields.IndicesTensor, fields.UpdatesTensor, fields.Axis
-    )
+    x: Tensor = fields.InputTensor
+    return scattering.scatter_elements(x, fields.IndicesTensor, fields.UpdatesTensor, fields.Axis)
 
 
 def _scatter_nd(fields: Fields) -> Tensor:

@@ -23,7 +23,8 @@ def _pad(fields: Fields) -> Tensor:
         "OutputTensor", [size + sum(pair) for size, pair in zip(sizes, amounts, strict=True)]
     )
     mode = _PADDING_MODES.get(fields.PaddingMode, fields.PaddingMode.lower())
-    return padding.pad(fields.InputTensor, amounts, mode, fields.PaddingValue)
+    x: Tensor = fields.InputTensor
+    return padding.pad(x, amounts, mode, fields.PaddingValue)
 
 
 def _slice(fields: Fields) -> Tensor:
@@ -95,7 +96,8 @@ def _tile(fields: Fields) -> Tensor:
     fields.require_sizes(
         "OutputTensor", [size * count for size, count in zip(sizes, fields.Repeats, strict=True)]
     )
-    return views.tile(fields.InputTensor, fields.Repeats)
+    x: Tensor = fields.InputTensor
+    return views.tile(x, fields.Repeats)
 
 
 def _depth_to_space(fields: Fields) -> Tensor:

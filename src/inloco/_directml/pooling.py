@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.guards import specialise
 from inloco._directml.rows import ALL, NUMBERS, UNSIGNED, WINDOW, Fields, Row
 from inloco._operators import blocks, placing, pooling, unfolding
 from inloco._operators.windows import Slide, as_count, slides
@@ -51,7 +52,7 @@ def geometry(fields: Fields, source: str, name: str, window: Sequence[int]) -> l
 def _windows(fields: Fields) -> list[Slide]:
     found = geometry(fields, "InputTensor", "WindowSize", fields.WindowSize)
     fields.require_sizes(
-        "OutputTensor", (*fields.sizes("InputTensor")[:2], *(int(each.count) for each in found))
+        "OutputTensor", (*fields.sizes("InputTensor")[:2], *(specialise(each.count) for each in found))
     )
     return found
 
@@ -93,7 +94,11 @@ def _unfold(fields: Fields) -> Tensor:
 def _fold(fields: Fields) -> Tensor:
     found = geometry(fields, "OutputTensor", "WindowSizes", fields.WindowSizes)
     batch, channels = fields.sizes("OutputTensor")[:2]
-    shape = (batch, channels * math.prod(fields.WindowSizes), math.prod(int(each.count) for each in found))
+    shape = (
+        batch,
+        channels * math.prod(fields.WindowSizes),
+        math.prod(specialise(each.count) for each in found),
+    )
     fields.require_sizes("InputTensor", (*[1] * (fields.InputTensor.ndim - 3), *shape))
     return unfolding.columns_to_image(fields.last_axes("InputTensor", 3, "FOLD"), found)
 

@@ -25,7 +25,8 @@ def _gemm(fields: Fields) -> Tensor:
 
 
 def _convolution(fields: Fields) -> Tensor:
-    x, weights, groups = fields.InputTensor, fields.FilterTensor, fields.GroupCount
+    x: Tensor = fields.InputTensor
+    weights, groups = fields.FilterTensor, fields.GroupCount
     (first, second, *window), channels = fields.sizes("FilterTensor"), fields.sizes("InputTensor")[1]
     is_forward, keywords = fields.Direction == "FORWARD", sliding(fields, len(window))
     taken, made = (second * groups, first) if is_forward else (first, second * groups)
@@ -43,6 +44,10 @@ def _convolution(fields: Fields) -> Tensor:
             raise UnsupportedError("OutputPadding other than 0 has a meaning only with Direction BACKWARD")
         geometry(fields, "InputTensor", "FilterTensor", window)
         return convolution.conv(x, weights, bias, group=groups, **keywords)
+    for axis, (size, length) in enumerate(zip(fields.sizes("InputTensor")[2:], window, strict=True)):
+        reach = (size - 1) * fields.Strides[axis] + (length - 1) * fields.Dilations[axis] + 1
+        if fields.StartPadding[axis] + fields.EndPadding[axis] >= reach + fields.OutputPadding[axis]:
+            raise ShapeError(f"StartPadding[{axis}] and EndPadding[{axis}] crop all of the result")
     return convolution.conv_transpose(
         x, weights, bias, group=groups, output_padding=fields.OutputPadding, **keywords
     )

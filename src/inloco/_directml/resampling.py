@@ -20,7 +20,7 @@ _ROUNDINGS = {None: "nearest", "INCREASING": "ceil", "DECREASING": "floor"}
 _OFFSETS = {"InputPixelOffsets": 0.5, "OutputPixelOffsets": -0.5}
 
 
-def _stretch(fields: Fields, axis: int, old: int, new: int) -> Stretch:
+def stretch(fields: Fields, axis: int, old: int, new: int) -> Stretch:
     given, rank = fields.values, len(next(iter(fields.declared.values())).shape)
     fields.require_length(rank, *(name for name in ("Scales", *_OFFSETS) if name in given))
     scale = fields.Scales[axis]
@@ -38,14 +38,9 @@ def _stretch(fields: Fields, axis: int, old: int, new: int) -> Stretch:
     return Stretch(old, new, scale, offsets["InputPixelOffsets"], offsets["OutputPixelOffsets"], mode)
 
 
-def taps(fields: Fields, axis: int, old: int, new: int) -> tuple[Tensor, Tensor]:
-    """The input positions of each result along an axis, and their float64 weights, as (taps, new)."""
-    return _stretch(fields, axis, old, new).taps()
-
-
 def _resample(fields: Fields) -> Tensor:
     x, sizes = fields.InputTensor, zip(fields.sizes("InputTensor"), fields.sizes("OutputTensor"), strict=True)
-    stretches = [_stretch(fields, axis, *pair) for axis, pair in enumerate(sizes)]
+    stretches = [stretch(fields, axis, *pair) for axis, pair in enumerate(sizes)]
     if fields.InterpolationMode == "LINEAR":
         x = as_tensor(x, resizing.interpolated_type(x.dtype))
     for axis in reversed(range(x.ndim)):
@@ -58,7 +53,8 @@ def _upsample(fields: Fields) -> Tensor:
     space = (height * down, width * across)
     fields.require_sizes("OutputTensor", (*leading, *space))
     mode = "linear" if fields.InterpolationMode == "LINEAR" else "nearest"
-    return resizing.resize(fields.InputTensor, sizes=space, axes=(-2, -1), mode=mode)
+    x: Tensor = fields.InputTensor
+    return resizing.resize(x, sizes=space, axes=(-2, -1), mode=mode)
 
 
 def _scale_values(fields: Fields) -> Tensor:

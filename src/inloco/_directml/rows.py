@@ -133,7 +133,8 @@ class Fields:
             raise ShapeError(
                 f"{name} must have {count} axes after leading sizes of 1, by {reason}, not {sizes}"
             )
-        return reshape(self.values[name], sizes[surplus:])
+        x: Tensor = self.values[name]
+        return reshape(x, sizes[surplus:])
 
     def aligned(self, name: str, x: Tensor) -> Tensor:
         """`x` with leading sizes of 1 added or dropped, to have the rank of a declared tensor."""

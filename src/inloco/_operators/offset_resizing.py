@@ -49,7 +49,7 @@ class Stretch:
         shifted = as_tensor(positions_along((1, self.new), 1), FLOAT64) - self.output_offset
         source = shifted * float(ratio.denominator) / float(ratio.numerator) - self.input_offset
         if self.blends:
-            sharpness = min(ratio, 1) if self.mode == "antialiased" else 1
+            sharpness = min(ratio, Fraction(1)) if self.mode == "antialiased" else Fraction(1)
             reach = math.ceil(1 / sharpness)
             # Beyond this every tap is at the edge; and far out, neighbours would not differ in float64.
             source = clip(source, -reach, self.old + reach)

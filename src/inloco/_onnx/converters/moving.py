@@ -18,7 +18,7 @@ from inloco._models.arguments import (
     scalar,
     size_numbers,
 )
-from inloco._operators import indexing, joining, logic, padding, views
+from inloco._operators import blocks, indexing, joining, logic, padding, views
 from inloco._tracing.operands import as_sizes, as_tensor, broadcast_shape, stretch
 from inloco._tracing.tensor import Tensor
 
@@ -161,36 +161,29 @@ def _triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
     return logic.where(is_kept, x, as_tensor(0, x.dtype))
 
 
-def _block_order(x: Tensor, blocksize: int, mode: str) -> list[int]:
-    """The axes (batch, channel, height, row in block, width, column in block), as they lie in depth form."""
+def _channels_lead(x: Tensor, blocksize: int, mode: str) -> bool:
+    """Whether the depth counts channels, and within each the places of a block."""
     if x.ndim != 4 or blocksize < 1:
         raise ModelError(f"it needs 4 axes and a positive blocksize, not {x.ndim} and {blocksize}")
-    return chosen("mode", mode, {"DCR": [0, 3, 5, 1, 2, 4], "CRD": [0, 1, 3, 5, 2, 4]})
+    return chosen("mode", mode, {"DCR": False, "CRD": True})
 
 
-def _divided(x: Tensor, axis: int, divisor: int) -> Integer:
+def _check_multiple(x: Tensor, axis: int, divisor: int) -> None:
     if not guards.must_equal(x.sizes[axis] % divisor, 0):
         raise ShapeError(f"axis {axis} of shape {guards.spell(x.sizes)} is no multiple of {divisor}")
-    return x.sizes[axis] // divisor
 
 
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    order = _block_order(x, blocksize, mode)
-    (batch, _, height, width), channels = x.sizes, _divided(x, 1, blocksize**2)
-    sizes = (batch, channels, height, blocksize, width, blocksize)
-    blocks = build.transpose(
-        build.reshape(x.node, [sizes[axis] for axis in order]), [*map(order.index, range(6))]
-    )
-    return Tensor(build.reshape(blocks, (batch, channels, height * blocksize, width * blocksize)))
+    channels_first = _channels_lead(x, blocksize, mode)
+    _check_multiple(x, 1, blocksize**2)
+    return blocks.depth_to_space(x, blocksize, channels_first)
 
 
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    order = _block_order(x, blocksize, mode)
-    batch, channels, height, width = *x.sizes[:2], _divided(x, 2, blocksize), _divided(x, 3, blocksize)
-    blocks = build.reshape(x.node, (batch, channels, height, blocksize, width, blocksize))
-    return Tensor(
-        build.reshape(build.transpose(blocks, order), (batch, channels * blocksize**2, height, width))
-    )
+    channels_first = _channels_lead(x, blocksize, mode)
+    for axis in (2, 3):
+        _check_multiple(x, axis, blocksize)
+    return blocks.space_to_depth(x, blocksize, channels_first)
 
 
 CONVERTERS: dict[str, Converter] = {
