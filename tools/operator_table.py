@@ -2,12 +2,15 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import inloco
 from inloco._directml.table import TABLE
 from inloco._onnx import converters
+from inloco._tflite import converters as tflite
+from inloco._tflite.flattening import SUPPORTED
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 GROUPS = {
@@ -50,6 +53,17 @@ ONNX_GROUPS = {
     "Signals": converters.signal,
     "Random draws": converters.random,
     "N-grams of integers": converters.counting,
+}
+TFLITE_GROUPS = {
+    "Element-wise": tflite.elementwise,
+    "Constants and sizes": tflite.making,
+    "Movement": tflite.moving,
+    "Gathers and scatters": tflite.indexing,
+    "Reductions, scans and top-k": tflite.reducing,
+    "Layers": tflite.layers,
+    "Recurrent layers": tflite.recurrent,
+    "Signals": tflite.signal,
+    "Detection": tflite.detection,
 }
 INTRODUCTION = """\
 # Operators
@@ -109,18 +123,47 @@ def operator_sections() -> list[str]:
     return ["\n".join([f"## {title}\n", head, *lines, ""]) for title, lines in rows.items()]
 
 
+def front_end_section(title: str, link: str, groups: dict[str, set[str]], names: Collection[str]) -> str:
+    assert set(names) == set().union(*groups.values()), f"a module of {title} operators has no group"
+    rows = [table_row(group, ", ".join(sorted(members))) for group, members in groups.items()]
+    text = f"{link} supports these {len(set(names))} operators."
+    return "\n".join([f"## {title} operators\n", text, "", "| Group | Operators |\n|---|---|", *rows, ""])
+
+
 def onnx_section() -> str:
     groups = {title: set(module.CONVERTERS) for title, module in ONNX_GROUPS.items()}
     groups["Through ONNX's function bodies"] = set(converters.EXPANDED)
-    names = converters.CONVERTERS.keys() | converters.EXPANDED
-    assert names == set().union(*groups.values()), "a module of converters has no group"
-    rows = [table_row(title, ", ".join(sorted(members))) for title, members in groups.items()]
-    text = f"[`load`](onnx.md) supports these {len(names)} operators."
-    return "\n".join(["## ONNX operators\n", text, "", "| Group | Operators |\n|---|---|", *rows, ""])
+    return front_end_section(
+        "ONNX", "[`load`](onnx.md)", groups, [*converters.CONVERTERS, *converters.EXPANDED]
+    )
+
+
+def tflite_section() -> str:
+    groups = {title: set(module.CONVERTERS) for title, module in TFLITE_GROUPS.items()}
+    groups["Control flow and variables"] = set(SUPPORTED - tflite.CONVERTERS.keys())
+    return front_end_section("TFLite", "[`load`](tflite.md)", groups, SUPPORTED)
+
+
+def directml_section() -> str:
+    rows = []
+    for name, row in sorted(TABLE.items()):
+        parameters = [
+            each.partition(":")[0] + "[]" * each.endswith(("[]", ":axes")) for each in row.parameters.split()
+        ]
+        others = " ".join([*parameters, *(f"{each}?" for each in row.optional)])
+        rows.append(table_row(f"`{name}`", row.inputs, row.outputs, others))
+    text = (
+        f"[`compile_operator`](directml.md) supports these {len(TABLE)} types. "
+        "A field with `?` is optional, and one with `[]` is a list."
+    )
+    head = "| Type | Inputs | Outputs | Other fields |\n|---|---|---|---|"
+    return "\n".join(["## DirectML operators\n", text, "", head, *rows, ""])
 
 
 def page() -> str:
-    return "\n".join([INTRODUCTION, *operator_sections(), onnx_section()])
+    return "\n".join(
+        [INTRODUCTION, *operator_sections(), onnx_section(), tflite_section(), directml_section()]
+    )
 
 
 if __name__ == "__main__":
