@@ -165,7 +165,7 @@ from inloco._operators.views import (
 )
 from inloco._tensor_buffer import TensorBuffer
 from inloco._tracing.binding import Binding
-from inloco._tracing.descriptions import TensorDesc
+from inloco._tracing.descriptions import Quantization, TensorDesc
 from inloco._tracing.jitted import jit
 from inloco._tracing.options import unchecked
 from inloco._tracing.program import Program
@@ -184,6 +184,7 @@ __all__ = [
     "ModelError",
     "NumericsError",
     "Program",
+    "Quantization",
     "ShapeError",
     "TensorBuffer",
     "TensorDesc",
