@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import as_strided
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 import inloco as il
 from inloco import TensorDesc
@@ -410,3 +410,128 @@ def test_a_long_cycle_is_told_briefly():
             IntermediateEdges=[(number, 0, (number + 1) % 2000, 0) for number in range(2000)],
             OutputEdges=[(0, 0, 0)],
         )
+
+
+def floats(*shape, strides=None):
+    return TensorDesc(shape, "float32", strides)
+
+
+def channels_last(*shape):
+    _, channels, height, width = shape
+    return floats(*shape, strides=(height * width * channels, 1, width * channels, channels))
+
+
+def convolution(x, weights, output, bias=None, **fields):
+    return "CONVOLUTION", {
+        "InputTensor": x,
+        "FilterTensor": weights,
+        "BiasTensor": bias,
+        "OutputTensor": output,
+        "Mode": "CROSS_CORRELATION",
+        "Direction": "FORWARD",
+        "Strides": (1, 1),
+        "Dilations": (1, 1),
+        "StartPadding": (1, 1),
+        "EndPadding": (1, 1),
+        "OutputPadding": (0, 0),
+        "GroupCount": 1,
+        **fields,
+    }
+
+
+def convolved(x, weights):
+    windows = sliding_window_view(np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1))), (3, 3), axis=(2, 3))
+    return np.einsum("nchwij,ocij->nohw", windows.astype("float64"), weights)
+
+
+@pytest.mark.parametrize("layout", [floats, channels_last])
+@pytest.mark.parametrize("check_numerics", [False, True])
+def test_a_convolutional_network(layout, check_numerics):
+    random = np.random.default_rng(0)
+    shapes = {"w1": (16, 3, 3, 3), "b1": (1, 16, 1, 1), "w2": (16, 16, 3, 3), "w3": (10, 256), "b3": (10,)}
+    shapes |= dict.fromkeys(("mean", "variance", "scale", "shift"), (1, 16, 1, 1))
+    w = {name: random.normal(0, 0.2, shape).astype("float32") for name, shape in shapes.items()}
+    w["variance"] = np.abs(w["variance"]) + 0.5
+    image, maps, pooled, channel = (
+        layout(2, 3, 8, 8),
+        layout(2, 16, 8, 8),
+        floats(2, 16, 4, 4),
+        floats(1, 16, 1, 1),
+    )
+    statistics = {f"{name}Tensor": channel for name in ("Mean", "Variance", "Scale", "Bias")}
+    window = {"Strides": (2, 2), "WindowSize": (2, 2), "StartPadding": (0, 0), "EndPadding": (0, 0)}
+    operators = {
+        "stem": convolution(image, floats(16, 3, 3, 3), maps, channel, FusedActivation="ACTIVATION_RELU"),
+        "block": convolution(maps, floats(16, 16, 3, 3), maps),
+        "norm": unary("BATCH_NORMALIZATION", maps, **statistics, Spatial=True, Epsilon=1e-5),
+        "skip": binary("ELEMENT_WISE_ADD1", maps, maps, maps, FusedActivation="ACTIVATION_RELU"),
+        "pool": unary("MAX_POOLING", maps, pooled, **window),
+        "dense": binary(
+            "GEMM",
+            *(floats(1, 1, 2, 256), floats(1, 1, 10, 256), floats(1, 1, 2, 10)),
+            CTensor=floats(1, 1, 2, 10, strides=(0, 0, 0, 1)),
+            TransA="NONE",
+            TransB="TRANSPOSE",
+            Alpha=1,
+            Beta=1,
+        ),
+        "softmax": unary("ACTIVATION_SOFTMAX", floats(2, 10)),
+    }
+    feeds = {
+        "stem": [None, "w1", "b1"],
+        "block": ["stem", "w2"],
+        "norm": ["block", "mean", "variance", "scale", "shift"],
+        "skip": ["norm", "stem"],
+        "pool": ["skip"],
+        "dense": ["pool", "w3", "b3"],
+        "softmax": ["dense"],
+    }
+    program = compile_graph(
+        Nodes=operators | w,
+        InputEdges=[(0, "stem", 0)],
+        IntermediateEdges=[
+            (source, 0, node, slot) for node in feeds for slot, source in enumerate(feeds[node]) if source
+        ],
+        OutputEdges=[("softmax", 0, 0)],
+        check_numerics=check_numerics,
+    )
+    x = random.normal(size=image.shape).astype("float32")
+    stem = np.maximum(convolved(x, w["w1"]) + w["b1"], 0)
+    block = (convolved(stem, w["w2"]) - w["mean"]) / np.sqrt(w["variance"] + 1e-5) * w["scale"] + w["shift"]
+    features = np.maximum(block + stem, 0).reshape(2, 16, 4, 2, 4, 2).max(axis=(3, 5)).reshape(2, 256)
+    odds = np.exp(features @ w["w3"].T + w["b3"])
+    buffer = x if image.strides is None else x.transpose(0, 2, 3, 1).copy()
+    np.testing.assert_allclose(program(buffer), odds / odds.sum(1, keepdims=True), rtol=1e-4)
+    # One for each convolution, the pool, the product and the softmax, and one to lay the image out.
+    assert program.kernel_count <= 6
+
+
+def test_array_fields_have_a_slot_for_each_entry_and_outputs_may_stay_unconnected():
+    column = floats(4, 2)
+    program = compile_graph(
+        Nodes=[
+            ("SPLIT", {"InputTensor": MATRIX, "OutputTensors": [column] * 3, "Axis": 1}),
+            ("JOIN", {"InputTensors": [column] * 2, "OutputTensor": floats(8, 2), "Axis": 0}),
+        ],
+        InputEdges=[(0, 0, 0)],
+        IntermediateEdges=[(0, 2, 1, 0), (0, "OutputTensors[0]", 1, "InputTensors[1]")],
+        OutputEdges=[(1, 0, 0)],
+    )
+    np.testing.assert_array_equal(program(X), np.concatenate([X[:, 4:], X[:, :2]]))
+    assert program.kernel_count == 1
+
+
+def test_an_absent_optional_tensor_keeps_its_slot():
+    a, b = TensorDesc((1, 1, 2, 3), "uint8"), TensorDesc((1, 1, 3, 2), "uint8")
+    nodes = [binary("MATRIX_MULTIPLY_INTEGER", a, b, TensorDesc((1, 1, 2, 2), "int32"))]
+    program = compile_graph(Nodes=nodes, InputEdges=[(0, 0, 0), (0, 0, 2)], OutputEdges=[(0, 0, 0)])
+    x = np.arange(6, dtype="uint8").reshape(a.shape)
+    np.testing.assert_array_equal(program(x), x @ x.reshape(b.shape))
+    with pytest.raises(il.ArgumentError, match=r"InputEdges\[1\]: .* AZeroPointTensor, which .* leaves out"):
+        compile_graph(Nodes=nodes, InputEdges=[(0, 0, 0), (0, 0, 1)], OutputEdges=[(0, 0, 0)])
+
+
+def test_a_node_that_feeds_nothing_is_still_checked():
+    join = "JOIN", {"InputTensors": [MATRIX], "OutputTensor": floats(5, 6), "Axis": 0}
+    with pytest.raises(il.ShapeError, match=r"JOIN at node 1: .*OutputTensor"):
+        compile_graph(Nodes=[RELU, join], InputEdges=[(0, 0, 0), (0, 1, 0)], OutputEdges=[(0, 0, 0)])

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/guide.md", "docs/numerics.md", "docs/sparse.md", "docs/architecture.md"]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("guide", "numerics", "sparse", "directml", "architecture")),
+]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
