@@ -123,7 +123,9 @@ def _extents(boxes: Tensor, is_centred: bool) -> list[tuple[Tensor, Tensor]]:
     return [(minimum(one, other), maximum(one, other)) for one, other in pairs]
 
 
-def _greedy(edges: Sequence[Tensor], alive: Tensor, steps: Integer, threshold: Tensor) -> Tensor:
+def _greedy(
+    edges: Sequence[Tensor], alive: Tensor, steps: Integer, threshold: Tensor, is_inclusive: bool
+) -> Tensor:
     """For each step, image and class: the place of the box that it takes, or the number of candidates.
 
     The candidates lie along the last axis, the best first. `edges` are low, high, low and high.
@@ -138,7 +140,8 @@ def _greedy(edges: Sequence[Tensor], alive: Tensor, steps: Integer, threshold: T
         shared = height * width
         union = area + areas - shared
         meets = (height > 0) & (width > 0) & (area > 0) & (areas > 0) & (union > 0)
-        covers = meets & (shared / where(meets, union, 1) > threshold)
+        overlap = where(meets, shared, 0) / where(meets, union, 1)
+        covers = overlap >= threshold if is_inclusive else meets & (overlap > threshold)
         return [alive & (places != taken) & ~covers, taken[..., 0]]
 
     return repeat(steps, step, [alive], (), [1])[1]
@@ -152,7 +155,9 @@ def suppress(
     least: Tensor | None = None,
     *,
     center_point_box: int,
+    is_inclusive: bool = False,
 ) -> Tensor:
+    """With `is_inclusive`, an overlap that equals the threshold suppresses a box too."""
     is_centred = chosen("center_point_box", center_point_box, {0: False, 1: True})
     if (
         scores.ndim != 3
@@ -183,7 +188,9 @@ def suppress(
     order = _once(ranking(-scores, 2, count))
     edges = [take_along_axis(edge[:, None], order) for pair in _extents(boxes, is_centred) for edge in pair]
     threshold = as_tensor(0 if overlap is None else overlap, boxes.dtype)
-    taken = _once(moveaxis(_greedy(edges, take_along_axis(is_candidate, order), steps, threshold), 0, 2))
+    taken = _once(
+        moveaxis(_greedy(edges, take_along_axis(is_candidate, order), steps, threshold, is_inclusive), 0, 2)
+    )
     found = _true_positions(ravel(taken < _number(count)))
     chosen_boxes = take_along_axis(order, minimum(taken, _number(count - 1)))
     result: Tensor = stack([*_coordinates(found, taken.sizes)[:2], take(chosen_boxes, found)], 1)

@@ -265,7 +265,7 @@ class _Reader:
 
     def _options(self, table: Any) -> dict[str, Any]:
         options = {}
-        for accessor, name, is_vector in _fields(type(table)):
+        for accessor, name, is_vector in _fields(table.__class__):
             value = self._list(table, accessor) if is_vector else getattr(table, accessor)()
             options[name] = self._text(value) if value is None or isinstance(value, bytes) else value
         return options

@@ -5,7 +5,6 @@ A variable's every version has a name of its own, and passes through branches an
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
@@ -16,7 +15,7 @@ from inloco._graph.origin import Origin, originating_from
 from inloco._graph.weight import Weight, releasable
 from inloco._models.blocks import Block
 from inloco._tflite import tensors
-from inloco._tflite.converters import OUR_NAMES, STATES
+from inloco._tflite.converters import CONVERTERS, OUR_NAMES, STATES
 from inloco._tflite.file import ModelFile, OperatorRecord, Subgraph, TensorRecord
 from inloco._tflite.nodes import Kind, Node, missing_features
 
@@ -124,7 +123,7 @@ class _Copy:
         tensor = self._graph.tensors[index]
         if tensor.is_variable:
             return self._model.version(self._state(index), self._versions)
-        if tensor.contents is None and math.prod(tensor.shape) and tensor.sparsity is None:
+        if tensor.contents is None and 0 not in tensor.shape and tensor.sparsity is None:
             raise ModelError(f"tensor {tensor.name!r} is read before anything makes it")
         name = f"constant {index} of subgraph {self._number}"
         self._model.constants[name] = tensor.name, tensor, False
@@ -171,7 +170,10 @@ class _Copy:
             made.append(self._model.fresh())
             results.append(state)
             self._versions[self._state(operator.inputs[place])] = made[-1]
-        kinds = [each and Kind.of(each) for each in sources], [Kind.of(each) for each in results]
+        kinds = (
+            [None if each is None else Kind.of(each) for each in sources],
+            [Kind.of(each) for each in results],
+        )
         self._nodes.append(Node(operator.name, origin, inputs, made, operator.options, *kinds, missing))
         return outputs
 
@@ -299,4 +301,4 @@ _SPECIAL = {
     "VAR_HANDLE": _Copy._handle,
     "WHILE": _Copy._while,
 }
-STRUCTURAL = frozenset(_SPECIAL)
+SUPPORTED = frozenset({*CONVERTERS, *_SPECIAL})

@@ -17,7 +17,16 @@ from inloco._graph.origin import Origin
 from inloco._models.blocks import Block, Scope
 from inloco._models.limits import check_sizes
 from inloco._tflite import tensors
-from inloco._tflite.converters import BIASES, CONVERTERS, MOVING, ON_COMPLEX, ON_STORED, SCORING, STATES
+from inloco._tflite.converters import (
+    BIASES,
+    CONVERTERS,
+    MOVING,
+    ON_COMPLEX,
+    ON_STORED,
+    SCORING,
+    STATES,
+    control,
+)
 from inloco._tflite.converters.elementwise import activated
 from inloco._tflite.converters.quantised import real_values, stored_values
 from inloco._tflite.file import TensorRecord
@@ -109,7 +118,7 @@ def _arguments(node: Node, operands: Sequence[Tensor | None], context: Mapping[s
 
 
 def _input_quantizations(node: Node) -> list[Quantization | None]:
-    found = [kind and kind.quantization for kind in node.input_kinds]
+    found = [None if kind is None else kind.quantization for kind in node.input_kinds]
     source, weights, bias = BIASES.get(node.operator, (0, 0, len(found)))
     kind = node.input_kinds[bias] if bias < len(found) else None
     if kind is not None and kind.dtype is not None and dtypes.is_integer(kind.dtype):
@@ -137,7 +146,7 @@ def _as_declared(result: Tensor, kind: Kind, is_real: bool) -> Tensor:
 def convert(node: Node, operands: list[Tensor | None], scope: Scope) -> Sequence[Tensor] | Block:
     """Most operators see real numbers. The compiler takes products of dequantised bytes back to integers."""
     if not node.output_kinds:
-        plain: Any = CONVERTERS[node.operator](*operands, **node.options)
+        plain = control.CONVERTERS[node.operator](*operands, **node.options)
         return plain if isinstance(plain, Block | Sequence) else [plain]
     is_real, first = node.operator not in ON_STORED, node.output_kinds[0]
     quantizations = _input_quantizations(node)

@@ -6,19 +6,35 @@ options that it names. It may also ask for `dtype` and `quantization` (of its fi
 """
 
 from inloco._models.arguments import Converter
-from inloco._tflite.converters import elementwise, layers, moving, reducing
+from inloco._tflite.converters import (
+    detection,
+    elementwise,
+    indexing,
+    layers,
+    making,
+    moving,
+    recurrent,
+    reducing,
+    signal,
+)
 
 CONVERTERS: dict[str, Converter] = {
+    **detection.CONVERTERS,
     **elementwise.CONVERTERS,
+    **indexing.CONVERTERS,
     **layers.CONVERTERS,
+    **making.CONVERTERS,
     **moving.CONVERTERS,
+    **recurrent.CONVERTERS,
     **reducing.CONVERTERS,
+    **signal.CONVERTERS,
 }
 BIASES = layers.BIASES
-STATES: dict[str, tuple[int, ...]] = {}
+STATES = recurrent.STATES
+MOVING = indexing.MOVING.union(moving.CONVERTERS)
 # These get a quantised tensor's stored integers. All others get real numbers, and give them.
-ON_STORED = frozenset(moving.CONVERTERS).union(elementwise.ON_STORED, layers.ON_STORED, reducing.ON_STORED)
-MOVING = ON_COMPLEX = frozenset(moving.CONVERTERS)
+ON_STORED = MOVING.union(making.CONVERTERS, elementwise.ON_STORED, layers.ON_STORED, reducing.ON_STORED)
+ON_COMPLEX = MOVING.union(signal.CONVERTERS, {"RANK", "SHAPE"})
 # Attention's scores pass through these and are never stored.
 SCORING = frozenset({*elementwise.CONVERTERS, "BATCH_MATMUL", "RESHAPE", "SOFTMAX", "TRANSPOSE"})
 # For checked runs, where our name is not TFLite's in lower case.

@@ -30,7 +30,7 @@ def check_rank(rank: int, **operands: Tensor) -> None:
             raise ModelError(f"its {name} must have {rank} axes, not {each.ndim}")
 
 
-def _check_real(*operands: Tensor | None) -> None:
+def check_real(*operands: Tensor | None) -> None:
     for each in operands:
         if each is not None and not dtypes.is_float(each.dtype):
             raise ModelError(f"an input of {each.dtype} needs a scale")
@@ -40,7 +40,7 @@ def _convolved(
     x: Tensor, w: Tensor, bias: Tensor | None, padding: int, strides: Sequence[int], dilations: Sequence[int]
 ) -> Tensor:
     """The weights are in our order."""
-    _check_real(x, w, bias)
+    check_real(x, w, bias)
     channels, depth = guards.specialise(x.sizes[-1]), guards.specialise(w.sizes[1])
     group, auto_pad = max(channels // max(depth, 1), 1), chosen("padding", padding, _PADDINGS)
     bias = None if bias is None else ravel(bias)
@@ -85,7 +85,7 @@ def _conv_transpose(order: Sequence[int]) -> Converter:
         dilation_w_factor: int = 1,
     ) -> Tensor:
         check_rank(len(order), input=x, weights=w)
-        _check_real(x, w, bias)
+        check_real(x, w, bias)
         w, auto_pad, sizes = transpose(w, order), chosen("padding", padding, _PADDINGS), integers(shape)
         strides = [as_count("a stride", each) for each in (stride_d, stride_h, stride_w)[2 - x.ndim :]]
         dilations = (dilation_d_factor, dilation_h_factor, dilation_w_factor)[2 - x.ndim :]
@@ -124,7 +124,7 @@ def _fully_connected(
     if weights_format:
         raise UnsupportedError("shuffled weights are not supported")
     check_rank(2, weights=w)
-    _check_real(x, w, bias)
+    check_real(x, w, bias)
     if not keep_num_dims:
         count, depth = product(x.sizes), guards.specialise(w.sizes[1])
         if not depth or not guards.must_equal(count % depth, 0):
@@ -139,7 +139,7 @@ def _batch_matmul(a: Tensor, b: Tensor, *, dtype: DType, adj_x: bool = False, ad
         raise ModelError("each of its inputs needs at least 2 axes")
     if not dtypes.is_float(dtype):
         raise UnsupportedError(f"a product of {dtype} without a scale is not supported")
-    _check_real(a, b)
+    check_real(a, b)
     return matmul(swapaxes(a, -1, -2) if adj_x else a, swapaxes(b, -1, -2) if adj_y else b)
 
 

@@ -144,9 +144,10 @@ def _widths(amounts: Tensor, count: int, first: int = 0) -> dict[int, list[Any]]
 
 
 def _zero(quantization: Quantization | None) -> int:
-    if quantization is not None and not isinstance(quantization.zero_point, int):
+    zero_point = 0 if quantization is None else quantization.zero_point
+    if not isinstance(zero_point, int):
         raise ModelError("it cannot pad a tensor that has a scale for each channel")
-    return 0 if quantization is None else quantization.zero_point
+    return zero_point
 
 
 def _pad(

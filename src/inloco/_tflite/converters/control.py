@@ -1,0 +1,60 @@
+"""Branches, loops and variables, as `flattening.py` leaves them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from inloco._base import guards
+from inloco._base.dtypes import BOOL
+from inloco._base.errors import ModelError, UnsupportedError
+from inloco._graph import nodes
+from inloco._graph.known import size_symbols
+from inloco._models.arguments import integers, scalar
+from inloco._models.blocks import Block, Iteration, NeedsDriver
+from inloco._tracing.operands import as_tensor, constant
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import NeedsInputs, current_trace
+from inloco._tracing.variable import Variable
+
+
+def _holds(condition: Tensor) -> bool:
+    if condition.dtype != BOOL:
+        raise ModelError(f"its condition must be a bool, not {condition.dtype}")
+    # Sizes that we have invented could lead into a branch that no real call takes.
+    if current_trace().guards.invented and any(map(size_symbols, nodes.ancestors([condition.node]))):
+        raise NeedsInputs
+    return integers(scalar(condition, "the condition")) != [0]
+
+
+def _if(condition: Tensor, *, then_branch: Block, else_branch: Block) -> Block:
+    return then_branch if _holds(condition) else else_branch
+
+
+def _while(condition: Tensor, *states: Tensor, body: Block) -> Sequence[Tensor]:
+    if not _holds(condition):
+        return states
+    iteration = Iteration(body, True, False, 1 + len(states), (), ())
+    raise NeedsDriver(iteration, [constant(np.array(True)), *states])
+
+
+def _assign(value: Tensor, *, variable: Variable) -> Sequence[Tensor]:
+    fits = value.ndim == variable.ndim and all(map(guards.must_equal, value.sizes, variable.shape))
+    if not fits or value.dtype != variable.dtype:
+        raise UnsupportedError(
+            f"a variable of {variable.dtype} {variable.shape} cannot "
+            f"become {value.dtype} {guards.spell(value.sizes)}"
+        )
+    as_tensor(variable).assign(value)
+    return ()
+
+
+CONVERTERS: dict[str, Callable[..., Any]] = {
+    "ASSIGN_VARIABLE": _assign,
+    "IF": _if,
+    # A handle of its own, which a later assignment leaves as it is.
+    "READ_VARIABLE": lambda *, variable: Tensor(as_tensor(variable).node),
+    "WHILE": _while,
+}
