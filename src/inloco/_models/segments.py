@@ -66,7 +66,7 @@ class Segments:
 
     def first(self, *inputs: Tensor) -> Any:
         walk = Walk(self._convert)
-        walk.values.update(zip(self._block.inputs, inputs, strict=True))
+        walk.give(self._block.inputs, inputs)
         current_trace().may_cut = True
         results = walk.run([walk.enter(self._block)])
         return self._cut(walk, results) if isinstance(results, Stop) else as_returned(results)
@@ -84,7 +84,7 @@ class Segments:
             return inputs[source] if isinstance(source, int) else Tensor(source.node)
 
         walk = Walk(self._convert)
-        walk.values.update((name, tensor(source)) for name, source in entry.values)
+        walk.give([name for name, _ in entry.values], [tensor(source) for _, source in entry.values])
         if entry.frames[0].number == 0:
             walk.enter(entry.frames[0].block)
         current_trace().may_cut = True

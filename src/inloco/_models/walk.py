@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from inloco._base.errors import UnsupportedError
@@ -34,6 +34,10 @@ class Walk:
         self.values: dict[str, Tensor] = {}
         self._origins: dict[Origin, Origin] = {}
 
+    def give(self, names: Iterable[str], tensors: Iterable[Tensor]) -> None:
+        """With handles of their own: an input may be a variable that the model goes on to write."""
+        self.values.update((name, Tensor(each.node)) for name, each in zip(names, tensors, strict=True))
+
     def enter(self, block: Block) -> Frame:
         for name, (label, array) in block.weights.items():
             if name not in self.values:
@@ -42,7 +46,7 @@ class Walk:
         return Frame(block, 0)
 
     def call(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
-        self.values.update(zip(block.inputs, inputs, strict=True))
+        self.give(block.inputs, inputs)
         # Each iteration is a use of its own of every operator, which checked runs tell apart by identity.
         outer, self._origins = self._origins, {}
         try:
@@ -87,7 +91,7 @@ class Walk:
 def trace_whole(convert: Convert, block: Block, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
     """For a model that is called inside a jitted function, which cannot be cut."""
     walk = Walk(convert)
-    walk.values.update(zip(block.inputs, inputs, strict=True))
+    walk.give(block.inputs, inputs)
     results = walk.run([walk.enter(block)])
     if isinstance(results, Stop):
         assert isinstance(results.need, NeedsDriver)
