@@ -47,8 +47,8 @@ class Group:
     row_variables: frozenset[Symbol] | None = None
     kept_rows: int = 0
     has_whole: bool = False
-    # The query and key of its attention, until the product that gives the scores has joined it.
-    scores_of: Index | None = None
+    # The query, key and type of its attention, until the product that gives the scores has joined it.
+    scores_of: tuple[Integer, Integer, DType] | None = None
     # Its stores may meet, so its loops keep their order, and suit neither reductions nor products.
     is_scatter: bool = False
     cost: int = 0

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from inloco._base import dtypes
 from inloco._base.symbolic import (
     Integer,
     Shape,
@@ -75,7 +76,7 @@ def _scrambles(view: nodes.View, innermost: Mapping[Node, int]) -> bool:
 
 def _widened(weights: Node, reader: Node) -> Node:
     """A depthwise kernel's weights are few, and each would be converted again for every few pixels."""
-    if weights.dtype == reader.dtype or not is_constant(weights):
+    if not dtypes.is_half(weights.dtype) or not is_constant(weights):
         return weights
     values = np.array(constant_values(weights), reader.dtype, order="C")
     if not np.isfinite(values).all():

@@ -17,7 +17,7 @@ def _expand(node: Attention, access: Access) -> Expansion:
     (scores, values, _), group = node.operands, access.group
     key = group.new_variable(scores.shape[-1])
     *batch, query, column = access.index
-    group.scores_of = query, key
+    group.scores_of = query, key, node.dtype
     return Expansion(
         (
             Access(group, (*batch, query, key), (key,), "scores"),
