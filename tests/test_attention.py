@@ -109,6 +109,14 @@ def test_constant_keys_half_floats_and_in_place():
         np.testing.assert_allclose(arrays[number], result, atol=1e-5)
 
 
+@pytest.mark.parametrize(("product", "softmax"), [("float32", "float64"), ("float64", "float32")])
+def test_a_product_of_another_type_than_the_softmax(product, softmax):
+    q, k, v = operands(np.random.default_rng(5), 37, 41, 16, 9, product)
+    function = il.jit(lambda q, k, v: il.softmax(il.cast(q @ k.mT, softmax) / 4) @ v)
+    result = expected(q.astype(float) @ k.mT / 4, v)
+    np.testing.assert_allclose(function(q, k, v.astype(softmax)), result, atol=1e-5)
+
+
 def test_checked_runs_name_each_step():
     q, k, v = operands(np.random.default_rng(4), 20, 150, 8, 8)
     mask = np.where(np.arange(150) < 140, 0, -np.inf).astype(np.float32)
