@@ -347,6 +347,7 @@ VALID = {
     "OutputEdges": [(1, 0, 0)],
 }
 OVERLAPPING = TensorDesc((4, 6), "float32", (3, 3))
+SPARSE = TensorDesc((4, 6), "float32", (2**31, 1))
 FAULTS = [
     ({"Nodes": 3}, "Nodes must be a list"),
     ({"Nodes": {0: RELU}}, "must be a string"),
@@ -357,7 +358,10 @@ FAULTS = [
     ({"Nodes": [RELU, ADD, X[1:]]}, r"IntermediateEdges\[1\], from node 2 to BTensor of node 1: .* 72 bytes"),
     ({"Nodes": [RELU, ADD, X.astype("int32")]}, "an array of int32 is read as float32"),
     ({"Nodes": [unary("ACTIVATION_RELU", TensorDesc(25, "float32")), ADD, X]}, "100 bytes .* 96 are read"),
-    ({"Nodes": [unary("ACTIVATION_RELU", MATRIX, OVERLAPPING), ADD, X]}, "differ in total size|overlap"),
+    ({"Nodes": [RELU, ADD, X.tobytes()[:-1]]}, "the constant has 95 bytes, and .* reaches 96"),
+    ({"Nodes": [RELU, ADD, X.tobytes() + b"0"]}, "100 bytes are given"),
+    ({"Nodes": [RELU, ADD, np.broadcast_to(X, (2**50, 4, 6))]}, "constant at node 2: .*a copy of it"),
+    ({"Nodes": [unary("ACTIVATION_RELU", MATRIX, SPARSE), ADD, X]}, "spans more than"),
     ({"InputEdges": None}, "InputEdges must be a list"),
     (
         {"InputEdges": (0, 0, 0)},

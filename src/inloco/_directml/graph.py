@@ -51,10 +51,9 @@ def compile_graph(
 
 
 def _copied_as(array: Array, dtype: DType) -> Array:
-    """The bytes of the array in row-major order. Zeros complete the last element."""
-    values = np.zeros(-(-array.nbytes // dtype.itemsize), dtype)
-    values.view(np.uint8)[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-    return values
+    """The whole elements of `dtype` in the bytes of the array, in row-major order."""
+    data = array.flatten().view(np.uint8)
+    return data[: data.size - data.size % dtype.itemsize].view(dtype)
 
 
 class _Function:

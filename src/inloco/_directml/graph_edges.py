@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inloco._base.errors import ArgumentError, DTypeError, InlocoError
+from inloco._base.errors import ArgumentError, DTypeError, InlocoError, ShapeError
 from inloco._directml.graph_memory import Layout, check_total_sizes
 from inloco._directml.graph_nodes import Constant, GraphNode, Operator
 from inloco._tracing.descriptions import TensorDesc
@@ -91,12 +91,8 @@ class _Wirer:
             reader = node.description.inputs[slot]
             assert source.node is not None
             with _concerning(edge, f", from {source.node.origin.place} to {slot} of {node.origin.place}"):
-                is_typed = isinstance(source.node, Constant) and not source.node.is_bytes
-                if is_typed and source.tensor.dtype != reader.dtype:
-                    raise DTypeError(
-                        f"an array of {source.tensor.dtype} is read as {reader.dtype}; "
-                        "convert it, or give bytes to have them reinterpreted"
-                    )
+                if isinstance(source.node, Constant):
+                    _check_constant(source.node, reader)
                 check_total_sizes(source.tensor, reader)
 
     def connect_outputs(self, edges: Sequence[_Edge], count: int | None) -> dict[str, Source]:
@@ -166,6 +162,17 @@ def _concerning(edge: _Edge, detail: str = "") -> Iterator[None]:
     except InlocoError as error:
         error.args = (f"{edge.label}{detail}: {error}",)
         raise
+
+
+def _check_constant(constant: Constant, reader: TensorDesc) -> None:
+    if not constant.is_bytes and constant.tensor.dtype != reader.dtype:
+        raise DTypeError(
+            f"an array of {constant.tensor.dtype} is read as {reader.dtype}; "
+            "convert it, or give bytes to have them reinterpreted"
+        )
+    given, read = Layout.of(constant.tensor).byte_count, Layout.of(reader).byte_count
+    if given < read:
+        raise ShapeError(f"the constant has {given} bytes, and {reader} reaches {read}")
 
 
 def _edges(kind: str, given: Any) -> list[_Edge]:

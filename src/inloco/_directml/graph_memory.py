@@ -18,6 +18,8 @@ from inloco._graph.nodes import Index, Node
 from inloco._runtime.aliasing import overlaps_itself
 from inloco._tracing.descriptions import TensorDesc
 
+_SPAN_LIMIT = 2**32 - 1
+
 
 class Layout(NamedTuple):
     """Strides count elements, and are 0 where the size is 1."""
@@ -74,6 +76,8 @@ def check_total_sizes(writer: TensorDesc, reader: TensorDesc) -> None:
     end unread, and a writer may end in a gap.
     """
     source, target = Layout.of(writer), Layout.of(reader)
+    if source.length > _SPAN_LIMIT:
+        raise ShapeError(f"{writer} spans more than 2**32 - 1 elements")
     written, read = _total_size(source.byte_count), _total_size(target.byte_count)
     rows = max(size * stride for size, stride in zip(source.shape, source.strides, strict=True))
     is_short = read < written and reader.strides is None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from inloco._base import capacity
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._directml.description import Description, describe
@@ -71,7 +72,8 @@ def _constant(value: Any, name: str, place: str) -> tuple[Constant, Array]:
         )
     origin = Origin("constant", place, name)
     with originating_from(origin):
-        array = np.frombuffer(bytes(value), np.uint8) if is_bytes else as_input(value, "it")
+        array = np.frombuffer(bytes(value), np.uint8) if is_bytes else as_input(value, "its data")
         if not array.size:
             raise ShapeError("it is empty")
+        capacity.require(array.nbytes, "a copy of it")
         return Constant(origin, TensorDesc(array.size, array.dtype), is_bytes), array
