@@ -23,8 +23,13 @@ def _check_broadcasts(fields: Fields) -> None:
 
 def _batch_norm(fields: Fields) -> Tensor:
     _check_broadcasts(fields)
-    deviation = arithmetic.sqrt(fields.VarianceTensor + fields.Epsilon)
-    return _scaled(fields, (fields.InputTensor - fields.MeanTensor) / deviation)
+    mean, variance, scale, bias = (
+        fields.distinct(f"{name}Tensor") for name in ("Mean", "Variance", "Scale", "Bias")
+    )
+    # Sums and a product with constants fold into a convolution before them.
+    factor = scale / arithmetic.sqrt(variance + fields.Epsilon)
+    result: Tensor = (fields.InputTensor + -mean) * factor + bias
+    return result
 
 
 def _mean_variance_norm(fields: Fields) -> Tensor:

@@ -19,7 +19,10 @@ def _gemm(fields: Fields) -> Tensor:
     fields.require_sizes("BTensor", (*batch, columns, depth) if turns_b else (*batch, depth, columns))
     fields.require_sizes("CTensor", (*batch, rows, columns))
     a = views.swapaxes(fields.ATensor, -1, -2) if turns_a else fields.ATensor
-    b = views.swapaxes(fields.BTensor, -1, -2) if turns_b else fields.BTensor
+    # Weights that a batch shares are packed once, and as one matrix they make the batch more rows.
+    b = fields.distinct("BTensor", slice(-2))
+    b = views.reshape(b, b.shape[-2:]) if all(size == 1 for size in b.sizes[:-2]) else b
+    b = views.swapaxes(b, -1, -2) if turns_b else b
     result = _times(products.matmul(a, b), fields.Alpha)
     return result if fields.CTensor is None else result + _times(fields.CTensor, fields.Beta)
 

@@ -125,6 +125,12 @@ class Fields:
                     f"{name} must have an entry for each of {length} axes, not {self.values[name]}"
                 )
 
+    def distinct(self, name: str, axes: slice = slice(None)) -> Tensor:
+        """An input with a size of 1 on those of `axes` whose stride is 0, so that nothing is repeated."""
+        strides = (self.declared[name].strides or ())[axes]
+        x: Tensor = self.values[name][tuple(slice(None if stride else 1) for stride in strides)]
+        return x
+
     def last_axes(self, name: str, count: int, reason: str) -> Tensor:
         """An input without the sizes of 1 that DirectML puts in front to make ranks equal."""
         sizes = self.sizes(name)
