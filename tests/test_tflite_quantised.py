@@ -164,3 +164,23 @@ def test_float_inputs_meet_quantised_weights_without_being_rounded(bits):
     np.testing.assert_allclose(ours[0], x @ (w * scale[:, None]).T, rtol=1e-5, atol=1e-5)
     np.testing.assert_allclose(ours[0], theirs[0], atol=0.02 * np.ptp(theirs[0]))
     np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-6)
+
+
+def test_int16_activations():
+    graph, scale = new_graph(), np.float32([0.01, 0.02, 0.03, 0.01])
+    w = graph.constant(np.maximum(stored("int8", 4, 3, 3, 8), -127), scale=scale)
+    bias = graph.constant(random.integers(-(10**6), 10**6, 4), scale=scale * np.float32(0.001))
+    operands = [graph.input("int16", (1, 5, 5, 8), scale=0.001), w, bias]
+    graph.gives(
+        graph.add("CONV_2D", operands, graph.tensor("int16", scale=0.1), "Conv2D", strideH=1, strideW=1)
+    )
+    assert_matches(graph, [stored("int16", 1, 5, 5, 8)], steps=1)
+
+
+def test_concatenation_rescales_its_parts():
+    graph = new_graph()
+    parts = [graph.input("uint8", (9,), scale=scale, zero=100) for scale in (0.1, 0.23)]
+    graph.gives(
+        graph.add("CONCATENATION", parts, graph.tensor("uint8", scale=0.23, zero=100), "Concatenation")
+    )
+    assert_matches(graph, [stored("uint8", 9), stored("uint8", 9)], steps=1)
