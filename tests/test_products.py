@@ -66,6 +66,30 @@ def test_convolutions_of_bytes_pad_with_the_zero_point(kind, is_fixed, window):
     np.testing.assert_array_equal(il.jit(function)(x, zero), expected)
 
 
+def test_a_strided_pointwise_convolution_of_bytes_pads_with_the_zero_point():
+    generator = np.random.default_rng(1)
+    x, w = (
+        generator.integers(0, 256, (1, 8, 3, 3), np.uint8),
+        generator.integers(-64, 65, (5, 8, 1, 1), np.int8),
+    )
+    geometry = {"strides": (2, 2), "pads": (1, 1, 1, 1)}
+    function = il.jit(lambda x, zero: convolve(centred(x, zero), constant(w), np.dtype("int32"), **geometry))
+    np.testing.assert_array_equal(function(x, np.uint8(99)), il.conv(x - 99.0, w * 1.0, **geometry))
+
+
+def test_products_share_bytes_that_were_centred_in_another_order():
+    generator = np.random.default_rng(2)
+    x, w = (generator.integers(-64, 65, shape, np.int8) for shape in [(8, 8), (8, 5)])
+
+    def function(x):
+        early, late = il.cast(x, "int32").astype("int8"), il.cast(constant(w), "int16")
+        turned = il.cast(early, "int16").T
+        return widening_matmul(il.cast(early, "int16"), late), widening_matmul(turned, late)
+
+    for result, left in zip(il.jit(function)(x), (x, x.T), strict=True):
+        np.testing.assert_array_equal(result, left.astype(int) @ w)
+
+
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [

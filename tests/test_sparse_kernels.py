@@ -248,6 +248,12 @@ def test_pythons_operators(dtype):
     assert_close((a / divisors).to_dense(), left / divisors, dtype)
 
 
+def test_complex_matrices_divide_in_their_own_precision():
+    a, dense, _ = random_matrix(np.random.default_rng(10), (4, 4), "complex128", 1)
+    for divisor in (np.float32(3), np.complex64(3 + 1j), 7j):
+        assert_close((a / divisor).to_dense(), dense / divisor, np.complex128)
+
+
 def test_types_promote_as_in_numpy():
     a = CSRMatrix.from_dense(np.float32([[1, 2]]))
     assert (a @ np.float64([1, 2])).dtype == (a @ [1, 2]).dtype == np.float64

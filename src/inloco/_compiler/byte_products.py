@@ -40,10 +40,14 @@ def use_byte_products(graph: Graph, machine: Machine) -> Graph:
         if isinstance(node, Convolution):
             if isinstance(zero, nodes.Constant | None):
                 node = replace(node, filler=(0 if zero is None else int(zero.values.item())) + shift)
-            elif any(size != 1 for size in node.window) or node.shape[2:] != left.shape[2:]:
+            elif not _is_pointwise(node):
                 return node
         if shift:
-            stored = flipped.setdefault(stored, _flip(stored, wanted, beneath_views(left)))
+            centred = beneath_views(left)
+            # A shared flip must come before each of its readers in program order.
+            if stored not in flipped or flipped[stored].number > centred.number:
+                flipped[stored] = _flip(stored, wanted, centred)
+            stored = flipped[stored]
         sums = replace(node, operands=(_viewed_like(left, stored), right))
         return sums if zero is None and not shift else _corrected(sums, zero, shift)
 
@@ -66,6 +70,12 @@ def _bytes_and_zero_point(centred: Node) -> tuple[Node, Node | None] | None:
     if isinstance(zero, nodes.Constant) and zero.values.astype(stored.dtype) != zero.values:
         return None
     return stored, zero
+
+
+def _is_pointwise(node: Convolution) -> bool:
+    """Whether each pixel reads just its own, so that no tap falls outside."""
+    is_plain = all(each == 1 for each in (*node.window, *node.strides)) and all(pad == 0 for pad in node.pads)
+    return is_plain and node.shape[2:] == node.operands[0].shape[2:]
 
 
 def _has_fours(node: Node) -> bool:

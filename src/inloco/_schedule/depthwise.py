@@ -20,11 +20,13 @@ from inloco._schedule.access import Strip
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.convolution import Window, rate_along
 from inloco._schedule.emitter import Emitter
+from inloco._schedule.matmul import MOST_ROWS
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import Stage, Term
+from inloco._schedule.stage import Stage, Term, typical
 
 # Enough sums to keep two units busy. With a row of weights and one input they fit 16 registers.
 _PIXELS, _TAPS_IN_REGISTERS = 8, 7
+_CHUNK_CHANNELS = 64
 
 
 class _Depthwise:
@@ -54,13 +56,31 @@ class _Depthwise:
 
     def schedule(self) -> Schedule:
         emitter, builder, width = self.emitter, self.builder, extent_of(self.pixel)
-        extents = [*map(extent_of, self.outer), ceiling_divide(width, self.pixels)]
-        with emitter.work_units(extents) as (position, start, stop), builder.loop(start, stop) as tile:
+        channels = typical(extent_of(self.channel))
+        # Products share a small image among threads by its channels. Doing the same keeps data on its core.
+        is_small = typical(product(map(extent_of, (*self.outer, self.pixel)))) <= MOST_ROWS
+        chunk = _CHUNK_CHANNELS if is_small else channels
+        extents = [
+            ceiling_divide(channels, chunk),
+            *map(extent_of, self.outer),
+            ceiling_divide(width, self.pixels),
+        ]
+        with (
+            emitter.work_units(extents) as ((part, *position), start, stop),
+            builder.loop(start, stop) as tile,
+        ):
             scope, first = Scope().having_all(self.outer, position), tile * self.pixels
             last = builder.lesser(first + self.pixels, emitter.parameter(width))
-            emitter.whole_then_partial(
-                self.channel, self.lanes, lambda lanes: self._tile(scope, lanes, first, last)
-            )
+            low = part * chunk if is_small else builder.constant(0)
+            high, whole = builder.lesser(low + chunk, channels), channels // self.lanes * self.lanes
+            with builder.loop(low, builder.lesser(high, whole), self.lanes) as channel:
+                self._tile(scope, Lanes(self.channel, channel, self.lanes), first, last)
+            if whole < channels:
+                with builder.when(high > whole):
+                    rest = Lanes(
+                        self.channel, builder.constant(whole), self.lanes, builder.constant(channels - whole)
+                    )
+                    self._tile(scope, rest, first, last)
         epilogue = sum(each.cost for each in cost.varying(self.stage.stores, self.channel))
         elements = product(map(extent_of, self.stage.variables))
         return emitter.finish(product(extents), elements * (2 * math.prod(self.window.lengths) + epilogue))

@@ -37,6 +37,7 @@ from inloco._schedule.stage import Stage, Term, plain, typical, walk
 
 # A block of the left matrix is reused by every panel, so it should stay in a small L2 cache.
 _LEFT_BLOCK_BYTES = 256 << 10
+MOST_ROWS = 144
 # A piece of a panel is reused by every tile of the block, from L1.
 _PIECE_BYTES = 24 << 10
 _DEPTH_UNROLL = 4
@@ -74,7 +75,7 @@ class Product:
     def schedule(self) -> Schedule:
         emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
         rows = extent_of(loops.row)
-        most_rows = min(max(_LEFT_BLOCK_BYTES // self.left.row_bytes, 48), 144) // tile.rows * tile.rows
+        most_rows = min(max(_LEFT_BLOCK_BYTES // self.left.row_bytes, 48), MOST_ROWS) // tile.rows * tile.rows
         blocks = ceiling_divide(rows, most_rows)
         panels = ceiling_divide(extent_of(loops.column), tile.columns)
         # One row has too few sums in a panel to keep the units busy, so it takes several panels at once.

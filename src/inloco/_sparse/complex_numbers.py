@@ -102,6 +102,18 @@ def scaled(multiply: Callable[[CSRMatrix, Any], CSRMatrix], a: CSRMatrix, b: Any
     return _on_pattern(multiply, parts(a), factors, _type_of(a, b))
 
 
+def divided(
+    multiply: Callable[[CSRMatrix, Any], CSRMatrix],
+    divide: Callable[[CSRMatrix, Any], CSRMatrix],
+    a: CSRMatrix,
+    b: Any,
+) -> CSRMatrix:
+    if not np.iscomplexobj(b):
+        return scaled(divide, a, b)
+    with np.errstate(all="ignore"):
+        return scaled(multiply, a, np.asarray(1 / np.asarray(b, _type_of(a, b))))
+
+
 def delivered(result: Array, out: Any) -> Any:
     if out is None:
         return np.ascontiguousarray(result)

@@ -220,11 +220,9 @@ def _times(name: str, a: Any, b: Any, divides: bool) -> Any:
     b = b if type(b) is complex else _dense(name, "b", b)
     if not _is_complex(name, a, np.asarray(b) if type(b) is complex else b):
         return (_divided if divides else _scaled)(a, b)
-    with np.errstate(all="ignore"):
-        inverse = np.true_divide(1, b) if divides else b
-    return complex_numbers.scaled(
-        _scaled, a, inverse.item() if divides and type(b) in (int, float, complex) else inverse
-    )
+    if not divides:
+        return complex_numbers.scaled(_scaled, a, b)
+    return complex_numbers.divided(_scaled, _divided, a, b)
 
 
 @_public
