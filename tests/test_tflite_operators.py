@@ -78,6 +78,7 @@ CASES = [
     ),
     case("DIV", [whole(-9, 9, 21), whole(1, 4, 21)], "Div", "int32"),
     case("RIGHT_SHIFT", [whole(-99, 99, 21), whole(-3, 40, 21)], gives="int32"),
+    case("FLOOR_DIV", [Fed(np.float32([1, 0.5])), np.float32([0.1, 0.1])]),
     case("POW", [positive(3, 7), real(7)]),
     case("ATAN2", [real(21), real(21)]),
     case("ADD_N", [real(5), real(5), real(5)]),
@@ -181,7 +182,7 @@ CASES = [
         alpha=0.3,
         beta=0.7,
     ),
-    case("SOFTMAX", [real(3, 7)], "Softmax", beta=0.5),
+    *(case("SOFTMAX", [real(3, 7)], "Softmax", beta=beta) for beta in (0.5, 3e38)),
     case("TOPK_V2", [whole(0, 5, 3, 9), one(4)], gives=["int32", "int32"]),
     # Movement
     case("RESHAPE", [real(3, 4), ints(2, -1)]),

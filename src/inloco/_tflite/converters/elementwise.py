@@ -60,8 +60,10 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    """For floats it is the floor of the rounded quotient, which NumPy's is not."""
-    return arithmetic.floor(a / b) if dtypes.is_float(a.dtype) else arithmetic.floor_divide(a, b)
+    """For floats it is the floor of the float64 quotient."""
+    if dtypes.is_float(a.dtype):
+        return arithmetic.floor(as_tensor(a, dtypes.FLOAT64) / b)
+    return arithmetic.floor_divide(a, b)
 
 
 def _right_shift(a: Tensor, b: Tensor) -> Tensor:
@@ -211,4 +213,4 @@ CONVERTERS: dict[str, Converter] = {
     "SELECT": _select,
     "SELECT_V2": _select_broadcasting,
 }
-ON_STORED = frozenset({"BITCAST", "CAST", "QUANTIZE"})
+ON_STORED = frozenset({"BITCAST", "CAST", "FLOOR_DIV", "FLOOR_MOD", "QUANTIZE"})

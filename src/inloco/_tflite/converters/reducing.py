@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from inloco._base import dtypes, guards
@@ -46,6 +47,14 @@ def _cumsum(x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool =
     return flip(sums, along) if reverse else sums
 
 
+def _softmax(x: Tensor, *, beta: float) -> Tensor:
+    if not math.isfinite(beta):
+        raise ModelError(f"its beta must be finite, not {beta}")
+    # With the peak taken off first, a large factor cannot make it infinite.
+    x = x - reductions.max(x, -1, keepdims=True) if beta > 1 and 0 not in x.sizes else x
+    return normalisations.softmax(x if beta == 1 else x * beta)
+
+
 def _unit_length(x: Tensor) -> Tensor:
     return x / arithmetic.maximum(arithmetic.sqrt(reductions.sum(x * x, -1, keepdims=True)), _LEAST_NORM)
 
@@ -71,7 +80,7 @@ CONVERTERS: dict[str, Converter] = {
     "REDUCE_MAX": _reduction(reductions.max),
     "REDUCE_MIN": _reduction(reductions.min),
     "REDUCE_PROD": _reduction(reductions.prod),
-    "SOFTMAX": lambda x, *, beta: normalisations.softmax(x if beta == 1 else x * beta),
+    "SOFTMAX": _softmax,
     "SUM": _reduction(reductions.sum),
     "TOPK_V2": lambda x, k: top_k(x, *size_numbers([one_size(k)])),
 }
