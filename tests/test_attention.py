@@ -117,6 +117,15 @@ def test_a_product_of_another_type_than_the_softmax(product, softmax):
     np.testing.assert_allclose(function(q, k, v.astype(softmax)), result, atol=1e-5)
 
 
+def test_a_product_that_is_gathered_or_read_along_its_diagonal_is_stored():
+    q, k, v = operands(np.random.default_rng(6), 9, 11, 8, 5, batch=(9,))
+    picks, scores = np.arange(9)[::-1] // 2, q.astype(float) @ k.mT
+    gathered = il.jit(lambda q, k, v, picks: il.softmax(q @ k.mT + (-q @ k.mT)[picks]) @ v)
+    np.testing.assert_allclose(gathered(q, k, v, picks), expected(scores - scores[picks], v), atol=1e-5)
+    diagonal = il.jit(lambda q, k, v: il.softmax(il.einsum("iij->ij", q @ k.mT)) @ v[0])
+    np.testing.assert_allclose(diagonal(q, k, v), expected(np.einsum("iij->ij", scores), v[0]), atol=1e-5)
+
+
 def test_checked_runs_name_each_step():
     q, k, v = operands(np.random.default_rng(4), 20, 150, 8, 8)
     mask = np.where(np.arange(150) < 140, 0, -np.inf).astype(np.float32)

@@ -178,7 +178,12 @@ class Policy:
         """`node` is the product, or is tied to it."""
         (access, *others), shape = accesses, product_node.shape
         group = access.group
-        gives_scores = access.side == "scores" and (*access.index[-2:], product_node.dtype) == group.scores_of
+        # Attention multiplies in its own type, and picks the two matrices once for a block of queries.
+        gives_scores = (
+            access.side == "scores"
+            and (*access.index[-2:], product_node.dtype) == group.scores_of
+            and variables_of(access.index[:-2]) <= set(group.variables) - variables_of(access.index[-2:])
+        )
         if gives_scores and not others and suits_attention(product_node):
             return None
         if others or access.sweep or group.has_whole or group.is_scatter or group.row_variables is not None:
