@@ -343,3 +343,21 @@ def test_a_planted_fault_is_reported_as_the_interpreter_finds_it(seed, use_targe
         np.testing.assert_allclose(caught.value.operands[: len(operands)], operands, rtol=1e-4)
         reports += 1
     assert reports
+
+
+@pytest.mark.parametrize("kind", ["float16", "float32", "float64"])
+def test_a_constant_that_can_carry_the_largest_float_over_is_tested(kind):
+    largest = np.finfo(kind).max
+    half_step = (float(largest) - float(np.nextafter(largest, 0, dtype=kind))) / 2
+    x = np.full(40, largest, kind)
+    assert il.jit(lambda x: il.tanh(x + half_step / 4), check_numerics=True)(x).tolist() == [1] * 40
+    with pytest.raises(il.NumericsError, match=r"add at .* made \+Inf"):
+        il.jit(lambda x: il.tanh(x + half_step), check_numerics=True)(x)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: il.exp(x) / 6 + 1, lambda x: 1 / il.exp(x), lambda x: x / il.exp(x)]
+)
+def test_a_quotient_hides_no_overflow(function):
+    with pytest.raises(il.NumericsError, match=r"exp at .* index \(37,\)"):
+        il.jit(function, check_numerics=True)(np.where(np.arange(50) == 37, 100, 1).astype(np.float32))

@@ -25,9 +25,9 @@ from inloco._kernel.ir import REPORT_DETAILS
 from inloco._schedule.stage import NumericsCheck, Term, literal, term
 
 # These give a NaN or Inf whenever an operand is one, so the test of the result can stand in for those
-# of the operands, which then run only after a hit.
+# of the operands, which then run only after a hit. A quotient does so for its numerator alone.
 _SPREADING = frozenset(
-    ("add", "subtract", "multiply", "sqrt", "log", "log2", "log10", "log1p", "sinh", "cosh")
+    ("add", "subtract", "multiply", "divide", "sqrt", "log", "log2", "log10", "log1p", "sinh", "cosh")
 )
 # Each test that stands in repeats the rare paths of those it covers.
 _COVER_LIMIT = 6
@@ -109,7 +109,7 @@ class Checker:
         ):
             bare = {
                 each: each.operands[0]
-                for each in operands
+                for each in (operands[:1] if value.detail == "divide" else operands)
                 if each.kind == "check" and each.free == value.free
             }
             covered = list(dict.fromkeys(check for each in bare for check in _with_covered(each)))

@@ -70,6 +70,11 @@ def _largest(dtype: DType) -> float:
     return 3.38e38 if dtypes.is_bfloat16(dtype) else float(np.finfo(dtype).max)
 
 
+def _negligible(dtype: DType) -> float:
+    """Added to the largest float, anything less than this is rounded away."""
+    return _largest(dtype) * 2.0 ** -{2: 13, 4: 26, 8: 55}[dtype.itemsize]
+
+
 def _moves(node: Node) -> bool:
     """Whether its elements are those of its operands."""
     if isinstance(node, nodes.Map):
@@ -192,6 +197,8 @@ def _limit(node: Node, limits: list[float]) -> float | None:
     bound = math.inf
     if operation in ("add", "subtract", "cast"):
         bound = sum(limits) * _ROUNDING
+        if operation != "cast" and min(limits) < _negligible(node.dtype):
+            bound = min(bound, max(*limits, _largest(node.dtype)))
     elif operation == "multiply":
         bound = math.prod(limits) * _ROUNDING
     elif operation in ("sin", "cos", "tan") and limits[0] < math.inf:
