@@ -8,10 +8,11 @@ from inloco._base.dtypes import INT64, is_float
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
+from inloco._graph.known import size_symbols
 from inloco._tracing.number import size_number
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import current_trace
+from inloco._tracing.trace import NeedsInputs, current_trace
 
 Converter: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 # Many lists were attributes in older opsets, and are inputs in newer ones.
@@ -55,6 +56,14 @@ def scalar(x: Tensor, name: str) -> Tensor:
     if not guards.must_equal(product(x.sizes), 1):
         raise ShapeError(f"{name} must be a single value, not of shape {guards.spell(x.sizes)}")
     return Tensor(build.reshape(x.node, ()))
+
+
+def is_true(condition: Tensor) -> bool:
+    """The trace then serves only calls that take the same branch."""
+    # Sizes that we have invented could lead into a branch that no real call takes.
+    if current_trace().guards.invented and any(map(size_symbols, nodes.ancestors([condition.node]))):
+        raise NeedsInputs
+    return integers(scalar(condition, "the condition")) != [0]
 
 
 def scalar_value(x: Tensor, name: str) -> float:

@@ -8,16 +8,13 @@ from typing import Any
 
 from inloco._base import guards
 from inloco._base.errors import ModelError
-from inloco._graph import nodes
-from inloco._graph.known import size_symbols
 from inloco._models import selecting
-from inloco._models.arguments import Converter, integers, scalar
+from inloco._models.arguments import Converter, is_true
 from inloco._models.blocks import Block
 from inloco._onnx.converters import loops
 from inloco._operators import recurrent
 from inloco._tracing.definition import Operator
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import NeedsInputs, current_trace
 
 
 def _if(condition: Tensor, *, then_branch: Block, else_branch: Block, output_count: int) -> Any:
@@ -25,10 +22,7 @@ def _if(condition: Tensor, *, then_branch: Block, else_branch: Block, output_cou
     for branch in (then_branch, else_branch):
         if branch.inputs or len(branch.outputs) != output_count:
             raise ModelError(f"each branch must have no inputs and {output_count} outputs")
-    # Sizes that we have invented could lead into a branch that no real call takes.
-    if current_trace().guards.invented and any(map(size_symbols, nodes.ancestors([condition.node]))):
-        raise NeedsInputs
-    return else_branch if integers(scalar(condition, "the condition")) == [0] else then_branch
+    return then_branch if is_true(condition) else else_branch
 
 
 def _recurrent(layer: Operator) -> Converter:

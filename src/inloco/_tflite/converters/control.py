@@ -10,23 +10,17 @@ import numpy as np
 from inloco._base import guards
 from inloco._base.dtypes import BOOL
 from inloco._base.errors import ModelError, UnsupportedError
-from inloco._graph import nodes
-from inloco._graph.known import size_symbols
-from inloco._models.arguments import integers, scalar
+from inloco._models.arguments import is_true
 from inloco._models.blocks import Block, Iteration, NeedsDriver
 from inloco._tracing.operands import as_tensor, constant
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import NeedsInputs, current_trace
 from inloco._tracing.variable import Variable
 
 
 def _holds(condition: Tensor) -> bool:
     if condition.dtype != BOOL:
         raise ModelError(f"its condition must be a bool, not {condition.dtype}")
-    # Sizes that we have invented could lead into a branch that no real call takes.
-    if current_trace().guards.invented and any(map(size_symbols, nodes.ancestors([condition.node]))):
-        raise NeedsInputs
-    return integers(scalar(condition, "the condition")) != [0]
+    return is_true(condition)
 
 
 def _if(condition: Tensor, *, then_branch: Block, else_branch: Block) -> Block:
