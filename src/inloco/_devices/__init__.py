@@ -1,0 +1,1 @@
+"""GPUs: their memory, arrays and drivers. Nothing here knows of graphs or plans."""

@@ -1,0 +1,1 @@
+"""Kernel IR as C text, which CUDA and OpenCL both compile."""
