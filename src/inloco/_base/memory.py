@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,14 @@ LINE_BYTES = 64
 
 def address_of(array: Array) -> int:
     return int(array.ctypes.data)
+
+
+def reach_of(array: Any) -> tuple[int, int]:
+    """The array's bytes, from and up to, relative to its first element."""
+    if 0 in array.shape:
+        return 0, 0
+    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + array.itemsize
 
 
 def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:

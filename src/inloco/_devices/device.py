@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from inloco._base.dtypes import Array, DType
+import numpy as np
+
+from inloco._base.dtypes import UINT8, Array, DType
+from inloco._base.memory import reach_of
 from inloco._source.source import Source
+
+# That of every block, in bytes.
+ALIGNMENT = 128
 
 
 @dataclass(eq=False)
@@ -23,11 +30,21 @@ class Memory:
     address: int
     # The other library's array, if the block is borrowed.
     lender: Any = None
+    # How many runs have written to it, for an owner that keeps a copy.
+    writes: int = 0
+
+
+class Flags(NamedTuple):
+    writeable: bool
+    c_contiguous: bool
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceArray:
-    """Strides and the offset count bytes, and are multiples of the element's size."""
+    """Strides and the offset count bytes, and are multiples of the element's size.
+
+    The other members mean what NumPy's do. Those that give elements wait for the device.
+    """
 
     memory: Memory
     offset: int
@@ -35,6 +52,89 @@ class DeviceArray:
     strides: tuple[int, ...]
     dtype: DType
     is_writable: bool = True
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def address(self) -> int:
+        return self.memory.address + self.offset
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return reach_of(self)
+
+    @property
+    def flags(self) -> Flags:
+        is_packed, covered = True, self.itemsize
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            is_packed &= size == 1 or stride == covered
+            covered *= size
+        return Flags(self.is_writable, is_packed or not covered)
+
+    def showing(self, offset: int, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
+        """Other elements of the same block; `offset` is from this array's first."""
+        return DeviceArray(
+            self.memory, self.offset + offset, tuple(shape), tuple(strides), self.dtype, self.is_writable
+        )
+
+    def view(self) -> DeviceArray:
+        return self
+
+    def transpose(self, order: Sequence[int]) -> DeviceArray:
+        return self.showing(0, [self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
+    def __getitem__(self, key: int | slice | tuple[Any, ...]) -> DeviceArray:
+        """Takes ints and slices for the leading axes, and `...` for the rest."""
+        entries = [each for each in (key if isinstance(key, tuple) else (key,)) if each is not ...]
+        if len(entries) > self.ndim:
+            raise IndexError("too many indices")
+        offset, shape, strides = 0, [], []
+        for entry, size, stride in zip(entries, self.shape, self.strides, strict=False):
+            taken = range(size)[entry]
+            if isinstance(taken, int):
+                offset += taken * stride
+            else:
+                offset += taken.start * stride if taken else 0
+                shape.append(len(taken))
+                strides.append(taken.step * stride)
+        rest = slice(len(entries), None)
+        return self.showing(offset, (*shape, *self.shape[rest]), (*strides, *self.strides[rest]))
+
+    def to_host(self) -> Array:
+        """A copy, with the same strides."""
+        (low, high), device = self.reach, self.memory.device
+        if low == high:
+            return np.empty(self.shape, self.dtype)
+        row = np.empty(high - low, UINT8)
+        with device.borrowing([self.memory] if self.memory.lender is not None else []):
+            device.download(self.memory, self.offset + low, row)
+        return np.ndarray(self.shape, self.dtype, row, -low, self.strides)
+
+    def tobytes(self) -> bytes:
+        return self.to_host().tobytes()
+
+    def item(self) -> Any:
+        return self.to_host().item()
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+
+AnyArray: TypeAlias = Array | DeviceArray
 
 
 class Command(NamedTuple):
@@ -57,7 +157,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:
-        """Aligned to 128 bytes at least. Too large a size raises a `ShapeError`."""
+        """Aligned to `ALIGNMENT` at least; `size` may be 0. Too large a size raises a `ShapeError`."""
 
     @abstractmethod
     def release(self) -> None:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from inloco._base.dtypes import Array
-from inloco._base.memory import address_of
+from inloco._base.dtypes import Array, unsigned_like
+from inloco._base.memory import address_of, reach_of
+from inloco._devices.device import AnyArray, DeviceArray
 
 # Exact overlap is NP-hard. Past this many steps we assume the worst.
 _OVERLAP_WORK = 100_000
@@ -31,40 +33,65 @@ class Distance:
     least: int
     range: int
 
-
-def _reach(array: Array) -> tuple[int, int]:
-    """The array's bytes, from and up to, relative to its first element."""
-    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + array.itemsize
+    def holds(self, one: AnyArray, other: AnyArray) -> bool:
+        excess = _address(one) - _address(other) - self.least
+        return 0 <= excess <= self.range if self.range >= 0 else not self.range < excess < 0
 
 
-def overlap(one: Array, other: Array) -> Overlap:
-    if not np.may_share_memory(one, other):
+def _address(array: AnyArray) -> int:
+    return array.address if isinstance(array, DeviceArray) else address_of(array)
+
+
+def _may_share(one: AnyArray, other: AnyArray) -> bool:
+    if not isinstance(one, DeviceArray) and not isinstance(other, DeviceArray):
+        return np.may_share_memory(one, other)
+    if type(one) is not type(other) or not one.size or not other.size:
+        return False
+    (low, high), (other_low, other_high) = reach_of(one), reach_of(other)
+    return other_low - high < _address(one) - _address(other) < other_high - low
+
+
+def _shares(one: AnyArray, other: AnyArray) -> bool:
+    if isinstance(one, DeviceArray) and isinstance(other, DeviceArray):
+        # NumPy's solver reads only addresses, so it is given arrays as far apart as these, over no memory.
+        anchor = np.empty(0, np.uint8)
+        lowest = min(each.address + each.reach[0] for each in (one, other))
+        one, other = (_phantom(anchor, each, each.address - lowest) for each in (one, other))
+    try:
+        return np.shares_memory(one, other, max_work=_OVERLAP_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _phantom(anchor: Array, array: DeviceArray, offset: int) -> Array:
+    first = as_strided(anchor, (offset + array.itemsize,), (1,))[offset:].view(unsigned_like(array.dtype))
+    return as_strided(first, array.shape, array.strides)
+
+
+def overlap(one: AnyArray, other: AnyArray) -> Overlap:
+    if not _may_share(one, other):
         return Overlap.NONE
     if (
-        address_of(one) == address_of(other)
+        _address(one) == _address(other)
         and (one.shape, one.itemsize) == (other.shape, other.itemsize)
         and all(size == 1 or a == b for size, a, b in zip(one.shape, one.strides, other.strides, strict=True))
     ):
         return Overlap.EXACT
-    try:
-        return Overlap.PARTIAL if np.shares_memory(one, other, max_work=_OVERLAP_WORK) else Overlap.NONE  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return Overlap.PARTIAL
+    return Overlap.PARTIAL if _shares(one, other) else Overlap.NONE
 
 
-def distance(arrays: Mapping[int, Array], one: int, other: int) -> Distance:
+def distance(arrays: Mapping[int, AnyArray], one: int, other: int) -> Distance:
     """The moves of two arrays, with their strides kept, under which they overlap as they do now."""
     first, second = arrays[one], arrays[other]
-    if np.may_share_memory(first, second):
-        return Distance(one, other, address_of(first) - address_of(second), 0)
-    (first_low, first_high), (second_low, second_high) = _reach(first), _reach(second)
+    if _may_share(first, second):
+        return Distance(one, other, _address(first) - _address(second), 0)
+    (first_low, first_high), (second_low, second_high) = reach_of(first), reach_of(second)
     above, below = second_high - first_low, second_low - first_high
     return Distance(one, other, above, below - above)
 
 
-def overlaps_itself(array: Array) -> bool:
-    if array.flags.forc or array.size == 0:
+def overlaps_itself(array: AnyArray) -> bool:
+    if array.flags.c_contiguous or array.size == 0:
         return False
     axes = sorted(
         (abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True) if size > 1

@@ -14,10 +14,12 @@ three launches of pseudo-functions around those of its body, with the number of 
     2, tail   the counter's base, and the words and launches from here to the head
 """
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +57,8 @@ def _too_large(size: int) -> ShapeError:
 
 @dataclass(frozen=True)
 class Table:
-    words: Array
+    # On a GPU, a `Script`.
+    words: Any
     scratch_bytes: int
 
 
@@ -73,9 +76,39 @@ class _Record:
         return _RECORD_WORDS + 2 * len(self.arguments)
 
 
-class Executable:
+class Runnable(ABC):
+    """A plan that is ready for the sizes of a call, on the CPU or on a GPU."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        found = (each for launch in plan.launches for each in launch.arguments if isinstance(each, Check))
+        # A check's site is its place in this list, from 1.
+        self.checks = sorted(dict.fromkeys(found), key=lambda check: check.order)
+        self._sites = {check: site for site, check in enumerate(self.checks, 1)}
+        self._expressions: dict[Integer, int] = {}
+        self._slots = [list({self._number(storage.size) for storage in slot}) for slot in plan.slots]
+        self._slot_of = {storage: number for number, slot in enumerate(plan.slots) for storage in slot}
+
+    @abstractmethod
+    def table(self, sizes: Mapping[Symbol, int], threads: int, distances: Sequence[Distance]) -> Table: ...
+
+    def _number(self, expression: Integer) -> int:
+        return self._expressions.setdefault(expression, len(self._expressions))
+
+    def _evaluated(self, sizes: Mapping[Symbol, int], alignment: int) -> tuple[list[int], list[int]]:
+        """The values of the numbered expressions; and the offsets of the slots, then their end."""
+        values = [evaluate(expression, sizes) for expression in self._expressions]
+        offsets = [0]
+        for slot in self._slots:
+            offsets.append(offsets[-1] + -(-max(values[number] for number in slot) // alignment) * alignment)
+        if offsets[-1] >> 62:
+            raise _too_large(offsets[-1])
+        return values, offsets
+
+
+class Executable(Runnable):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
         cursors = [cursor for loop in plan.loops for cursor in loop.cursors]
         self._cursors = {cursor: ~number for number, cursor in enumerate(cursors, len(plan.loops))}
         records: list[_Record] = []
@@ -85,18 +118,13 @@ class Executable:
             self.pieces.append((launches, sum(each.words for each in piece), len(piece)))
             records += piece
         found = [[each for each in record.arguments if isinstance(each, Check)] for record in records]
-        # A check's site is its place in this list, from 1.
-        self.checks = sorted(dict.fromkeys(chain.from_iterable(found)), key=lambda check: check.order)
-        self._sites = {check: site for site, check in enumerate(self.checks, 1)}
         lowest = [min(map(self._sites.__getitem__, checks), default=len(self.checks) + 1) for checks in found]
         # Each word is an entry of one short list: the distinct expressions, then the slots' offsets, then
         # the thread counts. A new shape evaluates that list and gathers.
-        self._expressions: dict[Integer, int] = {}
-        self._slots = [list({self._number(storage.size) for storage in slot}) for slot in plan.slots]
         loads = [(self._number(each.units), self._number(each.work)) for each in records]
         self._loads = list(dict.fromkeys(loads))
         load_numbers = {load: number for number, load in enumerate(self._loads)}
-        slot_of = {storage: number for number, slot in enumerate(plan.slots) for storage in slot}
+        slot_of = self._slot_of
         picks: list[int] = []
         self._launch_work = [self._number(each.work * each.turns) for each in records]
         for record, load, earliest in zip(
@@ -148,9 +176,6 @@ class Executable:
         back = [~number, -sum(each.words for each in records), -len(records)]
         return [_Record(_ENTER, 0, 0, [~number]), *records, _Record(_TAIL, loop.steps, 0, back)]
 
-    def _number(self, expression: Integer) -> int:
-        return self._expressions.setdefault(expression, len(self._expressions))
-
     def _base_and_addend(self, argument: Argument) -> tuple[int, Integer]:
         if isinstance(argument, Check):
             return 0, self._sites[argument]
@@ -166,14 +191,7 @@ class Executable:
         return _FIRST_ARRAY + argument.position, 0
 
     def table(self, sizes: Mapping[Symbol, int], threads: int, distances: Sequence[Distance]) -> Table:
-        values = [evaluate(expression, sizes) for expression in self._expressions]
-        offsets = [0]
-        for slot in self._slots:
-            offsets.append(
-                offsets[-1] + -(-max(values[number] for number in slot) // LINE_BYTES) * LINE_BYTES
-            )
-        if offsets[-1] >> 62:
-            raise _too_large(offsets[-1])
+        values, offsets = self._evaluated(sizes, LINE_BYTES)
         counts = [
             max(1, min(threads, values[units], values[work] // _WORK_PER_THREAD))
             for units, work in self._loads

@@ -3,8 +3,8 @@
 from typing import Literal, TypeAlias
 
 from inloco._base import guards
-from inloco._base.dtypes import Array
 from inloco._base.symbolic import Integer, Shape, Symbol, packed_strides
+from inloco._devices.device import AnyArray
 from inloco._schedule.access import SHUFFLE_SPACING
 
 # For each axis: a stride in bytes; (axis, sign), the whole span of another axis; None, any stride; or
@@ -13,7 +13,7 @@ _Rule: TypeAlias = int | tuple[int, int] | Literal["single"] | None
 StrideClass: TypeAlias = Literal["packed"] | tuple[_Rule, ...]
 
 
-def classify(array: Array) -> StrideClass:
+def classify(array: AnyArray) -> StrideClass:
     if array.flags.c_contiguous:
         return "packed"
     rules: list[_Rule] = ["single" if size == 1 else 0 for size in array.shape]
@@ -34,7 +34,7 @@ def _stride_symbol(position: int, axis: int) -> Symbol:
     return Symbol(f"stride {position}.{axis}", None)
 
 
-def free_strides(kind: StrideClass, array: Array, position: int) -> dict[Symbol, int]:
+def free_strides(kind: StrideClass, array: AnyArray, position: int) -> dict[Symbol, int]:
     """The strides that the class leaves to be passed at run time."""
     if kind == "packed":
         return {}

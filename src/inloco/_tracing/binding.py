@@ -8,6 +8,7 @@ import numpy as np
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError
+from inloco._runtime.device_run import DeviceRun
 from inloco._runtime.executable import new_arena
 from inloco._tracing.calls import Call
 from inloco._tracing.dispatcher import Dispatcher
@@ -26,10 +27,12 @@ class Binding:
         self._call, self._locks, self._undo = call, Locks(variables), Undo(call, variables, inputs, outs)
         # Views of our own, so that reshaping the caller's objects in place changes nothing here.
         self._inputs = [each.view() for each in inputs]
-        arena = new_arena(call.scratch_bytes)
         scalars = call.traced.scalar_arrays(arguments, call.sizes) or []
-        self._run = partial(
-            call.run, call.words, arena, *self._inputs, *scalars, *(each.view() for each in outs)
+        arrays = [*self._inputs, *scalars, *(each.view() for each in outs)]
+        self._run = (
+            call.run.bound(call.words, *arrays)
+            if isinstance(call.run, DeviceRun)
+            else partial(call.run, call.words, new_arena(call.scratch_bytes), *arrays)
         )
         self._is_plain = not (variables or call.fixed_arrays)
 

@@ -5,24 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.capacity import require
-from inloco._base.dtypes import Array, DType
+from inloco._base.dtypes import DType
 from inloco._base.errors import AliasingError, ArgumentError, InlocoError, ShapeError
 from inloco._base.guards import Guards
-from inloco._base.memory import aligned_empty
+from inloco._base.memory import aligned_empty, reach_of
 from inloco._base.symbolic import Symbol, evaluate, symbols_of
+from inloco._devices import transfers
+from inloco._devices.device import AnyArray, Device, DeviceArray
 from inloco._runtime import aliasing, layouts, native, timing
 from inloco._runtime.aliasing import Overlap
 from inloco._runtime.arrays import check_writable
-from inloco._runtime.executable import Executable
+from inloco._runtime.device_run import DeviceRun, Staged
+from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.failures import error_of
+from inloco._runtime.scripts import DeviceExecutable
 from inloco._runtime.threads import thread_count
 from inloco._tracing.operands import check_same_kind
+from inloco._tracing.placement import choose_device
 from inloco._tracing.readings import symbols_read
 from inloco._tracing.trace import call_site
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
@@ -30,8 +36,8 @@ from inloco._tracing.variable import Variable
 from inloco._tracing.variants import Destination, Variants, executable_for
 
 # Gives the symbolic types of a call's arrays, and the values of their symbols.
-Describe = Callable[[Sequence[Array]], tuple[list[ArrayType], dict[Symbol, int]]]
-Allocation = tuple[Callable[..., Array], tuple[int, ...], DType]
+Describe = Callable[[Sequence[AnyArray]], tuple[list[ArrayType], dict[Symbol, int]]]
+Allocation = tuple[Callable[..., AnyArray], tuple[int, ...], DType]
 # From here on, stores that straddle cache lines cost more than aligning the array does.
 _ALIGNED_ELEMENTS = 1 << 14
 
@@ -44,10 +50,12 @@ class Call:
     """
 
     run: native.Run
-    words: Array
+    words: Any
     scratch_bytes: int
     traced: Traced
-    executable: Executable
+    executable: Runnable
+    # None is the CPU.
+    device: Device | None
     sizes: Mapping[Symbol, int]
     # The outputs to allocate, if the caller gave none.
     fresh: list[Allocation]
@@ -63,7 +71,7 @@ class Call:
     distances: Sequence[aliasing.Distance]
     has_moving_shapes: bool
 
-    def has_values_of(self, arrays: Sequence[Array]) -> bool:
+    def has_values_of(self, arrays: Sequence[AnyArray]) -> bool:
         for position, values in self.fixed_arrays:  # noqa: SIM110 - a generator costs 0.3 µs a call
             if arrays[position].tobytes() != values:
                 return False
@@ -105,12 +113,21 @@ def prepare(
     describe: Describe,
     arguments: Sequence[Any],
     captured: Sequence[Variable],
-    outs: Sequence[Array] | None,
+    outs: Sequence[AnyArray] | None,
+    exports: bool,
 ) -> Call:
-    """`arguments` end with the arrays of the `captured` variables. Nothing is written."""
-    arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+    """`arguments` end with the arrays of the `captured` variables. Nothing is written.
+
+    If it `exports`, the results stay on the device.
+    """
+    arrays = [each for each in arguments if isinstance(each, np.ndarray | DeviceArray)]
     names = variants.names_with(captured)
-    labels = [name for name, each in zip(names, arguments, strict=True) if isinstance(each, np.ndarray)]
+    labels = [
+        name
+        for name, each in zip(names, arguments, strict=True)
+        if isinstance(each, np.ndarray | DeviceArray)
+    ]
+    device = choose_device(variants.options, [*arrays, *(outs or ())], [*labels, *["out="] * len(outs or ())])
     types, sizes = describe(arrays[: len(arrays) - len(captured)])
     types += [ArrayType(each.dtype, each.shape) for each in captured]
     numbers = {number: each for number, each in enumerate(arguments) if type(each) is int}
@@ -133,29 +150,57 @@ def prepare(
     for position in written:
         check_writable(given[position], label[position])
     homes = _homes(given, label, written, twins, traced)
+    placed = given if device is None else {position: _as_placed(each) for position, each in given.items()}
     classes = {
-        position: layouts.classify(array) for position, array in given.items() if position not in homes
+        position: layouts.classify(array) for position, array in placed.items() if position not in homes
     }
     classes = {position: kind for position, kind in classes.items() if kind != "packed"}
     for position, kind in classes.items():
-        sizes |= layouts.free_strides(kind, given[position], position)
+        sizes |= layouts.free_strides(kind, placed[position], position)
     conditions, executable = executable_for(
         traced,
         [homes.get(position, position) for position in range(first_output)],
         [replace(each, position=homes.get(each.position, each.position)) for each in destinations],
         classes,
         sizes,
+        device,
     )
     distances = [
         aliasing.distance(given, one, other)
         for number, one in enumerate(written)
         for other in given
-        if other not in written[: number + 1] and given[one].size and given[other].size
+        if other not in written[: number + 1]
+        and given[one].size
+        and given[other].size
+        and type(given[one]) is type(given[other])
     ]
     threads = thread_count(variants.options.threads)
     table = executable.table(sizes, threads, distances)
     made = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in fresh) if outs is None else 0
-    require(made + table.scratch_bytes, "its results and intermediate values")
+    if isinstance(executable, DeviceExecutable):
+        if exports:
+            fresh, made = [(partial(transfers.empty, executable.device), *each[1:]) for each in fresh], 0
+        require(made, "its results")
+        staged = {
+            position: _staged(placed[position]) for position in given if type(given[position]) is np.ndarray
+        }
+        staged |= {
+            position: Staged(each.dtype.itemsize, 0)
+            for position, each in enumerate(traced.scalars, len(arrays))
+        }
+        if not exports:
+            staged |= {
+                position: Staged(math.prod(shape) * dtype.itemsize, 0)
+                for position, (_, shape, dtype) in enumerate(fresh, first_output)
+            }
+        targets = [*written, *range(first_output, first_output + len(fresh))]
+        run: native.Run = DeviceRun(
+            executable, staged, first_output, {each: homes.get(each, each) for each in targets}
+        )
+    else:
+        assert isinstance(executable, Executable)
+        require(made + table.scratch_bytes, "its results and intermediate values")
+        run = timing.runner(executable, sizes)
     indices = {argument_symbol(number) for number in numbers}
     moves = any(symbols_of(size) & indices for node in traced.graph.outputs for size in node.shape)
     fixed = {
@@ -164,11 +209,12 @@ def prepare(
     watched = sorted({*traced.fixed_inputs, *(each.position for each in traced.readings)})
     is_plain = not (fixed or watched or traced.mutated)
     return Call(
-        timing.runner(executable, sizes),
+        run,
         table.words,
         table.scratch_bytes,
         traced,
         executable,
+        device,
         sizes,
         fresh,
         fixed,
@@ -181,7 +227,19 @@ def prepare(
     )
 
 
-def _twins(arrays: Sequence[Array], mutated: Sequence[int]) -> dict[int, int]:
+def _as_placed(array: AnyArray) -> AnyArray:
+    """Something with the strides that the array has on a device."""
+    if isinstance(array, DeviceArray):
+        return array
+    return DeviceArray(None, 0, array.shape, transfers.travelling_strides(array), array.dtype)  # type: ignore[arg-type]
+
+
+def _staged(array: AnyArray) -> Staged:
+    low, high = reach_of(array)
+    return Staged(high - low, -low)
+
+
+def _twins(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int, int]:
     twins: dict[int, int] = {}
     for position in mutated:
         same = [
@@ -196,7 +254,7 @@ def _twins(arrays: Sequence[Array], mutated: Sequence[int]) -> dict[int, int]:
 
 
 def _destinations(
-    traced: Traced, outs: Sequence[Array] | None, sizes: Mapping[Symbol, int], first_output: int
+    traced: Traced, outs: Sequence[AnyArray] | None, sizes: Mapping[Symbol, int], first_output: int
 ) -> tuple[list[Destination], list[Allocation]]:
     outputs = traced.graph.outputs
     versions = {
@@ -235,7 +293,7 @@ def _destinations(
 
 
 def _homes(
-    given: Mapping[int, Array],
+    given: Mapping[int, AnyArray],
     label: Mapping[int, str],
     written: Sequence[int],
     twins: Mapping[int, int],

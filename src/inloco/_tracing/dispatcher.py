@@ -12,7 +12,8 @@ from inloco._base.dtypes import UINT8, Array
 from inloco._base.errors import DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Symbol
 from inloco._runtime.arrays import as_input, as_view, is_array_like
-from inloco._runtime.executable import Executable, new_arena
+from inloco._runtime.device_run import Arenas
+from inloco._runtime.executable import Runnable, new_arena
 from inloco._schedule.access import SHUFFLE_SPACING
 from inloco._tracing.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
 from inloco._tracing.composites import Composite, Unpacking
@@ -84,7 +85,7 @@ class Journey(NamedTuple):
     """One call on its way through segments."""
 
     start: Dispatcher
-    executables: dict[Executable, None]
+    executables: dict[Runnable, None]
 
 
 class Dispatcher:
@@ -102,13 +103,14 @@ class Dispatcher:
         self.variants = Variants(function, names, options or Options())
         self.title, self.names = title, names
         # What the last call ran: one, unless it was cut into segments.
-        self.latest: Sequence[Executable] = ()
+        self.latest: Sequence[Runnable] = ()
         # The variables that the function has been seen to use; each call passes them after its arguments.
         self.captured: tuple[Variable, ...] = ()
         self._describe, self._is_direct = describe, is_direct
         self._calls: dict[Hashable, list[Call]] = {}
         # Idle arenas. Taking and returning one are single steps under the GIL, so callers need no lock.
         self._arenas: list[Array] = []
+        self._device_arenas = Arenas()
         self._copier: Dispatcher | None = None
         self._unpacking = Unpacking(
             function,
@@ -118,6 +120,7 @@ class Dispatcher:
 
     def release(self) -> None:
         self._arenas.clear()
+        self._device_arenas.release()
         for dispatcher in list(self._unpacking.dispatchers.values()):
             dispatcher.release()
 
@@ -247,7 +250,7 @@ class Dispatcher:
 
     def prepare(self, arguments: Sequence[Any], outs: Sequence[Array] | None, adapted: Adapted) -> Call:
         with operating(self.title):
-            call = prepare(self.variants, self._describe, arguments, adapted.captured, outs)
+            call = prepare(self.variants, self._describe, arguments, adapted.captured, outs, False)
         self.latest = [call.executable]
         return call
 
@@ -290,7 +293,9 @@ class Dispatcher:
             if scalars is None:
                 return None
             arrays = arrays + scalars
-        if call.scratch_bytes:
+        if call.device is not None:
+            status = call.run(call.words, None if self._is_direct else self._device_arenas, *arrays, *outs)
+        elif call.scratch_bytes:
             arena = self._take_arena(call.scratch_bytes)
             status = call.run(call.words, arena, *arrays, *outs)
             if not self._is_direct:

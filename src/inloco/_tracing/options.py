@@ -5,15 +5,19 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from typing import Literal, TypedDict
 
-from inloco._base.errors import ArgumentError, DeviceError
+from inloco._base.errors import ArgumentError
+from inloco._devices.finding import device_named
 from inloco._graph.origin import INF, NAN, Checking, checked_as
 from inloco._runtime.threads import check_threads
 from inloco._tracing.protocols import OPERATORS
 
+# Where a call runs if it names no device and its arrays are on the host. Read when a call is prepared.
+DEFAULT_DEVICE = "cpu"
+
 
 class OptionKeywords(TypedDict, total=False):
     threads: int | None
-    device: str
+    device: str | None
     check_numerics: bool | Literal["nan"]
     unchecked: Iterable[str]
 
@@ -21,14 +25,14 @@ class OptionKeywords(TypedDict, total=False):
 @dataclass(frozen=True)
 class Options:
     threads: int | None = None
-    device: str = "cpu"
+    device: str | None = None
     check_numerics: bool | Literal["nan"] = False
     unchecked: Iterable[str] = ()
 
     def __post_init__(self) -> None:
         check_threads(self.threads)
-        if self.device != "cpu":
-            raise DeviceError(f"there is no device {self.device!r}; inloco runs on 'cpu'")
+        if self.device is not None:
+            device_named(self.device)
         if not isinstance(self.check_numerics, bool | str) or self.check_numerics not in (False, True, "nan"):
             raise ArgumentError(f'check_numerics must be True, False or "nan", not {self.check_numerics!r}')
         is_list = isinstance(self.unchecked, Iterable) and not isinstance(self.unchecked, str)

@@ -15,7 +15,7 @@ from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeE
 from inloco._base.symbolic import Integer, Symbol
 from inloco._graph.origin import checked_as
 from inloco._runtime.arrays import as_input, as_view
-from inloco._runtime.executable import Executable
+from inloco._runtime.executable import Runnable
 from inloco._tracing.binding import Binding, SegmentedBinding
 from inloco._tracing.calls import NeedsCopies
 from inloco._tracing.descriptions import TensorDesc, buffer_length, strided_view
@@ -25,6 +25,7 @@ from inloco._tracing.interface import Interface as Interface
 from inloco._tracing.interface import describe_outputs, symbolic_shapes, trace_ahead
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, write_results
 from inloco._tracing.options import Options
+from inloco._tracing.placement import choose_device
 from inloco._tracing.trace import active_trace, operating, scalar_array
 from inloco._tracing.traced import ArrayType
 from inloco._tracing.variable import Variable
@@ -255,10 +256,10 @@ class Program:
         with checked_as(self._dispatcher.variants.options.checking):
             return self._function(*operands.values())
 
-    def _executable(self) -> Executable:
+    def _executable(self) -> Runnable:
         return self._executables()[0]
 
-    def _executables(self) -> Sequence[Executable]:
+    def _executables(self) -> Sequence[Runnable]:
         traced, dispatcher = self._first, self._dispatcher
         if not dispatcher.latest:
             if traced is None:
@@ -271,7 +272,14 @@ class Program:
                 Destination(number, position, outputs[number].dtype)
                 for number, position in enumerate(positions)
             ]
-            _, executable = executable_for(traced, range(first), destinations, {}, traced.guards.examples)
+            _, executable = executable_for(
+                traced,
+                range(first),
+                destinations,
+                {},
+                traced.guards.examples,
+                choose_device(dispatcher.variants.options, (), ()),
+            )
             dispatcher.latest = [executable]
         return dispatcher.latest
 

@@ -135,7 +135,7 @@ class Segment(Dispatcher):
         options = start.variants.options
         options = replace(options, unchecked=(*options.unchecked, _COMPUTED))
         super().__init__(hinted, start.title, [slot.label for slot in slots], options, self._types)
-        self._slots, self._arenas = slots, start._arenas
+        self._slots, self._arenas, self._device_arenas = slots, start._arenas, start._device_arenas
 
     def _types(self, arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symbol, int]]:
         types = []

@@ -11,12 +11,15 @@ from inloco._base.capacity import allocating
 from inloco._base.dtypes import Array, DType
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Symbol
+from inloco._compiler.kernels import GPU
 from inloco._compiler.plan import Layout, make_plan
+from inloco._devices.device import Device
 from inloco._graph import build
 from inloco._graph.origin import Checking, checked_as, originating_from
 from inloco._llvm.target import current_target
-from inloco._runtime.executable import Executable
+from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.layouts import StrideClass, symbolic_strides
+from inloco._runtime.scripts import DeviceExecutable
 from inloco._tracing.options import Options
 from inloco._tracing.traced import ArrayType, Static, Traced, trace_function
 from inloco._tracing.variable import Variable
@@ -91,10 +94,11 @@ def executable_for(
     destinations: Sequence[Destination],
     classes: Mapping[int, StrideClass],
     sizes: dict[Symbol, int],
-) -> tuple[Guards, Executable]:
+    device: Device | None,
+) -> tuple[Guards, Runnable]:
     """`homes` gives each input the position of its array; `classes` has the strides at each position."""
-    target = current_target()
-    key = (tuple(homes), tuple(destinations), tuple(classes.items()), target.name)
+    target = current_target() if device is None else GPU
+    key = (tuple(homes), tuple(destinations), tuple(classes.items()), target.name, device)
     for conditions, executable in traced.plans.get(key, ()):
         if conditions.hold_for(sizes):
             return conditions, executable
@@ -130,6 +134,6 @@ def executable_for(
             traced.mutated,
             target,
         )
-    executable = Executable(plan)
+    executable = Executable(plan) if device is None else DeviceExecutable(plan, device)
     traced.plans[key] = [(conditions, executable), *traced.plans.get(key, ())][:_VARIANT_LIMIT]
     return conditions, executable

@@ -1,0 +1,261 @@
+"""The OpenCL driver, through pyopencl."""
+
+from __future__ import annotations
+
+import os
+import struct
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from inloco._base import counters, dtypes
+from inloco._base.dtypes import Array
+from inloco._base.errors import DeviceError, ShapeError
+from inloco._devices.device import Command, Device, DeviceArray, Memory
+from inloco._devices.loaded import Loaded
+from inloco._source.dialects import opencl_text
+from inloco._source.source import ENTRY, Source
+
+_WORD_BYTES = 8
+# Up to here an upload goes from a copy, so that it need not wait for the queue.
+_COPIED_BYTES = 1 << 16
+# Buffers have no addresses. Each gets a range of its own, beyond those of any pointer.
+_ADDRESS_BITS = 64
+
+_lock = threading.Lock()
+_devices: weakref.WeakValueDictionary[tuple[int, int], OpenCLDevice] = weakref.WeakValueDictionary()
+
+
+@cache
+def _pyopencl() -> tuple[Any, int]:
+    """The module, and the process that first used it."""
+    try:
+        import pyopencl.array
+    except ImportError as error:
+        raise DeviceError(
+            f"OpenCL needs pyopencl, which cannot be imported ({error}); run: pip install 'inloco[opencl]'"
+        ) from None
+    return pyopencl, os.getpid()
+
+
+@contextmanager
+def _driver() -> Iterator[Any]:
+    cl, process = _pyopencl()
+    if process != os.getpid():
+        # The driver's threads do not exist here, so any wait would be for ever.
+        raise DeviceError("OpenCL cannot be used in a forked child; start processes with the 'spawn' method")
+    try:
+        yield cl
+    except cl.MemoryError as error:
+        raise ShapeError(f"there is not enough memory on the OpenCL device: {error}") from None
+    except cl.Error as error:
+        raise DeviceError(f"the OpenCL driver failed: {error}") from None
+
+
+@cache
+def _hardware() -> list[Any]:
+    """The devices of all platforms, GPUs first."""
+    with _driver() as cl:
+        try:
+            platforms = cl.get_platforms()
+        except cl.LogicError:
+            platforms = []
+        found = [each for platform in platforms for each in platform.get_devices()]
+        if not found:
+            raise DeviceError(
+                "no OpenCL driver offers a device; install the one from your GPU's maker, "
+                "or PoCL (Debian's pocl-opencl-icd) to run on the processor"
+            )
+        return sorted(found, key=lambda each: not each.type & cl.device_type.GPU)
+
+
+def descriptions() -> list[tuple[str, int]]:
+    with _driver():
+        return [(each.name.strip(), each.global_mem_size) for each in _hardware()]
+
+
+@cache
+def _own_device(number: int) -> OpenCLDevice:
+    with _driver() as cl:
+        if number >= len(_hardware()):
+            raise DeviceError(f"there is no device 'opencl:{number}'; `inloco devices` lists what there is")
+        return _device_in(cl.Context([_hardware()[number]]), _hardware()[number])
+
+
+def device(number: int) -> Device:
+    with _driver(), _lock:
+        return _own_device(number)
+
+
+def _device_in(context: Any, hardware: Any) -> OpenCLDevice:
+    key = context.int_ptr, hardware.int_ptr
+    return _devices.get(key) or _devices.setdefault(key, OpenCLDevice(context, hardware))
+
+
+def adopt(value: Any) -> DeviceArray:
+    """One of pyopencl's arrays, where it lies."""
+    with _driver() as cl:
+        context = value.context if value.queue is None else value.queue.context
+        with _lock:
+            owner = _device_in(context, context.devices[0] if value.queue is None else value.queue.device)
+        dtype, buffer, offset = dtypes.as_dtype(value.dtype), value.base_data, int(value.offset)
+        shape, strides = tuple(map(int, value.shape)), tuple(map(int, value.strides))
+        if 0 in shape:
+            return DeviceArray(owner.allocate(0), 0, shape, strides, dtype)
+        if not isinstance(buffer, cl.MemoryObjectHolder):
+            raise DeviceError("it lies in shared virtual memory; inloco takes arrays that lie in buffers")
+        if buffer.context != context:
+            raise DeviceError("its buffer and its queue belong to different contexts")
+        if buffer.flags & cl.mem_flags.WRITE_ONLY:
+            raise DeviceError("its buffer is write-only; make it with mem_flags.READ_WRITE")
+        is_writable = not buffer.flags & cl.mem_flags.READ_ONLY
+        # Overlap can be seen, and is allowed by OpenCL, only through the whole buffer.
+        if (whole := buffer.associated_memobject) is not None:
+            buffer, offset = whole, offset + buffer.offset
+        memory = Memory(owner, buffer, buffer.int_ptr << _ADDRESS_BITS, value)
+        array = DeviceArray(memory, offset, shape, strides, dtype, is_writable)
+        low, high = array.reach
+        if offset + low < 0 or offset + high > buffer.size:
+            raise ShapeError(f"its shape and strides reach outside its buffer of {buffer.size} bytes")
+        return array
+
+
+@dataclass(eq=False)
+class _Kernel:
+    function: Any
+    group_size: int
+    # Whether the words come in a buffer, since they are too many to pass by value.
+    is_spilled: bool
+
+
+class OpenCLDevice(Device):
+    """One piece of hardware in one context."""
+
+    def __init__(self, context: Any, hardware: Any) -> None:
+        whole = hardware
+        while whole not in _hardware():
+            whole = whole.parent_device
+        self.name = f"opencl:{_hardware().index(whole)}"
+        self.context, self._hardware = context, hardware
+        self.queue = _pyopencl()[0].CommandQueue(context, hardware)
+        self._kernels: Loaded[_Kernel] = Loaded()
+        # A kernel object holds its arguments, so threads take turns.
+        self._lock = threading.Lock()
+        # Dropping the event of an upload would wait for it.
+        self._uploads: deque[Any] = deque()
+
+    def allocate(self, size: int) -> Memory:
+        with _driver() as cl:
+            if size > (most := self._hardware.max_mem_alloc_size):
+                raise ShapeError(
+                    f"there is not enough memory on {self.name} for {size} bytes; a buffer can have {most}"
+                )
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
+            return Memory(self, buffer, buffer.int_ptr << _ADDRESS_BITS)
+
+    def release(self) -> None:
+        """Nothing is kept: pyopencl's views share a buffer, so only the driver knows when it is free."""
+
+    def upload(self, memory: Memory, offset: int, source: Array) -> None:
+        with _driver() as cl:
+            if source.size > _COPIED_BYTES:
+                cl.enqueue_copy(self.queue, memory.handle, source, dst_offset=offset)
+            elif source.size:
+                event = cl.enqueue_copy(
+                    self.queue, memory.handle, source.copy(), dst_offset=offset, is_blocking=False
+                )
+                with self._lock:
+                    # A status is 0 once the work is complete, and negative if it failed.
+                    while self._uploads and self._uploads[0].command_execution_status <= 0:
+                        self._uploads.popleft()
+                    self._uploads.append(event)
+
+    def download(self, memory: Memory, offset: int, target: Array) -> None:
+        with _driver() as cl:
+            if target.size:
+                cl.enqueue_copy(self.queue, target, memory.handle, src_offset=offset)
+
+    def load(self, source: Source) -> _Kernel:
+        with _driver():
+            return self._kernels.kernel(source, self._build)
+
+    def _build(self, source: Source) -> _Kernel:
+        cl, hardware = _pyopencl()[0], self._hardware
+        if source.needs_float64 and not hardware.double_fp_config:
+            raise DeviceError(
+                f"this needs float64, which {self.name} ({hardware.name.strip()}) lacks; "
+                "use float32, or another device"
+            )
+        words = sum(source.is_memory) + max(1, len(source.is_memory))
+        is_spilled = words * _WORD_BYTES > hardware.max_parameter_size
+        # Warnings about generated text are of no use to its users.
+        options = ["-w"]
+        if hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        program = cl.Program(self.context, opencl_text(source, is_spilled)).build(options, [hardware])
+        counters.count("kernels_compiled")
+        return _Kernel(cl.Kernel(program, ENTRY), source.group_size, is_spilled)
+
+    def launch(self, commands: Iterable[Command]) -> None:
+        with _driver() as cl:
+            for kernel, groups, arguments in commands:
+                values = [each[0].handle for each in arguments if isinstance(each, tuple)]
+                words = [each[1] if isinstance(each, tuple) else each for each in arguments] or [0]
+                values.append(struct.pack(f"{len(words)}q", *words))
+                if kernel.is_spilled:
+                    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+                    values[-1] = cl.Buffer(self.context, flags, hostbuf=values[-1])
+                with self._lock:
+                    for number, value in enumerate(values):
+                        kernel.function.set_arg(number, value)
+                    cl.enqueue_nd_range_kernel(
+                        self.queue, kernel.function, (groups * kernel.group_size,), (kernel.group_size,)
+                    )
+            self.queue.flush()
+
+    def finish(self) -> None:
+        with _driver():
+            self.queue.finish()
+
+    @contextmanager
+    def borrowing(self, blocks: Sequence[Memory]) -> Iterator[None]:
+        lenders = [each.lender for each in blocks if each.lender is not None]
+        queues = {each.queue for each in lenders} - {None, self.queue}
+        with _driver() as cl:
+            events = [event for each in lenders for event in each.events]
+            for queue in queues:
+                events.append(cl.enqueue_marker(queue))
+                queue.flush()
+            if events:
+                cl.enqueue_barrier(self.queue, events)
+        try:
+            yield
+        finally:
+            with _driver():
+                done = cl.enqueue_marker(self.queue)
+                self.queue.flush()
+                for queue in queues:
+                    cl.enqueue_barrier(queue, [done])
+                for each in lenders:
+                    each.add_event(done)
+
+    def export(self, array: DeviceArray) -> Any:
+        with _driver() as cl:
+            exported = cl.array.Array(
+                self.queue,
+                array.shape,
+                array.dtype,
+                data=array.memory.handle,
+                offset=array.offset,
+                strides=array.strides,
+                events=[cl.enqueue_marker(self.queue)],
+            )
+            self.queue.flush()
+            # While it lives, it is adopted by this very device, whose plans are then reused.
+            exported._inloco_device = self
+            return exported
