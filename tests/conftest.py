@@ -6,6 +6,8 @@ import pytest
 from inloco._llvm.target import runnable_targets
 from inloco._tracing.definition import definition_of
 
+pytest_plugins = ["devices"]
+
 
 def pytest_configure(config):
     # One folder for the run and its workers, so the user's own cache is neither read nor filled.
@@ -30,5 +32,7 @@ def use_target(monkeypatch):
 @pytest.fixture(params=runnable_targets())
 def target(request, use_target):
     """Runs a test once for each instruction set that this processor has."""
+    if request.config.getoption("--device") and request.param != runnable_targets()[0]:
+        pytest.skip("a GPU has one instruction set")
     use_target(request.param)
     return request.param

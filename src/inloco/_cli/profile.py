@@ -112,7 +112,7 @@ def _kind(stage: Stage) -> str:
     terms = walk(plain(stage.stores))
     for each in terms:
         if each.kind == "whole":
-            return str(each.detail.schedule.__name__).removeprefix("schedule_").replace("_", " ")
+            return str(each.detail.name)
     kinds = {each.kind for each in terms}
     names = {"reduce": "reduction", "lookup": "indexing", "map": "element-wise"}
     return next((name for kind, name in names.items() if kind in kinds), "copy")

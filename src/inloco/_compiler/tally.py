@@ -6,16 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from inloco._base.symbolic import Symbol, evaluate, extent_of, variables_of
-from inloco._schedule.attention import schedule_attention
-from inloco._schedule.convolution import schedule_convolution
-from inloco._schedule.depthwise import schedule_depthwise
-from inloco._schedule.matmul import schedule_matmul
 from inloco._schedule.stage import Stage, Storage, plain, walk
 
 # These move or relabel a value.
 _NOT_ARITHMETIC = frozenset(("bitcast", "cast", "copy", "where"))
 # Other primitives that stay whole, such as scans and sorts, count one operation for each result.
-_PRODUCTS = (schedule_attention, schedule_convolution, schedule_depthwise, schedule_matmul)
+_PRODUCTS = ("attention", "convolution", "depthwise", "matmul")
 
 
 class Tally(NamedTuple):
@@ -57,7 +53,7 @@ def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int])
             operations += points(each.free)
         elif each.kind == "reduce":
             operations += points(each.free.union(each.bound))
-        elif each.kind == "whole" and each.detail.schedule in _PRODUCTS:
+        elif each.kind == "whole" and each.detail.name in _PRODUCTS:
             # The first bound variable runs over the sum; any others only address its operands.
             operations += 2 * points({*stage.variables, *each.bound[:1]})
         elif each.kind == "whole":

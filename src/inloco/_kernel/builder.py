@@ -298,6 +298,22 @@ class Builder:
         padding = [self.constant(0)] * (1 + REPORT_DETAILS - len(more))
         self.effect("report", site, index, *more, *padding, detail=status)
 
+    # Groups of threads, on a GPU
+
+    def place_in_grid(self, group_size: int) -> tuple[Value, Value]:
+        """The number of this group, and that of this thread within it."""
+        self.kernel.group_size = group_size
+        return self.emit("group", INT64, 1), self.emit("thread", INT64, 1)
+
+    def shared(self, size: int) -> Buffer:
+        """`size` bytes that a group's threads have in common. Every GPU has 32 KB of these."""
+        self.kernel.local_buffers.append(Buffer(next(self._numbers), scratch_bytes=size, is_shared=True))
+        return self.kernel.local_buffers[-1]
+
+    def synchronise(self, all_memory: bool = False) -> None:
+        """Waits for the group, all of which must come here, and for its use of shared or of all memory."""
+        self.effect("synchronise", detail=all_memory)
+
     # Control
 
     @contextmanager

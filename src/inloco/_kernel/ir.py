@@ -4,6 +4,9 @@ A kernel runs the work units `begin` to `end` of one launch. Its body is a tree 
 counted loops and branches. Values are assigned once; state lives in variables and buffers.
 Registers hold bool, integers, float32 and float64: 16-bit floats travel as their uint16 bits.
 Offsets count bytes, and no access needs alignment unless it says so.
+
+On a GPU every thread of a group runs the body, and a group is one unit of work. There an access must be
+aligned to its element, and a load from shared memory to its whole vector, up to 16 bytes.
 """
 
 from __future__ import annotations
@@ -133,6 +136,8 @@ class Buffer:
     number: int
     scratch_bytes: int = 0
     table: Array | None = None
+    # Whether the scratch belongs to a GPU's whole group instead.
+    is_shared: bool = False
 
 
 @dataclass(eq=False)
@@ -190,4 +195,5 @@ class Kernel:
     parameters: list[Buffer | Value] = field(default_factory=list)
     local_buffers: list[Buffer] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
+    group_size: int = 1
     body: list[Statement] = field(default_factory=list)

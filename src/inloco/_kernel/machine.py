@@ -21,9 +21,12 @@ class Machine:
     # A launch that touches this many bytes stores past the caches, which could not keep its result
     # anyway, and so saves reading each line before writing it. None where that does not pay.
     streaming_bytes: int | None = 28 << 20
+    # Whether kernels are run by groups of threads. A vector is then what one thread moves in one access.
+    is_gpu: bool = False
 
 
 AVX512 = Machine(64, 32, True, True, True, (1, 2, 4, 8), "saturating")
 AVX2 = Machine(32, 16, True, True, True, (4, 8), "saturating")
 SSE2 = Machine(16, 16, False, False, False, ())
 NEON = Machine(16, 32, True, True, True, (), None, None)
+GPU = Machine(16, 64, True, True, True, (), None, None, is_gpu=True)

@@ -31,6 +31,8 @@ from inloco._schedule.stage import term as make_term
 
 # Stands, among a kernel's arguments, for the words in which a run records a failure.
 STATUS = Storage()
+# Likewise for memory in which the passes of a GPU's kernel leave things for each other.
+WORKSPACE = Storage()
 
 
 # Stands for the number of passes of the kernel that are still to come.
@@ -54,6 +56,7 @@ class Schedule:
     # What each parameter receives. Expressions are evaluated before the launch.
     arguments: list[Argument]
     passes: tuple[Pass, ...]
+    workspace: Integer = 0
 
 
 class Addresses:

@@ -34,7 +34,7 @@ SPAN_MULTIPLE = 64
 Body = Callable[[Scope, Sequence[Term]], None]
 
 
-def _eager(term: Term) -> Sequence[Term]:
+def eager_operands(term: Term) -> Sequence[Term]:
     """The operands that are needed even if no check is hit."""
     return term.operands[:1] if term.kind == "check" else term.operands
 
@@ -52,7 +52,7 @@ class Emitter(Addresses):
 
     def value(self, root: Term, scope: Scope) -> Value:
         for term in walk(
-            [root], lambda each: each.kind in ("map", "check") and each not in scope.values, _eager
+            [root], lambda each: each.kind in ("map", "check") and each not in scope.values, eager_operands
         ):
             if term not in scope.values:
                 scope.values[term] = self._compute(term, scope)
@@ -98,7 +98,7 @@ class Emitter(Addresses):
         def is_open(term: Term) -> bool:
             return not is_ready(term) and term not in scope.values and term is not awaited
 
-        for term in walk(roots, is_open, _eager):
+        for term in walk(roots, is_open, eager_operands):
             if is_ready(term):
                 self.value(term, scope)
 
@@ -226,6 +226,15 @@ class Emitter(Addresses):
         )
         return self.builder.constant(True, BOOL)
 
+    def _reduce_in_order(self, term: Term, scope: Scope) -> Value:
+        """Each lane has a reduction of its own."""
+        builder, dtype = self.builder, term.dtype
+        result = builder.variable(builder.constant(identity_of(term.detail, dtype), dtype, scope.width(term)))
+        with self.scalar_loops(scope, term.bound, term.operands) as inner:
+            value = self.value(term.operands[0], inner)
+            result.set(arithmetic.compute(term.detail, [result.get(), value], dtype, dtype))
+        return result.get()
+
     def _reduce(self, term: Term, scope: Scope) -> Value:
         builder, dtype = self.builder, term.dtype
         identity = identity_of(term.detail, dtype)
@@ -233,14 +242,8 @@ class Emitter(Addresses):
         def combine(left: Value, right: Value) -> Value:
             return arithmetic.compute(term.detail, [left, right], dtype, dtype)
 
-        width = scope.width(term)
-        if width > 1:
-            # Each lane has a reduction of its own.
-            result = builder.variable(builder.constant(identity, dtype, width))
-            with self.scalar_loops(scope, term.bound, term.operands) as inner:
-                result.set(combine(result.get(), self.value(term.operands[0], inner)))
-            return result.get()
-
+        if scope.width(term) > 1:
+            return self._reduce_in_order(term, scope)
         variable = cost.best_variable(term.operands, term.bound, self.machine)
         widths = self.widths(term.operands, variable)
         sums = {lanes: builder.variable(builder.constant(identity, dtype, lanes)) for lanes in (*widths, 1)}

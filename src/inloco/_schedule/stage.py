@@ -68,9 +68,9 @@ class NumericsCheck(Check):
 
 @dataclass(frozen=True)
 class Method:
-    """`schedule(stage, term, machine)` makes the kernel for a stage that has a whole term."""
+    """Names the schedule of a whole term, in the tables of `cpu.py` and `gpu`."""
 
-    schedule: Callable[..., Any]
+    name: str
     settings: Any = None
 
 
@@ -239,8 +239,11 @@ class Stage:
     origins: tuple[Origin, ...] = ()
 
     def ordered_variables(self) -> frozenset[Symbol]:
-        """Those along which stores may meet. They run in their given order, on one thread."""
+        """Those along which stores may meet. The last in their given order wins."""
         return frozenset().union(*(position.free for each in self.stores for position in each.operands[1:]))
+
+    def whole(self) -> Term | None:
+        return next((each for each in walk(self.stores) if each.kind == "whole"), None)
 
     def storages(self, kind: Kind) -> list[Storage]:
         return list(dict.fromkeys(each.detail for each in walk(self.stores) if each.kind == kind))

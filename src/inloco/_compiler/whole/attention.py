@@ -9,7 +9,6 @@ from inloco._compiler.whole.rule import Rule, broadcast_index
 from inloco._graph.attention import Attention
 from inloco._graph.nodes import Node
 from inloco._kernel.machine import Machine
-from inloco._schedule.attention import schedule_attention
 from inloco._schedule.stage import Method, Term, term
 
 
@@ -33,7 +32,7 @@ def _lower(
 ) -> Term:
     """The scores and the probe keep their tests, since each of their elements is computed once."""
     scores, values, probe = operands
-    method = Method(schedule_attention, node.drops_nan)
+    method = Method("attention", node.drops_nan)
     return term(
         "whole", node.dtype, [scores, values.plain, probe], method, access.index[-2:], expansion.bound
     )

@@ -12,8 +12,7 @@ from inloco._compiler.whole.rule import Rule
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Node
 from inloco._kernel.machine import Machine
-from inloco._schedule.convolution import Window, schedule_convolution, unravelled
-from inloco._schedule.depthwise import schedule_depthwise
+from inloco._schedule.convolution import Window, unravelled
 from inloco._schedule.stage import Method, Term, plain, substituted, term
 
 
@@ -60,14 +59,12 @@ def _lower(
         )
     )
     if node.is_depthwise:
-        method = Method(schedule_depthwise, Window(node.window, node.dilations, padded, 1, None))
+        method = Method("depthwise", Window(node.window, node.dilations, padded, 1, None))
     else:
         groups, _, outputs = node.operands[1].shape
         assert isinstance(groups, int)
         tile, weights = with_tile(node, outputs, expansion, [source, weights], expansion.bound[1], machine)
-        method = Method(
-            schedule_convolution, Window(node.window, node.dilations, padded, groups, tile, node.filler)
-        )
+        method = Method("convolution", Window(node.window, node.dilations, padded, groups, tile, node.filler))
     integers = [access.index[1], *corner, access.index[0], *access.index[2:]]
     return term("whole", node.dtype, [source, weights], method, integers, expansion.bound)
 

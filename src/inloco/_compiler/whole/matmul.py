@@ -13,7 +13,6 @@ from inloco._compiler.weights import packed_place
 from inloco._compiler.whole.rule import Rule, broadcast_index
 from inloco._graph import nodes
 from inloco._kernel.machine import Machine
-from inloco._schedule.matmul import schedule_matmul
 from inloco._schedule.panels import Tile, tile_for
 from inloco._schedule.stage import Method, Term, plain, term
 
@@ -68,7 +67,7 @@ def _lower(
     if access.side == "scores":
         return term("contract", node.dtype, [left, right], integers=access.index[-2:], bound=expansion.bound)
     tile, right = with_tile(node, node.shape[-1], expansion, [left, right], expansion.bound[0], machine)
-    method = Method(schedule_matmul, tile)
+    method = Method("matmul", tile)
     return term("whole", node.dtype, [left, right], method, access.index[-1:], expansion.bound)
 
 

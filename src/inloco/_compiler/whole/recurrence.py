@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NoReturn
 
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.whole.rule import Rule
@@ -20,12 +19,8 @@ def _expand(node: Node, access: Access) -> Expansion:
     return Expansion(tuple(Access(group, index, index, "stored") for index in indices), bound)
 
 
-def _never_scheduled(*_: object) -> NoReturn:
-    raise AssertionError("a repetition has no kernel of its own")
-
-
 def _lower(node: Node, _: Access, expansion: Expansion, operands: Sequence[Term], __: Machine) -> Term:
-    return term("whole", node.dtype, plain(operands), Method(_never_scheduled), bound=expansion.bound)
+    return term("whole", node.dtype, plain(operands), Method("repetition"), bound=expansion.bound)
 
 
 RULES: dict[type[Node], Rule] = {Repeat: Rule(_expand, _lower), Outcome: Rule(_expand, _lower)}

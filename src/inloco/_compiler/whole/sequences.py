@@ -15,10 +15,7 @@ from inloco._compiler.whole.rule import Rule, over_box
 from inloco._graph.nodes import Node, at
 from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan
 from inloco._kernel.machine import Machine
-from inloco._schedule.accumulation import schedule_accumulation
-from inloco._schedule.determinant import schedule_determinant
-from inloco._schedule.ranking import BLOCK, schedule_ranking
-from inloco._schedule.scan import schedule_scan
+from inloco._schedule.ranking import BLOCK
 from inloco._schedule.stage import IndexCheck, Method, Storage, Term, is_lookup, term
 
 
@@ -31,7 +28,7 @@ def _expand_scan(_: Scan, access: Access) -> Expansion:
 
 
 def _lower_scan(node: Scan, access: Access, _: Expansion, operands: Sequence[Term], __: Machine) -> Term:
-    method = Method(schedule_scan, (node.operation, node.axis))
+    method = Method("scan", (node.operation, node.axis))
     return term("whole", node.dtype, operands, method, access.group.index)
 
 
@@ -56,9 +53,7 @@ def _lower_ranking(
     # Two lists to merge between, of a key and a position each.
     lists = _scratch(keys.dtype, rows * capacity * 4)
     integers = (*access.group.index, capacity)
-    return term(
-        "whole", INT64, [*operands, lists], Method(schedule_ranking, node.axis), integers, expansion.bound
-    )
+    return term("whole", INT64, [*operands, lists], Method("ranking", node.axis), integers, expansion.bound)
 
 
 def _expand_accumulation(node: Accumulation, access: Access) -> Expansion:
@@ -88,7 +83,7 @@ def _lower_accumulation(
     own = _scratch(node.dtype, product(node.shape), dot(index, strides))
     offset = dot(at(node.index, (*expansion.operands[1].index, *lookups)), strides)
     target = term("load", node.dtype, (), own.detail, [offset])
-    method = Method(schedule_accumulation, node.operation)
+    method = Method("accumulation", node.operation)
     return term("whole", node.dtype, [base, own, value, target, *positions], method, index, expansion.bound)
 
 
@@ -106,7 +101,7 @@ def _lower_determinant(
     node: Determinant, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
 ) -> Term:
     matrices = _scratch(FLOAT64, product(node.operands[0].shape))
-    method = Method(schedule_determinant)
+    method = Method("determinant")
     return term("whole", node.dtype, [*operands, matrices], method, access.group.index, expansion.bound)
 
 

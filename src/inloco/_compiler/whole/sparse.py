@@ -11,8 +11,6 @@ from inloco._compiler.whole.rule import Rule, broadcast_index, over_box
 from inloco._graph.nodes import Node
 from inloco._graph.sparse import SampledProduct, SparseProduct, SparseSoftmax
 from inloco._kernel.machine import Machine
-from inloco._schedule.sparse_entries import schedule_sampled, schedule_softmax
-from inloco._schedule.sparse_product import schedule_sparse_product
 from inloco._schedule.stage import Method, Storage, Term, plain, term
 
 
@@ -62,7 +60,7 @@ def _lower_product(
         "whole",
         node.dtype,
         [*plain(operands), partial],
-        Method(schedule_sparse_product),
+        Method("sparse product"),
         [pieces, access.index[-1] if node.has_width else 0],
         (*expansion.bound, slot),
     )
@@ -96,7 +94,7 @@ def _expand_sampled(node: SampledProduct, access: Access) -> Expansion:
 def _lower_sampled(
     node: SampledProduct, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
 ) -> Term:
-    method = Method(schedule_sampled)
+    method = Method("sampled product")
     return term("whole", node.dtype, plain(operands), method, access.index[-1:], expansion.bound)
 
 
@@ -122,7 +120,7 @@ def _lower_softmax(
     total = _segment("add", term("map", FLOAT64, [weight(operands[3].plain)], "cast"), operands, other)
     # The entry's own value keeps its test: a -Inf leaves no trace in the result.
     value = term("map", dtype, [weight(operands[2]), term("map", dtype, [total], "cast")], "divide")
-    return term("whole", dtype, [*operands[:2], value], Method(schedule_softmax), access.index[-1:])
+    return term("whole", dtype, [*operands[:2], value], Method("sparse softmax"), access.index[-1:])
 
 
 def _greatest_in_softmax(value: Term, operands: Sequence[Term], bound: Sequence[Symbol]) -> Term:

@@ -1,0 +1,38 @@
+"""Which schedule a stage gets on a processor."""
+
+from inloco._kernel.machine import Machine
+from inloco._schedule.accumulation import schedule_accumulation
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.attention import schedule_attention
+from inloco._schedule.convolution import schedule_convolution
+from inloco._schedule.depthwise import schedule_depthwise
+from inloco._schedule.determinant import schedule_determinant
+from inloco._schedule.loops import schedule_loops
+from inloco._schedule.matmul import schedule_matmul
+from inloco._schedule.normalise import normalise
+from inloco._schedule.ranking import schedule_ranking
+from inloco._schedule.scan import schedule_scan
+from inloco._schedule.sparse_entries import schedule_sampled, schedule_softmax
+from inloco._schedule.sparse_product import schedule_sparse_product
+from inloco._schedule.stage import Stage
+
+METHODS = {
+    "accumulation": schedule_accumulation,
+    "attention": schedule_attention,
+    "convolution": schedule_convolution,
+    "depthwise": schedule_depthwise,
+    "determinant": schedule_determinant,
+    "matmul": schedule_matmul,
+    "ranking": schedule_ranking,
+    "sampled product": schedule_sampled,
+    "scan": schedule_scan,
+    "sparse product": schedule_sparse_product,
+    "sparse softmax": schedule_softmax,
+}
+
+
+def schedule(stage: Stage, machine: Machine) -> Schedule:
+    stage = normalise(stage)
+    if whole := stage.whole():
+        return METHODS[whole.detail.name](stage, whole, machine)
+    return schedule_loops(stage, machine)

@@ -1,0 +1,84 @@
+"""Threads that share a row of work, and join their parts in a tree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from inloco._base.symbolic import Integer, ceiling_divide, product
+from inloco._kernel import conversion
+from inloco._kernel.ir import Buffer, Operand, Value
+from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter
+
+Combine = Callable[[Value, Value], Value]
+# The branches of a node in the tree. A load from shared memory costs far less than a wait for the group.
+_RADIX = 16
+
+
+class Teams:
+    """A group as teams of `size` threads. Its methods wait for the whole group, so all must call them.
+
+    Neighbouring threads should touch neighbouring memory. They are members of one team, or if the teams are
+    `interleaved`, like members of neighbouring teams.
+    """
+
+    def __init__(self, emitter: GroupEmitter, size: int, interleaved: bool = False) -> None:
+        self.emitter, self.builder, self.size = emitter, emitter.builder, size
+        self.count = GROUP_SIZE // size
+        self._spacing = self.count if interleaved else 1
+        slow, fast = emitter.unravel(emitter.thread, (0, self.count if interleaved else size))
+        self.number, self.member = (fast, slow) if interleaved else (slow, fast)
+        self._board: Buffer | None = None
+
+    def group_count(self, sizes: Sequence[Integer]) -> Integer:
+        return ceiling_divide(product(sizes), self.count)
+
+    def row(self, sizes: Sequence[Integer]) -> tuple[list[Value], Value]:
+        """This team's position in a box of rows, and whether it has one. If not, it repeats the last."""
+        flat, total = self.emitter.group * self.count + self.number, self.emitter.parameter(product(sizes))
+        return self.emitter.unravel(self.builder.lesser(flat, total - 1), sizes), flat < total
+
+    @contextmanager
+    def each(self, start: Operand, stop: Value) -> Iterator[Value]:
+        """This member's share of a range."""
+        with self.builder.loop(self.member + start, stop, self.size) as counter:
+            yield counter
+
+    def post(self, value: Value) -> Callable[[Operand], Value]:
+        """Shows `value` to the team. The result reads any member's, until the next post."""
+        builder, stored = self.builder, conversion.to_memory(value)
+        board = self._board = self._board or builder.shared(8 * GROUP_SIZE)
+        size = stored.dtype.itemsize
+        builder.synchronise()
+        builder.store(board, self.emitter.thread * size, stored)
+        builder.synchronise()
+
+        def read(member: Operand) -> Value:
+            thread = self.emitter.thread + (member - self.member) * self._spacing
+            return conversion.from_memory(builder.load(board, thread * size, stored.dtype), value.dtype)
+
+        return read
+
+    def fold(self, value: Value, combine: Combine) -> Value:
+        """The members' values combined. Each member gets the same bits."""
+        width = self.size
+        while width > 1:
+            read, left = self.post(value), max(width // _RADIX, 1)
+            first = self.member & (left - 1)
+            total = self.builder.variable(read(first))
+            with self.builder.loop(left, width, left) as distance:
+                total.set(combine(total.get(), read(first + distance)))
+            value, width = total.get(), left
+        return value
+
+    def scan(self, value: Value, combine: Combine) -> Value:
+        """This member's value combined with those of all before it."""
+        builder = self.builder
+        if self.size == 1:
+            return value
+        total = builder.variable(value)
+        with builder.loop(0, self.size.bit_length() - 1) as level:
+            partner = self.member - (builder.constant(1) << level)
+            earlier = self.post(total.get())(builder.greater(partner, 0))
+            total.set(builder.select(partner >= 0, combine(earlier, total.get()), total.get()))
+        return total.get()
