@@ -155,7 +155,8 @@ class _Patches(Left):
         return readers
 
 
-def schedule_convolution(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+def as_product(stage: Stage, whole: Term) -> tuple[list[Term], Term, Loops]:
+    """The stores and the convolution over groups, pixels and the channels of a group."""
     window, channel = whole.detail.settings, whole.integers[0]
     pixels = [each for each in stage.variables if each != channel]
     row = loop_variable("pixel", product(map(extent_of, pixels)))
@@ -166,6 +167,10 @@ def schedule_convolution(stage: Stage, whole: Term, machine: Machine) -> Schedul
         moving = [each if extent_of(each) != 1 else 0 for each in (group, column)]
         flat[channel] = dot(moving, (extent_of(column), 1))
     flattened, *stores = substituted([whole, *stage.stores], flat)
-    loops = Loops([group] * (window.groups > 1), row, column, whole.bound[0])
-    left = _Patches(Emitter(machine), flattened, loops, window)
-    return Product(stores, flattened, loops, left.tile, left).schedule()
+    return stores, flattened, Loops([group] * (window.groups > 1), row, column, whole.bound[0])
+
+
+def schedule_convolution(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+    stores, whole, loops = as_product(stage, whole)
+    left = _Patches(Emitter(machine), whole, loops, whole.detail.settings)
+    return Product(stores, whole, loops, left.tile, left).schedule()

@@ -30,33 +30,58 @@ def schedule_determinant(stage: Stage, whole: Term, machine: Machine) -> Schedul
     return emitter.finish(count, count * order * order * (order + 32))
 
 
-def _eliminate(builder: Builder, matrix: Buffer, order: Value) -> Value:
-    def place(row: Value, column: Value) -> Value:
-        return (row * order + column) * _SIZE
+class Elimination:
+    """The steps of an elimination with row pivoting, on a packed matrix of float64."""
 
-    def entry(row: Value, column: Value) -> Value:
-        return builder.load(matrix, place(row, column), FLOAT64)
+    def __init__(self, builder: Builder, buffer: Buffer, order: Value) -> None:
+        self._builder, self._buffer, self._order = builder, buffer, order
+        self.determinant = builder.variable(builder.constant(1, FLOAT64))
 
-    result, lanes = builder.variable(builder.constant(1, FLOAT64)), builder.machine.vector_bytes // _SIZE
-    with builder.loop(0, order) as corner:
+    def place(self, row: Value, column: Value) -> Value:
+        return (row * self._order + column) * _SIZE
+
+    def entry(self, row: Value, column: Value) -> Value:
+        return self._builder.load(self._buffer, self.place(row, column), FLOAT64)
+
+    def best_row(self, corner: Value) -> Value:
+        builder = self._builder
         best = builder.variable(corner)
-        with builder.loop(corner + 1, order) as row:
-            size = abs(entry(row, corner))
-            is_better = (size > abs(entry(best.get(), corner))) | size.differs(size)
+        with builder.loop(corner + 1, self._order) as row:
+            size = abs(self.entry(row, corner))
+            is_better = (size > abs(self.entry(best.get(), corner))) | size.differs(size)
             best.set(builder.select(is_better, row, best.get()))
+        return best.get()
+
+    def swap(self, corner: Value, best: Value, column: Value) -> None:
+        upper, lower = self.entry(corner, column), self.entry(best, column)
+        self._builder.store(self._buffer, self.place(corner, column), lower)
+        self._builder.store(self._buffer, self.place(best, column), upper)
+
+    def take_pivot(self, corner: Value, best: Value) -> Value:
+        pivot = self.entry(corner, corner)
+        self.determinant.set(
+            self.determinant.get() * self._builder.select(best.equals(corner), pivot, -pivot)
+        )
+        return pivot
+
+    def factor(self, row: Value, corner: Value, pivot: Value) -> Value:
+        return self._builder.select(pivot.equals(0), 0, self.entry(row, corner) / pivot)
+
+
+def _eliminate(builder: Builder, buffer: Buffer, order: Value) -> Value:
+    matrix, lanes = Elimination(builder, buffer, order), builder.machine.vector_bytes // _SIZE
+    with builder.loop(0, order) as corner:
+        best = matrix.best_row(corner)
         with builder.loop(corner, order) as column:
-            upper, lower = entry(corner, column), entry(best.get(), column)
-            builder.store(matrix, place(corner, column), lower)
-            builder.store(matrix, place(best.get(), column), upper)
-        pivot = entry(corner, corner)
-        result.set(result.get() * builder.select(best.get().equals(corner), pivot, -pivot))
+            matrix.swap(corner, best, column)
+        pivot = matrix.take_pivot(corner, best)
         with builder.loop(corner + 1, order) as row:
-            factor = builder.select(pivot.equals(0), 0, entry(row, corner) / pivot)
+            factor = matrix.factor(row, corner, pivot)
             with builder.loop(corner + 1, order, lanes) as column:
                 active = builder.lesser(order - column, lanes)
                 upper, lower = (
-                    builder.load(matrix, place(each, column), FLOAT64, lanes, active)
+                    builder.load(buffer, matrix.place(each, column), FLOAT64, lanes, active)
                     for each in (corner, row)
                 )
-                builder.store(matrix, place(row, column), lower - factor * upper, active)
-    return result.get()
+                builder.store(buffer, matrix.place(row, column), lower - factor * upper, active)
+    return matrix.determinant.get()

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from inloco._base.dtypes import INT64
-from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, loop_variable, product
+from inloco._base.symbolic import Integer, ceiling_divide, extent_of, product
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.sparse_rows import UNIT_ENTRIES, Rows
+from inloco._schedule.sparse_rows import UNIT_ENTRIES, rows_of_entries
 from inloco._schedule.stage import Stage, Term, replaced
 
 
@@ -22,12 +22,8 @@ class _Entries:
     def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
         self.emitter = Emitter(machine)
         self.builder = self.emitter.builder
-        (entry,), (start, stop) = whole.integers, whole.operands[:2]
-        self.entry = entry if isinstance(entry, Symbol) else loop_variable("entry", 1)
+        self.entry, self.rows = rows_of_entries(self.emitter, whole)
         self.copies = [each for each in stage.variables if each != self.entry]
-        # Fusion numbers its variables in order, so the member sorts before the row.
-        variables = sorted(start.free, key=lambda each: (len(each.name), each.name))
-        self.rows = Rows(self.emitter, start, stop, variables, extent_of(self.entry))
         self.lanes = machine.vector_bytes // whole.dtype.itemsize
 
     @contextmanager

@@ -75,3 +75,12 @@ class Rows:
             passed = member * length
             low, high = builder.greater(first - passed, 0), builder.lesser(last - passed, length)
             yield scope.having(self.members[0], member), low, high
+
+
+def rows_of_entries(emitter: Emitter, whole: Term) -> tuple[Symbol, Rows]:
+    """For a primitive with a result for each entry: the entry's variable, and the rows of its pattern."""
+    (entry,), (start, stop) = whole.integers, whole.operands[:2]
+    entry = entry if isinstance(entry, Symbol) else loop_variable("entry", 1)
+    # Fusion numbers its variables in order, so the member sorts before the row.
+    variables = sorted(start.free, key=lambda each: (len(each.name), each.name))
+    return entry, Rows(emitter, start, stop, variables, extent_of(entry))

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from inloco._base.dtypes import INT32
-from inloco._base.symbolic import Integer, Symbol, extent_of, slope
+from inloco._base.symbolic import Integer, Symbol, extent_of, product, slope
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import packed_place
 from inloco._compiler.whole.rule import Rule, broadcast_index
 from inloco._graph import nodes
 from inloco._kernel.machine import Machine
-from inloco._schedule.panels import Tile, tile_for
+from inloco._schedule.panels import Tile, gpu_tile, tile_for
 from inloco._schedule.stage import Method, Term, plain, term
 
 
@@ -52,7 +52,10 @@ def with_tile(
         and slope(left.integers[0], run) == left.dtype.itemsize
         and extent_of(run) % steps == 0
     )
-    tile = tile_for(machine, node.dtype, columns, is_packed, steps if has_instruction else 1)
+    if machine.is_gpu:
+        tile = gpu_tile(node.dtype, product(node.shape), columns, is_packed)
+    else:
+        tile = tile_for(machine, node.dtype, columns, is_packed, steps if has_instruction else 1)
     if is_packed:
         scales = getattr(node, "scales", None)
         scales = None if scales is None else scales.reshape(-1, 1, matrix.shape[-1])

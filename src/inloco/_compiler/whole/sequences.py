@@ -44,11 +44,12 @@ def _expand_ranking(node: Ranking, access: Access) -> Expansion:
 
 
 def _lower_ranking(
-    node: Ranking, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
+    node: Ranking, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
     (keys,), count = node.operands, node.shape[node.axis]
     length, enough = keys.shape[node.axis], 2 * count + BLOCK
-    capacity = length if count == length else length - (length - enough) * step(length - enough)
+    is_whole = count == length or machine.is_gpu
+    capacity = length if is_whole else length - (length - enough) * step(length - enough)
     rows = product(size for number, size in enumerate(node.shape) if number != node.axis)
     # Two lists to merge between, of a key and a position each.
     lists = _scratch(keys.dtype, rows * capacity * 4)

@@ -50,10 +50,13 @@ class GroupEmitter(Emitter):
     def in_pass(self, to_come: int) -> AbstractContextManager[None]:
         return self.builder.when(self.parameter(PASS).equals(to_come))
 
-    def unravel(self, flat: Value, sizes: Sequence[Integer]) -> list[Value]:
+    def size(self, size: Integer | Value) -> Value:
+        return size if isinstance(size, Value) else self.parameter(size)
+
+    def unravel(self, flat: Value, sizes: Sequence[Integer | Value]) -> list[Value]:
         position = []
         for size in reversed(sizes[1:]):
-            length = self.parameter(size)
+            length = self.size(size)
             quotient = (flat.bitcast(UINT64) / length.bitcast(UINT64)).bitcast(INT64)
             position.append(flat - quotient * length)
             flat = quotient

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 
-from inloco._base.symbolic import Integer, ceiling_divide, product
-from inloco._kernel import conversion
+from inloco._base.symbolic import Integer, Symbol, ceiling_divide, product
+from inloco._graph.elements import identity_of
+from inloco._kernel import arithmetic, conversion
 from inloco._kernel.ir import Buffer, Operand, Value
-from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter
+from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, power_of_two
+from inloco._schedule.gpu.strides import runs_along
+from inloco._schedule.scope import Scope
+from inloco._schedule.stage import Term, typical
 
 Combine = Callable[[Value, Value], Value]
 # The branches of a node in the tree. A load from shared memory costs far less than a wait for the group.
 _RADIX = 16
+# The threads whose accesses a GPU joins.
+WARP = 32
+# What a member takes alone before the team joins its parts.
+_MEMBER_ELEMENTS = 4
+# With fewer rows than this a GPU has threads to spare, so each row gets all it can use.
+_FEW_ROWS = 64
 
 
 class Teams:
@@ -33,9 +45,10 @@ class Teams:
     def group_count(self, sizes: Sequence[Integer]) -> Integer:
         return ceiling_divide(product(sizes), self.count)
 
-    def row(self, sizes: Sequence[Integer]) -> tuple[list[Value], Value]:
+    def row(self, sizes: Sequence[Integer | Value]) -> tuple[list[Value], Value]:
         """This team's position in a box of rows, and whether it has one. If not, it repeats the last."""
-        flat, total = self.emitter.group * self.count + self.number, self.emitter.parameter(product(sizes))
+        flat = self.emitter.group * self.count + self.number
+        total = reduce(Value.__mul__, map(self.emitter.size, sizes), self.builder.constant(1))
         return self.emitter.unravel(self.builder.lesser(flat, total - 1), sizes), flat < total
 
     @contextmanager
@@ -71,6 +84,19 @@ class Teams:
             value, width = total.get(), left
         return value
 
+    def reduce(self, reduction: Term, scope: Scope, start: Operand, stop: Value) -> Value:
+        """A "reduce" or "segment" term, over a range of its variables counted as one."""
+        emitter, dtype = self.emitter, reduction.dtype
+
+        def combine(left: Value, right: Value) -> Value:
+            return arithmetic.compute(reduction.detail, [left, right], dtype, dtype)
+
+        total = self.builder.variable(self.builder.constant(identity_of(reduction.detail, dtype), dtype))
+        with self.each(start, stop) as flat:
+            value = emitter.value(reduction.operands[0], emitter.at(scope, reduction.bound, flat))
+            total.set(combine(total.get(), value))
+        return self.fold(total.get(), combine)
+
     def scan(self, value: Value, combine: Combine) -> Value:
         """This member's value combined with those of all before it."""
         builder = self.builder
@@ -82,3 +108,15 @@ class Teams:
             earlier = self.post(total.get())(builder.greater(partner, 0))
             total.set(builder.select(partner >= 0, combine(earlier, total.get()), total.get()))
         return total.get()
+
+
+def teams_for(
+    emitter: GroupEmitter, roots: Sequence[Term], rows: Sequence[Symbol], along: Sequence[Symbol]
+) -> Teams:
+    """Teams for `roots`, whose members share out `along`."""
+    length, count = (math.prod(map(typical, extents(each))) for each in (along, rows))
+    if rows and along and not runs_along(roots, along[-1], rows[-1]):
+        size = GROUP_SIZE // power_of_two(count, 1, WARP)
+        return Teams(emitter, size if length >= _MEMBER_ELEMENTS * size else 1, interleaved=True)
+    share = 1 if count < _FEW_ROWS else _MEMBER_ELEMENTS
+    return Teams(emitter, power_of_two(length // share, 1, GROUP_SIZE))

@@ -1,0 +1,148 @@
+"""The GPU schedule for attention, which never holds more than a square of scores.
+
+A group takes a block of queries. For each block of keys it multiplies, lets a team for each query update
+the running maximum and sum, and adds the weighted values to sums that stay in registers.
+"""
+
+from __future__ import annotations
+
+import math
+
+from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, loop_variable, product
+from inloco._kernel import arithmetic
+from inloco._kernel.ir import Value
+from inloco._kernel.machine import Machine
+from inloco._schedule.addresses import Schedule
+from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, power_of_two
+from inloco._schedule.gpu.products import element
+from inloco._schedule.gpu.strides import runs_along
+from inloco._schedule.gpu.teams import Teams
+from inloco._schedule.gpu.tiles import SIDE, Factor, Tiles
+from inloco._schedule.scope import Scope
+from inloco._schedule.stage import Stage, Term, walk
+
+_BLOCK = 32
+# The bytes of a result that one group takes, within 32 KB of shared memory. Wider heads take several groups.
+_MOST_ROW_BYTES = 512
+_OPEN_COLUMNS = 64
+
+
+class _Attention:
+    def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
+        self.emitter = emitter = GroupEmitter(machine)
+        self.builder, self.stage, self.whole, self.dtype = emitter.builder, stage, whole, whole.dtype
+        (self.scores, self.values, self.probe), (self.key,) = whole.operands, whole.bound
+        self.query, self.column = (
+            each if isinstance(each, Symbol) else loop_variable(name, 1)
+            for each, name in zip(whole.integers, ("query", "column"), strict=True)
+        )
+        # None if the scores had to be stored after all.
+        self.product = next((each for each in walk([self.scores]) if each.kind == "contract"), None)
+        width = extent_of(self.column)
+        most = _MOST_ROW_BYTES // self.dtype.itemsize
+        columns = power_of_two(width if isinstance(width, int) else _OPEN_COLUMNS, SIDE, most)
+        self.weights = Tiles(emitter, self.dtype, _BLOCK, _BLOCK)
+        self.results = Tiles(emitter, self.dtype, _BLOCK, columns)
+        self.teams = Teams(emitter, GROUP_SIZE // _BLOCK)
+        batch = [each for each in stage.variables if each not in (self.query, self.column)]
+        blocks = ceiling_divide(extent_of(self.query), _BLOCK), ceiling_divide(width, columns)
+        self.sizes = [*extents(batch), *blocks]
+        *position, down, across = emitter.unravel(emitter.group, self.sizes)
+        self.scope = Scope().having_all(batch, position)
+        self.firsts = {self.query: down * _BLOCK, self.column: across * columns}
+
+    def _count(self, variable: Symbol) -> Value:
+        """What is left of the variable from the start of the present block."""
+        return self.emitter.parameter(extent_of(variable)) - self.firsts[variable]
+
+    def _at(self, scope: Scope, variable: Symbol, number: Value) -> Scope:
+        """Within the present block. Past the end, the last stands in."""
+        return scope.having(
+            variable, self.firsts[variable] + self.builder.lesser(number, self._count(variable) - 1)
+        )
+
+    def _exp(self, value: Value) -> Value:
+        return arithmetic.compute("exp", [value], self.dtype, self.dtype)
+
+    def schedule(self) -> Schedule:
+        emitter, builder, teams = self.emitter, self.builder, self.teams
+        peak, total = (builder.variable(builder.constant(each, self.dtype)) for each in (-math.inf, 0))
+        own = self._at(self.scope, self.query, teams.number)
+        with builder.loop(0, emitter.parameter(extent_of(self.key)), _BLOCK) as first:
+            self.firsts[self.key] = first
+            count, earlier = builder.lesser(self._count(self.key), _BLOCK), peak.get()
+            if self.product:
+                self._multiply_keys(self.product)
+            with teams.each(0, count) as key:
+                inner = own.having(self.key, first + key)
+                if self.product:
+                    inner.values[self.product] = self.weights.read(teams.number, key)
+                score = emitter.value(self.scores, inner)
+                self.weights.write(teams.number, key, score)
+                peak.set(builder.greater(score, peak.get()))
+            peak.set(teams.fold(peak.get(), builder.greater))
+            # While every score is -Inf, the weights must come out as 0, and not as NaN.
+            shift = builder.select(peak.get().equals(-math.inf), 0, peak.get())
+            decay = self._exp(earlier - shift)
+            total.set(total.get() * decay)
+            with teams.each(0, count) as key:
+                weight = self._exp(self.weights.read(teams.number, key) - shift)
+                self.weights.write(teams.number, key, weight)
+                total.set(total.get() + weight)
+            self._add_values(count, decay)
+        self._finish(own, peak.get(), teams.fold(total.get(), Value.__add__))
+        return emitter.launched(product(self.sizes))
+
+    def _multiply_keys(self, product: Term) -> None:
+        (depth,) = product.bound
+
+        def factor(operand: Term, variable: Symbol) -> Factor:
+            def read(line: Value, step: Value) -> Value:
+                scope = self._at(self.scope, variable, line).having(depth, step)
+                return element(self.emitter, operand, scope, self.whole)
+
+            return Factor(read, runs_along([operand], depth, variable))
+
+        left, right = map(factor, product.operands, (self.query, self.key))
+        self.weights.clear()
+        self.weights.add_product(left, right, self.emitter.parameter(extent_of(depth)))
+        self.weights.publish()
+
+    def _for_rows(self, value: Value) -> list[Value]:
+        """What the teams have for the queries whose sums this thread keeps."""
+        read, teams = self.teams.post(value), self.teams
+        return [
+            read((self.results.first_row + number - teams.number) * teams.size)
+            for number in range(self.results.height)
+        ]
+
+    def _add_values(self, count: Value, decay: Value) -> None:
+        def read(column: Value, key: Value) -> Value:
+            scope = self._at(self.scope, self.column, column).having(self.key, self.firsts[self.key] + key)
+            return element(self.emitter, self.values, scope, self.whole)
+
+        for sums, factor in zip(self.results.sums, self._for_rows(decay), strict=True):
+            sums.set(sums.get() * factor)
+        values = Factor(read, runs_along([self.values], self.key, self.column))
+        self.results.add_product(Factor(self.weights.read, True), values, count)
+
+    def _finish(self, own: Scope, peak: Value, total: Value) -> None:
+        emitter, builder = self.emitter, self.builder
+        if self.probe.plain is not self.probe:
+            is_spoilt = total.equals(0) | peak.equals(math.inf)
+            own.values[self.probe.plain] = builder.select(
+                is_spoilt, math.nan, builder.constant(0, self.dtype)
+            )
+            emitter.value(self.probe, own)
+        for sums, divisor in zip(self.results.sums, self._for_rows(total), strict=True):
+            result = sums.get() / divisor
+            sums.set(builder.select(divisor > 0, result, 0) if self.whole.detail.settings else result)
+        self.results.publish()
+        with self.results.each_result(self._count(self.query), self._count(self.column), True) as place:
+            inner = self._at(self._at(self.scope, self.query, place[0]), self.column, place[1])
+            inner.values[self.whole] = self.results.read(*place)
+            emitter.store(inner, self.stage.stores)
+
+
+def schedule_attention(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+    return _Attention(stage, whole, machine).schedule()

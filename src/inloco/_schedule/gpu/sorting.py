@@ -1,0 +1,142 @@
+"""A stable sort of rows of keys on a GPU, and the schedule for ranking.
+
+A first pass sorts blocks: each thread counts the keys that come before its own. Each further pass merges
+neighbouring runs, where a thread finds its key's place by a binary search of the other run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from inloco._base.dtypes import INT64, DType
+from inloco._base.symbolic import (
+    Integer,
+    Symbol,
+    ceiling_divide,
+    extent_of,
+    loop_variable,
+    product,
+    step,
+    total,
+)
+from inloco._kernel.ir import Buffer, Value
+from inloco._kernel.machine import Machine
+from inloco._schedule.addresses import PASS, Schedule
+from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, group_count, power_of_two
+from inloco._schedule.gpu.teams import Teams
+from inloco._schedule.scope import Scope
+from inloco._schedule.stage import Stage, Term
+
+# The lists of a longer row would take terabytes, and be refused when they are allocated.
+_LONGEST_ROW = 1 << 36
+
+
+class Sorter:
+    """Sorts the least `wanted` keys of each row. `lists` has room for two lists of records.
+
+    A record is a key and its position, both of `dtype`.
+    """
+
+    def __init__(
+        self,
+        emitter: GroupEmitter,
+        lists: Buffer,
+        dtype: DType,
+        rows: Integer,
+        length: Integer,
+        wanted: Integer,
+    ) -> None:
+        self.emitter, self.builder, self._lists, self._dtype = emitter, emitter.builder, lists, dtype
+        self._rows, self._length, self._wanted = rows, length, wanted
+        self.list_bytes = rows * length * 2 * dtype.itemsize
+        longest = length if isinstance(length, int) else _LONGEST_ROW
+        self._block = power_of_two(longest, 1, GROUP_SIZE)
+        levels = range(((longest - 1) // self._block).bit_length())
+        # For each level of merges, 1 if the rows are long enough to need it.
+        self._merges = [step(length - 1 - (self._block << level)) for level in levels]
+
+    def passes(self, key: Callable[[Value, Value], Value], later: int) -> list[Integer]:
+        """Emits the passes, which `later` others follow. `key` takes a row and a position."""
+        emitter, first = self.emitter, later + len(self._merges)
+        with emitter.in_pass(first):
+            groups = self._sort_blocks(key)
+        if self._merges:
+            level = (first - 1) - emitter.parameter(PASS)
+            with self.builder.when((level >= 0) & (level < len(self._merges))):
+                self._merge(level)
+        return [groups, *(group_count((self._rows, self._length)) * each for each in self._merges)]
+
+    def sorted(self, row: Value, rank: Value) -> tuple[Value, Value]:
+        """A key and its position, after those passes."""
+        key, position = self._read(self.emitter.parameter(total(self._merges) % 2), row, rank)
+        return key, position.convert(INT64)
+
+    def _place(self, which: Value, row: Value, index: Value) -> Value:
+        rows, length = map(self.emitter.parameter, (self._rows, self._length))
+        return ((which * rows + row) * length + index) * (2 * self._dtype.itemsize)
+
+    def _read(self, which: Value, row: Value, index: Value) -> tuple[Value, Value]:
+        place, load = self._place(which, row, index), self.builder.load
+        return load(self._lists, place, self._dtype), load(
+            self._lists, place + self._dtype.itemsize, self._dtype
+        )
+
+    def _write(self, which: Value, row: Value, index: Value, key: Value, position: Value) -> None:
+        place = self._place(which, row, index)
+        self.builder.store(self._lists, place, key)
+        self.builder.store(self._lists, place + self._dtype.itemsize, position.convert(self._dtype))
+
+    def _sort_blocks(self, key: Callable[[Value, Value], Value]) -> Integer:
+        builder, teams = self.builder, Teams(self.emitter, self._block)
+        sizes = self._rows, ceiling_divide(self._length, self._block)
+        (row, block), is_live = teams.row(sizes)
+        first = block * self._block
+        count = builder.lesser(self.emitter.parameter(self._length) - first, self._block)
+        own = key(row, first + builder.lesser(teams.member, count - 1))
+        read, rank = teams.post(own), builder.variable(builder.constant(0))
+        with builder.loop(0, count) as member:
+            other = read(member)
+            is_before = (other < own) | (other.equals(own) & (member < teams.member))
+            rank.set(rank.get() + is_before.convert(INT64))
+        with builder.when(is_live & (teams.member < count)):
+            self._write(builder.constant(0), row, first + rank.get(), own, first + teams.member)
+        return teams.group_count(sizes)
+
+    def _merge(self, level: Value) -> None:
+        """A run keeps only its first `wanted` records."""
+        emitter, builder = self.emitter, self.builder
+        width, which = builder.constant(self._block) << level, level & 1
+        length, wanted = map(emitter.parameter, (self._length, self._wanted))
+        with emitter.each_position((self._rows, self._length)) as (row, index):
+            rank = index & (width - 1)
+            with builder.when(rank < wanted):
+                key, position = self._read(which, row, index)
+                other = (index - rank) ^ width
+                count = builder.lesser(length - other, builder.lesser(width, wanted))
+                before = builder.variable(builder.constant(0))
+                with builder.loop(0, level + self._block.bit_length()) as halving:
+                    trial = before.get() + (width >> halving)
+                    with builder.when(trial <= count):
+                        met = self._read(which, row, other + trial - 1)[0]
+                        is_before = (met < key) | (met.equals(key) & (other < index))
+                        before.set(builder.select(is_before, trial, before.get()))
+                with builder.when(rank + before.get() < wanted):
+                    start = index & ~(2 * width - 1)
+                    self._write(which ^ 1, row, start + rank + before.get(), key, position)
+
+
+def schedule_ranking(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+    emitter, (key, lists), (position,) = GroupEmitter(machine), whole.operands, whole.bound
+    rank = whole.integers[whole.detail.settings]
+    rank = rank if isinstance(rank, Symbol) else loop_variable("rank", 1)
+    rows = [each for each in stage.variables if each != rank]
+    sizes = product(extents(rows)), extent_of(rank)
+    sorter = Sorter(emitter, emitter.buffer(lists.detail), key.dtype, sizes[0], extent_of(position), sizes[1])
+    sorting = sorter.passes(
+        lambda row, index: emitter.value(key, emitter.at(Scope(), rows, row).having(position, index)), later=1
+    )
+    with emitter.in_pass(0), emitter.each_position(sizes) as (row, index):
+        scope = emitter.at(Scope(), rows, row).having(rank, index)
+        scope.values[whole] = sorter.sorted(row, index)[1]
+        emitter.store(scope, stage.stores)
+    return emitter.launched(*sorting, group_count(sizes))
