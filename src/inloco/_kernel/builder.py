@@ -311,7 +311,11 @@ class Builder:
         return self.kernel.local_buffers[-1]
 
     def synchronise(self, all_memory: bool = False) -> None:
-        """Waits for the group, all of which must come here, and for its use of shared or of all memory."""
+        """Waits for the group, and for its use of shared or of all memory.
+
+        It may stand in no branch, and only in loops that all threads go through alike, and at least once.
+        PoCL miscompiles a wait that can be skipped, even if the whole group skips it.
+        """
         self.effect("synchronise", detail=all_memory)
 
     # Control

@@ -103,6 +103,13 @@ def _expression(operation: str, source: DType, result: DType, operands: tuple[st
     raise AssertionError(f"no C form for {operation}")
 
 
+def _waits(statements: list[Statement]) -> bool:
+    return any(
+        _waits(each.body) if isinstance(each, Loop) else getattr(each, "operation", "") == "synchronise"
+        for each in statements
+    )
+
+
 class _Renderer:
     def __init__(self, kernel: Kernel) -> None:
         self.lines: list[str] = []
@@ -144,13 +151,9 @@ class _Renderer:
     def _block(self, statements: list[Statement]) -> None:
         for statement in statements:
             if isinstance(statement, Loop):
-                counter, start, stop, step = map(
-                    _scalar, (statement.counter, statement.start, statement.stop, statement.step)
-                )
-                self._braced(
-                    f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {step})", statement.body
-                )
+                self._loop(statement)
             elif isinstance(statement, Branch):
+                assert not _waits(statement.taken + statement.otherwise)
                 condition = _scalar(statement.condition)
                 self._braced(f"if ({f'RARE({condition})' if statement.rare else condition})", statement.taken)
                 if statement.otherwise:
@@ -160,6 +163,14 @@ class _Renderer:
             else:
                 self.types.update(each.dtype for each in statement.operands)
                 self._define(statement.result, self._computation(statement, statement.result))
+
+    def _loop(self, loop: Loop) -> None:
+        counter, start, stop, step = map(_scalar, (loop.counter, loop.start, loop.stop, loop.step))
+        if _waits(loop.body):
+            self._braced(f"i64 {counter} = {start}; do", loop.body)
+            self.lines.append(f"while (({counter} += {step}) < {stop});")
+        else:
+            self._braced(f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {step})", loop.body)
 
     def _braced(self, head: str, statements: list[Statement]) -> None:
         self.lines.append(f"{head} {{")

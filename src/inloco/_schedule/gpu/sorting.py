@@ -58,8 +58,7 @@ class Sorter:
     def passes(self, key: Callable[[Value, Value], Value], later: int) -> list[Integer]:
         """Emits the passes, which `later` others follow. `key` takes a row and a position."""
         emitter, first = self.emitter, later + len(self._merges)
-        with emitter.in_pass(first):
-            groups = self._sort_blocks(key)
+        groups = self._sort_blocks(key, emitter.parameter(PASS).equals(first))
         if self._merges:
             level = (first - 1) - emitter.parameter(PASS)
             with self.builder.when((level >= 0) & (level < len(self._merges))):
@@ -86,20 +85,24 @@ class Sorter:
         self.builder.store(self._lists, place, key)
         self.builder.store(self._lists, place + self._dtype.itemsize, position.convert(self._dtype))
 
-    def _sort_blocks(self, key: Callable[[Value, Value], Value]) -> Integer:
+    def _sort_blocks(self, key: Callable[[Value, Value], Value], is_due: Value) -> Integer:
         builder, teams = self.builder, Teams(self.emitter, self._block)
         sizes = self._rows, ceiling_divide(self._length, self._block)
         (row, block), is_live = teams.row(sizes)
         first = block * self._block
         count = builder.lesser(self.emitter.parameter(self._length) - first, self._block)
-        own = key(row, first + builder.lesser(teams.member, count - 1))
-        read, rank = teams.post(own), builder.variable(builder.constant(0))
-        with builder.loop(0, count) as member:
-            other = read(member)
-            is_before = (other < own) | (other.equals(own) & (member < teams.member))
-            rank.set(rank.get() + is_before.convert(INT64))
-        with builder.when(is_live & (teams.member < count)):
-            self._write(builder.constant(0), row, first + rank.get(), own, first + teams.member)
+        is_real = is_due & is_live & (teams.member < count)
+        own = builder.variable(builder.constant(0, self._dtype))
+        with builder.when(is_real):
+            own.set(key(row, first + teams.member))
+        read = teams.post(own.get())
+        with builder.when(is_real):
+            rank = builder.variable(builder.constant(0))
+            with builder.loop(0, count) as member:
+                other = read(member)
+                is_before = (other < own.get()) | (other.equals(own.get()) & (member < teams.member))
+                rank.set(rank.get() + is_before.convert(INT64))
+            self._write(builder.constant(0), row, first + rank.get(), own.get(), first + teams.member)
         return teams.group_count(sizes)
 
     def _merge(self, level: Value) -> None:
