@@ -15,7 +15,7 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer
-from inloco._runtime.arrays import as_input, as_view, is_array_like
+from inloco._runtime.arrays import as_argument, as_buffer, as_input, is_array_like
 from inloco._tracing.jitted import jit
 from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, type_of
@@ -94,7 +94,7 @@ def _counted_from_zero(bounds: Sequence[Any], entries: Sequence[_Entry], x: Any)
     result = list(bounds)
     if active_trace.get() is not None:
         return result
-    shape = (x if isinstance(x, Variable) else as_input(x, "x")).shape
+    shape = (x if isinstance(x, Variable) else as_argument(x, "x")).shape
     for number, axis in _axes(entries, len(shape)).items():
         first, size, entry = bounds[number], shape[axis], entries[number]
         if -size <= first < 0:
@@ -232,6 +232,8 @@ def strided_slice_assign(
         entries, bounds = _parse(begin, end, strides, masks)
         if not isinstance(broadcast, bool | np.bool_):
             raise ArgumentError(f"broadcast must be True or False, not {broadcast!r}")
-        dtype = (variable if isinstance(variable, Tensor | Variable) else as_view(variable, "variable")).dtype
+        dtype = (
+            variable if isinstance(variable, Tensor | Variable) else as_buffer(variable, "variable")
+        ).dtype
         value = _listed(value, dtype) if isinstance(value, list | tuple) else _passable(value, "value")
         _write(variable, value, bool(broadcast), entries, *_counted_from_zero(bounds, entries, variable))

@@ -1,4 +1,4 @@
-"""Callers' objects as NumPy views."""
+"""Callers' objects as NumPy views, or as arrays on a device."""
 
 from typing import Any
 
@@ -6,12 +6,15 @@ import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.dtypes import Array
-from inloco._base.errors import AliasingError, ArgumentError, DeviceError, DTypeError, ShapeError
+from inloco._base.errors import AliasingError, ArgumentError, DeviceError, DTypeError, InlocoError, ShapeError
 from inloco._base.memory import address_of
+from inloco._devices import capsules
+from inloco._devices.device import AnyArray, DeviceArray
+from inloco._devices.finding import adopt, kind_of
 from inloco._runtime import dlpack
 from inloco._runtime.aliasing import overlaps_itself
 
-_DLPACK_HOST_DEVICES = (1, 3)
+_DLPACK_HOST_DEVICES = (capsules.HOST, capsules.CUDA_HOST)
 
 
 def is_array_like(value: object) -> bool:
@@ -24,8 +27,12 @@ def is_array_like(value: object) -> bool:
     try:
         memoryview(value).release()  # type: ignore[arg-type]
     except TypeError:
-        return False
+        return is_on_device(value)
     return True
+
+
+def is_on_device(value: object) -> bool:
+    return type(value) is DeviceArray or kind_of(value) is not None
 
 
 def _view(value: Any, name: str) -> Array | None:
@@ -38,6 +45,8 @@ def _view(value: Any, name: str) -> Array | None:
         return np.asarray(value)
     if isinstance(value, list | tuple | np.generic) or not is_array_like(value):
         return None
+    if is_on_device(value):
+        raise DeviceError(f"{name} is not in host memory, where it is needed here; copy it to the host first")
     try:
         is_on_host = (
             not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
@@ -45,7 +54,7 @@ def _view(value: Any, name: str) -> Array | None:
     except ValueError:
         is_on_host = False
     if not is_on_host:
-        raise DeviceError(f"{name} is not in host memory")
+        raise DeviceError(f"{name} is not in host memory, nor on a device that inloco can use")
     try:
         # PyTorch's `__array__` refuses bfloat16.
         if hasattr(value, "__dlpack__") and (
@@ -94,7 +103,34 @@ def as_view(value: Any, name: str) -> Array:
     return _checked(array, name)
 
 
-def check_writable(array: Array, name: str) -> None:
+def adopted(value: Any, name: str) -> DeviceArray | None:
+    if isinstance(value, np.ndarray):
+        return None
+    try:
+        return adopt(value)
+    except InlocoError as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def as_argument(value: Any, name: str) -> AnyArray:
+    """As `as_input`, but it takes a device's arrays too."""
+    array = adopted(value, name)
+    return as_input(value, name) if array is None else array
+
+
+def as_buffer(value: Any, name: str) -> AnyArray:
+    """As `as_view`, but it takes a device's arrays too."""
+    array = adopted(value, name)
+    return as_view(value, name) if array is None else array
+
+
+def for_caller(array: AnyArray, exports: bool) -> Any:
+    if not isinstance(array, DeviceArray):
+        return array
+    return array.memory.device.export(array) if exports else array.to_host()
+
+
+def check_writable(array: AnyArray, name: str) -> None:
     if not array.flags.writeable:
         raise AliasingError(f"{name} is read-only, or had to be converted, and so cannot be written")
     if overlaps_itself(array):
