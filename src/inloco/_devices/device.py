@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from inloco._base.capacity import allocating
 from inloco._base.dtypes import UINT8, Array, DType
 from inloco._base.memory import reach_of
 from inloco._source.source import Source
@@ -32,11 +33,21 @@ class Memory:
     lender: Any = None
     # How many runs have written to it, for an owner that keeps a copy.
     writes: int = 0
+    # Whether it stands for something that users know as being on the host.
+    is_mirror: bool = False
 
 
 class Flags(NamedTuple):
     writeable: bool
     c_contiguous: bool
+
+
+def is_packed(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if size != 1 and stride != itemsize:
+            return 0 in shape
+        itemsize *= size
+    return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,17 +90,19 @@ class DeviceArray:
 
     @property
     def flags(self) -> Flags:
-        is_packed, covered = True, self.itemsize
-        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
-            is_packed &= size == 1 or stride == covered
-            covered *= size
-        return Flags(self.is_writable, is_packed or not covered)
+        return Flags(self.is_writable, is_packed(self.shape, self.strides, self.itemsize))
 
     def showing(self, offset: int, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
         """Other elements of the same block; `offset` is from this array's first."""
         return DeviceArray(
             self.memory, self.offset + offset, tuple(shape), tuple(strides), self.dtype, self.is_writable
         )
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
 
     def view(self) -> DeviceArray:
         return self
@@ -119,7 +132,8 @@ class DeviceArray:
         (low, high), device = self.reach, self.memory.device
         if low == high:
             return np.empty(self.shape, self.dtype)
-        row = np.empty(high - low, UINT8)
+        with allocating("the copy of a device's array"):
+            row = np.empty(high - low, UINT8)
         with device.borrowing([self.memory] if self.memory.lender is not None else []):
             device.download(self.memory, self.offset + low, row)
         return np.ndarray(self.shape, self.dtype, row, -low, self.strides)
@@ -135,6 +149,10 @@ class DeviceArray:
 
 
 AnyArray: TypeAlias = Array | DeviceArray
+
+
+def on_host(array: AnyArray) -> Array:
+    return array.to_host() if isinstance(array, DeviceArray) else array
 
 
 class Command(NamedTuple):

@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import Any
 
 from inloco._base.errors import DeviceError
+from inloco._devices import capsules
 from inloco._devices.device import Device, DeviceArray
 
 KINDS = ("cuda", "opencl")
-# DLPack's codes for CUDA memory and managed memory.
-_DLPACK_CUDA_DEVICES = (2, 13)
+_DLPACK_CUDA_DEVICES = (capsules.CUDA, capsules.CUDA_MANAGED)
 
 
 @dataclass(frozen=True)

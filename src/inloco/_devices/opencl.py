@@ -256,6 +256,4 @@ class OpenCLDevice(Device):
                 events=[cl.enqueue_marker(self.queue)],
             )
             self.queue.flush()
-            # While it lives, it is adopted by this very device, whose plans are then reused.
-            exported._inloco_device = self
             return exported

@@ -1,5 +1,7 @@
 """Arrays on their way between the host and a device."""
 
+import math
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -19,10 +21,8 @@ def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 
 def empty(device: Device, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-    size = dtype.itemsize
-    for each in shape:
-        size *= each
-    return DeviceArray(device.allocate(size), 0, shape, packed_strides(shape, dtype.itemsize), dtype)
+    memory = device.allocate(math.prod(shape) * dtype.itemsize)
+    return DeviceArray(memory, 0, shape, packed_strides(shape, dtype.itemsize), dtype)
 
 
 def _is_dense(array: Array) -> bool:
@@ -72,6 +72,20 @@ def send(device: Device, array: Array) -> DeviceArray:
     placed = DeviceArray(device.allocate(row.size), 0, array.shape, travelling_strides(array), array.dtype)
     device.upload(placed.memory, 0, row)
     return replace(placed, offset=-placed.reach[0])
+
+
+_mirrors: dict[tuple[Device, int], DeviceArray] = {}
+
+
+def mirror_of(device: Device, array: Array) -> DeviceArray:
+    """The copy of an array that never changes. It stays on the device for as long as the array lives."""
+    key = device, id(array)
+    if key not in _mirrors:
+        mirror = send(device, array)
+        mirror.memory.is_mirror = True
+        weakref.finalize(array, _mirrors.pop, key, None).atexit = False
+        _mirrors[key] = mirror
+    return _mirrors[key]
 
 
 def receive(memory: Memory, offset: int, array: Array) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import ModelError
+from inloco._devices.device import AnyArray
 from inloco._graph.origin import Origin
 from inloco._graph.weight import Weight
 from inloco._tracing.descriptions import TensorDesc
@@ -101,7 +102,7 @@ class NeedsDriver(NeedsValues):
         self.iteration, self.operands = iteration, operands
 
 
-def check_state_types(old: Sequence[Tensor | Array], new: Sequence[Tensor | Array]) -> None:
+def check_state_types(old: Sequence[Tensor | AnyArray], new: Sequence[Tensor | AnyArray]) -> None:
     for before, after in zip(old, new, strict=False):
         if before.dtype != after.dtype:
             raise ModelError(f"its body turns a value of type {before.dtype} into {after.dtype}")

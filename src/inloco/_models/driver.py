@@ -8,17 +8,45 @@ from itertools import count
 import numpy as np
 
 from inloco._base.capacity import require
-from inloco._base.dtypes import BOOL, INT64, Array
+from inloco._base.dtypes import BOOL, INT64, DType
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Shape, Symbol
+from inloco._devices import transfers
+from inloco._devices.device import AnyArray, Device, DeviceArray
 from inloco._models.blocks import Iteration, check_state_types
+from inloco._tracing.dispatcher import copy_into
 from inloco._tracing.segments import Slot
 
 # Gives the body's outputs, and their shapes as they were traced.
-Body = Callable[[list[Array]], tuple[list[Array], Sequence[Shape]]]
+Body = Callable[[list[AnyArray]], tuple[list[AnyArray], Sequence[Shape]]]
 
 
-def _slot(name: str, array: Array, known: Shape) -> Slot:
+# An array up to this size may decide a shape, and is better left where the host can read it.
+_SMALL_BYTES = 1024
+
+
+def kept_on(device: Device | None, array: AnyArray) -> AnyArray:
+    """So that it is not sent again in each iteration."""
+    if device is None or isinstance(array, DeviceArray) or array.nbytes <= _SMALL_BYTES:
+        return array
+    return transfers.send(device, array)
+
+
+def _moved(array: AnyArray, source: int, target: int) -> AnyArray:
+    order = [axis for axis in range(array.ndim) if axis != source]
+    order.insert(target, source)
+    return array.transpose(order)
+
+
+def _reshaped(single: AnyArray, shape: tuple[int, ...]) -> AnyArray:
+    return (
+        single.showing(0, shape, [1] * len(shape))
+        if isinstance(single, DeviceArray)
+        else single.reshape(shape)
+    )
+
+
+def _slot(name: str, array: AnyArray, known: Shape) -> Slot:
     """Sizes that are `known` ints stay so. An axis that has changed once is a symbol from then on."""
     is_alike = len(known) == array.ndim
     shape = (
@@ -31,10 +59,14 @@ def _slot(name: str, array: Array, known: Shape) -> Slot:
 class _Stack:
     """Grows by doubling, so that time and memory are in proportion to the iterations."""
 
-    def __init__(self, first: Array, traced: Shape) -> None:
-        self._rows, self._count, self.traced = np.empty((1, *first.shape), first.dtype), 0, traced
+    def __init__(self, first: AnyArray, traced: Shape, device: Device | None) -> None:
+        self._device, self._count, self.traced = device, 0, traced
+        self._rows = self._empty((1, *first.shape), first.dtype)
 
-    def append(self, row: Array) -> None:
+    def _empty(self, shape: tuple[int, ...], dtype: DType) -> AnyArray:
+        return np.empty(shape, dtype) if self._device is None else transfers.empty(self._device, shape, dtype)
+
+    def append(self, row: AnyArray) -> None:
         rows = self._rows
         if row.shape != rows.shape[1:] or row.dtype != rows.dtype:
             raise ShapeError(
@@ -44,37 +76,38 @@ class _Stack:
         if self._count == len(rows):
             require(3 * rows.nbytes, f"a scan output after {len(rows)} iterations")
             try:
-                self._rows = np.empty((2 * len(rows), *row.shape), row.dtype)
+                self._rows = self._empty((2 * len(rows), *row.shape), row.dtype)
             except MemoryError:
                 raise ShapeError(
                     f"there is no memory for a scan output after {len(rows)} iterations"
                 ) from None
-            self._rows[: len(rows)] = rows
-        self._rows[self._count] = row
+            copy_into(rows, self._rows[: len(rows)])
+        copy_into(row, self._rows[self._count, ...])
         self._count += 1
 
-    def result(self, axis: int, way: int) -> tuple[Array, Shape]:
+    def result(self, axis: int, way: int) -> tuple[AnyArray, Shape]:
         rank = self._rows.ndim
         if not -rank <= axis < rank:
             raise ModelError(f"axis {axis} is out of range for rank {rank}")
         axis %= rank
         shape = (*self.traced[:axis], Symbol("iterations"), *self.traced[axis:])
-        return np.moveaxis(self._rows[: self._count][::way], 0, axis), shape
+        return _moved(self._rows[: self._count][::way], 0, axis), shape
 
 
 def drive(
     iteration: Iteration,
-    operands: Sequence[Array],
+    operands: Sequence[AnyArray],
     shapes: Sequence[Shape],
     body_for: Callable[[Sequence[Slot]], Body],
-) -> tuple[list[Array], list[Slot]]:
+    device: Device | None,
+) -> tuple[list[AnyArray], list[Slot]]:
     """The node's outputs, for one iteration or more. `shapes` are those of the operands as traced."""
     first, end, is_loop = int(iteration.has_count), iteration.has_count + iteration.states, iteration.is_loop
     states = list(operands[first:end])
     slots = [_slot(f"state {at}", state, shapes[first + at]) for at, state in enumerate(states)]
     sequences, entries = [], []
     for at, (axis, way) in enumerate(iteration.sequences, end):
-        sequences.append(np.moveaxis(operands[at], axis, 0)[::way])
+        sequences.append(_moved(operands[at], axis % operands[at].ndim, 0)[::way])
         entries.append(
             _slot(f"entry {at}", sequences[-1][0, ...], shapes[at][:axis] + shapes[at][axis + 1 :])
         )
@@ -90,14 +123,14 @@ def drive(
         if is_loop:
             if results[0].dtype != BOOL or results[0].size != 1:
                 raise ModelError("the condition that its body gives must be a single bool")
-            results[0] = results[0].reshape(states[0].shape)
+            results[0] = _reshaped(results[0], states[0].shape)
         old, states, rows = states, results[: len(states)], results[len(states) :]
         if any(a.shape != b.shape or a.dtype != b.dtype for a, b in zip(old, states, strict=True)):
             check_state_types(old, states)
             changed = [_slot(f"state {at}", state, slots[at].shape) for at, state in enumerate(states)]
             if changed != slots:
                 slots, body = changed, body_for([*counter, *changed, *entries])
-        stacks = stacks or list(map(_Stack, rows, traced[len(states) :]))
+        stacks = stacks or [_Stack(*each, device) for each in zip(rows, traced[len(states) :], strict=True)]
         for stack, row in zip(stacks, rows, strict=True):
             stack.append(row)
         if is_loop and not states[0]:

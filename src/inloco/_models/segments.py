@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from inloco._base.dtypes import Array
 from inloco._base.symbolic import Shape
+from inloco._devices.device import AnyArray
 from inloco._graph.origin import originating_from
 from inloco._graph.repetition import tested
 from inloco._models.blocks import Block, Convert, Iteration, NeedsDriver
-from inloco._models.driver import drive
+from inloco._models.driver import drive, kept_on
 from inloco._models.walk import Frame, Stop, Walk, as_returned
 from inloco._tracing.dispatcher import Journey
 from inloco._tracing.segments import Fixed, Handover, Segment, Slot, fixed
@@ -132,7 +132,7 @@ def _needed(frames: Sequence[Frame]) -> list[str]:
     return list(names)
 
 
-def _finish(sequel: _Sequel | _End, values: list[Array], journey: Journey) -> tuple[list[Array], _End]:
+def _finish(sequel: _Sequel | _End, values: list[AnyArray], journey: Journey) -> tuple[list[AnyArray], _End]:
     while isinstance(sequel, _Sequel):
         sequel, values = sequel.advance(values, journey)
     return [values[each] for each in sequel.sources], sequel
@@ -143,11 +143,11 @@ class _Sequel:
         self._segments, self._entry, self._sources = segments, entry, sources
         self._next: Segment | None = None
 
-    def __call__(self, values: list[Array], journey: Journey) -> list[Array]:
+    def __call__(self, values: list[AnyArray], journey: Journey) -> list[AnyArray]:
         """The model's outputs."""
         return _finish(self, values, journey)[0]
 
-    def advance(self, values: list[Array], journey: Journey) -> tuple[Any, list[Array]]:
+    def advance(self, values: list[AnyArray], journey: Journey) -> tuple[Any, list[AnyArray]]:
         self._next = self._next or self._segments.segment(self._entry, journey)
         return self._next.run([values[each] for each in self._sources], journey)
 
@@ -170,15 +170,15 @@ class _Driven(_Sequel):
         self._body = entry.narrowed((Frame(iteration.body, 0),), set(iteration.body.captured))
         self._after = entry.narrowed(after, set(_needed(after)))
 
-    def advance(self, values: list[Array], journey: Journey) -> tuple[Any, list[Array]]:
-        arrays = [values[each] for each in self._sources]
+    def advance(self, values: list[AnyArray], journey: Journey) -> tuple[Any, list[AnyArray]]:
+        arrays = [kept_on(journey.device, values[each]) for each in self._sources]
         (body, captured), (after, kept) = self._body, self._after
         outer = [arrays[number] for number in captured]
 
         def body_for(slots: Sequence[Slot]) -> Any:
             segment = self._segments.segment(body.extended(self._iteration.body.inputs, slots), journey)
 
-            def run(inputs: list[Array]) -> tuple[list[Array], Sequence[Shape]]:
+            def run(inputs: list[AnyArray]) -> tuple[list[AnyArray], Sequence[Shape]]:
                 results, end = _finish(*segment.run(outer + inputs, journey), journey)
                 return results, end.shapes
 
@@ -187,7 +187,7 @@ class _Driven(_Sequel):
         shapes = [self._entry.slots[number].shape for number in self._operands]
         with originating_from(self._node.origin):
             results, slots = drive(
-                self._iteration, [arrays[each] for each in self._operands], shapes, body_for
+                self._iteration, [arrays[each] for each in self._operands], shapes, body_for, journey.device
             )
         count = len(self._node.outputs)
         segment = self._segments.segment(after.extended(self._node.outputs, slots[:count]), journey)

@@ -1,7 +1,7 @@
 """Indexing a variable. Outside `jit` each form of index is a small program, with its ints as arguments."""
 
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,10 @@ def _dispatcher(name: str, operands: int, gaps: int) -> Dispatcher:
 def _run(name: str, variable: Variable, key: Any, *operands: Any) -> Any:
     if active_trace.get() is not None:
         return OPERATORS[name](as_tensor(variable), key, *operands)
+    return _run_at_once(name, variable, key, *operands)
+
+
+def _run_at_once(name: str, variable: Any, key: Any, *operands: Any) -> Any:
     form, values = _split(key)
     return _dispatcher(name, len(operands), len(values))((form, variable, *operands, *values))
 
@@ -85,3 +89,5 @@ def _assign(variable: Variable, key: Any, value: Any) -> None:
 
 
 OPERATORS.update(index_variable=_index, assign_variable=_assign)
+# For the undoing of a scatter on a device.
+OPERATORS.update(gather_array=partial(_run_at_once, "index"), scatter_array=partial(_run_at_once, "assign"))

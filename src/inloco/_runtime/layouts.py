@@ -1,10 +1,12 @@
 """Classes of strides. Arrays of one class share their kernels, whatever their sizes."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from inloco._base import guards
+from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape, Symbol, packed_strides
-from inloco._devices.device import AnyArray
+from inloco._devices import transfers
+from inloco._devices.device import AnyArray, DeviceArray, Flags, is_packed
 from inloco._schedule.access import SHUFFLE_SPACING
 
 # For each axis: a stride in bytes; (axis, sign), the whole span of another axis; None, any stride; or
@@ -13,11 +15,36 @@ _Rule: TypeAlias = int | tuple[int, int] | Literal["single"] | None
 StrideClass: TypeAlias = Literal["packed"] | tuple[_Rule, ...]
 
 
-def classify(array: AnyArray) -> StrideClass:
+class Outline(NamedTuple):
+    """How a host array lies once it is on a device."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(True, is_packed(self.shape, self.strides, self.itemsize))
+
+
+Shaped: TypeAlias = AnyArray | Outline
+
+
+def packed(shape: tuple[int, ...], dtype: DType) -> Outline:
+    return Outline(shape, transfers.packed_strides(shape, dtype.itemsize), dtype.itemsize)
+
+
+def on_device(array: AnyArray) -> Shaped:
+    if isinstance(array, DeviceArray):
+        return array
+    return Outline(array.shape, transfers.travelling_strides(array), array.itemsize)
+
+
+def classify(array: Shaped) -> StrideClass:
     if array.flags.c_contiguous:
         return "packed"
     rules: list[_Rule] = ["single" if size == 1 else 0 for size in array.shape]
-    moving = [axis for axis in range(array.ndim) if array.shape[axis] > 1 and array.strides[axis]]
+    moving = [axis for axis in range(len(rules)) if array.shape[axis] > 1 and array.strides[axis]]
     inner = None
     for axis in sorted(moving, key=lambda axis: abs(array.strides[axis])):
         stride = array.strides[axis]
@@ -34,7 +61,7 @@ def _stride_symbol(position: int, axis: int) -> Symbol:
     return Symbol(f"stride {position}.{axis}", None)
 
 
-def free_strides(kind: StrideClass, array: AnyArray, position: int) -> dict[Symbol, int]:
+def free_strides(kind: StrideClass, array: Shaped, position: int) -> dict[Symbol, int]:
     """The strides that the class leaves to be passed at run time."""
     if kind == "packed":
         return {}

@@ -154,7 +154,11 @@ class DeviceExecutable(Runnable):
         sizes += [loop.steps for loop in plan.loops]
         for launch in plan.launches:
             sizes += [launch.workspace, *(each.units for each in launch.passes)]
-            sizes += [each for each in launch.arguments if not isinstance(each, Storage | Check)]
+            sizes += [
+                each
+                for each in launch.arguments
+                if not isinstance(each, Storage | Check) and each is not PASS
+            ]
         for each in sizes:
             self._number(each)
 
@@ -191,7 +195,7 @@ class DeviceExecutable(Runnable):
                     aims = [
                         _Aim(
                             each,
-                            each.first and reference(each.first),
+                            None if each.first is None else reference(each.first),
                             reference(each.odd),
                             reference(each.even),
                             values[each.start],

@@ -9,7 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from inloco._base.dtypes import Array, DType
-from inloco._base.errors import ArgumentError, DTypeError, UnsupportedError
+from inloco._base.errors import ArgumentError, DeviceError, DTypeError, UnsupportedError
+from inloco._runtime.arrays import is_on_device
 from inloco._sparse import complex_numbers, kernels, structure
 from inloco._sparse.matrix import CSRMatrix
 from inloco._sparse.traced import TracedMatrix, as_traced
@@ -96,7 +97,7 @@ def _check_sparse(name: str, **values: Any) -> None:
 
 def _dense(name: str, label: str, value: Any) -> Any:
     """A dense operand, as an array if it is complex."""
-    if type(value) is np.ndarray or is_traced(value) or type(value) in (int, float):
+    if type(value) is np.ndarray or is_traced(value) or type(value) in (int, float) or is_on_device(value):
         return value
     with operating(name):
         if isinstance(value, CSRMatrix | TracedMatrix) or hasattr(value, "tocsr"):
@@ -110,6 +111,9 @@ def _is_complex(name: str, *values: Any) -> bool:
     if _is_traced(*values):
         with operating(name):
             raise DTypeError("traced tensors are real, so complex operands work only outside jit")
+    if any(map(is_on_device, values)):
+        with operating(name):
+            raise DeviceError("complex operands work only with arrays on the host; copy them there first")
     return True
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError
+from inloco._devices.device import AnyArray, DeviceArray
 from inloco._runtime.device_run import DeviceRun
 from inloco._runtime.executable import new_arena
 from inloco._tracing.calls import Call
@@ -21,19 +21,20 @@ class Binding:
     """Made by `Program.bind`. It keeps its buffers alive, and serves one thread at a time."""
 
     def __init__(
-        self, call: Call, arguments: Sequence[Any], outs: Sequence[Array], variables: Sequence[Variable]
+        self, call: Call, arguments: Sequence[Any], outs: Sequence[AnyArray], variables: Sequence[Variable]
     ) -> None:
-        inputs = [each for each in arguments if isinstance(each, np.ndarray)]
+        inputs = [each for each in arguments if isinstance(each, np.ndarray | DeviceArray)]
         self._call, self._locks, self._undo = call, Locks(variables), Undo(call, variables, inputs, outs)
         # Views of our own, so that reshaping the caller's objects in place changes nothing here.
         self._inputs = [each.view() for each in inputs]
         scalars = call.traced.scalar_arrays(arguments, call.sizes) or []
         arrays = [*self._inputs, *scalars, *(each.view() for each in outs)]
         self._run = (
-            call.run.bound(call.words, *arrays)
+            call.run.bound(call.words, arrays, range(len(inputs), len(inputs) + len(scalars)))
             if isinstance(call.run, DeviceRun)
             else partial(call.run, call.words, new_arena(call.scratch_bytes), *arrays)
         )
+        self._places = [(each._residence, each._residence.mirror) for each in variables]
         self._is_plain = not (variables or call.fixed_arrays)
 
     @property
@@ -52,6 +53,9 @@ class Binding:
 
     def _run_guarded(self) -> bytes | None:
         with self._locks:
+            for residence, mirror in self._places:
+                if residence.mirror is not mirror:
+                    residence.move_to(None if mirror is None else mirror.device)
             if not self._call.has_values_of(self._inputs):
                 raise ArgumentError(
                     "an input that sets a shape, an axis or a branch has changed since bind; bind again"
@@ -71,7 +75,7 @@ class SegmentedBinding(Binding):
     ) -> None:
         self._call, self._dispatcher = call, dispatcher
         self._arguments, self._outs = (
-            [each.view() if isinstance(each, np.ndarray) else each for each in values]
+            [each.view() if isinstance(each, np.ndarray | DeviceArray) else each for each in values]
             for values in (arguments, outs)
         )
 

@@ -15,20 +15,19 @@ from inloco._base.capacity import require
 from inloco._base.dtypes import DType
 from inloco._base.errors import AliasingError, ArgumentError, InlocoError, ShapeError
 from inloco._base.guards import Guards
-from inloco._base.memory import aligned_empty, reach_of
+from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Symbol, evaluate, symbols_of
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray
 from inloco._runtime import aliasing, layouts, native, timing
 from inloco._runtime.aliasing import Overlap
 from inloco._runtime.arrays import check_writable
-from inloco._runtime.device_run import DeviceRun, Staged
 from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.failures import error_of
 from inloco._runtime.scripts import DeviceExecutable
 from inloco._runtime.threads import thread_count
 from inloco._tracing.operands import check_same_kind
-from inloco._tracing.placement import choose_device
+from inloco._tracing.placement import Placement
 from inloco._tracing.readings import symbols_read
 from inloco._tracing.trace import call_site
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
@@ -114,12 +113,9 @@ def prepare(
     arguments: Sequence[Any],
     captured: Sequence[Variable],
     outs: Sequence[AnyArray] | None,
-    exports: bool,
+    placement: Placement,
 ) -> Call:
-    """`arguments` end with the arrays of the `captured` variables. Nothing is written.
-
-    If it `exports`, the results stay on the device.
-    """
+    """`arguments` end with the arrays of the `captured` variables. Nothing is written."""
     arrays = [each for each in arguments if isinstance(each, np.ndarray | DeviceArray)]
     names = variants.names_with(captured)
     labels = [
@@ -127,7 +123,7 @@ def prepare(
         for name, each in zip(names, arguments, strict=True)
         if isinstance(each, np.ndarray | DeviceArray)
     ]
-    device = choose_device(variants.options, [*arrays, *(outs or ())], [*labels, *["out="] * len(outs or ())])
+    device = placement.device
     types, sizes = describe(arrays[: len(arrays) - len(captured)])
     types += [ArrayType(each.dtype, each.shape) for each in captured]
     numbers = {number: each for number, each in enumerate(arguments) if type(each) is int}
@@ -150,7 +146,9 @@ def prepare(
     for position in written:
         check_writable(given[position], label[position])
     homes = _homes(given, label, written, twins, traced)
-    placed = given if device is None else {position: _as_placed(each) for position, each in given.items()}
+    placed: Mapping[int, layouts.Shaped] = (
+        given if device is None else {position: layouts.on_device(each) for position, each in given.items()}
+    )
     classes = {
         position: layouts.classify(array) for position, array in placed.items() if position not in homes
     }
@@ -178,25 +176,21 @@ def prepare(
     table = executable.table(sizes, threads, distances)
     made = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in fresh) if outs is None else 0
     if isinstance(executable, DeviceExecutable):
-        if exports:
+        travelling = {position: placed[position] for position in given if type(given[position]) is np.ndarray}
+        for position, scalar in enumerate(traced.scalars, len(arrays)):
+            travelling[position] = layouts.packed((), scalar.dtype)
+        if placement.exports or traced.sequel is not None:
             fresh, made = [(partial(transfers.empty, executable.device), *each[1:]) for each in fresh], 0
-        require(made, "its results")
-        staged = {
-            position: _staged(placed[position]) for position in given if type(given[position]) is np.ndarray
-        }
-        staged |= {
-            position: Staged(each.dtype.itemsize, 0)
-            for position, each in enumerate(traced.scalars, len(arrays))
-        }
-        if not exports:
-            staged |= {
-                position: Staged(math.prod(shape) * dtype.itemsize, 0)
-                for position, (_, shape, dtype) in enumerate(fresh, first_output)
+        else:
+            travelling |= {
+                position: layouts.packed(*each[1:]) for position, each in enumerate(fresh, first_output)
             }
-        targets = [*written, *range(first_output, first_output + len(fresh))]
-        run: native.Run = DeviceRun(
-            executable, staged, first_output, {each: homes.get(each, each) for each in targets}
-        )
+        require(made, "its results")
+        targets = {
+            each: homes.get(each, each)
+            for each in (*written, *range(first_output, first_output + len(fresh)))
+        }
+        run: native.Run = timing.device_runner(executable, sizes, travelling, first_output, targets)
     else:
         assert isinstance(executable, Executable)
         require(made + table.scratch_bytes, "its results and intermediate values")
@@ -225,18 +219,6 @@ def prepare(
         distances,
         moves,
     )
-
-
-def _as_placed(array: AnyArray) -> AnyArray:
-    """Something with the strides that the array has on a device."""
-    if isinstance(array, DeviceArray):
-        return array
-    return DeviceArray(None, 0, array.shape, transfers.travelling_strides(array), array.dtype)  # type: ignore[arg-type]
-
-
-def _staged(array: AnyArray) -> Staged:
-    low, high = reach_of(array)
-    return Staged(high - low, -low)
 
 
 def _twins(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int, int]:

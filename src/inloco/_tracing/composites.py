@@ -8,6 +8,8 @@ from itertools import islice
 from typing import Any, Protocol
 
 from inloco._base.dtypes import Array
+from inloco._devices import transfers
+from inloco._devices.device import Device
 
 
 class Composite:
@@ -53,23 +55,31 @@ class Awaiting:
 
 
 class Unpacking:
-    """Calls a function with its composite arguments taken apart, through dispatchers that `make` gives."""
+    """Calls a function with its composite arguments taken apart, through dispatchers that `make` gives.
+
+    Their arrays never change, so they stay on the device that `device_for` finds for a call.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], names: Sequence[str], make: Callable[[Any, Sequence[str]], Any]
+        self,
+        function: Callable[..., Any],
+        names: Sequence[str],
+        make: Callable[[Any, Sequence[str]], Any],
+        device_for: Callable[[Sequence[Any], Any], Device | None],
     ) -> None:
-        self._function, self._names, self._make = function, names, make
+        self._function, self._names, self._make, self._device_for = function, names, make, device_for
         self._extended: set[int] = set()
         self.dispatchers: dict[tuple[Form | None, ...], Any] = {}
 
     def __call__(self, arguments: Sequence[Any], out: Any) -> Any:
         forms: list[Form | None] = []
         flat: list[Any] = []
+        device = self._device_for(arguments, out)
         for number, value in enumerate(arguments):
             if isinstance(value, Composite):
                 form, parts = ADAPTERS[type(value)].split(value, number in self._extended)
                 forms.append(form)
-                flat += parts
+                flat += parts if device is None else [transfers.mirror_of(device, each) for each in parts]
             else:
                 forms.append(None)
                 flat.append(value)

@@ -16,8 +16,9 @@ from numpy import ndarray
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, DTypeError
 from inloco._compiler.faults import kinds_in
+from inloco._devices.device import on_host
 from inloco._graph.origin import current_origin, forbidden_now
-from inloco._runtime.arrays import as_input, as_view
+from inloco._runtime.arrays import as_argument, as_buffer, is_on_device
 from inloco._tracing.dispatcher import Dispatcher, is_dynamic
 from inloco._tracing.operands import Operand, as_operand, as_tensor, float_type, is_traced, type_of, write_out
 from inloco._tracing.protocols import OPERATORS
@@ -34,7 +35,7 @@ _PLAIN = frozenset((ndarray, float, int))
 
 
 class Operator(Protocol):
-    """Gives a traced tensor for traced operands, and a NumPy array for arrays."""
+    """Gives a traced tensor for traced operands, and for arrays an array where they are."""
 
     __name__: str
 
@@ -121,7 +122,7 @@ class _Definition:
         if is_dynamic(out):
             return self._dispatcher_for(form, members, False)(flat, out)
         if out is not None:
-            flat.append(out if type(out) is ndarray else self._operand(out, "out=", as_view))
+            flat.append(out if type(out) is ndarray else self._operand(out, "out=", as_buffer))
         result = self._dispatcher_for(form, members, out is not None)(flat)
         return result if out is None else out
 
@@ -133,8 +134,8 @@ class _Definition:
                 self._plain[form, not has_out] = self._dispatchers[key]
         return self._dispatchers[key]
 
-    def _operand(self, value: Any, name: str, convert: Callable[[Any, str], Any] = as_input) -> Any:
-        if isinstance(value, Variable) or (convert is as_input and type(value) in (bool, int, float)):
+    def _operand(self, value: Any, name: str, convert: Callable[[Any, str], Any] = as_argument) -> Any:
+        if isinstance(value, Variable) or (convert is as_argument and type(value) in (bool, int, float)):
             return value
         with operating(self.name):
             return convert(value, name)
@@ -181,8 +182,9 @@ def operator(function: Callable[..., Any]) -> Operator:
         if (
             active_trace.get() is not None
             and out is None
-            and type(result) is ndarray
-            and kinds_in(result) & forbidden_now()
+            and forbidden_now()
+            and (type(result) is ndarray or is_on_device(result))
+            and kinds_in(on_host(as_argument(result, "its result"))) & forbidden_now()
         ):
             return definition.trace(definition.names(form), values, out)
         return result

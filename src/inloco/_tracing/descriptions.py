@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes
-from inloco._base.dtypes import Array, DType
+from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, ShapeError
+from inloco._devices.device import AnyArray, DeviceArray
 from inloco._graph.build import RANK_LIMIT
 
 
@@ -90,7 +91,7 @@ def buffer_length(description: TensorDesc) -> int:
     )
 
 
-def strided_view(buffer: Array, description: TensorDesc, name: str) -> Array:
+def strided_view(buffer: AnyArray, description: TensorDesc, name: str) -> AnyArray:
     """The tensor that a description with strides finds in `buffer`."""
     assert description.strides is not None
     shape, strides = (
@@ -105,4 +106,6 @@ def strided_view(buffer: Array, description: TensorDesc, name: str) -> Array:
         raise ShapeError(
             f"{name} has {buffer.size} elements, but {description} reaches {buffer_length(description)}"
         )
+    if isinstance(buffer, DeviceArray):
+        return buffer.showing(0, shape, strides)
     return np.ndarray(shape, buffer.dtype, buffer.reshape(-1).view(np.uint8), 0, strides)

@@ -9,17 +9,21 @@ import numpy as np
 from numpy import empty, ndarray
 
 from inloco._base.dtypes import UINT8, Array
-from inloco._base.errors import DTypeError, ShapeError
+from inloco._base.errors import DeviceError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Symbol
-from inloco._runtime.arrays import as_input, as_view, is_array_like
-from inloco._runtime.device_run import Arenas
+from inloco._devices import transfers
+from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
+from inloco._devices.finding import kind_of
+from inloco._runtime.arenas import Arenas
+from inloco._runtime.arrays import adopted, as_argument, as_buffer, for_caller, is_array_like
 from inloco._runtime.executable import Runnable, new_arena
 from inloco._schedule.access import SHUFFLE_SPACING
 from inloco._tracing.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
 from inloco._tracing.composites import Composite, Unpacking
 from inloco._tracing.options import Options
+from inloco._tracing.placement import Placement, place, settled
 from inloco._tracing.trace import operating
-from inloco._tracing.traced import ArrayType, Static
+from inloco._tracing.traced import ArrayType, Static, Traced
 from inloco._tracing.transactions import Locks, Undo
 from inloco._tracing.variable import Captures, Variable
 from inloco._tracing.variants import Variants
@@ -27,10 +31,11 @@ from inloco._tracing.variants import Variants
 _CALL_LIMIT = 1024
 # Calls with one key differ in how their arrays overlap, or in values that they were prepared for.
 _CALLS_PER_KEY = 4
+_NEVER_ADOPTED = (ndarray, Variable, Composite, int, float)
 NO_SCRATCH = empty(0, UINT8)
 
 
-def describe_freely(arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symbol, int]]:
+def describe_freely(arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
     """Every size is a symbol, but for 0 and for channels: a short last axis, or three planes."""
     types, sizes = [], {}
     for position, array in enumerate(arrays):
@@ -57,11 +62,11 @@ def is_dynamic(out: object) -> bool:
 def _is_plain(value: object) -> bool:
     if type(value) is ndarray:
         return value.dtype.kind in "biuf" and value.dtype.isnative and value.itemsize <= 8
-    return type(value) in (int, float, Static)
+    return type(value) in (int, float, Static, DeviceArray)
 
 
 def normalised(value: Any, name: str) -> Any:
-    """An argument as a plain ndarray, a Python int or float, or a `Static`."""
+    """An argument as a plain ndarray, a `DeviceArray`, a Python int or float, or a `Static`."""
     if isinstance(value, Static) or type(value) in (int, float):
         return value
     if isinstance(value, Variable):
@@ -69,7 +74,7 @@ def normalised(value: Any, name: str) -> Any:
     if hasattr(value, "tocsr"):
         raise DTypeError(f"{name} is one of SciPy's sparse matrices; convert it with CSRMatrix.from_scipy")
     if not isinstance(value, str | tuple) and is_array_like(value):
-        return as_input(value, name)
+        return as_argument(value, name)
     return Static(value)
 
 
@@ -79,6 +84,8 @@ class Adapted(NamedTuple):
     originals: Sequence[Any]
     captured: tuple[Variable, ...]
     variables: Sequence[Variable]
+    outs: Sequence[Any]
+    placement: Placement
 
 
 class Journey(NamedTuple):
@@ -86,6 +93,7 @@ class Journey(NamedTuple):
 
     start: Dispatcher
     executables: dict[Runnable, None]
+    device: Device | None
 
 
 class Dispatcher:
@@ -116,6 +124,7 @@ class Dispatcher:
             function,
             names,
             lambda flat, labels: Dispatcher(flat, title, labels, options, describe, is_direct),
+            self._device_for,
         )
 
     def release(self) -> None:
@@ -138,6 +147,9 @@ class Dispatcher:
                 key.append(kind)
             elif kind is Static:
                 key.append((argument.key,))
+            elif kind is DeviceArray and adapted:
+                key.append((argument.shape, argument.strides, argument.dtype))
+                arrays.append(argument)
             else:
                 return self.adapt(arguments, out, self)
         outs = None
@@ -145,6 +157,8 @@ class Dispatcher:
             outs = out if adapted else [out]
             for array in outs:
                 key.append((array.shape, array.strides, array.dtype, array.flags.writeable))
+        if adapted and not adapted.placement.is_usual:
+            key.append((adapted.placement, *map(type, arrays), *map(type, outs or ())))
         for call in self._calls.get(tuple(key), ()):
             if call.is_plain or (call := self._serving(call, arguments, arrays)):
                 outputs = self._run(call, arguments, arrays, outs, adapted)
@@ -164,23 +178,22 @@ class Dispatcher:
             assert outputs is not None
         traced = call.traced
         if traced.sequel is not None:
-            return self._go_on(call, outputs + arrays, outs, out)
+            return self._go_on(call, outputs + arrays, outs, out, bool(adapted and adapted.placement.exports))
         if out is not None:
             return out
-        if len(outputs) != len(traced.results):
-            originals = adapted.originals if adapted else arguments
-            passed = [old for old, new in zip(originals, arguments, strict=True) if type(new) is ndarray]
-            outputs = [outputs[each] if each >= 0 else passed[~each] for each in traced.results]
-        if traced.finishers:
-            outputs = [traced.finishers.get(number, _same)(each) for number, each in enumerate(outputs)]
+        if adapted or len(outputs) != len(traced.results) or traced.finishers:
+            outputs = _results(traced, outputs, arguments, adapted)
         return tuple(outputs) if traced.is_tuple else outputs[0] if outputs else None
 
-    def _go_on(self, call: Call, values: list[Array], outs: Sequence[Array] | None, out: Any) -> Any:
+    def _go_on(
+        self, call: Call, values: list[AnyArray], outs: Sequence[AnyArray] | None, out: Any, exports: bool
+    ) -> Any:
         """Runs what follows a cut. `values` are the call's results, then its arrays."""
-        journey = Journey(self, {call.executable: None})
+        journey = Journey(self, {call.executable: None}, call.device)
         results = call.traced.sequel(values, journey)
         self.latest = list(journey.executables)
         if outs is None:
+            results = [for_caller(each, exports) for each in results]
             return results[0] if len(results) == 1 else tuple(results)
         if self._copier is None:
             names = [f"result {number}" for number in range(len(results))]
@@ -188,27 +201,57 @@ class Dispatcher:
         self._copier(results, outs)
         return out
 
-    def adapt(self, arguments: Sequence[Any], out: Any, proceed: Callable[..., Any]) -> Any:
-        """Calls `proceed` with plain arguments and outputs, variables locked and dynamic outputs resized."""
+    def adapt(
+        self, arguments: Sequence[Any], out: Any, proceed: Callable[..., Any], device: Device | None = None
+    ) -> Any:
+        """Calls `proceed` with plain arguments and outputs, variables locked and dynamic outputs resized.
+
+        With a `device`, the call runs there.
+        """
         for value in arguments:
             if isinstance(value, Composite):
                 return self._unpacking(arguments, out)
         given = () if out is None else out if isinstance(out, tuple | list) else (out,)
+        targets = [self._adopted(each, "out=") for each in given] if given else []
         while True:
             captured = self.captured
             originals = (*arguments, *captured)
             names = self.variants.names_with(captured)
-            ready = [self._plain(value, name) for value, name in zip(originals, names, strict=True)]
-            locks = Locks((*originals, *given))
-            adapted = Adapted(originals, captured, locks.variables)
+            ready = [*map(self._plain, originals, names), *targets]
+            locks = Locks(ready)
             try:
                 with locks:
+                    placement = (
+                        self._placement(ready, names) if device is None else Placement(device, True, False)
+                    )
+                    adapted = Adapted(originals, captured, locks.variables, given, placement)
+                    if locks.variables:
+                        ready = settled(ready, placement.device)
                     if out is None:
                         return proceed(ready, None, adapted)
-                    result = self._fitting(proceed, ready, given, adapted)
+                    result = self._fitting(proceed, ready[: len(names)], ready[len(names) :], adapted)
                     return out if proceed is self else result
             except Captures as found:
                 self.capture(found)
+
+    def _placement(self, values: Sequence[Any], names: Sequence[str]) -> Placement:
+        try:
+            return place(self.variants.options.device, values, names)
+        except DeviceError:
+            with operating(self.title):
+                raise
+
+    def _device_for(self, arguments: Sequence[Any], out: Any) -> Device | None:
+        """Where a call will run whose composite arguments are still whole."""
+        outs = out if isinstance(out, tuple | list) else (out,)
+        values = [*map(self._adopted, arguments, self.names), *(self._adopted(each, "out=") for each in outs)]
+        return self._placement(values, self.names).device
+
+    def _adopted(self, value: Any, name: str) -> Any:
+        if value is None or isinstance(value, _NEVER_ADOPTED) or kind_of(value) is None:
+            return value
+        with operating(self.title):
+            return adopted(value, name)
 
     def capture(self, found: Captures) -> None:
         known = set(map(id, self.captured))
@@ -216,10 +259,10 @@ class Dispatcher:
 
     def _plain(self, value: Any, name: str) -> Any:
         # Finding the caller's line is slow, so only values that may be refused pay for it.
-        if type(value) is Variable:
-            return value._array
-        if _is_plain(value):
+        if isinstance(value, Variable) or _is_plain(value):
             return value
+        if kind_of(value) is not None:
+            return self._adopted(value, name)
         with operating(self.title):
             return normalised(value, name)
 
@@ -241,20 +284,25 @@ class Dispatcher:
                 outs[number]._restore(state)
             raise
 
-    def views_of(self, outs: Sequence[Any]) -> list[Array]:
-        if all(type(each) is Variable or (type(each) is ndarray and _is_plain(each)) for each in outs):
+    def views_of(self, outs: Sequence[Any]) -> list[AnyArray]:
+        if all(
+            type(each) in (Variable, DeviceArray) or (type(each) is ndarray and _is_plain(each))
+            for each in outs
+        ):
             return [each._array if type(each) is Variable else each for each in outs]
         # A list of numbers is not a list of arrays, and is refused entry by entry.
         with operating(self.title):
-            return [each._array if isinstance(each, Variable) else as_view(each, "out=") for each in outs]
+            return [each._array if isinstance(each, Variable) else as_buffer(each, "out=") for each in outs]
 
-    def prepare(self, arguments: Sequence[Any], outs: Sequence[Array] | None, adapted: Adapted) -> Call:
+    def prepare(self, arguments: Sequence[Any], outs: Sequence[AnyArray] | None, adapted: Adapted) -> Call:
         with operating(self.title):
-            call = prepare(self.variants, self._describe, arguments, adapted.captured, outs, False)
+            call = prepare(
+                self.variants, self._describe, arguments, adapted.captured, outs, adapted.placement
+            )
         self.latest = [call.executable]
         return call
 
-    def _serving(self, call: Call, arguments: Sequence[Any], arrays: Sequence[Array]) -> Any:
+    def _serving(self, call: Call, arguments: Sequence[Any], arrays: Sequence[AnyArray]) -> Any:
         """`call`, or a twin of it for other run-time indices; None if it cannot serve."""
         traced = call.traced
         for position in traced.mutated:
@@ -271,10 +319,10 @@ class Dispatcher:
         self,
         call: Call,
         arguments: Sequence[Any],
-        arrays: list[Array],
-        outs: list[Array] | None,
+        arrays: list[AnyArray],
+        outs: list[AnyArray] | None,
         adapted: Adapted | None,
-    ) -> list[Array] | None:
+    ) -> list[Any] | None:
         """The outputs; None, with nothing written, if overlaps or numbers are not as `call` expects."""
         undo = None
         if adapted and adapted.variables and call.executable.checks:
@@ -285,7 +333,7 @@ class Dispatcher:
             try:
                 for allocate, shape, dtype in call.fresh:
                     outs.append(allocate(shape, dtype))
-            except MemoryError:
+            except (MemoryError, ShapeError):
                 with operating(self.title):
                     raise ShapeError(f"there is not enough memory for a result of shape {shape}") from None
         if call.traced.scalars:
@@ -294,7 +342,13 @@ class Dispatcher:
                 return None
             arrays = arrays + scalars
         if call.device is not None:
-            status = call.run(call.words, None if self._is_direct else self._device_arenas, *arrays, *outs)
+            try:
+                status = call.run(
+                    call.words, None if self._is_direct else self._device_arenas, *arrays, *outs
+                )
+            except (DeviceError, ShapeError):
+                with operating(self.title):
+                    raise
         elif call.scratch_bytes:
             arena = self._take_arena(call.scratch_bytes)
             status = call.run(call.words, arena, *arrays, *outs)
@@ -320,11 +374,50 @@ class Dispatcher:
             return new_arena(size)
 
 
-def _same(array: Array) -> Array:
-    return array
+def _results(
+    traced: Traced, outputs: list[Any], arguments: Sequence[Any], adapted: Adapted | None
+) -> list[Any]:
+    """What the caller gets for a call's new arrays."""
+    exports = bool(adapted and adapted.placement.exports)
+    if len(outputs) != len(traced.results):
+        originals = adapted.originals if adapted else arguments
+        passed = [
+            old
+            for old, new in zip(originals, arguments, strict=True)
+            if isinstance(new, ndarray | DeviceArray)
+        ]
+        outputs = [outputs[each] if each >= 0 else _as_passed(passed[~each]) for each in traced.results]
+    if not (exports or traced.finishers):
+        return outputs
+    return [
+        traced.finishers[number](on_host(each)) if number in traced.finishers else for_caller(each, exports)
+        for number, each in enumerate(outputs)
+    ]
+
+
+def _as_passed(value: Any) -> Any:
+    return value.memory.lender if type(value) is DeviceArray and value.memory.lender is not None else value
+
+
+_copier = Dispatcher(lambda array: array, "copy", ["the array"], is_direct=True)
+
+
+def copy_into(source: AnyArray, target: AnyArray) -> None:
+    if isinstance(source, ndarray) and isinstance(target, ndarray):
+        target[...] = source
+    else:
+        _copier([source], target)
+
+
+def _copy_of(array: AnyArray) -> AnyArray:
+    if isinstance(array, ndarray):
+        return np.array(array, order="K")
+    copy = transfers.empty(array.memory.device, array.shape, array.dtype)
+    copy_into(array, copy)
+    return copy
 
 
 def _with_copies(arguments: Sequence[Any], positions: set[int]) -> list[Any]:
-    numbers = [number for number, each in enumerate(arguments) if type(each) is ndarray]
+    numbers = [number for number, each in enumerate(arguments) if isinstance(each, ndarray | DeviceArray)]
     copied = {numbers[position] for position in positions}
-    return [np.array(each, order="K") if number in copied else each for number, each in enumerate(arguments)]
+    return [_copy_of(each) if number in copied else each for number, each in enumerate(arguments)]

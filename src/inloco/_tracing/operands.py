@@ -11,10 +11,11 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Shape
+from inloco._devices.device import on_host
 from inloco._graph import build
 from inloco._graph.nodes import Constant, Node, axis
 from inloco._graph.weight import Weight
-from inloco._runtime.arrays import as_input, is_array_like
+from inloco._runtime.arrays import as_argument, is_array_like
 from inloco._tracing.number import Number, as_int, as_size
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
@@ -43,7 +44,7 @@ def constant(values: Array | Weight) -> Tensor:
 
 
 def _captured(value: Any) -> Tensor:
-    array = as_input(value, "a captured value")
+    array = on_host(as_argument(value, "a captured value"))
     # A loop that uses one weight many times keeps one copy.
     copies = current_trace().captured
     copy = copies.get(id(value))

@@ -13,8 +13,10 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import Array
 from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, Symbol
+from inloco._devices import transfers
+from inloco._devices.device import AnyArray, DeviceArray
 from inloco._graph.origin import checked_as
-from inloco._runtime.arrays import as_input, as_view
+from inloco._runtime.arrays import as_argument, as_buffer, as_input, for_caller
 from inloco._runtime.executable import Runnable
 from inloco._tracing.binding import Binding, SegmentedBinding
 from inloco._tracing.calls import NeedsCopies
@@ -25,7 +27,7 @@ from inloco._tracing.interface import Interface as Interface
 from inloco._tracing.interface import describe_outputs, symbolic_shapes, trace_ahead
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, write_results
 from inloco._tracing.options import Options
-from inloco._tracing.placement import choose_device
+from inloco._tracing.placement import place
 from inloco._tracing.trace import active_trace, operating, scalar_array
 from inloco._tracing.traced import ArrayType
 from inloco._tracing.variable import Variable
@@ -91,9 +93,9 @@ class Program:
         if self._takes_as_they_are(arrays, out):
             return self._dispatcher(arrays, out)
         with operating(self._interface.title):
-            arguments = self._arguments(arrays, as_input)
+            arguments = self._arguments(arrays, as_argument)
             if out is None and any(each.strides is not None for each in self._outputs.values()):
-                out = self._strided_buffers()
+                out = self._strided_buffers(arguments)
             outs = self._checked_outputs(out)
         result = self._dispatcher(arguments, outs)
         return result if out is None else out
@@ -112,10 +114,10 @@ class Program:
                 arrays = tuple(self._in_order(arrays[0], self.inputs, "input"))
             if isinstance(out, Mapping):
                 out = self._in_order(out, self._outputs, "output")
-            arguments = self._arguments(arrays, as_view)
+            arguments = self._arguments(arrays, as_buffer)
             return self._dispatcher.adapt(arguments, self._checked_outputs(out), self._bound)  # type: ignore[no-any-return]
 
-    def _bound(self, arguments: Sequence[Any], outs: Sequence[Array] | None, adapted: Adapted) -> Binding:
+    def _bound(self, arguments: Sequence[Any], outs: Sequence[AnyArray] | None, adapted: Adapted) -> Binding:
         try:
             call = self._dispatcher.prepare(arguments, outs, adapted)
         except NeedsCopies as need:
@@ -125,7 +127,11 @@ class Program:
         if call.traced.sequel:
             given = zip(adapted.originals, arguments, strict=True)
             arguments = [old if isinstance(old, Variable) else new for old, new in given]
-            return SegmentedBinding(call, self._dispatcher, arguments, outs or [])
+            targets = [
+                old if isinstance(old, Variable) else new
+                for old, new in zip(adapted.outs, outs or (), strict=True)
+            ]
+            return SegmentedBinding(call, self._dispatcher, arguments, targets)
         return Binding(call, arguments, outs or [], adapted.variables)
 
     def _in_order(self, values: Mapping[str, Any], names: Mapping[str, TensorDesc], noun: str) -> list[Any]:
@@ -150,7 +156,7 @@ class Program:
             and len(kinds) == self._plain_counts[out is not None]
         )
 
-    def _arguments(self, values: Sequence[Any], convert: Callable[[Any, str], Array]) -> list[Any]:
+    def _arguments(self, values: Sequence[Any], convert: Callable[[Any, str], AnyArray]) -> list[Any]:
         inputs = self._interface.inputs
         if len(values) != len(inputs):
             raise ArgumentError(
@@ -158,7 +164,7 @@ class Program:
             )
         return [self._argument(value, name, convert) for name, value in zip(inputs, values, strict=True)]
 
-    def _argument(self, value: Any, name: str, convert: Callable[[Any, str], Array]) -> Any:
+    def _argument(self, value: Any, name: str, convert: Callable[[Any, str], AnyArray]) -> Any:
         description, label = self._interface.inputs[name], f"input {name!r}"
         if name in self._interface.numbers:
             kind = type(self._interface.numbers[name])
@@ -171,7 +177,7 @@ class Program:
             return kind(value)
         if isinstance(value, Variable) and description.strides is None:
             array: Any = value
-        elif is_number(value) or (convert is as_input and isinstance(value, list | tuple)):
+        elif is_number(value) or (convert is as_argument and isinstance(value, list | tuple)):
             array = _converted(value, description, label)
         else:
             array = convert(value, label)
@@ -179,11 +185,13 @@ class Program:
             raise DTypeError(f"{label} must be {description.dtype}, not {array.dtype}")
         return array if description.strides is None else strided_view(array, description, label)
 
-    def _strided_buffers(self) -> Any:
-        buffers = tuple(
+    def _strided_buffers(self, arguments: Sequence[Any]) -> Any:
+        buffers: tuple[Any, ...] = tuple(
             np.zeros(tuple(map(int, each.shape)) if each.strides is None else buffer_length(each), each.dtype)
             for each in self._outputs.values()
         )
+        if devices := [each.memory.device for each in arguments if isinstance(each, DeviceArray)]:
+            buffers = tuple(for_caller(transfers.send(devices[0], each), True) for each in buffers)
         return buffers[0] if len(buffers) == 1 else buffers
 
     def _checked_outputs(self, out: Any) -> list[Any] | None:
@@ -196,12 +204,14 @@ class Program:
         for number, (name, description) in enumerate(self._outputs.items()):
             if views[number].dtype != description.dtype:
                 raise DTypeError(f"output {name!r} must be {description.dtype}, not {views[number].dtype}")
+            if isinstance(views[number], DeviceArray):
+                outs[number] = views[number]
             if description.strides is not None:
-                flat = as_view(outs[number], f"output {name!r}")
+                flat = as_buffer(outs[number], f"output {name!r}")
                 outs[number] = strided_view(flat, description, f"output {name!r}")
         return outs
 
-    def _describe(self, arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symbol, int]]:
+    def _describe(self, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
         sizes: dict[Symbol, int] = {}
         for (name, description), shape, array in zip(self._arrays.items(), self._shapes, arrays, strict=True):
             fits = len(shape) == array.ndim and all(
@@ -278,7 +288,7 @@ class Program:
                 destinations,
                 {},
                 traced.guards.examples,
-                choose_device(dispatcher.variants.options, (), ()),
+                place(dispatcher.variants.options.device, dispatcher.captured, ()).device,
             )
             dispatcher.latest = [executable]
         return dispatcher.latest

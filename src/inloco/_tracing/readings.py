@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from inloco._base.dtypes import Array
 from inloco._base.symbolic import Integer, Symbol
+from inloco._devices.device import AnyArray, on_host
+from inloco._graph import nodes
 
 # A greater number is no size, but a way to say "to the end".
 _SYMBOL_LIMIT = 1 << 56
@@ -23,7 +25,7 @@ class Reading:
     symbol: Symbol | None
 
     @staticmethod
-    def of(position: int, index: tuple[int, ...], array: Array) -> Reading:
+    def of(position: int, index: tuple[int, ...], array: AnyArray) -> Reading:
         value = int(array[index])
         if array.dtype.kind == "b" or not 0 < abs(value) < _SYMBOL_LIMIT:
             return Reading(position, index, value, None)
@@ -34,12 +36,14 @@ class Reading:
         return self.factor if self.symbol is None else self.symbol * self.factor
 
 
-def symbols_read(readings: Iterable[Reading], arrays: Sequence[Array]) -> dict[Symbol, int] | None:
+def symbols_read(readings: Iterable[Reading], arrays: Sequence[AnyArray]) -> dict[Symbol, int] | None:
     """None if the arrays hold values of other kinds."""
-    symbols = {}
+    symbols, fetched = {}, dict[int, Any]()
     for reading in readings:
+        if reading.position not in fetched:
+            fetched[reading.position] = on_host(arrays[reading.position])
         try:
-            value = int(arrays[reading.position][reading.index])
+            value = int(fetched[reading.position][reading.index])
         except IndexError:
             return None
         if reading.symbol is not None and 0 < value * reading.factor < _SYMBOL_LIMIT:
@@ -47,3 +51,9 @@ def symbols_read(readings: Iterable[Reading], arrays: Sequence[Array]) -> dict[S
         elif reading.symbol is not None or value != reading.factor:
             return None
     return symbols
+
+
+def inputs_on_host(wanted: Iterable[nodes.Node], arrays: Sequence[Any]) -> list[Any]:
+    """The arrays, for the interpreter to compute these nodes from."""
+    positions = {each.position for each in wanted if isinstance(each, nodes.Input)}
+    return [on_host(each) if position in positions else each for position, each in enumerate(arrays)]

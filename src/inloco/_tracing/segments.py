@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes
-from inloco._base.dtypes import Array, DType
+from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape, Symbol, symbols_of
+from inloco._devices.device import AnyArray
 from inloco._graph import build, nodes
 from inloco._graph.known import is_constant
 from inloco._graph.nodes import Node
@@ -137,7 +138,7 @@ class Segment(Dispatcher):
         super().__init__(hinted, start.title, [slot.label for slot in slots], options, self._types)
         self._slots, self._arenas, self._device_arenas = slots, start._arenas, start._device_arenas
 
-    def _types(self, arrays: Sequence[Array]) -> tuple[list[ArrayType], dict[Symbol, int]]:
+    def _types(self, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
         types = []
         sizes: dict[Symbol, int] = {}
         for slot, array in zip(self._slots, arrays, strict=True):
@@ -147,11 +148,15 @@ class Segment(Dispatcher):
             sizes |= {size: actual for size, actual in pairs if actual and isinstance(size, Symbol)}
         return types, sizes
 
-    def _go_on(self, call: Call, values: list[Array], outs: Sequence[Array] | None, out: Any) -> Any:
+    def _go_on(
+        self, call: Call, values: list[AnyArray], outs: Sequence[AnyArray] | None, out: Any, exports: bool
+    ) -> Any:
         return call, values
 
-    def run(self, arrays: Sequence[Array], journey: Journey) -> tuple[Any, list[Array]]:
-        call, values = self(arrays)
+    def run(self, arrays: Sequence[AnyArray], journey: Journey) -> tuple[Any, list[AnyArray]]:
+        call, values = (
+            self(arrays) if journey.device is None else self.adapt(arrays, None, self, journey.device)
+        )
         journey.executables[call.executable] = None
         return call.traced.sequel, values
 

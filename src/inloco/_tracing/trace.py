@@ -19,13 +19,14 @@ from inloco._base.dtypes import Array, DType, integer_range, is_float, is_intege
 from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Integer, Shape, Symbol, product, symbols_of
+from inloco._devices.device import AnyArray
 from inloco._graph import nodes
 from inloco._graph.interpreter import interpret
 from inloco._graph.known import is_brief, known_values, size_symbols
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
 from inloco._graph.repetition import Placeholder
-from inloco._tracing.readings import Reading
+from inloco._tracing.readings import Reading, inputs_on_host
 
 # The most elements of an input on whose values a program may be specialised.
 _SPECIALISED_ELEMENTS = 64
@@ -66,7 +67,7 @@ class Trace:
     guards: Guards
     inputs: list[nodes.Input] = field(default_factory=list)
     # The arrays of the call being traced; None where there is no such call.
-    examples: list[Array | None] = field(default_factory=list)
+    examples: list[AnyArray | None] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     scalars: list[Scalar] = field(default_factory=list)
     # Inputs whose values the graph has been built for.
@@ -92,7 +93,7 @@ class Trace:
     late_reads: set[tuple[int, int]] = field(default_factory=set)
 
     def new_input(
-        self, dtype: DType, shape: Shape, example: Array | None, name: str, kinds: int = NAN | INF
+        self, dtype: DType, shape: Shape, example: AnyArray | None, name: str, kinds: int = NAN | INF
     ) -> nodes.Input:
         """`kinds` are those that a checked run may blame it for."""
         origin = stamped(Origin("input", f"input {name!r}", name))
@@ -211,7 +212,8 @@ class Trace:
             self._fix(each)
         for symbol in symbols:
             guards.specialise(symbol)
-        return interpret([node], self.examples, guards.examples())[0]
+        examples = inputs_on_host(behind, self.examples)
+        return interpret([node], examples, guards.examples())[0]
 
     def _fix(self, node: nodes.Input) -> None:
         example = self.examples[node.position]

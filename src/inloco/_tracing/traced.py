@@ -15,6 +15,7 @@ from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Shape, Symbol
+from inloco._devices.device import AnyArray
 from inloco._graph import build
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from, stamped
@@ -95,7 +96,9 @@ class Traced:
     # Compiled forms, by the layout of the call's arrays.
     plans: dict[Hashable, list[Any]] = field(default_factory=dict)
 
-    def serves(self, arguments: Sequence[Any], arrays: Sequence[Array], sizes: Mapping[Symbol, int]) -> bool:
+    def serves(
+        self, arguments: Sequence[Any], arrays: Sequence[AnyArray], sizes: Mapping[Symbol, int]
+    ) -> bool:
         if self.readings:
             if (symbols := symbols_read(self.readings, arrays)) is None:
                 return False
@@ -106,7 +109,7 @@ class Traced:
             and self.scalar_arrays(arguments, sizes) is not None
         )
 
-    def has_values_of(self, arrays: Sequence[Array]) -> bool:
+    def has_values_of(self, arrays: Sequence[AnyArray]) -> bool:
         return all(arrays[position].tobytes() == values for position, values in self.fixed_inputs.items())
 
     def scalar_arrays(self, arguments: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array] | None:

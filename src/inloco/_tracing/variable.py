@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
 from typing import Any
 
 import numpy as np
@@ -13,25 +10,20 @@ from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.memory import aligned_empty
-from inloco._runtime.arrays import as_input
+from inloco._devices.device import AnyArray, DeviceArray, on_host
+from inloco._runtime.arrays import as_argument
+from inloco._runtime.residence import Residence
 from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import active_trace, call_site, operating
-
-
-class Guard:
-    """The lock that a variable shares with its views."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        _guards.add(self)
 
 
 class Variable(Arithmetic):
     """Owns a copy of `initial`, whose shape, type and address never change.
 
     `v[index] = value` and `v += x` follow NumPy, directly and inside `jit`. Each call that uses a
-    variable has it to itself, so concurrent calls lose no update.
+    variable has it to itself, so concurrent calls lose no update. It lies on the device of the
+    last call that used it.
     """
 
     def __init__(self, initial: Any) -> None:
@@ -41,19 +33,27 @@ class Variable(Arithmetic):
                     "it would be made only once, when tracing; make it outside the jitted function"
                 )
             values = (
-                initial.read() if isinstance(initial, Variable) else as_input(initial, "the initial value")
+                initial.read() if isinstance(initial, Variable) else as_argument(initial, "the initial value")
             )
         self._array = aligned_empty(values.shape, dtypes.as_dtype(values.dtype))
-        self._array[...] = values
-        self._guard = Guard()
+        self._array[...] = on_host(values)
+        self._residence = Residence(self._array)
+        if isinstance(values, DeviceArray):
+            self._residence.move_to(values.memory.device)
         # What messages call it where it is captured, and so has no parameter's name.
         self._label = f"the Variable made at {call_site()}"
 
     def _showing(self, view: Array) -> Variable:
         """A variable for a part of this one's memory."""
         part = object.__new__(Variable)
-        part._array, part._guard, part._label = view, self._guard, self._label
+        part._array, part._residence, part._label = view, self._residence, self._label
         return part
+
+    def _is(self, array: AnyArray) -> bool:
+        """Whether a call's array stands for this variable."""
+        return array is self._array or (
+            isinstance(array, DeviceArray) and array.memory is self._residence.mirror
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -116,9 +116,7 @@ class Variable(Arithmetic):
                 raise ArgumentError(
                     "an array made of it while tracing would never change; use the variable itself"
                 )
-        view = self._array.view()
-        view.flags.writeable = False
-        return np.array(view, dtype, copy=copy)
+        return np.array(self._residence.window(self._array), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
         if active_trace.get() is not None or any(
@@ -139,7 +137,7 @@ class Variable(Arithmetic):
         return Variable, (self.read(),)
 
     def __repr__(self) -> str:
-        return f"Variable({self._array!r})"
+        return f"Variable({self._residence.window(self._array)!r})"
 
     # Equality is element-wise, but a variable is one object for all its life.
     __hash__ = object.__hash__
@@ -147,19 +145,6 @@ class Variable(Arithmetic):
 
 def _arrays(values: tuple[Any, ...]) -> list[Any]:
     return [np.asarray(each) if isinstance(each, Variable) else each for each in values]
-
-
-_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    for guard in _guards:
-        guard.lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    # A thread that held a lock does not exist in the child.
-    os.register_at_fork(after_in_child=_renew_locks)
 
 
 class Captures(Exception):

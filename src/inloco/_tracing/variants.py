@@ -8,12 +8,12 @@ from typing import Any
 
 from inloco._base import guards
 from inloco._base.capacity import allocating
-from inloco._base.dtypes import Array, DType
+from inloco._base.dtypes import DType
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Symbol
 from inloco._compiler.kernels import GPU
 from inloco._compiler.plan import Layout, make_plan
-from inloco._devices.device import Device
+from inloco._devices.device import AnyArray, Device
 from inloco._graph import build
 from inloco._graph.origin import Checking, checked_as, originating_from
 from inloco._llvm.target import current_target
@@ -51,7 +51,7 @@ class Variants:
     def traced(
         self,
         arguments: Sequence[Any],
-        arrays: Sequence[Array],
+        arrays: Sequence[AnyArray],
         types: Sequence[ArrayType],
         sizes: dict[Symbol, int],
         twins: Mapping[int, int],
