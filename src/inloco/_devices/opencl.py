@@ -7,10 +7,10 @@ import struct
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from inloco._base import counters, dtypes
@@ -197,19 +197,34 @@ class OpenCLDevice(Device):
         options = ["-w"]
         if hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        program = cl.Program(self.context, opencl_text(source, is_spilled)).build(options, [hardware])
+        program = cl.Program(self.context, opencl_text(source, is_spilled)).build(
+            options, [self.queue.device]
+        )
         counters.count("kernels_compiled")
         return _Kernel(cl.Kernel(program, ENTRY), source.group_size, is_spilled)
 
     def launch(self, commands: Iterable[Command]) -> None:
+        self._enqueue(map(self._packed, commands))
+
+    def record(self, commands: Sequence[Command]) -> Callable[[], None]:
+        with _driver():
+            return partial(self._enqueue, list(map(self._packed, commands)))
+
+    def _packed(self, command: Command) -> tuple[_Kernel, int, list[Any]]:
+        """With the arguments as the kernel takes them."""
+        kernel, groups, arguments = command
+        values = [each[0].handle for each in arguments if isinstance(each, tuple)]
+        words = [each[1] if isinstance(each, tuple) else each for each in arguments] or [0]
+        values.append(struct.pack(f"{len(words)}q", *words))
+        if kernel.is_spilled:
+            cl = _pyopencl()[0]
+            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+            values[-1] = cl.Buffer(self.context, flags, hostbuf=values[-1])
+        return kernel, groups, values
+
+    def _enqueue(self, launches: Iterable[tuple[_Kernel, int, list[Any]]]) -> None:
         with _driver() as cl:
-            for kernel, groups, arguments in commands:
-                values = [each[0].handle for each in arguments if isinstance(each, tuple)]
-                words = [each[1] if isinstance(each, tuple) else each for each in arguments] or [0]
-                values.append(struct.pack(f"{len(words)}q", *words))
-                if kernel.is_spilled:
-                    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-                    values[-1] = cl.Buffer(self.context, flags, hostbuf=values[-1])
+            for kernel, groups, values in launches:
                 with self._lock:
                     for number, value in enumerate(values):
                         kernel.function.set_arg(number, value)

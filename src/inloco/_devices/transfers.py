@@ -81,7 +81,7 @@ def mirror_of(device: Device, array: Array) -> DeviceArray:
     """The copy of an array that never changes. It stays on the device for as long as the array lives."""
     key = device, id(array)
     if key not in _mirrors:
-        mirror = send(device, array)
+        mirror = replace(send(device, array), is_writable=False)
         mirror.memory.is_mirror = True
         weakref.finalize(array, _mirrors.pop, key, None).atexit = False
         _mirrors[key] = mirror

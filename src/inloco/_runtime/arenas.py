@@ -1,5 +1,6 @@
 """Scratch memory on a device, kept from call to call."""
 
+import math
 import weakref
 from collections.abc import Callable
 
@@ -24,7 +25,8 @@ class Arena:
 class Arenas:
     """The idle ones of a function. Taking and returning one are single steps under the GIL."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: float = math.inf) -> None:
+        self._most_bytes = most_bytes
         self._idle: dict[Device, list[Arena]] = {}
 
     def take(self, device: Device, size: int) -> Arena:
@@ -38,7 +40,8 @@ class Arenas:
         return Arena(device, size)
 
     def give_back(self, arena: Arena) -> None:
-        self._idle.setdefault(arena.memory.device, []).append(arena)
+        if arena.size <= self._most_bytes:
+            self._idle.setdefault(arena.memory.device, []).append(arena)
 
     def release(self) -> None:
         for device, idle in list(self._idle.items()):

@@ -36,7 +36,7 @@ _SMALL_BYTES = 1 << 14
 
 
 class DeviceRun:
-    """Called as the native runner is, with a script for the table, and `Arenas` or None for the arena.
+    """Called as the native runner is, with a script for the table, and `Arenas` for the arena.
 
     `travelling` has the call's host arrays by position, of which those below `inputs` are read. `written`
     maps the position of each array that is written to that under which the plan knows its memory.
@@ -68,11 +68,11 @@ class DeviceRun:
         self._changed = [each for each in written if each not in travelling]
         self._lying = executable.positions - travelling.keys()
 
-    def __call__(self, script: Script, arenas: Arenas | None, *arrays: AnyArray) -> bytes | None:
+    def __call__(self, script: Script, arenas: Arenas, *arrays: AnyArray) -> bytes | None:
         for each in script.distances:
             if not each.holds(arrays[each.one], arrays[each.other]):
                 return b""
-        arenas, status = arenas or Arenas(), self._status_bytes(script)
+        status = self._status_bytes(script)
         arena = arenas.take(self.device, status + self._staged_bytes + script.scratch_bytes)
         try:
             launch = partial(self._launch, script, arena, arrays)

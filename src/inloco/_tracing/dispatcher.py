@@ -32,6 +32,8 @@ _CALL_LIMIT = 1024
 # Calls with one key differ in how their arrays overlap, or in values that they were prepared for.
 _CALLS_PER_KEY = 4
 _NEVER_ADOPTED = (ndarray, Variable, Composite, int, float)
+# An operator has no `release`, so it keeps only enough for its status words and its numbers.
+_DIRECT_ARENAS = Arenas(most_bytes=1 << 16)
 NO_SCRATCH = empty(0, UINT8)
 
 
@@ -118,7 +120,7 @@ class Dispatcher:
         self._calls: dict[Hashable, list[Call]] = {}
         # Idle arenas. Taking and returning one are single steps under the GIL, so callers need no lock.
         self._arenas: list[Array] = []
-        self._device_arenas = Arenas()
+        self._device_arenas = _DIRECT_ARENAS if is_direct else Arenas()
         self._copier: Dispatcher | None = None
         self._unpacking = Unpacking(
             function,
@@ -181,7 +183,7 @@ class Dispatcher:
             return self._go_on(call, outputs + arrays, outs, out, bool(adapted and adapted.placement.exports))
         if out is not None:
             return out
-        if adapted or len(outputs) != len(traced.results) or traced.finishers:
+        if call.device is not None or len(outputs) != len(traced.results) or traced.finishers:
             outputs = _results(traced, outputs, arguments, adapted)
         return tuple(outputs) if traced.is_tuple else outputs[0] if outputs else None
 
@@ -212,7 +214,7 @@ class Dispatcher:
             if isinstance(value, Composite):
                 return self._unpacking(arguments, out)
         given = () if out is None else out if isinstance(out, tuple | list) else (out,)
-        targets = [self._adopted(each, "out=") for each in given] if given else []
+        targets = [self._adopted(each, "out=") for each in given] if given else ()
         while True:
             captured = self.captured
             originals = (*arguments, *captured)
@@ -343,9 +345,7 @@ class Dispatcher:
             arrays = arrays + scalars
         if call.device is not None:
             try:
-                status = call.run(
-                    call.words, None if self._is_direct else self._device_arenas, *arrays, *outs
-                )
+                status = call.run(call.words, self._device_arenas, *arrays, *outs)
             except (DeviceError, ShapeError):
                 with operating(self.title):
                     raise
