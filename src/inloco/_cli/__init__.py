@@ -52,6 +52,9 @@ Runs = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print all the figures as JSON.")]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="By default, one for each core.")]
+Device = Annotated[
+    str, typer.Option(metavar="NAME", help="cpu, cuda, opencl, or another name that `inloco devices` lists.")
+]
 CheckNumerics = Annotated[
     bool, typer.Option("--check-numerics", help="Stop at the first node that makes a NaN or Inf.")
 ]
@@ -82,10 +85,10 @@ def _options(
 
 
 def _load_options(
-    threads: int | None, check_numerics: bool, check_nan: bool, unchecked: list[str] | None
+    device: str, threads: int | None, check_numerics: bool, check_nan: bool, unchecked: list[str] | None
 ) -> OptionKeywords:
     checking: bool | Literal["nan"] = check_numerics or ("nan" if check_nan else False)
-    return {"threads": threads, "check_numerics": checking, "unchecked": unchecked or []}
+    return {"device": device, "threads": threads, "check_numerics": checking, "unchecked": unchecked or []}
 
 
 @application.command()
@@ -102,6 +105,7 @@ def run(
     std: Std = None,
     bgr: Bgr = False,
     signature: Signature = None,
+    device: Device = "cpu",
     threads: Threads = None,
     check_numerics: CheckNumerics = False,
     check_nan: CheckNan = False,
@@ -112,7 +116,9 @@ def run(
     from inloco._cli.run import run_model
 
     wishes = Wishes(inputs or [], shapes or [], [], ImageOptions(layout, mean, std, bgr))
-    run_model(model, signature, wishes, output, _load_options(threads, check_numerics, check_nan, unchecked))
+    run_model(
+        model, signature, wishes, output, _load_options(device, threads, check_numerics, check_nan, unchecked)
+    )
 
 
 @application.command()
@@ -129,6 +135,7 @@ def bench(
     std: Std = None,
     bgr: Bgr = False,
     signature: Signature = None,
+    device: Device = "cpu",
     threads: Threads = None,
     check_numerics: CheckNumerics = False,
     check_nan: CheckNan = False,
@@ -138,7 +145,7 @@ def bench(
     from inloco._cli.bench import bench_model, print_json, print_tables
     from inloco._cli.feeds import Wishes
 
-    options = _load_options(threads, check_numerics, check_nan, unchecked)
+    options = _load_options(device, threads, check_numerics, check_nan, unchecked)
     wishes = Wishes(inputs or [], shapes or [], fills or [], ImageOptions(layout, mean, std, bgr))
     (print_json if as_json else print_tables)(
         bench_model(model, signature, wishes, options, runs, against.value if against else None)
@@ -166,6 +173,7 @@ def profile(
     std: Std = None,
     bgr: Bgr = False,
     signature: Signature = None,
+    device: Device = "cpu",
     threads: Threads = None,
     check_numerics: CheckNumerics = False,
     check_nan: CheckNan = False,
@@ -175,7 +183,7 @@ def profile(
     from inloco._cli.feeds import Wishes
     from inloco._cli.profile import print_json, print_tables, profile_model
 
-    options = _load_options(threads, check_numerics, check_nan, unchecked)
+    options = _load_options(device, threads, check_numerics, check_nan, unchecked)
     wishes = Wishes(inputs or [], shapes or [], fills or [], ImageOptions(layout, mean, std, bgr))
     result = profile_model(model, signature, wishes, options, runs, trace)
     if as_json:
@@ -190,6 +198,14 @@ def info(model: ModelPath, signature: Signature = None) -> None:
     from inloco._cli.info import describe_model
 
     describe_model(model, signature)
+
+
+@application.command()
+def devices() -> None:
+    """List the devices that --device can name, and what to install for others."""
+    from inloco._cli.devices import print_devices
+
+    print_devices()
 
 
 def main() -> None:

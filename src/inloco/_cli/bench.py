@@ -12,6 +12,7 @@ import numpy as np
 from inloco._base.counters import stats
 from inloco._base.dtypes import Array
 from inloco._cli import peer
+from inloco._cli.devices import device_name, spell_place
 from inloco._cli.feeds import Feeds, Wishes, complete_feeds, describe_inputs, print_inputs
 from inloco._cli.measuring import Figures, Run, measure
 from inloco._cli.terminal import counted, print_table, showing_progress, spell_shape, spell_time
@@ -41,6 +42,7 @@ class Difference:
 @dataclass(frozen=True)
 class Bench:
     inputs: list[dict[str, Any]]
+    device: str
     threads: int
     kernels_compiled: int
     kernels_from_disk: int
@@ -63,6 +65,8 @@ def bench_model(
         *_IMPORTED_ON_LOAD,
     ):
         import_module(name)
+    # So is a GPU's driver started.
+    device = device_name(options)
     program: Program
     feeds = Feeds()
 
@@ -90,7 +94,7 @@ def bench_model(
         differences = [
             _difference(name, each, expected[name]) for name, each in results.items() if name in expected
         ]
-    return Bench(describe_inputs(feeds), threads, compiled, cached, runtimes, differences)
+    return Bench(describe_inputs(feeds), device, threads, compiled, cached, runtimes, differences)
 
 
 def _difference(name: str, result: Array, expected: Array) -> Difference:
@@ -132,13 +136,14 @@ def print_tables(bench: Bench) -> None:
             ([each.name, _spell_difference(each)] for each in bench.differences),
         )
     print(
-        f"\nOn {counted(bench.threads, 'thread')}. "
+        f"\nOn {spell_place(bench.device, bench.threads)}. "
         f"inloco compiled {counted(bench.kernels_compiled, 'kernel')} "
         f"and read {bench.kernels_from_disk:,} from its cache."
     )
     if len(bench.runtimes) > 1:
         own, theirs = (each.latency_seconds["p50"] for each in bench.runtimes.values())
-        print(f"At the median, {against} takes {theirs / own:.2f} times as long as inloco.")
+        place = "" if bench.device == "cpu" else f" on {counted(bench.threads, 'CPU thread')}"
+        print(f"At the median, {against}{place} takes {theirs / own:.2f} times as long as inloco.")
 
 
 def _spell_difference(difference: Difference) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from inloco._cli.destinations import check_destination, replacing
+from inloco._cli.devices import device_name, spell_place
 from inloco._cli.feeds import Wishes, complete_feeds, describe_inputs, print_inputs, sources_of
 from inloco._cli.measuring import repeats
 from inloco._cli.terminal import counted, print_table, showing_progress, spell_time
@@ -34,6 +35,7 @@ class Row:
     kind: str
     nodes: list[dict[str, str]]
     calls: int
+    # 0 on a GPU.
     threads: int
     seconds: float
     operations: int
@@ -43,6 +45,7 @@ class Row:
 @dataclass(frozen=True)
 class Profile:
     inputs: list[dict[str, Any]]
+    device: str
     threads: int
     runs: int
     # The median of whole runs, with the time between kernels.
@@ -90,7 +93,9 @@ def profile_model(
         _write_trace(trace, spans, rows)
     threads = thread_count(options.get("threads"))
     inputs = describe_inputs(feeds)
-    return Profile(inputs, threads, len(walls), statistics.median(walls), list(rows.values()))
+    return Profile(
+        inputs, device_name(options), threads, len(walls), statistics.median(walls), list(rows.values())
+    )
 
 
 def _row(number: int, calls: Sequence[Kernel], seconds: float) -> Row:
@@ -164,7 +169,7 @@ def print_tables(profile: Profile, limit: int, in_order: bool) -> None:
             [
                 row.number,
                 *figures([row]),
-                row.threads,
+                row.threads or "-",
                 row.kind + (f" x{row.calls}" if row.calls > 1 else ""),
                 _operators(row),
                 _nodes(row),
@@ -186,7 +191,7 @@ def print_tables(profile: Profile, limit: int, in_order: bool) -> None:
         range(1, 6),
     )
     print(
-        f"\nMedians of {counted(profile.runs, 'run')} on {counted(profile.threads, 'thread')}. "
+        f"\nMedians of {counted(profile.runs, 'run')} on {spell_place(profile.device, profile.threads)}. "
         f"With the time between kernels, a profiled run takes {spell_time(profile.run_seconds)}."
     )
 
