@@ -31,4 +31,4 @@ def run_simulated(*arguments):
 
 
 def test_the_device_keeps_the_drivers_rules():
-    run_simulated("tests/simulated_cuda/driver_cases.py")
+    run_simulated("tests/simulated_cuda/driver_cases.py", "tests/simulated_cuda/program_cases.py")
