@@ -264,8 +264,9 @@ def test_checked_scans(axis):
         (30 - 13 * axis, 17 + 13 * axis),
     )
     mask = np.where(np.eye(40), -np.inf, 0).astype("float32")
-    masked = il.jit(lambda x: il.cumsum(x + mask, axis), check_numerics=True)(noise((40, 40)))
-    assert_same(masked, np.cumsum(noise((40, 40)) + mask, axis))
+    x = np.round(noise((40, 40)) * 100)
+    masked = il.jit(lambda x: il.cumsum(x + mask, axis), check_numerics=True)(x)
+    assert_same(masked, np.cumsum(x + mask, axis))
 
 
 def test_checked_sorts_and_scatters():

@@ -1,5 +1,7 @@
 """Turning stages into code, once for each structure: machine code for a processor, C text for a GPU."""
 
+from __future__ import annotations
+
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -10,7 +12,7 @@ from inloco._llvm import engine
 from inloco._llvm.render import ENTRY
 from inloco._llvm.target import Target
 from inloco._schedule import cpu
-from inloco._schedule.addresses import STATUS, WORKSPACE, Argument, Pass
+from inloco._schedule.addresses import STATUS, WORKSPACE, Argument, Pass, Schedule
 from inloco._schedule.stage import Check, Stage, Storage
 from inloco._source.render import render
 from inloco._source.source import Source
@@ -23,17 +25,24 @@ _RECENT_LIMIT = 256
 
 @dataclass(frozen=True)
 class Launch:
+    """A `Schedule`, with code for its kernel."""
+
     code: engine.Library | Source
     arguments: list[Argument]
     # The kernel runs once for each, in order.
     passes: tuple[Pass, ...]
     # The bytes that `WORKSPACE` must have.
     workspace: Integer
+    alternative: Launch | None
 
     @property
     def address(self) -> int:
         assert isinstance(self.code, engine.Library)
         return self.code.addresses[ENTRY]
+
+    @property
+    def variants(self) -> list[Launch]:
+        return [self] if self.alternative is None else [self, self.alternative]
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,15 @@ class _Template:
 
     launch: Launch
     objects: dict[int, int]
+    alternative: _Template | None
+
+    def filled(self, objects: list[Storage | Check]) -> Launch:
+        arguments = [
+            objects[self.objects[number]] if number in self.objects else argument
+            for number, argument in enumerate(self.launch.arguments)
+        ]
+        alternative = self.alternative.filled(objects) if self.alternative else None
+        return replace(self.launch, arguments=arguments, alternative=alternative)
 
 
 _recent: OrderedDict[Hashable, _Template] = OrderedDict()
@@ -50,28 +68,26 @@ _recent: OrderedDict[Hashable, _Template] = OrderedDict()
 def launch_of(stage: Stage, target: Target) -> Launch:
     signature, objects = stage.signature()
     with engine.lock:
-        template = _recent.pop((target, signature), None) or _compile(stage, objects, target)
+        template = _recent.pop((target, signature), None) or _compile(
+            _schedule(stage, target), objects, target
+        )
         _recent[target, signature] = template
         if len(_recent) > _RECENT_LIMIT:
             _recent.popitem(last=False)
-    arguments = [
-        objects[template.objects[number]] if number in template.objects else argument
-        for number, argument in enumerate(template.launch.arguments)
-    ]
-    return replace(template.launch, arguments=arguments)
+    return template.filled(objects)
 
 
-def _compile(stage: Stage, objects: list[Storage | Check], target: Target) -> _Template:
-    code: engine.Library | Source
-    if target.machine.is_gpu:
-        # Most processes never need these, and should not wait for them.
-        from inloco._schedule import gpu
+def _schedule(stage: Stage, target: Target) -> Schedule:
+    if not target.machine.is_gpu:
+        return cpu.schedule(stage, target.machine)
+    # Most processes never need these, and should not wait for them.
+    from inloco._schedule import gpu
 
-        made = gpu.schedule(stage, target.machine)
-        code = render(made.kernel)
-    else:
-        made = cpu.schedule(stage, target.machine)
-        code = engine.load_kernel(made.kernel, target)
+    return gpu.schedule(stage, target.machine)
+
+
+def _compile(made: Schedule, objects: list[Storage | Check], target: Target) -> _Template:
+    code = render(made.kernel) if target.machine.is_gpu else engine.load_kernel(made.kernel, target)
     places = {
         number: objects.index(argument)
         for number, argument in enumerate(made.arguments)
@@ -79,4 +95,5 @@ def _compile(stage: Stage, objects: list[Storage | Check], target: Target) -> _T
     }
     # The template must not keep a program's weights alive.
     arguments = [0 if number in places else argument for number, argument in enumerate(made.arguments)]
-    return _Template(Launch(code, arguments, made.passes, made.workspace), places)
+    alternative = _compile(made.alternative, objects, target) if made.alternative else None
+    return _Template(Launch(code, arguments, made.passes, made.workspace, None), places, alternative)

@@ -5,8 +5,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 _SUFFIX = ".kernel"
 _DIGEST_BYTES = 32
 # About 100 MB of typical kernels.
@@ -15,7 +13,11 @@ _PRUNE_ONE_WRITE_IN = 500
 
 
 def _folder() -> Path:
-    return Path(os.environ.get("INLOCO_CACHE_DIR") or platformdirs.user_cache_dir("inloco")).expanduser()
+    if chosen := os.environ.get("INLOCO_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("inloco")
 
 
 def _seal(key: str, code: bytes) -> bytes:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from inloco._base.dtypes import Array
 from inloco._base.memory import address_of
 from inloco._base.symbolic import Symbol
+from inloco._compiler.kernels import Launch
 from inloco._compiler.plan import Loop, Plan
 from inloco._compiler.repeats import Cursor
 from inloco._devices import transfers
@@ -137,10 +138,10 @@ class DeviceExecutable(Runnable):
     def __init__(self, plan: Plan, device: Device) -> None:
         super().__init__(plan)
         self.device = device
-        self._kernels = []
-        for launch in plan.launches:
-            assert isinstance(launch.code, Source)
-            self._kernels.append(device.load(launch.code))
+        launches = [each for launch in plan.launches for each in launch.variants]
+        self._kernels = {
+            each.code: device.load(each.code) for each in launches if isinstance(each.code, Source)
+        }
         storages = _storages(plan, range(len(plan.launches)))
         self._weights = {
             each: _weight(device, each.constant) for each in storages if each.constant is not None
@@ -152,7 +153,7 @@ class DeviceExecutable(Runnable):
             each for loop in plan.loops for cursor in loop.cursors for each in (cursor.start, cursor.stride)
         ]
         sizes += [loop.steps for loop in plan.loops]
-        for launch in plan.launches:
+        for launch in launches:
             sizes += [launch.workspace, *(each.units for each in launch.passes)]
             sizes += [
                 each
@@ -179,13 +180,15 @@ class DeviceExecutable(Runnable):
                 return reference(argument)
             return self._sites[argument] if isinstance(argument, Check) else values[argument]
 
-        def steps(number: int) -> Iterator[Step]:
-            launch = plan.launches[number]
+        def steps(launch: Launch) -> Iterator[Step]:
+            assert isinstance(launch.code, Source)
             for done, run in enumerate(launch.passes, 1):
                 left = len(launch.passes) - done
                 if values[run.units]:
                     arguments = [left if each is PASS else word(each) for each in launch.arguments]
-                    yield Step(self._kernels[number], values[run.units], arguments)
+                    yield Step(self._kernels[launch.code], values[run.units], arguments)
+            if launch.alternative:
+                yield from steps(launch.alternative)
 
         def pieces(launches: range, loops: deque[Loop]) -> Iterator[tuple[range, list[Step | Repetition]]]:
             number = launches.start
@@ -207,7 +210,7 @@ class DeviceExecutable(Runnable):
                     yield loop.launches, [Repetition(values[loop.steps], aims, body)]
                     number = loop.launches.stop
                 else:
-                    yield range(number, number + 1), list(steps(number))
+                    yield range(number, number + 1), list(steps(plan.launches[number]))
                     number += 1
 
         made, marks = [], 0

@@ -57,6 +57,8 @@ class Schedule:
     arguments: list[Argument]
     passes: tuple[Pass, ...]
     workspace: Integer = 0
+    # On a GPU, a kernel for the sizes at which this one has no units.
+    alternative: Schedule | None = None
 
 
 class Addresses:

@@ -6,14 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inloco._base import guards
 from inloco._base.dtypes import Array, DType
 from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Integer
 from inloco._kernel.machine import Machine
-
-# Large blocks reuse more of what they load, but pay only if there are enough for all of a GPU's processors.
-_LARGE_BLOCKS = 256
 
 
 @dataclass(frozen=True)
@@ -52,11 +48,10 @@ def tile_for(machine: Machine, dtype: DType, columns: Integer, is_packed: bool, 
     return min(map(tile, range(1, usual + 2)), key=time) if isinstance(columns, int) else tile(usual)
 
 
-def gpu_tile(dtype: DType, results: Integer, columns: Integer, is_packed: bool) -> Tile:
-    """A group's block has `rows` rows, and at most as many columns. Both sizes use the same panels."""
+def gpu_tile(columns: Integer, is_packed: bool) -> Tile:
+    """It only sets the panels. A group's block is at most as wide as one."""
     width = next((each for each in (16, 32) if isinstance(columns, int) and columns <= each), 64)
-    is_large = dtype.itemsize <= 4 and not guards.is_at_most(results, _LARGE_BLOCKS * 64 * width)
-    return Tile(64 if is_large else 32, width, 1, is_packed, 1)
+    return Tile(1, width, 1, is_packed, 1)
 
 
 def unpack(panels: Array, columns: int) -> Array:

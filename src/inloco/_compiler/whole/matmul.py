@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from inloco._base.dtypes import INT32
-from inloco._base.symbolic import Integer, Symbol, extent_of, product, slope
+from inloco._base.symbolic import Integer, Symbol, extent_of, slope
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import packed_place
@@ -53,7 +53,7 @@ def with_tile(
         and extent_of(run) % steps == 0
     )
     if machine.is_gpu:
-        tile = gpu_tile(node.dtype, product(node.shape), columns, is_packed)
+        tile = gpu_tile(columns, is_packed)
     else:
         tile = tile_for(machine, node.dtype, columns, is_packed, steps if has_instruction else 1)
     if is_packed:

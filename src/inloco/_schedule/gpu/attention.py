@@ -99,7 +99,7 @@ class _Attention:
         def factor(operand: Term, variable: Symbol) -> Factor:
             def read(line: Value, step: Value) -> Value:
                 scope = self._at(self.scope, variable, line).having(depth, step)
-                return element(self.emitter, operand, scope, self.whole)
+                return element(operand, self.whole, self.emitter, scope)
 
             return Factor(read, runs_along([operand], depth, variable))
 
@@ -119,7 +119,7 @@ class _Attention:
     def _add_values(self, count: Value, decay: Value) -> None:
         def read(column: Value, key: Value) -> Value:
             scope = self._at(self.scope, self.column, column).having(self.key, self.firsts[self.key] + key)
-            return element(self.emitter, self.values, scope, self.whole)
+            return element(self.values, self.whole, self.emitter, scope)
 
         for sums, factor in zip(self.results.sums, self._for_rows(decay), strict=True):
             sums.set(sums.get() * factor)

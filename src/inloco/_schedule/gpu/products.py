@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from inloco._base.dtypes import BOOL, UINT64
-from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, loop_variable, product
+from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, loop_variable, product, step
 from inloco._kernel import conversion
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
@@ -20,8 +21,12 @@ from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, substituted
 
+# The sides of a group's block. A large one reuses more of what it loads, but pays only if there are enough
+# for all of a GPU's processors. In 64 bits it would not fit shared memory.
+_SMALL, _LARGE, _BUSY_GROUPS = 32, 64, 256
 
-def element(emitter: GroupEmitter, operand: Term, scope: Scope, whole: Term) -> Value:
+
+def element(operand: Term, whole: Term, emitter: GroupEmitter, scope: Scope) -> Value:
     """A factor, in the type of the sum."""
     return conversion.cast(emitter.value(operand, scope), operand.dtype, whole.dtype)
 
@@ -35,23 +40,18 @@ def schedule_matmul(stage: Stage, whole: Term, machine: Machine) -> Schedule:
     row = loop_variable("row", product(extents(rows)))
     flat = dict(zip(rows, unravelled(row, extents(rows)), strict=True))
     whole, *stores = substituted([whole, *stage.stores], flat)
-    emitter, left = GroupEmitter(machine), whole.operands[0]
-    return _tiled(
-        emitter,
-        stores,
-        whole,
-        Loops([each for each in others if each not in rows], row, column, depth),
-        whole.detail.settings,
-        lambda scope: element(emitter, left, scope, whole),
-        runs_along([left], depth, row),
-    )
+    loops, left = Loops([each for each in others if each not in rows], row, column, depth), whole.operands[0]
+    read = partial(element, left, whole)
+    return _Product(
+        stores, whole, loops, whole.detail.settings, read, runs_along([left], depth, row)
+    ).schedule(machine)
 
 
 def schedule_convolution(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    emitter, (stores, whole, loops) = GroupEmitter(machine), as_product(stage, whole)
+    stores, whole, loops = as_product(stage, whole)
     is_channels_last = runs_along(whole.operands[:1], whole.bound[1], whole.bound[-1])
     tile = whole.detail.settings.tile
-    return _tiled(emitter, stores, whole, loops, tile, lambda at: _tap(emitter, whole, at), is_channels_last)
+    return _Product(stores, whole, loops, tile, partial(_tap, whole), is_channels_last).schedule(machine)
 
 
 def schedule_depthwise(stage: Stage, whole: Term, machine: Machine) -> Schedule:
@@ -60,16 +60,16 @@ def schedule_depthwise(stage: Stage, whole: Term, machine: Machine) -> Schedule:
     builder = emitter.builder
     with emitter.each_setting(variables) as scope:
         total = builder.variable(builder.constant(0, whole.dtype))
-        with builder.loop(0, emitter.parameter(extent_of(depth))) as step:
-            inner = scope.having(depth, step)
-            weight = element(emitter, whole.operands[1], inner, whole)
-            total.set(builder.fma(_tap(emitter, whole, inner), weight, total.get()))
+        with builder.loop(0, emitter.parameter(extent_of(depth))) as tap:
+            inner = scope.having(depth, tap)
+            weight = element(whole.operands[1], whole, emitter, inner)
+            total.set(builder.fma(_tap(whole, emitter, inner), weight, total.get()))
         scope.values[whole] = total.get()
         emitter.store(scope, stage.stores)
     return emitter.launched(group_count(extents(variables)))
 
 
-def _tap(emitter: GroupEmitter, whole: Term, scope: Scope) -> Value:
+def _tap(whole: Term, emitter: GroupEmitter, scope: Scope) -> Value:
     """The element of a convolution's input that a pixel meets at one step of the depth."""
     builder, (depth, channel, *positions) = emitter.builder, whole.bound
     window: Window = whole.detail.settings
@@ -84,50 +84,63 @@ def _tap(emitter: GroupEmitter, whole: Term, scope: Scope) -> Value:
             position = builder.select(tests[-1], position, 0)
         scope = scope.having(variable, position)
     is_inside = reduce(Value.__and__, tests, builder.constant(True, BOOL))
-    return builder.select(is_inside, element(emitter, whole.operands[0], scope, whole), window.filler)
+    return builder.select(is_inside, element(whole.operands[0], whole, emitter, scope), window.filler)
 
 
-def _tiled(
-    emitter: GroupEmitter,
-    stores: Sequence[Term],
-    whole: Term,
-    loops: Loops,
-    tile: Tile,
-    left: Callable[[Scope], Value],
-    is_left_along_depth: bool,
-) -> Schedule:
-    builder, right = emitter.builder, whole.operands[1]
-    tiles = Tiles(emitter, whole.dtype, tile.rows, min(tile.columns, tile.rows))
-    sizes = [
-        *extents(loops.batch),
-        ceiling_divide(extent_of(loops.row), tiles.rows),
-        ceiling_divide(extent_of(loops.column), tiles.columns),
-    ]
-    *position, down, across = emitter.unravel(emitter.group, sizes)
-    scope = Scope().having_all(loops.batch, position)
-    first_row, first_column = down * tiles.rows, across * tiles.columns
-    rows = emitter.parameter(extent_of(loops.row)) - first_row
-    columns = emitter.parameter(extent_of(loops.column)) - first_column
+@dataclass(frozen=True)
+class _Product:
+    stores: Sequence[Term]
+    whole: Term
+    loops: Loops
+    tile: Tile
+    read_left: Callable[[GroupEmitter, Scope], Value]
+    is_left_along_depth: bool
 
-    # Past an edge the last row or column is repeated, and its sums are dropped.
-    def read_left(row: Value, step: Value) -> Value:
-        return left(
-            scope.having_all((loops.row, loops.depth), (first_row + builder.lesser(row, rows - 1), step))
+    def schedule(self, machine: Machine) -> Schedule:
+        """Open sizes get both kernels, which give the same bits, so that no new size compiles anything."""
+        is_narrow = self.whole.dtype.itemsize <= 4
+        is_large = step(product(self._blocks(_LARGE)) - _BUSY_GROUPS) if is_narrow else 0
+        first, *others = (
+            self._in_blocks(GroupEmitter(machine), side, is_used)
+            for side, is_used in ((_SMALL, 1 - is_large), (_LARGE, is_large))
+            if is_used != 0
         )
+        return replace(first, alternative=others[0]) if others else first
 
-    def read_right(column: Value, step: Value) -> Value:
-        inner = scope.having(loops.column, first_column + builder.lesser(column, columns - 1))
-        return element(emitter, right, inner.having(loops.depth, step), whole)
+    def _blocks(self, side: int) -> list[Integer]:
+        rows, columns = extent_of(self.loops.row), extent_of(self.loops.column)
+        across = ceiling_divide(columns, min(self.tile.columns, side))
+        return [*extents(self.loops.batch), ceiling_divide(rows, side), across]
 
-    tiles.add_product(
-        Factor(read_left, is_left_along_depth),
-        Factor(read_right, not tile.is_packed and runs_along([right], loops.depth, loops.column)),
-        emitter.parameter(extent_of(loops.depth)),
-    )
-    tiles.publish()
-    written = [each for each in stores if each.kind == "store"]
-    with tiles.each_result(rows, columns, runs_along(written, loops.column, loops.row)) as (row, column):
-        inner = scope.having_all((loops.row, loops.column), (first_row + row, first_column + column))
-        inner.values[whole] = tiles.read(row, column)
-        emitter.store(inner, stores)
-    return emitter.launched(product(sizes))
+    def _in_blocks(self, emitter: GroupEmitter, side: int, is_used: Integer) -> Schedule:
+        builder, whole, loops, right = emitter.builder, self.whole, self.loops, self.whole.operands[1]
+        tiles, blocks = Tiles(emitter, whole.dtype, side, min(self.tile.columns, side)), self._blocks(side)
+        *position, down, across = emitter.unravel(emitter.group, blocks)
+        scope = Scope().having_all(loops.batch, position)
+        first_row, first_column = down * tiles.rows, across * tiles.columns
+        rows = emitter.parameter(extent_of(loops.row)) - first_row
+        columns = emitter.parameter(extent_of(loops.column)) - first_column
+
+        # Past an edge the last row or column is repeated, and its sums are dropped.
+        def read_left(row: Value, depth: Value) -> Value:
+            inner = scope.having(loops.row, first_row + builder.lesser(row, rows - 1))
+            return self.read_left(emitter, inner.having(loops.depth, depth))
+
+        def read_right(column: Value, depth: Value) -> Value:
+            inner = scope.having(loops.column, first_column + builder.lesser(column, columns - 1))
+            return element(right, whole, emitter, inner.having(loops.depth, depth))
+
+        tiles.add_product(
+            Factor(read_left, self.is_left_along_depth),
+            Factor(read_right, not self.tile.is_packed and runs_along([right], loops.depth, loops.column)),
+            emitter.parameter(extent_of(loops.depth)),
+        )
+        tiles.publish()
+        with tiles.each_result(rows, columns, runs_along(self.stores, loops.column, loops.row)) as (
+            row,
+            column,
+        ):
+            inner = scope.having_all((loops.row, loops.column), (first_row + row, first_column + column))
+            inner.values[whole] = tiles.read(row, column)
+            emitter.store(inner, self.stores)
+        return emitter.launched(product(blocks) * is_used)
