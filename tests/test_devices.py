@@ -70,6 +70,8 @@ def test_an_array_is_never_moved_to_another_device(device):
         il.jit(affine, device="cpu")(put(device, floats(3)))
     with pytest.raises(il.DeviceError, match="out= is on"):
         il.jit(affine, device="cpu")(floats(3), out=put(device, floats(3)))
+    with pytest.raises(il.ArgumentError, match="copy it to the host"):
+        il.reshape(floats(6), put(device, [2, 3]))
     with pytest.raises(il.DeviceError, match="copy it to the host"):
         il.sparse.CSRMatrix.from_dense(put(device, floats(3, 3)))
     with pytest.raises(il.DeviceError, match="copy it to the host"):

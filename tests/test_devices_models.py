@@ -1,5 +1,7 @@
 """Loops, cuts and sizes from data on a device, against ONNX Runtime."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -7,6 +9,7 @@ from test_devices_support import floats, get, put, traffic
 from test_onnx_support import parse, reference
 
 import inloco as il
+from inloco._devices import finding
 from inloco._runtime import device_run
 
 
@@ -39,6 +42,19 @@ SCAN = """(float[3] h, float[3,T] a) => (float[?] y, float[?,?] p) <float half =
 @pytest.mark.parametrize("steps", [20, 21, device_run._BATCH_STEPS + 1])
 def test_a_loop_of_known_length(device, steps):
     check(device, SCAN, h=floats(3), a=floats(3, steps))
+
+
+def test_an_endless_loop_can_be_interrupted(device):
+    text = """(float[4] x, int64 n) => (float[4] y) <float one = {1}> {
+        y = Loop(n, "", x) <body = g (int64 i, bool c, float[4] s) => (bool d, float[4] t) {
+            d = Identity(c) t = Add(s, one) }>
+    }"""
+    program, x = il.load(parse(text), device=device), np.zeros(4, np.float32)
+    waiting = mock.patch.object(type(finding.device_named(device)), "finish", side_effect=KeyboardInterrupt)
+    for run in (lambda: program(x, 10**12), program.bind(x, np.array(10**12), out=x.copy()).dispatch):
+        with waiting, pytest.raises(KeyboardInterrupt):
+            run()
+    assert program(x, 50).tolist() == [50] * 4
 
 
 def test_a_loop_that_ends_on_a_condition(device):

@@ -11,6 +11,7 @@ def stats() -> dict[str, int]:
     """Counters for this process.
 
     `traces` and `plans` count functions traced and graphs planned. `kernels_compiled` counts
-    kernels that went through LLVM, and `kernels_from_disk` those read from the cache instead.
+    kernels that went through LLVM or a GPU's compiler, and `kernels_from_disk` those read from the
+    cache instead.
     """
     return dict(_counts)

@@ -66,7 +66,7 @@ class UnsupportedError(InlocoError, NotImplementedError):
 
 
 class DeviceError(InlocoError, RuntimeError):
-    """The machine cannot run the generated code."""
+    """A device is missing or cannot run the generated code, or an array is on the wrong one."""
 
 
 def locate(error: InlocoError, place: str) -> None:

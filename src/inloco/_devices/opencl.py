@@ -24,6 +24,8 @@ from inloco._source.source import ENTRY, Source
 _WORD_BYTES = 8
 # Up to here an upload goes from a copy, so that it need not wait for the queue.
 _COPIED_BYTES = 1 << 16
+# The host gets no further ahead than this many such uploads.
+_COPIES = 64
 # Buffers have no addresses. Each gets a range of its own, beyond those of any pointer.
 _ADDRESS_BITS = 64
 
@@ -146,7 +148,7 @@ class OpenCLDevice(Device):
         self._kernels: Loaded[_Kernel] = Loaded()
         # A kernel object holds its arguments, so threads take turns.
         self._lock = threading.Lock()
-        # Dropping the event of an upload would wait for it.
+        # The latest uploads' events. Each holds its copy, and dropping one waits for it.
         self._uploads: deque[Any] = deque()
 
     def allocate(self, size: int) -> Memory:
@@ -170,10 +172,10 @@ class OpenCLDevice(Device):
                     self.queue, memory.handle, source.copy(), dst_offset=offset, is_blocking=False
                 )
                 with self._lock:
-                    # A status is 0 once the work is complete, and negative if it failed.
-                    while self._uploads and self._uploads[0].command_execution_status <= 0:
-                        self._uploads.popleft()
                     self._uploads.append(event)
+                    oldest = self._uploads.popleft() if len(self._uploads) > _COPIES else None
+                if oldest is not None:
+                    oldest.wait()
 
     def download(self, memory: Memory, offset: int, target: Array) -> None:
         with _driver() as cl:

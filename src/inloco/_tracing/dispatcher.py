@@ -31,6 +31,8 @@ from inloco._tracing.variants import Variants
 _CALL_LIMIT = 1024
 # Calls with one key differ in how their arrays overlap, or in values that they were prepared for.
 _CALLS_PER_KEY = 4
+_PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQefd")
+_PLAIN_KINDS = frozenset((int, float, Static, DeviceArray, Variable))
 _NEVER_ADOPTED = (ndarray, Variable, Composite, int, float)
 # An operator has no `release`, so it keeps only enough for its status words and its numbers.
 _DIRECT_ARENAS = Arenas(most_bytes=1 << 16)
@@ -63,8 +65,8 @@ def is_dynamic(out: object) -> bool:
 
 def _is_plain(value: object) -> bool:
     if type(value) is ndarray:
-        return value.dtype.kind in "biuf" and value.dtype.isnative and value.itemsize <= 8
-    return type(value) in (int, float, Static, DeviceArray)
+        return value.dtype in _PLAIN_TYPES
+    return type(value) in _PLAIN_KINDS
 
 
 def normalised(value: Any, name: str) -> Any:
@@ -214,7 +216,11 @@ class Dispatcher:
             if isinstance(value, Composite):
                 return self._unpacking(arguments, out)
         given = () if out is None else out if isinstance(out, tuple | list) else (out,)
-        targets = [self._adopted(each, "out=") for each in given] if given else ()
+        targets = (
+            [each if type(each) is ndarray else self._adopted(each, "out=") for each in given]
+            if given
+            else ()
+        )
         while True:
             captured = self.captured
             originals = (*arguments, *captured)
@@ -261,8 +267,10 @@ class Dispatcher:
 
     def _plain(self, value: Any, name: str) -> Any:
         # Finding the caller's line is slow, so only values that may be refused pay for it.
-        if isinstance(value, Variable) or _is_plain(value):
+        if _is_plain(value) or isinstance(value, Variable):
             return value
+        if value is None or type(value) is bool:
+            return Static(value)
         if kind_of(value) is not None:
             return self._adopted(value, name)
         with operating(self.title):
@@ -287,11 +295,12 @@ class Dispatcher:
             raise
 
     def views_of(self, outs: Sequence[Any]) -> list[AnyArray]:
-        if all(
-            type(each) in (Variable, DeviceArray) or (type(each) is ndarray and _is_plain(each))
-            for each in outs
-        ):
-            return [each._array if type(each) is Variable else each for each in outs]
+        views = [each._array if type(each) is Variable else each for each in outs]
+        for each in views:
+            if type(each) is not DeviceArray and not (type(each) is ndarray and each.dtype in _PLAIN_TYPES):
+                break
+        else:
+            return views
         # A list of numbers is not a list of arrays, and is refused entry by entry.
         with operating(self.title):
             return [each._array if isinstance(each, Variable) else as_buffer(each, "out=") for each in outs]

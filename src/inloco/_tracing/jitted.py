@@ -166,6 +166,7 @@ def jit(
     `static` names the arguments whose values are fixed when compiling, and `threads` limits the
     threads of one call. `check_numerics=True` raises `NumericsError` for the first operator that makes
     a NaN or Inf, and `"nan"` for a NaN alone; `unchecked` names arguments and operators to exempt.
+    `device` is "cpu", "cuda", "cuda:N", "opencl" or "opencl:N"; without it a call runs where its arrays are.
     """
     settings = Options.of(options)
     return (

@@ -32,6 +32,8 @@ def place(name: str | None, values: Sequence[Any], labels: Sequence[str]) -> Pla
     device = resident = None
     exports, first = False, 0
     for number, value in enumerate(values):
+        if type(value) is np.ndarray:
+            continue
         if type(value) is DeviceArray:
             where = value.memory.device
             exports |= not value.memory.is_mirror

@@ -19,6 +19,7 @@ from inloco._devices.device import AnyArray
 from inloco._graph import build
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from, stamped
+from inloco._runtime.arrays import is_on_device
 from inloco._tracing.composites import ADAPTERS, Composite
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
@@ -42,6 +43,8 @@ def _frozen(value: Any) -> Any:
     kind = type(value)
     if kind is int or kind is str or value is None:
         return value
+    if kind is bool:
+        return kind, value
     if isinstance(value, tuple | list):
         return kind, tuple(map(_frozen, value))
     if isinstance(value, dict):
@@ -52,6 +55,10 @@ def _frozen(value: Any) -> Any:
         return kind, value.shape, value.dtype, value.tobytes()
     if isinstance(value, float):
         return kind, value.hex()
+    if is_on_device(value):
+        raise ArgumentError(
+            "a compile-time argument cannot be an array on a device; copy it to the host first"
+        )
     if not isinstance(value, Hashable):
         raise ArgumentError(f"a compile-time argument must be hashable, and a {kind.__name__} is not")
     return kind, value

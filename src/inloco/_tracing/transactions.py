@@ -23,7 +23,9 @@ class Locks:
 
     def __init__(self, values: Iterable[Any]) -> None:
         self.variables = [each for each in values if isinstance(each, Variable)]
-        self._residences = sorted({each._residence for each in self.variables}, key=id)
+        self._residences = [each._residence for each in self.variables]
+        if len(self._residences) > 1:
+            self._residences = sorted(set(self._residences), key=id)
 
     def __enter__(self) -> None:
         taken = []

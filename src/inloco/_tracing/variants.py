@@ -45,8 +45,8 @@ class Variants:
         self.function, self.names, self.options = function, names, options
         self._traces: dict[Hashable, list[Traced]] = {}
 
-    def names_with(self, captured: Sequence[Variable]) -> list[str]:
-        return [*self.names, *(each._label for each in captured)]
+    def names_with(self, captured: Sequence[Variable]) -> Sequence[str]:
+        return [*self.names, *(each._label for each in captured)] if captured else self.names
 
     def traced(
         self,
