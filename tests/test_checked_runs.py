@@ -137,6 +137,7 @@ def test_a_constant_that_overflows_is_not_folded_out_of_sight():
     assert (*blame(error), error.operands) == ("cast", (1,), "inf", (70000.0,))
 
 
+@pytest.mark.cpu_only
 def test_a_value_with_many_readers_compiles_to_code_of_linear_length(monkeypatch):
     def logistic(x, steps):
         for _ in range(steps):

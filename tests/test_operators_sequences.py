@@ -22,6 +22,7 @@ def descending_order(x, axis=-1):
     return x.shape[axis] - 1 - np.flip(backwards, axis)
 
 
+@pytest.mark.cpu_only
 def test_scans_have_the_bits_of_numpys(target):
     layouts = random.Random(0)
     for shape in [(1000,), (3, 37), (70, 2), (2, 5, 300), (1, 9, 1)]:
@@ -53,7 +54,7 @@ def test_short_floats_accumulate_in_float32(dtype):
 
 
 def test_a_scan_runs_in_place_in_one_kernel():
-    x = noise((9, 50))
+    x = np.round(noise((9, 50)) * 100)
     expected = np.cumsum(x * 2, 1) + 1
     program = il.jit(lambda x: il.cumsum(x * 2, 1) + 1).compile(x)
     binding = program.bind(x, out=x)

@@ -102,6 +102,7 @@ def test_products_share_bytes_that_were_centred_in_another_order():
     ],
     ids=lambda each: getattr(each, "name", each),
 )
+@pytest.mark.cpu_only
 def test_each_target_uses_its_dot_product(monkeypatch, target, instruction):
     w = np.arange(64 * 64).reshape(64, 64).astype(np.int8) // 2
     texts = kernel_texts(

@@ -80,7 +80,8 @@ def cuda_text(source: Source) -> str:
     parameters = ", ".join(
         f"{'char *' if is_memory else 'i64 '}p{number}" for number, is_memory in enumerate(source.is_memory)
     )
-    head = f'extern "C" __global__ void __launch_bounds__({source.group_size}) {ENTRY}({parameters})'
+    # Unless told that three groups to a processor will do, the compiler spills registers to fit eight.
+    head = f'extern "C" __global__ void __launch_bounds__({source.group_size}, 3) {ENTRY}({parameters})'
     return f"{_CUDA}{source.declarations}\n{head} {{\n{source.body}\n}}\n"
 
 

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import reduce
 
 from inloco._base.dtypes import BOOL
-from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product
+from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product, step
 from inloco._kernel import conversion
+from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, group_count
+from inloco._schedule.gpu.teams import WARP
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.segments import segments
 from inloco._schedule.stage import Stage, Term, plain, typical, walk
 
 _MOST_LANES = 8
+# The vectors that a thread takes from a long row.
+_TURNS = 4
 # Work for an element, in instructions, past which memory is not what a kernel waits for.
 _COSTLY = 80
 # A warp covers one side of a square. One more element in a line puts each column in a bank of its own.
@@ -27,17 +33,30 @@ def schedule_map(stage: Stage, machine: Machine) -> Schedule:
     emitter = GroupEmitter(machine)
     if turned := _turned_loads(stage):
         return _transposing(emitter, stage, *turned)
-    if (lanes := _lane_count(stage, machine)) > 1:
-        return _in_vectors(emitter, stage, lanes)
-    with emitter.each_setting(stage.variables) as scope:
-        emitter.store(scope, stage.stores)
-    return emitter.launched(group_count(extents(stage.variables)))
+    if not stage.variables:
+        with emitter.each_setting([]) as scope:
+            emitter.store(scope, stage.stores)
+        return emitter.launched(1)
+    (*outer, vector), lanes = stage.variables, _lane_count(stage, machine)
+    vectors = threads = ceiling_divide(extent_of(vector), lanes)
+    # Finding a row takes divisions, which several vectors should share. A mere test is as soon over.
+    if outer or all(each.kind == "effect" for each in stage.stores):
+        threads = vectors + step(vectors - _TURNS * WARP) * (ceiling_divide(vectors, _TURNS) - vectors)
+    sizes = [*extents(outer), threads]
+    with emitter.each_position(sizes) as (*position, first):
+        scope = Scope().having_all(outer, position)
+        emitter.hoist(stage.stores, scope)
+        with (
+            nullcontext(first)
+            if threads == vectors
+            else emitter.builder.loop(first, *map(emitter.parameter, (vectors, threads)))
+        ) as number:
+            _store_vector(emitter, stage, scope, Lanes(vector, number * lanes, lanes))
+    return emitter.launched(group_count(sizes))
 
 
 def _lane_count(stage: Stage, machine: Machine) -> int:
     """As many as fill one access with the widest type in memory."""
-    if not stage.variables:
-        return 1
     vector, sizes = stage.variables[-1], extents(stage.variables)
     terms = cost.varying(stage.stores, vector)
     accesses = [each for each in terms if each.kind in ("load", "store")]
@@ -54,33 +73,26 @@ def _lane_count(stage: Stage, machine: Machine) -> int:
     return lanes if sizes[-1] % lanes == 0 or typical(sizes[-1]) >= 8 * lanes else 1
 
 
-def _in_vectors(emitter: GroupEmitter, stage: Stage, lanes: int) -> Schedule:
-    """A vector that crosses the end of a row or the edge of a pad goes element by element."""
-    builder, (*outer, vector) = emitter.builder, stage.variables
-    sizes = [*extents(outer), ceiling_divide(extent_of(vector), lanes)]
-    parts = segments(stage.stores, vector, frozenset(outer))
-    with emitter.each_position(sizes) as (*position, number):
-        scope, first = Scope().having_all(outer, position), number * lanes
-        if len(parts) == 1 and extent_of(vector) % lanes == 0:
-            emitter.store(scope.spreading(Lanes(vector, first, lanes)), stage.stores)
-            return emitter.launched(group_count(sizes))
-        is_left = builder.variable(builder.constant(True, BOOL))
-        for part in parts:
-            # Few threads meet a thin border, so it is not worth its code.
-            if (length := part.fixed_length()) is not None and length < 8 * lanes:
-                continue
-            is_inside = builder.constant(True, BOOL)
-            for start in part.starts:
-                is_inside = is_inside & (first >= emitter.integer(start, scope))
-            for stop in part.stops:
-                is_inside = is_inside & (first + lanes <= emitter.integer(stop, scope))
-            with builder.when(is_inside):
-                emitter.store(scope.spreading(Lanes(vector, first, lanes)), part.roots)
-                is_left.set(False)
-        last = builder.lesser(first + lanes, emitter.parameter(extent_of(vector)))
-        with builder.when(is_left.get()), builder.loop(first, last) as counter:
-            emitter.store(scope.having(vector, counter), stage.stores)
-    return emitter.launched(group_count(sizes))
+def _store_vector(emitter: GroupEmitter, stage: Stage, scope: Scope, lanes: Lanes) -> None:
+    """One that crosses the end of a row or the edge of a pad goes element by element."""
+    builder, vector, first, stop = emitter.builder, lanes.variable, lanes.first, lanes.first + lanes.count
+    parts = segments(stage.stores, vector, scope.known)
+    if lanes.count == 1 or (len(parts) == 1 and extent_of(vector) % lanes.count == 0):
+        emitter.store(scope.spreading(lanes), stage.stores)
+        return
+    is_left = builder.variable(builder.constant(True, BOOL))
+    for part in parts:
+        # Few threads meet a thin border, so it is not worth its code.
+        if (length := part.fixed_length()) is not None and length < 8 * lanes.count:
+            continue
+        tests = [first >= emitter.integer(each, scope) for each in part.starts]
+        tests += [stop <= emitter.integer(each, scope) for each in part.stops]
+        with builder.when(reduce(Value.__and__, tests)):
+            emitter.store(scope.spreading(lanes), part.roots)
+            is_left.set(False)
+    last = builder.lesser(stop, emitter.parameter(extent_of(vector)))
+    with builder.when(is_left.get()), builder.loop(first, last) as counter:
+        emitter.store(scope.having(vector, counter), stage.stores)
 
 
 def _turned_loads(stage: Stage) -> tuple[Symbol, list[Term]] | None:

@@ -81,10 +81,11 @@ def _tap(whole: Term, emitter: GroupEmitter, scope: Scope) -> Value:
         position = emitter.integer(corner, scope) + tap * gap
         if is_padded:
             tests.append(position.bitcast(UINT64) < emitter.parameter(extent_of(variable)).bitcast(UINT64))
-            position = builder.select(tests[-1], position, 0)
         scope = scope.having(variable, position)
-    is_inside = reduce(Value.__and__, tests, builder.constant(True, BOOL))
-    return builder.select(is_inside, element(whole.operands[0], whole, emitter, scope), window.filler)
+    value = builder.variable(builder.constant(window.filler, whole.dtype))
+    with builder.when(reduce(Value.__and__, tests, builder.constant(True, BOOL))):
+        value.set(element(whole.operands[0], whole, emitter, scope))
+    return value.get()
 
 
 @dataclass(frozen=True)

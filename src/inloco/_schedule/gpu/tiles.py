@@ -56,12 +56,11 @@ class Tiles:
             for line, step in self._share(lines, self._steps, factor.runs_along_depth)
         ]
         with builder.loop(0, depth + self._steps, self._steps) as first:
-            fetched = [
-                builder.select(
-                    first + step < depth, factor.read(line, builder.lesser(first + step, depth - 1)), 0
-                )
-                for factor, line, step, _, _ in slots
-            ]
+            # A selection in place of these branches would have to wait for the load.
+            fetched = [builder.variable(builder.constant(0, self.dtype)) for _ in slots]
+            for (factor, line, step, *_), value in zip(slots, fetched, strict=True):
+                with builder.when(first + step < depth):
+                    value.set(factor.read(line, first + step))
             with builder.when(first > 0), builder.loop(0, self._steps) as step:
                 down = (step * (self.rows + _PADDING) + self.first_row) * size
                 across = (step * (self.columns + _PADDING) + self._first_column) * size
@@ -71,7 +70,7 @@ class Tiles:
                     total.set(builder.fma(builder.extract(factors, number), line, total.get()))
             builder.synchronise()
             for (*_, buffer, offset), value in zip(slots, fetched, strict=True):
-                builder.store(buffer, offset, value)
+                builder.store(buffer, offset, value.get())
             builder.synchronise()
 
     def _share(self, lines: int, steps: int, runs_along_depth: bool) -> list[tuple[Value, Value]]:
