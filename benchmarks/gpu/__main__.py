@@ -12,17 +12,9 @@ ROOT = Path(__file__).parents[2]
 KERNEL_ROWS = ("chain", "softplus", "tan", "exp64", "log64", "tanh64", "sin64", "photo", "check")
 ROWS = (*KERNEL_ROWS, "minilm")
 TESTS = (
-    "tests/test_cuda_libraries.py",
-    "tests/test_devices*.py",
-    "tests/test_cli_devices.py",
-    "tests/test_operators_*.py",
-    "tests/test_attention.py",
-    "tests/test_checked_runs.py",
-    "tests/test_fusion.py",
-    "tests/test_products.py",
-    "tests/test_random_*.py",
-    "tests/test_sparse_cases.py",
-    "tests/test_strided_slice.py",
+    *("cuda_libraries", "cli_devices", "devices*", "gpu_*", "attention", "checked_runs", "products"),
+    *("operators_reductions", "operators_sequences", "random_graphs", "sparse_cases", "sparse_kernels"),
+    "strided_slice",
 )
 # The package that brings each module.
 NEEDED = {"numpy": "numpy", "llvmlite": "llvmlite", "ml_dtypes": "ml_dtypes", "onnx": "onnx"}
@@ -79,7 +71,7 @@ def require_everything(device: str, only: str | None) -> None:
 
 
 def run_tests(device: str) -> bool:
-    files = [str(path.relative_to(ROOT)) for pattern in TESTS for path in sorted(ROOT.glob(pattern))]
+    files = [f"tests/{path.name}" for name in TESTS for path in sorted(ROOT.glob(f"tests/test_{name}.py"))]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--device", device, *files]
     if find_spec("xdist"):
         command += ["-n", "auto", "--maxprocesses", str(MOST_TEST_PROCESSES)]

@@ -17,7 +17,8 @@ def pad(planes: Tensor) -> Tensor:
 
 
 SPELLINGS: Spellings = {
-    "check": [all_finite, lambda x: (x * 0).sum().isfinite()],
+    # Not `x * 0`, which the compiler folds to 0.
+    "check": [all_finite, lambda x: (x - x).sum().isfinite()],
     "assign": [assign],
     "chain": [lambda x: functional.leaky_relu(x * SCALE + BIAS, SLOPE).clamp(LOWEST, HIGHEST)],
     "softplus": [lambda x: functional.softplus(x * BETA) * ALPHA],

@@ -92,8 +92,9 @@ def test_the_gpus_are_listed_and_each_is_one_object(gpu):
     ("version", "failures", "message"),
     [
         (12_080, {}, r"release 580 or newer, but the one installed is for CUDA 12\.8"),
-        (13_000, {"cuDriverGetVersion": "STUB_LIBRARY"}, "release 580 or newer, and none is installed"),
+        (13_000, {"cuInit": "STUB_LIBRARY"}, "release 580 or newer, and none is installed"),
         (13_000, {"cuInit": "NO_DEVICE"}, "finds no GPU"),
+        (13_000, {"cuInit": "NOT_INITIALIZED"}, "forked"),
         (
             13_000,
             {"cuInit": "SYSTEM_DRIVER_MISMATCH"},
@@ -106,6 +107,13 @@ def test_a_driver_that_cannot_serve_is_explained(driver, monkeypatch, version, f
     monkeypatch.setattr(driver, "failures", failures)
     gpus._count.cache_clear()
     with pytest.raises(il.DeviceError, match=message):
+        cuda.descriptions()
+
+
+def test_a_driver_may_count_no_gpu(driver, monkeypatch):
+    monkeypatch.setattr(driver, "gpus", [])
+    gpus._count.cache_clear()
+    with pytest.raises(il.DeviceError, match="finds no GPU"):
         cuda.descriptions()
 
 

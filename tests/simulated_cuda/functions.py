@@ -17,7 +17,7 @@ from simulated_cuda.native import Library
 Word, WordOut, IntOut = c_uint64, POINTER(c_uint64), POINTER(c_int)
 LEGACY, PER_THREAD = 1, 2
 ATTRIBUTES = bindings.CUdevice_attribute
-NEED_NO_START = ("cuInit", "cuDriverGetVersion", "cuGetErrorString")
+NEED_NO_START = ("cuInit", "cuGetErrorString")
 
 
 def status_of(name):

@@ -119,12 +119,10 @@ class JaxArray(Lent):
 
 def libraries(current):
     """For `sys.modules`. `current.handle` is their current stream."""
-    torch = SimpleNamespace(
-        current_stream=lambda number: SimpleNamespace(cuda_stream=current.handle), device_of=nullcontext
-    )
+    torch = SimpleNamespace(_cuda_getCurrentRawStream=lambda number: current.handle)
     cupy = SimpleNamespace(get_current_stream=lambda number: SimpleNamespace(ptr=current.handle))
     return {
-        "torch": SimpleNamespace(Tensor=TorchTensor, cuda=torch),
+        "torch": SimpleNamespace(Tensor=TorchTensor, _C=torch, cuda=SimpleNamespace(device_of=nullcontext)),
         "cupy": SimpleNamespace(ndarray=CupyArray, cuda=cupy),
         "jax": SimpleNamespace(Array=JaxArray),
     }

@@ -14,6 +14,7 @@ QUEUE_NUMBER = int(driver.CU_STREAM_LEGACY)
 QUEUE = driver.CUstream(QUEUE_NUMBER)
 # Resources that need an idle GPU to be freed are gathered, so that one wait serves many.
 _IDLE_BYTES, _IDLE_COUNT = 256 << 20, 256
+FORKED = "CUDA cannot be used in a process forked from one that used it; start the process by 'spawn'"
 
 _is_forked = False
 
@@ -31,9 +32,7 @@ def watch_for_forks() -> None:
 
 def refuse_if_forked() -> None:
     if _is_forked:
-        raise DeviceError(
-            "CUDA cannot be used in a process forked from one that used it; start the process by 'spawn'"
-        )
+        raise DeviceError(FORKED)
 
 
 def failure(function: Any, status: Any) -> DeviceError:
@@ -84,6 +83,9 @@ class Context:
                 size, *release = self.discarded_busy.popleft()
                 self._waiting.append(release)
                 self._waiting_bytes += size
+            # A graph goes before the modules that it names.
+            while self.discarded:
+                call(*self.discarded.popleft())
             if self._waiting and (
                 everything or self._waiting_bytes >= _IDLE_BYTES or len(self._waiting) >= _IDLE_COUNT
             ):
@@ -91,8 +93,6 @@ class Context:
                 self._waiting_bytes = 0
                 while self._waiting:
                     call(*self._waiting.pop())
-            while self.discarded:
-                call(*self.discarded.popleft())
 
     def order(self, first: int, second: int) -> None:
         """Makes later work on the stream `second` wait for what `first` holds now."""

@@ -12,7 +12,7 @@ from inloco._base.dtypes import Array
 from inloco._base.errors import DeviceError
 from inloco._devices.cuda import compiling, launching, lenders
 from inloco._devices.cuda.arrays import CudaArray, unwrapped
-from inloco._devices.cuda.context import Context, call, failure, refuse_if_forked, watch_for_forks
+from inloco._devices.cuda.context import FORKED, Context, call, failure, refuse_if_forked, watch_for_forks
 from inloco._devices.cuda.pool import Pool
 from inloco._devices.cuda.staging import Uploader
 from inloco._devices.device import Command, Device, DeviceArray, Memory
@@ -29,22 +29,25 @@ _lock = threading.Lock()
 
 @cache
 def _count() -> int:
+    statuses = driver.CUresult
     try:
-        status, version = driver.cuDriverGetVersion()
+        (status,) = driver.cuInit(0)
     except (RuntimeError, OSError):
-        status = driver.CUresult.CUDA_ERROR_STUB_LIBRARY
-    if status == driver.CUresult.CUDA_ERROR_STUB_LIBRARY:
+        status = statuses.CUDA_ERROR_STUB_LIBRARY
+    if status == statuses.CUDA_ERROR_STUB_LIBRARY:
         raise DeviceError(f"CUDA needs {_DRIVER}, and none is installed")
-    if not status and version < _LEAST_VERSION:
+    if status and status != statuses.CUDA_ERROR_NO_DEVICE:
+        # It is "not initialised" if another library started it before a fork.
+        advice = FORKED if status == statuses.CUDA_ERROR_NOT_INITIALIZED else f"CUDA needs {_DRIVER}"
+        raise DeviceError(f"{failure(driver.cuInit, status)}. {advice}")
+    count: int = 0 if status else call(driver.cuDeviceGetCount)
+    if not count:
+        raise DeviceError("NVIDIA's driver finds no GPU; CUDA_VISIBLE_DEVICES may be hiding it")
+    if (version := call(driver.cuDriverGetVersion)) < _LEAST_VERSION:
         major, minor = divmod(version // 10, 100)
         raise DeviceError(f"CUDA needs {_DRIVER}, but the one installed is for CUDA {major}.{minor}")
-    (status,) = driver.cuInit(0)
-    if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
-        raise DeviceError("NVIDIA's driver finds no GPU; CUDA_VISIBLE_DEVICES may be hiding it")
-    if status:
-        raise DeviceError(f"{failure(driver.cuInit, status)}; CUDA needs {_DRIVER}")
     watch_for_forks()
-    return int(call(driver.cuDeviceGetCount))
+    return count
 
 
 def descriptions() -> list[tuple[str, int]]:

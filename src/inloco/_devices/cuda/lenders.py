@@ -71,7 +71,8 @@ class _PyTorch(_Library):
             raise ArgumentError("a tensor has moved to other memory since it was bound; bind it again")
 
     def current_stream(self, number: int) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(number).cuda_stream)
+        # As Triton asks. The public way builds a Stream object, which a dispatch would feel.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(number))
 
 
 _LIBRARIES = {("torch", "Tensor"): _PyTorch(), ("cupy", "ndarray"): _CuPy(), ("jax", "Array"): _Jax()}
