@@ -9,8 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from zipfile import ZipFile
 
-from platformdirs import user_cache_path
-
 
 def from_hub(repository: str, file: str) -> str:
     from huggingface_hub import hf_hub_download
@@ -45,6 +43,8 @@ def verified(content: bytes, digest: str, title: str) -> bytes:
 
 def cached(name: str, make: Callable[[Path], bytes]) -> str:
     """`make` is given an empty folder to work in. Several processes may ask at once."""
+    from platformdirs import user_cache_path
+
     path = user_cache_path("inloco-models") / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
