@@ -17,10 +17,15 @@ def address_of(array: Array) -> int:
 
 def reach_of(array: Any) -> tuple[int, int]:
     """The array's bytes, from and up to, relative to its first element."""
-    if 0 in array.shape:
-        return 0, 0
-    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + array.itemsize
+    low, high = 0, array.itemsize
+    for size, stride in zip(array.shape, array.strides, strict=True):
+        if not size:
+            return 0, 0
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
 
 
 def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:

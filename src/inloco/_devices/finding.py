@@ -1,8 +1,10 @@
 """From names and foreign arrays to devices. A driver is imported when it is first asked for."""
 
+import math
 import re
 import sys
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -25,6 +27,7 @@ class Listing:
     memory: int | None
 
 
+@cache
 def _driver(kind: str) -> Any:
     return import_module(f"inloco._devices.{kind}")
 
@@ -78,9 +81,10 @@ def adopt(value: Any) -> DeviceArray | None:
     if (kind := kind_of(value)) is None:
         return None
     array: DeviceArray = _driver(kind).adopt(value)
-    steps = [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
-    if array.size and any(each % array.itemsize for each in (array.address, *steps)):
+    itemsize = array.itemsize
+    steps = (stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1)
+    if math.gcd(array.address, *steps) % itemsize and array.size:
         raise DeviceError(
-            f"its offset or strides are no multiples of its elements' {array.itemsize} bytes, as a GPU needs"
+            f"its offset or strides are no multiples of its elements' {itemsize} bytes, as a GPU needs"
         )
     return array

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from inloco._base import counters, dtypes
@@ -45,24 +45,34 @@ def _pyopencl() -> tuple[Any, int]:
     return pyopencl, os.getpid()
 
 
-@contextmanager
-def _driver() -> Iterator[Any]:
-    cl, process = _pyopencl()
-    if process != os.getpid():
-        # The driver's threads do not exist here, so any wait would be for ever.
-        raise DeviceError("OpenCL cannot be used in a forked child; start processes with the 'spawn' method")
-    try:
-        yield cl
-    except cl.MemoryError as error:
-        raise ShapeError(f"there is not enough memory on the OpenCL device: {error}") from None
-    except cl.Error as error:
-        raise DeviceError(f"the OpenCL driver failed: {error}") from None
+class _Driver:
+    """Gives pyopencl, and turns its errors into ours."""
+
+    def __enter__(self) -> Any:
+        cl, process = _pyopencl()
+        if process != os.getpid():
+            # The driver's threads do not exist here, so any wait would be for ever.
+            raise DeviceError(
+                "OpenCL cannot be used in a forked child; start processes with the 'spawn' method"
+            )
+        return cl
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, _pyopencl()[0].MemoryError):
+            raise ShapeError(f"there is not enough memory on the OpenCL device: {error}") from None
+        if isinstance(error, _pyopencl()[0].Error):
+            raise DeviceError(f"the OpenCL driver failed: {error}") from None
+
+
+_driver = _Driver()
 
 
 @cache
 def _hardware() -> list[Any]:
     """The devices of all platforms, GPUs first."""
-    with _driver() as cl:
+    with _driver as cl:
         try:
             platforms = cl.get_platforms()
         except cl.LogicError:
@@ -77,20 +87,20 @@ def _hardware() -> list[Any]:
 
 
 def descriptions() -> list[tuple[str, int]]:
-    with _driver():
+    with _driver:
         return [(each.name.strip(), each.global_mem_size) for each in _hardware()]
 
 
 @cache
 def _own_device(number: int) -> OpenCLDevice:
-    with _driver() as cl:
+    with _driver as cl:
         if number >= len(_hardware()):
             raise DeviceError(f"there is no device 'opencl:{number}'; `inloco devices` lists what there is")
         return _device_in(cl.Context([_hardware()[number]]), _hardware()[number])
 
 
 def device(number: int) -> Device:
-    with _driver(), _lock:
+    with _driver, _lock:
         return _own_device(number)
 
 
@@ -99,23 +109,28 @@ def _device_in(context: Any, hardware: Any) -> OpenCLDevice:
     return _devices.get(key) or _devices.setdefault(key, OpenCLDevice(context, hardware))
 
 
+@lru_cache(maxsize=8)
+def _owner(context: Any, queue: Any) -> OpenCLDevice:
+    with _lock:
+        return _device_in(context, context.devices[0] if queue is None else queue.device)
+
+
 def adopt(value: Any) -> DeviceArray:
     """One of pyopencl's arrays, where it lies."""
-    with _driver() as cl:
-        context = value.context if value.queue is None else value.queue.context
-        with _lock:
-            owner = _device_in(context, context.devices[0] if value.queue is None else value.queue.device)
+    with _driver as cl:
+        owner = _owner(value.context, value.queue)
         dtype, buffer, offset = dtypes.as_dtype(value.dtype), value.base_data, int(value.offset)
         shape, strides = tuple(map(int, value.shape)), tuple(map(int, value.strides))
         if 0 in shape:
             return DeviceArray(owner.allocate(0), 0, shape, strides, dtype)
         if not isinstance(buffer, cl.MemoryObjectHolder):
             raise DeviceError("it lies in shared virtual memory; inloco takes arrays that lie in buffers")
-        if buffer.context != context:
+        if buffer.context != owner.context:
             raise DeviceError("its buffer and its queue belong to different contexts")
-        if buffer.flags & cl.mem_flags.WRITE_ONLY:
+        flags = buffer.flags
+        if flags & cl.mem_flags.WRITE_ONLY:
             raise DeviceError("its buffer is write-only; make it with mem_flags.READ_WRITE")
-        is_writable = not buffer.flags & cl.mem_flags.READ_ONLY
+        is_writable = not flags & cl.mem_flags.READ_ONLY
         # Overlap can be seen, and is allowed by OpenCL, only through the whole buffer.
         if (whole := buffer.associated_memobject) is not None:
             buffer, offset = whole, offset + buffer.offset
@@ -152,7 +167,7 @@ class OpenCLDevice(Device):
         self._uploads: deque[Any] = deque()
 
     def allocate(self, size: int) -> Memory:
-        with _driver() as cl:
+        with _driver as cl:
             if size > (most := self._hardware.max_mem_alloc_size):
                 raise ShapeError(
                     f"there is not enough memory on {self.name} for {size} bytes; a buffer can have {most}"
@@ -164,7 +179,7 @@ class OpenCLDevice(Device):
         """Nothing is kept: pyopencl's views share a buffer, so only the driver knows when it is free."""
 
     def upload(self, memory: Memory, offset: int, source: Array) -> None:
-        with _driver() as cl:
+        with _driver as cl:
             if source.size > _COPIED_BYTES:
                 cl.enqueue_copy(self.queue, memory.handle, source, dst_offset=offset)
             elif source.size:
@@ -178,12 +193,12 @@ class OpenCLDevice(Device):
                     oldest.wait()
 
     def download(self, memory: Memory, offset: int, target: Array) -> None:
-        with _driver() as cl:
+        with _driver as cl:
             if target.size:
                 cl.enqueue_copy(self.queue, target, memory.handle, src_offset=offset)
 
     def load(self, source: Source) -> _Kernel:
-        with _driver():
+        with _driver:
             return self._kernels.kernel(source, self._build)
 
     def _build(self, source: Source) -> _Kernel:
@@ -209,7 +224,7 @@ class OpenCLDevice(Device):
         self._enqueue(map(self._packed, commands))
 
     def record(self, commands: Sequence[Command]) -> Callable[[], None]:
-        with _driver():
+        with _driver:
             return partial(self._enqueue, list(map(self._packed, commands)))
 
     def _packed(self, command: Command) -> tuple[_Kernel, int, list[Any]]:
@@ -225,7 +240,7 @@ class OpenCLDevice(Device):
         return kernel, groups, values
 
     def _enqueue(self, launches: Iterable[tuple[_Kernel, int, list[Any]]]) -> None:
-        with _driver() as cl:
+        with _driver as cl:
             for kernel, groups, values in launches:
                 with self._lock:
                     for number, value in enumerate(values):
@@ -236,14 +251,14 @@ class OpenCLDevice(Device):
             self.queue.flush()
 
     def finish(self) -> None:
-        with _driver():
+        with _driver:
             self.queue.finish()
 
     @contextmanager
     def borrowing(self, blocks: Sequence[Memory]) -> Iterator[None]:
         lenders = [each.lender for each in blocks if each.lender is not None]
         queues = {each.queue for each in lenders} - {None, self.queue}
-        with _driver() as cl:
+        with _driver as cl:
             events = [event for each in lenders for event in each.events]
             for queue in queues:
                 events.append(cl.enqueue_marker(queue))
@@ -253,7 +268,7 @@ class OpenCLDevice(Device):
         try:
             yield
         finally:
-            with _driver():
+            with _driver:
                 done = cl.enqueue_marker(self.queue)
                 self.queue.flush()
                 for queue in queues:
@@ -262,7 +277,7 @@ class OpenCLDevice(Device):
                     each.add_event(done)
 
     def export(self, array: DeviceArray) -> Any:
-        with _driver() as cl:
+        with _driver as cl:
             exported = cl.array.Array(
                 self.queue,
                 array.shape,

@@ -14,7 +14,7 @@ from typing import Any, Protocol, overload
 from numpy import ndarray
 
 from inloco._base import dtypes
-from inloco._base.errors import ArgumentError, DTypeError
+from inloco._base.errors import ArgumentError, DTypeError, InlocoError
 from inloco._compiler.faults import kinds_in
 from inloco._devices.device import on_host
 from inloco._graph.origin import current_origin, forbidden_now
@@ -137,8 +137,12 @@ class _Definition:
     def _operand(self, value: Any, name: str, convert: Callable[[Any, str], Any] = as_argument) -> Any:
         if isinstance(value, Variable) or (convert is as_argument and type(value) in (bool, int, float)):
             return value
-        with operating(self.name):
+        try:
             return convert(value, name)
+        except InlocoError:
+            # Finding the caller's line is slow, so only a refusal pays for it.
+            with operating(self.name):
+                raise
 
     def _dispatcher(self, names: Sequence[str], members: int | None, has_out: bool) -> Dispatcher:
         def function(*flat: Any) -> Any:

@@ -9,11 +9,10 @@ import numpy as np
 from numpy import empty, ndarray
 
 from inloco._base.dtypes import UINT8, Array
-from inloco._base.errors import DeviceError, DTypeError, ShapeError
+from inloco._base.errors import DeviceError, DTypeError, InlocoError, ShapeError
 from inloco._base.symbolic import Integer, Symbol
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
-from inloco._devices.finding import kind_of
 from inloco._runtime.arenas import Arenas
 from inloco._runtime.arrays import adopted, as_argument, as_buffer, for_caller, is_array_like
 from inloco._runtime.executable import Runnable, new_arena
@@ -33,7 +32,7 @@ _CALL_LIMIT = 1024
 _CALLS_PER_KEY = 4
 _PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQefd")
 _PLAIN_KINDS = frozenset((int, float, Static, DeviceArray, Variable))
-_NEVER_ADOPTED = (ndarray, Variable, Composite, int, float)
+_NEVER_ADOPTED = (ndarray, DeviceArray, Variable, Composite, int, float)
 # An operator has no `release`, so it keeps only enough for its status words and its numbers.
 _DIRECT_ARENAS = Arenas(most_bytes=1 << 16)
 NO_SCRATCH = empty(0, UINT8)
@@ -256,10 +255,14 @@ class Dispatcher:
         return self._placement(values, self.names).device
 
     def _adopted(self, value: Any, name: str) -> Any:
-        if value is None or isinstance(value, _NEVER_ADOPTED) or kind_of(value) is None:
+        if value is None or isinstance(value, _NEVER_ADOPTED):
             return value
-        with operating(self.title):
-            return adopted(value, name)
+        try:
+            array = adopted(value, name)
+        except InlocoError:
+            with operating(self.title):
+                raise
+        return value if array is None else array
 
     def capture(self, found: Captures) -> None:
         known = set(map(id, self.captured))
@@ -271,8 +274,8 @@ class Dispatcher:
             return value
         if value is None or type(value) is bool:
             return Static(value)
-        if kind_of(value) is not None:
-            return self._adopted(value, name)
+        if type(array := self._adopted(value, name)) is DeviceArray:
+            return array
         with operating(self.title):
             return normalised(value, name)
 
