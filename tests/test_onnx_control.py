@@ -195,6 +195,7 @@ CONDITIONS = ["Identity(c)", "GreaterOrEqual(i, i)"]
 
 
 @pytest.mark.parametrize(("condition", "count"), [(CONDITIONS[0], 1_000_000), (CONDITIONS[1], 3000)])
+@pytest.mark.cpu_only
 def test_a_long_loop_needs_no_memory_for_its_iterations(condition, count):
     program, x = il.load(parse(COUNTING.replace("CONDITION", condition))), np.zeros(4, np.float32)
     program(x, 5)

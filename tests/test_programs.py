@@ -118,6 +118,7 @@ def test_softmax_in_place_needs_no_scratch():
 
 
 @pytest.mark.parametrize("function", [lambda x: x.T + x, lambda x: x @ x, lambda x: x[::-1] * 1])
+@pytest.mark.cpu_only
 def test_other_graphs_in_place_show_their_temporary(function):
     x = np.arange(90_000, dtype=np.int32).reshape(300, 300)
     expected, program = function(x), compiled(function, x)
@@ -183,6 +184,7 @@ def network(x):
     return x
 
 
+@pytest.mark.cpu_only
 def test_the_arena_is_reused_and_dispatch_allocates_nothing():
     x = np.ones((500, 64), np.float32)
     binding = compiled(network, il.TensorDesc(("rows", 64), "float32")).bind(x, out=np.empty_like(x))
@@ -197,6 +199,7 @@ def test_the_arena_is_reused_and_dispatch_allocates_nothing():
     assert peak - before < 100
 
 
+@pytest.mark.cpu_only
 def test_release_frees_the_scratch_of_a_huge_run():
     program = compiled(network, il.TensorDesc(("rows", 64), "float32"))
     x = np.ones((40_000, 64), np.float32)

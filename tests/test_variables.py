@@ -106,6 +106,7 @@ def test_a_variable_is_an_output_and_may_be_passed_and_captured_at_once():
 
 
 @pytest.mark.parametrize("check_numerics", [False, True])
+@pytest.mark.cpu_only
 def test_a_run_time_position_compiles_once_and_costs_by_the_slice(check_numerics):
     cache = il.Variable(np.zeros((2, 8, 2048, 64), np.float32))
 
@@ -131,6 +132,7 @@ def test_a_run_time_position_compiles_once_and_costs_by_the_slice(check_numerics
         store(2048, keys)
 
 
+@pytest.mark.cpu_only
 def test_a_bound_position_can_vary_and_a_bad_one_is_undone_by_the_slice():
     cache, position, keys = (
         il.Variable(np.zeros((4, 4096, 64), np.float32)),
