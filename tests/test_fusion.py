@@ -100,6 +100,7 @@ def test_explain_says_why_a_value_is_kept():
     assert f"kept exp at test_fusion.py:{line}: it is costly" in text
 
 
+@pytest.mark.cpu_only
 def test_like_layers_share_their_kernel_and_their_packed_weights():
     weights = generator.standard_normal((40, 40)).astype(np.float32)
 
