@@ -4,8 +4,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+DEVICE ?= opencl
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-device extras lint benchmark
 # Two installations into one environment must not run at once.
 .NOTPARALLEL:
 
@@ -14,6 +15,14 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+# Some of the general tests, with their kernels on DEVICE.
+test-device: extras
+	INLOCO_TEST_SEEDS=0:3 $(BIN)/python -m pytest -n auto --device $(DEVICE) --compile-for 80 --compile-for 90 \
+		tests/test_random_graphs.py tests/test_sparse_cases.py tests/test_check_numerics_cases.py $(ARGS)
+
+# Once these are there, `make test` also tests each GPU back end whose driver is present.
+extras: $(VENV)/installed-test $(VENV)/installed-opencl $(VENV)/installed-cuda
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
