@@ -6,9 +6,8 @@ from collections import Counter
 
 from inloco._base import dtypes, guards
 from inloco._graph import nodes
-from inloco._graph.attention import Attention, Probe
+from inloco._graph.attention import HEAD_LIMIT, Attention, Probe
 from inloco._graph.nodes import Graph, Node, beneath_views
-from inloco._schedule.attention import HEAD_LIMIT
 
 # Scaling, masks, biases and caps take a handful.
 _STEP_LIMIT = 16

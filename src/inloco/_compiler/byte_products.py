@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from inloco._base.dtypes import INT8, INT16, INT32, UINT8, Array, DType
+from inloco._compiler.movement import moved, peel
+from inloco._compiler.narrow import BYTES, in_place_of, is_map
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import fact_of
 from inloco._graph import nodes
@@ -48,19 +50,15 @@ def use_byte_products(graph: Graph, machine: Machine) -> Graph:
             if stored not in flipped or flipped[stored].number > centred.number:
                 flipped[stored] = _flip(stored, wanted, centred)
             stored = flipped[stored]
-        sums = replace(node, operands=(_viewed_like(left, stored), right))
+        sums = replace(node, operands=(moved(peel(left)[0], stored), right))
         return sums if zero is None and not shift else _corrected(sums, zero, shift)
 
     return graph.rewritten(rule) if any(node.dtype == INT16 for node in graph.nodes) else graph
 
 
-def _is(node: Node, operation: str) -> bool:
-    return isinstance(node, nodes.Map) and node.operation == operation
-
-
 def _bytes_and_zero_point(centred: Node) -> tuple[Node, Node | None] | None:
-    wide, zero = centred.operands if _is(centred, "subtract") else (centred, None)
-    if not _is(wide, "cast") or (stored := wide.operands[0]).dtype not in (UINT8, INT8):
+    wide, zero = centred.operands if is_map(centred, "subtract") else (centred, None)
+    if not is_map(wide, "cast") or (stored := wide.operands[0]).dtype not in BYTES:
         return None
     if zero is None:
         return stored, None
@@ -96,12 +94,8 @@ def _column_sums(weights: Array) -> Array:
     return sums
 
 
-def _place(node: Node) -> dict[str, Any]:
-    return {"origin": node.origin, "number": node.number}
-
-
 def _flip(stored: Node, dtype: DType, at: Node) -> Node:
-    place = _place(at)
+    place = in_place_of(at)
     top = nodes.Constant(dtype, (), (), np.array(128).astype(dtype), **place)
     bits = nodes.Map(dtype, stored.shape, (stored,), "bitcast", **place)
     return nodes.Map(
@@ -109,14 +103,8 @@ def _flip(stored: Node, dtype: DType, at: Node) -> Node:
     )
 
 
-def _viewed_like(old: Node, source: Node) -> Node:
-    if not isinstance(old, nodes.View):
-        return source
-    return replace(old, dtype=source.dtype, operands=(_viewed_like(old.operands[0], source),))
-
-
 def _corrected(sums: Node, zero: Node | None, shift: int) -> Node:
-    place, rank = _place(sums), len(sums.shape)
+    place, rank = in_place_of(sums), len(sums.shape)
 
     def spread(source: Node, index: nodes.Index) -> Node:
         return nodes.View(INT32, sums.shape, (source,), index, **place)

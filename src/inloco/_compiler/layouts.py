@@ -23,6 +23,7 @@ from inloco._base.symbolic import (
     variables_of,
 )
 from inloco._compiler.groups import axis_order
+from inloco._compiler.movement import peel, source_index
 from inloco._compiler.passes import constant_values, is_constant
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
@@ -30,7 +31,7 @@ from inloco._graph.nodes import Graph, Node
 
 
 def innermost_axes(graph: Graph) -> dict[Node, int]:
-    """For each node that would rather not have its last axis innermost."""
+    """The axis that should be innermost, for each node that has a preference."""
     found: dict[Node, int] = {}
     for node in graph.nodes:
         _inherit(node, found)
@@ -98,9 +99,8 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
             0 if size == 1 else each for size, each in zip(node.shape, positions, strict=True)
         )
         moving = variables_of(index)
-        while isinstance(node, nodes.View):
-            index = nodes.at(node.index, index)
-            node = node.operands[0]
+        views, node = peel(node)
+        index = source_index(views, index)
         if node in outputs or isinstance(node, nodes.Update):
             # It lies in the caller's memory, or may.
             return False

@@ -139,8 +139,9 @@ def _gather_first(gather: nodes.Gather) -> Node:
         source = beneath_views(node)
         if all(size == 1 for size in source.shape):
             index = (0,) * len(source.shape)
-            place = {"origin": node.origin, "number": gather.number}
-            return nodes.View(node.dtype, gather.shape, (source,), index, **place)  # type: ignore[arg-type]
+            return nodes.View(
+                node.dtype, gather.shape, (source,), index, origin=node.origin, number=gather.number
+            )
         return replace(gather, dtype=node.dtype, operands=(node, *positions))
 
     return looked_up(table, _DECODING_DEPTH)

@@ -11,6 +11,9 @@ from inloco._base.dtypes import FLOAT64, Array
 from inloco._base.symbolic import Symbol
 from inloco._graph.nodes import Blank, Whole
 
+# The most elements of a query, and of a value. On a CPU both wait on the stack for a block of queries.
+HEAD_LIMIT = 256
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Probe(Blank):

@@ -10,7 +10,7 @@ from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, lo
 from inloco._kernel.ir import Value
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Scope
-from inloco._schedule.stage import Term
+from inloco._schedule.stage import Term, variable_or_unit
 
 # Entries in one unit of work.
 UNIT_ENTRIES = 64
@@ -80,7 +80,7 @@ class Rows:
 def rows_of_entries(emitter: Emitter, whole: Term) -> tuple[Symbol, Rows]:
     """For a primitive with a result for each entry: the entry's variable, and the rows of its pattern."""
     (entry,), (start, stop) = whole.integers, whole.operands[:2]
-    entry = entry if isinstance(entry, Symbol) else loop_variable("entry", 1)
+    entry = variable_or_unit(entry, "entry")
     # Fusion numbers its variables in order, so the member sorts before the row.
     variables = sorted(start.free, key=lambda each: (len(each.name), each.name))
     return entry, Rows(emitter, start, stop, variables, extent_of(entry))

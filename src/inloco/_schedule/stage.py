@@ -68,7 +68,7 @@ class NumericsCheck(Check):
 
 @dataclass(frozen=True)
 class Method:
-    """Names the schedule of a whole term, in the tables of `cpu.py` and `gpu`."""
+    """Names the schedule of a whole term, in the tables of `cpu` and `gpu`."""
 
     name: str
     settings: Any = None
@@ -169,6 +169,11 @@ def literal(value: Array) -> Term:
 def lookup_variable(number: int, extent: Integer) -> Symbol:
     """Stands for an index that is read from data."""
     return loop_variable(f"lookup {number}", extent)
+
+
+def variable_or_unit(position: Integer, name: str) -> Symbol:
+    """A size may have turned out to be 1 after its primitive was traced, and then has no variable."""
+    return position if isinstance(position, Symbol) else loop_variable(name, 1)
 
 
 def is_lookup(variable: Symbol) -> bool:

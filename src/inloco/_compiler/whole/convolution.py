@@ -12,8 +12,8 @@ from inloco._compiler.whole.rule import Rule
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Node
 from inloco._kernel.machine import Machine
-from inloco._schedule.convolution import Window, unravelled
 from inloco._schedule.stage import Method, Term, plain, substituted, term
+from inloco._schedule.windows import Window, unravelled
 
 
 def _expand(node: Convolution, access: Access) -> Expansion:

@@ -15,7 +15,7 @@ from inloco._compiler.whole.rule import Rule, over_box
 from inloco._graph.nodes import Node, at
 from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan
 from inloco._kernel.machine import Machine
-from inloco._schedule.ranking import BLOCK
+from inloco._schedule.cpu.ranking import BLOCK
 from inloco._schedule.stage import IndexCheck, Method, Storage, Term, is_lookup, term
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, loop_variable, product
+from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product
 from inloco._kernel import arithmetic
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
@@ -19,7 +19,7 @@ from inloco._schedule.gpu.strides import runs_along
 from inloco._schedule.gpu.teams import Teams
 from inloco._schedule.gpu.tiles import SIDE, Factor, Tiles
 from inloco._schedule.scope import Scope
-from inloco._schedule.stage import Stage, Term, walk
+from inloco._schedule.stage import Stage, Term, variable_or_unit, walk
 
 _BLOCK = 32
 # The bytes of a result that one group takes, within 32 KB of shared memory. Wider heads take several groups.
@@ -32,10 +32,7 @@ class _Attention:
         self.emitter = emitter = GroupEmitter(machine)
         self.builder, self.stage, self.whole, self.dtype = emitter.builder, stage, whole, whole.dtype
         (self.scores, self.values, self.probe), (self.key,) = whole.operands, whole.bound
-        self.query, self.column = (
-            each if isinstance(each, Symbol) else loop_variable(name, 1)
-            for each, name in zip(whole.integers, ("query", "column"), strict=True)
-        )
+        self.query, self.column = map(variable_or_unit, whole.integers, ("query", "column"))
         # None if the scores had to be stored after all.
         self.product = next((each for each in walk([self.scores]) if each.kind == "contract"), None)
         width = extent_of(self.column)

@@ -7,7 +7,7 @@ from inloco._base.symbolic import extent_of, product
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
-from inloco._schedule.determinant import Elimination
+from inloco._schedule.elimination import Elimination
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, power_of_two
 from inloco._schedule.gpu.teams import Teams
 from inloco._schedule.scope import Scope

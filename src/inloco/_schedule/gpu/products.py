@@ -7,19 +7,18 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from inloco._base.dtypes import BOOL, UINT64
-from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, loop_variable, product, step
+from inloco._base.symbolic import Integer, ceiling_divide, extent_of, loop_variable, product, step
 from inloco._kernel import conversion
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
-from inloco._schedule.convolution import Window, as_product, unravelled
 from inloco._schedule.gpu.groups import GroupEmitter, extents, group_count
 from inloco._schedule.gpu.strides import by_stride, runs_along
 from inloco._schedule.gpu.tiles import Factor, Tiles
-from inloco._schedule.left_matrix import Loops
 from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Scope
-from inloco._schedule.stage import Stage, Term, substituted
+from inloco._schedule.stage import Stage, Term, substituted, variable_or_unit
+from inloco._schedule.windows import Loops, Window, as_product, unravelled
 
 # The sides of a group's block. A large one reuses more of what it loads, but pays only if there are enough
 # for all of a GPU's processors. In 64 bits it would not fit shared memory.
@@ -34,7 +33,7 @@ def element(operand: Term, whole: Term, emitter: GroupEmitter, scope: Scope) -> 
 def schedule_matmul(stage: Stage, whole: Term, machine: Machine) -> Schedule:
     """All axes that share the right matrix count as rows."""
     (column,), (depth,) = whole.integers, whole.bound
-    column = column if isinstance(column, Symbol) else loop_variable("column", 1)
+    column = variable_or_unit(column, "column")
     others = [each for each in stage.variables if each != column]
     rows = [each for each in others if each not in whole.operands[1].free]
     row = loop_variable("row", product(extents(rows)))

@@ -6,7 +6,7 @@ without its stores, to learn the total of each.
 
 from __future__ import annotations
 
-from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, loop_variable, product, step
+from inloco._base.symbolic import ceiling_divide, extent_of, product, step
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import PASS, WORKSPACE, Schedule
@@ -14,7 +14,7 @@ from inloco._schedule.gpu.groups import GroupEmitter, extents
 from inloco._schedule.gpu.strides import by_stride
 from inloco._schedule.gpu.teams import teams_for
 from inloco._schedule.scope import Scope
-from inloco._schedule.stage import Stage, Term
+from inloco._schedule.stage import Stage, Term, variable_or_unit
 from inloco._schedule.totals import totals_of
 
 _CHUNK = 8192
@@ -24,7 +24,7 @@ _SLOT_BYTES = 8
 def schedule_scan(stage: Stage, whole: Term, machine: Machine) -> Schedule:
     emitter, totals = GroupEmitter(machine), totals_of(stage, whole)
     builder, along = emitter.builder, whole.integers[whole.detail.settings[1]]
-    along = along if isinstance(along, Symbol) else loop_variable("along", 1)
+    along = variable_or_unit(along, "along")
     rows = [each for each in by_stride(stage) if each != along]
     teams = teams_for(emitter, stage.stores, rows, [along])
     chunks, length = ceiling_divide(extent_of(along), _CHUNK), emitter.parameter(extent_of(along))

@@ -11,10 +11,8 @@ from collections.abc import Callable
 from inloco._base.dtypes import INT64, DType
 from inloco._base.symbolic import (
     Integer,
-    Symbol,
     ceiling_divide,
     extent_of,
-    loop_variable,
     product,
     step,
     total,
@@ -25,7 +23,7 @@ from inloco._schedule.addresses import PASS, Schedule
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, group_count, power_of_two
 from inloco._schedule.gpu.teams import Teams
 from inloco._schedule.scope import Scope
-from inloco._schedule.stage import Stage, Term
+from inloco._schedule.stage import Stage, Term, variable_or_unit
 
 # The lists of a longer row would take terabytes, and be refused when they are allocated.
 _LONGEST_ROW = 1 << 36
@@ -131,7 +129,7 @@ class Sorter:
 def schedule_ranking(stage: Stage, whole: Term, machine: Machine) -> Schedule:
     emitter, (key, lists), (position,) = GroupEmitter(machine), whole.operands, whole.bound
     rank = whole.integers[whole.detail.settings]
-    rank = rank if isinstance(rank, Symbol) else loop_variable("rank", 1)
+    rank = variable_or_unit(rank, "rank")
     rows = [each for each in stage.variables if each != rank]
     sizes = product(extents(rows)), extent_of(rank)
     sorter = Sorter(emitter, emitter.buffer(lists.detail), key.dtype, sizes[0], extent_of(position), sizes[1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from inloco._base.dtypes import INT64
-from inloco._base.symbolic import Symbol, extent_of, loop_variable
+from inloco._base.symbolic import extent_of
 from inloco._graph.sparse import PIECE_ENTRIES
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
@@ -13,7 +13,7 @@ from inloco._schedule.gpu.groups import GroupEmitter, extents, power_of_two
 from inloco._schedule.gpu.teams import WARP, Teams
 from inloco._schedule.scope import Scope
 from inloco._schedule.sparse_rows import Rows, rows_of_entries
-from inloco._schedule.stage import Stage, Term, replaced, typical, walk
+from inloco._schedule.stage import Stage, Term, replaced, typical, variable_or_unit, walk
 
 # Rows are mostly short, and a wider team would stand idle.
 _ROW_TEAM = 8
@@ -27,7 +27,7 @@ def schedule_sparse_product(stage: Stage, whole: Term, machine: Machine) -> Sche
     emitter, dtype = GroupEmitter(machine), whole.dtype
     builder, (start, stop, columns, values, dense, partial) = emitter.builder, whole.operands
     (entry, depth, slot), (pieces, column) = whole.bound, whole.integers
-    column = column if isinstance(column, Symbol) else loop_variable("column", 1)
+    column = variable_or_unit(column, "column")
     own = [each for each in stage.variables if each in start.free]
     copies = [each for each in stage.variables if each not in own and each != column]
     rows, width = Rows(emitter, start, stop, own, extent_of(entry)), extent_of(column)

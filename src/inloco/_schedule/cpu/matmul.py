@@ -8,19 +8,15 @@ Each sum runs through the depth in order, so no result depends on the tiling or 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from inloco._base import symbolic
 from inloco._base.dtypes import INT16, DType
-from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import (
-    Symbol,
     ceiling_divide,
     extent_of,
     loop_variable,
     product,
-    slope,
     substitute,
 )
 from inloco._kernel import conversion
@@ -28,12 +24,14 @@ from inloco._kernel.ir import Buffer, Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
+from inloco._schedule.cpu.epilogue import Epilogue
+from inloco._schedule.cpu.left_matrix import Left, Rows
+from inloco._schedule.cpu.packing import Packer, Piece
 from inloco._schedule.emitter import Emitter
-from inloco._schedule.left_matrix import Left, Loops, Rows
 from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.segments import segments
-from inloco._schedule.stage import Stage, Term, plain, typical, walk
+from inloco._schedule.stage import Stage, Term, typical, variable_or_unit
+from inloco._schedule.windows import Loops
 
 # A block of the left matrix is reused by every panel, so it should stay in a small L2 cache.
 _LEFT_BLOCK_BYTES = 256 << 10
@@ -46,17 +44,6 @@ _SHORT_RUN = 12
 _BUSY_SUMS = 8
 
 
-@dataclass(frozen=True)
-class _Piece:
-    """The steps `start` to `stop` of a panel's depth. Step 0 would lie at the start of `buffer`."""
-
-    start: Value
-    stop: Value
-    buffer: Buffer
-    # The bytes of the next piece that each tile fetches for each step.
-    pace: Value
-
-
 class Product:
     def __init__(self, stores: Sequence[Term], whole: Term, loops: Loops, tile: Tile, left: Left) -> None:
         self.emitter, self.builder = left.emitter, left.emitter.builder
@@ -65,6 +52,7 @@ class Product:
         self.panel_type: DType = self.right.dtype if tile.is_packed else self.dtype
         self.step_bytes = tile.columns * tile.steps * self.panel_type.itemsize
         self.row_bytes = tile.columns * self.dtype.itemsize
+        self.epilogue = Epilogue(self.emitter, stores, whole, loops, tile)
         self.run = left.length // tile.steps
         self.piece_steps = max(_PIECE_BYTES // self.step_bytes, 128)
         # Pieces of whole runs spare the tiles a test.
@@ -112,7 +100,7 @@ class Product:
                     sums = builder.moved(
                         self.sums, builder.select(is_done, panel - first, 0) * self.row_bytes
                     )
-                    self._epilogue(scope.nested(), sums, first_column, width, first_row, last_row)
+                    self.epilogue.emit(scope.nested(), sums, first_column, width, first_row, last_row)
         elements = product(map(extent_of, (*loops.batch, loops.row, loops.column)))
         epilogue = sum(each.cost for each in cost.varying(self.stores, loops.column))
         return emitter.finish(product(extents), elements * (extent_of(loops.depth) + epilogue))
@@ -168,35 +156,15 @@ class Product:
         with builder.loop(0, depth, self.piece_steps) as start:
             stop = builder.lesser(start + self.piece_steps, depth)
             if tile.is_packed:
-                piece = _Piece(start, stop, self._packed_panel(scope, panel), pace)
+                piece = Piece(start, stop, self._packed_panel(scope, panel), pace)
             else:
                 buffer = builder.scratch(self.piece_steps * self.step_bytes)
-                piece = _Piece(start, stop, builder.moved(buffer, -start * self.step_bytes), pace)
-                self._pack_piece(scope, first_column, width, piece)
+                piece = Piece(start, stop, builder.moved(buffer, -start * self.step_bytes), pace)
+                Packer(emitter, self.whole, loops, tile).pack(scope, first_column, width, piece)
             with builder.loop(first_row, last_row, tile.rows) as row:
                 rows = Rows(row, builder.lesser(last_row - row, tile.rows), row - first_row)
-                self._prefetch_epilogue(scope.having(loops.column, first_column), rows, stop.equals(depth))
+                self.epilogue.prefetch(scope.having(loops.column, first_column), rows, stop.equals(depth))
                 self._by_height(rows.count, partial(self._tile, scope, rows, piece))
-
-    def _prefetch_epilogue(self, scope: Scope, rows: Rows, is_due: Value) -> None:
-        """Its lines would otherwise all be missed at once, with no arithmetic to hide the wait."""
-        builder, loops = self.builder, self.loops
-        known = scope.known | {loops.row}
-        accesses = [
-            each
-            for each in walk(plain(self.stores), lambda each: each.kind != "whole")
-            if each.kind in ("load", "store")
-            and {loops.row, loops.column} <= each.free <= known
-            and cost.spacing(each, loops.column) == 1
-            and slope(each.integers[0], loops.row) is not None
-        ]
-        with builder.when(is_due):
-            for line in range(self.tile.rows):
-                row = scope.having(loops.row, rows.first + line)
-                for each in accesses:
-                    self.emitter.prefetch_lines(
-                        each, row, -(-self.tile.columns * each.dtype.itemsize // LINE_BYTES)
-                    )
 
     def _by_height(self, count: Value, multiply: Callable[[int], None]) -> None:
         """Runs the lowest tile that covers `count` rows."""
@@ -212,66 +180,7 @@ class Product:
             with self.builder.when((count > lower) & (count <= height)):
                 multiply(height)
 
-    def _by_columns(self, first: Value, width: Value, emit: Callable[[Lanes, Value], None]) -> None:
-        """Covers a panel's `width` columns with vectors, and gives `emit` each one's place in the panel."""
-        builder, tile, column = self.builder, self.tile, self.loops.column
-        extent = extent_of(column)
-        if not isinstance(extent, int) or extent >= tile.columns:
-            with builder.when(width.equals(tile.columns)):
-                done = 0
-                while done < tile.columns:
-                    count = 1 << (tile.columns - done).bit_length() - 1
-                    emit(Lanes(column, first + done, count), builder.constant(done))
-                    done += count
-        if extent % tile.columns != 0:
-            with builder.when(width < tile.columns), builder.loop(0, width, tile.lanes) as place:
-                active = None if extent % tile.lanes == 0 else builder.lesser(width - place, tile.lanes)
-                emit(Lanes(column, first + place, tile.lanes, active), place)
-
-    def _pack_piece(self, scope: Scope, first_column: Value, width: Value, piece: _Piece) -> None:
-        emitter, builder, dtype = self.emitter, self.builder, self.dtype
-
-        def copy(lanes: Lanes, place: Value) -> None:
-            def store(step: Value, values: Value) -> None:
-                values = builder.coerce(conversion.cast(values, self.right.dtype, dtype), dtype, lanes.count)
-                builder.store(piece.buffer, step * self.step_bytes + place * dtype.itemsize, values)
-
-            outer, start = scope.spreading(lanes), piece.start
-            if (
-                lanes.active is None
-                and self.right.kind == "load"
-                and cost.spacing(self.right, self.loops.depth) == 1
-            ):
-                start = self._pack_transposed(scope, lanes, place, piece)
-            emitter.hoist([self.right], outer)
-            with builder.loop(start, piece.stop) as step:
-                store(step, emitter.value(self.right, outer.having(self.loops.depth, step)))
-
-        # Columns past the end are never stored, but stale subnormals in them could slow the others.
-        if extent_of(self.loops.column) % self.tile.columns != 0:
-            with builder.when(width < self.tile.columns), builder.loop(piece.start, piece.stop) as step:
-                builder.store(
-                    piece.buffer, step * self.step_bytes, builder.constant(0, dtype, self.tile.columns)
-                )
-        self._by_columns(first_column, width, copy)
-
-    def _pack_transposed(self, scope: Scope, columns: Lanes, place: Value, piece: _Piece) -> Value:
-        """Turns whole squares of a matrix whose columns are contiguous. Gives the step where they end."""
-        builder, loops, lanes, dtype = self.builder, self.loops, self.tile.lanes, self.dtype
-        end = piece.start + ((piece.stop - piece.start) & -lanes)
-        with builder.loop(0, columns.count, lanes) as group, builder.loop(piece.start, end, lanes) as first:
-            steps = scope.spreading(Lanes(loops.depth, first, lanes))
-            lines = [steps.having(loops.column, columns.first + group + lane) for lane in range(lanes)]
-            square = [
-                conversion.cast(self.emitter.value(self.right, each), self.right.dtype, dtype)
-                for each in lines
-            ]
-            corner = builder.moved(piece.buffer, first * self.step_bytes + (place + group) * dtype.itemsize)
-            for number, row in enumerate(builder.transposed(square)):
-                builder.store(corner, number * self.step_bytes, row)
-        return end
-
-    def _tile(self, scope: Scope, rows: Rows, piece: _Piece, height: int) -> None:
+    def _tile(self, scope: Scope, rows: Rows, piece: Piece, height: int) -> None:
         builder, tile, dtype = self.builder, self.tile, self.dtype
         sums = builder.moved(self.sums, rows.skipped * self.row_bytes)
         offsets = [
@@ -323,7 +232,7 @@ class Product:
         for offset, total in totals.items():
             builder.store(sums, offset, total.get())
 
-    def _fetching(self, rows: Rows, piece: _Piece, passed: Value) -> Callable[[Value, int], None]:
+    def _fetching(self, rows: Rows, piece: Piece, passed: Value) -> Callable[[Value, int], None]:
         """While it works, each tile fetches its share of the next piece, at an even pace."""
         builder, steps = self.builder, piece.stop - piece.start
         done = rows.skipped / self.tile.rows * steps + passed - piece.start
@@ -387,49 +296,10 @@ class Product:
             return self.builder.byte_products(left, right, total)
         return total + self.builder.pair_products(left, right)
 
-    def _epilogue(
-        self, scope: Scope, sums: Buffer, first_column: Value, width: Value, first_row: Value, last_row: Value
-    ) -> None:
-        """A loop over the rows, so that a long epilogue is compiled once and has the registers."""
-        emitter, builder = self.emitter, self.builder
-
-        if len(segments(self.stores, self.loops.column, scope.known)) > 1:
-            self._segmented_epilogue(scope, sums, (first_column, first_column + width), (first_row, last_row))
-            return
-
-        def finish(lanes: Lanes, place: Value) -> None:
-            outer = scope.spreading(lanes)
-            emitter.hoist(self.stores, outer, self.whole)
-            with builder.loop(first_row, last_row) as row:
-                inner = outer.having(self.loops.row, row)
-                offset = (row - first_row) * self.row_bytes + place * self.dtype.itemsize
-                inner.values[self.whole] = builder.load(sums, offset, self.dtype, lanes.count)
-                emitter.store(inner, self.stores)
-
-        self._by_columns(first_column, width, finish)
-
-    def _segmented_epilogue(
-        self, scope: Scope, sums: Buffer, columns: tuple[Value, Value], rows: tuple[Value, Value]
-    ) -> None:
-        """For one that reads a pad or a concatenation along the columns, such as a widened residual."""
-        emitter, loops = self.emitter, self.loops
-        top, left = loop_variable("top", extent_of(loops.row)), loop_variable("left", extent_of(loops.column))
-        offset = (loops.row - top) * self.row_bytes + (loops.column - left) * self.dtype.itemsize
-        stores = emitter.reading(self.stores, self.whole, sums, offset)
-
-        def finish(outer: Scope, roots: Sequence[Term]) -> None:
-            emitter.hoist(roots, outer)
-            with self.builder.loop(*rows) as row:
-                emitter.store(outer.having(loops.row, row), roots)
-
-        scope, widths = scope.having_all([top, left], [rows[0], columns[0]]), (self.tile.lanes,) * 2
-        emitter.vector_loop(scope, loops.column, stores, finish, widths, columns, is_ragged=True)
-
 
 def schedule_matmul(stage: Stage, whole: Term, machine: Machine) -> Schedule:
     (column,), (depth,), tile = whole.integers, whole.bound, whole.detail.settings
-    # A size may have turned out to be 1 after the product was traced, and then has no variable.
-    column = column if isinstance(column, Symbol) else loop_variable("column", 1)
+    column = variable_or_unit(column, "column")
     others = [each for each in stage.variables if each != column]
     candidates = [each for each in others if each not in whole.operands[1].free]
     row = max(

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from inloco._base.symbolic import Symbol, extent_of, loop_variable
+from inloco._base.symbolic import extent_of
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
-from inloco._schedule import cost, walking
+from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
+from inloco._schedule.cpu import walking
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import Stage, Term
+from inloco._schedule.stage import Stage, Term, variable_or_unit
 from inloco._schedule.totals import Total, totals_of
 
 
@@ -18,7 +19,7 @@ class _Scan:
         self.emitter, self.stores = Emitter(machine), stage.stores
         self.builder = self.emitter.builder
         along = whole.integers[whole.detail.settings[1]]
-        self.along = along if isinstance(along, Symbol) else loop_variable("along", 1)
+        self.along = variable_or_unit(along, "along")
         *others, self.vector = stage.variables or [self.along]
         self.outer = [each for each in others if each != along]
         self.lanes = cost.lane_count(stage.stores, self.vector, machine)

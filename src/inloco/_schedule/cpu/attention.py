@@ -9,17 +9,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, loop_variable, product
+from inloco._base.symbolic import ceiling_divide, extent_of, product
+from inloco._graph.attention import HEAD_LIMIT
 from inloco._kernel import arithmetic, conversion
 from inloco._kernel.ir import Buffer, Value, Variable
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import Stage, Term, walk
+from inloco._schedule.stage import Stage, Term, variable_or_unit, walk
 
-# The most elements of a query, and of a value. Both wait on the stack for a block of queries.
-HEAD_LIMIT = 256
 _TILE_ROWS = 6
 _BLOCK_KEYS = 132
 
@@ -29,10 +28,7 @@ class _Attention:
         self.emitter = Emitter(machine)
         self.builder, self.stage, self.whole, self.dtype = self.emitter.builder, stage, whole, whole.dtype
         (self.scores, self.values, self.probe), (self.key,) = whole.operands, whole.bound
-        self.query, self.column = (
-            each if isinstance(each, Symbol) else loop_variable(name, 1)
-            for each, name in zip(whole.integers, ("query", "column"), strict=True)
-        )
+        self.query, self.column = map(variable_or_unit, whole.integers, ("query", "column"))
         # None if the scores had to be stored after all.
         self.product = next((each for each in walk([self.scores]) if each.kind == "contract"), None)
         self.lanes, self.vectors = machine.vector_bytes // self.dtype.itemsize, 2

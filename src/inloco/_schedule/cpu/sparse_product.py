@@ -16,11 +16,11 @@ from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import PASS, Pass, Schedule
+from inloco._schedule.cpu.sparse_sums import Summing, Sums
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Scope
 from inloco._schedule.sparse_rows import Rows
-from inloco._schedule.sparse_sums import Summing, Sums
-from inloco._schedule.stage import Stage, Term
+from inloco._schedule.stage import Stage, Term, variable_or_unit
 
 # The vectors of a row that are summed at once, for each form of the inner loop.
 _TILE_VECTORS = (8, 4, 2, 1)
@@ -35,7 +35,7 @@ class _Product:
         entry, _, self.slot = whole.bound
         self.pieces, column = whole.integers
         self.has_width = isinstance(column, Symbol)
-        self.column = column if isinstance(column, Symbol) else loop_variable("column", 1)
+        self.column = variable_or_unit(column, "column")
         own = [each for each in stage.variables if each in start.free]
         self.copies = [each for each in stage.variables if each not in own and each != self.column]
         self.rows = Rows(self.emitter, start, stop, own, extent_of(entry))

@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from inloco._base.symbolic import Integer, Symbol
 from inloco._kernel import arithmetic
 from inloco._kernel.machine import Machine
-from inloco._schedule import cost, walking
+from inloco._schedule import cost
 from inloco._schedule.addresses import PASS, Pass, Schedule
+from inloco._schedule.cpu import walking
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, is_lookup

@@ -1,19 +1,19 @@
-"""Which schedule a stage gets on a processor."""
+"""The CPU's schedules, and which of them a stage gets."""
 
 from inloco._kernel.machine import Machine
-from inloco._schedule.accumulation import schedule_accumulation
 from inloco._schedule.addresses import Schedule
-from inloco._schedule.attention import schedule_attention
-from inloco._schedule.convolution import schedule_convolution
-from inloco._schedule.depthwise import schedule_depthwise
-from inloco._schedule.determinant import schedule_determinant
-from inloco._schedule.loops import schedule_loops
-from inloco._schedule.matmul import schedule_matmul
+from inloco._schedule.cpu.accumulation import schedule_accumulation
+from inloco._schedule.cpu.attention import schedule_attention
+from inloco._schedule.cpu.convolution import schedule_convolution
+from inloco._schedule.cpu.depthwise import schedule_depthwise
+from inloco._schedule.cpu.determinant import schedule_determinant
+from inloco._schedule.cpu.loops import schedule_loops
+from inloco._schedule.cpu.matmul import schedule_matmul
+from inloco._schedule.cpu.ranking import schedule_ranking
+from inloco._schedule.cpu.scan import schedule_scan
+from inloco._schedule.cpu.sparse_entries import schedule_sampled, schedule_softmax
+from inloco._schedule.cpu.sparse_product import schedule_sparse_product
 from inloco._schedule.normalise import normalise
-from inloco._schedule.ranking import schedule_ranking
-from inloco._schedule.scan import schedule_scan
-from inloco._schedule.sparse_entries import schedule_sampled, schedule_softmax
-from inloco._schedule.sparse_product import schedule_sparse_product
 from inloco._schedule.stage import Stage
 
 METHODS = {

@@ -6,8 +6,6 @@ No patch is ever copied. A tap that falls outside the input reads a row of zeros
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -19,45 +17,18 @@ from inloco._base.symbolic import (
     dot,
     extent_of,
     loop_variable,
-    packed_strides,
-    product,
     slope,
     substitute,
 )
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
+from inloco._schedule.cpu.left_matrix import Left, Reader, Rows
+from inloco._schedule.cpu.matmul import Product
 from inloco._schedule.emitter import Emitter
-from inloco._schedule.left_matrix import Left, Loops, Reader, Rows
-from inloco._schedule.matmul import Product
-from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Scope
-from inloco._schedule.stage import Stage, Term, substituted, typical
-
-
-@dataclass(frozen=True)
-class Window:
-    """The settings of a convolution's term.
-
-    Its integers are the output channel, then along each axis the position of the first tap, then the
-    other positions of the output. It binds the weights' depth, the input's channel and the input's positions.
-    """
-
-    lengths: tuple[int, ...]
-    dilations: tuple[int, ...]
-    # Whether some tap may fall outside the input, for each axis.
-    padded: tuple[bool, ...]
-    groups: int
-    tile: Tile | None
-    filler: int = 0
-
-
-def unravelled(flat: Integer, extents: Sequence[Integer]) -> list[Integer]:
-    strides = packed_strides(tuple(extents))
-    return [
-        flat // stride - (flat // (stride * extent) * extent if number else 0)
-        for number, (stride, extent) in enumerate(zip(strides, extents, strict=True))
-    ]
+from inloco._schedule.stage import Stage, Term, typical
+from inloco._schedule.windows import Loops, Window, as_product, unravelled
 
 
 def rate_along(offset: Integer, variable: Symbol) -> Integer:
@@ -153,21 +124,6 @@ class _Patches(Left):
                     stride = builder.select(is_inside, stride, 0)
             readers.append(self.reader(line, stride))
         return readers
-
-
-def as_product(stage: Stage, whole: Term) -> tuple[list[Term], Term, Loops]:
-    """The stores and the convolution over groups, pixels and the channels of a group."""
-    window, channel = whole.detail.settings, whole.integers[0]
-    pixels = [each for each in stage.variables if each != channel]
-    row = loop_variable("pixel", product(map(extent_of, pixels)))
-    outputs = extent_of(channel) if isinstance(channel, Symbol) else 1
-    group, column = loop_variable("group", window.groups), loop_variable("column", outputs // window.groups)
-    flat = dict(zip(pixels, unravelled(row, list(map(extent_of, pixels))), strict=True))
-    if isinstance(channel, Symbol):
-        moving = [each if extent_of(each) != 1 else 0 for each in (group, column)]
-        flat[channel] = dot(moving, (extent_of(column), 1))
-    flattened, *stores = substituted([whole, *stage.stores], flat)
-    return stores, flattened, Loops([group] * (window.groups > 1), row, column, whole.bound[0])
 
 
 def schedule_convolution(stage: Stage, whole: Term, machine: Machine) -> Schedule:

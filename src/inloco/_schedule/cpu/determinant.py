@@ -7,8 +7,9 @@ from inloco._base.symbolic import extent_of
 from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Buffer, Value
 from inloco._kernel.machine import Machine
-from inloco._schedule import walking
 from inloco._schedule.addresses import Schedule
+from inloco._schedule.cpu import walking
+from inloco._schedule.elimination import Elimination
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.stage import Stage, Term
 
@@ -28,44 +29,6 @@ def schedule_determinant(stage: Stage, whole: Term, machine: Machine) -> Schedul
         emitter.store(scope, stage.stores)
     count = walking.setting_count(stage.variables)
     return emitter.finish(count, count * order * order * (order + 32))
-
-
-class Elimination:
-    """The steps of an elimination with row pivoting, on a packed matrix of float64."""
-
-    def __init__(self, builder: Builder, buffer: Buffer, order: Value) -> None:
-        self._builder, self._buffer, self._order = builder, buffer, order
-        self.determinant = builder.variable(builder.constant(1, FLOAT64))
-
-    def place(self, row: Value, column: Value) -> Value:
-        return (row * self._order + column) * _SIZE
-
-    def entry(self, row: Value, column: Value) -> Value:
-        return self._builder.load(self._buffer, self.place(row, column), FLOAT64)
-
-    def best_row(self, corner: Value) -> Value:
-        builder = self._builder
-        best = builder.variable(corner)
-        with builder.loop(corner + 1, self._order) as row:
-            size = abs(self.entry(row, corner))
-            is_better = (size > abs(self.entry(best.get(), corner))) | size.differs(size)
-            best.set(builder.select(is_better, row, best.get()))
-        return best.get()
-
-    def swap(self, corner: Value, best: Value, column: Value) -> None:
-        upper, lower = self.entry(corner, column), self.entry(best, column)
-        self._builder.store(self._buffer, self.place(corner, column), lower)
-        self._builder.store(self._buffer, self.place(best, column), upper)
-
-    def take_pivot(self, corner: Value, best: Value) -> Value:
-        pivot = self.entry(corner, corner)
-        self.determinant.set(
-            self.determinant.get() * self._builder.select(best.equals(corner), pivot, -pivot)
-        )
-        return pivot
-
-    def factor(self, row: Value, corner: Value, pivot: Value) -> Value:
-        return self._builder.select(pivot.equals(0), 0, self.entry(row, corner) / pivot)
 
 
 def _eliminate(builder: Builder, buffer: Buffer, order: Value) -> Value:

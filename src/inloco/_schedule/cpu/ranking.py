@@ -10,8 +10,9 @@ from inloco._base.dtypes import BOOL, INT64
 from inloco._base.symbolic import Symbol, extent_of
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
-from inloco._schedule import cost, walking
+from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
+from inloco._schedule.cpu import walking
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from inloco._base.symbolic import (
     Integer,
-    Symbol,
     extent_of,
     slope,
     substitute,
@@ -18,17 +17,10 @@ from inloco._schedule.emitter import Emitter
 from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Term, typical
+from inloco._schedule.windows import Loops
 
 # Gives one row's element, or pair of them, at a step of the present run.
 Reader = Callable[[Value], Value]
-
-
-@dataclass(frozen=True)
-class Loops:
-    batch: Sequence[Symbol]
-    row: Symbol
-    column: Symbol
-    depth: Symbol
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
 from inloco._base.dtypes import UINT64
-from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, loop_variable, product
+from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product
 from inloco._kernel import conversion
 from inloco._kernel.ir import Value, Variable
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.access import Strip
 from inloco._schedule.addresses import Schedule
-from inloco._schedule.convolution import Window, rate_along
+from inloco._schedule.cpu.convolution import rate_along
+from inloco._schedule.cpu.matmul import MOST_ROWS
 from inloco._schedule.emitter import Emitter
-from inloco._schedule.matmul import MOST_ROWS
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import Stage, Term, typical
+from inloco._schedule.stage import Stage, Term, typical, variable_or_unit
+from inloco._schedule.windows import Window
 
 # Enough sums to keep two units busy. With a row of weights and one input they fit 16 registers.
 _PIXELS, _TAPS_IN_REGISTERS = 8, 7
@@ -39,7 +40,7 @@ class _Depthwise:
         channel, *others = whole.integers
         assert isinstance(channel, Symbol)
         self.channel, self.corner, last = channel, others[: len(self.positions)], others[-1]
-        self.pixel = last if isinstance(last, Symbol) else loop_variable("pixel", 1)
+        self.pixel = variable_or_unit(last, "pixel")
         self.outer = [each for each in stage.variables if each not in (channel, self.pixel)]
         self.lanes = machine.vector_bytes // self.dtype.itemsize
         width = extent_of(self.pixel)

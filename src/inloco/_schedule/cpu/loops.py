@@ -12,11 +12,11 @@ from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.access import SHUFFLE_SPACING, Strip
 from inloco._schedule.addresses import Schedule
+from inloco._schedule.cpu.streaming import Streaming
+from inloco._schedule.cpu.transposing import schedule_transposing, transposed_axes
 from inloco._schedule.emitter import SPAN_MULTIPLE, Emitter
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, plain, substituted, typical, walk
-from inloco._schedule.streaming import Streaming
-from inloco._schedule.transposing import schedule_transposing, transposed_axes
 
 # Elements of the vector variable in one unit of work. Each is a multiple of SPAN_MULTIPLE.
 _CHUNK = 4096

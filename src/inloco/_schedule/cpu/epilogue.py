@@ -1,0 +1,89 @@
+"""What a product's kernel does with a block of sums."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inloco._base.memory import LINE_BYTES
+from inloco._base.symbolic import (
+    extent_of,
+    loop_variable,
+    slope,
+)
+from inloco._kernel.ir import Buffer, Value
+from inloco._schedule import cost
+from inloco._schedule.cpu.left_matrix import Rows
+from inloco._schedule.cpu.packing import by_columns
+from inloco._schedule.emitter import Emitter
+from inloco._schedule.panels import Tile
+from inloco._schedule.scope import Lanes, Scope
+from inloco._schedule.segments import segments
+from inloco._schedule.stage import Term, plain, walk
+from inloco._schedule.windows import Loops
+
+
+class Epilogue:
+    def __init__(
+        self, emitter: Emitter, stores: Sequence[Term], whole: Term, loops: Loops, tile: Tile
+    ) -> None:
+        self.emitter, self.builder, self.loops, self.tile = emitter, emitter.builder, loops, tile
+        self.stores, self.whole, self.dtype = stores, whole, whole.dtype
+        self.row_bytes = tile.columns * self.dtype.itemsize
+
+    def prefetch(self, scope: Scope, rows: Rows, is_due: Value) -> None:
+        """Its lines would otherwise all be missed at once, with no arithmetic to hide the wait."""
+        builder, loops = self.builder, self.loops
+        known = scope.known | {loops.row}
+        accesses = [
+            each
+            for each in walk(plain(self.stores), lambda each: each.kind != "whole")
+            if each.kind in ("load", "store")
+            and {loops.row, loops.column} <= each.free <= known
+            and cost.spacing(each, loops.column) == 1
+            and slope(each.integers[0], loops.row) is not None
+        ]
+        with builder.when(is_due):
+            for line in range(self.tile.rows):
+                row = scope.having(loops.row, rows.first + line)
+                for each in accesses:
+                    self.emitter.prefetch_lines(
+                        each, row, -(-self.tile.columns * each.dtype.itemsize // LINE_BYTES)
+                    )
+
+    def emit(
+        self, scope: Scope, sums: Buffer, first_column: Value, width: Value, first_row: Value, last_row: Value
+    ) -> None:
+        """A loop over the rows, so that a long epilogue is compiled once and has the registers."""
+        emitter, builder = self.emitter, self.builder
+
+        if len(segments(self.stores, self.loops.column, scope.known)) > 1:
+            self._in_segments(scope, sums, (first_column, first_column + width), (first_row, last_row))
+            return
+
+        def finish(lanes: Lanes, place: Value) -> None:
+            outer = scope.spreading(lanes)
+            emitter.hoist(self.stores, outer, self.whole)
+            with builder.loop(first_row, last_row) as row:
+                inner = outer.having(self.loops.row, row)
+                offset = (row - first_row) * self.row_bytes + place * self.dtype.itemsize
+                inner.values[self.whole] = builder.load(sums, offset, self.dtype, lanes.count)
+                emitter.store(inner, self.stores)
+
+        by_columns(self.tile, self.loops.column, first_column, width, finish)
+
+    def _in_segments(
+        self, scope: Scope, sums: Buffer, columns: tuple[Value, Value], rows: tuple[Value, Value]
+    ) -> None:
+        """For one that reads a pad or a concatenation along the columns, such as a widened residual."""
+        emitter, loops = self.emitter, self.loops
+        top, left = loop_variable("top", extent_of(loops.row)), loop_variable("left", extent_of(loops.column))
+        offset = (loops.row - top) * self.row_bytes + (loops.column - left) * self.dtype.itemsize
+        stores = emitter.reading(self.stores, self.whole, sums, offset)
+
+        def finish(outer: Scope, roots: Sequence[Term]) -> None:
+            emitter.hoist(roots, outer)
+            with self.builder.loop(*rows) as row:
+                emitter.store(outer.having(loops.row, row), roots)
+
+        scope, widths = scope.having_all([top, left], [rows[0], columns[0]]), (self.tile.lanes,) * 2
+        emitter.vector_loop(scope, loops.column, stores, finish, widths, columns, is_ragged=True)
