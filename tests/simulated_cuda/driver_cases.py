@@ -391,6 +391,9 @@ def test_each_borrowing_falls_in_with_the_lenders_stream_of_that_moment(gpu, aff
         with gpu.borrowing([array.memory]):
             replay()
         assert bool(current.stream.pending) == (kind is not Lent), "only an unknown library makes us wait"
+        # Either stream may be the one that hurries.
+        if turn % 2:
+            gpu.finish()
         current.stream.add(lambda: seen.append(view.tolist()))
         current.stream.finish()
     assert seen == [((VALUES + turn) * 2 + 1).tolist() for turn in range(3)]
