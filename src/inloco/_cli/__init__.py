@@ -1,5 +1,7 @@
 """The `inloco` command."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,6 +10,7 @@ import typer
 
 from inloco._base.errors import InlocoError
 from inloco._base.version import __version__
+from inloco._check import DEFAULT_TOLERANCE
 from inloco._cli.images import ImageOptions
 from inloco._cli.terminal import printable
 from inloco._tracing.options import OptionKeywords
@@ -69,6 +72,11 @@ class Peer(StrEnum):
     LITERT = "litert"
 
 
+class NarrowType(StrEnum):
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
 def _show_version(is_asked: bool) -> None:
     if is_asked:
         print(f"inloco {__version__}")
@@ -81,7 +89,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run, inspect and time ONNX and TFLite models."""
+    """Run, check, inspect and time ONNX and TFLite models."""
 
 
 def _load_options(
@@ -119,6 +127,57 @@ def run(
     run_model(
         model, signature, wishes, output, _load_options(device, threads, check_numerics, check_nan, unchecked)
     )
+
+
+@application.command()
+def check(
+    model: ModelPath,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            "-i",
+            metavar="[NAME=]PATH",
+            help="An image, a .npy or .npz file, or a folder with one for each input set.",
+        ),
+    ] = None,
+    dtype: Annotated[NarrowType | None, typer.Option(help="Also run it as it would be in this type.")] = None,
+    fix: Annotated[
+        Path | None,
+        typer.Option(metavar="OUT.onnx", readable=False, help="Write and verify a mixed-precision model."),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="T", help="The error allowed in an output, over its greatest magnitude.")
+    ] = DEFAULT_TOLERANCE,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.html", readable=False, help="Write a page with a plot and a table."),
+    ] = None,
+    is_full: Annotated[bool, typer.Option("--all", help="List every tensor and every finding.")] = False,
+    as_json: AsJson = False,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--shape", "-s", metavar="NAME=1x3x224x224", help="The shape of an image."),
+    ] = None,
+    layout: Layout = None,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = False,
+    signature: Signature = None,
+    threads: Threads = None,
+) -> None:
+    """Find the nodes that make a NaN or Inf, or that fail in float16, and mend the model.
+
+    The exit status is 0 if there is no fault or --fix has mended them, 1 for a fault, and 2 for bad input.
+    """
+    from inloco._cli.check import Request, check_model
+    from inloco._cli.feeds import Wishes
+
+    wishes = Wishes(inputs or [], shapes or [], [], ImageOptions(layout, mean, std, bgr))
+    request = Request(model, signature, wishes, dtype and dtype.value, tolerance, threads, fix, report)
+    with _ending_errors(status=2):
+        is_sound = check_model(request, as_json, is_full)
+    raise typer.Exit(0 if is_sound else 1)
 
 
 @application.command()
@@ -208,9 +267,15 @@ def devices() -> None:
     print_devices()
 
 
-def main() -> None:
+@contextmanager
+def _ending_errors(status: int) -> Iterator[None]:
     try:
-        application(prog_name="inloco")
+        yield
     except (InlocoError, MemoryError) as error:
         typer.echo(f"inloco: {printable(str(error) or 'out of memory')}", err=True)
-        raise SystemExit(1) from None
+        raise SystemExit(status) from None
+
+
+def main() -> None:
+    with _ending_errors(status=1):
+        application(prog_name="inloco")

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from inloco._base.errors import ArgumentError
 
@@ -19,6 +20,7 @@ def check_destination(path: Path, suffix: str, sources: Iterable[Path]) -> None:
             raise ArgumentError(f"cannot write {path}: it is not a regular file")
         if not path.parent.is_dir():
             raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")
+        TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 

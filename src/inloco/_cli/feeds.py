@@ -64,8 +64,12 @@ def sources_of(arguments: Sequence[str], names: Collection[str]) -> list[Source]
 
 def read_feeds(wishes: Wishes, inputs: Mapping[str, TensorDesc]) -> Feeds:
     """The inputs that come from files."""
+    return read_sources(sources_of(wishes.inputs, inputs), wishes, inputs)
+
+
+def read_sources(sources: Sequence[Source], wishes: Wishes, inputs: Mapping[str, TensorDesc]) -> Feeds:
     feeds, shapes = Feeds(), _shapes_of(wishes, inputs)
-    for wanted, path in sources_of(wishes.inputs, inputs):
+    for wanted, path in sources:
         if holds_arrays(path):
             arrays = _arrays_for(wanted, path, inputs)
         else:

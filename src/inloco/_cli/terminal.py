@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -37,7 +37,12 @@ def spell_time(seconds: float) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: range = range(0)) -> None:
+def print_table(
+    headings: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    numeric: range = range(0),
+    is_wrapped: bool = True,
+) -> None:
     """The columns in `numeric` are aligned to the right."""
     table = Table(box=None, pad_edge=False)
     for number, heading in enumerate(headings):
@@ -47,30 +52,41 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numer
         )
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    console = Console(width=None if is_wrapped and sys.stdout.isatty() else _UNLIMITED_WIDTH)
     with console.capture() as capture:
         console.print(table)
     print("\n".join(line.rstrip(" ") for line in capture.get().splitlines()))
 
 
 @contextmanager
-def showing_progress() -> Iterator[None]:
-    """Counts kernels on a terminal's stderr, once the work has taken long enough to wonder about."""
+def showing_progress() -> Iterator[Callable[[str], None]]:
+    """Gives a function that sets a line on a terminal's stderr, to which the count of kernels is added.
+
+    The line appears once the work has taken long enough to wonder about.
+    """
     if not sys.stderr.isatty():
-        yield
+        yield lambda _: None
         return
-    start, width = time.monotonic(), 0
+    start, width, status = time.monotonic(), 0, ""
 
     def show(done: int, count: int) -> None:
         nonlocal width
-        is_shown = done < count and time.monotonic() - start >= _PATIENCE_SECONDS
-        text = f"compiling kernel {done + 1} of {count}" if is_shown else ""
-        if text or width:
-            print(f"\r{text:{width}}\r", end="", file=sys.stderr, flush=True)
-        width = len(text)
+        kernel = f"compiling kernel {done + 1} of {count}" if done < count else ""
+        is_shown = time.monotonic() - start >= _PATIENCE_SECONDS
+        line = Text(printable(", ".join(filter(None, (status, kernel)))) if is_shown else "")
+        # A line that wrapped could not be wiped.
+        line.truncate(Console(stderr=True).width - 1)
+        if line or width:
+            print(f"\r{line.plain}{' ' * (width - line.cell_len)}\r", end="", file=sys.stderr, flush=True)
+        width = line.cell_len
+
+    def say(text: str) -> None:
+        nonlocal status
+        status = text
+        show(0, 0)
 
     try:
         with progress.watched_by(show):
-            yield
+            yield say
     finally:
-        show(0, 0)
+        say("")

@@ -1,0 +1,68 @@
+"""The sentences that the terminal and the page share."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from inloco._check.results import CheckResult
+
+# These are the model's own, so no choice of types mends them.
+_NATIVE_TROUBLES = ("nan", "inf")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _has_native_fault(result: CheckResult) -> bool:
+    return any(each.trouble in _NATIVE_TROUBLES for each in result.faults)
+
+
+def is_settled(result: CheckResult) -> bool:
+    """Whether the user now has a sound model: the one that was given, or the one that was written."""
+    if result.fix is None:
+        return not result.faults
+    return result.fix.path is not None and not _has_native_fault(result)
+
+
+def headline(result: CheckResult) -> str:
+    kind = f" in {result.dtype}" if result.dtype else ""
+    faults = _counted(len(result.faults), "fault") if result.faults else "no faults"
+    return f"{faults}{kind}, on {_counted(result.input_sets, 'input set')}"
+
+
+def carriers(result: CheckResult) -> str | None:
+    count = len({(each.scope, each.name) for each in result.nodes if each.verdict == "carrier"})
+    if not count:
+        return None
+    return f"{_counted(count, 'later node')} only {'carries' if count == 1 else 'carry'} the damage."
+
+
+def fixing(result: CheckResult) -> list[str]:
+    fix = result.fix
+    if fix is None:
+        return []
+    if fix.path is None:
+        return [f"Nothing was written. {fix.failure}"]
+    share = "" if fix.narrow_share is None else f", with {fix.narrow_share:.1%} of the multiply-adds"
+    return [
+        f"Wrote {fix.path} and ran it: its error is {fix.error:.2g}, within {result.tolerance:g}.",
+        f"It has {_counted(fix.converted_nodes, 'node')} in {result.dtype}{share}, "
+        f"{len(fix.kept):,} kept in float32, and {_counted(fix.casts, 'new cast')}.",
+    ]
+
+
+def advice(result: CheckResult, is_fixable: bool = True) -> str | None:
+    """What to do next."""
+    if _has_native_fault(result):
+        return "The model has a NaN or Inf as it is, before any conversion: mend that, or its inputs, first."
+    if result.dtype is None:
+        return "Add --dtype float16 or --dtype bfloat16 to see how the model would fare in that type."
+    if result.fix is not None:
+        return None if result.fix.path else "Try a larger --tolerance, or the other --dtype."
+    if not is_fixable:
+        return "Keep the causes in float32 when you convert the model." if result.faults else None
+    if result.faults:
+        return "Add --fix OUT.onnx to write a model that keeps in float32 only what it must."
+    return f"Add --fix OUT.onnx to write the model in {result.dtype}."
