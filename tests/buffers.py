@@ -2,10 +2,20 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
-_libc = ctypes.CDLL(None, use_errno=True)
+_libc = None if sys.platform == "win32" else ctypes.CDLL(None)
+
+
+def _forbid(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(before))
+    else:
+        assert _libc.mprotect(*page, 0) == 0
 
 
 def fenced_bytes(size, at_end=True):
@@ -14,7 +24,7 @@ def fenced_bytes(size, at_end=True):
     inner = -(-max(size, 1) // page) * page
     block = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     for offset in (0, page + inner):
-        assert _libc.mprotect(ctypes.c_void_p(block.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+        _forbid(block.ctypes.data + offset)
     start = page + inner - size if at_end else page
     return block[start : start + size]
 

@@ -254,3 +254,12 @@ def test_a_large_frame_is_probed_before_any_branch(monkeypatch):
         monkeypatch, target, lambda a, b: a @ b, description, il.TensorDesc((3, "depth", 12), "float32")
     )
     assert "%rsp" in re.split(r"\sj[a-z]+\s", engine.assembly(text, target))[0]
+
+
+def test_windows_gets_elf_code_that_python_calls_in_its_own_convention(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    text = native.source(TARGETS["avx2"])
+    monkeypatch.undo()
+    foreign = [line for line in text.splitlines() if re.search(r"@(Py\w+|timespec_get|run|worker)\(", line)]
+    assert foreign and all(" win64cc " in line for line in foreign)
+    assert engine.object_code(text, TARGETS["avx2"], optimises=False).startswith(b"\x7fELF")

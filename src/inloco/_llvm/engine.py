@@ -71,7 +71,7 @@ def _session(generation: int) -> Any:
 @cache
 def _initialise(triple: str) -> None:
     # Setting up the other processors' back ends would bring 10 MB of their code into memory.
-    if triple == llvm.get_process_triple():
+    if triple.partition("-")[0] == llvm.get_process_triple().partition("-")[0]:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
     else:

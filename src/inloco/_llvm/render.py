@@ -52,9 +52,10 @@ _INTRINSICS = {
     "rint": "roundeven",
     "count_ones": "ctpop",
 }
-# no-builtins stops LLVM from turning loops into calls to the C library, which we do not link.
+# no-builtins stops LLVM from turning loops into calls to the C library, which we do not link. Windows
+# may overwrite what lies past the stack pointer, so there is no red zone.
 _ATTRIBUTES = (
-    'nounwind "no-builtins" "probe-stack"="inline-asm" '
+    'nounwind noredzone "no-builtins" "probe-stack"="inline-asm" '
     '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
 )
 

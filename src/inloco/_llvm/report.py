@@ -11,7 +11,7 @@ _STORE_DETAILS = "\n  ".join(
 # Most reports lose, and find that out without the lock: the site is published last, and only falls.
 REPORT = f"""
 define internal void @report(ptr %status, i64 %site, i64 %index, i64 %seen, {_DETAILS})
-    cold noinline nounwind "no-builtins" {{
+    cold noinline nounwind noredzone "no-builtins" {{
 entry:
   %index_word = getelementptr i64, ptr %status, i64 1
   %seen_word = getelementptr i64, ptr %status, i64 2

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -60,7 +61,11 @@ def _host_target(name: str) -> Target:
     name = name or runnable[0]
     if name not in runnable:
         raise ArgumentError(f"INLOCO_TARGET is {name!r}, but this processor runs only {', '.join(runnable)}")
-    target = replace(TARGETS[name], triple=llvm.get_process_triple())
+    target = TARGETS[name]
+    # Windows gets Linux's code too: in its own format nothing far away can be linked, and large frames
+    # call a library. Only the native runner meets its calling convention.
+    if sys.platform != "win32" or name == "neon":
+        target = replace(target, triple=llvm.get_process_triple())
     if name == runnable[0] and name in _BYTE_PRODUCTS and _has_feature(_BYTE_PRODUCTS[name][0]):
         target = with_byte_products(target)
     if name == "neon":

@@ -1,5 +1,5 @@
 ; Runs a table of launches on a pool of threads. `native.py` fills in the $$names, and
-; `executable.py` describes the table.
+; `executable.py` describes the table. Calls to and from Python have the $$system's own convention.
 ;
 ; The pool is an array of 128-byte lines, so that no two threads spin on one cache line.
 ;   line 0      busy, workers started
@@ -14,16 +14,16 @@
 @pool = external global i64
 @None = external global i64
 
-declare ptr @PyEval_SaveThread()
-declare void @PyEval_RestoreThread(ptr)
-declare ptr @PyThread_allocate_lock()
-declare i32 @PyThread_acquire_lock(ptr, i32)
-declare void @PyThread_release_lock(ptr)
-declare $thread_id @PyThread_start_new_thread(ptr, ptr)
-declare void @Py_IncRef(ptr)
-declare ptr @PyBytes_FromStringAndSize(ptr, i64)
-declare i32 @PyErr_CheckSignals()
-declare i32 @timespec_get(ptr, i32)
+declare $system ptr @PyEval_SaveThread()
+declare $system void @PyEval_RestoreThread(ptr)
+declare $system ptr @PyThread_allocate_lock()
+declare $system i32 @PyThread_acquire_lock(ptr, i32)
+declare $system void @PyThread_release_lock(ptr)
+declare $system $thread_id @PyThread_start_new_thread(ptr, ptr)
+declare $system void @Py_IncRef(ptr)
+declare $system ptr @PyBytes_FromStringAndSize(ptr, i64)
+declare $system i32 @PyErr_CheckSignals()
+declare $system i32 @timespec_get(ptr, i32)
 $pause_declaration
 
 define internal ptr @word(i64 %line, i64 %index) alwaysinline {
@@ -51,7 +51,7 @@ define internal void @write(ptr %words, i64 %index, i64 %value) alwaysinline {
 
 define internal i64 @nanoseconds() #0 {
   %time = alloca [2 x i64]
-  call i32 @timespec_get(ptr %time, i32 1)
+  call $system i32 @timespec_get(ptr %time, i32 1)
   %seconds = call i64 @read(ptr %time, i64 0)
   %rest_word = call i64 @read(ptr %time, i64 1)
   %rest = and i64 %rest_word, 4294967295
@@ -113,7 +113,7 @@ withdraw:
   br i1 %was_woken, label %sleep, label %spin
 sleep:
   %lock = load ptr, ptr %lock_pointer
-  call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
+  call $system i32 @PyThread_acquire_lock(ptr %lock, i32 1)
   br label %spin
 done:
   ret void
@@ -131,7 +131,7 @@ clear:
 release:
   %lock_pointer = call ptr @thread_word(i64 %thread, i64 2)
   %lock = load ptr, ptr %lock_pointer
-  call void @PyThread_release_lock(ptr %lock)
+  call $system void @PyThread_release_lock(ptr %lock)
   br label %done
 done:
   ret void
@@ -203,7 +203,7 @@ done:
   ret void
 }
 
-define internal void @worker(ptr %number) #0 {
+define internal $system void @worker(ptr %number) #0 {
 entry:
   %thread = ptrtoint ptr %number to i64
   br label %serve
@@ -223,18 +223,18 @@ test:
   %is_short = icmp ult i64 %thread, %wanted
   br i1 %is_short, label %allocate, label %done
 allocate:
-  %lock = call ptr @PyThread_allocate_lock()
+  %lock = call $system ptr @PyThread_allocate_lock()
   %has_lock = icmp ne ptr %lock, null
   br i1 %has_lock, label %hold, label %done
 hold:
-  call i32 @PyThread_acquire_lock(ptr %lock, i32 0)
+  call $system i32 @PyThread_acquire_lock(ptr %lock, i32 0)
   %lock_pointer = call ptr @thread_word(i64 %thread, i64 2)
   store ptr %lock, ptr %lock_pointer
   %is_owner = icmp eq i64 %thread, 0
   br i1 %is_owner, label %count, label %spawn
 spawn:
   %number = inttoptr i64 %thread to ptr
-  %identity = call $thread_id @PyThread_start_new_thread(ptr @worker, ptr %number)
+  %identity = call $system $thread_id @PyThread_start_new_thread(ptr @worker, ptr %number)
   %has_started = icmp ne $thread_id %identity, -1
   br i1 %has_started, label %count, label %done
 count:
@@ -353,9 +353,9 @@ due:
   %skips = or i1 %is_first, %holds_gil
   br i1 %skips, label %no, label %look
 look:
-  call void @PyEval_RestoreThread(ptr %state)
-  %answer = call i32 @PyErr_CheckSignals()
-  call ptr @PyEval_SaveThread()
+  call $system void @PyEval_RestoreThread(ptr %state)
+  %answer = call $system i32 @PyErr_CheckSignals()
+  call $system ptr @PyEval_SaveThread()
   %has_raised = icmp ne i32 %answer, 0
   ret i1 %has_raised
 no:
@@ -364,7 +364,7 @@ no:
 
 ; A Python built-in, run(table, *arrays). It returns None, the status words of a failure, or no bytes
 ; if the arrays do not lie as the table expects.
-define ptr @run(ptr %module, ptr %objects, i64 %object_count) #0 {
+define $system ptr @run(ptr %module, ptr %objects, i64 %object_count) #0 {
 entry:
   %status = alloca [$status_words x i64], align 64
   store [$status_words x i64] zeroinitializer, ptr %status
@@ -414,14 +414,14 @@ measure:
   %next_measured = add i64 %measured, 1
   br i1 %is_as_planned, label %distances, label %moved
 moved:
-  %refusal = call ptr @PyBytes_FromStringAndSize(ptr %status, i64 0)
+  %refusal = call $system ptr @PyBytes_FromStringAndSize(ptr %status, i64 0)
   ret ptr %refusal
 decide:
   %is_brief = icmp eq i64 %wanted, 0
   br i1 %is_brief, label %begin, label %release
 release:
   %started = call i64 @start_threads(i64 %wanted)
-  %saved = call ptr @PyEval_SaveThread()
+  %saved = call $system ptr @PyEval_SaveThread()
   br label %begin
 begin:
   %available = phi i64 [1, %decide], [%started, %release]
@@ -487,7 +487,7 @@ again:
   %is_interrupted = call i1 @is_interrupted(ptr %since, ptr %state)
   br i1 %is_interrupted, label %abandon, label %launches
 abandon:
-  call void @PyEval_RestoreThread(ptr %state)
+  call $system void @PyEval_RestoreThread(ptr %state)
   ret ptr null
 kernel:
   %function = load ptr, ptr %record
@@ -498,19 +498,19 @@ kernel:
 end:
   br i1 %is_brief, label %answer, label %reacquire
 reacquire:
-  call void @PyEval_RestoreThread(ptr %state)
+  call $system void @PyEval_RestoreThread(ptr %state)
   br label %answer
 answer:
   br i1 %is_sound, label %succeed, label %fail
 succeed:
-  call void @Py_IncRef(ptr @None)
+  call $system void @Py_IncRef(ptr @None)
   ret ptr @None
 fail:
   %status_bytes = mul i64 $status_words, 8
-  %failure = call ptr @PyBytes_FromStringAndSize(ptr %status, i64 %status_bytes)
+  %failure = call $system ptr @PyBytes_FromStringAndSize(ptr %status, i64 %status_bytes)
   ret ptr %failure
 }
 
 declare i64 @llvm.umin.i64(i64, i64)
 
-attributes #0 = { nounwind noinline "no-builtins" "probe-stack"="inline-asm" }
+attributes #0 = { nounwind noinline noredzone "no-builtins" "probe-stack"="inline-asm" }

@@ -50,6 +50,7 @@ def source(target: Target) -> str:
     is_arm = target.name == "neon"
     return Template(Path(__file__).with_suffix(".ll").read_text("ascii")).substitute(
         thread_id=f"i{8 * ctypes.sizeof(ctypes.c_ulong)}",
+        system="win64cc" if sys.platform == "win32" and not is_arm else "ccc",
         pause_declaration="declare void @llvm.aarch64.hint(i32)"
         if is_arm
         else "declare void @llvm.x86.sse2.pause()",
