@@ -67,7 +67,7 @@ function showDetail() {
 
 function startTheme() {
   const preference = matchMedia("(prefers-color-scheme: dark)"), { classList } = document.documentElement;
-  const apply = (isDark) => (classList.toggle("dark", isDark), update({}));
+  const apply = (isDark) => (classList.toggle("dark", isDark), update({ isDark }));
   preference.onchange = () => apply(preference.matches);
   find("#theme").onclick = () => apply(!classList.contains("dark"));
   apply(preference.matches);

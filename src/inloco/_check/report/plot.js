@@ -87,15 +87,14 @@ function startPlot() {
         write("quiet", figure(LIMITS[limits.value][index]), right + 8, label + 6, "left");
         free = label + 26;
       });
-      for (const [record, colour] of [[view.hovered, "quiet"], [view.chosen, "accent"]]) {
-        const place = places.get(record), across = Math.min(step(), WIDEST_BAR + 4) + 5;
-        if (!(place >= first && place < last)) continue;
-        pen.strokeStyle = use(colour);
-        pen.lineWidth = 1.5;
-        pen.strokeRect(edgeOf(place + 0.5) - across / 2, 2, across, floor);
+      // Of those that leave the axis, the first in each stretch gets its figure.
+      free = 0;
+      for (const record of bars.slice(first, last).filter((each) => Math.log10(each.peak) > high)) {
+        const x = edgeOf(places.get(record) + 0.5) + Math.min(step(), WIDEST_BAR) / 2 + 5;
+        if (x < free) continue;
+        write("cause", `\u2191 ${figure(record.peak)}`, x, TOP + 8, "left");
+        free = x + 60;
       }
-      pen.globalAlpha = 0.2;
-      if (dragged !== null) box("accent", dragged, TOP, pointer - dragged, floor - TOP);
     }
 
     background();
@@ -103,11 +102,25 @@ function startPlot() {
     const rank = (each) => 3 * view.matching.has(each) + ["clean", "carrier", "cause"].indexOf(each.verdict);
     bars.slice(first, last).sort((one, other) => rank(one) - rank(other)).forEach(bar);
     foreground();
+    mark();
+  }
+
+  // These lie over the canvas, so that a move of the pointer draws no bars.
+  function mark() {
+    const cover = (element, left, width) => Object.assign(element.style, { left: `${left}px`, width: `${width}px` });
+    for (const name of ["hovered", "chosen"]) {
+      const place = places.get(view[name]), across = Math.min(step(), WIDEST_BAR + 4) + 8;
+      find(`#${name}`).hidden = !(place >= first && place < last);
+      cover(find(`#${name}`), edgeOf(place + 0.5) - across / 2, across);
+    }
+    find("#dragged").hidden = dragged === null;
+    cover(find("#dragged"), Math.min(dragged, pointer), Math.abs(pointer - dragged));
   }
 
   function zoom(start, end) {
     [first, last] = [start, end];
     unzoom.disabled = last - first === bars.length;
+    draw();
   }
 
   // Among thousands of bars, a cause or a match would be too thin to point at.
@@ -133,10 +146,10 @@ function startPlot() {
     dragged = null;
     update({ hovered: null });
   };
-  canvas.onpointerdown = ({ offsetX, button, pointerId, isTrusted }) => {
+  canvas.onpointerdown = ({ offsetX, button, pointerId }) => {
     if (button !== 0) return;
     dragged = pointer = offsetX;
-    if (isTrusted) canvas.setPointerCapture(pointerId);
+    canvas.setPointerCapture(pointerId);
   };
   canvas.onpointerup = ({ offsetX }) => {
     const start = dragged;
@@ -146,16 +159,17 @@ function startPlot() {
     zoom(placeAt(Math.min(start, offsetX)), placeAt(Math.max(start, offsetX)) + 1);
     update({ hovered: null });
   };
-  unzoom.onclick = canvas.ondblclick = () => (zoom(0, bars.length), draw());
+  unzoom.onclick = canvas.ondblclick = () => zoom(0, bars.length);
   limits.onchange = draw;
   new ResizeObserver(draw).observe(canvas);
 
-  view.listeners.push(({ chosen }) => {
+  view.listeners.push(({ chosen, matching, isDark }) => {
     const place = places.get(chosen), span = last - first;
     if (place < first || place >= last) {
       const start = Math.min(Math.max(place - (span >> 1), 0), bars.length - span);
       zoom(start, start + span);
     }
-    draw();
+    if (matching || isDark !== undefined) draw();
+    mark();
   });
 }

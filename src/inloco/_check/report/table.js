@@ -16,7 +16,7 @@ function startTable() {
       number("#", 50, (each) => each.number, { spell: String, direction: 1 }),
       text("name", null, (each) => each.title, { className: "text name" }),
       text("operator", 120, (each) => each.operator),
-      text("verdict", 126, (each) => each.state, { order: (each) => VERDICTS.indexOf(each.verdict), direction: -1 }),
+      text("verdict", 146, (each) => each.state, { order: (each) => VERDICTS.indexOf(each.verdict), direction: -1 }),
     ]],
     ["as it is", [
       text("type", 66, (each) => each.dtype ?? ""),
