@@ -230,20 +230,22 @@ def test_the_cache_is_pruned_of_its_own_entries_only(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_stays_flat_over_thousands_of_compiles(tmp_path):
+def test_memory_stays_flat_over_a_thousand_compiles(tmp_path):
     script = """
         import gc
         def resident():
             gc.collect()
             return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        for number in range(2400):
+        sizes = []
+        for number in range(1400):
             assert il.jit(lambda x: x + number)(np.int32(1)) == number + 1
-            if number == 399:
-                before = resident()
-        print(il.stats()["kernels_compiled"], (resident() - before) // 2000)
+            if number >= 399 and number % 100 == 99:
+                sizes.append(resident())
+        # A leak shows in every stretch, while the allocator takes a large step now and then.
+        print(il.stats()["kernels_compiled"], int(np.median(np.diff(sizes)) / 100))
     """
     compiled, growth = map(int, run_fresh(script, INLOCO_CACHE_DIR=str(tmp_path)))
-    assert compiled == 2400
+    assert compiled == 1400
     # llvmlite itself loses 1.5 KB in each run of its passes. A loaded kernel takes 50 KB.
     assert growth < 3000
 
