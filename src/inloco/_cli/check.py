@@ -11,7 +11,6 @@ from typing import Any
 from inloco._base.errors import ArgumentError, InlocoError
 from inloco._check import check
 from inloco._check.report import wording
-from inloco._check.report.page import render
 from inloco._check.results import CheckResult
 from inloco._cli.check_tables import print_result
 from inloco._cli.destinations import check_destination, replacing
@@ -56,7 +55,7 @@ def check_model(request: Request, as_json: bool, is_full: bool) -> bool:
         print_result(result, is_full, is_fixable=not is_tflite(request.model))
     if request.report is not None:
         with replacing(request.report) as temporary:
-            temporary.write_text(render(result), "ascii")
+            temporary.write_text(result.to_html(), "ascii")
         if not as_json:
             print(printable(f"The report is in {request.report}"))
     return wording.is_settled(result)

@@ -1,47 +1,54 @@
 """What `inloco check` prints: the causes, the outputs and the next step, or on request every tensor."""
 
+import math
 from collections.abc import Sequence
+from heapq import nlargest, nsmallest
+from itertools import groupby
 
 from inloco._check.report import wording
 from inloco._check.results import CheckResult, Finding, Fix, Statistics, TensorRecord
 from inloco._cli.terminal import print_table, printable
 
-_MOST_FAULTS = 10
+# How many rows of one kind are listed without --all.
+_MOST_FAULTS = 6
 _MOST_OTHERS = 3
 
 
 def print_result(result: CheckResult, is_full: bool, is_fixable: bool) -> None:
-    records = [*result.inputs, *result.constants, *result.nodes]
+    faults, others = (None, None) if is_full else (_MOST_FAULTS, _MOST_OTHERS)
     if is_full:
         # It is long, so it comes first, and leaves the summary on the screen.
-        _print_records("tensor", records, result.dtype)
+        _print_records([*result.inputs, *result.constants, *result.nodes], result.dtype)
         print()
     print(printable(f"{result.model}: {wording.headline(result)}"))
-    _print_rows(["fault", "cause"], _findings(result.faults), None if is_full else _MOST_FAULTS)
+    _print_rows(["fault", "what happens"], _findings(result.faults), faults)
     if carriers := wording.carriers(result):
         print(carriers)
     _print_outputs(result)
-    limit = None if is_full else _MOST_OTHERS
-    _print_rows(["remark", "harmless on these inputs"], _findings(result.remarks), limit)
-    if not is_full:
-        _print_rankings(result)
     if result.fix is not None:
-        _print_rows(["fix", "name", "reason"], _changes(result.fix), None if is_full else _MOST_FAULTS)
+        _print_rows(["fix", "name", "reason"], _changes(result.fix), faults)
+    _print_rows(["remark", "harmless on these inputs"], _findings(result.remarks), others)
+    _print_rankings(result.nodes)
     print()
     for sentence in filter(None, [*wording.fixing(result), wording.advice(result, is_fixable)]):
         print(printable(sentence))
 
 
-def _print_rows(headings: list[str], rows: Sequence[Sequence[str]], limit: int | None) -> None:
-    if rows:
+def _print_rows(headings: list[str], rows: Sequence[list[str]], limit: int | None = None) -> None:
+    """`limit` is for each run of rows that start alike."""
+    shown: list[list[str]] = []
+    for _, group in groupby(rows, lambda row: row[0]):
+        alike = list(group)
+        if limit is not None and len(alike) > limit:
+            alike[limit - 1 :] = [["", f"... and {len(alike) - limit + 1:,} more, which --all lists"]]
+        shown += alike
+    if shown:
         print()
-        print_table(headings, rows[:limit])
-    if limit is not None and len(rows) > limit:
-        print(f"... and {len(rows) - limit:,} more, which --all lists.")
+        print_table(headings, shown)
 
 
 def _findings(findings: Sequence[Finding]) -> list[list[str]]:
-    return [[each.trouble, each.message] for each in findings]
+    return [[each.trouble, each.message] for each in wording.gravest_first(findings)]
 
 
 def _changes(fix: Fix) -> list[list[str]]:
@@ -58,37 +65,28 @@ def _print_outputs(result: CheckResult) -> None:
         if each.converted is not None:
             verdict = "over" if (each.error or 0) > result.tolerance else "within"
             rows[-1] += [_range(each.converted), f"{_figure(each.error)}, {verdict} {result.tolerance:g}"]
-    _print_rows(
-        ["output", "as it is", *([f"in {result.dtype}", "error"] if result.dtype else [])], rows, None
-    )
+    _print_rows(["output", "as it is", *([f"in {result.dtype}", "error"] if result.dtype else [])], rows)
 
 
-def _print_rankings(result: CheckResult) -> None:
-    """The nodes that are nearest to trouble. A carrier's figures are its cause's doing."""
-    nodes = [each for each in result.nodes if each.verdict != "carrier"]
-    tightest = sorted(
-        (each.headroom, number) for number, each in enumerate(nodes) if each.headroom is not None
-    )
-    lossiest = sorted((-each.own_error, number) for number, each in enumerate(nodes) if each.own_error)
+def _print_rankings(nodes: Sequence[TensorRecord]) -> None:
+    tightest = nsmallest(_MOST_OTHERS, nodes, key=lambda each: each.headroom or math.inf)
+    lossiest = nlargest(_MOST_OTHERS, nodes, key=lambda each: each.own_error or 0)
+    ranked = [("least headroom", each.headroom, each) for each in tightest]
+    ranked += [("most own error", each.own_error, each) for each in lossiest]
     rows = [
-        [
-            label if rank == 0 else "",
-            _figure(abs(value)),
-            f"{_title(nodes[number])} ({nodes[number].operator})",
-            _range(nodes[number].statistics),
-        ]
-        for label, ranking in (("least headroom", tightest), ("most own error", lossiest))
-        for rank, (value, number) in enumerate(ranking[:_MOST_OTHERS])
+        [label, _figure(value), f"{_title(each)} ({each.operator})", _range(each.statistics)]
+        for label, value, each in ranked
+        if value
     ]
-    _print_rows(["ranking", "", "node", "as it is"], rows, None)
+    _print_rows(["ranking", "figure", "node", "as it is"], rows)
 
 
-def _print_records(heading: str, records: Sequence[TensorRecord], dtype: str | None) -> None:
+def _print_records(records: Sequence[TensorRecord], dtype: str | None) -> None:
     converted = (
         [f"{dtype} NaN", f"{dtype} Inf", "too large", "to zero", "error", "own error"] if dtype else []
     )
     headings = [
-        heading,
+        "tensor",
         "operator",
         "verdict",
         "type",

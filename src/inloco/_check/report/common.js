@@ -60,7 +60,8 @@ const count = (value) => value.toLocaleString("en");
 const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 function range(statistics) {
-  const parts = statistics.minimum === null ? [] : [`${figure(statistics.minimum)} to ${figure(statistics.maximum)}`];
+  const ends = new Set([statistics.minimum, statistics.maximum].map(figure));
+  const parts = statistics.minimum === null ? [] : [[...ends].join(" to ")];
   if (statistics.nan) parts.push(`${count(statistics.nan)} NaN`);
   if (statistics.inf) parts.push(`${count(statistics.inf)} Inf`);
   return parts.join(", ") || "empty";

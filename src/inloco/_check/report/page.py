@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from string import Template
 from typing import TYPE_CHECKING
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
 
 def render(result: CheckResult) -> str:
     """The model's names enter only as JSON, which the script shows through `textContent`."""
-    data = result.to_dict() | {
+    faults, remarks = map(wording.gravest_first, (result.faults, result.remarks))
+    data = replace(result, faults=faults, remarks=remarks).to_dict() | {
         "version": __version__,
         "headline": wording.headline(result),
         "carriers": wording.carriers(result),

@@ -72,6 +72,8 @@ function startPlot() {
       }
       if (isCarrier) box(cap, x, 12, across, 4);
       if (isCause) {
+        // It leads the eye to a bar that is only a dot.
+        for (let y = TOP; y < floor; y += 6) box("cause", middle - 0.4, y, 0.8, 2);
         use("cause");
         pen.fill(new Path2D(`M${middle - 6} 5h12l-6 12z`));
       }

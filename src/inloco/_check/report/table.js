@@ -115,7 +115,7 @@ function startTable() {
     const top = rows.indexOf(record) * ROW_HEIGHT - frame.scrollTop;
     const room = frame.clientHeight - find("#records thead").offsetHeight - ROW_HEIGHT;
     const isNear = top >= -ROW_HEIGHT && top <= room + ROW_HEIGHT;
-    const shift = isNear ? top - Math.min(Math.max(top, 0), room) : top - room / 2;
+    const shift = isNear ? top - Math.min(Math.max(top, 0), room) : top - Math.floor(room / 2 / ROW_HEIGHT) * ROW_HEIGHT;
     if (!shift) return;
     frame.scrollTop += shift;
     draw();

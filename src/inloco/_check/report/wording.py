@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from inloco._check.results import CheckResult
+    from inloco._check.results import CheckResult, Finding
 
 # These are the model's own, so no choice of types mends them.
 _NATIVE_TROUBLES = ("nan", "inf")
+_TROUBLES = (*_NATIVE_TROUBLES, "overflow", "divergence", "underflow", "loss", "tolerance")
+
+
+def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda each: _TROUBLES.index(each.trouble)))
 
 
 def _counted(count: int, noun: str) -> str:
