@@ -5,6 +5,7 @@ from typing import Any
 
 from inloco._directml.description import describe
 from inloco._directml.graph import compile_graph
+from inloco._directml.parameters import snapshot
 from inloco._directml.table import TABLE
 from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._tracing.options import Options
@@ -25,7 +26,11 @@ def compile_operator(type: str, **fields: Any) -> Program:
     `FusedActivation` as a type or a pair of a type and a dict of its fields. Lower-case keywords
     are the options of `jit`, such as `threads` and `device`.
     """
-    origin = Origin(type if type in OPERATOR_TYPES else "compile_operator", call_site())
+    return _operator_program(type, fields, call_site())
+
+
+def _operator_program(type: str, given: dict[str, Any], place: str) -> Program:
+    origin, fields = Origin(type if type in OPERATOR_TYPES else "compile_operator", place), dict(given)
     with originating_from(origin):
         option_names = {field.name for field in dataclasses.fields(Options)} & fields.keys()
         options = Options(**{name: fields.pop(name) for name in option_names})
@@ -38,4 +43,7 @@ def compile_operator(type: str, **fields: Any) -> Program:
         return results[0] if len(results) == 1 else results
 
     outputs = description.outputs
-    return Program(function, Interface(type, description.inputs, list(outputs), outputs), options)
+    program = Program(function, Interface(type, description.inputs, list(outputs), outputs), options)
+    recipe = ("DirectML operator", type, snapshot(fields) | options.keywords(), place)
+    program._recipe = lambda: recipe
+    return program

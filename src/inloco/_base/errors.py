@@ -1,11 +1,18 @@
 """The error classes. Each derives from `InlocoError` and the built-in a caller would expect."""
 
+from typing import Any
+
 
 class InlocoError(Exception):
     """Base of every error that inloco raises."""
 
     # Set once the message names an operator and its origin, so that outer layers add no second one.
     _located = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Our private subclasses are nothing to a caller, and may be gone when the pickle is read.
+        public = next(each for each in type(self).__mro__ if not each.__module__.startswith("inloco."))
+        return public, self.args, vars(self)
 
 
 class ShapeError(InlocoError, ValueError):
@@ -67,6 +74,11 @@ class UnsupportedError(InlocoError, NotImplementedError):
 
 class DeviceError(InlocoError, RuntimeError):
     """A device is missing or cannot run the generated code, or an array is on the wrong one."""
+
+
+# Tracebacks and pickles then name them as users do.
+for _each in (InlocoError, *InlocoError.__subclasses__()):
+    _each.__module__ = "inloco"
 
 
 def locate(error: InlocoError, place: str) -> None:

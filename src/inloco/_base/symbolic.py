@@ -36,6 +36,9 @@ class Expression:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expression) and self.key == other.key
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expression, (self.terms,)
+
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth of its own; ask the guards")
 
@@ -96,6 +99,9 @@ class Atom(Expression):
             (atom.depth + 1 for part in (*parts, *bounds) for atom in atoms(part)), default=0
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.parts
+
 
 class Symbol(Atom):
     """An unknown of at least `low` (None: any sign). One with an `extent` is a loop variable below it."""
@@ -107,6 +113,9 @@ class Symbol(Atom):
         super().__init__(f"{name!r}[{low}:{','.join(map(key_of, bounds))}]", (), bounds)
         self.name, self.low, self.extent = name, low, extent
         self.symbols = frozenset((self,))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, self.low, self.extent)
 
     def __repr__(self) -> str:
         return self.name

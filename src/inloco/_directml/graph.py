@@ -10,6 +10,7 @@ from inloco._base.dtypes import Array, DType
 from inloco._directml.graph_edges import Source, Wiring, wire
 from inloco._directml.graph_memory import Layout, reinterpreted
 from inloco._directml.graph_nodes import Constant, GraphNode, read_nodes
+from inloco._directml.parameters import snapshot
 from inloco._graph import build
 from inloco._graph.nodes import Node
 from inloco._graph.origin import Origin, originating_from, stamped
@@ -39,15 +40,41 @@ def compile_graph(
     It gives a node by its index or name, and a slot by its index or field name. The counts default to
     what the edges imply, and the options are those of `jit`.
     """
+    return graph_program(
+        Nodes, (InputEdges, IntermediateEdges, OutputEdges, InputCount, OutputCount), options
+    )
+
+
+def graph_program(given: Any, edges: Sequence[Any], options: OptionKeywords) -> Program:
+    """`edges` end with the counts."""
     with originating_from(Origin("compile_graph", call_site())):
         checked = Options.of(options)
-        nodes, arrays = read_nodes(Nodes)
-        wiring = wire(nodes, InputEdges, IntermediateEdges, OutputEdges, InputCount, OutputCount)
+        nodes, arrays = read_nodes(given)
+        wiring = wire(nodes, *edges)
         names = {name for node in nodes for name in (node.origin.name, node.origin.operator) if name}
         checked.refuse_unknown(names | wiring.inputs.keys())
     outputs = {name: source.tensor for name, source in wiring.outputs.items()}
     interface = Interface("graph", wiring.inputs, list(outputs), outputs)
-    return Program(_Function(wiring, arrays), interface, checked)
+    function = _Function(wiring, arrays)
+    program = Program(function, interface, checked)
+    keys, values = (list(given), given.values()) if isinstance(given, Mapping) else (None, given)
+    kept = [
+        node if isinstance(node, Constant) else snapshot(each)
+        for node, each in zip(nodes, values, strict=True)
+    ]
+    edges = snapshot(edges)
+
+    def recipe() -> tuple[Any, ...]:
+        again = [function.contents(each) if isinstance(each, Constant) else each for each in kept]
+        return (
+            "DirectML graph",
+            again if keys is None else dict(zip(keys, again, strict=True)),
+            edges,
+            checked.keywords(),
+        )
+
+    program._recipe = recipe
+    return program
 
 
 def _copied_as(array: Array, dtype: DType) -> Array:
@@ -67,6 +94,15 @@ class _Function:
                     self._weights[source.node, reader.dtype] = releasable(
                         _copied_as(arrays[source.node], reader.dtype)
                     )
+
+    def contents(self, constant: Constant) -> Array | bytes:
+        """As the caller gave it, with zeros for the bytes that nothing reads."""
+        values = np.zeros(tuple(map(int, constant.tensor.shape)), constant.tensor.dtype)
+        for (node, _), weight in self._weights.items():
+            if node is constant:
+                known = (weight.values() if isinstance(weight, Weight) else weight).view(np.uint8)
+                values.view(np.uint8)[: known.size] = known
+        return values.tobytes() if constant.is_bytes else values
 
     def __call__(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         values: dict[tuple[GraphNode | None, str], Node] = {

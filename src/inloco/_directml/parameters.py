@@ -133,3 +133,12 @@ def _axes(name: str, value: Any, rank: int) -> list[int]:
     if not axes or max(axes) >= rank or len(set(axes)) < len(axes):
         raise ShapeError(f"{name} must name one or more different axes below {rank}, not {value!r}")
     return axes
+
+
+def snapshot(value: Any) -> Any:
+    """Fields that have been read without fault, safe from the caller's later changes."""
+    if isinstance(value, Mapping):
+        return {name: snapshot(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(snapshot, value))
+    return value.copy() if isinstance(value, np.ndarray) else value

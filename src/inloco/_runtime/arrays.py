@@ -1,5 +1,6 @@
 """Callers' objects as NumPy views, or as arrays on a device."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,24 @@ def is_on_device(value: object) -> bool:
     return type(value) is DeviceArray or kind_of(value) is not None
 
 
+def is_dask_array(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def refuse_lazy(value: Any, name: str) -> None:
+    """Converting one of Dask's collections, or a list with one inside, would compute it."""
+    if "dask" not in sys.modules:
+        return
+    if isinstance(value, list | tuple):
+        if not {int, float, bool}.issuperset(map(type, value)):
+            for each in value:
+                refuse_lazy(each, f"a part of {name.removeprefix('a part of ')}")
+    elif hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
+        raise ArgumentError(
+            f"{name} is a Dask {type(value).__name__}, whose values are needed here; call compute() first"
+        )
+
+
 def _view(value: Any, name: str) -> Array | None:
     """`value` without a copy, or None if it has no memory to show."""
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
@@ -43,6 +62,7 @@ def _view(value: Any, name: str) -> Array | None:
         )
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    refuse_lazy(value, name)
     if isinstance(value, list | tuple | np.generic) or not is_array_like(value):
         return None
     if is_on_device(value):

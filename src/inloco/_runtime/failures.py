@@ -1,6 +1,6 @@
 """The error that a run's status words stand for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,16 @@ from inloco._schedule.reporting import SAW_MINUS_INF, SAW_NAN, SAW_PLUS_INF
 from inloco._schedule.stage import Check, IndexCheck, NumericsCheck
 
 _SPELLINGS = {SAW_MINUS_INF: "-Inf", SAW_PLUS_INF: "+Inf", SAW_NAN: "NaN"}
+# For a run on a part of the caller's arrays: gives an index into the whole, and a remark for the message.
+Relocate = Callable[[NumericsCheck, tuple[int, ...]], tuple[tuple[int, ...], str]]
 
 
 def error_of(
-    status: bytes, checks: Sequence[Check], sizes: Mapping[Symbol, int], place: str | None
+    status: bytes,
+    checks: Sequence[Check],
+    sizes: Mapping[Symbol, int],
+    place: str | None,
+    relocate: Relocate | None = None,
 ) -> InlocoError:
     """`place` replaces the traced source line, for an operator that many lines share."""
     site, index, seen, _, *details = np.frombuffer(status, np.int64).tolist()
@@ -31,6 +37,7 @@ def error_of(
         return error
     assert isinstance(check, NumericsCheck)
     position = tuple(map(int, np.unravel_index(index, [evaluate(size, sizes) for size in check.shape])))
+    position, remark = relocate(check, position) if relocate else (position, "")
     operands = tuple(
         _number(bits, dtype) for bits, dtype in zip(details[1:], check.operand_types, strict=False)
     )
@@ -50,9 +57,8 @@ def error_of(
         )
     operator = origin.alias or origin.operator if check.role in ("operator", "message") else check.role
     kind = "nan" if details[0] == SAW_NAN else "inf"
-    return NumericsError(
-        text, operator, origin.name or origin.place, position, kind, tuple(each.item() for each in operands)
-    )
+    numbers = tuple(each.item() for each in operands)
+    return NumericsError(text + remark, operator, origin.name or origin.place, position, kind, numbers)
 
 
 def _number(bits: int, dtype: dtypes.DType) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from inloco._base.dtypes import INT32, Array, DType
 from inloco._base.errors import BoundsError, DTypeError
+from inloco._pickles import reduced
 from inloco._sparse import conversions, scipy_formats
 from inloco._sparse.arguments import as_shape, as_value_type
 from inloco._sparse.pattern import Pattern, index_type
@@ -147,13 +148,13 @@ class CSRMatrix(Sparse):
         return members[0] if self.ndim == 2 else members
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._pattern.pointers, self._pattern.columns, self._values, self.shape)
+        return reduced("CSRMatrix", self._pattern.pointers, self._pattern.columns, self._values, self.shape)
 
     def __repr__(self) -> str:
         return f"<CSRMatrix of shape {self.shape}, {self.dtype}, {len(self._values)} stored>"
 
 
-def _unpickled(pointers: Array, columns: Array, values: Array, shape: tuple[int, ...]) -> CSRMatrix:
+def restore_matrix(pointers: Array, columns: Array, values: Array, shape: tuple[int, ...]) -> CSRMatrix:
     """A file may have been damaged, so it is checked as one tall matrix would be."""
     with operating("CSRMatrix"):
         shape = as_shape(shape)

@@ -114,6 +114,7 @@ def prepare(
     captured: Sequence[Variable],
     outs: Sequence[AnyArray] | None,
     placement: Placement,
+    threads: int | None = None,
 ) -> Call:
     """`arguments` end with the arrays of the `captured` variables. Nothing is written."""
     arrays = [each for each in arguments if isinstance(each, np.ndarray | DeviceArray)]
@@ -172,7 +173,7 @@ def prepare(
         and given[other].size
         and type(given[one]) is type(given[other])
     ]
-    threads = thread_count(variants.options.threads)
+    threads = thread_count(threads or variants.options.threads)
     table = executable.table(sizes, threads, distances)
     made = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in fresh) if outs is None else 0
     if isinstance(executable, DeviceExecutable):

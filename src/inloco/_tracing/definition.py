@@ -18,7 +18,7 @@ from inloco._base.errors import ArgumentError, DTypeError, InlocoError
 from inloco._compiler.faults import kinds_in
 from inloco._devices.device import on_host
 from inloco._graph.origin import current_origin, forbidden_now
-from inloco._runtime.arrays import as_argument, as_buffer, is_on_device
+from inloco._runtime.arrays import as_argument, as_buffer, is_dask_array, is_on_device
 from inloco._tracing.dispatcher import Dispatcher, is_dynamic
 from inloco._tracing.operands import Operand, as_operand, as_tensor, float_type, is_traced, type_of, write_out
 from inloco._tracing.protocols import OPERATORS
@@ -135,7 +135,9 @@ class _Definition:
         return self._dispatchers[key]
 
     def _operand(self, value: Any, name: str, convert: Callable[[Any, str], Any] = as_argument) -> Any:
-        if isinstance(value, Variable) or (convert is as_argument and type(value) in (bool, int, float)):
+        if isinstance(value, Variable):
+            return value
+        if convert is as_argument and (type(value) in (bool, int, float) or is_dask_array(value)):
             return value
         try:
             return convert(value, name)

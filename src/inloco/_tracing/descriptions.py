@@ -13,6 +13,7 @@ from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._devices.device import AnyArray, DeviceArray
 from inloco._graph.build import RANK_LIMIT
+from inloco._pickles import reduced
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Quantization:
     scale: float | tuple[float, ...]
     zero_point: int | tuple[int, ...]
     axis: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced("Quantization", self.scale, self.zero_point, self.axis)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -64,6 +68,13 @@ class TensorDesc:
         strides = "" if self.strides is None else f", strides={self.strides}"
         quantization = "" if self.quantization is None else f", quantization={self.quantization}"
         return f"TensorDesc({self.shape}, {self.dtype.name!r}{strides}{quantization})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced("TensorDesc", self.shape, self.dtype.name, self.strides, self.quantization)
+
+
+def restore_description(shape: Any, dtype: str, strides: Any, quantization: Any) -> TensorDesc:
+    return TensorDesc(shape, dtype, strides, quantization=quantization)
 
 
 def _entries(value: Any) -> tuple[Any, ...]:

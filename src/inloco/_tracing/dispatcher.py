@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import importlib
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,11 @@ from numpy import empty, ndarray
 
 from inloco._base.dtypes import UINT8, Array
 from inloco._base.errors import DeviceError, DTypeError, InlocoError, ShapeError
-from inloco._base.symbolic import Integer, Symbol
+from inloco._base.symbolic import Integer, Shape, Symbol
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
 from inloco._runtime.arenas import Arenas
-from inloco._runtime.arrays import adopted, as_argument, as_buffer, for_caller, is_array_like
+from inloco._runtime.arrays import adopted, as_argument, as_buffer, for_caller, is_array_like, is_dask_array
 from inloco._runtime.executable import Runnable, new_arena
 from inloco._schedule.access import SHUFFLE_SPACING
 from inloco._tracing.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
@@ -32,14 +33,20 @@ _CALL_LIMIT = 1024
 _CALLS_PER_KEY = 4
 _PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQefd")
 _PLAIN_KINDS = frozenset((int, float, Static, DeviceArray, Variable))
+_USUAL_KINDS = _PLAIN_KINDS | {ndarray}
 _NEVER_ADOPTED = (ndarray, DeviceArray, Variable, Composite, int, float)
 # An operator has no `release`, so it keeps only enough for its status words and its numbers.
 _DIRECT_ARENAS = Arenas(most_bytes=1 << 16)
 NO_SCRATCH = empty(0, UINT8)
 
 
-def describe_freely(arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
-    """Every size is a symbol, but for 0 and for channels: a short last axis, or three planes."""
+def describe_freely(
+    arrays: Sequence[AnyArray], varying: Collection[int] = ()
+) -> tuple[list[ArrayType], dict[Symbol, int]]:
+    """Every size is a symbol, but for 0 and for channels: a short last axis, or three planes.
+
+    The `varying` sizes are never taken for channels.
+    """
     types, sizes = [], {}
     for position, array in enumerate(arrays):
         shape: list[Integer] = []
@@ -47,7 +54,7 @@ def describe_freely(arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[S
             is_channels = (
                 size <= SHUFFLE_SPACING if 0 < axis == array.ndim - 1 else (axis, size) == (array.ndim - 3, 3)
             )
-            if size == 0 or is_channels:
+            if size == 0 or (is_channels and size not in varying):
                 shape.append(size)
             else:
                 symbol = Symbol(f"size {position}.{axis}")
@@ -117,7 +124,7 @@ class Dispatcher:
         self.latest: Sequence[Runnable] = ()
         # The variables that the function has been seen to use; each call passes them after its arguments.
         self.captured: tuple[Variable, ...] = ()
-        self._describe, self._is_direct = describe, is_direct
+        self.describe, self._is_direct = describe, is_direct
         self._calls: dict[Hashable, list[Call]] = {}
         # Idle arenas. Taking and returning one are single steps under the GIL, so callers need no lock.
         self._arenas: list[Array] = []
@@ -211,9 +218,11 @@ class Dispatcher:
 
         With a `device`, the call runs there.
         """
-        for value in arguments:
-            if isinstance(value, Composite):
+        if not _USUAL_KINDS.issuperset(map(type, arguments)):
+            if any(isinstance(value, Composite) for value in arguments):
                 return self._unpacking(arguments, out)
+            if any(map(is_dask_array, arguments)):
+                return self.lazily(self.variants.function, arguments, out)
         given = () if out is None else out if isinstance(out, tuple | list) else (out,)
         targets = (
             [each if type(each) is ndarray else self._adopted(each, "out=") for each in given]
@@ -240,6 +249,17 @@ class Dispatcher:
                     return out if proceed is self else result
             except Captures as found:
                 self.capture(found)
+
+    def lazily(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        out: Any,
+        declared: Sequence[Shape] | None = None,
+    ) -> Any:
+        """A call on Dask arrays. That layer lies above this one, and is imported only when needed."""
+        mapping = importlib.import_module("inloco._dask.mapping")
+        return mapping.map_chunks(self, function, arguments, out, declared)
 
     def _placement(self, values: Sequence[Any], names: Sequence[str]) -> Placement:
         try:
@@ -310,9 +330,7 @@ class Dispatcher:
 
     def prepare(self, arguments: Sequence[Any], outs: Sequence[AnyArray] | None, adapted: Adapted) -> Call:
         with operating(self.title):
-            call = prepare(
-                self.variants, self._describe, arguments, adapted.captured, outs, adapted.placement
-            )
+            call = prepare(self.variants, self.describe, arguments, adapted.captured, outs, adapted.placement)
         self.latest = [call.executable]
         return call
 
@@ -372,7 +390,10 @@ class Dispatcher:
             return outs if status is None else None
         if undo:
             undo.restore()
-        raise call.error(status, self._is_direct)
+        raise self._error(call, status)
+
+    def _error(self, call: Call, status: bytes) -> InlocoError:
+        return call.error(status, self._is_direct)
 
     def _take_arena(self, size: int) -> Array:
         try:

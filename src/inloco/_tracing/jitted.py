@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
+import uuid
 from collections.abc import Callable, Iterable, Sequence
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Unpack, overload
 
 from inloco._base.errors import ArgumentError
+from inloco._base.fingerprint import fingerprint
 from inloco._graph.origin import checked_as
-from inloco._runtime.arrays import is_array_like
+from inloco._pickles import reduced
+from inloco._runtime.arrays import is_array_like, is_dask_array
 from inloco._tracing.composites import Composite
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.dispatcher import Dispatcher, normalised
@@ -21,6 +25,9 @@ from inloco._tracing.program import Program
 from inloco._tracing.trace import active_trace, operating
 from inloco._tracing.traced import Static
 from inloco._tracing.variable import Variable
+from inloco._tracing.variants import Copied
+
+_WRAPPED = ".__wrapped__"
 
 
 class Jitted:
@@ -30,8 +37,8 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._title = getattr(function, "__name__", type(function).__name__)
-        self._signature = inspect.signature(function)
-        parameters = self._signature.parameters
+        # Not kept: in a pickle with a cycle, a function gets its defaults only after this.
+        parameters = inspect.signature(function).parameters
         self._static = frozenset([static] if isinstance(static, str) else static)
         if unknown := self._static - parameters.keys():
             raise ArgumentError(
@@ -47,6 +54,17 @@ class Jitted:
         self._takes_out = "out" in parameters
         # One for each way of passing arguments: how many by position, and which by name.
         self._dispatchers: dict[Any, Dispatcher] = {}
+        self._is_copy = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        function = self._function
+        if _holder_of_name(function) is self:
+            # A pickler then finds the function by name, or sends its code, as it would for any other.
+            function.__qualname__ = function.__qualname__.removesuffix(_WRAPPED) + _WRAPPED
+        return reduced("jit", function, sorted(self._static), self._options.keywords())
+
+    def __dask_tokenize__(self) -> str:
+        return fingerprint(self) or uuid.uuid4().hex
 
     def __get__(self, instance: Any, _: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -60,7 +78,7 @@ class Jitted:
         dispatcher = self._dispatchers.get(form)
         if dispatcher is None:
             names = self._names(len(arguments), list(keywords))
-            function = self._positional(list(keywords))
+            function = self._shareable(self._positional(list(keywords)))
             dispatcher = self._dispatchers[form] = Dispatcher(function, self._title, names, self._options)
         if keywords:
             arguments += tuple(keywords.values())
@@ -79,6 +97,8 @@ class Jitted:
                         f"a program takes only arrays, and {name} is a {type(value).__name__}; "
                         "capture it, or name it in static="
                     )
+                if is_dask_array(value):
+                    value = TensorDesc(value.shape, value.dtype)
                 value = value if isinstance(value, TensorDesc) else normalised(value, name)
                 if isinstance(value, Static):
                     fixed[name] = value.value
@@ -88,13 +108,26 @@ class Jitted:
                     inputs[name] = (
                         value if isinstance(value, TensorDesc) else TensorDesc(value.shape, value.dtype)
                     )
-        whole = self._positional(list(keywords))
+        return self._compiled(names, list(keywords), inputs, numbers, fixed)
+
+    def _compiled(
+        self,
+        names: list[str],
+        keywords: list[str],
+        inputs: dict[str, TensorDesc],
+        numbers: dict[str, Any],
+        fixed: dict[str, Any],
+    ) -> Program:
+        whole = self._positional(keywords)
 
         def function(*values: Any) -> Any:
             given = fixed | dict(zip(inputs, values, strict=True))
             return whole(*(given[name] for name in names))
 
-        program = Program(function, Interface(self._title, inputs, numbers=numbers), self._options)
+        program = Program(
+            self._shareable(function), Interface(self._title, inputs, numbers=numbers), self._options
+        )
+        program._recipe = lambda: ("compile", self, names, keywords, inputs, numbers, fixed)
         program.explain()
         return program
 
@@ -105,7 +138,7 @@ class Jitted:
 
     def _names(self, count: int, keywords: Sequence[str]) -> list[str]:
         try:
-            bound = self._signature.bind(*range(count), **dict.fromkeys(keywords))
+            bound = inspect.signature(self._function).bind(*range(count), **dict.fromkeys(keywords))
         except TypeError as error:
             with operating(self._title):
                 raise ArgumentError(str(error)) from None
@@ -121,6 +154,9 @@ class Jitted:
             Static(value) if name in self._static else value
             for name, value in zip(names, arguments, strict=True)
         ]
+
+    def _shareable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return Copied(function) if self._is_copy else function
 
     def _positional(self, keywords: Sequence[str]) -> Callable[..., Any]:
         original = self._function
@@ -145,6 +181,35 @@ class Jitted:
             ]
         with checked_as(self._options.checking):
             return write_results(self._positional(list(keywords))(*values), out)
+
+
+def _holder_of_name(function: Callable[..., Any]) -> Any:
+    """What a decorator has put in the function's place in its module or class."""
+    if not isinstance(function, FunctionType):
+        return None
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.removesuffix(_WRAPPED).split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def restore_jitted(function: Callable[..., Any], static: list[str], keywords: dict[str, Any]) -> Jitted:
+    options, holder = Options(**keywords), _holder_of_name(function)
+    settings = (function, frozenset(static), options)
+    if isinstance(holder, Jitted) and (holder._function, holder._static, holder._options) == settings:
+        return holder
+    jitted = Jitted(function, static, options)
+    jitted._is_copy = True
+    return jitted
+
+
+def restore_compiled(jitted: Jitted, *description: Any) -> Program:
+    # Also a module's own function makes a new program for each pickle, and these share their work.
+    copy = Jitted(jitted._function, jitted._static, jitted._options)
+    copy._is_copy = True
+    program = copy._compiled(*description)
+    program._recipe = lambda: ("compile", jitted, *description)
+    return program
 
 
 @overload

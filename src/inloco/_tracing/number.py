@@ -18,6 +18,7 @@ from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError
 from inloco._base.symbolic import Integer, Symbol, evaluate, is_nonnegative, symbols_of
 from inloco._graph.nodes import Node
+from inloco._runtime.arrays import refuse_lazy
 from inloco._tracing.protocols import OPERATORS, call_numpy
 from inloco._tracing.trace import check_is_current, current_trace, operating
 
@@ -60,7 +61,7 @@ class Number:
         return self._slot
 
     def node(self, dtype: DType) -> Node:
-        return self.trace.scalar_input(self.slot(), self.example, dtype)
+        return self.trace.scalar_input(self.slot(), self.example, dtype, self.symbols)
 
     def _fixed(self, use: str) -> Any:
         check_is_current(self.trace)
@@ -220,6 +221,7 @@ def as_position(value: Any) -> Integer:
 def as_int(value: Any) -> int:
     if isinstance(value, Number):
         value = value._fixed("an axis or a count")
+    refuse_lazy(value, "an axis or a count")
     try:
         return operator.index(value)
     except TypeError:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from inloco._base.errors import ArgumentError
 from inloco._devices.finding import device_named
@@ -47,6 +47,12 @@ class Options:
         if unknown := [name for name in keywords if name not in known]:
             raise ArgumentError(f"there is no option {unknown[0]!r}; the options are {', '.join(known)}")
         return Options(**keywords)
+
+    def keywords(self) -> dict[str, Any]:
+        """Those that are not defaults."""
+        return {
+            each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default
+        }
 
     @property
     def checking(self) -> Checking | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -12,11 +13,13 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import Array
 from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
+from inloco._base.fingerprint import fingerprint
 from inloco._base.symbolic import Integer, Symbol
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray
 from inloco._graph.origin import checked_as
-from inloco._runtime.arrays import as_argument, as_buffer, as_input, for_caller
+from inloco._pickles import reduced
+from inloco._runtime.arrays import as_argument, as_buffer, as_input, for_caller, is_dask_array
 from inloco._runtime.executable import Runnable
 from inloco._tracing.binding import Binding, SegmentedBinding
 from inloco._tracing.calls import NeedsCopies
@@ -30,6 +33,7 @@ from inloco._tracing.options import Options
 from inloco._tracing.placement import place
 from inloco._tracing.trace import active_trace, operating, scalar_array
 from inloco._tracing.traced import ArrayType
+from inloco._tracing.transactions import Locks
 from inloco._tracing.variable import Variable
 from inloco._tracing.variants import Destination, executable_for
 
@@ -39,6 +43,11 @@ class Program:
 
     Any number of threads may call one program at once.
     """
+
+    # Gives the kind and the fields from which `_pickles.restore` makes it again. Its front end sets it.
+    _recipe: Callable[[], tuple[Any, ...]] | None = None
+    # That of the recipe, unless it holds the user's function, whose captured objects may change.
+    _digest: str | None = None
 
     def __init__(self, function: Callable[..., Any], interface: Interface, options: Options) -> None:
         self._function, self._interface = function, interface
@@ -86,6 +95,32 @@ class Program:
     def __repr__(self) -> str:
         return f"<Program {self._interface.title}: {dict(self.inputs)} -> {self._outputs}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced("Program", *self._pickled())
+
+    def __dask_tokenize__(self) -> str:
+        return fingerprint(self) or uuid.uuid4().hex
+
+    def _pickled(self) -> tuple[Any, ...]:
+        if self._recipe is None:
+            raise UnsupportedError(f"the program {self._interface.title} cannot be pickled")
+        recipe = self._recipe()
+        if self._digest is None and recipe[0] != "compile":
+            self._digest = fingerprint(recipe)
+        return recipe, self._digest, self._state()
+
+    def _likeness(self) -> tuple[Any, ...]:
+        """For `fingerprint`, which then need not go through the weights again."""
+        if self._digest is None:
+            recipe, digest, state = self._pickled()
+            return digest or recipe, state
+        return self._digest, self._state()
+
+    def _state(self) -> dict[str, Array]:
+        variables = self._interface.variables
+        with Locks(list(variables.values())):
+            return {name: np.array(each._residence.window(each._array)) for name, each in variables.items()}
+
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         """One array, or a tuple if there are several outputs."""
         if active_trace.get() is not None and is_traced(arrays):
@@ -94,6 +129,10 @@ class Program:
             return self._dispatcher(arrays, out)
         with operating(self._interface.title):
             arguments = self._arguments(arrays, as_argument)
+            if any(map(is_dask_array, arguments)):
+                if self._is_strided:
+                    raise UnsupportedError("a program with strides takes flat buffers, and no Dask arrays")
+                return self._dispatcher.lazily(self._function, arguments, out, self._shapes)
             if out is None and any(each.strides is not None for each in self._outputs.values()):
                 out = self._strided_buffers(arguments)
             outs = self._checked_outputs(out)
@@ -175,7 +214,8 @@ class Program:
                     f"{label} was compiled as a Python {kind.__name__}; compile it as a 0-d array to pass one"
                 )
             return kind(value)
-        if isinstance(value, Variable) and description.strides is None:
+        is_lazy = convert is as_argument and is_dask_array(value)
+        if (is_lazy or isinstance(value, Variable)) and description.strides is None:
             array: Any = value
         elif is_number(value) or (convert is as_argument and isinstance(value, list | tuple)):
             array = _converted(value, description, label)

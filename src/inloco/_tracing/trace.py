@@ -46,6 +46,8 @@ class Scalar:
     origin: Origin | None
     # Whether it was infinite when traced; None where no check depends on that.
     is_infinite: bool | None
+    # The sizes that it is computed from.
+    symbols: frozenset[Symbol]
 
 
 def scalar_array(value: Any, dtype: DType) -> Array:
@@ -106,7 +108,9 @@ class Trace:
         self.steps.append(step)
         return len(self.argument_names) + len(self.steps) - 1
 
-    def scalar_input(self, slot: int, example: Any, dtype: DType) -> Node:
+    def scalar_input(
+        self, slot: int, example: Any, dtype: DType, symbols: frozenset[Symbol] = frozenset()
+    ) -> Node:
         first = len(self.inputs) - len(self.scalars)
         for number, scalar in enumerate(self.scalars):
             if (scalar.slot, scalar.dtype) == (slot, dtype):
@@ -119,7 +123,7 @@ class Trace:
         )
         matters = forbidden_now() & INF
         self.scalars.append(
-            Scalar(slot, type(example), dtype, current_origin(), is_infinite if matters else None)
+            Scalar(slot, type(example), dtype, current_origin(), is_infinite if matters else None, symbols)
         )
         return node
 

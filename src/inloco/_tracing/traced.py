@@ -19,7 +19,7 @@ from inloco._devices.device import AnyArray
 from inloco._graph import build
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from, stamped
-from inloco._runtime.arrays import is_on_device
+from inloco._runtime.arrays import is_on_device, refuse_lazy
 from inloco._tracing.composites import ADAPTERS, Composite
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
@@ -55,6 +55,7 @@ def _frozen(value: Any) -> Any:
         return kind, value.shape, value.dtype, value.tobytes()
     if isinstance(value, float):
         return kind, value.hex()
+    refuse_lazy(value, "a compile-time argument")
     if is_on_device(value):
         raise ArgumentError(
             "a compile-time argument cannot be an array on a device; copy it to the host first"

@@ -11,7 +11,8 @@ from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.memory import aligned_empty
 from inloco._devices.device import AnyArray, DeviceArray, on_host
-from inloco._runtime.arrays import as_argument
+from inloco._pickles import reduced
+from inloco._runtime.arrays import as_argument, refuse_lazy
 from inloco._runtime.residence import Residence
 from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy
 from inloco._tracing.tensor import Tensor
@@ -130,11 +131,14 @@ class Variable(Arithmetic):
     ) -> Any:
         if active_trace.get() is not None and function.__name__ not in ("shape", "ndim", "size"):
             return call_numpy(function, arguments, keywords)
+        with operating(function.__name__):
+            refuse_lazy([*arguments, *keywords.values()], "its arguments")
         # NumPy's own code then sees the variable through `__array__`.
         return function._implementation(*arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variable, (self.read(),)
+        with self._residence.lock:
+            return reduced("Variable", np.array(self._residence.window(self._array)))
 
     def __repr__(self) -> str:
         return f"Variable({self._residence.window(self._array)!r})"

@@ -9,7 +9,9 @@ from typing import Any
 from inloco._base import guards
 from inloco._base.capacity import allocating
 from inloco._base.dtypes import DType
+from inloco._base.fingerprint import fingerprint
 from inloco._base.guards import Guards
+from inloco._base.recent import Recent
 from inloco._base.symbolic import Symbol
 from inloco._compiler.kernels import GPU
 from inloco._compiler.plan import Layout, make_plan
@@ -38,12 +40,33 @@ class Destination:
     dtype: DType
 
 
+@dataclass(frozen=True)
+class Copied:
+    """A function that came from a pickle, and so may come again, with every task of a computation."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
+class _Traces(dict[Hashable, list[Traced]]):
+    def add(self, key: Hashable, traced: Traced) -> None:
+        if len(self) >= _SIGNATURE_LIMIT:
+            self.clear()
+        self[key] = [traced, *self.get(key, ())][:_VARIANT_LIMIT]
+
+
+# Those of copied functions, by all that a function could read when it was traced.
+_shared: Recent[_Traces] = Recent(16)
+
+
 class Variants:
     """`names` are those of the function's positional arguments."""
 
     def __init__(self, function: Callable[..., Any], names: Sequence[str], options: Options) -> None:
         self.function, self.names, self.options = function, names, options
-        self._traces: dict[Hashable, list[Traced]] = {}
+        self._traces = _Traces()
 
     def names_with(self, captured: Sequence[Variable]) -> Sequence[str]:
         return [*self.names, *(each._label for each in captured)] if captured else self.names
@@ -70,13 +93,25 @@ class Variants:
         twins: Mapping[int, int],
         captured: Sequence[Variable],
     ) -> Traced:
-        with checked_as(self.options.checking or Checking()), allocating("its constants"):
-            names = self.names_with(captured)
-            traced = trace_function(self.function, arguments, names, types, guards, twins, captured)
-        if len(self._traces) >= _SIGNATURE_LIMIT:
-            self._traces = {}
-        key = _signature(arguments, types, twins)
-        self._traces[key] = [traced, *self._traces.get(key, ())][:_VARIANT_LIMIT]
+        key, shared = _signature(arguments, types, twins), None
+        if isinstance(self.function, Copied) and not captured:
+            statics = [each.value for each in arguments if isinstance(each, Static)]
+            likeness = fingerprint(
+                (self.function.function, self.names, self.options, statics, guards.invented)
+            )
+            shared = None if likeness is None else _shared.get(likeness, _Traces)
+        # The statics are in the likeness, which tells copies of one object to be equal.
+        kinds = _signature([None if isinstance(each, Static) else each for each in arguments], types, twins)
+        for traced in shared.get(kinds, ()) if shared else ():
+            if traced.serves(arguments, (), guards.examples):
+                break
+        else:
+            with checked_as(self.options.checking or Checking()), allocating("its constants"):
+                names = self.names_with(captured)
+                traced = trace_function(self.function, arguments, names, types, guards, twins, captured)
+            if shared is not None and not (traced.readings or traced.fixed_inputs):
+                shared.add(kinds, traced)
+        self._traces.add(key, traced)
         return traced
 
 

@@ -1,0 +1,42 @@
+"""The one name that our pickles mention. Users store them, so this module must not move.
+
+A pickle is `restore(format, kind, *fields)`, whose fields are plain data, arrays and the user's own objects.
+Raise `FORMAT` when the fields of a kind change, and go on reading the older ones.
+"""
+
+import importlib
+from typing import Any
+
+from inloco._base.errors import UnsupportedError
+
+FORMAT = 1
+# The module and function that make each kind from its fields.
+_MAKERS = {
+    "TensorDesc": ("_tracing.descriptions", "restore_description"),
+    "Quantization": ("_tracing.descriptions", "Quantization"),
+    "Variable": ("_tracing.variable", "Variable"),
+    "CSRMatrix": ("_sparse.matrix", "restore_matrix"),
+    "jit": ("_tracing.jitted", "restore_jitted"),
+    "Program": ("_tracing.unbuilt", "Unbuilt"),
+    # The recipes of programs.
+    "compile": ("_tracing.jitted", "restore_compiled"),
+    "ONNX": ("_onnx.loading", "restore_onnx"),
+    "TFLite": ("_tflite.loading", "restore_tflite"),
+    "DirectML operator": ("directml", "_operator_program"),
+    "DirectML graph": ("_directml.graph", "graph_program"),
+}
+
+
+def reduced(kind: str, *fields: Any) -> tuple[Any, ...]:
+    """For a `__reduce__` to return."""
+    return restore, (FORMAT, kind, *fields)
+
+
+def restore(format: int, kind: str, *fields: Any) -> Any:
+    if format != FORMAT or kind not in _MAKERS:
+        raise UnsupportedError(
+            f"this pickle holds a {kind} in format {format}, which needs a newer inloco; "
+            f"this one reads format {FORMAT}"
+        )
+    module, name = _MAKERS[kind]
+    return getattr(importlib.import_module(f"inloco.{module}"), name)(*fields)

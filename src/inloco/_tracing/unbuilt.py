@@ -1,0 +1,54 @@
+"""A program that has been unpickled, and is built when it is first used.
+
+So a process that only passes it on, as Dask's scheduler does, loads nothing, and the objects that a function
+has captured are complete before it is traced.
+"""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from inloco._base.dtypes import Array
+from inloco._base.recent import Recent
+from inloco._pickles import FORMAT, restore
+from inloco._tracing.program import Program
+
+_programs: Recent[Program] = Recent(4)
+
+
+class Unbuilt(Program):
+    def __init__(self, recipe: tuple[Any, ...], digest: str | None, state: Mapping[str, Array]) -> None:
+        self._contents, self._digest, self._building = (recipe, state), digest, threading.Lock()
+
+    def _pickled(self) -> tuple[Any, ...]:
+        with self._building:
+            if type(self) is Unbuilt:
+                return self._contents[0], self._digest, self._contents[1]
+        return self._pickled()
+
+    def _likeness(self) -> tuple[Any, ...]:
+        recipe, digest, state = self._pickled()
+        return digest or recipe, state
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not name.startswith("_"):
+            raise AttributeError(f"a Program has no attribute {name!r}")
+        with self._building:
+            if type(self) is Unbuilt:
+                self._build()
+        return getattr(self, name)
+
+    def _build(self) -> None:
+        recipe, state = self._contents
+
+        def make() -> Program:
+            program: Program = restore(FORMAT, *recipe)
+            return program
+
+        # Copies that nothing can change are one program, which is loaded and compiled once.
+        built = make() if state or self._digest is None else _programs.get(self._digest, make)
+        for name, values in state.items():
+            built.variables[name].assign(values)
+        vars(self).update(vars(built), _built=built, _digest=self._digest)
+        self.__class__ = Program  # type: ignore[assignment]
+        del self._contents
