@@ -1,6 +1,7 @@
 """inloco compiles graphs of tensor operators into fused SIMD kernels, and runs them in place."""
 
 import importlib
+import typing as _typing
 
 from inloco._base.counters import stats
 from inloco._base.errors import (
@@ -171,6 +172,9 @@ from inloco._tracing.options import unchecked
 from inloco._tracing.program import Program
 from inloco._tracing.variable import Variable
 
+if _typing.TYPE_CHECKING:
+    from inloco._check import CheckResult, check
+
 abs, mod, bitwise_not = absolute, remainder, invert
 
 __all__ = [
@@ -178,6 +182,7 @@ __all__ = [
     "ArgumentError",
     "Binding",
     "BoundsError",
+    "CheckResult",
     "DTypeError",
     "DeviceError",
     "InlocoError",
@@ -218,6 +223,7 @@ __all__ = [
     "cast",
     "ceil",
     "celu",
+    "check",
     "check_numerics",
     "clip",
     "concatenate",
@@ -366,4 +372,6 @@ def __getattr__(name: str) -> object:
     # These work without an import of their own, yet cost other users no start-up time.
     if name in ("directml", "sparse"):
         return importlib.import_module(f"inloco.{name}")
+    if name in ("check", "CheckResult"):
+        return getattr(importlib.import_module("inloco._check"), name)
     raise AttributeError(f"module 'inloco' has no attribute {name!r}")

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import replace
+from numbers import Real
+from typing import TYPE_CHECKING, Any, cast
 
-from inloco._base.errors import UnsupportedError
-from inloco._check.results import CheckResult
+from inloco._base import dtypes
+from inloco._base.errors import ArgumentError, DTypeError, UnsupportedError
+from inloco._check.examination import Examination
+from inloco._check.results import CheckResult as CheckResult
+from inloco._models.outline import Outline
+from inloco._tflite.identify import is_tflite
+from inloco._tracing.options import Options
+from inloco._tracing.trace import active_trace
 
 if TYPE_CHECKING:
     from inloco._onnx.files import Source
@@ -26,5 +35,60 @@ def check(
     threads: int | None = None,
     progress: Callable[[str, int, int | None], None] | None = None,
 ) -> CheckResult:
-    """Runs an ONNX or TFLite model node by node, and reports each node's range and faults."""
-    raise UnsupportedError("check is being written")
+    """Runs an ONNX or TFLite model node by node on the CPU, and reports each node's range and faults.
+
+    `inputs` is a dict of arrays by name, or an iterable of such dicts, which are taken one at a time.
+    With `dtype`, "float16" or "bfloat16", the model also runs as if its float32 tensors had that type.
+    An output's error, which `tolerance` bounds, is its largest difference from the float32 result over
+    that result's largest magnitude; for integers it is the share of elements that differ.
+    `fix` is a path for a mixed-precision ONNX model that meets the tolerance on these inputs.
+    `progress` is told the stage ("checking", "searching" or "verifying"), the steps done, and their number.
+    """
+    if active_trace.get() is not None:
+        raise UnsupportedError("check cannot run inside a jitted function")
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    if dtype is not None and not dtypes.is_half(dtype):
+        raise DTypeError(f"dtype must be float16 or bfloat16, not {dtype}")
+    if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
+        raise ArgumentError(f"tolerance must be a finite number that is not negative, not {tolerance!r}")
+    if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
+        raise ArgumentError(f"inputs must be a dict by name, or several, not a {type(inputs).__name__}")
+    if progress is not None and not callable(progress):
+        raise ArgumentError(f"progress must be a function, not {progress!r}")
+    if fix is not None and dtype is None:
+        raise ArgumentError("a fix needs a dtype, float16 or bfloat16")
+    if fix is not None and is_tflite(model):
+        raise UnsupportedError("only an ONNX model can be fixed; a TFLite model can be checked")
+    sets = cast(Iterable[Mapping[str, Any]], [inputs] if isinstance(inputs, Mapping) else inputs)
+    tell, options = progress or (lambda *_: None), Options(threads, "cpu")
+    examination = Examination(_outline(model, signature, options), dtype, float(tolerance), options)
+    fixer = None
+    if fix is not None:
+        from inloco._check.fixing import Fixer
+
+        fixer = Fixer(examination, fix, sets if isinstance(sets, Sequence) else None, tell)
+    done, total = 0, len(sets) if isinstance(sets, Sized) else None
+    tell("checking", 0, total)
+    for done, feeds in enumerate(sets, 1):
+        arrays = examination.arrays(feeds)
+        expected = examination.add(arrays)
+        if fixer:
+            fixer.add(arrays, expected)
+        del arrays, expected, feeds
+        tell("checking", done, total)
+    if not done:
+        raise ArgumentError("there are no input sets")
+    result = examination.result()
+    return replace(result, fix=fixer.fix()) if fixer else result
+
+
+def _outline(model: Source, signature: str | None, options: Options) -> Outline:
+    if is_tflite(model):
+        from inloco._tflite import outline as tflite
+
+        return tflite.outline_of(cast(Any, model), signature, options)
+    if signature is not None:
+        raise ArgumentError("signature= is for TFLite models, and this is not one")
+    from inloco._onnx import outline as onnx
+
+    return onnx.outline_of(model)

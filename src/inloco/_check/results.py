@@ -145,12 +145,20 @@ class CheckResult:
         plain: dict[str, Any] = _plain(asdict(self))
         return plain
 
+    def to_html(self) -> str:
+        """One self-contained page, in ASCII, with a plot and a table of the records."""
+        from inloco._check.report.page import render
+
+        return render(self)
+
     def __str__(self) -> str:
         kind = f" in {self.dtype}" if self.dtype else ""
-        lines = [f"{self.model}{kind}: {len(self.faults) or 'no'} fault{'s' * (len(self.faults) != 1)}"]
+        lines = [f"{self.model!r}{kind}: {len(self.faults) or 'no'} fault{'s' * (len(self.faults) != 1)}"]
         lines += [f"  {each.message}" for each in self.faults]
         if self.fix:
-            lines.append(self.fix.failure or f"Wrote {self.fix.path}, with an error of {self.fix.error:.2g}.")
+            lines.append(
+                self.fix.failure or f"Wrote {self.fix.path!r}, with an error of {self.fix.error:.2g}."
+            )
         return "\n".join(lines)
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
@@ -18,6 +18,9 @@ from inloco._tracing.trace import NeedsValues
 
 
 class Node(Protocol):
+    def __hash__(self) -> int:
+        """Nodes are told apart by identity."""
+
     @property
     def operator(self) -> str: ...
 
@@ -50,6 +53,8 @@ class Block:
     weights: Mapping[str, tuple[str, Array | Weight]]
     # For each output, if the file gives its type and rank.
     declared: Sequence[TensorDesc | None] = ()
+    # The unique name of each tensor that it defines, by its name in the file, where the two differ.
+    renamed: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def last_reads(self) -> dict[str, int]:

@@ -176,6 +176,7 @@ class Reader:
             inner._unique(outputs),
             {own[name]: (name, releasable(to_array(tensor, self.file))) for name, tensor in weights.items()},
             [description(each) for each in graph.output],
+            own,
         )
 
 

@@ -53,6 +53,8 @@ class Flattener:
         # Variables that start from zeros, and the subgraphs that give others their first values.
         self.zeroed: dict[str, TensorRecord] = {}
         self.initialisers: list[int] = []
+        # By subgraph and index: the names that an operator's output has, one for each copy of the subgraph.
+        self.copies: dict[tuple[int, int], list[str]] = {}
 
     def fresh(self) -> str:
         return f"value {next(self._numbers)}"
@@ -145,7 +147,9 @@ class _Copy:
             outputs = (special or _Copy._ordinary)(self, operator, origin, inputs)
             if len(outputs) != len(operator.outputs):
                 raise ModelError(f"it has {len(operator.outputs)} outputs, and gives {len(outputs)}")
-            self._names.update(zip(operator.outputs, outputs, strict=True))
+            for index, name in zip(operator.outputs, outputs, strict=True):
+                self._names[index] = name
+                self._model.copies.setdefault((self._number, index), []).append(name)
 
     def _ordinary(self, operator: OperatorRecord, origin: Origin, inputs: list[str]) -> list[str]:
         records = self._graph.tensors

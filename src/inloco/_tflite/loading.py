@@ -32,7 +32,7 @@ class Selection:
         self, file: ModelFile, outputs: Sequence[str] | None = None, signature: str | None = None
     ) -> None:
         entry = _entry(file, signature)
-        graph, self.file = file.subgraphs[entry.subgraph], file
+        graph, self.file, self.subgraph = file.subgraphs[entry.subgraph], file, entry.subgraph
         chosen = entry.outputs
         if outputs is not None:
             known = {**_by_name(graph, range(len(graph.tensors))), **entry.outputs}
@@ -101,7 +101,7 @@ def _entry(file: ModelFile, signature: str | None) -> Signature:
     )
 
 
-def _completed(block: Block, flattener: Flattener) -> Block:
+def completed(block: Block, flattener: Flattener) -> Block:
     """With its weights, which must be all that it takes from outside."""
     for name in block.captured:
         if name not in flattener.constants or tensors.element_type(flattener.constants[name][1]) is None:
@@ -121,7 +121,7 @@ def _zeros(tensor: TensorRecord) -> Array:
     return np.zeros(tensor.shape, tensors.element_type(tensor))
 
 
-def _initial_values(selection: Selection, options: Options) -> dict[str, Array]:
+def initial_values(selection: Selection, options: Options) -> dict[str, Array]:
     """Runs the subgraphs of CALL_ONCE."""
     values = {name: _zeros(tensor) for name, tensor in selection.flattener.zeroed.items()}
     flattener, nodes, title = Flattener(selection.file), list[Node](), selection.file.title
@@ -131,7 +131,7 @@ def _initial_values(selection: Selection, options: Options) -> dict[str, Array]:
     if versions:
         block = Block(needed(nodes, versions.values()), [], list(versions.values()), {})
         refuse(title, _missing_from(block))
-        block, interface = _completed(block, flattener), Interface(title, {}, list(versions))
+        block, interface = completed(block, flattener), Interface(title, {}, list(versions))
         results = program_of(convert, block, interface, Options(threads=options.threads))()
         values.update(zip(versions, results if len(versions) > 1 else [results], strict=True))
     return values
@@ -161,8 +161,8 @@ def load_tflite(
         selection = Selection(open_model(source), names, signature)
         title = selection.file.title
         refuse(title, selection.missing())
-        variables = {name: Variable(each) for name, each in _initial_values(selection, options).items()}
-        block = _completed(_with_state(selection, variables), selection.flattener)
+        variables = {name: Variable(each) for name, each in initial_values(selection, options).items()}
+        block = completed(_with_state(selection, variables), selection.flattener)
     except (BoundsError, ShapeError) as error:
         raise ModelError(str(error)) from None
     inputs, declared = (

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from inloco._tracing.trace import NeedsInputs, NeedsValues, current_trace
 
 _UNROLL_LIMIT = 16
 # These draw anew for each call, so each iteration must be one.
-_DRAWING = frozenset(
+DRAWING = frozenset(
     ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 )
 _WAYS = {0: 1, 1: -1}
@@ -37,7 +38,7 @@ _ENDLESS = 2**63 - 1
 
 def _draws(body: Block) -> bool:
     return any(
-        node.operator in _DRAWING or (node.operator == "Dropout" and any(node.inputs[2:]))
+        node.operator in DRAWING or (node.operator == "Dropout" and any(node.inputs[2:]))
         for node in body.all_nodes
     )
 
@@ -181,6 +182,25 @@ def _scan(
         *results[: len(states)],
         *(moveaxis(x, 0, checked_axis(axis, x.ndim)) for x, (axis, _) in stacked),
     ]
+
+
+def iteration_of(operator: str, inputs: Sequence[str], output_count: int, **attributes: Any) -> Iteration:
+    """What a Loop or a Scan does, as far as its attributes tell. A Loop always has a trip count here."""
+    body: Block = attributes["body"]
+    if operator == "Loop":
+        states = len(inputs[2:])
+        _check_counts(body, 2 + states, states, 1, output_count)
+        return Iteration(body, True, True, 1 + states, (), [(0, 1)] * (len(body.outputs) - 1 - states))
+    scanned = attributes["num_scan_inputs"]
+    if not 0 < scanned <= len(inputs):
+        raise ModelError(f"num_scan_inputs is {scanned}, and it has {len(inputs)} inputs")
+    states = len(inputs) - scanned
+    _check_counts(body, len(inputs), states, 0, output_count)
+    sequences, stacks = (
+        _courses(name, count, attributes.get(f"{name}_axes"), attributes.get(f"{name}_directions"))
+        for name, count in (("scan_input", scanned), ("scan_output", len(body.outputs) - states))
+    )
+    return Iteration(body, False, False, states, sequences, stacks)
 
 
 CONVERTERS: dict[str, Converter] = {"Loop": _loop, "Scan": _scan}

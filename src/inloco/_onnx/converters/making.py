@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import wraps
+from typing import Any
 
 import numpy as np
 
@@ -21,20 +23,25 @@ from inloco._tracing.tensor import Tensor
 _ENDLESS = 1 << 62
 
 
-def _constant(
+def constant_value(
     *,
     value: Array | Weight | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
-) -> Tensor:
+) -> Array | Weight:
     given = [] if value is None else [value]
     given += [np.array(each, FLOAT32) for each in (value_float, value_floats) if each is not None]
     given += [np.array(each, INT64) for each in (value_int, value_ints) if each is not None]
     if len(given) != 1:
         raise ModelError(f"it must have one value attribute, and has {len(given)}")
-    return constant(given[0])
+    return given[0]
+
+
+@wraps(constant_value, assigned=())
+def _constant(**attributes: Any) -> Tensor:
+    return constant(constant_value(**attributes))
 
 
 def _constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:

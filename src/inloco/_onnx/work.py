@@ -1,0 +1,48 @@
+"""How many multiply-adds a node's products and convolutions take."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from inloco._base.dtypes import Array
+from inloco._onnx.nodes import Node
+
+
+def _einsum(node: Node, operands: Sequence[Array], result: Array) -> int:
+    """As if all operands met at once."""
+    terms, sizes = node.attributes["equation"].replace(" ", "").split("->")[0].split(","), dict[Any, int]()
+    for term, operand in zip(terms, operands, strict=True):
+        before, after = (*re.split(r"\.\.\.", term), "")[:2]
+        labels = [*before, *range(len(before) + len(after) - operand.ndim, 0), *after]
+        for label, size in zip(labels, operand.shape, strict=True):
+            sizes[label] = max(size, sizes.get(label, 0))
+    return math.prod(sizes.values()) if len(operands) > 1 else 0
+
+
+def _recurrent(node: Node, operands: Sequence[Array], result: Array) -> int:
+    return math.prod(operands[0].shape[:2]) * (operands[1].size + operands[2].size)
+
+
+def _attention(node: Node, operands: Sequence[Array], result: Array) -> int:
+    past = operands[4].shape[-2] if len(operands) > 4 and operands[4] is not None else 0
+    return int((operands[0].size + result.size) * (operands[1].shape[-2] + past))
+
+
+_COUNTS: dict[str, Callable[[Node, Sequence[Array], Array], int]] = {
+    "Attention": _attention,
+    "Conv": lambda _, operands, result: result.size * math.prod(operands[1].shape[1:]),
+    "ConvTranspose": lambda _, operands, __: operands[0].size * math.prod(operands[1].shape[1:]),
+    "DeformConv": lambda _, operands, result: result.size * math.prod(operands[1].shape[1:]),
+    "Einsum": _einsum,
+    "Gemm": lambda node, operands, result: result.size * operands[1].shape[bool(node.attributes["transB"])],
+    "MatMul": lambda _, operands, result: result.size * operands[0].shape[-1],
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
+}
+
+
+def multiply_adds(node: Node, operands: Sequence[Any], results: Sequence[Array]) -> int:
+    count = _COUNTS.get(node.operator)
+    return 0 if count is None else count(node, operands, results[0])
