@@ -83,7 +83,9 @@ def run_commands(block, shell):
         assert status in ((0, 1) if command.startswith("inloco check") else (0,)), command
         if command != "inloco devices":
             printed = [words(line) for line in output.splitlines()]
-            assert not [line for line in shown if line and words(line) not in printed], output
+            assert not [line for line in shown if line not in ("", "...") and words(line) not in printed], (
+                output
+            )
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,8 +1,8 @@
 """The `inloco` command."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,6 +14,7 @@ from inloco._check import DEFAULT_TOLERANCE
 from inloco._cli.images import ImageOptions
 from inloco._cli.terminal import printable
 from inloco._tracing.options import OptionKeywords
+from inloco._tracing.trace import call_site
 
 application = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -92,6 +93,25 @@ def _options(
     """Run, check, inspect and time ONNX and TFLite models."""
 
 
+def _command(error_status: int = 1) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Makes a function a command, whose errors take one line."""
+
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        @wraps(function)
+        def guarded(**arguments: object) -> None:
+            try:
+                function(**arguments)
+            except (InlocoError, MemoryError) as error:
+                # The line that called us is typer's, and means nothing to the user.
+                message = str(error).replace(f" at {call_site()}", "") or "out of memory"
+                typer.echo(f"inloco: {printable(message)}", err=True)
+                raise SystemExit(error_status) from None
+
+        return application.command()(guarded)
+
+    return register
+
+
 def _load_options(
     device: str, threads: int | None, check_numerics: bool, check_nan: bool, unchecked: list[str] | None
 ) -> OptionKeywords:
@@ -99,7 +119,7 @@ def _load_options(
     return {"device": device, "threads": threads, "check_numerics": checking, "unchecked": unchecked or []}
 
 
-@application.command()
+@_command()
 def run(
     model: ModelPath,
     inputs: Inputs = None,
@@ -129,7 +149,7 @@ def run(
     )
 
 
-@application.command()
+@_command(error_status=2)
 def check(
     model: ModelPath,
     inputs: Annotated[
@@ -175,12 +195,10 @@ def check(
 
     wishes = Wishes(inputs or [], shapes or [], [], ImageOptions(layout, mean, std, bgr))
     request = Request(model, signature, wishes, dtype and dtype.value, tolerance, threads, fix, report)
-    with _ending_errors(status=2):
-        is_sound = check_model(request, as_json, is_full)
-    raise typer.Exit(0 if is_sound else 1)
+    raise typer.Exit(0 if check_model(request, as_json, is_full) else 1)
 
 
-@application.command()
+@_command()
 def bench(
     model: ModelPath,
     inputs: Inputs = None,
@@ -211,7 +229,7 @@ def bench(
     )
 
 
-@application.command()
+@_command()
 def profile(
     model: ModelPath,
     inputs: Inputs = None,
@@ -251,7 +269,7 @@ def profile(
         print_tables(result, rows, in_order)
 
 
-@application.command()
+@_command()
 def info(model: ModelPath, signature: Signature = None) -> None:
     """Print a model's inputs, outputs, operators and weights, and what it needs that inloco lacks."""
     from inloco._cli.info import describe_model
@@ -259,7 +277,7 @@ def info(model: ModelPath, signature: Signature = None) -> None:
     describe_model(model, signature)
 
 
-@application.command()
+@_command()
 def devices() -> None:
     """List the devices that --device can name, and what to install for others."""
     from inloco._cli.devices import print_devices
@@ -267,15 +285,5 @@ def devices() -> None:
     print_devices()
 
 
-@contextmanager
-def _ending_errors(status: int) -> Iterator[None]:
-    try:
-        yield
-    except (InlocoError, MemoryError) as error:
-        typer.echo(f"inloco: {printable(str(error) or 'out of memory')}", err=True)
-        raise SystemExit(status) from None
-
-
 def main() -> None:
-    with _ending_errors(status=1):
-        application(prog_name="inloco")
+    application(prog_name="inloco")

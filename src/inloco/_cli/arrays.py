@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from inloco._base import dtypes
+from inloco._base.destinations import replacing
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError
-from inloco._cli.destinations import replacing
 
 # What NumPy's header parser and zipfile raise for a damaged file.
 _DAMAGE = (

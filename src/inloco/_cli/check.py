@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from inloco._base.destinations import check_destination, replacing
 from inloco._base.errors import ArgumentError, InlocoError
 from inloco._check import check
 from inloco._check.report import wording
 from inloco._check.results import CheckResult
 from inloco._cli.check_tables import print_result
-from inloco._cli.destinations import check_destination, replacing
 from inloco._cli.feeds import Wishes, print_images
 from inloco._cli.input_sets import InputSet, InputSets
 from inloco._cli.terminal import counted, printable, showing_progress
 from inloco._load import load
+from inloco._onnx.files import open_model
+from inloco._onnx.saving import files_of
 from inloco._tflite.identify import is_tflite
 
 
@@ -62,7 +64,7 @@ def check_model(request: Request, as_json: bool, is_full: bool) -> bool:
 
 
 def _files_of(model: Path) -> list[Path]:
-    return [model]
+    return [model] if is_tflite(model) else files_of(open_model(model))
 
 
 @contextmanager

@@ -22,8 +22,8 @@ def print_result(result: CheckResult, is_full: bool, is_fixable: bool) -> None:
         print()
     print(printable(f"{result.model}: {wording.headline(result)}"))
     _print_rows(["fault", "what happens"], _findings(result.faults), faults)
-    if carriers := wording.carriers(result):
-        print(carriers)
+    for sentence in wording.others(result):
+        print(sentence)
     _print_outputs(result)
     if result.fix is not None:
         _print_rows(["fix", "name", "reason"], _changes(result.fix), faults)
@@ -127,12 +127,10 @@ def _figure(value: float | None) -> str:
 def _range(statistics: Statistics | None) -> str:
     if statistics is None:
         return "-"
-    parts = (
-        []
-        if statistics.minimum is None
-        else [f"{_figure(statistics.minimum)} to {_figure(statistics.maximum)}"]
+    ends = dict.fromkeys(
+        _figure(each) for each in (statistics.minimum, statistics.maximum) if each is not None
     )
-    parts += [
+    others = (
         f"{count:,} {kind}" for count, kind in ((statistics.nan, "NaN"), (statistics.inf, "Inf")) if count
-    ]
-    return ", ".join(parts) or "empty"
+    )
+    return ", ".join(filter(None, (" to ".join(ends), *others))) or "empty"

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from inloco._cli.destinations import check_destination, replacing
+from inloco._base.destinations import check_destination, replacing
 from inloco._cli.devices import device_name, spell_place
 from inloco._cli.feeds import Wishes, complete_feeds, describe_inputs, print_inputs, sources_of
 from inloco._cli.measuring import repeats

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from inloco._base import dtypes
+from inloco._base.destinations import check_destination
 from inloco._base.dtypes import Array
 from inloco._cli.arrays import write_arrays
-from inloco._cli.destinations import check_destination
 from inloco._cli.feeds import Wishes, print_images, read_feeds, sources_of
 from inloco._cli.terminal import print_table, showing_progress, spell_shape
 from inloco._load import load

@@ -22,7 +22,7 @@ function showSummary() {
   const entry = (finding) => [finding.trouble, finding.message, records.find((each) => isAbout(finding, each))];
   const named = ({ scope, name }) => records.find((each) => each.scope === scope && each.name === name);
   document.title = `${data.model}: ${data.headline}`;
-  for (const name of ["model", "headline", "carriers", "advice", "version"]) find(`#${name}`).textContent = data[name];
+  for (const name of ["model", "headline", "others", "advice", "version"]) find(`#${name}`).textContent = data[name];
   find("#headline").className = data.faults.length ? "cause" : "good";
   list(find("#faults"), data.faults.map(entry), "cause");
   if (!data.faults.length) find("#faults").append(make("li", { className: "good" }, "None on these inputs."));

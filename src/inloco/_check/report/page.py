@@ -21,7 +21,7 @@ def render(result: CheckResult) -> str:
     data = replace(result, faults=faults, remarks=remarks).to_dict() | {
         "version": __version__,
         "headline": wording.headline(result),
-        "carriers": wording.carriers(result),
+        "others": " ".join(wording.others(result)),
         "fixing": wording.fixing(result),
         "advice": wording.advice(result),
     }

@@ -3,7 +3,7 @@ function startPlot() {
   const canvas = find("canvas"), tip = find("#tip"), limits = find("#limits"), unzoom = find("#unzoom");
   const bars = records.filter((each) => each.statistics && each.dtype in LIMITS);
   const places = new Map(bars.map((each, place) => [each, place]));
-  const LEFT = 46, TOP = 22, BOTTOM = 22, RIGHT = 104, WIDEST_BAR = 22;
+  const LEFT = 46, TOP = 22, BOTTOM = 22, RIGHT = 104, WIDEST_BAR = 22, WIDE_ENOUGH_FOR_NAMES = 70;
   let first = 0, last = bars.length, dragged = null, pointer = null;
 
   limits.append(...Object.keys(LIMITS).map((name) => make("option", {}, name)));
@@ -53,7 +53,7 @@ function startPlot() {
       for (const group of ["inputs", "constants", "nodes"]) {
         const start = Math.max(bars.findIndex((each) => each.group === group), first);
         const end = Math.min(bars.findLastIndex((each) => each.group === group) + 1, last);
-        if (start >= end) continue;
+        if (start >= end || step() > WIDE_ENOUGH_FOR_NAMES) continue;
         box("quiet", Math.round(edgeOf(start)), floor, 1, 16);
         if ((end - start) * step() > pen.measureText(group).width + 8) write("quiet", group, edgeOf(start) + 5, floor + 11, "left");
       }
@@ -69,6 +69,10 @@ function startPlot() {
       if (record.peak) {
         box(body, x, top, across, levelOf(record.statistics.smallest) - top);
         box(cap, x - 0.3, top - 1, across + 0.6, isCause ? 4 : 2);
+      }
+      if (step() > WIDE_ENOUGH_FOR_NAMES) {
+        const most = Math.floor(step() / 7.5), { name } = record;
+        write("text", name.length > most ? `\u2026${name.slice(1 - most)}` : name, middle, floor + 11, "center");
       }
       if (isCarrier) box(cap, x, 12, across, 4);
       if (isCause) {

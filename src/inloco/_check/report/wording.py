@@ -38,11 +38,16 @@ def headline(result: CheckResult) -> str:
     return f"{faults}{kind}, on {_counted(result.input_sets, 'input set')}"
 
 
-def carriers(result: CheckResult) -> str | None:
-    count = len({(each.scope, each.name) for each in result.nodes if each.verdict == "carrier"})
-    if not count:
-        return None
-    return f"{_counted(count, 'later node')} only {'carries' if count == 1 else 'carry'} the damage."
+def others(result: CheckResult) -> list[str]:
+    """Of the nodes that no finding names."""
+    sentences = []
+    for verdict, one, many in (
+        ("carrier", "later node only carries the damage", "later nodes only carry the damage"),
+        ("unobserved", "node never ran on these inputs", "nodes never ran on these inputs"),
+    ):
+        if count := len({(each.scope, each.name) for each in result.nodes if each.verdict == verdict}):
+            sentences.append(f"{count:,} {one if count == 1 else many}.")
+    return sentences
 
 
 def fixing(result: CheckResult) -> list[str]:
@@ -50,7 +55,7 @@ def fixing(result: CheckResult) -> list[str]:
     if fix is None:
         return []
     if fix.path is None:
-        return [f"Nothing was written. {fix.failure}"]
+        return [fix.failure or ""]
     share = "" if fix.narrow_share is None else f", with {fix.narrow_share:.1%} of the multiply-adds"
     return [
         f"Wrote {fix.path} and ran it: its error is {fix.error:.2g}, within {result.tolerance:g}.",
@@ -66,7 +71,9 @@ def advice(result: CheckResult, is_fixable: bool = True) -> str | None:
     if result.dtype is None:
         return "Add --dtype float16 or --dtype bfloat16 to see how the model would fare in that type."
     if result.fix is not None:
-        return None if result.fix.path else "Try a larger --tolerance, or the other --dtype."
+        if result.fix.converted_nodes:
+            return "It is verified on these inputs only, so they should span what the model will meet."
+        return "Try a larger --tolerance, or the other --dtype." if result.faults else None
     if not is_fixable:
         return "Keep the causes in float32 when you convert the model." if result.faults else None
     if result.faults:
