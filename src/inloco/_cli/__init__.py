@@ -167,7 +167,7 @@ def check(
         typer.Option(metavar="OUT.onnx", readable=False, help="Write and verify a mixed-precision model."),
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(metavar="T", help="The error allowed in an output, over its greatest magnitude.")
+        float, typer.Option(metavar="T", help="The relative RMS error allowed in an output.")
     ] = DEFAULT_TOLERANCE,
     report: Annotated[
         Path | None,

@@ -1,12 +1,21 @@
 """What `inloco check` prints: the causes, the outputs and the next step, or on request every tensor."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from heapq import nlargest, nsmallest
 from itertools import groupby
 
 from inloco._check.report import wording
-from inloco._check.results import CheckResult, Finding, Fix, Statistics, TensorRecord
+from inloco._check.results import (
+    CheckResult,
+    ClampedConstant,
+    Finding,
+    Fix,
+    KeptNode,
+    Statistics,
+    TensorRecord,
+)
 from inloco._cli.terminal import print_table, printable
 
 # How many rows of one kind are listed without --all.
@@ -52,20 +61,24 @@ def _findings(findings: Sequence[Finding]) -> list[list[str]]:
 
 
 def _changes(fix: Fix) -> list[list[str]]:
-    return [
-        ["clamped", _scoped(each.scope, each.name), f"{each.before:.3g} became {each.after:.5g}"]
-        for each in fix.clamped
-    ] + [["float32", f"{_scoped(each.scope, each.name)} ({each.operator})", each.reason] for each in fix.kept]
+    """A reason that few nodes share tells the most, so it comes first."""
+    counts = Counter(each.reason for each in fix.kept)
+    rows = [["clamped", _title(each), f"{each.before:.3g} became {each.after:.5g}"] for each in fix.clamped]
+    for each in sorted(fix.kept, key=lambda each: counts[each.reason]):
+        rows.append(["float32", f"{_title(each)} ({each.operator})", each.reason])
+    return rows
 
 
 def _print_outputs(result: CheckResult) -> None:
-    rows = []
-    for each in result.outputs:
-        rows.append([each.name, _range(each.statistics)])
-        if each.converted is not None:
+    headings = ["output", "as it is"]
+    rows = [[each.name, _range(each.statistics)] for each in result.outputs]
+    if result.dtype is not None:
+        headings += [f"in {result.dtype}", "largest difference", "error"]
+        for row, each in zip(rows, result.outputs, strict=True):
             verdict = "over" if (each.error or 0) > result.tolerance else "within"
-            rows[-1] += [_range(each.converted), f"{_figure(each.error)}, {verdict} {result.tolerance:g}"]
-    _print_rows(["output", "as it is", *([f"in {result.dtype}", "error"] if result.dtype else [])], rows)
+            row += [_range(each.converted), _figure(each.largest_difference)]
+            row.append(f"{_figure(each.error)}, {verdict} {result.tolerance:g}")
+    _print_rows(headings, rows)
 
 
 def _print_rankings(nodes: Sequence[TensorRecord]) -> None:
@@ -112,12 +125,8 @@ def _print_records(records: Sequence[TensorRecord], dtype: str | None) -> None:
     print_table(headings + converted, rows, range(4, len(headings + converted)), is_wrapped=False)
 
 
-def _scoped(scope: str, name: str) -> str:
-    return f"{scope}: {name}" if scope else name
-
-
-def _title(record: TensorRecord) -> str:
-    return _scoped(record.scope, record.name)
+def _title(subject: TensorRecord | KeptNode | ClampedConstant) -> str:
+    return f"{subject.scope}: {subject.name}" if subject.scope else subject.name
 
 
 def _figure(value: float | None) -> str:
@@ -126,7 +135,7 @@ def _figure(value: float | None) -> str:
 
 def _range(statistics: Statistics | None) -> str:
     if statistics is None:
-        return "-"
+        return "not reached"
     ends = dict.fromkeys(
         _figure(each) for each in (statistics.minimum, statistics.maximum) if each is not None
     )

@@ -58,6 +58,9 @@ def sources_of(arguments: Sequence[str], names: Collection[str]) -> list[Source]
         name, path = _split(argument, names)
         if name is None and "=" in argument and not os.path.exists(argument):
             raise _no_such_input(argument, names)
+        if not path:
+            # As a `Path` it would be the current folder.
+            raise ArgumentError(f"--input {argument!r} names no file")
         sources.append((name, Path(path)))
     return sources
 

@@ -60,6 +60,7 @@ const count = (value) => value.toLocaleString("en");
 const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 function range(statistics) {
+  if (!statistics) return "not reached";
   const ends = new Set([statistics.minimum, statistics.maximum].map(figure));
   const parts = statistics.minimum === null ? [] : [[...ends].join(" to ")];
   if (statistics.nan) parts.push(`${count(statistics.nan)} NaN`);

@@ -31,10 +31,11 @@ function showSummary() {
   const line = (tag, name, cells, isBad) =>
     make("tr", {}, make(tag, { className: "text" }, name), ...cells.map((each, index) =>
       make(tag, { className: isBad && index === cells.length - 1 ? "cause" : "" }, each)));
-  const titles = data.dtype ? [`in ${data.dtype}`, `error (tolerance ${data.tolerance})`] : [];
+  const titles = data.dtype ? [`in ${data.dtype}`, "largest difference", "error"] : [];
   find("#outputs").append(make("thead", {}, line("th", "output", ["as it is", ...titles])));
   for (const each of data.outputs) {
-    const converted = each.converted ? [range(each.converted), figure(each.error)] : [];
+    const error = `${figure(each.error)}, ${each.error > data.tolerance ? "over" : "within"} ${data.tolerance}`;
+    const converted = data.dtype ? [range(each.converted), figure(each.largest_difference), error] : [];
     find("#outputs").append(line("td", each.name, [range(each.statistics), ...converted], each.error > data.tolerance));
   }
 

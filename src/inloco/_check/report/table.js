@@ -5,7 +5,7 @@ function startTable() {
   const tally = (value) => (value === null ? "" : value >= 1e6 ? figure(value) : count(value));
   const text = (title, width, value, more) => ({ title, width, value, spell: String, className: "text", ...more });
   const number = (title, width, value, more) => ({ title, width, value, spell: figure, direction: -1, ...more });
-  const elements = (title, value, more) => number(title, 62, value, { spell: tally, ...more });
+  const elements = (title, value, more) => number(title, 58, value, { spell: tally, ...more });
   const isTooLarge = (value) => value > data.tolerance;
 
   const headroom = number("headroom", 86, (each) => each.headroom, {
@@ -15,7 +15,7 @@ function startTable() {
     ["", [
       number("#", 50, (each) => each.number, { spell: String, direction: 1 }),
       text("name", null, (each) => each.title, { className: "text name" }),
-      text("operator", 120, (each) => each.operator),
+      text("operator", 110, (each) => each.operator),
       text("verdict", 146, (each) => each.state, { order: (each) => VERDICTS.indexOf(each.verdict), direction: -1 }),
     ]],
     ["as it is", [
@@ -59,7 +59,7 @@ function startTable() {
     const tone = column.order ? record.verdict : column.isBad?.(value ?? NaN) ? "cause" : value === 0 ? "quiet" : "";
     const content = column.spell(value);
     const className = `${column.className ?? ""} ${tone}`;
-    return make("td", { className, title: column.spell === String ? content : "" }, make("bdi", { dir: "ltr" }, content));
+    return make("td", { className, title: value ?? "" }, make("bdi", { dir: "ltr" }, content));
   }
 
   function row(record) {
@@ -131,7 +131,7 @@ function startTable() {
     column.heading = make("th", { className: column.className ?? "", scope: "col" }, button);
     find("#records colgroup").append(make("col", { style: column.width ? `width: ${column.width}px` : "" }));
   }
-  find("#records table").style.minWidth = `${columns.reduce((sum, each) => sum + (each.width ?? 200), 0)}px`;
+  find("#records table").style.minWidth = `${columns.reduce((sum, each) => sum + (each.width ?? 160), 0)}px`;
   find("#records thead").append(
     make("tr", {}, ...groups.map(([title, { length }]) => make("th", { colSpan: length, className: title && "group" }, title))),
     make("tr", {}, ...columns.map((column) => column.heading)),

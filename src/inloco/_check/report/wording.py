@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -56,7 +57,10 @@ def fixing(result: CheckResult) -> list[str]:
         return []
     if fix.path is None:
         return [fix.failure or ""]
-    share = "" if fix.narrow_share is None else f", with {fix.narrow_share:.1%} of the multiply-adds"
+    share = ""
+    if fix.narrow_share is not None:
+        # Rounded down, so that 100% means all.
+        share = f", with {math.floor(fix.narrow_share * 1000) / 10:g}% of the multiply-adds"
     return [
         f"Wrote {fix.path} and ran it: its error is {fix.error:.2g}, within {result.tolerance:g}.",
         f"It has {_counted(fix.converted_nodes, 'node')} in {result.dtype}{share}, "
@@ -68,6 +72,8 @@ def advice(result: CheckResult, is_fixable: bool = True) -> str | None:
     """What to do next."""
     if _has_native_fault(result):
         return "The model has a NaN or Inf as it is, before any conversion: mend that, or its inputs, first."
+    if all(each.dtype != "float32" for each in (*result.inputs, *result.constants, *result.nodes)):
+        return "The model has no float32 tensors, so --dtype changes nothing." if result.dtype else None
     if result.dtype is None:
         return "Add --dtype float16 or --dtype bfloat16 to see how the model would fare in that type."
     if result.fix is not None:
