@@ -15,7 +15,7 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer
-from inloco._runtime.arrays import as_argument, as_buffer, as_input, is_array_like
+from inloco._runtime.arrays import as_argument, as_buffer, as_input, is_array_like, is_dask_array
 from inloco._tracing.jitted import jit
 from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, type_of
@@ -94,7 +94,7 @@ def _counted_from_zero(bounds: Sequence[Any], entries: Sequence[_Entry], x: Any)
     result = list(bounds)
     if active_trace.get() is not None:
         return result
-    shape = (x if isinstance(x, Variable) else as_argument(x, "x")).shape
+    shape = (x if isinstance(x, Variable) or is_dask_array(x) else as_argument(x, "x")).shape
     for number, axis in _axes(entries, len(shape)).items():
         first, size, entry = bounds[number], shape[axis], entries[number]
         if -size <= first < 0:
