@@ -39,8 +39,8 @@ def check(
 
     `inputs` is a dict of arrays by name, or an iterable of such dicts, which are taken one at a time.
     With `dtype`, "float16" or "bfloat16", the model also runs as if its float32 tensors had that type.
-    An output's error, which `tolerance` bounds, is its largest difference from the float32 result over
-    that result's largest magnitude; for integers it is the share of elements that differ.
+    An output's error, which `tolerance` bounds, is the root mean square of its difference from the float32
+    result, on the worst input set, over that of the result. For integers it is the share that differs.
     `fix` is a path for a mixed-precision ONNX model that meets the tolerance on these inputs.
     `progress` is told the stage ("checking", "searching" or "verifying"), the steps done, and their number.
     """
@@ -69,13 +69,13 @@ def check(
         fixer = Fixer(examination, fix, sets if isinstance(sets, Sequence) else None, tell)
     done, total = 0, len(sets) if isinstance(sets, Sized) else None
     tell("checking", 0, total)
-    for done, feeds in enumerate(sets, 1):
+    for feeds in sets:
         arrays = examination.arrays(feeds)
         expected = examination.add(arrays)
         if fixer:
             fixer.add(arrays, expected)
         del arrays, expected, feeds
-        tell("checking", done, total)
+        tell("checking", done := done + 1, total)
     if not done:
         raise ArgumentError("there are no input sets")
     result = examination.result()

@@ -38,7 +38,7 @@ class Examination:
         self.outline, self.dtype, self.tolerance, self.options = outline, dtype, tolerance, options
         self.steps, self.meter = Steps(outline, options), Meter(dtype, options)
         self.survey = Survey(outline, self.steps, self.meter, tolerance)
-        self._outputs = list(map(OutputTally, outline.outputs))
+        self.outputs = list(map(OutputTally, outline.outputs))
         self._count = 0
         # It checks and converts the inputs as the loaded model would, and gives packed copies.
         interface = Interface(outline.title, outline.inputs, list(outline.inputs), names_bind=False)
@@ -60,15 +60,15 @@ class Examination:
         converted: Iterable[Array | None] = [each.converted for each in pairs]
         if survey.diverged:
             converted = self.trial(self._plain, expected).run(inputs) or [None] * len(pairs)
-        for tally, pair, array in zip(self._outputs, pairs, converted, strict=True):
+        for tally, pair, array in zip(self.outputs, pairs, converted, strict=True):
             tally.observe(pair)
-            if self.dtype is not None and tally.compare(self.meter, pair, array) > self.tolerance:
-                tally.blame |= pair.blame | survey.diverged
+            if self.dtype is not None:
+                tally.compare(self.meter, pair, array, pair.blame | survey.diverged)
         return expected
 
     def result(self) -> CheckResult:
         self.survey.finish()
-        judge = Judge(self.outline.entries, self.survey.tallies, self._outputs, self.dtype, self.tolerance)
+        judge = Judge(self.outline.entries, self.survey.tallies, self.outputs, self.dtype, self.tolerance)
         return CheckResult(
             self.outline.title,
             None if self.dtype is None else self.dtype.name,
@@ -77,7 +77,7 @@ class Examination:
             judge.records("input"),
             judge.records("constant"),
             judge.records("node"),
-            tuple(each.record() for each in self._outputs),
+            tuple(each.record() for each in self.outputs),
             judge.findings(faults=True),
             judge.findings(faults=False),
         )

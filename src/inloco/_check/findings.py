@@ -47,7 +47,9 @@ class Judge:
     def _harm(self, tally: Tally) -> str | None:
         if tally.breaks in self._by_key:
             return f"That leads to a NaN or Inf in {_subject(self._by_key[tally.breaks], False)}."
-        spoilt = next((each.name for each in self._outputs if tally in each.blame), None)
+        spoilt = next(
+            (each.name for each in self._outputs if each.is_spoilt_by(tally, self._tolerance)), None
+        )
         return None if spoilt is None else f"That reaches output {spoilt!r}."
 
     def _record(self, entry: Entry, tally: Tally) -> TensorRecord:

@@ -74,12 +74,12 @@ class Fixer:
         types = {name: each.dtype for name, each in self._tallies.items() if each.dtype is not None}
         floats = {name for name, dtype in types.items() if dtype == FLOAT32}
         names = cache(lambda node: rounded_names(node, roles_of(node, self._dtype)) & floats)
-        unbounded = {
+        finite = {
             name
             for name, each in self._tallies.items()
-            if (found := each.statistics) and found.nan + found.inf
+            if (found := each.statistics) and not found.nan + found.inf
         }
-        self._precisions = Precisions(names, (), dict(self._masks(floats)), unbounded)
+        self._precisions = Precisions(names, (), dict(self._masks(finite & floats)), finite)
         self._mixture = Mixture(self._dtype, (), types, self._precisions.clamps)
         self._nodes = [node for node in self._outline.block.all_nodes if node in self._work and names(node)]
         if not self._nodes:
@@ -108,7 +108,7 @@ class Fixer:
         filled = (node.outputs[0] for node in self._work if self._outline.fills(node))
         for name in (*self._outline.constants, *filled):
             found = self._tallies[name].statistics
-            if name not in floats or name in replaceable or not found or found.nan or found.inf:
+            if name not in floats or name in replaceable or not found:
                 continue
             is_mask = found.peak >= _POSITIVE_MASK or (found.maximum or 0) <= 0
             if is_mask and found.smallest == found.peak >= limits.overflow:
@@ -123,7 +123,7 @@ class Fixer:
         forced = {
             node: name
             for node, name in first.widened.items()
-            if (found := self._tallies[name].statistics) and found.peak >= limits.overflow
+            if not name or ((found := self._tallies[name].statistics) and found.peak >= limits.overflow)
         }
         if first.error <= tolerance:
             yield set(first.widened), first, set()
@@ -155,11 +155,15 @@ class Fixer:
         trial = self._examination.trial(replace(self._precisions, wide=wide), self._expected[number])
         return trial.run(self._input_set(number)), trial.widened
 
-    def _error(self, outputs: Sequence[Array] | None, number: int) -> float:
+    def _errors(self, outputs: Sequence[Array] | None, number: int) -> list[float]:
         expected, meter = self._expected[number], self._examination.meter
         if outputs is None:
-            return math.inf
-        return max(each.error for each in map(meter.difference, expected.outputs, outputs, expected.peaks))
+            return [math.inf]
+        differences = map(meter.difference, expected.outputs, outputs, expected.peaks)
+        return [
+            each.error_against(tally.size)
+            for each, tally in zip(differences, self._examination.outputs, strict=True)
+        ]
 
     def _measure(self, wide: Collection[Node], target: float) -> Outcome:
         widened: dict[Node, str] = {}
@@ -171,39 +175,33 @@ class Fixer:
                 # What has run so far did so with other precisions.
                 widened |= more
                 worst, pending = 0.0, list(self._order)
-            elif (worst := max(worst, self._error(outputs, number))) > target:
+            elif (worst := max(worst, *self._errors(outputs, number))) > target:
                 self._order.sort(key=lambda each: each != number)
                 break
         return Outcome(worst, widened)
 
     def _weigh(self, wide: Collection[Node]) -> float:
-        number, meter = self._order[0], self._examination.meter
-        outputs, expected = self._run(wide, number)[0], self._expected[number]
-        if outputs is None or math.isinf(self._error(outputs, number)):
-            return math.inf
-        return sum(map(meter.variance, expected.outputs, outputs, expected.peaks))
+        number = self._order[0]
+        return sum(error * error for error in self._errors(self._run(wide, number)[0], number))
 
     # The written model
 
     def _tidied(self, narrow: set[Node]) -> set[Node]:
         """Without the nodes that would only make a narrow tensor for a cast to widen again."""
-        names, nodes = self._precisions.rounded_names, self._outline.block.all_nodes
-        inner = {name for node in nodes for block in node.blocks for name in block.outputs}
+        nodes = self._outline.block.all_nodes
+        made = {name for node in narrow for name in node.outputs}
+        wanted = {name for node in narrow for block in node.blocks for name in block.outputs}
+        kept = set(narrow)
+        # A node's readers come after it, or lie in subgraphs, which are listed last.
         for node in reversed(nodes):
-            is_copy = node.operator == "Identity" and not any(
-                node.inputs[0] in each.outputs for each in narrow
-            )
-            if (
-                node in narrow
-                and (is_copy or node.operator in TYPE_ATTRIBUTES)
-                and node.outputs[0] not in inner
-            ):
-                readers = (each for each in narrow if node.outputs[0] in each.inputs)
-                if not any(
-                    node.outputs[0] in names(each) or each.operator in INDIFFERENT for each in readers
-                ):
-                    narrow = narrow - {node}
-        return narrow
+            is_copy = node.operator == "Identity" and node.inputs[0] not in made
+            if (is_copy or node.operator in TYPE_ATTRIBUTES) and node.outputs[0] not in wanted:
+                kept.discard(node)
+            if node in kept:
+                wanted.update(
+                    node.inputs if node.operator == "Cast" else self._precisions.rounded_names(node)
+                )
+        return kept
 
     def _written(self, wide: Collection[Node], widened: Mapping[Node, str], chosen: Collection[Node]) -> Fix:
         narrow = self._tidied(set(self._nodes).difference(wide))
@@ -240,7 +238,7 @@ class Fixer:
             for number in range(len(self._expected)):
                 self._progress("verifying", number, len(self._expected))
                 outputs = program.run(dict(zip(self._outline.inputs, self._input_set(number), strict=True)))
-                worst = max(worst, self._error(list(outputs.values()), number))
+                worst = max(worst, *self._errors(list(outputs.values()), number))
         except InlocoError as error:
             raise _Unmet(f"the converted model fails with {str(error)!r}") from None
         self._progress("verifying", len(self._expected), len(self._expected))
@@ -287,7 +285,7 @@ class Fixer:
             if name in node.outputs
             else f"its operand {entry.tensor!r}"
             if entry
-            else "an operand"
+            else "a value that it takes or gives"
         )
         if found is None or found.peak < self._examination.meter.limits.overflow:
             return f"{role} would overflow {self._dtype}"

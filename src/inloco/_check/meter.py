@@ -53,12 +53,27 @@ def limits_of(dtype: DType) -> Limits:
 class Difference(NamedTuple):
     """Of a tensor from what it should be."""
 
-    error: float = 0.0
-    # Among the elements that are finite in both.
-    largest: float = 0.0
+    # Root mean squares of the finite differences, and of the right values.
+    # For integers: the share of the elements that differ, and 1.
+    gap: float = 0.0
+    size: float = 1.0
     # How many of the finite elements have become these.
     inf: int = 0
     nan: int = 0
+    # Whether the shapes are equal, and every NaN and Inf is as it should be.
+    is_comparable: bool = True
+
+    @property
+    def finite_error(self) -> float:
+        return self.gap / (self.size or 1)
+
+    @property
+    def error(self) -> float:
+        return self.error_against(self.size)
+
+    def error_against(self, size: float) -> float:
+        """Against nothing but zeros, the gap counts as it is."""
+        return self.gap / (size or 1) if self.is_comparable else math.inf
 
 
 def merged(old: Statistics | None, new: Statistics) -> Statistics:
@@ -122,21 +137,24 @@ def _replaced(x: Tensor, for_nan: float, for_inf: float | None) -> Tensor:
     return as_tensor(result if for_inf is None else where(isinf(x), for_inf, result), x.dtype)
 
 
-def _gap(exact: Tensor, other: Tensor) -> Tensor:
-    return reductions.max(abs(_real(exact) - _real(other)))
+def _squares(exact: Tensor, other: Tensor, peak: float) -> tuple[Tensor, ...]:
+    """In units of the peak, so that no square leaves the range."""
+    gap, exact = (_real(exact) - _real(other)) / peak, _real(exact) / peak
+    return reductions.sum(gap * gap), reductions.sum(exact * exact)
 
 
-def _finite_gap(exact: Tensor, other: Tensor) -> tuple[Tensor, ...]:
+def _finite_squares(exact: Tensor, other: Tensor, peak: float) -> tuple[Tensor, ...]:
     exact, other = _real(exact), _real(other)
-    largest = reductions.max(where(isfinite(exact) & isfinite(other), abs(exact - other), 0))
     is_changed = ~isfinite(exact) & (exact != other) & ~(isnan(exact) & isnan(other))
     inf, nan = (reductions.sum(isfinite(exact) & test(other)) for test in (isinf, isnan))
-    return largest, inf, nan, reductions.sum(is_changed)
+    finite = where(isfinite(exact), exact, 0)
+    squares = _squares(finite, where(isfinite(exact) & isfinite(other), other, finite), peak)
+    return *squares, inf, nan, reductions.sum(is_changed)
 
 
-def _squared_gap(exact: Tensor, other: Tensor, scale: float) -> Tensor:
-    gap = where(isfinite(exact), _real(exact) - _real(other), 0) / scale
-    return reductions.sum(gap * gap)
+def _largest_gap(exact: Tensor, other: Tensor) -> Tensor:
+    exact, other = _real(exact), _real(other)
+    return reductions.max(where(isfinite(exact) & isfinite(other), abs(exact - other), 0))
 
 
 def _unequal(exact: Tensor, other: Tensor) -> Tensor:
@@ -216,20 +234,20 @@ class Meter:
         return int(self._run(_flushed, exact, other))
 
     def difference(self, exact: Array, other: Array, peak: float) -> Difference:
-        """The error is the largest difference over the peak, or the share of the integers that differ."""
         if exact.shape != other.shape:
-            return Difference(math.inf)
-        if exact is other or not exact.size:
+            return Difference(is_comparable=False)
+        if not exact.size:
             return Difference()
         if not dtypes.is_float(exact.dtype):
-            unequal = int(self._run(_unequal, exact, other))
-            return Difference(unequal / exact.size, unequal and float(self._run(_gap, exact, other)))
-        largest, inf, nan, changed = float(self._run(_gap, exact, other)), 0, 0, 0
-        if not math.isfinite(largest):
-            largest, inf, nan, changed = (each.item() for each in self._run(_finite_gap, exact, other))
-        # Without a peak to go by, the difference counts as it is.
-        return Difference(math.inf if inf or nan or changed else largest / (peak or 1), largest, inf, nan)
+            return Difference(0 if exact is other else int(self._run(_unequal, exact, other)) / exact.size)
+        peak, counts = peak or 1.0, [0, 0, 0]
+        gap, size = (each.item() for each in self._run(_squares, exact, other, peak))
+        if not math.isfinite(gap + size):
+            gap, size, *counts = (each.item() for each in self._run(_finite_squares, exact, other, peak))
+        gap, size = (peak * math.sqrt(each / exact.size) for each in (gap, size))
+        return Difference(gap, size, counts[0], counts[1], not any(counts))
 
-    def variance(self, exact: Array, other: Array, peak: float) -> float:
-        """The mean squared error, to which independent roundings add their shares."""
-        return float(self._run(_squared_gap, exact, other, peak or 1.0)) / max(exact.size, 1)
+    def largest_gap(self, exact: Array, other: Array) -> float:
+        return (
+            float(self._run(_largest_gap, exact, other)) if exact.size and exact.shape == other.shape else 0.0
+        )

@@ -63,19 +63,16 @@ class Search:
                 )
             if not self._groups:
                 return set(self._nodes), outcome
-            self._take()
-            # A run is worth its time only once a fair part of the variance has gone.
-            start = self._variance() + self._taken[-1].variance
-            while self._groups and outcome.error > 1.2 * target and self._variance() >= 0.9 * start:
-                self._take()
-                start = (
-                    min(start, self._variance() + self._taken[-1].variance) if math.isinf(start) else start
-                )
+            # Another run is worth its time only once the variance has fallen by some of what it must.
+            shortfall, gone = 1 - (target / outcome.error) ** 2, self._take()
+            while self._groups and gone < shortfall / 4 * (gone + self._variance()) < math.inf:
+                gone += self._take()
 
     def _variance(self) -> float:
         return sum(each.variance for each in self._groups)
 
-    def _take(self) -> None:
+    def _take(self) -> float:
+        """Keeps the node that gains most for its cost, and gives its variance."""
         group = heapq.heappop(self._groups)
         while len(group.nodes) > 1 and self._weighings < _WEIGHINGS:
             half = len(group.nodes) // 2
@@ -87,6 +84,7 @@ class Search:
                 self._weighings += 1
             group = heapq.heappop(self._groups)
         self._taken.append(group)
+        return group.variance
 
     def _pruned(
         self, groups: Sequence[Sequence[Node]], outcome: Outcome, target: float

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+import numpy as np
+
 from inloco._base.dtypes import FLOAT32, Array, DType, is_float
 from inloco._base.errors import InlocoError
 from inloco._check.meter import NOTHING, Difference, Meter, merged
@@ -124,7 +126,7 @@ class Survey(Stepper[Pair]):
         return value.exact
 
     def read(self, node: Node, value: Pair) -> Array:
-        if self._meter.difference(value.exact, value.converted, 0).error:
+        if not np.array_equal(value.exact, value.converted) and not is_float(value.exact.dtype):
             self._diverge(node, [value])
         return value.exact
 
@@ -321,7 +323,7 @@ class Survey(Stepper[Pair]):
         if alone is not None and (is_float(alone.dtype) or not is_poisoned):
             difference = meter.difference(result.exact, alone, found.peak)
             own["overflow"] = difference.inf + (0 if is_poisoned else difference.nan)
-            error = difference.largest / (found.peak or 1) if is_float(alone.dtype) else difference.error
+            error = difference.finite_error
             if self._is_faint(result) and any(map(self._is_faint, floats)):
                 error = min(error, meter.limits.roundoff)
             own["loss"] = error > self._loss

@@ -28,9 +28,9 @@ class Precisions:
     wide: Collection[Node]
     # The magnitude that each mask is given.
     clamps: Mapping[str, float]
-    # The tensors that may hold a NaN or Inf. If this is given, any other that does ends the trial,
+    # The tensors that are finite in float32. If this is given, a NaN or Inf in one of them ends the trial,
     # and a node for which a value is too large goes on in float32.
-    unbounded: Collection[str] | None
+    finite: Collection[str] | None
 
 
 class Trial(Stepper[Held]):
@@ -42,7 +42,7 @@ class Trial(Stepper[Held]):
         super().__init__(outline)
         self._steps, self._meter, self._precisions = steps, meter, precisions
         self._most_iterations = most_iterations
-        # The nodes that had to go on in float32, each with the tensor that was too large.
+        # The nodes that had to go on in float32, each with the tensor that was too large, if it has a name.
         self.widened: dict[Node, str] = {}
 
     def run(self, inputs: Sequence[Array]) -> list[Array] | None:
@@ -73,8 +73,7 @@ class Trial(Stepper[Held]):
     def crossing(self, node: Node, values: Sequence[Held]) -> list[Held]:
         if not self._names(node):
             return list(values)
-        name = next(filter(None, node.outputs))
-        rounded = [self._rounded(node, name, each, True) for each in values]
+        rounded = [self._rounded(node, "", each) for each in values]
         return list(values) if node in self.widened else rounded
 
     def _names(self, node: Node) -> frozenset[str]:
@@ -84,18 +83,18 @@ class Trial(Stepper[Held]):
     def compute(self, node: Node, operands: Mapping[str, Held]) -> Mapping[str, Held]:
         names = self._names(node)
         arrays = {
-            name: (self._rounded(node, name, each, True) if name in names else each).array
+            name: (self._rounded(node, name, each) if name in names else each).array
             for name, each in operands.items()
         }
         if names and node in self.widened:
             return self.compute(node, operands)
         results = {
-            name: self._rounded(node, name, Held(each), False) if name in names else Held(each)
+            name: self._rounded(node, name, Held(each)) if name in names else Held(each)
             for name, each in self._steps.attempt(node, arrays).items()
         }
         return self.compute(node, operands) if names and node in self.widened else results
 
-    def _rounded(self, node: Node, name: str, value: Held, may_be_unbounded: bool) -> Held:
+    def _rounded(self, node: Node, name: str, value: Held) -> Held:
         if value.is_rounded or value.array.dtype != FLOAT32:
             return value
         meter, precisions = self._meter, self._precisions
@@ -103,9 +102,9 @@ class Trial(Stepper[Held]):
             meter.clamped(value.array, precisions.clamps[name]) if name in precisions.clamps else value.array
         )
         rounded, fits = meter.rounded_if_it_fits(array)
-        if not fits and precisions.unbounded is not None:
+        if not fits and precisions.finite is not None:
             found = meter.statistics(array)
-            if (found.nan or found.inf) and not may_be_unbounded and name not in precisions.unbounded:
+            if (found.nan or found.inf) and name in precisions.finite:
                 raise NumericsError(f"{name} is not finite")
             if found.peak >= meter.limits.overflow:
                 self.widened.setdefault(node, name)
