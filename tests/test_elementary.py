@@ -1,6 +1,5 @@
 """The elementary functions against wider arithmetic: float64, long double or mpmath."""
 
-import ctypes
 import math
 from functools import cache
 
@@ -14,6 +13,7 @@ from inloco._kernel.elementary import FUNCTIONS
 from inloco._llvm import engine
 from inloco._llvm.render import ENTRY, render
 from inloco._llvm.target import TARGETS, current_target, runnable_targets
+from inloco._runtime import native
 
 ULP_LIMIT = 4
 BINARY = ("arctan2", "power", "fmod")
@@ -70,9 +70,10 @@ def run(name, dtype, target, *operands, lanes=LANES):
     size = operands[0].size
     arrays = [np.pad(each.ravel(), (0, -size % lanes)) for each in operands]
     arrays.append(np.empty_like(arrays[0]))
-    arguments = np.array([array.ctypes.data for array in arrays], np.uint64)
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-    signature(compiled(name, dtype, target, lanes).addresses[ENTRY])(arguments.ctypes.data, 0, size)
+    # A table of one launch on one thread, as `_runtime/executable.py` describes it.
+    launch = [compiled(name, dtype, target, lanes).addresses[ENTRY], size, 1, len(arrays), 1]
+    arguments = [word for array in arrays for word in (0, array.ctypes.data)]
+    assert native.runner()(np.array([0, 1, 0, len(arrays), *launch, *arguments], np.int64)) is None
     return arrays[-1][:size]
 
 

@@ -222,7 +222,9 @@ except KeyboardInterrupt:
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_ctrl_c_stops_an_endless_loop(condition):
     model = parse(COUNTING.replace("CONDITION", condition)).SerializeToString()
-    assert subprocess.check_output([sys.executable, "-c", INTERRUPTED], input=model, timeout=120) == b"3.0\n"
+    assert subprocess.check_output([sys.executable, "-c", INTERRUPTED], input=model, timeout=120).split() == [
+        b"3.0"
+    ]
 
 
 @pytest.mark.parametrize("condition", CONDITIONS)

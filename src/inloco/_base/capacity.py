@@ -3,6 +3,7 @@
 Systems grant more than they can back, and kill the process that then uses it. So we refuse first.
 """
 
+import ctypes
 import math
 import os
 import sys
@@ -22,6 +23,10 @@ def capacity() -> float:
 
 def _limits(root: Path) -> Iterator[int]:
     if sys.platform == "win32":
+        # A MEMORYSTATUSEX starts with its own size. Its fourth word is what the process may commit.
+        status = (ctypes.c_uint64 * 8)(64)
+        if ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            yield status[3]
         return
     import resource
 
