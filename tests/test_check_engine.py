@@ -91,7 +91,8 @@ def test_a_nan_or_inf_is_the_fault_of_the_node_that_makes_it():
 def test_a_mask_times_zero_is_a_fault():
     model = parse("(float[2] x) => (float[2] y) <float mask = {-inf}> { y = Mul(x, mask) }")
     assert faults(il.check(model, {"x": floats(1, 1)})) == []
-    assert faults(il.check(model, {"x": floats(1, 0)})) == [("nan", "y")]
+    result = il.check(model, [{"x": floats(1, each)} for each in (1, 0, 0)])
+    assert faults(result) == [("nan", "y")] and result.faults[0].input_set == 1
 
 
 def test_an_overflow_has_one_cause_and_its_carriers():
@@ -218,6 +219,13 @@ def test_a_size_that_changes_in_float16_is_followed_to_the_outputs():
     result = il.check(model, {"x": floats(1, 1e-4, 2)}, dtype="float16")
     assert result.faults == () and ("divergence", "kept") in [(e.trouble, e.name) for e in result.remarks]
     assert result.outputs[0].converted.maximum == 3
+
+
+def test_an_operator_with_a_function_body_is_one_node():
+    model = parse("(float[2, 2, 3] x, float[2] s) => (float[2, 2, 3] y) { y = GroupNormalization<num_groups = 2>(x, s, s) }", 21)
+    feeds = {"x": np.arange(12, dtype=np.float32).reshape(2, 2, 3), "s": floats(1, 2)}
+    (record,) = il.check(model, feeds).nodes
+    assert_describes(record.statistics, [reference(model, feeds)["y"]], 1e-5)
 
 
 def test_both_runs_share_their_random_draws():

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, DTypeError, UnsupportedError
-from inloco._check.examination import Examination
 from inloco._check.results import CheckResult as CheckResult
-from inloco._models.outline import Outline
 from inloco._tflite.identify import is_tflite
 from inloco._tracing.options import Options
 from inloco._tracing.trace import active_trace
 
 if TYPE_CHECKING:
+    from inloco._models.outline import Outline
     from inloco._onnx.files import Source
 
 DEFAULT_TOLERANCE = 0.01
@@ -59,6 +58,8 @@ def check(
         raise ArgumentError("a fix needs a dtype, float16 or bfloat16")
     if fix is not None and is_tflite(model):
         raise UnsupportedError("only an ONNX model can be fixed; a TFLite model can be checked")
+    from inloco._check.examination import Examination
+
     sets = cast(Iterable[Mapping[str, Any]], [inputs] if isinstance(inputs, Mapping) else inputs)
     tell, options = progress or (lambda *_: None), Options(threads, "cpu")
     examination = Examination(_outline(model, signature, options), dtype, float(tolerance), options)

@@ -54,16 +54,18 @@ class Examination:
     def add(self, inputs: Sequence[Array]) -> Expected:
         survey, before = self.survey, self.survey.iterations
         pairs = survey.run(inputs)
-        self._count += 1
+        number, self._count = self._count, self._count + 1
+        for tally in survey.tallies.values():
+            tally.first_sets = dict.fromkeys(+tally.causes, number) | tally.first_sets
         peaks = [each.statistics.peak for each in pairs]
         expected = Expected([each.exact for each in pairs], peaks, survey.iterations - before)
         converted: Iterable[Array | None] = [each.converted for each in pairs]
         if survey.diverged:
             converted = self.trial(self._plain, expected).run(inputs) or [None] * len(pairs)
-        for tally, pair, array in zip(self.outputs, pairs, converted, strict=True):
-            tally.observe(pair)
+        for output, pair, array in zip(self.outputs, pairs, converted, strict=True):
+            output.observe(pair)
             if self.dtype is not None:
-                tally.compare(self.meter, pair, array, pair.blame | survey.diverged)
+                output.compare(self.meter, number, pair, array, pair.blame | survey.diverged)
         return expected
 
     def result(self) -> CheckResult:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from inloco._base.dtypes import FLOAT32, DType, is_float
-from inloco._check.meter import limits_of
+from inloco._check.meter import extreme_of, limits_of
 from inloco._check.outputs import OutputTally
 from inloco._check.results import Finding, TensorRecord, Trouble, Verdict
 from inloco._check.survey import Tally
@@ -36,7 +36,12 @@ class Judge:
         # TFLite gives a tensor a second name where it leaves a subgraph.
         entries = {tally: entry for entry, tally in reversed(self._entries)}
         found = [
-            Finding(trouble, entry.kind, entry.name, entry.operator, entry.tensor, entry.scope, message)
+            Finding(
+                trouble,
+                *entry[:5],
+                message,
+                None if entry.kind == "constant" else tally.first_sets.get(trouble),
+            )
             for entry, tally in self._entries
             if entries[tally] is entry
             for trouble, message, is_fault in self._findings(entry, tally)
@@ -87,30 +92,31 @@ class Judge:
         verb, harm = "makes" if entry.kind == "node" else "holds", self._harm(tally)
 
         def share(trouble: Trouble) -> str:
-            return "its value" if found.count == 1 else f"{causes[trouble]:,} of its {found.count:,} values"
+            return "" if found.count == 1 else f" in {causes[trouble]:,} of its {found.count:,} values"
 
         if causes["nan"]:
-            yield "nan", f"{subject} {verb} NaN, in {share('nan')}.", True
+            yield "nan", f"{subject} {verb} NaN{share('nan')}.", True
         if causes["inf"]:
-            yield "inf", f"{subject} {verb} Inf, in {share('inf')}.", True
+            yield "inf", f"{subject} {verb} Inf{share('inf')}.", True
         if dtype is None:
             return
         limits, sequel = limits_of(dtype), f" {harm}" if harm and not causes["overflow"] else ""
         if causes["overflow"] and tally.overflows:
-            extreme = found.maximum if found.maximum == found.peak else found.minimum
-            fact = f"it reaches {extreme:.4g}, and the limit is {limits.largest:.5g}"
-            yield "overflow", f"{subject} overflows {dtype} in {share('overflow')}: {fact}.", True
+            fact = f"it {'is' if found.count == 1 else 'reaches'} {extreme_of(found):.4g}"
+            fact += f", and the limit is {limits.largest:.5g}"
+            yield "overflow", f"{subject} overflows {dtype}{share('overflow')}: {fact}.", True
         elif causes["overflow"]:
             fact = f"once its operands are rounded to {dtype}"
-            yield "overflow", f"{subject} makes NaN or Inf in {share('overflow')}, {fact}.", True
+            yield "overflow", f"{subject} makes NaN or Inf{share('overflow')}, {fact}.", True
         if causes["divergence"]:
             fact = "takes another path, gives another shape or fails"
             yield "divergence", f"{subject} {fact} in {dtype}.{sequel}", bool(sequel)
         is_faint = found.peak < limits.smallest_normal
         if causes["underflow"]:
-            fact = f"{share('underflow')}, down to {found.smallest:.2g}"
+            fact = f"{'it is' if found.count == 1 else 'the least is'} {found.smallest:.2g}"
             is_fault = bool(sequel) and (is_faint or not causes["loss"])
-            yield "underflow", f"{subject} underflows {dtype} to zero in {fact}.{sequel * is_fault}", is_fault
+            message = f"{subject} underflows {dtype} to zero{share('underflow')}: {fact}.{sequel * is_fault}"
+            yield "underflow", message, is_fault
         if causes["loss"] and not causes["overflow"] and not (is_faint and causes["underflow"]):
             fact = f"its own error is {tally.own_error:.2g}"
             yield "loss", f"{subject} loses accuracy in {dtype}: {fact}.{sequel}", bool(sequel)
@@ -124,8 +130,11 @@ class Judge:
             before, after = output.statistics, output.converted
             if after is None:
                 fact = f"is not reached in {dtype}, as the run fails or does not end"
-            elif (after.nan, after.inf) != (before.nan, before.inf):
-                fact = f"has {after.nan:,} NaN and {after.inf:,} Inf among {after.count:,} values in {dtype}"
+            elif after.nan > before.nan or after.inf > before.inf:
+                counts = (
+                    f"{count:,} {kind}" for count, kind in ((after.nan, "NaN"), (after.inf, "Inf")) if count
+                )
+                fact = f"has {' and '.join(counts)} among its {after.count:,} values in {dtype}"
             elif math.isinf(output.error):
                 fact = f"differs in shape, or in where it is finite, or is not reached in {dtype}"
             else:
@@ -138,6 +147,7 @@ class Judge:
                 output.name,
                 "",
                 f"Output {output.name!r} {fact}.",
+                output.worst_set,
             )
 
 

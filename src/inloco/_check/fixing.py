@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from inloco._base.destinations import check_destination
 from inloco._base.dtypes import FLOAT32, Array
 from inloco._base.errors import ArgumentError, InlocoError
 from inloco._check.examination import Examination, Expected, Progress
+from inloco._check.meter import extreme_of
 from inloco._check.results import ClampedConstant, Fix, KeptNode
 from inloco._check.search import Outcome, Search
 from inloco._check.stepping import rounded_names
@@ -35,7 +37,11 @@ _POSITIVE_MASK = 1e8
 
 
 class _Unmet(Exception):
-    """The written model will not do, for the reason given."""
+    """No model can be written, for the reason given."""
+
+
+class _Missed(Exception):
+    """The draft is not to be kept."""
 
 
 class Fixer:
@@ -90,16 +96,16 @@ class Fixer:
                 else "it has no float32"
             )
             return Fix(None, f"Nothing was written: the model cannot be converted, as {reason}.")
-        for wide, outcome, chosen in self._candidates():
-            try:
-                if outcome.error > self._examination.tolerance:
-                    raise _Unmet(f"its error is {outcome.error:.2g} even with every node in float32")
-                return self._written(wide, outcome.widened, chosen)
-            except _Unmet as unmet:
-                failure = str(unmet)
+        try:
+            for wide, widened, chosen in self._candidates():
+                with suppress(_Missed):
+                    return self._written(wide, widened, chosen)
+            failure = "the tolerance cannot be met, even with every node in float32"
+        except _Unmet as unmet:
+            failure = str(unmet)
         if any(map(self._outline.draws, self._work)):
             failure += ", as the model draws at random"
-        return Fix(None, f"Nothing was written, since the tolerance cannot be met: {failure}.")
+        return Fix(None, f"Nothing was written: {failure}.")
 
     def _masks(self, floats: Collection[str]) -> Iterator[tuple[str, float]]:
         """A mask has one huge value, and zeros. Half the type's range leaves room to add scores to it."""
@@ -116,8 +122,8 @@ class Fixer:
 
     # The search
 
-    def _candidates(self) -> Iterator[tuple[set[Node], Outcome, set[Node]]]:
-        """Ever safer choices: the nodes in float32, how that runs, and those among them kept for accuracy."""
+    def _candidates(self) -> Iterator[tuple[Collection[Node], Mapping[Node, str], Collection[Node]]]:
+        """Ever safer choices: the nodes in float32, those of them kept for range, and those for accuracy."""
         tolerance, limits = self._examination.tolerance, self._examination.meter.limits
         first = self._measure((), tolerance)
         forced = {
@@ -126,10 +132,11 @@ class Fixer:
             if not name or ((found := self._tallies[name].statistics) and found.peak >= limits.overflow)
         }
         if first.error <= tolerance:
-            yield set(first.widened), first, set()
-        if (last := self._measure(self._nodes, tolerance)).error > tolerance:
-            yield set(self._nodes), last, set()
-            return
+            yield first.widened, first.widened, ()
+        if (noise := self._unconverted[1]) > tolerance:
+            raise _Unmet(
+                f"the tolerance cannot be met, since two runs in float32 already differ by {noise:.2g}"
+            )
         free, total = [node for node in self._nodes if node not in forced], self._work.total() or 1
         search = Search(
             free,
@@ -140,8 +147,8 @@ class Fixer:
         for aim in _AIMS:
             chosen, outcome = search.meet(aim * tolerance, self._suspects(free) if aim == _AIMS[0] else ())
             widened = {**forced, **outcome.widened}
-            yield chosen | widened.keys(), replace(outcome, widened=widened), chosen
-        yield set(self._nodes), replace(last, widened=forced), set(free)
+            yield chosen | widened.keys(), widened, chosen
+        yield self._nodes, forced, free
 
     def _suspects(self, nodes: Sequence[Node]) -> list[Node]:
         """Those that lose accuracy by themselves or whose values are missed, and their readers."""
@@ -208,14 +215,18 @@ class Fixer:
         with drafting(self._path) as draft:
             mixer = Mixer(self._outline, replace(self._mixture, narrow=narrow), draft.store)
             draft.write(mixer.model())
-            error = self._verified(draft)
+            # Published models have flaws that runtimes pass over, and these are no reason to refuse a fix.
+            if (objection := draft.objection()) and not self._unconverted[0]:
+                raise _Unmet(f"onnx.checker refuses the converted model with {objection!r}")
+            if (error := self._error_of(draft)) > self._examination.tolerance:
+                raise _Missed
         clamped = [
             ClampedConstant(entry.name, entry.scope, before, math.copysign(bound, before))
             for name, bound in self._precisions.clamps.items()
             if name in mixer.clamped
             and (entry := self._entries[name])
             and (found := self._tallies[name].statistics)
-            for before in [found.peak if found.maximum == found.peak else -found.peak]
+            for before in [extreme_of(found)]
         ]
         total = self._work.total()
         return Fix(
@@ -229,9 +240,8 @@ class Fixer:
             error,
         )
 
-    def _verified(self, draft: Draft) -> float:
-        if (objection := draft.objection()) and self._is_source_valid():
-            raise _Unmet(f"onnx.checker refuses the converted model with {objection!r}")
+    def _error_of(self, draft: Draft) -> float:
+        """From loading the file and running it as any other model."""
         worst = 0.0
         try:
             program = load_onnx(draft.path, None, self._examination.options)
@@ -242,18 +252,16 @@ class Fixer:
         except InlocoError as error:
             raise _Unmet(f"the converted model fails with {str(error)!r}") from None
         self._progress("verifying", len(self._expected), len(self._expected))
-        if worst > self._examination.tolerance:
-            raise _Unmet(f"the written model's error is {worst:.2g} even with every node in float32")
         return worst
 
-    def _is_source_valid(self) -> bool:
-        """Published models have flaws that runtimes pass over, and these are no reason to refuse a fix."""
-        try:
-            with drafting(self._path) as draft:
-                draft.write(Mixer(self._outline, self._mixture, draft.store).model())
-                raise _Unmet(draft.objection() or "")
-        except _Unmet as objection:
-            return not str(objection)
+    @cached_property
+    def _unconverted(self) -> tuple[str | None, float]:
+        """What the checker has against the model with every node in float32, and the error that it has."""
+        with suppress(_Missed), drafting(self._path) as draft:
+            draft.write(Mixer(self._outline, self._mixture, draft.store).model())
+            found = draft.objection(), self._error_of(draft)
+            raise _Missed
+        return found
 
     def _kept(
         self, narrow: Collection[Node], widened: Mapping[Node, str], chosen: Collection[Node]

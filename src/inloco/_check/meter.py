@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from inloco._base import dtypes
@@ -42,6 +41,8 @@ class Limits:
 
 @cache
 def limits_of(dtype: DType) -> Limits:
+    import ml_dtypes
+
     facts = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
     largest, roundoff = float(facts.max), float(facts.eps) / 2
     overflow = largest + math.ldexp(roundoff, facts.maxexp - 1)
@@ -74,6 +75,11 @@ class Difference(NamedTuple):
     def error_against(self, size: float) -> float:
         """Against nothing but zeros, the gap counts as it is."""
         return self.gap / (size or 1) if self.is_comparable else math.inf
+
+
+def extreme_of(statistics: Statistics) -> float:
+    """The peak, with its sign."""
+    return statistics.peak if statistics.maximum == statistics.peak else -statistics.peak
 
 
 def merged(old: Statistics | None, new: Statistics) -> Statistics:

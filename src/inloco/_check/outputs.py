@@ -19,6 +19,7 @@ class OutputTally:
     statistics: Statistics | None = None
     converted: Statistics | None = None
     largest_difference: float | None = None
+    worst_set: int | None = None
     # The root of the sum of its squares. For integers, that of their count.
     _length: float = 0.0
     _worst: Difference | None = None
@@ -40,7 +41,9 @@ class OutputTally:
     def observe(self, pair: Pair) -> None:
         self.dtype, self.statistics = pair.exact.dtype.name, merged(self.statistics, pair.statistics)
 
-    def compare(self, meter: Meter, pair: Pair, converted: Array | None, causes: Iterable[Tally]) -> None:
+    def compare(
+        self, meter: Meter, number: int, pair: Pair, converted: Array | None, causes: Iterable[Tally]
+    ) -> None:
         """`converted` is None if that run has failed."""
         size = meter.difference(pair.exact, pair.exact, pair.statistics.peak).size
         self._length = math.hypot(self._length, size * math.sqrt(pair.exact.size))
@@ -50,7 +53,8 @@ class OutputTally:
             largest = meter.largest_gap(pair.exact, converted)
             self.converted = merged(self.converted, meter.statistics(converted))
         self.largest_difference = max(self.largest_difference or 0.0, largest)
-        self._worst = _worse(self._worst, difference)
+        if _worse(self._worst, difference) is not self._worst:
+            self._worst, self.worst_set = difference, number
         self._blame |= {each: _worse(self._blame.get(each), difference) for each in causes}
 
     def record(self) -> OutputRecord:

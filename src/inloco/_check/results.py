@@ -83,6 +83,8 @@ class Finding:
     scope: str
     # A whole sentence that names the subject, in plain text.
     message: str
+    # From 0: the first input set that shows it, or for an output the worst. None for a constant.
+    input_set: int | None = None
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import InlocoError
+from inloco._base.symbolic import Symbol
+from inloco._devices.device import AnyArray
 from inloco._models.blocks import Block, Node
 from inloco._models.outline import Outline
 from inloco._models.segments import Segments
-from inloco._tracing.dispatcher import Dispatcher
+from inloco._tracing.dispatcher import Dispatcher, describe_freely
 from inloco._tracing.options import Options
+from inloco._tracing.traced import ArrayType
 
 
 class Steps:
@@ -44,5 +47,10 @@ class Steps:
         inputs = list(dict.fromkeys(node.reads))
         block = Block([node], inputs, list(filter(None, node.outputs)), {})
         first = Segments(self._outline.convert, block).first
+        describe = _describe_exactly if self._outline.needs_sizes(node) else describe_freely
         # A direct dispatcher keeps no scratch memory between calls.
-        return Dispatcher(first, self._outline.title, inputs, self._options, is_direct=True)
+        return Dispatcher(first, self._outline.title, inputs, self._options, describe, is_direct=True)
+
+
+def _describe_exactly(arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
+    return [ArrayType(each.dtype, each.shape) for each in arrays], {}

@@ -38,6 +38,8 @@ class Tally:
     # What it does wrong by itself, and to how many elements; and what it only passes on.
     causes: Counter[Trouble] = field(default_factory=Counter)
     carries: set[Trouble] = field(default_factory=set)
+    # The number of the input set on which each of its own troubles first showed.
+    first_sets: dict[Trouble, int] = field(default_factory=dict)
     # The first tensor that its lost values turned into a NaN or Inf.
     breaks: str | None = None
 
@@ -351,31 +353,37 @@ class Survey(Stepper[Pair]):
             tally.note(found, 0.0)
             return replace(result, converted=result.exact, blame=frozenset())
         tally.note(meter.statistics(result.converted), difference.error)
-        blame, lost = _union(each.blame for each in operands), _union(each.lost for each in operands)
+        # An epsilon is there to keep zeros away, so its loss explains them best.
+        guards = [each for each in operands if each.lost and self._is_faint(each)]
+        blame, lost = (
+            _union(each.blame for each in operands),
+            _union(each.lost for each in guards or operands),
+        )
         is_broken = bool(difference.inf or difference.nan)
         if is_broken and not any(each.is_broken for each in operands):
-            blame = self._first_break(result, difference, blame | lost, lost)
+            blame = self._first_break(result, difference, blame, lost)
         if difference.error <= self._noise:
             blame = frozenset()
         if blame - {tally}:
             tally.carries.add("overflow" if any(each.causes["overflow"] for each in blame) else _kind(blame))
         if lost and not (result.exact.size and meter.flushed(result.exact, result.converted)):
             lost = frozenset()
-        return replace(result, is_broken=is_broken, blame=blame | result.blame, lost=lost | result.lost)
+        return replace(result, is_broken=is_broken, blame=blame | result.blame, lost=result.lost or lost)
 
     def _first_break(
-        self, result: Pair, difference: Difference, suspects: frozenset[Tally], lost: frozenset[Tally]
+        self, result: Pair, difference: Difference, blame: frozenset[Tally], lost: frozenset[Tally]
     ) -> frozenset[Tally]:
         """The causes of a NaN or Inf that is made from finite operands."""
         tally = self.tallies[result.name]
         if result.blame and tally.causes["overflow"]:
-            return suspects - lost
+            return blame
+        suspects = lost or blame
         for suspect in suspects:
             suspect.breaks = suspect.breaks or result.name
         if not suspects:
             # Small errors have added up, and pushed it over the edge.
             tally.causes["overflow"] += difference.inf + difference.nan
-        return suspects or frozenset([tally])
+        return suspects | blame or frozenset([tally])
 
 
 def _count(tally: Tally) -> int:

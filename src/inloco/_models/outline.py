@@ -54,6 +54,10 @@ class Outline:
         """Equal for nodes that compute the same from the same operands."""
         raise NotImplementedError
 
+    def needs_sizes(self, node: Any) -> bool:
+        """Whether the node may not be traced on symbols, as a size that is fixed in the model is not."""
+        return False
+
     def flow(self, node: Any) -> Branches | Iteration:
         """For a node with subgraphs."""
         raise NotImplementedError

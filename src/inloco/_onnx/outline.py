@@ -34,6 +34,9 @@ class OnnxOutline(Outline):
     def settings(self, node: Node) -> Hashable:
         return node.opset, Static(dict(node.attributes)).key
 
+    def needs_sizes(self, node: Node) -> bool:
+        return node.schema.parameters is None
+
     def flow(self, node: Node) -> Branches | Iteration:
         if node.operator != "If":
             return loops.iteration_of(node.operator, node.inputs, len(node.outputs), **node.attributes)

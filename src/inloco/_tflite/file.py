@@ -91,6 +91,7 @@ class ModelFile:
     title: str
     subgraphs: Sequence[Subgraph]
     signatures: Mapping[str, Signature]
+    data: bytes
 
 
 class _Bytes(bytes):
@@ -158,7 +159,7 @@ class _Reader:
         if not subgraphs:
             raise ModelError("it has no subgraph")
         signatures = self._each(self._root, "SignatureDefs", lambda each: self._signature(each, subgraphs))
-        return ModelFile(title, subgraphs, dict(signatures))
+        return ModelFile(title, subgraphs, dict(signatures), self._data)
 
     def _spend(self, amount: int) -> None:
         self._allowance -= amount
