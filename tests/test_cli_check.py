@@ -146,6 +146,14 @@ def test_a_folder_as_people_keep_one(inloco):
     assert "labels.csv" in errors
 
 
+def test_a_fault_names_the_file_that_shows_it(inloco):
+    for name, scale in (("1", 0.01), ("2", 1), ("10", 0.01), ("11", 0)):
+        put(f"sets/{name}.npy", LARGE * np.float32(scale))
+    lines = inloco("check norm.onnx --input sets --dtype float16")[1].splitlines()
+    assert lines[3].startswith("nan") and lines[3].endswith(f"First on {Path('sets/11.npy')}.")
+    assert lines[4].startswith("overflow") and lines[4].endswith(f"First on {Path('sets/2.npy')}.")
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs links and pipes")
 def test_links_are_followed_once_and_a_pipe_is_not_read(inloco):
     put("sets/a.npy", LARGE)

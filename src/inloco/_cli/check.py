@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from inloco._base.destinations import check_destination, replacing
 from inloco._base.errors import ArgumentError, InlocoError
 from inloco._check import check
 from inloco._check.report import wording
-from inloco._check.results import CheckResult
+from inloco._check.results import CheckResult, Finding
 from inloco._cli.check_tables import print_result
 from inloco._cli.feeds import Wishes, print_images
 from inloco._cli.input_sets import InputSet, InputSets
@@ -50,6 +50,7 @@ def check_model(request: Request, as_json: bool, is_full: bool) -> bool:
     with showing_progress() as say:
         images = _read_through(sets, say)
         result = _checked(request, sets, say)
+    result = replace(result, faults=_placed(result.faults, sets), remarks=_placed(result.remarks, sets))
     if as_json:
         print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
     else:
@@ -65,6 +66,17 @@ def check_model(request: Request, as_json: bool, is_full: bool) -> bool:
 
 def _files_of(model: Path) -> list[Path]:
     return [model] if is_tflite(model) else files_of(open_model(model))
+
+
+def _placed(findings: Sequence[Finding], sets: InputSets) -> tuple[Finding, ...]:
+    """With the names of the folder's files that show them."""
+    placed = []
+    for each in findings:
+        if each.input_set is not None and (title := sets.sets[each.input_set].title):
+            place = f"{'Worst' if each.subject == 'output' else 'First'} on {title}."
+            each = replace(each, message=f"{each.message} {place}")
+        placed.append(each)
+    return tuple(placed)
 
 
 @contextmanager
