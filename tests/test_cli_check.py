@@ -1,9 +1,11 @@
 """The `inloco check` command. The analysis behind it has its own tests."""
 
+import errno
 import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -98,6 +100,12 @@ def test_all_lists_every_tensor(inloco):
     )
 
 
+def test_a_cause_that_does_no_harm_is_marked_so(inloco):
+    save(parse("(float[N,3] x) => (float[N,3] y) <float tiny = {1e-12}> { y = Add(x, tiny) }"))
+    status, output, _ = inloco("check model.onnx --input large.npy --dtype float16 --all")
+    assert status == 0 and "harmless: underflow" in output.splitlines()[2] and "cause" not in output
+
+
 def test_json_is_strict_and_alone(inloco):
     status, output, errors = inloco(
         "check norm.onnx -i large.npy --dtype float16 --json --report report.html"
@@ -107,6 +115,21 @@ def test_json_is_strict_and_alone(inloco):
         "<!DOCTYPE html>"
     )
     assert (result["faults"][0]["name"], result["nodes"][0]["error"]) == ("square", "inf")
+
+
+def test_the_result_is_printed_though_the_disk_is_full(inloco, monkeypatch):
+    before = folder_contents()
+    monkeypatch.setattr(Path, "write_text", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    status, output, errors = inloco("check norm.onnx --input large.npy --report report.html")
+    assert (status, errors) == (2, "inloco: cannot write report.html: No space left\n")
+    assert "no faults" in output and "report.html" not in output and folder_contents() == before
+
+
+def test_the_report_is_written_though_the_pipe_is_closed(inloco, monkeypatch):
+    monkeypatch.setattr("inloco._cli.check.print_result", mock.Mock(side_effect=BrokenPipeError))
+    with pytest.raises(BrokenPipeError):
+        inloco("check norm.onnx --input large.npy --report report.html")
+    assert Path("report.html").read_text("ascii").endswith("</html>\n")
 
 
 def test_a_fix_gives_status_0_and_a_model_that_works(inloco):

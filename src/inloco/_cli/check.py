@@ -51,16 +51,19 @@ def check_model(request: Request, as_json: bool, is_full: bool) -> bool:
         images = _read_through(sets, say)
         result = _checked(request, sets, say)
     result = replace(result, faults=_placed(result.faults, sets), remarks=_placed(result.remarks, sets))
-    if as_json:
-        print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
-    else:
-        print_images(images)
-        print_result(result, is_full, is_fixable=not is_tflite(request.model))
-    if request.report is not None:
-        with replacing(request.report) as temporary:
-            temporary.write_text(result.to_html(), "ascii")
-        if not as_json:
-            print(printable(f"The report is in {request.report}"))
+    # Neither a full disk nor a closed pipe may lose the other form of a long run's result.
+    try:
+        if request.report is not None:
+            with replacing(request.report) as temporary:
+                temporary.write_text(result.to_html(), "ascii")
+    finally:
+        if as_json:
+            print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
+        else:
+            print_images(images)
+            print_result(result, is_full, is_fixable=not is_tflite(request.model))
+    if request.report is not None and not as_json:
+        print(printable(f"The report is in {request.report}"))
     return wording.is_settled(result)
 
 

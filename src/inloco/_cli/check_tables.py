@@ -27,7 +27,7 @@ def print_result(result: CheckResult, is_full: bool, is_fixable: bool) -> None:
     faults, others = (None, None) if is_full else (_MOST_FAULTS, _MOST_OTHERS)
     if is_full:
         # It is long, so it comes first, and leaves the summary on the screen.
-        _print_records([*result.inputs, *result.constants, *result.nodes], result.dtype)
+        _print_records(result)
         print()
     print(printable(f"{result.model}: {wording.headline(result)}"))
     _print_rows(["fault", "what happens"], _findings(result.faults), faults)
@@ -76,7 +76,10 @@ def _print_outputs(result: CheckResult) -> None:
         headings += [f"in {result.dtype}", "largest difference", "error"]
         for row, each in zip(rows, result.outputs, strict=True):
             verdict = "over" if (each.error or 0) > result.tolerance else "within"
-            row += [_range(each.converted), _figure(each.largest_difference)]
+            row += [
+                _range(each.converted),
+                "-" if each.error == math.inf else _figure(each.largest_difference),
+            ]
             row.append(f"{_figure(each.error)}, {verdict} {result.tolerance:g}")
     _print_rows(headings, rows)
 
@@ -94,7 +97,8 @@ def _print_rankings(nodes: Sequence[TensorRecord]) -> None:
     _print_rows(["ranking", "figure", "node", "as it is"], rows)
 
 
-def _print_records(records: Sequence[TensorRecord], dtype: str | None) -> None:
+def _print_records(result: CheckResult) -> None:
+    records, dtype = (*result.inputs, *result.constants, *result.nodes), result.dtype
     converted = (
         [f"{dtype} NaN", f"{dtype} Inf", "too large", "to zero", "error", "own error"] if dtype else []
     )
@@ -112,8 +116,7 @@ def _print_records(records: Sequence[TensorRecord], dtype: str | None) -> None:
         "headroom",
     ]
     rows = []
-    for each in records:
-        verdict = f"cause: {each.trouble}" if each.verdict == "cause" else each.verdict
+    for each, verdict in zip(records, wording.verdicts(result), strict=True):
         row = [_title(each), each.operator, verdict, each.dtype or ""]
         if (given := each.statistics) is not None:
             row += map(_figure, (given.minimum, given.maximum, given.smallest))

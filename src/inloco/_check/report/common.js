@@ -36,7 +36,8 @@ const records = ["inputs", "constants", "nodes"].flatMap((group) => data[group].
 records.forEach((record, index) => {
   record.number = index + 1;
   record.title = (record.scope ? `${record.scope}: ` : "") + record.name;
-  record.state = record.verdict === "cause" && record.trouble ? `cause: ${record.trouble}` : record.verdict;
+  record.state = data.verdicts[index];
+  record.verdict = record.state.split(":")[0];
   record.peak = Math.max(Math.abs(record.statistics?.minimum ?? 0), Math.abs(record.statistics?.maximum ?? 0));
 });
 

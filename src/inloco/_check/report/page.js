@@ -35,7 +35,8 @@ function showSummary() {
   find("#outputs").append(make("thead", {}, line("th", "output", ["as it is", ...titles])));
   for (const each of data.outputs) {
     const error = `${figure(each.error)}, ${each.error > data.tolerance ? "over" : "within"} ${data.tolerance}`;
-    const converted = data.dtype ? [range(each.converted), figure(each.largest_difference), error] : [];
+    const difference = Number.isFinite(each.error) ? figure(each.largest_difference) : "";
+    const converted = data.dtype ? [range(each.converted), difference, error] : [];
     find("#outputs").append(line("td", each.name, [range(each.statistics), ...converted], each.error > data.tolerance));
   }
 

@@ -22,6 +22,7 @@ def render(result: CheckResult) -> str:
         "version": __version__,
         "headline": wording.headline(result),
         "others": " ".join(wording.others(result)),
+        "verdicts": wording.verdicts(result),
         "fixing": wording.fixing(result),
         "advice": wording.advice(result),
     }

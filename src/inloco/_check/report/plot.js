@@ -75,6 +75,10 @@ function startPlot() {
         write("text", name.length > most ? `\u2026${name.slice(1 - most)}` : name, middle, floor + 11, "center");
       }
       if (isCarrier) box(cap, x, 12, across, 4);
+      if (record.verdict === "harmless") {
+        pen.strokeStyle = use("quiet");
+        pen.stroke(new Path2D(`M${middle - 3} 10h6l-3 6z`));
+      }
       if (isCause) {
         // It leads the eye to a bar that is only a dot.
         for (let y = TOP; y < floor; y += 6) box("cause", middle - 0.4, y, 0.8, 2);
@@ -105,7 +109,7 @@ function startPlot() {
 
     background();
     // Where bars share a pixel, the ones that matter go on top.
-    const rank = (each) => 3 * view.matching.has(each) + ["clean", "carrier", "cause"].indexOf(each.verdict);
+    const rank = (each) => 4 * view.matching.has(each) + ["clean", "harmless", "carrier", "cause"].indexOf(each.verdict);
     bars.slice(first, last).sort((one, other) => rank(one) - rank(other)).forEach(bar);
     foreground();
     mark();

@@ -1,7 +1,7 @@
 // Only the rows in sight are in the document, so that many thousands stay quick.
 function startTable() {
   const frame = find("#records"), body = find("#records tbody"), search = find("#search");
-  const ROW_HEIGHT = 26, VERDICTS = ["unobserved", "clean", "carrier", "cause"];
+  const ROW_HEIGHT = 26, VERDICTS = ["unobserved", "clean", "harmless", "carrier", "cause"];
   const tally = (value) => (value === null ? "" : value >= 1e6 ? figure(value) : count(value));
   const text = (title, width, value, more) => ({ title, width, value, spell: String, className: "text", ...more });
   const number = (title, width, value, more) => ({ title, width, value, spell: figure, direction: -1, ...more });
@@ -16,7 +16,7 @@ function startTable() {
       number("#", 50, (each) => each.number, { spell: String, direction: 1 }),
       text("name", null, (each) => each.title, { className: "text name" }),
       text("operator", 110, (each) => each.operator),
-      text("verdict", 146, (each) => each.state, { order: (each) => VERDICTS.indexOf(each.verdict), direction: -1 }),
+      text("verdict", 150, (each) => each.state, { order: (each) => VERDICTS.indexOf(each.verdict), direction: -1 }),
     ]],
     ["as it is", [
       text("type", 66, (each) => each.dtype ?? ""),
@@ -32,7 +32,7 @@ function startTable() {
     ]],
   ];
   if (data.dtype) {
-    groups.push([`in ${data.dtype}`, [
+    groups.splice(1, 0, [`in ${data.dtype}`, [
       headroom,
       elements("NaN", (each) => each.converted?.nan, { isBad: Boolean }),
       elements("Inf", (each) => each.converted?.inf, { isBad: Boolean }),
@@ -131,7 +131,7 @@ function startTable() {
     column.heading = make("th", { className: column.className ?? "", scope: "col" }, button);
     find("#records colgroup").append(make("col", { style: column.width ? `width: ${column.width}px` : "" }));
   }
-  find("#records table").style.minWidth = `${columns.reduce((sum, each) => sum + (each.width ?? 160), 0)}px`;
+  find("#records table").style.minWidth = `${columns.reduce((sum, each) => sum + (each.width ?? 270), 0)}px`;
   find("#records thead").append(
     make("tr", {}, ...groups.map(([title, { length }]) => make("th", { colSpan: length, className: title && "group" }, title))),
     make("tr", {}, ...columns.map((column) => column.heading)),

@@ -39,6 +39,18 @@ def headline(result: CheckResult) -> str:
     return f"{faults}{kind}, on {_counted(result.input_sets, 'input set')}"
 
 
+def verdicts(result: CheckResult) -> list[str]:
+    """Of the inputs, constants and nodes. A cause with only remarks must not pass for one with a fault."""
+    harmless = {(each.scope, each.tensor) for each in result.remarks}
+    harmless -= {(each.scope, each.tensor) for each in result.faults if each.subject != "output"}
+    return [
+        f"{'harmless' if (each.scope, each.tensor) in harmless else 'cause'}: {each.trouble}"
+        if each.verdict == "cause"
+        else each.verdict
+        for each in (*result.inputs, *result.constants, *result.nodes)
+    ]
+
+
 def others(result: CheckResult) -> list[str]:
     """Of the nodes that no finding names."""
     sentences = []
