@@ -41,7 +41,8 @@ def fingerprint(value: Any) -> str | None:
                 if not isinstance(each, tuple | frozenset | CodeType | ModuleType | np.dtype):
                     seen[id(each)] = len(seen), each
                 parts = _parts(each)
-                digest.update(f"{type(each).__name__}({len(parts)})".encode())
+                kind = "" if hasattr(type(each), "_likeness") else type(each).__name__
+                digest.update(f"{kind}({len(parts)})".encode())
                 pending += parts
     except Exception:
         # An object's own `__reduce__` may raise anything.
@@ -59,7 +60,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, ModuleType):
         return [value.__name__]
     if isinstance(value, CodeType):
-        names = (value.co_names, value.co_varnames, value.co_freevars, value.co_filename)
+        names = (value.co_names, value.co_varnames, value.co_freevars)
         counts = (value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_firstlineno)
         return [value.co_code, value.co_consts, value.co_linetable, value.co_exceptiontable, names, counts]
     if isinstance(value, FunctionType | type) and _is_installed(value):

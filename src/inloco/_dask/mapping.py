@@ -21,8 +21,9 @@ from inloco._base.symbolic import Shape, Symbol, key_of
 from inloco._dask import proof
 from inloco._dask.formulas import symbols_in
 from inloco._dask.parcel import Parcel, pack
+from inloco._dask.split import Split
 from inloco._dask.tasks import Job, pick
-from inloco._dask.tracing import VARIABLE_REFUSAL, Split, split_call
+from inloco._dask.tracing import VARIABLE_REFUSAL, split_call
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import current_origin

@@ -15,6 +15,7 @@ from inloco._base.errors import DTypeError, InlocoError, ShapeError
 from inloco._base.guards import Guards
 from inloco._base.recent import Recent
 from inloco._base.symbolic import Shape, Symbol, evaluate
+from inloco._dask.formulas import substituted
 from inloco._dask.parcel import Parcel, unpack
 from inloco._dask.proof import prove
 from inloco._dask.threads import threads_for
@@ -62,7 +63,9 @@ class Job:
             if all(sizes[each] for each in self.lengths):
                 results = runner.run(arrays, sizes, self, placed)
             else:
-                results = [np.empty(_evaluated(each.shape, sizes), each.dtype) for each in graph.outputs]
+                # A size may be spelled as a quotient by the length, until the others are filled in.
+                shapes = [_evaluated(substituted(each.shape, self.sizes), sizes) for each in graph.outputs]
+                results = list(map(np.empty, shapes, (each.dtype for each in graph.outputs)))
         return results[0] if len(results) == 1 else tuple(results)
 
 

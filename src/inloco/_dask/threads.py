@@ -39,8 +39,9 @@ def _threads_on_host(address: str, period: int) -> int:
     """Those of all the workers on this one's machine."""
     from distributed import get_worker
     from distributed.comm.addressing import get_address_host
+    from distributed.utils import sync
 
     worker: Any = get_worker()
-    host, counts = get_address_host(address), worker.sync(worker.scheduler.ncores)
+    host, counts = get_address_host(address), sync(worker.loop, worker.scheduler.ncores)
     counts[address] = worker.state.nthreads
     return sum(count for other, count in counts.items() if get_address_host(other) == host)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from inloco._tflite import tensors
 from inloco._tflite.file import ModelFile, Signature, Source, Subgraph, TensorRecord, open_model
 from inloco._tflite.flattening import Flattener, Versions, needed
 from inloco._tflite.nodes import Node, convert
+from inloco._tflite.pickling import Hollow
 from inloco._tracing.interface import Interface
 from inloco._tracing.options import Options
 from inloco._tracing.program import Program
@@ -157,8 +159,20 @@ def load_tflite(
     source: Source, outputs: Iterable[str] | None, signature: str | None, options: Options
 ) -> Program:
     names = None if outputs is None else output_names(outputs)
+    return _program(lambda: open_model(source), names, signature, options)
+
+
+def restore_tflite(
+    title: str, data: bytes, outputs: list[str] | None, signature: str | None, options: dict[str, Any]
+) -> Program:
+    return _program(lambda: replace(open_model(data), title=title), outputs, signature, Options(**options))
+
+
+def _program(
+    open_file: Callable[[], ModelFile], names: list[str] | None, signature: str | None, options: Options
+) -> Program:
     try:
-        selection = Selection(open_model(source), names, signature)
+        selection = Selection(open_file(), names, signature)
         title = selection.file.title
         refuse(title, selection.missing())
         variables = {name: Variable(each) for name, each in initial_values(selection, options).items()}
@@ -169,7 +183,10 @@ def load_tflite(
         {name: tensors.description(tensor, name) for name, tensor in records.items()}
         for records in (selection.inputs, selection.outputs)
     )
+    hollow = Hollow(selection.file.data, selection.flattener, block)
     # Lets the file go before anything is compiled.
     del selection
     interface = Interface(title, inputs, list(declared), declared, variables=variables)
-    return program_of(convert, block, interface, options)
+    program = program_of(convert, block, interface, options)
+    program._recipe = lambda: ("TFLite", title, hollow.refilled(), names, signature, options.keywords())
+    return program

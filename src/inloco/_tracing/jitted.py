@@ -8,7 +8,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
-from typing import Any, Unpack, overload
+from typing import Any, SupportsIndex, Unpack, overload
 
 from inloco._base.errors import ArgumentError
 from inloco._base.fingerprint import fingerprint
@@ -56,11 +56,15 @@ class Jitted:
         self._dispatchers: dict[Any, Dispatcher] = {}
         self._is_copy = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         function = self._function
         if _holder_of_name(function) is self:
+            name = function.__qualname__.removesuffix(_WRAPPED)
+            # The older protocols have no dotted names.
+            if int(protocol) < 4:
+                return name
             # A pickler then finds the function by name, or sends its code, as it would for any other.
-            function.__qualname__ = function.__qualname__.removesuffix(_WRAPPED) + _WRAPPED
+            function.__qualname__ = name + _WRAPPED
         return reduced("jit", function, sorted(self._static), self._options.keywords())
 
     def __dask_tokenize__(self) -> str:

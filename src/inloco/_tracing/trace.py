@@ -226,7 +226,8 @@ class Trace:
         if not self._is_small(node):
             raise UnsupportedError(
                 f"a size or axis depends on data: on more than {_SPECIALISED_ELEMENTS} input elements, "
-                "or on a run-time number. A model can run so by itself, but not inside a jitted function"
+                "or on a run-time number. A model can run so by itself, but not inside a jitted function "
+                "or on Dask arrays"
             )
         self.fixed_inputs[node.position] = example.tobytes()
 

@@ -18,13 +18,11 @@ _programs: Recent[Program] = Recent(4)
 
 class Unbuilt(Program):
     def __init__(self, recipe: tuple[Any, ...], digest: str | None, state: Mapping[str, Array]) -> None:
-        self._contents, self._digest, self._building = (recipe, state), digest, threading.Lock()
+        self._contents, self._digest, self._building = (recipe, state), digest, threading.RLock()
 
     def _pickled(self) -> tuple[Any, ...]:
-        with self._building:
-            if type(self) is Unbuilt:
-                return self._contents[0], self._digest, self._contents[1]
-        return self._pickled()
+        contents = vars(self).get("_contents")
+        return Program._pickled(self) if contents is None else (contents[0], self._digest, contents[1])
 
     def _likeness(self) -> tuple[Any, ...]:
         recipe, digest, state = self._pickled()
