@@ -60,12 +60,12 @@ class Examination:
         peaks = [each.statistics.peak for each in pairs]
         expected = Expected([each.exact for each in pairs], peaks, survey.iterations - before)
         converted: Iterable[Array | None] = [each.converted for each in pairs]
-        if survey.diverged:
+        if survey.narrowing.diverged:
             converted = self.trial(self._plain, expected).run(inputs) or [None] * len(pairs)
         for output, pair, array in zip(self.outputs, pairs, converted, strict=True):
             output.observe(pair)
             if self.dtype is not None:
-                output.compare(self.meter, number, pair, array, pair.blame | survey.diverged)
+                output.compare(self.meter, number, pair, array, pair.blame | survey.narrowing.diverged)
         return expected
 
     def result(self) -> CheckResult:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from inloco._base.dtypes import Array
 from inloco._check.meter import Difference, Meter, merged
 from inloco._check.results import OutputRecord, Statistics
-from inloco._check.survey import Pair, Tally
+from inloco._check.tallies import Pair, Tally
 
 
 @dataclass

@@ -28,7 +28,8 @@ from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import current_origin
 from inloco._runtime.arrays import as_input, is_dask_array
-from inloco._tracing.dispatcher import Dispatcher, normalised
+from inloco._tracing.arguments import normalised
+from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.trace import operating
 from inloco._tracing.variable import Variable
 

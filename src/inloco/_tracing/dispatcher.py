@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import empty, ndarray
 
 from inloco._base.dtypes import UINT8, Array
-from inloco._base.errors import DeviceError, DTypeError, InlocoError, ShapeError
-from inloco._base.symbolic import Integer, Shape, Symbol
+from inloco._base.errors import DeviceError, InlocoError, ShapeError
+from inloco._base.symbolic import Shape
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
 from inloco._runtime.arenas import Arenas
-from inloco._runtime.arrays import adopted, as_argument, as_buffer, for_caller, is_array_like, is_dask_array
+from inloco._runtime.arrays import adopted, as_buffer, for_caller, is_dask_array
 from inloco._runtime.executable import Runnable, new_arena
-from inloco._schedule.access import SHUFFLE_SPACING
+from inloco._tracing.arguments import (
+    PLAIN_KINDS,
+    PLAIN_TYPES,
+    describe_freely,
+    is_dynamic,
+    is_plain,
+    normalised,
+)
 from inloco._tracing.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
 from inloco._tracing.composites import Composite, Unpacking
 from inloco._tracing.options import Options
 from inloco._tracing.placement import Placement, place, settled
 from inloco._tracing.trace import operating
-from inloco._tracing.traced import ArrayType, Static, Traced
+from inloco._tracing.traced import Static, Traced
 from inloco._tracing.transactions import Locks, Undo
 from inloco._tracing.variable import Captures, Variable
 from inloco._tracing.variants import Variants
@@ -31,61 +38,11 @@ from inloco._tracing.variants import Variants
 _CALL_LIMIT = 1024
 # Calls with one key differ in how their arrays overlap, or in values that they were prepared for.
 _CALLS_PER_KEY = 4
-_PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQefd")
-_PLAIN_KINDS = frozenset((int, float, Static, DeviceArray, Variable))
-_USUAL_KINDS = _PLAIN_KINDS | {ndarray}
+_USUAL_KINDS = PLAIN_KINDS | {ndarray}
 _NEVER_ADOPTED = (ndarray, DeviceArray, Variable, Composite, int, float)
 # An operator has no `release`, so it keeps only enough for its status words and its numbers.
 _DIRECT_ARENAS = Arenas(most_bytes=1 << 16)
 NO_SCRATCH = empty(0, UINT8)
-
-
-def describe_freely(
-    arrays: Sequence[AnyArray], varying: Collection[int] = ()
-) -> tuple[list[ArrayType], dict[Symbol, int]]:
-    """Every size is a symbol, but for 0 and for channels: a short last axis, or three planes.
-
-    The `varying` sizes are never taken for channels.
-    """
-    types, sizes = [], {}
-    for position, array in enumerate(arrays):
-        shape: list[Integer] = []
-        for axis, size in enumerate(array.shape):
-            is_channels = (
-                size <= SHUFFLE_SPACING if 0 < axis == array.ndim - 1 else (axis, size) == (array.ndim - 3, 3)
-            )
-            if size == 0 or (is_channels and size not in varying):
-                shape.append(size)
-            else:
-                symbol = Symbol(f"size {position}.{axis}")
-                shape.append(symbol)
-                sizes[symbol] = size
-        types.append(ArrayType(array.dtype, tuple(shape)))
-    return types, sizes
-
-
-def is_dynamic(out: object) -> bool:
-    """Whether an output takes the shape of its result, as a dynamic `TensorBuffer` does."""
-    return hasattr(out, "_resize") and getattr(out, "is_dynamic", False)
-
-
-def _is_plain(value: object) -> bool:
-    if type(value) is ndarray:
-        return value.dtype in _PLAIN_TYPES
-    return type(value) in _PLAIN_KINDS
-
-
-def normalised(value: Any, name: str) -> Any:
-    """An argument as a plain ndarray, a `DeviceArray`, a Python int or float, or a `Static`."""
-    if isinstance(value, Static) or type(value) in (int, float):
-        return value
-    if isinstance(value, Variable):
-        return value._array
-    if hasattr(value, "tocsr"):
-        raise DTypeError(f"{name} is one of SciPy's sparse matrices; convert it with CSRMatrix.from_scipy")
-    if not isinstance(value, str | tuple) and is_array_like(value):
-        return as_argument(value, name)
-    return Static(value)
 
 
 class Adapted(NamedTuple):
@@ -290,7 +247,7 @@ class Dispatcher:
 
     def _plain(self, value: Any, name: str) -> Any:
         # Finding the caller's line is slow, so only values that may be refused pay for it.
-        if _is_plain(value) or isinstance(value, Variable):
+        if is_plain(value) or isinstance(value, Variable):
             return value
         if value is None or type(value) is bool:
             return Static(value)
@@ -320,7 +277,7 @@ class Dispatcher:
     def views_of(self, outs: Sequence[Any]) -> list[AnyArray]:
         views = [each._array if type(each) is Variable else each for each in outs]
         for each in views:
-            if type(each) is not DeviceArray and not (type(each) is ndarray and each.dtype in _PLAIN_TYPES):
+            if type(each) is not DeviceArray and not (type(each) is ndarray and each.dtype in PLAIN_TYPES):
                 break
         else:
             return views

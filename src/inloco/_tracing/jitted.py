@@ -15,9 +15,10 @@ from inloco._base.fingerprint import fingerprint
 from inloco._graph.origin import checked_as
 from inloco._pickles import reduced
 from inloco._runtime.arrays import is_array_like, is_dask_array
+from inloco._tracing.arguments import normalised
 from inloco._tracing.composites import Composite
 from inloco._tracing.descriptions import TensorDesc
-from inloco._tracing.dispatcher import Dispatcher, normalised
+from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.interface import Interface
 from inloco._tracing.operands import as_operand, is_traced, write_results
 from inloco._tracing.options import OptionKeywords, Options
