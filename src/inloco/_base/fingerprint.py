@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+# An object may be made of new objects without end.
+_OBJECT_LIMIT = 1_000_000
 _ATOMS = (type(None), type(...), bool, int, float, complex, str)
 _BOOKKEEPING = frozenset(
     ("__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__dataclass_fields__", "__annotations__")
@@ -27,7 +29,9 @@ def fingerprint(value: Any) -> str | None:
     seen: dict[int, tuple[int, Any]] = {}
     pending = [value]
     try:
-        while pending:
+        for _ in range(_OBJECT_LIMIT):
+            if not pending:
+                return digest.hexdigest()[:32]
             each = pending.pop()
             if type(each) in _ATOMS:
                 digest.update(f"{each!a},".encode())
@@ -47,7 +51,7 @@ def fingerprint(value: Any) -> str | None:
     except Exception:
         # An object's own `__reduce__` may raise anything.
         return None
-    return digest.hexdigest()[:32]
+    return None
 
 
 def _parts(value: Any) -> list[Any]:

@@ -33,7 +33,7 @@ from inloco._tracing.traced import ArrayType, Traced
 from inloco._tracing.variants import Variants
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     """One call. Its tasks differ only in their chunks."""
 

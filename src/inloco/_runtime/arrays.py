@@ -44,14 +44,18 @@ def refuse_lazy(value: Any, name: str) -> None:
     """Converting one of Dask's collections, or a list with one inside, would compute it."""
     if "dask" not in sys.modules:
         return
-    if isinstance(value, list | tuple):
-        if not {int, float, bool}.issuperset(map(type, value)):
-            for each in value:
-                refuse_lazy(each, f"a part of {name.removeprefix('a part of ')}")
-    elif hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
-        raise ArgumentError(
-            f"{name} is a Dask {type(value).__name__}, whose values are needed here; call compute() first"
-        )
+    pending, seen = [value], set()
+    while pending:
+        each = pending.pop()
+        if isinstance(each, list | tuple):
+            if id(each) not in seen and not {int, float, bool}.issuperset(map(type, each)):
+                seen.add(id(each))
+                pending += each
+        elif hasattr(type(each), "__dask_graph__") and each.__dask_graph__() is not None:
+            raise ArgumentError(
+                f"{name} {'is' if each is value else 'holds'} a Dask {type(each).__name__}, "
+                "whose values are needed here; call its compute() first"
+            )
 
 
 def _view(value: Any, name: str) -> Array | None:

@@ -61,7 +61,7 @@ def normalised(value: Any, name: str) -> Any:
         return value
     if isinstance(value, Variable):
         return value._array
-    if hasattr(value, "tocsr"):
+    if hasattr(type(value), "tocsr"):
         raise DTypeError(f"{name} is one of SciPy's sparse matrices; convert it with CSRMatrix.from_scipy")
     if not isinstance(value, str | tuple) and is_array_like(value):
         return as_argument(value, name)

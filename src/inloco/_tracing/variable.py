@@ -132,7 +132,7 @@ class Variable(Arithmetic):
         if active_trace.get() is not None and function.__name__ not in ("shape", "ndim", "size"):
             return call_numpy(function, arguments, keywords)
         with operating(function.__name__):
-            refuse_lazy([*arguments, *keywords.values()], "its arguments")
+            refuse_lazy([*arguments, *keywords.values()], "an argument")
         # NumPy's own code then sees the variable through `__array__`.
         return function._implementation(*arguments, **keywords)
 
