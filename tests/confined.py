@@ -1,6 +1,7 @@
 """Running untrusted models in a child process, under a cap on memory and time."""
 
 import contextlib
+import json
 import multiprocessing
 import traceback
 from pathlib import Path
@@ -62,6 +63,25 @@ def run_after_other_calls(contents, feeds):
         with contextlib.suppress(il.InlocoError):
             program.run(other)
     return Outcome("results", {name: np.array(each) for name, each in program.run(feeds).items()})
+
+
+def run_check(contents, feeds, out):
+    """A model that runs is checked and fixed, and one that does not gives one of our errors."""
+    import inloco as il
+
+    try:
+        results = il.load(contents, threads=1).run(feeds)
+    except il.InlocoError:
+        results = None
+    try:
+        result = il.check(contents, feeds, dtype="float16", fix=out, threads=1)
+    except il.InlocoError as error:
+        return Outcome("refusal" if results is None else "fault", repr(error))
+    json.dumps(result.to_dict(), allow_nan=False)
+    assert result.to_html()
+    if results is not None:
+        assert [each.statistics.count for each in result.outputs] == [each.size for each in results.values()]
+    return Outcome("results", result.fix.failure)
 
 
 def run_onnxruntime(contents, feeds):

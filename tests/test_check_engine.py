@@ -62,7 +62,17 @@ def test_statistics_cover_every_output_of_every_node_over_all_sets():
     }""")
     sets = [{"x": np.random.default_rng(n).integers(-9, 9, (n, 6)).astype(np.float32)} for n in (5, 0, 9000)]
     result = il.check(model, sets)
-    assert [each.name for each in result.nodes] == "folded halves halves c where size fill y dead".split()
+    assert [each.name for each in result.nodes] == [
+        "folded",
+        "halves",
+        "halves",
+        "c",
+        "where",
+        "size",
+        "fill",
+        "y",
+        "dead",
+    ]
     assert [each.name for each in result.constants] == ["bias", "k"]
     runs, records = [reference(exposed(model), each) for each in sets], by_tensor(result)
     for record in result.nodes[:-1]:
@@ -181,7 +191,8 @@ def test_nodes_in_a_loop_are_observed_in_every_iteration():
 def test_a_scan_follows_its_axes_and_directions():
     model = parse("""(float[2] s, float[2, 3] x, float[2, 3] weights) => (float[2, 3] y) {
         last, sums = Scan(s, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
-            scan_output_axes = [-1], body = body (float[2] old, float[2] each) => (float[2] new, float[2] row) {
+            scan_output_axes = [-1],
+            body = body (float[2] old, float[2] each) => (float[2] new, float[2] row) {
             new = Add(old, each)
             row = Identity(new)
         }>
@@ -222,7 +233,8 @@ def test_a_size_that_changes_in_float16_is_followed_to_the_outputs():
 
 
 def test_an_operator_with_a_function_body_is_one_node():
-    model = parse("(float[2, 2, 3] x, float[2] s) => (float[2, 2, 3] y) { y = GroupNormalization<num_groups = 2>(x, s, s) }", 21)
+    header = "(float[2, 2, 3] x, float[2] s) => (float[2, 2, 3] y)"
+    model = parse(header + "{ y = GroupNormalization<num_groups = 2>(x, s, s) }", 21)
     feeds = {"x": np.arange(12, dtype=np.float32).reshape(2, 2, 3), "s": floats(1, 2)}
     (record,) = il.check(model, feeds).nodes
     assert_describes(record.statistics, [reference(model, feeds)["y"]], 1e-5)
@@ -296,7 +308,9 @@ def test_a_tflite_model_is_followed_into_its_loop(tmp_path):
     body.gives(body.add("SUB", [left, np.array(1, np.int32)], "int32", "Sub"), square)
     results = [graph.tensor("int32"), graph.tensor(shape=(2,), name="y")]
     operands = [graph.input("int32", name="n"), graph.input(shape=(2,), name="x")]
-    graph.add("WHILE", operands, results, "While", condSubgraphIndex=test.number, bodySubgraphIndex=body.number)
+    graph.add(
+        "WHILE", operands, results, "While", condSubgraphIndex=test.number, bodySubgraphIndex=body.number
+    )
     graph.gives(results[1])
     feeds = {"n": np.array(4, np.int32), "x": floats(1, 3)}
     result = il.check(graph.serialised(), feeds, dtype="float16")

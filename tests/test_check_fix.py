@@ -105,13 +105,17 @@ def test_types_follow_each_operator_at_the_opset(out):
         y = Sum(big, ramp, again, fill)
     }""")
     found, fixed = fix(model, {"x": floats([[1, 2, 3, 4]]), "i": np.arange(8)}, out)
-    assert [(each.name, each.reason) for each in found.kept] == [("ramp", "it cannot take float16 in this opset")]
+    assert [(each.name, each.reason) for each in found.kept] == [
+        ("ramp", "it cannot take float16 in this opset")
+    ]
     assert {each.data_type for each in fixed.graph.initializer} == {TensorProto.FLOAT}
     assert found.casts == 3 and operators(fixed.graph).count("Cast") == 4
 
 
 def test_bfloat16_leaves_out_what_the_opset_lacks(out):
-    text = "(float[1, 1, 4] x) => (float[1, 1, 4] y) <float[1, 1, 1] w = {3}> { c = Conv(x, w) y = Add(c, x) }"
+    text = (
+        "(float[1, 1, 4] x) => (float[1, 1, 4] y) <float[1, 1, 1] w = {3}> { c = Conv(x, w) y = Add(c, x) }"
+    )
     feeds = {"x": floats([[1, 2, 3, 4]])}
     found, _ = fix(parse(text, 18), feeds, out, "bfloat16", evaluated)
     assert (kept(found), found.narrow_share) == (["c"], 0)
@@ -169,7 +173,9 @@ def test_external_data_is_read_and_the_source_is_never_overwritten(out, tmp_path
             il.check(source, feeds, dtype="float16", fix=path)
     found = il.check(source, iter([feeds]), dtype="float16", fix=out).fix
     assert found.narrow_share == 1 and len(assert_is_fix_of(model, out, feeds).graph.initializer) == 1
-    assert found.error == pytest.approx(error_of(il.load(out)(feeds["x"]), reference(model, feeds)["y"]), 0.01)
+    assert found.error == pytest.approx(
+        error_of(il.load(out)(feeds["x"]), reference(model, feeds)["y"]), 0.01
+    )
     assert before == {each: each.read_bytes() for each in tmp_path.iterdir() if each != out}
 
 

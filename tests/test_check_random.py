@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from test_check_support import assert_describes, by_tensor, error_of, evaluated
+from test_check_support import assert_describes, by_tensor, evaluated
 
 import inloco as il
 from inloco._base.dtypes import as_dtype
@@ -43,7 +43,9 @@ def random_model(seed, dtype):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graph(seed, tmp_path):
     dtype, out = as_dtype("bfloat16" if seed % 3 == 2 else "float16"), tmp_path / "fixed.onnx"
-    (model, sets), (converted, narrow_sets) = (random_model(seed, each) for each in (as_dtype("float32"), dtype))
+    (model, sets), (converted, narrow_sets) = (
+        random_model(seed, each) for each in (as_dtype("float32"), dtype)
+    )
     exact = [evaluated(model, each) for each in sets]
     narrow = [evaluated(converted, each) for each in narrow_sets]
     result = il.check(model, sets, dtype=dtype, fix=out)

@@ -1,15 +1,10 @@
 """Oracles for the tests of `check`."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
-from confined import Outcome
 from onnx.reference import ReferenceEvaluator
 from test_onnx_support import reference
-
-import inloco as il
 
 
 def error_of(result, expected):
@@ -67,19 +62,3 @@ def assert_is_fix_of(source, path, feeds, tolerance=0.01, run=reference):
         assert results[name].dtype == expected.dtype and np.isfinite(results[name]).all()
         assert error_of(results[name], expected) <= tolerance, name
     return fixed
-
-
-def run_check(contents, feeds, out):
-    """For a confined child: a model that runs is checked, and one that does not gives one of our errors."""
-    try:
-        results = il.load(contents, threads=1).run(feeds)
-    except il.InlocoError:
-        results = None
-    try:
-        result = il.check(contents, feeds, dtype="float16", fix=out, threads=1)
-    except il.InlocoError as error:
-        return Outcome("refusal" if results is None else "fault", repr(error))
-    json.dumps(result.to_dict(), allow_nan=False)
-    if results is not None:
-        assert [each.statistics.count for each in result.outputs] == [each.size for each in results.values()]
-    return Outcome("results", result.fix.failure)

@@ -7,7 +7,15 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
-from confined import Child, may_draw, run_after_other_calls, run_inloco, run_onnxruntime, run_reference
+from confined import (
+    Child,
+    may_draw,
+    run_after_other_calls,
+    run_check,
+    run_inloco,
+    run_onnxruntime,
+    run_reference,
+)
 from onnx import helper, numpy_helper
 from onnx_mutants import NETWORKS, mutant_of, network
 from test_onnx_nodes import all_nodes
@@ -144,6 +152,17 @@ def test_mutants_give_the_right_result_or_our_error(child, peer):
             faults.append(f"seed {seed}, {mutant.story}: {verdict}")
     assert not faults, "\n\n".join(faults)
     assert min(verdicts["refused"], verdicts["matched"]) >= len(SEEDS) // 50 * 8
+
+
+def test_mutants_are_checked_or_refused(child, tmp_path):
+    faults, seeds = [], SEEDS[::5]
+    for seed in seeds:
+        mutant = mutant_of(seed)
+        kind, detail = child.run(run_check, mutant.contents, mutant.feeds, tmp_path / f"{seed}.onnx")
+        if kind == "fault":
+            faults.append(f"seed {seed}, {mutant.story}: {detail}")
+    assert not faults, "\n\n".join(faults)
+    assert len(list(tmp_path.glob("*.onnx"))) >= len(seeds) // 10
 
 
 @pytest.mark.parametrize("name", NETWORKS)
