@@ -265,3 +265,28 @@ def test_windows_gets_elf_code_that_python_calls_in_its_own_convention(monkeypat
     foreign = [line for line in text.splitlines() if re.search(r"@(Py\w+|timespec_get|run|worker)\(", line)]
     assert foreign and all(" win64cc " in line for line in foreign)
     assert engine.object_code(text, TARGETS["avx2"], optimises=False).startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on where Linux puts a new mapping")
+@pytest.mark.parametrize("system", ["linux", "win32"])
+def test_kernels_link_when_free_pages_lie_gigabytes_apart(system):
+    script = f"""
+        import ctypes, mmap, sys
+        from unittest import mock
+        from inloco._llvm import engine, target
+
+        with mock.patch.object(sys, "platform", {system!r}):
+            target.current_target(), engine._session(0)
+        il.exp(np.float64([1]))
+        system, word, page = ctypes.CDLL(None), ctypes.c_ssize_t, mmap.PAGESIZE
+        system.mmap.restype = word
+        def reserve(size):
+            return system.mmap(None, word(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, word(0))
+        start = reserve(1 << 39)
+        while reserve(page) > start:
+            pass
+        for hole in range(1, 128):
+            system.munmap(word(start + (hole << 32)), word(page))
+        print(il.exp(np.float32([1]))[0])
+    """
+    assert_allclose(float(*run_fresh(script)), np.e, rtol=1e-6)

@@ -19,7 +19,7 @@ from inloco._base.version import __version__
 from inloco._kernel.ir import Kernel
 from inloco._llvm import disk_cache
 from inloco._llvm.render import ENTRY, render
-from inloco._llvm.target import Target
+from inloco._llvm.target import Target, links_in_one_block
 
 # Held around every use of LLVM, and across a fork so that no child inherits a half-done compile.
 lock = threading.RLock()
@@ -65,7 +65,7 @@ def _session(generation: int) -> Any:
         raise DeviceError(
             f"this system forbids executable memory, which inloco needs to run its kernels ({error.strerror})"
         ) from None
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=links_in_one_block(), suppress_errors=True)
 
 
 @cache
@@ -86,8 +86,8 @@ def _target_machine(target: Target, optimises: bool) -> Any:
         cpu=target.processor,
         features=target.features,
         opt=2 * optimises,
-        reloc="pic",
-        codemodel="small",
+        reloc="static" if target.is_scattered else "pic",
+        codemodel="large" if target.is_scattered else "small",
         jit=True,
     )
 

@@ -23,6 +23,8 @@ class Target:
     triple: str
     processor: str
     features: str = ""
+    # Whether code must reach its constants at any distance, which takes a 64-bit address for each.
+    is_scattered: bool = False
 
 
 _X86 = "x86_64-unknown-linux-gnu"
@@ -55,13 +57,21 @@ def runnable_targets() -> tuple[str, ...]:
     return tuple(name for name, features in needs.items() if all(map(present.get, features)))
 
 
+def links_in_one_block() -> bool:
+    """LLVM's newer linker does, but llvmlite lacks it on Windows.
+
+    The older maps each section by itself, gigabytes apart if large arrays lie between the free pages.
+    """
+    return sys.platform != "win32"
+
+
 @cache
 def _host_target(name: str) -> Target:
     runnable = runnable_targets()
     name = name or runnable[0]
     if name not in runnable:
         raise ArgumentError(f"INLOCO_TARGET is {name!r}, but this processor runs only {', '.join(runnable)}")
-    target = TARGETS[name]
+    target = replace(TARGETS[name], is_scattered=not links_in_one_block())
     # Windows gets Linux's code too: in its own format nothing far away can be linked, and large frames
     # call a library. Only the native runner meets its calling convention.
     if sys.platform != "win32" or name == "neon":
