@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
+COMMA := ,
 DEVICE ?= opencl
 
 .PHONY: demo test test-device extras lint benchmark
@@ -14,15 +16,15 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Some of the general tests, with their kernels on DEVICE.
 test-device: extras
-	INLOCO_TEST_SEEDS=0:3 $(BIN)/python -m pytest -n auto --device $(DEVICE) --compile-for 80 --compile-for 90 \
+	INLOCO_TEST_SEEDS=0:3 $(PYTEST) --device $(DEVICE) --compile-for 80 --compile-for 90 \
 		tests/test_random_graphs.py tests/test_sparse_cases.py tests/test_check_numerics_cases.py $(ARGS)
 
 # Once these are there, `make test` also tests each GPU back end whose driver is present.
-extras: $(VENV)/installed-test $(VENV)/installed-opencl $(VENV)/installed-cuda
+extras: $(VENV)/installed-test,opencl,cuda
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -48,4 +50,4 @@ $(VENV)/installed: $(VENV)/created pyproject.toml
 
 $(VENV)/installed-%: $(VENV)/created pyproject.toml
 	$(INSTALL) '.[$*]'
-	@touch $@
+	@touch $@ $(addprefix $(VENV)/installed-,$(subst $(COMMA), ,$*))

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -15,6 +16,12 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="inloco-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["INLOCO_CACHE_DIR"] = folder.name
+
+
+def pytest_collection_finish():
+    # A full collection walks the libraries, the tests' parameters and every cached plan.
+    gc.freeze()
+    gc.set_threshold(700, 10, 100)
 
 
 @pytest.fixture

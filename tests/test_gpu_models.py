@@ -16,7 +16,9 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize(
-    ("model", "sizes"), [(MINILM, (2, 37)), (BLAZEFACE, (1, 128, 128, 3))], ids=["minilm", "blazeface"]
+    ("model", "sizes"),
+    [(MINILM, (2, 37)), pytest.param(BLAZEFACE, (1, 128, 128, 3), marks=pytest.mark.slow)],
+    ids=["minilm", "blazeface"],
 )
 def test_a_model_matches_the_processor(device, model, sizes):
     feeds = model.feeds(*sizes)

@@ -29,7 +29,6 @@ from benchmarks.published.matching import Reference, reference
 pytestmark = pytest.mark.skipif(
     os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
 )
-each_model = pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
 
 OTHER_SIZES = {
     MINILM.name: [(1, 1), (2, 1), (3, 37)],
@@ -57,7 +56,12 @@ def only(results):
     return result
 
 
-@each_model
+def each_model(*slow):
+    cases = [pytest.param(each, marks=[pytest.mark.slow] * (each in slow), id=each.name) for each in MODELS]
+    return pytest.mark.parametrize("model", cases)
+
+
+@each_model()
 def test_it_matches_at_several_shapes_and_new_ones_compile_nothing(model):
     path = model.fetch()
     program = il.load(path)
@@ -68,7 +72,7 @@ def test_it_matches_at_several_shapes_and_new_ones_compile_nothing(model):
     assert compiled() == before
 
 
-@each_model
+@each_model(DETECTOR, RECOGNISER)
 def test_a_clean_checked_run_gives_the_same_bits(model):
     path, feeds = model.fetch(), model.feeds(*OTHER_SIZES[model.name][0])
     checked, plain = il.load(path, check_numerics=True).run(feeds), loaded(path).run(feeds)
@@ -107,6 +111,7 @@ def test_silero_follows_a_stream_with_its_own_state(rate, chunk, context):
     assert results["output"][:4].max() < 0.1 and results["output"][6:].max() > 0.9
 
 
+@pytest.mark.slow
 def test_the_direction_classifier_sees_text_upside_down():
     path = ocr_file("ch_ppocr_mobile_v2.0_cls_infer.onnx", "e47acedf663230f8863ff1ab0e64dd2d")()
     for batch, width in [(1, 192), (3, 230)]:
@@ -129,6 +134,7 @@ def test_magika_tells_file_types_apart():
     assert markdown != python == more_python
 
 
+@pytest.mark.slow
 def test_basic_pitch_hears_a_chord():
     member = "basic_pitch/saved_models/icassp_2022/nmp.onnx"
     path = from_wheel("basic-pitch==0.4.0", member, "2c3c1d144bfa61ad236e92e169c13535")
@@ -141,6 +147,7 @@ def test_basic_pitch_hears_a_chord():
     assert sorted(keys + 21) == [60, 64, 67]
 
 
+@pytest.mark.slow
 def test_a_piper_voice_speaks_for_as_long_as_it_chooses():
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     path, settings = (from_hub("rhasspy/piper-voices", name) for name in (voice, f"{voice}.json"))

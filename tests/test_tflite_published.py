@@ -26,7 +26,7 @@ CUSTOM = {
     "selfie_segmentation": "Convolution2DTransposeBias",
     "selfie_segmentation_landscape": "Convolution2DTransposeBias",
 }
-
+BENCHMARKED = ("face_detection_short_range", "hand_landmark_full")
 
 ASTRONAUT = photographs.astronaut()
 PORTRAIT = ASTRONAUT[:300, 70:370]
@@ -45,7 +45,14 @@ def fitted(photograph, program):
     return np.asarray(Image.fromarray(photograph).resize(description.shape[2:0:-1]), np.float32)[None] / 255
 
 
-@pytest.mark.parametrize("name", [name for name in mediapipe.NAMES if name not in CUSTOM])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in BENCHMARKED))
+        for name in mediapipe.NAMES
+        if name not in CUSTOM
+    ],
+)
 def test_mediapipe_model_matches_litert(name):
     path, program, peer = loaded(name)
     feeds = dict.fromkeys(program.inputs, fitted(PORTRAIT, program))
@@ -55,6 +62,7 @@ def test_mediapipe_model_matches_litert(name):
     Reference(path, feeds, expected).check(results)
 
 
+@pytest.mark.slow
 def test_pose_mask_is_no_further_from_float64_than_litert():
     """On one photograph either may be the closer, so the worst of several is compared."""
     path, program, peer = loaded(POSE)
