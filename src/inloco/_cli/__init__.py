@@ -186,7 +186,7 @@ def check(
     signature: Signature = None,
     threads: Threads = None,
 ) -> None:
-    """Find the nodes that make a NaN or Inf, or that fail in float16, and mend the model.
+    """Find and mend the nodes that make a NaN or fail in float16.
 
     The exit status is 0 if there is no fault or --fix has mended them, 1 for a fault, and 2 for bad input.
     """
@@ -271,7 +271,10 @@ def profile(
 
 @_command()
 def info(model: ModelPath, signature: Signature = None) -> None:
-    """Print a model's inputs, outputs, operators and weights, and what it needs that inloco lacks."""
+    """Print a model's inputs, outputs, operators and weights.
+
+    It also lists what the model needs that inloco lacks.
+    """
     from inloco._cli.info import describe_model
 
     describe_model(model, signature)
@@ -279,7 +282,7 @@ def info(model: ModelPath, signature: Signature = None) -> None:
 
 @_command()
 def devices() -> None:
-    """List the devices that --device can name, and what to install for others."""
+    """List the devices for --device, and what to install for others."""
     from inloco._cli.devices import print_devices
 
     print_devices()
