@@ -17,7 +17,7 @@ from benchmarks.published import catalogue
 PAGES = sorted(path.relative_to(ROOT).as_posix() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 NUMBER = re.compile(r"[-+]?\d[\d.,]*(e[-+]?\d+)?")
-DOWNLOADING = ("hf_hub_download", "examples/embed_sentences.py", "examples/find_face.py")
+DOWNLOADING = ("hf_hub_download", "examples/embed_sentences.py", "examples/find_face.py", "tokens.npz")
 
 
 def save_photo(name):
