@@ -98,6 +98,7 @@ class Contest:
             {name: value for name, value in os.environ.items() if name not in UNSET_VARIABLES}
             | dict.fromkeys(THREAD_VARIABLES, str(self.settings.threads))
             | {"INLOCO_CACHE_DIR": tempfile.mkdtemp(dir=self._folder.name), "JAX_PLATFORMS": "cpu"}
+            | {"ORT_DISABLE_TELEMETRY": "1"}
         )
 
     def worker(self, contestant: Contestant) -> Worker:

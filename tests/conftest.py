@@ -9,6 +9,9 @@ from inloco._tracing.definition import definition_of
 
 pytest_plugins = ["devices"]
 
+# ONNX Runtime would otherwise keep records of its use in the user's cache folder, to send them.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 def pytest_configure(config):
     # One folder for the run and its workers, so the user's own cache is neither read nor filled.
