@@ -208,7 +208,8 @@ def test_a_long_loop_needs_no_memory_for_its_iterations(condition, count):
 
 
 INTERRUPTED = """
-import _thread, sys, threading, numpy as np, inloco as il
+import _thread, signal, sys, threading, numpy as np, inloco as il
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
 program, x = il.load(sys.stdin.buffer.read()), np.zeros(4, np.float32)
 program(x, 2)
 threading.Timer(0.5, _thread.interrupt_main).start()
