@@ -39,6 +39,14 @@ def test_unreadable_files(tmp_path):
         il.load(chain().serialised()[:-40])
 
 
+@pytest.mark.parametrize("field", ["builtinCode", "deprecatedBuiltinCode"])
+def test_an_operator_code_may_be_in_either_field(field):
+    graph = new_graph()
+    graph.gives(graph.add("MUL", [graph.input(shape=(3,)), np.float32([10])], kind="Mul"))
+    setattr(graph.model.operatorCodes[0], field, 0)
+    assert assert_matches(graph, [X])(X).tolist() == [10, 20, 40]
+
+
 def test_inner_outputs():
     data = chain().serialised()
     np.testing.assert_allclose(il.load(data, outputs=["inner"]).run({"x": X})["inner"], np.log(X))

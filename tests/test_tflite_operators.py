@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from tflite_models import assert_matches, new_graph
+from tflite_models import Peer, assert_matches, new_graph
 
+import inloco as il
 from inloco._tflite.flattening import SUPPORTED
 
 random = np.random.default_rng(0)
@@ -255,7 +256,7 @@ CASES = [
 IN_GRAPHS = """
 ASSIGN_VARIABLE BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN CALL_ONCE COMPLEX_ABS DENSIFY
 DEQUANTIZE IF IMAG LSTM QUANTIZE READ_VARIABLE REAL RFFT2D RNN STABLEHLO_COMPOSITE SVDF
-UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN VAR_HANDLE WHILE
+TFLite_Detection_PostProcess UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN VAR_HANDLE WHILE
 """
 
 
@@ -268,6 +269,27 @@ def test_operator_matches_litert(operator, operands, kind, gives, fields):
     is_unsound = operator == "LOCAL_RESPONSE_NORMALIZATION"
     resolver = "BUILTIN_WITHOUT_DEFAULT_DELEGATES" if is_unsound else "BUILTIN_REF"
     assert_matches(graph, [each.values for each in operands if isinstance(each, Fed)], resolver=resolver)
+
+
+@pytest.mark.parametrize(
+    ("operator", "operands", "kind"),
+    [
+        ("GATHER", [weights(3), Fed(ints(0, -1))], "Gather"),
+        ("GATHER_ND", [weights(3, 2), Fed(ints([0, 1], [-1, 0]))], None),
+        ("EMBEDDING_LOOKUP", [Fed(ints(-1, 2)), weights(3, 2)], None),
+        ("SCATTER_ND", [Fed(ints([1], [-1])), weights(2), ints(3)], None),
+        ("SEGMENT_SUM", [weights(2, 2), Fed(ints(-1, 2))], None),
+    ],
+)
+def test_a_negative_index_is_refused_as_by_litert(operator, operands, kind):
+    graph = new_graph()
+    inputs = [graph.input(x.values.dtype, x.values.shape) if isinstance(x, Fed) else x for x in operands]
+    data = graph.gives(graph.add(operator, inputs, "float32", kind)).serialised()
+    (indices,) = (each.values for each in operands if isinstance(each, Fed))
+    with pytest.raises(RuntimeError):
+        Peer(data)(indices)
+    with pytest.raises(il.BoundsError, match="index -1 is out of range for an axis of size 3"):
+        il.load(data)(indices)
 
 
 def test_every_operator_has_a_test():

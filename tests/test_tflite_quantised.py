@@ -184,3 +184,84 @@ def test_concatenation_rescales_its_parts():
         graph.add("CONCATENATION", parts, graph.tensor("uint8", scale=0.23, zero=100), "Concatenation")
     )
     assert_matches(graph, [stored("uint8", 9), stored("uint8", 9)], steps=1)
+
+
+def legacy_weights(graph, *shape):
+    """Signed bytes in a tensor that is marked uint8."""
+    return graph.constant(np.maximum(stored("int8", *shape), -127).view(np.uint8), scale=0.004)
+
+
+def legacy_layer(graph, operator):
+    def zeros(size):
+        return np.zeros(size, np.float32)
+
+    def state(*shape):
+        return graph.tensor(shape=shape, isVariable=True)
+
+    def weights(*shapes):
+        return [legacy_weights(graph, *each) for each in shapes]
+
+    match operator:
+        case "FULLY_CONNECTED":
+            return (2, 8), [*weights((5, 8)), zeros(5)], "FullyConnected", {}
+        case "CONV_2D":
+            return (1, 3, 3, 8), [*weights((4, 2, 2, 8)), zeros(4)], "Conv2D", {"strideH": 1, "strideW": 1}
+        case "RNN":
+            return (2, 8), [*weights((5, 8), (5, 5)), zeros(5), state(2, 5)], "RNN", {}
+        case "SVDF":
+            return (2, 8), [*weights((6, 8), (6, 4)), zeros(3), state(2, 24)], "SVDF", {"rank": 2}
+    operands = [*weights(*[(5, 8)] * 4, *[(5, 5)] * 4, *[(5,)] * 3), *[zeros(5)] * 4, None, None]
+    return (2, 8), [*operands, state(2, 5), state(2, 5)], "LSTM", {"fusedActivationFunction": 4}
+
+
+@pytest.mark.parametrize("operator", ["FULLY_CONNECTED", "CONV_2D", "RNN", "SVDF", "LSTM"])
+def test_legacy_hybrid_weights_are_signed(operator):
+    graph = new_graph()
+    shape, operands, kind, fields = legacy_layer(graph, operator)
+    graph.gives(graph.add(operator, [graph.input(shape=shape), *operands], "float32", kind, **fields))
+    program, peer = il.load(graph.serialised()), Peer(graph.serialised())
+    for x in random.standard_normal((3, *shape), np.float32):
+        (expected,) = peer(x)
+        # LiteRT rounds the input to 8 bits.
+        np.testing.assert_allclose(program(x), expected, atol=0.02 * np.ptp(expected))
+
+
+def test_a_uint8_table_is_signed_only_where_a_lookup_makes_floats_of_it():
+    graph = new_graph()
+    table, rows = legacy_weights(graph, 3, 8), graph.input("int32", (2,))
+    results = [graph.add("EMBEDDING_LOOKUP", [rows, table], each) for each in ("float32", "uint8")]
+    assert_matches(graph.gives(*results, graph.add("DEQUANTIZE", [table])), [np.int32([2, 0])])
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "scale"),
+    [("int32", "int8", 90.0), ("int32", "int16", 0.7), ("int16", "int32", 1.1e-5)],
+)
+def test_rescaling_to_and_from_int32(source, target, scale):
+    graph = new_graph()
+    graph.gives(
+        graph.add("QUANTIZE", [graph.input(source, (99,), scale=0.3)], graph.tensor(target, scale=scale))
+    )
+    assert_matches(graph, [stored("int16", 99).astype(source) * (1 + (source == "int32"))], steps=1)
+
+
+@pytest.mark.parametrize("parameters", [{}, {"scale": 0.02, "zero": 7}])
+def test_product_of_int8_in_int32_is_that_of_the_stored_integers(parameters):
+    graph = new_graph()
+    operands = [graph.input("int8", shape, **parameters) for shape in ((2, 3, 9), (4, 9))]
+    graph.gives(
+        graph.add("BATCH_MATMUL", operands, graph.tensor("int32", **parameters), "BatchMatMul", adjY=True)
+    )
+    assert_matches(graph, [stored("int8", 2, 3, 9), stored("int8", 4, 9)])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_weight_only_model_as_ai_edge_quantizer_writes_it(bits):
+    """It puts a DEQUANTIZE before the layer, and gives its code in the newer field alone."""
+    graph, w = new_graph(), stored("int8", 3, 6) >> 8 - bits
+    packed = w if bits == 8 else (w[:, ::2] & 15) | (w[:, 1::2] << 4)
+    table = graph.tensor(f"int{bits}", w.shape, data=packed, scale=[0.1, 0.2, 0.3], zero=[0, -2, 1])
+    operands = [graph.input(shape=(2, 6)), graph.add("DEQUANTIZE", [table]), None]
+    graph.gives(graph.add("FULLY_CONNECTED", operands, "float32", "FullyConnected"))
+    graph.model.operatorCodes[0].deprecatedBuiltinCode = 0
+    assert_matches(graph, [random.standard_normal((2, 6), np.float32)])

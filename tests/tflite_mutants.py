@@ -6,6 +6,7 @@ from typing import NamedTuple
 import flatbuffers
 import numpy as np
 import tflite
+from flatbuffers import flexbuffers
 
 EXTREMES = [0, -1, 1, 2, 3, 4, 5, 7, -2, -5, 64, 127, 255, 1000, 1 << 16, 1 << 30, (1 << 31) - 1, -(1 << 31)]
 ODD_FLOATS = [0.0, -1.0, 1e-45, 1e-20, 1e20, 3e38, np.inf, np.nan]
@@ -227,7 +228,22 @@ def branches(n):
     n.node("IF", [test, x], (3,), "If", ThenSubgraphIndex=1, ElseSubgraphIndex=2)
 
 
+def detections(n):
+    inputs = [n.input((1, 5, 4)), n.input((1, 5, 3)), n.weights(5, 4)]
+    n.node("CUSTOM", inputs, [n.tensor(()) for _ in range(4)])
+    options = {
+        "max_detections": 3,
+        "max_classes_per_detection": 2,
+        "num_classes": 2,
+        "nms_iou_threshold": 0.5,
+    }
+    options |= {f"{each}_scale": 5.0 for each in "yxhw"} | {"use_regular_nms": False}
+    n.model["OperatorCodes"][0]["CustomCode"] = "TFLite_Detection_PostProcess"
+    n.graph["Operators"][0]["CustomOptions"] = np.frombuffer(flexbuffers.Dumps(options), np.uint8)
+
+
 NETWORKS = [
+    detections,
     branches,
     convolutions,
     pools,

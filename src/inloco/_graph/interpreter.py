@@ -46,7 +46,12 @@ def _repeated(node: Repeat, operands: list[Array], sizes: Mapping[Symbol, int]) 
     ]
 
 
+# A format whose indices do not count from the end adds this to a negative one, which then is in no range.
+NO_WRAP = -(1 << 61)
+
+
 def index_error(value: int, size: int) -> BoundsError:
+    value = value - NO_WRAP if 2 * NO_WRAP < value < NO_WRAP else value
     return BoundsError(f"index {value} is out of range for an axis of size {size}")
 
 

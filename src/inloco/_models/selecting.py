@@ -123,6 +123,16 @@ def _extents(boxes: Tensor, is_centred: bool) -> list[tuple[Tensor, Tensor]]:
     return [(minimum(one, other), maximum(one, other)) for one, other in pairs]
 
 
+def intersection_over_union(one: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor:
+    """Of boxes that are given by a low, a high, a low and a high edge. It is 0 if they do not meet."""
+    own_area, other_area = ((box[1] - box[0]) * (box[3] - box[2]) for box in (one, other))
+    height, width = (minimum(one[at + 1], other[at + 1]) - maximum(one[at], other[at]) for at in (0, 2))
+    shared = height * width
+    union = own_area + other_area - shared
+    meets = (height > 0) & (width > 0) & (own_area > 0) & (other_area > 0) & (union > 0)
+    return where(meets, shared, 0) / where(meets, union, 1)
+
+
 def _greedy(
     edges: Sequence[Tensor], alive: Tensor, steps: Integer, threshold: Tensor, is_inclusive: bool
 ) -> Tensor:
@@ -131,17 +141,12 @@ def _greedy(
     The candidates lie along the last axis, the best first. `edges` are low, high, low and high.
     """
     (*_, count), places = alive.sizes, _counting(alive.sizes[-1])
-    areas = (edges[1] - edges[0]) * (edges[3] - edges[2])
 
     def step(alive: Tensor) -> list[Tensor]:
         taken = reductions.min(where(alive, places, _number(count)), -1, keepdims=True)
-        *own, area = (take_along_axis(each, minimum(taken, _number(count - 1))) for each in (*edges, areas))
-        height, width = (minimum(own[at + 1], edges[at + 1]) - maximum(own[at], edges[at]) for at in (0, 2))
-        shared = height * width
-        union = area + areas - shared
-        meets = (height > 0) & (width > 0) & (area > 0) & (areas > 0) & (union > 0)
-        overlap = where(meets, shared, 0) / where(meets, union, 1)
-        covers = overlap >= threshold if is_inclusive else meets & (overlap > threshold)
+        own = [take_along_axis(each, minimum(taken, _number(count - 1))) for each in edges]
+        overlap = intersection_over_union(own, edges)
+        covers = overlap >= threshold if is_inclusive else (overlap > 0) & (overlap > threshold)
         return [alive & (places != taken) & ~covers, taken[..., 0]]
 
     return repeat(steps, step, [alive], (), [1])[1]

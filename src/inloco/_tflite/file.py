@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import tflite
+from flatbuffers.number_types import Int32Flags
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import InlocoError, ModelError, UnsupportedError
@@ -24,6 +25,8 @@ from inloco._tracing.descriptions import Quantization
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
 
 _VERSION = 3
+# Where an OperatorCode's table of fields has `builtin_code`.
+_BUILTIN_CODE_SLOT = 10
 # Offsets may point to one thing many times. Reading stops at this multiple of the file's size.
 _REREADING = 16
 
@@ -67,7 +70,7 @@ class OperatorRecord:
     # -1 for one that is left out.
     inputs: Sequence[int]
     outputs: Sequence[int]
-    # By the schema's field names.
+    # By the schema's field names. A custom operator has the bytes `custom_options`.
     options: Mapping[str, Any]
 
 
@@ -186,7 +189,8 @@ class _Reader:
         return (value or b"").decode(errors="backslashreplace")
 
     def _code(self, table: Any) -> tuple[str, bool]:
-        code = table.BuiltinCode()
+        # Writers fill in either field. `BuiltinCode` would pass over the newer one for codes below 127.
+        code = max(table.DeprecatedBuiltinCode(), table._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags))
         if code == tflite.BuiltinOperator.CUSTOM:
             return self._text(table.CustomCode()), True
         return _OPERATORS.get(code, f"number {code}"), False
@@ -259,6 +263,9 @@ class _Reader:
             each if each == -1 else _index(each, count, "tensor") for each in self._list(table, "Inputs")
         ]
         outputs = [_index(each, count, "tensor") for each in self._list(table, "Outputs")]
+        if is_custom:
+            data = self._array(table, "CustomOptions").tobytes()
+            return OperatorRecord(name, is_custom, inputs, outputs, {"custom_options": data})
         options = _member(_OPTIONS, table.BuiltinOptionsType(), table.BuiltinOptions()) or _member(
             _LATER_OPTIONS, table.BuiltinOptions2Type(), table.BuiltinOptions2()
         )

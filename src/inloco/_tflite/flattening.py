@@ -15,7 +15,7 @@ from inloco._graph.origin import Origin, originating_from
 from inloco._graph.weight import Weight, releasable
 from inloco._models.blocks import Block
 from inloco._tflite import tensors
-from inloco._tflite.converters import CONVERTERS, OUR_NAMES, STATES
+from inloco._tflite.converters import CONVERTERS, CUSTOM, OUR_NAMES, STATES
 from inloco._tflite.file import ModelFile, OperatorRecord, Subgraph, TensorRecord
 from inloco._tflite.nodes import Kind, Node, missing_features
 
@@ -155,7 +155,7 @@ class _Copy:
         records = self._graph.tensors
         sources = [None if each < 0 else records[each] for each in operator.inputs]
         results = [records[each] for each in operator.outputs]
-        if operator.is_custom:
+        if operator.is_custom and operator.name not in CUSTOM:
             missing = [f"custom operator {operator.name}"]
         else:
             missing = list(missing_features(operator.name, sources, results))
@@ -175,8 +175,8 @@ class _Copy:
             results.append(state)
             self._versions[self._state(operator.inputs[place])] = made[-1]
         kinds = (
-            [None if each is None else Kind.of(each) for each in sources],
-            [Kind.of(each) for each in results],
+            [None if each is None else Kind.of(each, operator.name) for each in sources],
+            [Kind.of(each, operator.name) for each in results],
         )
         self._nodes.append(Node(operator.name, origin, inputs, made, operator.options, *kinds, missing))
         return outputs

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes
-from inloco._base.dtypes import FLOAT32, DType
+from inloco._base.dtypes import FLOAT32, INT8, UINT8, DType
 from inloco._base.errors import ModelError, UnsupportedError
 from inloco._graph.origin import Origin
 from inloco._models.blocks import Block, Scope
@@ -20,9 +20,11 @@ from inloco._tflite import tensors
 from inloco._tflite.converters import (
     BIASES,
     CONVERTERS,
+    HYBRID,
     MOVING,
     ON_COMPLEX,
     ON_STORED,
+    ON_STORED_IF_UNSCALED,
     SCORING,
     STATES,
     control,
@@ -43,8 +45,8 @@ class Kind:
     quantization: Quantization | None
 
     @staticmethod
-    def of(tensor: TensorRecord) -> Kind:
-        return Kind(tensors.element_type(tensor), tensors.quantization_of(tensor))
+    def of(tensor: TensorRecord, operator: str) -> Kind:
+        return Kind(tensors.element_type(tensor), tensors.quantization_of(tensor, operator))
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +135,19 @@ def _input_quantizations(node: Node) -> list[Quantization | None]:
     return found
 
 
+def _real_operands(
+    node: Node, operands: Sequence[Tensor | None], quantizations: Sequence[Quantization | None]
+) -> Iterator[Tensor | None]:
+    is_hybrid = node.operator in HYBRID and not any([*quantizations[:1], node.output_kinds[0].quantization])
+    for each, quantization in zip(operands, quantizations, strict=True):
+        if each is None or quantization is None:
+            yield each
+            continue
+        # Until the schema had int8, converters stored symmetric signed weights as uint8.
+        is_signed = is_hybrid and each.dtype == UINT8 and not np.any(quantization.zero_point)
+        yield real_values(as_tensor(each, INT8) if is_signed else each, quantization)
+
+
 def _as_declared(result: Tensor, kind: Kind, is_real: bool) -> Tensor:
     assert kind.dtype is not None
     if is_real and kind.quantization is not None:
@@ -148,13 +163,11 @@ def convert(node: Node, operands: list[Tensor | None], scope: Scope) -> Sequence
     if not node.output_kinds:
         plain = control.CONVERTERS[node.operator](*operands, **node.options)
         return plain if isinstance(plain, Block | Sequence) else [plain]
-    is_real, first = node.operator not in ON_STORED, node.output_kinds[0]
-    quantizations = _input_quantizations(node)
+    first, quantizations = node.output_kinds[0], _input_quantizations(node)
+    is_unscaled = first.quantization is None and first.dtype is not None and dtypes.is_integer(first.dtype)
+    is_real = node.operator not in ON_STORED and not (is_unscaled and node.operator in ON_STORED_IF_UNSCALED)
     if is_real:
-        operands = [
-            each if each is None or quantization is None else real_values(each, quantization)
-            for each, quantization in zip(operands, quantizations, strict=True)
-        ]
+        operands = list(_real_operands(node, operands, quantizations))
     elif node.operator in MOVING and any(each and each.axis is not None for each in quantizations):
         raise UnsupportedError("it cannot move the elements of a tensor that has a scale for each channel")
     context = {

@@ -18,7 +18,7 @@ _PLAIN = frozenset(
 )
 # A complex number travels as its 64 bits, so the operators that only move elements need not know of it.
 _CARRIERS = {"int4": "int8", "complex64": "uint64"}
-_QUANTISED = frozenset({"int4", "int8", "uint8", "int16"})
+_QUANTISED = frozenset({"int4", "int8", "uint8", "int16", "uint16"})
 
 
 def is_plain(tensor: TensorRecord) -> bool:
@@ -30,10 +30,11 @@ def element_type(tensor: TensorRecord) -> DType | None:
     return dtypes.as_dtype(name) if name in _PLAIN else None
 
 
-def quantization_of(tensor: TensorRecord) -> Quantization | None:
-    """Converters leave parameters on tensors of other types too, where they mean nothing."""
+def quantization_of(tensor: TensorRecord, operator: str = "") -> Quantization | None:
+    """Converters leave parameters on tensors of other types too, and only QUANTIZE reads those of int32."""
     found, dtype = tensor.quantization, element_type(tensor)
-    if found is None or dtype is None or tensor.type not in _QUANTISED:
+    is_read = tensor.type in _QUANTISED or (operator, tensor.type) == ("QUANTIZE", "int32")
+    if found is None or dtype is None or not is_read:
         return None
     low, high = dtypes.integer_range(dtype)
     if not low <= np.min(found.zero_point) <= np.max(found.zero_point) <= high:

@@ -1,4 +1,4 @@
-"""The table from TFLite's built-in operators to ours.
+"""The table from TFLite's operators to ours.
 
 A converter gets the operator's inputs by position, with None for one that is left out, and as keywords the
 options that it names. It may also ask for `dtype` and `quantization` (of its first output), `quantizations`
@@ -29,11 +29,16 @@ CONVERTERS: dict[str, Converter] = {
     **reducing.CONVERTERS,
     **signal.CONVERTERS,
 }
+CUSTOM = frozenset(detection.CUSTOM)
 BIASES = layers.BIASES
 STATES = recurrent.STATES
 MOVING = indexing.MOVING.union(moving.CONVERTERS)
 # These get a quantised tensor's stored integers. All others get real numbers, and give them.
 ON_STORED = MOVING.union(making.CONVERTERS, elementwise.ON_STORED, layers.ON_STORED, reducing.ON_STORED)
+# These get stored integers if their result is an integer without a scale.
+ON_STORED_IF_UNSCALED = frozenset({"BATCH_MATMUL", "EMBEDDING_LOOKUP"})
+# These take floats or indices first, and can apply quantised weights to them.
+HYBRID = frozenset({*STATES, "CONV_2D", "DEPTHWISE_CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"})
 ON_COMPLEX = MOVING.union(signal.CONVERTERS, {"RANK", "SHAPE"})
 # Attention's scores pass through these and are never stored.
 SCORING = frozenset({*elementwise.CONVERTERS, "BATCH_MATMUL", "RESHAPE", "SOFTMAX", "TRANSPOSE"})

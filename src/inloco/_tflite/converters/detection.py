@@ -10,6 +10,7 @@ from inloco._operators.indexing import take
 from inloco._operators.padding import pad
 from inloco._tflite.converters.layers import check_rank, check_real
 from inloco._tflite.converters.settings import one_size
+from inloco._tflite.converters.ssd import post_process
 from inloco._tracing.operands import as_sizes
 from inloco._tracing.tensor import Tensor
 
@@ -38,7 +39,9 @@ def _suppress_softly(
     return _suppress(boxes, scores, most, overlap, least)
 
 
+CUSTOM: dict[str, Converter] = {"TFLite_Detection_PostProcess": post_process}
 CONVERTERS: dict[str, Converter] = {
+    **CUSTOM,
     "NON_MAX_SUPPRESSION_V4": lambda boxes, scores, most, overlap, least: _suppress(
         boxes, scores, most, overlap, least
     )[::2],

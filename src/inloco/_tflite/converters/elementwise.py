@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import FLOAT32, DType
+from inloco._base.dtypes import FLOAT32, FLOAT64, INT32, DType
 from inloco._base.errors import ModelError, UnsupportedError
 from inloco._models.arguments import Converter, chosen
 from inloco._operators import activations, arithmetic, functions, logic, reductions, types
@@ -62,7 +62,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     """For floats it is the floor of the float64 quotient."""
     if dtypes.is_float(a.dtype):
-        return arithmetic.floor(as_tensor(a, dtypes.FLOAT64) / b)
+        return arithmetic.floor(as_tensor(a, FLOAT64) / b)
     return arithmetic.floor_divide(a, b)
 
 
@@ -95,9 +95,14 @@ def _quantize(
     dtype: DType,
 ) -> Tensor:
     if quantization is None:
-        raise UnsupportedError("its output must be an integer of at most 16 bits with a scale")
-    if quantizations[0] is not None:
-        x = real_values(x, quantizations[0])
+        raise UnsupportedError("its output must be an integer with a scale")
+    if (source := quantizations[0]) and dtype == INT32 and source.axis is quantization.axis is None:
+        # float32 has too few bits for the result.
+        ratio = np.divide(source.scale, quantization.scale)
+        steps = arithmetic.round_away((as_tensor(x, FLOAT64) - source.zero_point) * ratio)
+        return as_tensor(steps + quantization.zero_point, dtype)
+    if source:
+        x = real_values(x, source)
     elif not dtypes.is_float(x.dtype):
         raise UnsupportedError(f"it cannot rescale an input of {x.dtype}")
     if quantization.axis is not None:

@@ -9,11 +9,12 @@ from inloco._base.dtypes import INT64
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, Shape, product
 from inloco._graph import build
+from inloco._graph.interpreter import NO_WRAP
 from inloco._models import selecting
 from inloco._models.arguments import Converter, checked_axis, scalar, size_numbers
 from inloco._operators import reductions
 from inloco._operators.arithmetic import clip
-from inloco._operators.indexing import take, take_along_axis
+from inloco._operators.indexing import as_positions, take, take_along_axis
 from inloco._operators.logic import where
 from inloco._operators.scattering import gather_nd, scatter_nd
 from inloco._operators.views import broadcast_to, expand_dims, moveaxis, ravel
@@ -29,10 +30,16 @@ def _number(value: Integer) -> Tensor:
     return Tensor(build.formula((), value))
 
 
-def _positions(indices: Tensor) -> Tensor:
+def _integers(indices: Tensor) -> Tensor:
     if not dtypes.is_integer(indices.dtype):
         raise ModelError(f"its indices must be integers, not {indices.dtype}")
     return indices
+
+
+def _positions(indices: Tensor) -> Tensor:
+    """A negative one is out of range."""
+    indices = as_positions(_integers(indices))
+    return where(indices < 0, indices + NO_WRAP, indices)
 
 
 def _shaped(x: Tensor, *shape: Integer) -> Tensor:
@@ -73,17 +80,18 @@ def _sparse_to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Te
 
 def _by_segments(reduction: str) -> Converter:
     def convert(x: Tensor, segments: Tensor, count: Tensor | None = None) -> Tensor:
-        _check_leading(x, _positions(segments).sizes)
+        _check_leading(x, _integers(segments).sizes)
         size = one_size(reductions.max(segments) + 1 if count is None else count)
         limits = np.finfo(np.float32) if dtypes.is_float(x.dtype) else np.iinfo(np.int32)
         if x.dtype != limits.dtype:
             raise ModelError(f"its input cannot be {x.dtype}")
         first = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[reduction]
         (size,) = as_sizes(size_numbers([size]))
-        # Elements of a negative segment go to a row before the first, and are dropped.
-        ground = Tensor(build.full((size + 1, *x.sizes[segments.ndim :]), first, x.dtype))
-        places = clip(as_tensor(segments, INT64) + 1, 0)[..., None]
-        result: Tensor = scatter_nd(ground, places, x, reduction)[1:]
+        # The unsorted operators drop the elements of a negative segment: they go to a row before the first.
+        spare = int(count is not None)
+        ground = Tensor(build.full((size + spare, *x.sizes[segments.ndim :]), first, x.dtype))
+        places = clip(as_tensor(segments, INT64) + 1, 0) if spare else _positions(segments)
+        result: Tensor = scatter_nd(ground, places[..., None], x, reduction)[spare:]
         return result
 
     return convert
@@ -93,7 +101,7 @@ def _update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
     """A start that would take the update past an edge is moved back."""
     check_one_type(x, update)
     check_rank(x.ndim, update=update)
-    check_rank(1, starts=_positions(starts))
+    check_rank(1, starts=_integers(starts))
     _check_leading(starts, (x.ndim,))
     if any(map(guards.is_less, x.sizes, update.sizes)):
         raise ShapeError(f"an update of {guards.spell(update.sizes)} exceeds {guards.spell(x.sizes)}")
@@ -112,7 +120,7 @@ def _update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
 def _reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int) -> Tensor:
     axes = [checked_axis(each, x.ndim) for each in (batch_dim, seq_dim)]
     x = moveaxis(x, axes, (0, 1))
-    check_rank(1, lengths=_positions(lengths))
+    check_rank(1, lengths=_integers(lengths))
     _check_leading(x, lengths.sizes)
     places, ends = counting(x.sizes[1]), lengths[:, None]
     sources = expand_dims(where(places < ends, ends - 1 - places, places), list(range(2, x.ndim)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import FLOAT32, INT64, DType
+from inloco._base.dtypes import FLOAT32, INT8, INT16, INT32, INT64, DType
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, ceiling_divide, product
 from inloco._graph import build, nodes
@@ -13,7 +13,7 @@ from inloco._models.arguments import Converter, chosen, size_numbers
 from inloco._operators import arithmetic, pooling
 from inloco._operators.convolution import conv, conv_transpose
 from inloco._operators.indexing import take
-from inloco._operators.products import matmul
+from inloco._operators.products import matmul, widening_matmul
 from inloco._operators.resizing import resize
 from inloco._operators.views import moveaxis, ravel, swapaxes, transpose
 from inloco._operators.windows import as_count
@@ -137,10 +137,14 @@ def _fully_connected(
 def _batch_matmul(a: Tensor, b: Tensor, *, dtype: DType, adj_x: bool = False, adj_y: bool = False) -> Tensor:
     if min(a.ndim, b.ndim) < 2:
         raise ModelError("each of its inputs needs at least 2 axes")
+    a, b = swapaxes(a, -1, -2) if adj_x else a, swapaxes(b, -1, -2) if adj_y else b
+    if (a.dtype, b.dtype, dtype) == (INT8, INT8, INT32):
+        # The sums of the stored integers: scales and zero points are left to the operators that follow.
+        return widening_matmul(as_tensor(a, INT16), as_tensor(b, INT16))
     if not dtypes.is_float(dtype):
         raise UnsupportedError(f"a product of {dtype} without a scale is not supported")
     check_real(a, b)
-    return matmul(swapaxes(a, -1, -2) if adj_x else a, swapaxes(b, -1, -2) if adj_y else b)
+    return matmul(a, b)
 
 
 def _new_sizes(x: Tensor, size: Tensor) -> list[Integer]:
