@@ -63,7 +63,7 @@ def _read_options(data: bytes) -> _Options:
         for field in fields(_Options):
             with suppress(KeyError):
                 if not (entry := table[field.name]).IsNull:
-                    given[field.name] = type(field.default)(entry.AsFloat)  # type: ignore[call-arg, misc]
+                    given[field.name] = type(field.default)(entry.AsFloat)  # type: ignore[misc]
     except (struct.error, AssertionError, IndexError, KeyError, OverflowError, TypeError, ValueError):
         raise ModelError("its options are damaged") from None
     options = _Options(**given)
