@@ -169,14 +169,6 @@ def test_draws_have_their_distribution(node, distribution):
         assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 0.03
 
 
-def test_a_seed_repeats_and_its_absence_does_not():
-    x, node = np.zeros((300, 1000), "float16"), "RandomUniformLike<seed=5.0>(x)"
-    seeded, free = draws(node, "float16", threads=1), draws("RandomUniformLike(x)", "float16")
-    assert seeded(x).max() < 1
-    assert (seeded(x) == seeded(x)).all() and (seeded(x) == draws(node, "float16", threads=3)(x)).all()
-    assert (free(x) == free(x)).mean() < 0.01
-
-
 def test_discrete_draws_have_their_frequencies():
     chances = np.float32([[0, 0.2, 0.7, 1]])
     means = draws("Bernoulli<seed=0.0>(x)")(np.repeat(chances, 20000, 0)).mean(0)

@@ -1,11 +1,9 @@
 import array
 import ctypes
-import gc
 import math
 import mmap
 import struct
 import sys
-import weakref
 
 import numpy as np
 import pytest
@@ -382,18 +380,76 @@ def test_a_refusal_of_one_output_undoes_the_resize_of_another():
     assert contents(first) == [1, 2]
 
 
-def test_a_binding_keeps_the_stores_that_it_was_made_with():
-    x, out = holding([1, 2, 3], "float32", is_dynamic=True), holding([0, 0, 0], "float32", is_dynamic=True)
+def test_a_binding_follows_its_buffers():
+    x, out = holding([1, 2, 3], "float32", is_dynamic=True), TensorBuffer.create_dynamic("float32")
+    binding = il.jit(doubled).compile(il.TensorDesc(("n",), "float32")).bind({"x": x}, out={"output": out})
+    for change, expected in [
+        (lambda: None, [2, 4, 6]),
+        (lambda: x.load_array([4, 5, 6]), [8, 10, 12]),
+        (lambda: x.load_buffer(np.float32([7, 8, 9]).tobytes()), [14, 16, 18]),
+        (lambda: x.load_array([0, 1, 2]), [0, 2, 4]),
+        (lambda: x.load_array([7], (1,)), [14]),
+        (lambda: il.copy(np.full(1000, 9, "float32"), out=out), [14]),
+        (lambda: il.copy(np.full(5, 9, "float32"), out=x), [18] * 5),
+    ]:
+        change()
+        for _ in range(2):
+            binding.dispatch()
+            assert contents(out) == expected
+
+
+def test_a_binding_writes_to_the_memory_that_was_loaded_last():
+    x, out, frames = np.float32([1, 2, 3]), holding([0, 0, 0], "float32"), np.zeros((2, 3), "float32")
     binding = il.jit(doubled).compile(x).bind(x, out=out)
-    x.load_array([4, 5, 6])
-    owners = [weakref.ref(each.__array__().base) for each in (x, out)]
-    written = np.ctypeslib.as_array((ctypes.c_float * 3).from_address(address(out)))
+    for frame in frames:
+        out.load_buffer(frame)
+        binding.dispatch()
+        x += 1
+    assert frames.tolist() == [[2, 4, 6], [4, 6, 8]]
+
+
+def test_a_binding_refuses_a_store_that_bind_would_and_then_recovers():
+    memory = np.float32([1, 2, 3, 4])
+    x, out = holding([1, 2, 3], "float32", is_dynamic=True), holding([0, 0, 0], "float32")
+    binding = il.jit(doubled).compile(x).bind(x, out=out)
     x.load_array([7], (1,))
-    il.copy(np.full(1000, 9, "float32"), out=out)
-    gc.collect()
-    assert all(owner() is not None for owner in owners)
+    with pytest.raises(il.ShapeError, match="must have shape"):
+        binding.dispatch()
+    x.load_buffer(memory[1:], (3,))
+    for store in (memory[:3], bytes(12)):
+        out.load_buffer(store)
+        with pytest.raises(il.AliasingError):
+            binding.dispatch()
+    out.load_buffer(memory[1:])
     binding.dispatch()
-    assert (written.tolist(), contents(out)) == ([8, 10, 12], [9] * 1000)
+    assert memory.tolist() == [1, 4, 6, 8]
+
+
+def test_binding_does_not_resize_an_output_that_is_an_input_too():
+    x = holding([1, 2, 3], "float32", is_dynamic=True)
+    with pytest.raises(il.ShapeError):
+        il.jit(lambda x: x[1:]).compile(x).bind(x, out=x)
+    il.jit(doubled).compile(x).bind(x, out=x).dispatch()
+    assert contents(x) == [2, 4, 6]
+
+
+def test_a_binding_follows_a_host_tensor_that_has_moved():
+    class Movable:
+        """As PyTorch's tensors are, by `set_` and `resize_`."""
+
+        values, shape = np.float32([1, 2, 3]), (3,)
+
+        def __array__(self, dtype=None, copy=None):
+            return self.values
+
+        def data_ptr(self):
+            return self.values.ctypes.data
+
+    x, y = Movable(), np.empty(3, "float32")
+    binding = il.jit(doubled).compile(y).bind(x, out=y)
+    x.values = np.float32([4, 5, 6])
+    binding.dispatch()
+    assert y.tolist() == [8, 10, 12]
 
 
 def test_a_captured_buffer_can_be_read_while_tracing():

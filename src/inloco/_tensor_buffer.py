@@ -142,7 +142,8 @@ class TensorBuffer:
 
     def _store_for(self, shape: tuple[int, ...]) -> Array:
         if math.prod(shape) == self.flat_size and self._array.flags.writeable:
-            return _shaped(self._array, shape, self.dtype)
+            # Bindings take another object for another store.
+            return self._array if shape == self.shape else _shaped(self._array, shape, self.dtype)
         return _zeros(shape, self.dtype)
 
     # Reading
@@ -172,7 +173,8 @@ class TensorBuffer:
                 raise BoundsError(f"index {index} is out of range for flat size {self.flat_size}")
         return self._array.reshape(-1)[index : index + 1]
 
-    # What a call uses to fit a dynamic `out=` to its result, and to take that back if it is refused
+    # What a call uses to fit a dynamic `out=` to its result, and to take that back if it is refused.
+    # A binding watches `_state` to follow the store.
 
     def _resize(self, shape: Sequence[int]) -> None:
         wanted = tuple(shape)

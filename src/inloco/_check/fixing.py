@@ -247,6 +247,9 @@ class Fixer:
             program = load_onnx(draft.path, None, self._examination.options)
             for number in range(len(self._expected)):
                 self._progress("verifying", number, len(self._expected))
+                # What is expected came from each seed's first draw.
+                for count in program.variables.values():
+                    count.fill(0)
                 outputs = program.run(dict(zip(self._outline.inputs, self._input_set(number), strict=True)))
                 worst = max(worst, *self._errors(list(outputs.values()), number))
         except InlocoError as error:

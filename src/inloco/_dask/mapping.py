@@ -30,6 +30,7 @@ from inloco._graph.origin import current_origin
 from inloco._runtime.arrays import as_input, is_dask_array
 from inloco._tracing.arguments import normalised
 from inloco._tracing.dispatcher import Dispatcher
+from inloco._tracing.draws import draw
 from inloco._tracing.trace import operating
 from inloco._tracing.variable import Variable
 
@@ -50,6 +51,7 @@ def map_chunks(
             raise ArgumentError("a call on Dask arrays is lazy, and takes no out=; use dask.array.store")
         arguments = list(map(_plain, arguments, dispatcher.names))
         split = split_call(dispatcher, function, arguments, declared)
+        draw(split.traced, split.scalars)
         arrays = [each for each in arguments if hasattr(each, "shape")]
         chunks = {length: _common_chunks(split, length, arrays) for length in split.axes}
         results: dict[Node, Any] = {}

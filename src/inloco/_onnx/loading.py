@@ -12,6 +12,7 @@ import onnx
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._models.programs import output_names, program_of
 from inloco._onnx.conversion import convert
+from inloco._onnx.converters.random import start_streams
 from inloco._onnx.files import ModelFile, Source, open_model
 from inloco._onnx.model import read_model
 from inloco._onnx.pickling import Hollow, refilled
@@ -41,6 +42,7 @@ def _program(
     # Lets the file go before anything is compiled.
     del file
     interface = Interface(model.title, model.inputs, block.outputs, model.declared_outputs)
+    interface = replace(interface, variables=start_streams(block))
     program = program_of(convert, block, interface, options)
     if unknown := [name for name in block.outputs if name not in program.outputs]:
         raise UnsupportedError(

@@ -6,7 +6,6 @@ So they fuse like any other element-wise work, and do not depend on the number o
 from __future__ import annotations
 
 import math
-import secrets
 
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
@@ -16,7 +15,6 @@ from inloco._operators.arithmetic import sqrt
 from inloco._operators.functions import cos, log1p
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import current_trace
 
 # The constants of the SplitMix64 generator.
 _INCREMENT, _FACTORS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -28,12 +26,9 @@ def _mixed(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 31)
 
 
-def new_key(seed: int | None) -> Tensor:
-    """Without a seed, it is a hidden argument that each call draws anew."""
-    if seed is not None:
-        return _mixed(as_tensor(seed % 2**64, UINT64) + _INCREMENT)
-    trace = current_trace()
-    return Tensor(trace.scalar_input(trace.new_step(lambda *_: secrets.randbits(64)), 0, UINT64))
+def key_at(seed: int, count: Tensor) -> Tensor:
+    """The key of a seed's draw number `count`, a uint64."""
+    return _mixed((count + 1) * _INCREMENT + seed)
 
 
 def uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:

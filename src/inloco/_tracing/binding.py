@@ -1,6 +1,8 @@
 """A program tied to its buffers."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,13 +10,18 @@ import numpy as np
 
 from inloco._base.errors import ArgumentError
 from inloco._devices.device import AnyArray, DeviceArray
+from inloco._runtime.arrays import is_on_device
 from inloco._runtime.device_run import DeviceRun
 from inloco._runtime.executable import new_arena
+from inloco._tracing.arguments import is_dynamic
 from inloco._tracing.calls import Call
 from inloco._tracing.dispatcher import Dispatcher
+from inloco._tracing.draws import Drawing
 from inloco._tracing.explain import explain
-from inloco._tracing.transactions import Locks, Undo
-from inloco._tracing.variable import Variable
+from inloco._tracing.transactions import Transaction
+from inloco._tracing.variable import Locks, Variable
+
+_Bind = Callable[[Sequence[Any], Any], "Binding"]
 
 
 class Binding:
@@ -24,16 +31,22 @@ class Binding:
         self, call: Call, arguments: Sequence[Any], outs: Sequence[AnyArray], variables: Sequence[Variable]
     ) -> None:
         inputs = [each for each in arguments if isinstance(each, np.ndarray | DeviceArray)]
-        self._call, self._locks, self._undo = call, Locks(variables), Undo(call, variables, inputs, outs)
-        # Views of our own, so that reshaping the caller's objects in place changes nothing here.
-        self._inputs = [each.view() for each in inputs]
+        self._call, self._locks = call, Locks(variables)
+        self._inputs = _own_views(inputs)
         scalars = call.traced.scalar_arrays(arguments, call.sizes) or []
-        arrays = [*self._inputs, *scalars, *(each.view() for each in outs)]
-        self._run = (
-            call.run.bound(call.words, arrays, range(len(inputs), len(inputs) + len(scalars)))
-            if isinstance(call.run, DeviceRun)
-            else partial(call.run, call.words, new_arena(call.scratch_bytes), *arrays)
-        )
+        arrays = [*self._inputs, *scalars, *_own_views(outs)]
+        drawing = call.run if isinstance(call.run, Drawing) else None
+        run = drawing.run if drawing else call.run
+        self._run: Callable[[], bytes | None]
+        if isinstance(run, DeviceRun):
+            fixed = [at for at, each in enumerate(call.traced.scalars, len(inputs)) if each.stream is None]
+            self._run = run.bound(call.words, arrays, fixed)
+        else:
+            self._run = partial(run, call.words, new_arena(call.scratch_bytes), *arrays)
+        if drawing:
+            self._run = partial(drawing.around, self._run, arrays)
+        if variables:
+            self._run = partial(Transaction(call, variables, inputs, outs).run, self._run)
         self._places = [(each._residence, each._residence.mirror) for each in variables]
         self._is_plain = not (variables or call.fixed_arrays)
 
@@ -52,19 +65,19 @@ class Binding:
             raise self._call.error(status)
 
     def _run_guarded(self) -> bytes | None:
-        with self._locks:
-            for residence, mirror in self._places:
-                if residence.mirror is not mirror:
-                    residence.move_to(None if mirror is None else mirror.device)
-            if not self._call.has_values_of(self._inputs):
-                raise ArgumentError(
-                    "an input that sets a shape, an axis or a branch has changed since bind; bind again"
-                )
-            self._undo.save()
-            status = self._run()
-            if status is not None:
-                self._undo.restore()
-            return status
+        try:
+            with self._locks:
+                for residence, mirror in self._places:
+                    if residence.mirror is not mirror:
+                        residence.move_to(None if mirror is None else mirror.device)
+                if not self._call.has_values_of(self._inputs):
+                    raise ArgumentError(
+                        "an input that sets a shape, an axis or a branch has changed since bind; bind again"
+                    )
+                return self._run()
+        except BaseException:
+            self._locks.release()
+            raise
 
 
 class SegmentedBinding(Binding):
@@ -74,13 +87,62 @@ class SegmentedBinding(Binding):
         self, call: Call, dispatcher: Dispatcher, arguments: Sequence[Any], outs: Sequence[Any]
     ) -> None:
         self._call, self._dispatcher = call, dispatcher
-        self._arguments, self._outs = (
-            [each.view() if isinstance(each, np.ndarray | DeviceArray) else each for each in values]
-            for values in (arguments, outs)
-        )
+        self._arguments, self._outs = _own_views(arguments), _own_views(outs)
 
     def explain(self) -> str:
         return explain(*(each.plan for each in self._dispatcher.latest))
 
     def dispatch(self) -> None:
         self._dispatcher(self._arguments, self._outs)
+
+
+class FollowingBinding(Binding):
+    """For buffers whose memory can be replaced. It binds again when that has happened."""
+
+    def __init__(self, bind: _Bind, arrays: Sequence[Any], outs: Sequence[Any] | None) -> None:
+        self._bind, self._arrays, self._outs = bind, _own_views(arrays), outs and _own_views(outs)
+        self._renew()
+
+    def _renew(self) -> None:
+        # Resizing an output would lose its values, so one that is an input too must fit as it is.
+        outs = self._outs and [
+            np.asarray(each) if is_dynamic(each) and any(each is other for other in self._arrays) else each
+            for each in self._outs
+        ]
+        self._bound = self._bind(self._arrays, outs)
+        self._call = self._bound._call
+        self._tests = list(filter(None, map(_watch, (*self._arrays, *(self._outs or ())))))
+
+    def explain(self) -> str:
+        return self._bound.explain()
+
+    def dispatch(self) -> None:
+        for has_moved in self._tests:
+            if has_moved():
+                self._renew()
+                break
+        self._bound.dispatch()
+
+
+def following(bind: _Bind, arrays: Sequence[Any], out: Any) -> Binding:
+    """`bind(arrays, out)`, kept up to date if some of these can move."""
+    outs = out if out is None or isinstance(out, tuple | list) else [out]
+    if any(map(_watch, (*arrays, *(outs or ())))):
+        return FollowingBinding(bind, arrays, outs)
+    return bind(arrays, out)
+
+
+def _watch(buffer: Any) -> Callable[[], bool] | None:
+    """What tells that it has moved, for a `TensorBuffer` or one of PyTorch's tensors on the host."""
+    if hasattr(buffer, "_resize"):
+        store = buffer._state()
+        return lambda: buffer._state() is not store
+    if hasattr(buffer, "data_ptr") and not is_on_device(buffer):
+        place = buffer.data_ptr(), buffer.shape
+        return lambda: (buffer.data_ptr(), buffer.shape) != place
+    return None
+
+
+def _own_views(values: Sequence[Any]) -> list[Any]:
+    """So that reshaping the caller's objects in place changes nothing here."""
+    return [each.view() if isinstance(each, np.ndarray | DeviceArray) else each for each in values]

@@ -26,6 +26,7 @@ from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.failures import error_of
 from inloco._runtime.scripts import DeviceExecutable
 from inloco._runtime.threads import thread_count
+from inloco._tracing.draws import drawing
 from inloco._tracing.operands import check_same_kind
 from inloco._tracing.placement import Placement
 from inloco._tracing.readings import symbols_read
@@ -204,7 +205,7 @@ def prepare(
     watched = sorted({*traced.fixed_inputs, *(each.position for each in traced.readings)})
     is_plain = not (fixed or watched or traced.mutated)
     return Call(
-        run,
+        drawing(run, traced),
         table.words,
         table.scratch_bytes,
         traced,

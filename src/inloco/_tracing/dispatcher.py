@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +32,8 @@ from inloco._tracing.options import Options
 from inloco._tracing.placement import Placement, place, settled
 from inloco._tracing.trace import operating
 from inloco._tracing.traced import Static, Traced
-from inloco._tracing.transactions import Locks, Undo
-from inloco._tracing.variable import Captures, Variable
+from inloco._tracing.transactions import Transaction
+from inloco._tracing.variable import Captures, Locks, Variable
 from inloco._tracing.variants import Variants
 
 _CALL_LIMIT = 1024
@@ -145,6 +146,8 @@ class Dispatcher:
             assert outputs is not None
         traced = call.traced
         if traced.sequel is not None:
+            # The last copy fits and guards the caller's own objects, so that no segment runs twice.
+            outs = adapted.outs if adapted and outs else outs
             return self._go_on(call, outputs + arrays, outs, out, bool(adapted and adapted.placement.exports))
         if out is not None:
             return out
@@ -206,6 +209,9 @@ class Dispatcher:
                     return out if proceed is self else result
             except Captures as found:
                 self.capture(found)
+            except BaseException:
+                locks.release()
+                raise
 
     def lazily(
         self,
@@ -313,10 +319,9 @@ class Dispatcher:
         adapted: Adapted | None,
     ) -> list[Any] | None:
         """The outputs; None, with nothing written, if overlaps or numbers are not as `call` expects."""
-        undo = None
-        if adapted and adapted.variables and call.executable.checks:
-            undo = Undo(call, adapted.variables, arrays, outs or ())
-            undo.save()
+        run = call.run
+        if adapted and adapted.variables:
+            run = partial(Transaction(call, adapted.variables, arrays, outs or ()).run, run)
         if outs is None or call.traced.sequel is not None:
             outs = []
             try:
@@ -332,21 +337,19 @@ class Dispatcher:
             arrays = arrays + scalars
         if call.device is not None:
             try:
-                status = call.run(call.words, self._device_arenas, *arrays, *outs)
+                status = run(call.words, self._device_arenas, *arrays, *outs)
             except (DeviceError, ShapeError):
                 with operating(self.title):
                     raise
         elif call.scratch_bytes:
             arena = self._take_arena(call.scratch_bytes)
-            status = call.run(call.words, arena, *arrays, *outs)
+            status = run(call.words, arena, *arrays, *outs)
             if not self._is_direct:
                 self._arenas.append(arena)
         else:
-            status = call.run(call.words, NO_SCRATCH, *arrays, *outs)
+            status = run(call.words, NO_SCRATCH, *arrays, *outs)
         if not status:
             return outs if status is None else None
-        if undo:
-            undo.restore()
         raise self._error(call, status)
 
     def _error(self, call: Call, status: bytes) -> InlocoError:

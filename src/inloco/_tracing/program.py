@@ -21,7 +21,8 @@ from inloco._graph.origin import checked_as
 from inloco._pickles import reduced
 from inloco._runtime.arrays import as_argument, as_buffer, as_input, for_caller, is_dask_array
 from inloco._runtime.executable import Runnable
-from inloco._tracing.binding import Binding, SegmentedBinding
+from inloco._tracing.arguments import is_dynamic
+from inloco._tracing.binding import Binding, SegmentedBinding, following
 from inloco._tracing.calls import NeedsCopies
 from inloco._tracing.descriptions import TensorDesc, buffer_length, strided_view
 from inloco._tracing.dispatcher import Adapted, Dispatcher
@@ -33,8 +34,7 @@ from inloco._tracing.options import Options
 from inloco._tracing.placement import place
 from inloco._tracing.trace import active_trace, operating, scalar_array
 from inloco._tracing.traced import ArrayType
-from inloco._tracing.transactions import Locks
-from inloco._tracing.variable import Variable
+from inloco._tracing.variable import Locks, Variable
 from inloco._tracing.variants import Destination, executable_for
 
 
@@ -153,6 +153,10 @@ class Program:
                 arrays = tuple(self._in_order(arrays[0], self.inputs, "input"))
             if isinstance(out, Mapping):
                 out = self._in_order(out, self._outputs, "output")
+        return following(self._bind, arrays, out)
+
+    def _bind(self, arrays: Sequence[Any], out: Any) -> Binding:
+        with operating(self._interface.title):
             arguments = self._arguments(arrays, as_buffer)
             return self._dispatcher.adapt(arguments, self._checked_outputs(out), self._bound)  # type: ignore[no-any-return]
 
@@ -167,7 +171,7 @@ class Program:
             given = zip(adapted.originals, arguments, strict=True)
             arguments = [old if isinstance(old, Variable) else new for old, new in given]
             targets = [
-                old if isinstance(old, Variable) else new
+                old if isinstance(old, Variable) or is_dynamic(old) else new
                 for old, new in zip(adapted.outs, outs or (), strict=True)
             ]
             return SegmentedBinding(call, self._dispatcher, arguments, targets)

@@ -48,6 +48,8 @@ class Scalar:
     is_infinite: bool | None
     # The sizes that it is computed from.
     symbols: frozenset[Symbol]
+    # If it is the key of a random draw, the `Stream` that gives one for each run.
+    stream: Any = None
 
 
 def scalar_array(value: Any, dtype: DType) -> Array:

@@ -1,11 +1,20 @@
-"""Keeping variables whole: one call at a time, and the old values back if that call fails."""
+"""Keeping variables whole through a failure, Ctrl-C or a fork.
 
-from collections.abc import Iterable, Mapping, Sequence
+A run that can stop halfway first saves what it may write. Any other saves nothing, and is left to finish.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from inloco._base.dtypes import Array, is_float
+from inloco._base.interrupts import deferring_ctrl_c
 from inloco._base.symbolic import Symbol, dot, evaluate
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray, on_host
@@ -17,39 +26,15 @@ from inloco._tracing.readings import inputs_on_host
 from inloco._tracing.traced import Traced
 from inloco._tracing.variable import Variable
 
-
-class Locks:
-    """Holds the variables among some values. All callers take locks in one order, so none waits in a ring."""
-
-    def __init__(self, values: Iterable[Any]) -> None:
-        self.variables = [each for each in values if isinstance(each, Variable)]
-        self._residences = [each._residence for each in self.variables]
-        if len(self._residences) > 1:
-            self._residences = sorted(set(self._residences), key=id)
-
-    def __enter__(self) -> None:
-        taken = []
-        try:
-            for residence in self._residences:
-                residence.lock.acquire()
-                taken.append(residence)
-        except BaseException:
-            for residence in taken:
-                residence.lock.release()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            for residence in self._residences:
-                if residence.mirror is not None:
-                    residence.keep_live()
-        finally:
-            for residence in self._residences:
-                residence.lock.release()
+# The transactions that may be writing now, with their threads.
+_running: dict[Transaction, int] = {}
+# Held across a fork, so that none starts.
+_gate = threading.RLock()
+_POLL_SECONDS = 0.001
 
 
-class Undo:
-    """Keeps the parts of variables that a call may write. It keeps nothing if the call cannot fail."""
+class Transaction:
+    """Runs a call on variables, whose locks must be held, so that all its writes happen or none."""
 
     def __init__(
         self, call: Call, variables: Sequence[Variable], inputs: Sequence[AnyArray], outs: Sequence[AnyArray]
@@ -57,7 +42,42 @@ class Undo:
         self._inputs, self._sizes = inputs, call.sizes
         self._scatters: list[tuple[AnyArray, nodes.Update]] = []
         self._scattered: list[tuple[AnyArray, tuple[Array, ...], Any]] = []
-        variables = variables if call.executable.checks else ()
+        self._slices: list[tuple[AnyArray, AnyArray]] = []
+        # On a GPU a run is many calls of the driver, and Ctrl-C could come between any two.
+        self._is_divisible = call.device is not None
+        self.can_stop = bool(call.executable.checks or call.executable.plan.loops)
+        if self.can_stop:
+            self._find_written(call, variables, outs)
+
+    def run(self, run: Callable[..., bytes | None], *arguments: Any) -> bytes | None:
+        """The status that `run(*arguments)` gives."""
+        if self.can_stop:
+            self._save()
+        try:
+            with _gate:
+                _running[self] = threading.get_ident()
+            if self.can_stop:
+                return self._run_or_restore(run, arguments)
+            if self._is_divisible:
+                with deferring_ctrl_c():
+                    return run(*arguments)
+            return run(*arguments)
+        finally:
+            _running.pop(self, None)
+
+    def _run_or_restore(self, run: Callable[..., bytes | None], arguments: Sequence[Any]) -> bytes | None:
+        try:
+            status = run(*arguments)
+            if status:
+                self.restore()
+        except BaseException:
+            with deferring_ctrl_c():
+                self.restore()
+            raise
+        return status
+
+    def _find_written(self, call: Call, variables: Sequence[Variable], outs: Sequence[AnyArray]) -> None:
+        inputs = self._inputs
         owned = {id(array) for array in (*inputs, *outs) for variable in variables if variable._is(array)}
         parts = [array for array in outs if id(array) in owned]
         for position in call.traced.mutated:
@@ -85,7 +105,7 @@ class Undo:
             for node in nodes.ancestors(update.operands[2:])
         )
 
-    def save(self) -> None:
+    def _save(self) -> None:
         for part, saved in self._slices:
             OPERATORS["copy"](part, out=saved)
         self._scattered.clear()
@@ -104,18 +124,42 @@ class Undo:
             )
             self._scattered.append((array, index, saved))
 
-    def restore(self) -> None:
+    def restore(self, on_devices: bool = True) -> None:
         # All were saved before the first write, so the order does not matter.
         for part, saved in self._slices:
-            if isinstance(part, DeviceArray):
-                OPERATORS["copy"](saved, out=part)
-            else:
+            if not isinstance(part, DeviceArray):
                 np.copyto(part, on_host(saved))
+            elif on_devices:
+                OPERATORS["copy"](saved, out=part)
         for array, index, saved in self._scattered:
-            if isinstance(array, DeviceArray):
-                OPERATORS["scatter_array"](array, index, saved)
-            else:
+            if not isinstance(array, DeviceArray):
                 array[index] = saved
+            elif on_devices:
+                OPERATORS["scatter_array"](array, index, saved)
+
+
+def _of_other_threads() -> list[Transaction]:
+    return [each for each, thread in _running.copy().items() if thread != threading.get_ident()]
+
+
+def _before_fork() -> None:
+    _gate.acquire()
+    while not all(each.can_stop for each in _of_other_threads()):
+        time.sleep(_POLL_SECONDS)
+
+
+def _after_fork_in_child() -> None:
+    _gate.release()
+    for transaction in _of_other_threads():
+        del _running[transaction]
+        # A child cannot use the driver, and so never sees what lies on a device.
+        transaction.restore(on_devices=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_gate.release, after_in_child=_after_fork_in_child
+    )
 
 
 def _empty_like(array: AnyArray) -> AnyArray:

@@ -6,6 +6,7 @@ has captured are complete before it is traced.
 
 import threading
 from collections.abc import Mapping
+from contextvars import Context
 from typing import Any
 
 from inloco._base.dtypes import Array
@@ -33,7 +34,8 @@ class Unbuilt(Program):
             raise AttributeError(f"a Program has no attribute {name!r}")
         with self._building:
             if type(self) is Unbuilt:
-                self._build()
+                # Its first use may be inside a trace, which must not see its variables being made.
+                Context().run(self._build)
         return getattr(self, name)
 
     def _build(self) -> None:

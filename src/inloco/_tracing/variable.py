@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -14,9 +17,12 @@ from inloco._devices.device import AnyArray, DeviceArray, on_host
 from inloco._pickles import reduced
 from inloco._runtime.arrays import as_argument, refuse_lazy
 from inloco._runtime.residence import Residence
+from inloco._tracing.augmented import Augmentation, is_augmenting
 from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import active_trace, call_site, operating
+
+_ACQUIRE, _RELEASE = methodcaller("acquire"), methodcaller("release")
 
 
 class Variable(Arithmetic):
@@ -97,10 +103,20 @@ class Variable(Arithmetic):
         return int(np.asarray(self))
 
     def __getitem__(self, key: Any) -> Any:
+        if active_trace.get() is None and is_augmenting(sys._getframe(1)):
+            return Augmentation()
         return OPERATORS["index_variable"](self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        OPERATORS["assign_variable"](self, key, value)
+        if type(value) is Augmentation:
+            locks = Locks([self, value.operand, *(key if type(key) is tuple else [key])])
+            try:
+                with locks:
+                    self[key] = value.function(self[key], value.operand)
+            finally:
+                locks.release()
+        else:
+            OPERATORS["assign_variable"](self, key, value)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -149,6 +165,41 @@ class Variable(Arithmetic):
 
 def _arrays(values: tuple[Any, ...]) -> list[Any]:
     return [np.asarray(each) if isinstance(each, Variable) else each for each in values]
+
+
+class Locks:
+    """Holds the variables among some values. All callers take locks in one order, so none waits in a ring.
+
+    Ctrl-C can come between any two lines of Python, so locks are taken, noted and released by built-ins.
+    """
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.variables = [each for each in values if isinstance(each, Variable)]
+        self._releases: Iterable[None] = ()
+        self._residences = [each._residence for each in self.variables]
+        if len(self._residences) > 1:
+            self._residences = sorted(set(self._residences), key=id)
+
+    def __enter__(self) -> None:
+        taken: list[Any] = []
+        self._releases = map(_RELEASE, taken)
+        try:
+            taken.extend(filter(_ACQUIRE, [each.lock for each in self._residences]))
+        except BaseException:
+            self.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for residence in self._residences:
+                if residence.mirror is not None:
+                    residence.keep_live()
+        finally:
+            list(self._releases)
+
+    def release(self) -> None:
+        """For a Ctrl-C that came just as `__exit__` was called. It does nothing if that has run."""
+        list(self._releases)
 
 
 class Captures(Exception):

@@ -22,6 +22,7 @@ from inloco._llvm.target import current_target
 from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.layouts import StrideClass, symbolic_strides
 from inloco._runtime.scripts import DeviceExecutable
+from inloco._tracing.draws import has_seeds
 from inloco._tracing.options import Options
 from inloco._tracing.traced import ArrayType, Static, Traced, trace_function
 from inloco._tracing.variable import Variable
@@ -109,7 +110,7 @@ class Variants:
             with checked_as(self.options.checking or Checking()), allocating("its constants"):
                 names = self.names_with(captured)
                 traced = trace_function(self.function, arguments, names, types, guards, twins, captured)
-            if shared is not None and not (traced.readings or traced.fixed_inputs):
+            if shared is not None and not (traced.readings or traced.fixed_inputs or has_seeds(traced)):
                 shared.add(kinds, traced)
         self._traces.add(key, traced)
         return traced

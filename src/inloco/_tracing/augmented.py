@@ -1,0 +1,44 @@
+"""`v[3] += 1` as one update.
+
+Python runs it as a read, an addition and a write. The read gives a copy, so another thread could update the
+variable before the write, and that update would be lost. The read is therefore put off until the write.
+"""
+
+import dis
+import operator
+from collections.abc import Callable
+from functools import lru_cache, partialmethod
+from types import CodeType, FrameType
+from typing import Any, Self
+
+
+def is_augmenting(frame: FrameType) -> bool:
+    """Whether the subscript that `frame` is evaluating is the target of an augmented assignment."""
+    return frame.f_lasti in _targets(frame.f_code)
+
+
+@lru_cache(maxsize=256)
+def _targets(code: CodeType) -> frozenset[int]:
+    # Only such a statement duplicates both the container and the key, which it needs again for the write.
+    steps = list(dis.get_instructions(code))
+    return frozenset(
+        offset
+        for first, second, subscript, following in zip(steps, steps[1:], steps[2:], steps[3:], strict=False)
+        if (first.opname, first.arg) == (second.opname, second.arg) == ("COPY", 2)
+        for offset in range(subscript.offset, following.offset)
+    )
+
+
+class Augmentation:
+    """Stands for the elements in the middle of the statement, and notes what is to be done to them."""
+
+    function: Callable[[Any, Any], Any]
+    operand: Any
+
+    def _note(self, function: Callable[[Any, Any], Any], operand: Any) -> Self:
+        self.function, self.operand = function, operand
+        return self
+
+
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
+    setattr(Augmentation, f"__i{_name}__", partialmethod(Augmentation._note, getattr(operator, f"i{_name}")))
