@@ -461,7 +461,7 @@ def interpolated(x, shape, scales, before, after, antialiased=False):
 
 def add_resamplers():
     nearest, linear = {"InterpolationMode": "NEAREST_NEIGHBOR"}, {"InterpolationMode": "LINEAR"}
-    case("RESAMPLE", f32([[1, 1, 2]]), InputTensor=f32([[1, 2], [3, 4]]), Scales=[0.5, 1.5], **nearest)
+    case("RESAMPLE", f32([[3, 4, 4]]), InputTensor=f32([[1, 2], [3, 4]]), Scales=[0.5, 1.5], **nearest)
     x, shape, scales = noise(2, 3, 4, 9), (2, 5, 11, 3), [1, 1.5, 2.5, 0.375]
     centres = [0.5] * 4, [-0.5] * 4
     case("RESAMPLE", interpolated(x, shape, scales, *centres), InputTensor=x, Scales=scales, **linear)

@@ -67,6 +67,10 @@ def test_documented_examples():
         "MAX_POOLING_GRAD", image([[1, 2], [4, 5]]), x.shape, InputTensor=x, Dilations=[1, 1], **SQUARE
     )
     assert_near(result, image([[0, 0, 0], [0, 3, 0], [0, 4, 5]]), 0)
+
+
+def test_nearest_ties_round_up():
+    """The one row and the middle column lie half way between two sources."""
     result = backward(
         "RESAMPLE_GRAD",
         image([[4, 5, 6]]),
@@ -76,7 +80,7 @@ def test_documented_examples():
         InputPixelOffsets=[0.5] * 4,
         OutputPixelOffsets=[-0.5] * 4,
     )
-    assert_near(result, image([[9, 6], [0, 0]]), 0)
+    assert_near(result, image([[0, 0], [4, 11]]), 0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from inloco._base import dtypes
-from inloco._base.dtypes import FLOAT64, INT32, UINT8, UINT32
+from inloco._base.dtypes import FLOAT64, INT32, INT64, UINT8, UINT32
 from inloco._base.errors import ShapeError
 from inloco._directml.rows import (
     ALL,
@@ -22,6 +22,7 @@ from inloco._directml.rows import (
     positional,
 )
 from inloco._operators import activations, arithmetic, functions, logic, normalisations, types
+from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
 
@@ -94,6 +95,14 @@ def _power(x: Tensor, exponent: Tensor) -> Tensor:
     return arithmetic.power(x, exponent)
 
 
+def _constant_power(x: Tensor, exponent: float) -> Tensor:
+    if dtypes.is_float(x.dtype):
+        return arithmetic.power(x, exponent)
+    if exponent.is_integer() and abs(exponent) < 2**63:
+        return arithmetic.power(types.cast(x, INT64), int(exponent))
+    return _power(x, as_tensor(exponent, FLOAT64))
+
+
 def _bit_count(x: Tensor) -> Tensor:
     return logic.bitwise_count(types.bitcast(x, dtypes.unsigned_like(x.dtype)))
 
@@ -138,7 +147,7 @@ _ELEMENT_WISE = {
     "CLIP": _scaled(_clip, "Min:element Max:element", NUMBERS, operators=("clip",)),
     "CLIP1": _scaled(_clip, "MinMaxDataType:type Min:scalar Max:scalar", NUMBERS, operators=("clip",)),
     "THRESHOLD": _scaled(arithmetic.maximum, "Min:element", NUMBERS_32),
-    "CONSTANT_POW": _scaled(arithmetic.power, "Exponent"),
+    "CONSTANT_POW": _scaled(_constant_power, "Exponent", NUMBERS_32, operators=("power",)),
     "POW": _scaled(
         _power,
         "",

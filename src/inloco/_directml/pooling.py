@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from inloco._base.errors import ArgumentError, ShapeError
@@ -49,27 +50,30 @@ def geometry(fields: Fields, source: str, name: str, window: Sequence[int]) -> l
         ) from None
 
 
-def _windows(fields: Fields) -> list[Slide]:
-    found = geometry(fields, "InputTensor", "WindowSize", fields.WindowSize)
-    fields.require_sizes(
-        "OutputTensor", (*fields.sizes("InputTensor")[:2], *(specialise(each.count) for each in found))
-    )
+def pooling_windows(fields: Fields, source: str = "InputTensor", result: str = "OutputTensor") -> list[Slide]:
+    """The sizes of `result` say whether an axis ends in a window that overhangs the padding."""
+    found = []
+    for slide, count in zip(
+        geometry(fields, source, "WindowSize", fields.WindowSize), fields.sizes(result)[2:], strict=True
+    ):
+        is_rounded_up = count == slide.count + 1 and slide.overhang != slide.after
+        found.append(replace(slide, count=count) if is_rounded_up else slide)
+    fields.require_sizes(result, (*fields.sizes(source)[:2], *(specialise(each.count) for each in found)))
     return found
 
 
 def average_pool(fields: Fields, x: Tensor) -> Tensor:
-    keywords = sliding(fields, len(_windows(fields)))
-    return pooling.average_pool(x, fields.WindowSize, count_include_pad=fields.IncludePadding, **keywords)
+    return pooling.averages(x, pooling_windows(fields), fields.IncludePadding)
 
 
 def _lp_pool(fields: Fields) -> Tensor:
     if fields.P > _POWER_LIMIT:
         raise ArgumentError(f"P must be at most {_POWER_LIMIT}, not {fields.P}")
-    return pooling.lp_pool(fields.InputTensor, _windows(fields), fields.P)
+    return pooling.lp_pool(fields.InputTensor, pooling_windows(fields), fields.P)
 
 
 def _max_pool(fields: Fields) -> Tensor:
-    return pooling.maxima(fields.InputTensor, _windows(fields))
+    return pooling.maxima(fields.InputTensor, pooling_windows(fields))
 
 
 def _max_pool_with_indices(fields: Fields) -> tuple[Tensor, Tensor | None]:
@@ -77,7 +81,7 @@ def _max_pool_with_indices(fields: Fields) -> tuple[Tensor, Tensor | None]:
     if fields.OutputIndicesTensor is None:
         return peaks, None
     return peaks, pooling.positions_of_maxima(
-        fields.InputTensor, peaks, _windows(fields), is_column_major=False
+        fields.InputTensor, peaks, pooling_windows(fields), is_column_major=False
     )
 
 

@@ -27,6 +27,18 @@ def _gemm(fields: Fields) -> Tensor:
     return result if fields.CTensor is None else result + _times(fields.CTensor, fields.Beta)
 
 
+def _output_padding(fields: Fields, axis: int, length: int) -> int:
+    """The output's size may imply more than OutputPadding, which ONNX Runtime always sends as 0."""
+    stride, dilation, given = fields.Strides[axis], fields.Dilations[axis], fields.OutputPadding[axis]
+    reach = (fields.sizes("InputTensor")[2 + axis] - 1) * stride + (length - 1) * dilation + 1
+    size = reach - fields.StartPadding[axis] - fields.EndPadding[axis]
+    implied = fields.sizes("OutputTensor")[2 + axis] - size
+    extra: int = implied if given < implied < max(stride, dilation) else given
+    if size + extra < 1:
+        raise ShapeError(f"StartPadding[{axis}] and EndPadding[{axis}] crop all of the result")
+    return extra
+
+
 def _convolution(fields: Fields) -> Tensor:
     x: Tensor = fields.InputTensor
     weights, groups = fields.FilterTensor, fields.GroupCount
@@ -47,13 +59,8 @@ def _convolution(fields: Fields) -> Tensor:
             raise UnsupportedError("OutputPadding other than 0 has a meaning only with Direction BACKWARD")
         geometry(fields, "InputTensor", "FilterTensor", window)
         return convolution.conv(x, weights, bias, group=groups, **keywords)
-    for axis, (size, length) in enumerate(zip(fields.sizes("InputTensor")[2:], window, strict=True)):
-        reach = (size - 1) * fields.Strides[axis] + (length - 1) * fields.Dilations[axis] + 1
-        if fields.StartPadding[axis] + fields.EndPadding[axis] >= reach + fields.OutputPadding[axis]:
-            raise ShapeError(f"StartPadding[{axis}] and EndPadding[{axis}] crop all of the result")
-    return convolution.conv_transpose(
-        x, weights, bias, group=groups, output_padding=fields.OutputPadding, **keywords
-    )
+    extra = [_output_padding(fields, axis, length) for axis, length in enumerate(window)]
+    return convolution.conv_transpose(x, weights, bias, group=groups, output_padding=extra, **keywords)
 
 
 ROWS: dict[str, Row] = {

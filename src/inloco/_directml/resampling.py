@@ -12,7 +12,7 @@ from inloco._operators.offset_resizing import Stretch
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
-_SCALE_LIMIT = 1 << 24
+_LEAST_SCALE = 2.0**-24
 # A wider filter must be mostly input, or a tiny tensor could spend hours on its repeated edge.
 _REACH_LIMIT = 1 << 12
 _ROUNDINGS = {None: "nearest", "INCREASING": "ceil", "DECREASING": "floor"}
@@ -24,8 +24,8 @@ def stretch(fields: Fields, axis: int, old: int, new: int) -> Stretch:
     given, rank = fields.values, len(next(iter(fields.declared.values())).shape)
     fields.require_length(rank, *(name for name in ("Scales", *_OFFSETS) if name in given))
     scale = fields.Scales[axis]
-    if not 1 / _SCALE_LIMIT <= scale <= _SCALE_LIMIT:
-        raise ArgumentError(f"Scales[{axis}] must be from 2**-24 to 2**24, not {scale}")
+    if not _LEAST_SCALE <= scale < math.inf:
+        raise ArgumentError(f"Scales[{axis}] must be finite and at least 2**-24, not {scale}")
     offsets = {name: given[name][axis] if name in given else centre for name, centre in _OFFSETS.items()}
     for name, offset in offsets.items():
         if not math.isfinite(offset):

@@ -2,10 +2,9 @@
 
 from functools import partial
 
-from inloco._base import guards
 from inloco._base.dtypes import UINT32
 from inloco._base.errors import ArgumentError, ShapeError
-from inloco._directml.pooling import geometry
+from inloco._directml.pooling import pooling_windows
 from inloco._directml.resampling import stretch
 from inloco._directml.rows import (
     ALL,
@@ -27,11 +26,7 @@ _INCOMING, _OUTGOING = "InputGradientTensor", "OutputGradientTensor"
 
 
 def _geometry(fields: Fields) -> list[Slide]:
-    found = geometry(fields, _OUTGOING, "WindowSize", fields.WindowSize)
-    fields.require_sizes(
-        _INCOMING, (*fields.sizes(_OUTGOING)[:2], *(guards.specialise(each.count) for each in found))
-    )
-    return found
+    return pooling_windows(fields, _OUTGOING, _INCOMING)
 
 
 def _average_pooling(fields: Fields) -> Tensor:

@@ -16,7 +16,6 @@ from inloco._operators.reductions import reduce
 from inloco._operators.scattering import scatter
 from inloco._operators.views import expand_dims
 from inloco._operators.windows import Slide
-from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
 
@@ -63,13 +62,13 @@ def resize_gradient(incoming: Tensor, axis: int, stretch: Stretch) -> Tensor:
     """The transpose of `stretch.apply`."""
     if stretch.is_identity:
         return incoming
-    places, weights = stretch.taps()
+    places, weights = stretch.taps(incoming.dtype)
     # The taps get an axis of their own, before the resized one.
     terms = expand_dims(incoming, axis)
     index = nodes.axes(terms.ndim)
     shape, along = (*terms.sizes[:axis], *places.sizes, *terms.sizes[axis + 2 :]), index[axis : axis + 2]
     if stretch.blends:
-        terms = terms * Tensor(build.view(as_tensor(weights, terms.dtype).node, shape, along))
+        terms = terms * Tensor(build.view(weights.node, shape, along))
     zeros = Tensor(build.full((*shape[:axis], stretch.old, *shape[axis + 2 :]), 0, terms.dtype))
     return scatter(
         zeros, [*index[:axis], build.view(places.node, shape, along), *index[axis + 2 :]], terms, "add"

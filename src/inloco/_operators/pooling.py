@@ -24,6 +24,11 @@ def _over_taps(operation: str, seen: Tensor, keepdims: bool = False) -> Tensor:
     return reduce(operation, seen, list(range(seen.ndim // 2 + 1, seen.ndim)), keepdims)
 
 
+def _ends_by_its_pad(slide: Slide) -> bool:
+    """For a symbolic size only the pad can be bounded, and no window starts beyond it."""
+    return slide.dilation == 1 and not isinstance(slide.overhang, int)
+
+
 def _windows_for_maximum(x: Tensor, geometry: Sequence[Slide]) -> Tensor:
     if x.dtype == dtypes.BOOL:
         raise DTypeError("it takes numbers, not bool")
@@ -32,7 +37,7 @@ def _windows_for_maximum(x: Tensor, geometry: Sequence[Slide]) -> Tensor:
     holds_edge = not build.is_empty(x.sizes) and all(
         is_nonnegative(each.length - 1 - pad) if each.dilation == 1 else is_nonnegative(-pad)
         for each in geometry
-        for pad in (each.before, each.after if each.dilation == 1 else each.overhang)
+        for pad in (each.before, each.after if _ends_by_its_pad(each) else each.overhang)
     )
     return windows(x, geometry, None if holds_edge else identity_of("maximum", x.dtype))
 
@@ -116,7 +121,10 @@ def average_pool(
 ) -> Tensor:
     """The average of each window of (batch, channels, *space). Strides are 1 unless given."""
     geometry = slides(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
-    counts_pads = as_flag("count_include_pad", count_include_pad)
+    return averages(x, geometry, as_flag("count_include_pad", count_include_pad))
+
+
+def averages(x: Tensor, geometry: Sequence[Slide], counts_pads: bool) -> Tensor:
     return _over_taps("add", windows(x, geometry, 0)) / window_sizes(geometry, counts_pads, x.dtype)
 
 
