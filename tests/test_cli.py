@@ -65,6 +65,15 @@ def test_run(inloco, inputs):
         np.testing.assert_array_equal(saved["y"], X + BIAS + 1, strict=True)
 
 
+def test_one_unnamed_array_is_for_the_only_input(inloco):
+    np.savez("only.npz", X)
+    assert "say which input only.npz is for" in inloco("run model.onnx --input only.npz")[2]
+    save(parse("(float[N,3] x) => (float[N,3] y) { y = Neg(x) }"))
+    assert inloco("run model.onnx --input only.npz --output out.npz")[0] == 0
+    with np.load("out.npz") as saved:
+        np.testing.assert_array_equal(saved["y"], -X)
+
+
 def test_without_an_output_nothing_is_written(inloco):
     before = folder_contents()
     assert inloco("run model.onnx --input both.npz")[0] == 0

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from test_cli import inloco, save  # noqa: F401
 from test_onnx_support import parse
@@ -17,6 +18,7 @@ PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
 PHOTO = Image.fromarray(PIXELS)
 GREY = PIXELS[..., 0]
 LUMA = PIXELS @ [0.299, 0.587, 0.114]
+IN_PLANES = {"photometric": "rgb", "planarconfig": "separate"}
 
 
 def attempt(inloco, arguments, declared):
@@ -144,6 +146,32 @@ def test_a_float_input_gets_all_16_bits(inloco):
     np.testing.assert_allclose(fed(inloco, "a.png", "float[6,8]")[0], values / 65535, 1e-6)
 
 
+@pytest.mark.parametrize(("dtype", "white"), [("uint8", 255), ("uint16", 65535), ("float32", 1)])
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_tiff_whose_0_is_white(inloco, dtype, white, compression):
+    stored = (GREY * (white / 255)).astype(dtype)
+    tifffile.imwrite("a.tiff", stored, photometric="miniswhite", compression=compression)
+    np.testing.assert_allclose(fed(inloco, "a.tiff", "float[6,8]")[0], 1 - stored / white, atol=1e-6)
+
+
+def test_a_tiff_of_12_bits(inloco):
+    values = np.linspace(0, 4095, 48).astype(">u2").reshape(6, 8)
+    bits = np.unpackbits(values[..., None].view(np.uint8), -1)[..., 4:]
+    tifffile.imwrite("a.tiff", np.packbits(bits.reshape(6, -1), -1), metadata=None)
+    with tifffile.TiffFile("a.tiff", mode="r+") as file:
+        file.pages[0].tags["BitsPerSample"].overwrite(12)
+        file.pages[0].tags["ImageWidth"].overwrite(8)
+    array, story = fed(inloco, "a.tiff", "float[6,8]")
+    np.testing.assert_allclose(array, values / 4095, 1e-6)
+    assert "12 bits a pixel" in story
+
+
+@pytest.mark.parametrize(("planes", "compression"), [(PIXELS, None), (PIXELS * np.uint16(257), "zlib")])
+def test_a_tiff_in_planes(inloco, planes, compression):
+    tifffile.imwrite("a.tiff", planes.transpose(2, 0, 1), compression=compression, **IN_PLANES)
+    np.testing.assert_array_equal(fed(inloco, "a.tiff")[0], PIXELS)
+
+
 @pytest.mark.parametrize("command", ["bench", "profile"])
 def test_the_timing_commands_take_images(inloco, command):
     fed(inloco, "photo.png", "float[N,3,H,W]")
@@ -151,6 +179,9 @@ def test_the_timing_commands_take_images(inloco, command):
     assert "less 0.5, over 1" in inloco(arguments)[1]
     (described,) = json.loads(inloco(f"{arguments} --json")[1])["inputs"]
     assert described["shape"] == [1, 3, 6, 8] and described["image"][0] == "PNG 8 wide and 6 high"
+
+
+FITS_HEADER = {"SIMPLE": "T", "BITPIX": 16, "NAXIS": 2, "NAXIS1": 8, "NAXIS2": 6}
 
 
 def write_bad_images():
@@ -164,6 +195,11 @@ def write_bad_images():
     Path("folder.jpg").mkdir()
     PHOTO.save("program.eps")
     Image.fromarray(GREY.astype(np.float32)).save("float.tiff")
+    tifffile.imwrite("signed.tiff", GREY.view(np.int8))
+    tifffile.imwrite("planes.tiff", PIXELS.transpose(2, 0, 1) * np.uint16(257), **IN_PLANES)
+    cards = [f"{name:8}= {value:>20}" for name, value in FITS_HEADER.items()]
+    header = "".join(each.ljust(80) for each in [*cards, "END"]).ljust(2880)
+    Path("signed.fits").write_bytes(header.encode() + GREY.astype(">i2").tobytes().ljust(2880, b"\0"))
 
 
 @pytest.mark.parametrize(
@@ -176,6 +212,9 @@ def write_bad_images():
         ("program.eps", "float[6,8,3]", "nor an image"),
         ("folder.jpg", "float[6,8,3]", "cannot read folder.jpg"),
         ("float.tiff", "float[6,8,3]", "which value is white"),
+        ("signed.tiff", "float[6,8,3]", "holds signed integers"),
+        ("signed.fits", "float[6,8,3]", "holds signed integers"),
+        ("planes.tiff", "float[6,8,3]", "stored in planes"),
         ("photo.png", "float[1,3,8,3]", "give --layout NCHW or --layout NHWC"),
         ("photo.png", "float[N,C,H,W]", "name its axes"),
         ("photo.png", "int64[batch,length]", "not plainly that of an image"),

@@ -115,6 +115,9 @@ def _arrays_for(name: str | None, path: Path, names: Collection[str]) -> dict[st
     arrays = read_arrays(path)
     if not isinstance(arrays, dict):
         return {_input_for(name, path, names): arrays}
+    # `numpy.savez` gives this name to an array that has none.
+    if name is None and list(arrays) == ["arr_0"] and "arr_0" not in names:
+        name = _input_for(name, path, names)
     if name is None:
         return arrays
     if name not in arrays and len(arrays) != 1:

@@ -2,7 +2,9 @@
 
 import logging
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -22,6 +24,9 @@ _TURNS = {
     7: "transposed and turned half way round",
     8: "turned anticlockwise",
 }
+_Tag = ExifTags.Base
+# Values of TIFF's tags.
+_WHITE_IS_ZERO, _SIGNED, _UNCOMPRESSED, _IN_PLANES = 0, 2, 1, 2
 
 # Pillow logs some faults as well as raising them, which would add a line to our message.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
@@ -40,7 +45,7 @@ class Picture:
                 # It comes at half the size that Pillow refuses, which cameras reach.
                 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
                 with path.open("rb") as file, Image.open(file, formats=formats) as image:
-                    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+                    turn = _TURNS.get(image.getexif().get(_Tag.Orientation, 1))
                     has_frames = getattr(image, "is_animated", False)
                     self._image = ImageOps.exif_transpose(image) or image
         except UnidentifiedImageError:
@@ -52,6 +57,8 @@ class Picture:
             reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
             raise ArgumentError(f"cannot read image {path}: {reason}") from None
         self._path, self._format = path, image.format
+        self._tiff_tags: Mapping[int, Any] = getattr(image, "tag_v2", {})
+        self._refuse_misread_tiff()
         self.width, self.height = self._image.size
         self.steps = [f"{image.format} {self.width} wide and {self.height} high"]
         self.steps += dict.fromkeys(f"Pillow warns: {str(each.message).strip()}" for each in remarks)
@@ -59,6 +66,21 @@ class Picture:
             self.steps.append("first frame")
         if turn:
             self.steps.append(f"{turn} by its orientation tag")
+
+    def _refuse_misread_tiff(self) -> None:
+        """Pillow gives wrong pixels for these, and no error."""
+        tags = self._tiff_tags
+        if _SIGNED in tags.get(_Tag.SampleFormat, ()):
+            raise self._without_white("signed integers")
+        is_plain = tags.get(_Tag.Compression, _UNCOMPRESSED) != _UNCOMPRESSED or (
+            set(tags.get(_Tag.BitsPerSample, [1])) <= {1, 8}
+            and tags.get(_Tag.PhotometricInterpretation) != _WHITE_IS_ZERO
+        )
+        if tags.get(_Tag.PlanarConfiguration) == _IN_PLANES and (self._image.mode == "LA" or not is_plain):
+            raise ArgumentError(
+                f"cannot read image {self._path}: Pillow misreads this kind of TIFF when it is stored "
+                "in planes; save it with each pixel's channels together, or give a .npy file"
+            )
 
     def pixels(self, height: int, width: int, channels: int) -> Array:
         """float32 from 0 to 1, of shape (height, width, channels)."""
@@ -96,17 +118,28 @@ class Picture:
     def _deep_grey(self) -> Image.Image:
         """As floats from 0 to 1. Pillow's own conversion would clip them at 255."""
         mode, stored = self._image.mode, np.asarray(self._image)
+        if self._format == "FITS" and mode != "F":
+            raise self._without_white("signed integers")
         # Pillow widens the 16 bits of these formats to 32.
         if mode.startswith("I;16") or (mode == "I" and self._format in ("PNG", "PPM")):
-            self.steps.append("16 bits a pixel")
-            values = stored.astype(np.float32) / np.float32(65535)
-            if "transparency" in self._image.info:
-                values[stored == self._image.info["transparency"]] = 1
-                self.steps.append("laid over white")
-            return Image.fromarray(values)
-        if mode == "F" and stored.min() >= 0 and stored.max() <= 1:
-            return self._image
-        raise ArgumentError(
-            f"image {self._path} holds {stored.dtype} from {stored.min():g} to {stored.max():g}, "
-            "and does not say which value is white; save it with 8 or 16 unsigned bits, or give a .npy file"
+            bits = self._tiff_tags.get(_Tag.BitsPerSample, [16])[0]
+            self.steps.append(f"{bits} bits a pixel")
+            values = stored.astype(np.float32) / np.float32(2**bits - 1)
+        elif mode == "F" and stored.min() >= 0 and stored.max() <= 1:
+            values = stored
+        else:
+            raise self._without_white(f"{stored.dtype} from {stored.min():g} to {stored.max():g}")
+        # Pillow does this only for 8 bits or fewer.
+        if self._tiff_tags.get(_Tag.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            values = 1 - values
+            self.steps.append("inverted, as its 0 is white")
+        if "transparency" in self._image.info:
+            values = np.where(stored == self._image.info["transparency"], 1, values)
+            self.steps.append("laid over white")
+        return Image.fromarray(values)
+
+    def _without_white(self, contents: str) -> ArgumentError:
+        return ArgumentError(
+            f"image {self._path} holds {contents}, and does not say which value is white; "
+            "save it with 8 or 16 unsigned bits, or give a .npy file"
         )
