@@ -220,6 +220,20 @@ def test_a_cache_that_cannot_be_written_is_a_miss(tmp_path):
     assert run_fresh(COUNTS, INLOCO_CACHE_DIR=str(tmp_path / "file" / "cache")) == ["1", "0"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the home folder as Linux does")
+@pytest.mark.parametrize("folder", ["", "~/cache"])
+def test_a_cache_in_an_unknown_home_is_a_miss(tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("INLOCO_CACHE_DIR", folder)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    disk_cache.write("00000001", b"code")
+    assert disk_cache.read("00000001") is None
+    assert not list(tmp_path.iterdir())
+    assert il.jit(lambda x: x * 7919 + len(folder))(np.int32(1)) == 7919 + len(folder)
+
+
 def test_the_cache_is_pruned_of_its_own_entries_only(tmp_path, monkeypatch):
     monkeypatch.setenv("INLOCO_CACHE_DIR", str(tmp_path))
     (tmp_path / "notes.txt").touch()

@@ -60,7 +60,7 @@ def test_operands_of_every_kind_and_chunking():
     assert_lazily(result, expected)
     assert_lazily(il.add(TILES[:, :1], TILES[:1]), X[:, :1] + X[:1])
     assert_lazily(il.add(TILES[:, :3], X[:, :3]), X[:, :3] * 2)
-    assert_lazily(il.negative(da.from_array(X[:, :3], (20, 1)) + 0), -X[:, :3])
+    assert_lazily(il.negative(da.from_array(X[:, :3], (20, 1)) + X[0, 0] * 0), -X[:, :3])
     assert_lazily(il.negative(TILES[:0]), X[:0])
     assert_lazily(il.negative(TILES.astype(">f4")), -X)
     assert_array_equal(computed(il.cast(TILES, "bfloat16")), X.astype(ml_dtypes.bfloat16), strict=True)
@@ -227,6 +227,33 @@ def test_every_operator_is_lazy_or_refuses():
     assert lazy > 100
 
 
+def test_with_query_planning():
+    script = """
+        import dask, dask.array as da
+        assert da.array_expr_enabled()
+        table, weights = x[:240].reshape(20, 12), x[:12_000].reshape(12, 1000)
+        rows, tiles = da.from_array(table, (7, 12)), da.from_array(table, (8, 5))
+        large, both = il.jit(lambda x: x @ weights), il.jit(lambda a, b: (a * b, (a + b).T))
+        assert sum("weights" in str(key) for key in large(rows).dask) == 1
+        results = [large(rows + rows), *both(tiles, rows), il.add(tiles, table)[3:].sum(0)]
+        results.append(il.zeros_like(rows))
+        expected = [table * 2 @ weights, table**2, table.T * 2, table[3:].sum(0) * 2, table * 0]
+        for result, values, wanted in zip(results, dask.compute(*results), expected):
+            np.testing.assert_allclose([values, result.compute()], [wanted] * 2, 1e-5)
+        try:
+            il.jit(lambda x: x + rows)(table)
+        except il.ArgumentError as error:
+            print("compute()" in str(error))
+    """
+    assert run_fresh(script, DASK_ARRAY__QUERY_PLANNING="True") == ["True"]
+
+
+def test_results_that_read_no_chunk_are_named_by_their_own():
+    results = [il.zeros_like(da.from_array(X, (chunks, 12))) for chunks in ((5, 15), (15, 5))]
+    assert results[0].name != results[1].name
+    assert_lazily(tuple(results), (X * 0, X * 0))
+
+
 def test_importing_and_running_needs_no_dask():
     assert run_fresh("import sys; il.relu([x[:3]]); print('dask' in sys.modules)") == ["False"]
 
@@ -309,7 +336,7 @@ def test_random_functions_are_right_or_refused():
                 results = il.jit(function)(*arguments)
             except il.UnsupportedError:
                 continue
-            if any(each.npartitions > 1 for each in results):
+            if any(max(each.numblocks, default=1) > 1 for each in results):
                 for result, values, wanted in zip(results, computed(results), expected, strict=True):
                     assert_array_equal(values, wanted, f"seed {seed}\n{source}", strict=True)
                     assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)

@@ -32,7 +32,7 @@ def client():
             count = 0
 
             def transition(self, key, start, finish, **_):
-                self.count += finish == "memory" and str(key).startswith("weights-")
+                self.count += finish == "memory" and "weights-" in str(key)
 
         client.register_plugin(Arrivals(), name="arrivals")
         yield client

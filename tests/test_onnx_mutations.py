@@ -243,7 +243,7 @@ def test_a_run_cannot_ask_for_more_than_the_process_can_have(monkeypatch, graph,
 @pytest.mark.parametrize(
     ("group", "file"), [("0::/a/b", "a/memory.max"), ("5:memory:/a", "memory/memory.limit_in_bytes")]
 )
-def test_a_containers_limit_counts(tmp_path, group, file):
+def test_a_containers_limit_counts_without_the_hosts_swap(tmp_path, group, file):
     for name, text in {
         "proc/self/cgroup": group,
         "proc/meminfo": "SwapTotal: 1 kB",
@@ -252,7 +252,7 @@ def test_a_containers_limit_counts(tmp_path, group, file):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert min(capacity._limits(tmp_path)) == 6024
+    assert min(capacity._limits(tmp_path)) == 5000
 
 
 @pytest.mark.parametrize(

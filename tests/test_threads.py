@@ -62,6 +62,32 @@ def test_workers_start_on_first_use_within_the_limit_and_then_sleep():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_callers_that_race_to_start_the_pool_start_each_worker_once():
+    """Only without a GIL can they race. Each child has a pool to start."""
+    script = """
+        program, outs = il.jit(lambda x: x + 1, threads=8).compile(x), np.zeros((4, x.size), x.dtype)
+        bindings, barrier = [program.bind(x, out=each) for each in outs], threading.Barrier(4)
+
+        def work(binding):
+            barrier.wait()
+            binding.dispatch()
+            barrier.wait()
+            done.set()
+            threading.Event().wait()
+
+        for turn in range(TURNS):
+            if not (child := os.fork()):
+                done = threading.Event()
+                [threading.Thread(target=work, args=[each]).start() for each in bindings]
+                done.wait()
+                os._exit(threads() if (outs == x + 1).all() else 0)
+            print(os.waitpid(child, 0)[1] >> 8)
+    """
+    turns = 2 if getattr(sys, "_is_gil_enabled", lambda: True)() else 100
+    assert run_fresh(script.replace("TURNS", str(turns)), INLOCO_NUM_THREADS="8") == ["12"] * turns
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_child_forked_amid_runs_and_compiles_has_a_pool_of_its_own():
     script = """
         function = il.jit(lambda x: il.exp(x), threads=2)

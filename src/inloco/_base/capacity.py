@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from inloco._base.control_groups import enclosing_groups, read_text
 from inloco._base.errors import ShapeError
 
 
@@ -33,25 +34,15 @@ def _limits(root: Path) -> Iterator[int]:
     if (soft := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         yield soft
     swap = 0
-    for line in _lines(root / "proc/meminfo"):
+    for line in read_text(root / "proc/meminfo").splitlines():
         if line.startswith("SwapTotal:"):
             swap = int(line.split()[1]) * 1024
     with suppress(OSError, ValueError):
         yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + swap
-    for line in _lines(root / "proc/self/cgroup"):
-        _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
-            name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                found = _lines(root / "sys/fs/cgroup" / controllers / folder / name)
-                yield from (int(each) + swap for each in found if each.isdigit())
-
-
-def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text(errors="replace").splitlines()
-    except OSError:
-        return []
+    # The host's swap is not a container's to count on.
+    for folder in enclosing_groups(root, "memory"):
+        limits = (read_text(folder / name).strip() for name in ("memory.max", "memory.limit_in_bytes"))
+        yield from (int(each) for each in limits if each.isdigit())
 
 
 def require(size: int, purpose: str) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,7 +16,6 @@ import numpy as np
 from dask.delayed import Delayed
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode
-from dask.tokenize import tokenize
 
 from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Shape, Symbol, key_of
@@ -59,7 +60,7 @@ def map_chunks(
             own = {length: chunks[length] for length in lengths}
             results.update(zip(graph.outputs, _mapped(dispatcher, split, graph, arrays, own), strict=True))
     # An array object of its own for each, since Dask's item assignment changes the object.
-    outputs = [results[node].copy() for node in split.traced.graph.outputs]
+    outputs = [copy.copy(results[node]) for node in split.traced.graph.outputs]
     return tuple(outputs) if split.traced.is_tuple else outputs[0]
 
 
@@ -148,7 +149,7 @@ def _mapped(
     grid = [length.key for length in chunks]
     spans = ArraySliceDep(tuple((1,) * len(each) if key in unknown else each for key, each in chunks.items()))
     parcel = pack(graph, solved)
-    operands: list[Any] = [_travelling(parcel), None]
+    operands = _travelling(parcel)
     inputs = []
     for position in (node.position for node in graph.inputs if node.position < len(arrays)):
         shape: Any = split.shapes[position]
@@ -156,24 +157,23 @@ def _mapped(
         operands += [inputs[-1], _labels(shape, chunks, f"input {position}")]
     # Last, since the first operand with an axis gives the result its chunks.
     operands += [spans, grid] if grid else [(), None]
-    settings = (str(origin), job.threads, job.device, str(job.sizes), job.scalars, list(chunks.values()))
-    name = f"{dispatcher.title.strip('<>')}-{tokenize(parcel, settings, [each.name for each in inputs])}"
+    title = dispatcher.title.strip("<>")
 
-    def blockwise(name: str, node: Node, function: Callable[..., Any], *operands: Any) -> Any:
+    def blockwise(title: str, node: Node, function: Callable[..., Any], *operands: Any) -> Any:
         shape = split.shape_of(node)
         labels = _labels(shape, chunks, "output")
         added = {label: size for label, size in zip(labels, shape, strict=True) if label not in grid}
         meta = np.empty((0,) * len(shape), node.dtype)
         return dask.array.blockwise(
-            function, labels, *operands, name=name, new_axes=added, align_arrays=False, meta=meta
+            function, labels, *operands, token=title, new_axes=added, align_arrays=False, meta=meta
         )
 
     if len(graph.outputs) == 1:
-        return [blockwise(name, graph.outputs[0], job, *operands)]
+        return [blockwise(title, graph.outputs[0], job, *operands)]
     meta = np.empty((0,) * len(grid), object)
-    together = dask.array.blockwise(job, grid, *operands, name=name, align_arrays=False, meta=meta)
+    together = dask.array.blockwise(job, grid, *operands, token=title, align_arrays=False, meta=meta)
     return [
-        blockwise(f"output_{number}-{name}", node, partial(pick, number), together, grid)
+        blockwise(f"output_{number}-{title}", node, partial(pick, number), together, grid)
         for number, node in enumerate(graph.outputs)
     ]
 
@@ -183,9 +183,27 @@ def _labels(shape: Shape, chunks: dict[Symbol, _Chunks], owner: str) -> list[str
     return [key_of(size) if size in chunks else f"{owner}, {axis}" for axis, size in enumerate(shape)]
 
 
-def _travelling(parcel: Parcel) -> Any:
+def _travelling(parcel: Parcel) -> list[Any]:
+    """As an operand of `blockwise`, with its labels."""
+    if sys.getsizeof(parcel) < _INLINE_BYTES:
+        return [parcel, None]
+    if dask.array.array_expr_enabled():
+        # Query planning follows only arrays to their tasks, so the parcel poses as one of rank 0.
+        meta = np.empty((), object)
+        return [dask.array.blockwise(_Giving(parcel), (), token="weights", align_arrays=False, meta=meta), ()]
     key = f"weights-{parcel.digest}"
-    return parcel if sys.getsizeof(parcel) < _INLINE_BYTES else Delayed(key, {key: DataNode(key, parcel)})
+    return [Delayed(key, {key: DataNode(key, parcel)}), None]
+
+
+@dataclass(frozen=True)
+class _Giving:
+    parcel: Parcel
+
+    def __call__(self) -> Parcel:
+        return self.parcel
+
+    def __dask_tokenize__(self) -> str:
+        return self.parcel.digest
 
 
 def _chunked(array: Any, chunks: Sequence[Any]) -> Any:

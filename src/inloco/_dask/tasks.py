@@ -49,6 +49,10 @@ class Job:
     scalars: Sequence[Array]
     chunk_count: int
 
+    def __dask_tokenize__(self) -> tuple[Any, ...]:
+        scalars = [each.tobytes() for each in self.scalars]
+        return str(self.origin), self.threads, self.device, str(self.lengths), str(self.sizes), scalars
+
     def __call__(self, parcel: Parcel, *operands: Any) -> Any:
         """After the chunks come their slices along each of `lengths`. An unknown one counts chunks."""
         *chunks, spans = operands

@@ -13,11 +13,15 @@ _PRUNE_ONE_WRITE_IN = 500
 
 
 def _folder() -> Path:
-    if chosen := os.environ.get("INLOCO_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    import platformdirs
+    """Raises `OSError` if it would lie in an unknown home folder, as for a container's bare user id."""
+    try:
+        if not (folder := os.environ.get("INLOCO_CACHE_DIR")):
+            import platformdirs
 
-    return platformdirs.user_cache_path("inloco")
+            folder = platformdirs.user_cache_dir("inloco")
+        return Path(folder).expanduser()
+    except (RuntimeError, KeyError, ValueError) as error:
+        raise OSError(f"there is no cache folder: {error}") from None
 
 
 def _seal(key: str, code: bytes) -> bytes:
@@ -35,17 +39,17 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    folder = _folder()
-    partial = folder / f"{key}.{os.urandom(8).hex()}{_SUFFIX}"
-    try:
+    with suppress(OSError):
+        folder = _folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial.write_bytes(_seal(key, code) + code)
-        partial.replace(folder / f"{key}{_SUFFIX}")
+        partial = folder / f"{key}.{os.urandom(8).hex()}{_SUFFIX}"
+        try:
+            partial.write_bytes(_seal(key, code) + code)
+            partial.replace(folder / f"{key}{_SUFFIX}")
+        finally:
+            partial.unlink(missing_ok=True)
         if int(key[:8], 16) % _PRUNE_ONE_WRITE_IN == 0:
             prune(ENTRY_LIMIT)
-    except OSError:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def prune(limit: int) -> None:

@@ -28,7 +28,7 @@ def is_array_like(value: object) -> bool:
     try:
         memoryview(value).release()  # type: ignore[arg-type]
     except TypeError:
-        return is_on_device(value)
+        return is_on_device(value) or is_dask_array(value)
     return True
 
 

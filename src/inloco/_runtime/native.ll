@@ -2,7 +2,7 @@
 ; `executable.py` describes the table. Calls to and from Python have the $$system's own convention.
 ;
 ; The pool is an array of 128-byte lines, so that no two threads spin on one cache line.
-;   line 0      busy, workers started
+;   line 0      busy, threads started, whether a caller is starting more
 ;   line 1      tasks remaining
 ;   line 2      the job: function, arguments, units, tasks, threads
 ;   line 3 + i  thread i: ticket, sleeping, lock. Thread 0 is whichever caller owns the pool.
@@ -213,13 +213,23 @@ serve:
   br label %serve
 }
 
-; Makes what is missing of %wanted threads, and returns how many there are. The caller holds the GIL.
+; Makes what is missing of %wanted threads, and returns how many there are. There may be no GIL, so a flag
+; admits one caller at a time; the others make do with the threads that there are.
 define internal i64 @start_threads(i64 %wanted) #0 {
 entry:
   %started_pointer = call ptr @word(i64 0, i64 1)
-  br label %test
+  %starting = call ptr @word(i64 0, i64 2)
+  %present = load atomic i64, ptr %started_pointer acquire, align 8
+  %lacks_some = icmp ult i64 %present, %wanted
+  br i1 %lacks_some, label %claim, label %make_do
+claim:
+  %swap = cmpxchg ptr %starting, i64 0, i64 1 seq_cst seq_cst
+  %is_admitted = extractvalue {i64, i1} %swap, 1
+  br i1 %is_admitted, label %test, label %make_do
+make_do:
+  ret i64 %present
 test:
-  %thread = load i64, ptr %started_pointer
+  %thread = load atomic i64, ptr %started_pointer acquire, align 8
   %is_short = icmp ult i64 %thread, %wanted
   br i1 %is_short, label %allocate, label %done
 allocate:
@@ -239,9 +249,10 @@ spawn:
   br i1 %has_started, label %count, label %done
 count:
   %started = add i64 %thread, 1
-  store i64 %started, ptr %started_pointer
+  store atomic i64 %started, ptr %started_pointer release, align 8
   br label %test
 done:
+  store atomic i64 0, ptr %starting release, align 8
   ret i64 %thread
 }
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from inloco._base.control_groups import enclosing_groups, read_text
 from inloco._base.errors import ArgumentError
 
 THREAD_LIMIT = 256
@@ -41,32 +42,19 @@ def usable_cores(root: Path) -> int:
     processors = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     # Two threads of one core share its vector units.
     cores = {
-        _text(root / f"sys/devices/system/cpu/cpu{number}/topology/thread_siblings_list") or number
+        read_text(root / f"sys/devices/system/cpu/cpu{number}/topology/thread_siblings_list") or number
         for number in processors
     }
     return max(1, min(len(cores), THREAD_LIMIT, *_quotas(root)))
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
-
-
 def _quotas(root: Path) -> Iterator[int]:
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # A container may see its own group mounted at the top, which the walk upwards reaches too.
-        for level in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
-            fields = " ".join(
-                _text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-            )
-            # No quota is spelled "max" in version 2, and -1 in version 1.
-            with suppress(ValueError):
-                quota, period = map(int, fields.split())
-                if quota > 0:
-                    yield quota // period
+    for folder in enclosing_groups(root, "cpu"):
+        fields = " ".join(
+            read_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        )
+        # No quota is spelled "max" in version 2, and -1 in version 1.
+        with suppress(ValueError):
+            quota, period = map(int, fields.split())
+            if quota > 0:
+                yield quota // period

@@ -65,8 +65,8 @@ def ordering_amd(a: CSRMatrix) -> Array:
 
     It reads the pattern of the lower triangle, and no values. The order is heuristic: minimum degree
     for a member whose entries lie within 256 of the diagonal, and nested dissection for any other.
-    Where PyMetis is not installed (it has no wheels for Windows or ARM Linux) all get minimum degree,
-    which is slow on large irregular graphs.
+    Where PyMetis is not installed (it has no wheels for Windows, ARM Linux or Python 3.15) all get
+    minimum degree, which is slow on large irregular graphs.
     """
     with operating("ordering_amd"):
         check_is_square(a)
