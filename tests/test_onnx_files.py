@@ -165,7 +165,6 @@ def test_one_error_lists_all_that_is_missing():
         (999, "(float[2] x) => (float[2] y) { y = Add(x, x) }", "Add of opset 999"),
         (13, "(float[2] x) => (float[2] y) { y = Gelu(x) }", "Gelu of opset 13"),
         (18, "(seq(float[2]) x) => (seq(float[2]) y) { y = Identity(x) }", r"sequence \(input 'x'"),
-        (18, "(float[] x) => (float[] y) { y = Neg(x) }", r"open rank \(input 'x'"),
         (18, '() => (string y) { y = Constant<value_string="a">() }', "attribute value_string of Constant"),
     ],
 )

@@ -15,17 +15,16 @@ from onnx.backend.test.loader import load_model_tests
 
 import inloco as il
 from inloco import onnx_backend
-from inloco._onnx.converters import CONVERTERS, EXPANDED
+from inloco._onnx.converters import CONVERTERS, EXPANDED, experimental
 from inloco._onnx.tensors import is_supported
 
-PASSING = 1954
+PASSING = 1955
 # Making the cases takes seconds, so they are dealt into groups rather than collected one by one.
 GROUPS = 16
 # Refused, although we have their operators.
 REFUSED = {
     r"test_(training_dropout(_default)?(_mask)?|bernoulli.*)": "draws at random",
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "disagree",
-    r"test_scan_sum": "Scan of opset 8",
 }
 # These record the rounding error of a float32 transform, 1.9e-7 in place of 0, and tolerate only 1e-7.
 MISRECORDED = re.compile(r"test_dft_inverse(_opset19)?")
@@ -38,6 +37,8 @@ WITHOUT_CASES = {
     "RandomNormalLike",
     "RandomUniform",
     "RandomUniformLike",
+    "SimplifiedLayerNormalization",
+    *experimental.CONVERTERS,
 }
 
 

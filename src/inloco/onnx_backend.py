@@ -45,18 +45,19 @@ class PreparedModel(base.BackendRep):
         """`inputs` is a dict by name, a list in order, or one array. Outputs go by position and by name."""
         if kwargs:
             raise ArgumentError(f"run takes no options, and was given {', '.join(kwargs)}")
+        program = self.program
         with refusing_draws(self._refusal):
-            results = self.program.run(_feeds(list(self.program.inputs), inputs))
+            results = program.run(_feeds([*program.inputs], inputs, [*program.optional_inputs]))
         return self._results(*results.values())
 
 
-def _feeds(names: Sequence[str], inputs: Any) -> dict[str, Any]:
+def _feeds(names: Sequence[str], inputs: Any, optional: Sequence[str] = ()) -> dict[str, Any]:
     if isinstance(inputs, Mapping):
         return dict(inputs)
     arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
-    if len(arrays) != len(names):
+    if not len(names) <= len(arrays) <= len(names) + len(optional):
         raise ArgumentError(f"there are {len(arrays)} arrays for the {len(names)} inputs {', '.join(names)}")
-    return dict(zip(names, arrays, strict=True))
+    return dict(zip([*names, *optional], arrays, strict=False))
 
 
 class Backend(base.Backend):

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
+from itertools import islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any, cast
 
@@ -62,7 +63,11 @@ def check(
 
     sets = cast(Iterable[Mapping[str, Any]], [inputs] if isinstance(inputs, Mapping) else inputs)
     tell, options = progress or (lambda *_: None), Options(threads, "cpu")
-    examination = Examination(_outline(model, signature, options), dtype, float(tolerance), options)
+    remaining = iter(sets)
+    # The first set tells which initializers are replaced.
+    pending = list(islice(remaining, 1))
+    fed = set(pending[0]) if pending and isinstance(pending[0], Mapping) else set()
+    examination = Examination(_outline(model, signature, options, fed), dtype, float(tolerance), options)
     fixer = None
     if fix is not None:
         from inloco._check.fixing import Fixer
@@ -70,20 +75,21 @@ def check(
         fixer = Fixer(examination, fix, sets if isinstance(sets, Sequence) else None, tell)
     done, total = 0, len(sets) if isinstance(sets, Sized) else None
     tell("checking", 0, total)
-    for feeds in sets:
-        arrays = examination.arrays(feeds)
+    while pending:
+        arrays = examination.arrays(pending.pop())
         expected = examination.add(arrays)
         if fixer:
             fixer.add(arrays, expected)
-        del arrays, expected, feeds
+        del arrays, expected
         tell("checking", done := done + 1, total)
+        pending += islice(remaining, 1)
     if not done:
         raise ArgumentError("there are no input sets")
     result = examination.result()
     return replace(result, fix=fixer.fix()) if fixer else result
 
 
-def _outline(model: Source, signature: str | None, options: Options) -> Outline:
+def _outline(model: Source, signature: str | None, options: Options, fed: set[str]) -> Outline:
     if is_tflite(model):
         from inloco._tflite import outline as tflite
 
@@ -92,4 +98,4 @@ def _outline(model: Source, signature: str | None, options: Options) -> Outline:
         raise ArgumentError("signature= is for TFLite models, and this is not one")
     from inloco._onnx import outline as onnx
 
-    return onnx.outline_of(model)
+    return onnx.outline_of(model, fed)

@@ -41,7 +41,14 @@ class Examination:
         self.outputs = list(map(OutputTally, outline.outputs))
         self._count = 0
         # It checks and converts the inputs as the loaded model would, and gives packed copies.
-        interface = Interface(outline.title, outline.inputs, list(outline.inputs), names_bind=False)
+        interface = Interface(
+            outline.title,
+            outline.inputs,
+            list(outline.inputs),
+            outline.inputs,
+            names_bind=False,
+            is_resizable=outline.is_resizable,
+        )
         self._intake = Program(lambda *inputs: inputs, interface, options)
         self._plain = Precisions(cache(lambda node: rounded_names(node, outline.roles(node))), (), {}, None)
 

@@ -22,7 +22,8 @@ from inloco._check.stepping import rounded_names
 from inloco._check.trial import Precisions
 from inloco._models.blocks import Node
 from inloco._onnx.loading import load_onnx
-from inloco._onnx.mixing import Mixer, Mixture, fixed_initializers
+from inloco._onnx.mixing import Mixer, Mixture
+from inloco._onnx.model import fixed_initializers
 from inloco._onnx.outline import OnnxOutline
 from inloco._onnx.precision import INDIFFERENT, TYPE_ATTRIBUTES, roles_of
 from inloco._onnx.saving import Draft, drafting, files_of

@@ -105,7 +105,8 @@ class Stepper(Generic[Value]):
         limit = None
         if loop.has_count and (name := names.pop(0)):
             limit = self._scalar(node, operands[name], INT64, "trip count")
-        given = [operands[name] if name else self.moved(lambda: np.array(True), []) for name in names]
+        true = np.ones(loop.condition_shape, BOOL)
+        given = [operands[name] if name else self.moved(true.copy, []) for name in names]
         given = self.crossing(node, given)
         states, sequences = given[: loop.states], list(map(self._along, given[loop.states :], loop.sequences))
         if lengths := {len(self.array(each)) for each in sequences}:
@@ -117,7 +118,7 @@ class Stepper(Generic[Value]):
             if loop.is_loop and not self._scalar(node, states[0], BOOL, "condition"):
                 break
             self.iterating()
-            inputs = [self.moved(np.array(step, INT64).copy, [])] * loop.is_loop + states
+            inputs = [self.moved(np.full(loop.counter_shape, step, INT64).copy, [])] * loop.is_loop + states
             inputs += [self.moved(itemgetter((step, ...)), [each]) for each in sequences]
             results = self.crossing(node, self.walk(loop.body, inputs, operands))
             for old, new in zip(map(self.array, states), map(self.array, results), strict=False):

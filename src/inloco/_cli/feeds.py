@@ -16,7 +16,7 @@ from inloco._base.errors import ArgumentError
 from inloco._cli.arrays import holds_arrays, read_arrays
 from inloco._cli.images import ImageOptions, read_image
 from inloco._cli.terminal import print_table, printable, spell_shape
-from inloco._tracing.descriptions import TensorDesc
+from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
 
 Source = tuple[str | None, Path]
 
@@ -95,6 +95,8 @@ def read_sources(sources: Sequence[Source], wishes: Wishes, inputs: Mapping[str,
 def _with_shape(name: str, description: TensorDesc, shape: tuple[int, ...] | None) -> TensorDesc:
     if shape is None:
         return description
+    if description.shape == ANY_SHAPE:
+        return TensorDesc(shape, description.dtype)
     if len(shape) != len(description.shape) or any(
         isinstance(size, int) and size != given for size, given in zip(description.shape, shape, strict=True)
     ):

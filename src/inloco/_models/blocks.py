@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
@@ -51,10 +51,18 @@ class Block:
     outputs: Sequence[str]
     # By unique name: the name in the file, and the values.
     weights: Mapping[str, tuple[str, Array | Weight]]
-    # For each output, if the file gives its type and rank.
+    # For each output, if the file gives its type.
     declared: Sequence[TensorDesc | None] = ()
     # The unique name of each tensor that it defines, by its name in the file, where the two differ.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    # As `declared`, for each input.
+    declared_inputs: Sequence[TensorDesc | None] = ()
+
+    def taking(self, names: Sequence[str]) -> Block:
+        """With these as further inputs, in place of the weights of their names."""
+        inputs = dict.fromkeys([*self.inputs, *names])
+        weights = {name: each for name, each in self.weights.items() if name not in inputs}
+        return replace(self, inputs=list(inputs), weights=weights)
 
     @cached_property
     def last_reads(self) -> dict[str, int]:
@@ -98,6 +106,9 @@ class Iteration:
     # The axis and the direction of each sequence, and of each stacked output.
     sequences: Sequence[tuple[int, int]]
     stacks: Sequence[tuple[int, int]]
+    # The shapes in which a Loop's body takes its counter, and a condition that is left out.
+    counter_shape: tuple[int, ...] = ()
+    condition_shape: tuple[int, ...] = ()
 
 
 class NeedsDriver(NeedsValues):

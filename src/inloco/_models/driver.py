@@ -112,14 +112,12 @@ def drive(
             _slot(f"entry {at}", sequences[-1][0, ...], shapes[at][:axis] + shapes[at][axis + 1 :])
         )
     limit = len(sequences[0]) if sequences else operands[0].item() if first else None
-    counter = [Slot(INT64, ())] * is_loop
+    counter = [Slot(INT64, iteration.counter_shape)] * is_loop
     body = body_for([*counter, *slots, *entries])
     stacks: list[_Stack] = []
     for step in count() if limit is None else range(limit):
-        given = (
-            [np.array(step, INT64), *states] if is_loop else states + [each[step, ...] for each in sequences]
-        )
-        results, traced = body(given)
+        number = [np.full(iteration.counter_shape, step, INT64)] if is_loop else []
+        results, traced = body([*number, *states, *(each[step, ...] for each in sequences)])
         if is_loop:
             if results[0].dtype != BOOL or results[0].size != 1:
                 raise ModelError("the condition that its body gives must be a single bool")

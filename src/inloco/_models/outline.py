@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from inloco._base.dtypes import Array
 from inloco._graph.weight import Weight
@@ -49,6 +49,8 @@ class Outline:
     entries: Sequence[Entry]
     # By unique name, with those of subgraphs and those that nodes only state.
     constants: Mapping[str, Array | Weight]
+    # Whether inputs may have other sizes than the fixed ones that they declare.
+    is_resizable: ClassVar[bool] = False
 
     def settings(self, node: Any) -> Hashable:
         """Equal for nodes that compute the same from the same operands."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from inloco._base import guards
 from inloco._base.errors import (
     ArgumentError,
     BoundsError,
@@ -20,16 +22,53 @@ from inloco._models.walk import trace_whole
 from inloco._tracing.interface import Interface
 from inloco._tracing.options import Options
 from inloco._tracing.program import Program
+from inloco._tracing.tensor import Tensor
 
 
 def program_of(convert: Convert, block: Block, interface: Interface, options: Options) -> Program:
-    options = _with_exemptions(options, block, interface.inputs)
-    interface = replace(interface, names_bind=False, divisible=Segments(convert, block).first)
+    whole, first = partial(trace_whole, convert, block), Segments(convert, block).first
+    declared = replace(
+        interface,
+        names_bind=False,
+        divisible=partial(_explaining_resizes, first, interface),
+        feeding=partial(_feeding, convert, block, interface, options),
+    )
+    options = _with_exemptions(options, block, [*interface.inputs, *interface.optional_inputs])
     try:
-        return Program(partial(trace_whole, convert, block), interface, options)
+        return Program(partial(_explaining_resizes, whole, interface), declared, options)
     except (ArgumentError, BoundsError, DTypeError, ShapeError) as error:
         # No caller's array has been seen yet, so the fault is the model's own.
         raise ModelError(str(error)) from None
+
+
+def _feeding(
+    convert: Convert, block: Block, interface: Interface, options: Options, names: Sequence[str]
+) -> Program:
+    """The program in which these optional inputs are required."""
+    optional = interface.optional_inputs
+    inputs = {**interface.inputs, **{name: optional[name] for name in names}}
+    rest = {name: each for name, each in optional.items() if name not in inputs}
+    return program_of(
+        convert, block.taking(names), replace(interface, inputs=inputs, optional_inputs=rest), options
+    )
+
+
+def _explaining_resizes(trace: Callable[..., Any], interface: Interface, *inputs: Tensor) -> Any:
+    """An operator that fails on resized inputs may lie far from them, so the error names both."""
+    try:
+        return trace(*inputs)
+    except (ArgumentError, BoundsError, ModelError, ShapeError) as error:
+        resizes = [
+            f"input {name!r} from {description.shape} to {guards.spell(tensor.sizes)}"
+            for (name, description), tensor in zip(interface.inputs.items(), inputs, strict=True)
+            if interface.is_resizable
+            and any(
+                isinstance(a, int) and a != b for a, b in zip(description.shape, tensor.sizes, strict=True)
+            )
+        ]
+        if not resizes:
+            raise
+        raise ShapeError(f"cannot resize {' and '.join(resizes)}: {error}") from None
 
 
 def refuse(subject: str, missing: Mapping[str, str]) -> None:

@@ -41,8 +41,14 @@ def _program(
     hollow = Hollow(replace(file, proto=copy.deepcopy(file.proto)) if is_borrowed else file, block)
     # Lets the file go before anything is compiled.
     del file
-    interface = Interface(model.title, model.inputs, block.outputs, model.declared_outputs)
-    interface = replace(interface, variables=start_streams(block))
+    interface = Interface(
+        model.title,
+        model.inputs,
+        block.outputs,
+        model.declared_outputs,
+        variables=start_streams(block),
+        optional_inputs=model.optional_inputs,
+    )
     program = program_of(convert, block, interface, options)
     if unknown := [name for name in block.outputs if name not in program.outputs]:
         raise UnsupportedError(

@@ -15,15 +15,12 @@ from inloco._base.dtypes import FLOAT32, Array, DType
 from inloco._models.blocks import Block, Iteration
 from inloco._models.outline import values_of
 from inloco._onnx.files import text
-from inloco._onnx.model import default_opset
+from inloco._onnx.model import OPTIONAL_INPUTS, default_opset, fixed_initializers
 from inloco._onnx.nodes import Node
 from inloco._onnx.outline import OnnxOutline, with_protos
 from inloco._onnx.precision import INDIFFERENT, TYPE_ATTRIBUTES, roles_of
-from inloco._onnx.structure import defined_names, subgraphs, with_nested
+from inloco._onnx.structure import OWN_DOMAIN, defined_names, fed_inputs, subgraphs, with_nested
 from inloco._onnx.tensors import to_array, type_code
-
-# Before this version of the format, every initializer had to be listed among the inputs.
-_OPTIONAL_INPUTS = 4
 
 # Makes the tensor that a file holds for an array, with a name.
 Store = Callable[[Array, str], TensorProto]
@@ -49,12 +46,6 @@ class _Tensor:
     add: Callable[[bool, str], None] | None = None
 
 
-def fixed_initializers(model: onnx.ModelProto) -> set[str]:
-    """Those of the main graph that a caller cannot replace."""
-    listed = {text(each.name) for each in model.graph.input if model.ir_version >= _OPTIONAL_INPUTS}
-    return {text(each.name) for each in model.graph.initializer} - listed
-
-
 class Mixer:
     """Calls of the model's own functions become their bodies, and nodes that feed no output are dropped."""
 
@@ -71,10 +62,10 @@ class Mixer:
 
     def model(self) -> onnx.ModelProto:
         source, model = self._outline.file.proto, onnx.ModelProto()
-        _copy_fields(source, model, ("graph", "functions", "training_info"))
-        model.ir_version = max(source.ir_version, _OPTIONAL_INPUTS)
-        if not any(each.domain in ("", "ai.onnx") for each in model.opset_import):
-            model.opset_import.add(domain="", version=default_opset(source))
+        _copy_fields(source, model, ("graph", "functions", "training_info", "opset_import"))
+        model.ir_version = max(source.ir_version, OPTIONAL_INPUTS)
+        model.opset_import.add(domain="", version=default_opset(source))
+        model.opset_import.extend(each for each in source.opset_import if each.domain not in OWN_DOMAIN)
         fixed = fixed_initializers(source)
         inputs = [each for each in source.graph.input if text(each.name) not in fixed]
         self._fill(model.graph, source.graph, self._outline.protos, self._outline.block, inputs, None)
@@ -192,13 +183,14 @@ class Mixer:
         _copy_fields(proto, new, ("input", "output", "attribute"))
         new.input.extend(key and self._name(key, each) for key, each in zip(node.inputs, inputs, strict=True))
         for attribute in proto.attribute:
-            value = node.attributes[attribute.name]
+            value = node.attributes.get(attribute.name)
             if isinstance(value, Block):
                 inner, places = (
                     new.attribute.add(name=attribute.name, type=attribute.type).g,
                     self._boundary(node, inputs, outputs),
                 )
-                self._fill(inner, attribute.g, attribute.g.node, value, attribute.g.input, places)
+                fed = fed_inputs(proto, attribute.g, node.opset)
+                self._fill(inner, attribute.g, attribute.g.node, value, fed, places)
             elif isinstance(value, np.ndarray):
                 new.attribute.append(helper.make_attribute(attribute.name, numpy_helper.from_array(value)))
             else:

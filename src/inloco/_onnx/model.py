@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import onnx
 from onnx import NodeProto, ValueInfoProto
 
-from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, InlocoError, ModelError, locate
 from inloco._graph.weight import releasable
 from inloco._models.blocks import Block
 from inloco._models.programs import refuse
 from inloco._onnx import tensors
 from inloco._onnx.files import ModelFile, text
+from inloco._onnx.inference import inferred_values
 from inloco._onnx.nodes import Reader, missing_features
-from inloco._onnx.structure import in_order, names_read, node_name, with_nested, without_local_functions
-from inloco._tracing.descriptions import TensorDesc
+from inloco._onnx.structure import (
+    OWN_DOMAIN,
+    in_order,
+    names_read,
+    node_name,
+    with_nested,
+    without_local_functions,
+)
+from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
 
-# Only weights this small can be shapes or axes, so type inference needs no others.
-_INFERENCE_ELEMENTS = 64
+# Before this version of the format every initializer was listed among the inputs, and none could be fed.
+OPTIONAL_INPUTS = 4
 
 
 @dataclass(frozen=True)
 class Model:
     title: str
     inputs: Mapping[str, TensorDesc]
+    # Those that have an initializer.
+    optional_inputs: Mapping[str, TensorDesc]
     block: Block
     # Those outputs whose type the file gives, or implies.
     declared_outputs: Mapping[str, TensorDesc]
@@ -36,7 +45,10 @@ class Model:
 class Selection:
     """The part of a model that its chosen outputs need."""
 
-    def __init__(self, file: ModelFile, outputs: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, file: ModelFile, outputs: Sequence[str] | None = None, fed: Container[str] = ()
+    ) -> None:
+        """The optional inputs that are `fed` count as required."""
         graph = file.proto.graph
         self.file, self.opset = file, default_opset(file.proto)
         self.weights = {text(each.name): each for each in graph.initializer}
@@ -44,8 +56,15 @@ class Selection:
         inputs = {text(each.name): each for each in graph.input}
         if len(inputs) < len(graph.input) or len(self.weights) < len(graph.initializer):
             raise ModelError("two of the graph's inputs, or two of its initializers, have one name")
+        replaceable = self.weights.keys() - fixed_initializers(file.proto)
+        self.weights = {
+            name: each for name, each in self.weights.items() if name not in replaceable or name not in fed
+        }
         constants = self.weights.keys() | self.sparse
         self.inputs = {name: each for name, each in inputs.items() if name not in constants}
+        self.optional_inputs = {
+            name: each for name, each in inputs.items() if name in replaceable and name not in fed
+        }
         nodes, given = without_local_functions(file.proto), constants | inputs.keys()
         if outputs is not None:
             known = given.union(text(name) for node in nodes for name in node.output if name)
@@ -65,8 +84,7 @@ class Selection:
                 kind = tensors.declared_type(value)
                 if kind is None:
                     raise ModelError(f"input {name!r} has no type")
-                is_open = tensors.is_supported(value.type.tensor_type.elem_type)
-                found.setdefault("an open rank" if is_open else f"type {kind}", f"input {name!r}")
+                found.setdefault(f"type {kind}", f"input {name!r}")
         for name, tensor in self.weights.items():
             if name in self.used and not tensors.is_supported(tensor.data_type):
                 found.setdefault(f"type {tensors.type_name(tensor.data_type)}", f"initializer {name!r}")
@@ -76,9 +94,17 @@ class Selection:
 
 
 def default_opset(model: onnx.ModelProto) -> int:
-    """0 if the model imports none of ONNX's own operators."""
-    imports = (*model.opset_import, *(each for function in model.functions for each in function.opset_import))
-    return next((each.version for each in imports if each.domain in ("", "ai.onnx")), 0)
+    """The highest that the model imports under either name of ONNX's own domain; 0 if it imports none."""
+    for imports in (model.opset_import, *(function.opset_import for function in model.functions)):
+        if versions := [each.version for each in imports if each.domain in OWN_DOMAIN]:
+            return int(max(versions))
+    return 0
+
+
+def fixed_initializers(model: onnx.ModelProto) -> set[str]:
+    """Those of the main graph that a caller cannot replace."""
+    listed = {text(each.name) for each in model.graph.input if model.ir_version >= OPTIONAL_INPUTS}
+    return {text(each.name) for each in model.graph.initializer} - listed
 
 
 def missing_from(nodes: Sequence[NodeProto], opset: int) -> dict[str, str]:
@@ -98,8 +124,8 @@ def _concerning(place: str) -> Iterator[None]:
         raise
 
 
-def read_model(file: ModelFile, outputs: Sequence[str] | None) -> Model:
-    selection = Selection(file, outputs)
+def read_model(file: ModelFile, outputs: Sequence[str] | None, fed: Container[str] = ()) -> Model:
+    selection = Selection(file, outputs, fed)
     refuse(file.title, selection.missing())
     nodes = list(map(Reader(selection.opset, file).node, selection.nodes))
     weights = {}
@@ -110,9 +136,22 @@ def read_model(file: ModelFile, outputs: Sequence[str] | None) -> Model:
     # Inputs that feed nothing stay, so that one set of feeds serves every choice of outputs.
     inputs = {name: found for name, each in selection.inputs.items() if (found := tensors.description(each))}
     graph = file.proto.graph
+    optional = {
+        name: tensors.description(value) or TensorDesc(ANY_SHAPE, tensors.element_type(code))
+        for name, value in selection.optional_inputs.items()
+        if tensors.is_supported(code := selection.weights[name].data_type)
+    }
+    for name in optional.keys() & weights.keys():
+        if optional[name].dtype != weights[name].dtype:
+            raise ModelError(
+                f"input {name!r} is {optional[name].dtype}, and its initializer {weights[name].dtype}"
+            )
     declared = _descriptions(selection.outputs, [*graph.value_info, *graph.input, *graph.output])
-    if len(declared) < len(selection.outputs):
-        declared = _descriptions(selection.outputs, _inferred(selection, weights)) | declared
+    if unranked := [
+        name for name in selection.outputs if name not in declared or declared[name].shape == ANY_SHAPE
+    ]:
+        inferred = inferred_values(selection.nodes, selection.opset, selection.inputs.values(), weights)
+        declared |= _descriptions(unranked, inferred)
     declared = {name: declared[name] for name in selection.outputs if name in declared}
     block = Block(
         nodes,
@@ -120,7 +159,7 @@ def read_model(file: ModelFile, outputs: Sequence[str] | None) -> Model:
         selection.outputs,
         {name: (name, releasable(each)) for name, each in weights.items()},
     )
-    return Model(file.title, inputs, block, declared)
+    return Model(file.title, inputs, optional, block, declared)
 
 
 def _descriptions(names: Sequence[str], values: Sequence[ValueInfoProto]) -> dict[str, TensorDesc]:
@@ -128,25 +167,3 @@ def _descriptions(names: Sequence[str], values: Sequence[ValueInfoProto]) -> dic
     return {
         each.name: found for each in values if each.name in wanted and (found := tensors.description(each))
     }
-
-
-def _inferred(selection: Selection, weights: Mapping[str, Array]) -> list[ValueInfoProto]:
-    """ONNX's own inference, for tensors that the file does not declare."""
-    model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
-    model.opset_import.add(domain="", version=selection.opset)
-    graph = model.graph
-    graph.node.extend(selection.nodes)
-    graph.input.extend(selection.inputs.values())
-    for name, array in weights.items():
-        graph.input.append(
-            onnx.helper.make_tensor_value_info(name, tensors.type_code(array.dtype), array.shape)
-        )
-        if array.size <= _INFERENCE_ELEMENTS:
-            graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    # Tracing reports a faulty model better than this would.
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        graph = onnx.shape_inference.infer_shapes(model).graph
-    for value in graph.value_info:
-        if value.type.HasField("tensor_type") and not value.type.tensor_type.HasField("shape"):
-            value.type.tensor_type.shape.dim.add(dim_param="...")
-    return [*graph.input, *graph.value_info]

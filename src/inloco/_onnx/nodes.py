@@ -21,13 +21,21 @@ from inloco._models.blocks import Block
 from inloco._onnx.converters import CONVERTERS, EXPANDED
 from inloco._onnx.converters.limits import check_attributes
 from inloco._onnx.files import ModelFile, text
-from inloco._onnx.structure import captured_names, defined_names, in_order, operator_name, origin_of
+from inloco._onnx.schemas import definition_of
+from inloco._onnx.structure import (
+    captured_names,
+    defined_names,
+    fed_inputs,
+    in_order,
+    operator_name,
+    origin_of,
+)
 from inloco._onnx.tensors import description, is_supported, to_array, type_code, type_name
 
-OLDEST_OPSET = 9
-# A later revision of an operator may change its meaning, so it is refused until it has been read.
-_NEWEST_REVISION = 29
 _TYPE_ATTRIBUTES = ("to", "stash_type")
+_SEQUENCES = (AttributeProto.STRING, AttributeProto.STRINGS, AttributeProto.INTS, AttributeProto.FLOATS)
+# ONNX Runtime does not take an empty `nearest_mode` for the default, so it is refused.
+_MEANT_WHEN_EMPTY = ("axes", "value_floats", "value_ints", "nearest_mode")
 _scopes = count()
 
 
@@ -75,13 +83,11 @@ class Node:
 @cache
 def _schema(operator: str, opset: int) -> Schema | None:
     """None if the operator, as that opset defines it, is not one of ours."""
-    if not 0 < opset <= defs.onnx_opset_version() or not defs.has(operator, opset):
+    definition = definition_of(operator, opset)
+    if definition is None:
         return None
-    definition = defs.get_schema(operator, opset)
-    revision = definition.since_version
-    is_outdated = opset < OLDEST_OPSET and revision != defs.get_schema(operator, OLDEST_OPSET).since_version
     has_body = definition.has_function or definition.has_context_dependent_function  # type: ignore[attr-defined]
-    if is_outdated or revision > _NEWEST_REVISION or not (operator in CONVERTERS or has_body):
+    if operator not in CONVERTERS and not has_body:
         return None
     attributes: Mapping[str, Any] = definition.attributes
     optional = defs.OpSchema.FormalParameterOption.Optional
@@ -136,7 +142,7 @@ class Reader:
         with originating_from(origin):
             inputs, outputs = self._unique(node.input), self._unique(node.output)
             _check_counts(schema, inputs, outputs)
-            attributes = {name: self._value(each) for name, each in _attributes(node, schema).items()}
+            attributes = {name: self._value(each, node) for name, each in _attributes(node, schema).items()}
             check_attributes(operator, attributes)
         if operator == "Constant" and "value" in attributes:
             attributes["value"] = releasable(attributes["value"])
@@ -149,20 +155,20 @@ class Reader:
     def _unique(self, names: Iterable[str]) -> list[str]:
         return [self.names.get(name, name) for name in map(text, names)]
 
-    def _value(self, attribute: AttributeProto) -> Any:
+    def _value(self, attribute: AttributeProto, node: NodeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR:
             return to_array(attribute.t, self.file)
         if attribute.type == AttributeProto.GRAPH:
-            return self._block(attribute.g)
+            return self._block(attribute.g, fed_inputs(node, attribute.g, self.opset))
         if attribute.type == AttributeProto.STRINGS:
             return list(map(text, attribute.strings))
         value = onnx.helper.get_attribute_value(attribute)
         return text(value) if isinstance(value, bytes) else value
 
-    def _block(self, graph: onnx.GraphProto) -> Block:
+    def _block(self, graph: onnx.GraphProto, fed: Sequence[onnx.ValueInfoProto]) -> Block:
         if graph.sparse_initializer:
             raise UnsupportedError("type sparse_tensor is not supported")
-        inputs, outputs = ([text(each.name) for each in values] for values in (graph.input, graph.output))
+        inputs, outputs = ([text(each.name) for each in values] for values in (fed, graph.output))
         weights = {text(each.name): each for each in graph.initializer if text(each.name) not in inputs}
         if len(set(inputs)) < len(inputs) or "" in (*inputs, *outputs, *weights):
             raise ModelError("the inputs, outputs and initializers of a subgraph need names of their own")
@@ -177,6 +183,7 @@ class Reader:
             {own[name]: (name, releasable(to_array(tensor, self.file))) for name, tensor in weights.items()},
             [description(each) for each in graph.output],
             own,
+            [description(each) for each in fed],
         )
 
 
@@ -212,7 +219,15 @@ def _attributes(node: NodeProto, schema: Schema) -> dict[str, AttributeProto]:
     for name in schema.required:
         if name not in given:
             raise ModelError(f"attribute {name!r} is missing")
-    return {**schema.defaults, **given}
+    kept = {name: each for name, each in given.items() if name in schema.required or not _is_unset(each)}
+    return {**schema.defaults, **kept}
+
+
+def _is_unset(attribute: AttributeProto) -> bool:
+    """Writers give an empty string or list for an attribute that they do not set."""
+    if attribute.type not in _SEQUENCES or attribute.name in _MEANT_WHEN_EMPTY:
+        return False
+    return not onnx.helper.get_attribute_value(attribute)
 
 
 @cache

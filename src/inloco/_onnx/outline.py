@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx
 
 from inloco._base.dtypes import FLOAT16, Array
-from inloco._base.errors import ModelError, ShapeError
+from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._graph.origin import originating_from
 from inloco._models import blocks
 from inloco._models.blocks import Block, Iteration
@@ -38,6 +38,8 @@ class OnnxOutline(Outline):
         return node.schema.parameters is None
 
     def flow(self, node: Node) -> Branches | Iteration:
+        if node.operator == "Scan" and node.opset < 9:
+            raise UnsupportedError("it can be checked from opset 9 on")
         if node.operator != "If":
             return loops.iteration_of(node.operator, node.inputs, len(node.outputs), **node.attributes)
         return Branches(node.attributes["then_branch"], node.attributes["else_branch"])
@@ -56,10 +58,11 @@ class OnnxOutline(Outline):
         return work.multiply_adds(node, operands, results)
 
 
-def outline_of(source: Source) -> OnnxOutline:
+def outline_of(source: Source, fed: Container[str]) -> OnnxOutline:
+    """An initializer that is `fed` is an input here."""
     file = open_model(source)
     try:
-        model = read_model(file, None)
+        model = read_model(file, None, fed)
     except ShapeError as error:
         raise ModelError(f"a tensor's declaration is invalid: {error}") from None
     block, protos = model.block, without_local_functions(file.proto)
@@ -70,7 +73,11 @@ def outline_of(source: Source) -> OnnxOutline:
             with originating_from(node.origin):
                 constants[node.outputs[0]] = constant_value(**node.attributes)
     entries = [Entry("input", name, "input", name, "", [name]) for name in model.inputs]
-    entries += _entries(file.proto.graph, protos, block, "")
+    entries += (
+        each
+        for each in _entries(file.proto.graph, protos, block, "")
+        if each.scope or each.tensor not in model.inputs
+    )
     return OnnxOutline(
         file.title, model.inputs, block.outputs, block, convert, entries, constants, file, protos
     )

@@ -16,6 +16,7 @@ from inloco._base.errors import ModelError
 from inloco._graph.origin import Origin
 from inloco._onnx.files import text
 
+OWN_DOMAIN = ("", "ai.onnx")
 # A small file of functions that call each other could otherwise grow without end.
 _NESTING_LIMIT = 32
 _NODE_LIMIT = 200_000
@@ -36,6 +37,7 @@ _OUR_NAMES = {
     "Gemm": "matmul",
     "LayerNormalization": "layer_norm",
     "RMSNormalization": "rms_norm",
+    "SimplifiedLayerNormalization": "rms_norm",
     "ReduceLogSumExp": "logsumexp",
 } | {f"A{name}": f"arc{name}" for name in ("sin", "cos", "cosh", "tanh")}
 
@@ -46,7 +48,7 @@ def node_name(node: NodeProto) -> str:
 
 def operator_name(node: NodeProto) -> str:
     """With its domain, unless that is ONNX's own."""
-    domain = "" if node.domain in ("", "ai.onnx") else f"{text(node.domain)}."
+    domain = "" if node.domain in OWN_DOMAIN else f"{text(node.domain)}."
     return domain + text(node.op_type)
 
 
@@ -62,6 +64,15 @@ def origin_of(node: NodeProto) -> Origin:
 def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs
+
+
+def fed_inputs(node: NodeProto, graph: onnx.GraphProto, opset: int) -> list[onnx.ValueInfoProto]:
+    """Those inputs of its subgraph that the node gives values. Old files list the initializers there too."""
+    counts = {"Loop": max(len(node.input), 2), "Scan": len(node.input) - (opset < 9)}
+    if len(graph.input) == counts.get(node.op_type, 0):
+        return list(graph.input)
+    constants = {each.name for each in graph.initializer}
+    return [each for each in graph.input if each.name not in constants]
 
 
 def with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
@@ -200,9 +211,17 @@ def _bulk(function: FunctionProto, call: NodeProto) -> int:
     )
 
 
+def _key(domain: str, name: str, overload: str) -> tuple[str, str, str]:
+    return "" if domain in OWN_DOMAIN else domain, name, overload
+
+
+def _callee(node: NodeProto) -> tuple[str, str, str]:
+    return _key(node.domain, node.op_type, node.overload)
+
+
 def without_local_functions(model: onnx.ModelProto) -> list[NodeProto]:
     """The graph's nodes, with each call of one of the model's own functions replaced by its body."""
-    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    functions = {_key(each.domain, each.name, each.overload): each for each in model.functions}
     added, room = 0, _BYTE_LIMIT + sum(each.ByteSize() for each in model.functions)
 
     @cache
@@ -212,14 +231,14 @@ def without_local_functions(model: onnx.ModelProto) -> list[NodeProto]:
             return 0
         check_depth(functions[key].node)
         inside = (node for node in with_nested(functions[key].node) if any(node.output))
-        return sum([1 + growth((node.domain, node.op_type, node.overload), calls + 1) for node in inside])
+        return sum([1 + growth(_callee(node), calls + 1) for node in inside])
 
     def expanded(nodes: Sequence[NodeProto], calls: int, graphs: int) -> list[NodeProto]:
         nonlocal added, room
         result: list[NodeProto] = []
         for node in nodes:
             check_depth([node], graphs)
-            function = functions.get((node.domain, node.op_type, node.overload))
+            function = functions.get(_callee(node))
             if function is None:
                 result.append(node)
                 if any(subgraphs(node)):
@@ -227,7 +246,7 @@ def without_local_functions(model: onnx.ModelProto) -> list[NodeProto]:
                     for graph in subgraphs(result[-1]):
                         _set_nodes(graph, expanded(graph.node, calls, graphs + 1))
             elif any(node.output):
-                least = added + growth((node.domain, node.op_type, node.overload), calls)
+                least = added + growth(_callee(node), calls)
                 if (
                     calls == _NESTING_LIMIT
                     or least > _NODE_LIMIT

@@ -14,7 +14,7 @@ from inloco._base.dtypes import BOOL, Array, DType
 from inloco._base.errors import ModelError, UnsupportedError
 from inloco._graph.build import RANK_LIMIT
 from inloco._onnx.files import ModelFile, external_file, text
-from inloco._tracing.descriptions import TensorDesc
+from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
 
 _TYPES: dict[int, str] = {
     TensorProto.BOOL: "bool",
@@ -74,9 +74,9 @@ def declared_shape(value: onnx.ValueInfoProto) -> list[int | str] | None:
 
 
 def description(value: onnx.ValueInfoProto) -> TensorDesc | None:
-    """None unless this declares a tensor of a supported type and known rank."""
+    """None unless this declares a tensor of a supported type."""
     shape, code = declared_shape(value), value.type.tensor_type.elem_type
-    return TensorDesc(shape, _TYPES[code]) if shape is not None and code in _TYPES else None
+    return TensorDesc(ANY_SHAPE if shape is None else shape, _TYPES[code]) if code in _TYPES else None
 
 
 def external_entries(tensor: TensorProto) -> dict[str, str]:
@@ -117,15 +117,16 @@ def _external_bytes(tensor: TensorProto, model: Path | None, needed: int) -> Arr
     location = entries.get("location", "")
     path = external_file(location, model)
     try:
-        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or needed)
+        offset, length = (int(entries.get(key) or 0) for key in ("offset", "length"))
     except ValueError:
         raise ModelError(f"the offset and length of its data are not whole numbers: {entries}") from None
-    if length != needed:
+    # Writers leave the length out, or give 0, to mean the tensor's own.
+    if length not in (0, needed):
         raise ModelError(f"its type and shape need {needed} bytes, but {location!r} holds {length} for it")
     try:
         size = path.stat().st_size
-        if not 0 <= offset <= size - length:
-            raise ModelError(f"it needs {length} bytes at offset {offset} of {location!r}, which has {size}")
-        return np.fromfile(path, np.uint8, length, offset=offset)
+        if not 0 <= offset <= size - needed:
+            raise ModelError(f"it needs {needed} bytes at offset {offset} of {location!r}, which has {size}")
+        return np.fromfile(path, np.uint8, needed, offset=offset)
     except OSError as error:
         raise ModelError(f"cannot read its data file {location!r}: {error.strerror}") from None

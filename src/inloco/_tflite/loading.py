@@ -186,7 +186,7 @@ def _program(
     hollow = Hollow(selection.file.data, selection.flattener, block)
     # Lets the file go before anything is compiled.
     del selection
-    interface = Interface(title, inputs, list(declared), declared, variables=variables)
+    interface = Interface(title, inputs, list(declared), declared, variables=variables, is_resizable=True)
     program = program_of(convert, block, interface, options)
     program._recipe = lambda: ("TFLite", title, hollow.refilled(), names, signature, options.keywords())
     return program

@@ -18,6 +18,8 @@ from inloco._tracing.traced import Static
 
 
 class TFLiteOutline(Outline):
+    is_resizable = True
+
     def settings(self, node: Node) -> Hashable:
         return Static(dict(node.options)).key, tuple(node.input_kinds), tuple(node.output_kinds)
 

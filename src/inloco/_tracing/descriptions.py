@@ -15,6 +15,9 @@ from inloco._devices.device import AnyArray, DeviceArray
 from inloco._graph.build import RANK_LIMIT
 from inloco._pickles import reduced
 
+# The shape of a model's tensor whose rank is not declared.
+ANY_SHAPE = ("...",)
+
 
 @dataclass(frozen=True)
 class Quantization:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.guards import ExamplesMustChange, Guards
 from inloco._base.symbolic import Integer, Shape, Symbol
-from inloco._tracing.descriptions import TensorDesc
+from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
 from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.trace import NeedsInputs
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
@@ -39,13 +39,41 @@ class Interface:
     divisible: Callable[..., Any] | None = None
     # The state that a model keeps from call to call.
     variables: Mapping[str, Variable] = field(default_factory=dict)
+    # Whether a call may give an input other sizes than the fixed ones that it declares.
+    is_resizable: bool = False
+    # Inputs that have a default value, and what gives the program that takes some of them after the others.
+    optional_inputs: Mapping[str, TensorDesc] = field(default_factory=dict)
+    feeding: Callable[[tuple[str, ...]], Any] | None = None
 
     @property
     def arrays(self) -> dict[str, TensorDesc]:
         return {name: each for name, each in self.inputs.items() if name not in self.numbers}
 
+    def is_unranked(self, description: TensorDesc) -> bool:
+        return description.shape == ANY_SHAPE and not self.names_bind
 
-def symbolic_shapes(inputs: Mapping[str, TensorDesc], names_bind: bool) -> list[tuple[Integer, ...]]:
+    def shapes_for(self, given: Iterable[Sequence[Integer]]) -> list[Shape]:
+        """The shapes to trace for arrays of the `given` ones, if these fit at all.
+
+        Only a size that departs from its declaration becomes a symbol, so the others stay constants.
+        """
+        shapes = []
+        for (name, description), actual in zip(self.arrays.items(), given, strict=True):
+            shape = description.shape
+            if self.is_unranked(description):
+                shape = tuple(f"{name}[{axis}]" for axis in range(len(actual)))
+            elif self.is_resizable and len(shape) == len(actual):
+                shape = tuple(
+                    size
+                    if isinstance(size, str) or guards.must_equal(actual[axis], size)
+                    else f"{name}[{axis}]"
+                    for axis, size in enumerate(shape)
+                )
+            shapes.append(shape)
+        return _symbolic(shapes, self.names_bind)
+
+
+def _symbolic(shapes: Iterable[Sequence[int | str]], names_bind: bool) -> list[Shape]:
     used: set[str] = set()
 
     def symbol(name: str) -> Symbol:
@@ -54,15 +82,15 @@ def symbolic_shapes(inputs: Mapping[str, TensorDesc], names_bind: bool) -> list[
         used.add(name)
         return Symbol(name)
 
-    return [
-        tuple(symbol(size) if isinstance(size, str) else size for size in each.shape)
-        for each in inputs.values()
-    ]
+    return [tuple(symbol(size) if isinstance(size, str) else size for size in shape) for shape in shapes]
 
 
-def trace_ahead(dispatcher: Dispatcher, interface: Interface, shapes: Sequence[Shape]) -> Traced | None:
+def trace_ahead(dispatcher: Dispatcher, interface: Interface) -> Traced | None:
     """A trace on invented sizes, which finds errors early and names the sizes of the outputs."""
+    if any(map(interface.is_unranked, interface.arrays.values())):
+        return None
     numbers = interface.numbers
+    shapes = _symbolic((each.shape for each in interface.arrays.values()), interface.names_bind)
     arguments = [numbers.get(name) for name in interface.inputs]
     types = [
         ArrayType(each.dtype, shape) for each, shape in zip(interface.arrays.values(), shapes, strict=True)

@@ -28,7 +28,7 @@ from inloco._tracing.descriptions import TensorDesc, buffer_length, strided_view
 from inloco._tracing.dispatcher import Adapted, Dispatcher
 from inloco._tracing.explain import explain
 from inloco._tracing.interface import Interface as Interface
-from inloco._tracing.interface import describe_outputs, symbolic_shapes, trace_ahead
+from inloco._tracing.interface import describe_outputs, trace_ahead
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, write_results
 from inloco._tracing.options import Options
 from inloco._tracing.placement import place
@@ -36,6 +36,9 @@ from inloco._tracing.trace import active_trace, operating, scalar_array
 from inloco._tracing.traced import ArrayType
 from inloco._tracing.variable import Locks, Variable
 from inloco._tracing.variants import Destination, executable_for
+
+# Each choice of optional inputs has packed weights of its own.
+_EXTENSION_LIMIT = 8
 
 
 class Program:
@@ -52,11 +55,13 @@ class Program:
     def __init__(self, function: Callable[..., Any], interface: Interface, options: Options) -> None:
         self._function, self._interface = function, interface
         self._arrays = interface.arrays
-        self._shapes = symbolic_shapes(self._arrays, interface.names_bind)
+        # The programs that take optional inputs too, by their names; and the one that took the last call.
+        self._extensions: dict[tuple[str, ...], Program] = {}
+        self._latest: Program | None = None
         self._dispatcher = Dispatcher(
             interface.divisible or function, interface.title, list(interface.inputs), options, self._describe
         )
-        self._first = trace_ahead(self._dispatcher, interface, self._shapes)
+        self._first = trace_ahead(self._dispatcher, interface)
         self._outputs = describe_outputs(self._first, interface)
         self._is_strided = any(
             each.strides is not None for each in (*self._arrays.values(), *self._outputs.values())
@@ -69,6 +74,11 @@ class Program:
     @property
     def inputs(self) -> Mapping[str, TensorDesc]:
         return MappingProxyType(self._interface.inputs)
+
+    @property
+    def optional_inputs(self) -> Mapping[str, TensorDesc]:
+        """Inputs that a model has a value for. A call may give them by name, or in order after the others."""
+        return MappingProxyType(self._interface.optional_inputs)
 
     @property
     def outputs(self) -> Mapping[str, TensorDesc]:
@@ -90,7 +100,8 @@ class Program:
 
     def release(self) -> None:
         """Frees the scratch memory that no running call uses. Bindings keep their own."""
-        self._dispatcher.release()
+        for program in (self, *self._extensions.values()):
+            program._dispatcher.release()
 
     def __repr__(self) -> str:
         return f"<Program {self._interface.title}: {dict(self.inputs)} -> {self._outputs}>"
@@ -123,6 +134,8 @@ class Program:
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         """One array, or a tuple if there are several outputs."""
+        if self._interface.optional_inputs and (program := self._extended_by(arrays)) is not self:
+            return program(*arrays, out=out)
         if active_trace.get() is not None and is_traced(arrays):
             return write_results(self._inline(arrays), out)
         if self._takes_as_they_are(arrays, out):
@@ -132,7 +145,10 @@ class Program:
             if any(map(is_dask_array, arguments)):
                 if self._is_strided:
                     raise UnsupportedError("a program with strides takes flat buffers, and no Dask arrays")
-                return self._dispatcher.lazily(self._function, arguments, out, self._shapes)
+                shapes = self._interface.shapes_for(
+                    each.shape for each in arguments if hasattr(each, "shape")
+                )
+                return self._dispatcher.lazily(self._function, arguments, out, shapes)
             if out is None and any(each.strides is not None for each in self._outputs.values()):
                 out = self._strided_buffers(arguments)
             outs = self._checked_outputs(out)
@@ -141,19 +157,44 @@ class Program:
 
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Takes inputs by name and gives outputs by name. `out` needs an array for every output."""
-        arrays = self._in_order(feeds, self._interface.inputs, "input")
+        program = self._extended_by(feeds) if self._interface.optional_inputs else self
+        arrays = self._in_order(feeds, program._interface.inputs, "input")
         outs = None if out is None else tuple(self._in_order(out, self._outputs, "output"))
-        result = self(*arrays, out=outs)
+        result = program(*arrays, out=outs)
         return dict(zip(self._outputs, result if isinstance(result, tuple) else [result], strict=False))
 
     def bind(self, *arrays: Any, out: Any = None) -> Binding:
         """Checks buffers, given in order or as dicts by name, for runs that cost one native call."""
-        with operating(self._interface.title):
-            if len(arrays) == 1 and isinstance(arrays[0], Mapping):
-                arrays = tuple(self._in_order(arrays[0], self.inputs, "input"))
-            if isinstance(out, Mapping):
-                out = self._in_order(out, self._outputs, "output")
-        return following(self._bind, arrays, out)
+        if len(arrays) == 1 and isinstance(arrays[0], Mapping):
+            program = self._extended_by(arrays[0])
+            arrays = tuple(self._in_order(arrays[0], program.inputs, "input"))
+        else:
+            program = self._extended_by(arrays)
+        if isinstance(out, Mapping):
+            out = self._in_order(out, self._outputs, "output")
+        return following(program._bind, arrays, out)
+
+    def _extended_by(self, given: object) -> Program:
+        """The program whose inputs are ours and the optional ones among those given, by name or in order.
+
+        Defaults that are not replaced stay constants, which are folded and packed.
+        """
+        optional, feeding = self._interface.optional_inputs, self._interface.feeding
+        names: tuple[str, ...] = ()
+        if isinstance(given, tuple):
+            if (count := len(given) - len(self._arrays)) > 0:
+                names = tuple(optional)[:count]
+        elif isinstance(given, Mapping) and not optional.keys().isdisjoint(given):
+            names = tuple(name for name in optional if name in given)
+        if not names or feeding is None:
+            self._latest = None
+            return self
+        program = self._extensions.get(names)
+        if program is None:
+            kept = list(self._extensions.items())[-_EXTENSION_LIMIT:]
+            self._extensions = dict([*kept, (names, program := feeding(names))])
+        self._latest = program
+        return program
 
     def _bind(self, arrays: Sequence[Any], out: Any) -> Binding:
         with operating(self._interface.title):
@@ -257,7 +298,8 @@ class Program:
 
     def _describe(self, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
         sizes: dict[Symbol, int] = {}
-        for (name, description), shape, array in zip(self._arrays.items(), self._shapes, arrays, strict=True):
+        shapes = self._interface.shapes_for(each.shape for each in arrays)
+        for (name, description), shape, array in zip(self._arrays.items(), shapes, arrays, strict=True):
             fits = len(shape) == array.ndim and all(
                 actual == (sizes.setdefault(size, actual) if isinstance(size, Symbol) else size)
                 for size, actual in zip(shape, array.shape, strict=True)
@@ -277,7 +319,7 @@ class Program:
                 array.dtype,
                 tuple(size if actual else 0 for size, actual in zip(shape, array.shape, strict=True)),
             )
-            for shape, array in zip(self._shapes, arrays, strict=True)
+            for shape, array in zip(shapes, arrays, strict=True)
         ]
         return types, {symbol: size for symbol, size in sizes.items() if size}
 
@@ -290,11 +332,15 @@ class Program:
                     "a program with strides takes flat buffers, and cannot be called on traced tensors"
                 )
             operands = dict(zip(self.inputs, map(as_operand, values), strict=True))
+            tensors = {
+                name: as_tensor(operands[name], each.dtype if is_number(operands[name]) else None)
+                for name, each in self._arrays.items()
+            }
+            operands.update(tensors)
             sizes: dict[Symbol, Integer] = {}
-            for (name, description), shape in zip(self._arrays.items(), self._shapes, strict=True):
-                tensor = operands[name] = as_tensor(
-                    operands[name], description.dtype if is_number(operands[name]) else None
-                )
+            shapes = self._interface.shapes_for(each.sizes for each in tensors.values())
+            for (name, description), shape in zip(self._arrays.items(), shapes, strict=True):
+                tensor = tensors[name]
                 if tensor.dtype != description.dtype:
                     raise DTypeError(f"input {name!r} must be {description.dtype}, not {tensor.dtype}")
                 if tensor.ndim != len(shape) or not all(
@@ -314,6 +360,8 @@ class Program:
         return self._executables()[0]
 
     def _executables(self) -> Sequence[Runnable]:
+        if self._latest is not None:
+            return self._latest._executables()
         traced, dispatcher = self._first, self._dispatcher
         if not dispatcher.latest:
             if traced is None:

@@ -9,6 +9,7 @@ from inloco._onnx.converters import (
     control,
     counting,
     elementwise,
+    experimental,
     making,
     moving,
     ordering,
@@ -33,6 +34,7 @@ CONVERTERS: dict[str, Converter] = {
     **signal.CONVERTERS,
     **random.CONVERTERS,
     **counting.CONVERTERS,
+    **experimental.CONVERTERS,
 }
 
 # These run as the function bodies that ONNX gives them, which need only the operators above.
@@ -43,11 +45,9 @@ EXPANDED = frozenset(control.EXPANDED) | frozenset(
         "CausalConvWithState",
         "CenterCropPad",
         "GeGLU",
-        "GroupNormalization",
         "GroupedMatMul",
         "HammingWindow",
         "HannWindow",
-        "MeanVarianceNormalization",
         "NegativeLogLikelihoodLoss",
         "Pack",
         "RotaryEmbedding",

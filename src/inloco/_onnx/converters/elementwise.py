@@ -2,6 +2,8 @@
 
 from functools import reduce
 
+import ml_dtypes
+
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, FLOAT64
 from inloco._graph import nodes
@@ -49,8 +51,12 @@ def _erf(x: Tensor) -> Tensor:
 
 
 def _clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    bounds = (scalar(bound, "a bound") if isinstance(bound, Tensor) else bound for bound in (min, max))
-    return arithmetic.clip(x, *bounds)
+    low, high = (scalar(bound, "a bound") if isinstance(bound, Tensor) else bound for bound in (min, max))
+    if dtypes.is_float(x.dtype):
+        # A bound that is left out is the type's own, so an infinity becomes finite.
+        largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call, unused-ignore]
+        low, high = -largest if low is None else low, largest if high is None else high
+    return arithmetic.clip(x, low, high)
 
 
 def _shift(a: Tensor, b: Tensor, *, direction: str) -> Tensor:

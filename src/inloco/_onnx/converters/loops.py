@@ -19,9 +19,14 @@ from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes, repetition
 from inloco._models.arguments import Converter, checked_axis, chosen, integers, scalar
 from inloco._models.blocks import Block, Iteration, NeedsDriver, Scope, check_state_types
+from inloco._operators.arithmetic import maximum, minimum
+from inloco._operators.indexing import take
 from inloco._operators.joining import stack
+from inloco._operators.logic import where
 from inloco._operators.repetition import StateChanges, repeat
+from inloco._operators.types import zeros_like
 from inloco._operators.views import moveaxis
+from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
 from inloco._tracing.operands import constant
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsInputs, NeedsValues, current_trace
@@ -59,6 +64,13 @@ def _goes_on(condition: Tensor) -> bool:
     return known[0] != 0
 
 
+def _single_shape(declared: TensorDesc | None, otherwise: int) -> tuple[int, ...]:
+    """A body takes its counter and its condition with no axis or with one, as it declares them."""
+    if declared is None or declared.shape == ANY_SHAPE:
+        return (1,) * otherwise
+    return (1,) if declared.shape else ()
+
+
 def _loop(
     count: Tensor | None = None,
     condition: Tensor | None = None,
@@ -71,13 +83,16 @@ def _loop(
     (steps,) = [_ENDLESS] if count is None else integers(scalar(count, "the trip count"))
     if condition is not None and integers(scalar(condition, "the condition")) == [0]:
         steps = 0
-    true = constant(np.ones([1] * (0 if condition is None else condition.ndim), BOOL))
+    counter = _single_shape(body.declared_inputs[0], 0)
+    zero = constant(np.zeros(counter, INT64))
+    rank = 0 if condition is None else condition.ndim
+    true = constant(np.ones(_single_shape(body.declared_inputs[1], rank), BOOL))
     stacks = len(body.outputs) - 1 - len(states)
     # Without iterations the body's faults must stay hidden, so invented sizes cannot tell that it has any.
     if current_trace().guards.invented and not isinstance(steps, int):
         raise NeedsInputs
     if guards.is_at_most(steps, 0):
-        return [*states, *_empty_stacks(scope, body, [constant(np.array(0, INT64)), true, *states], stacks)]
+        return [*states, *_empty_stacks(scope, body, [zero, true, *states], stacks)]
 
     def step(number: Tensor, *old: Tensor) -> list[Tensor]:
         going, *results = scope.call(body, [number, true, *old])
@@ -89,19 +104,21 @@ def _loop(
     if not _draws(body):
         with suppress(NeedsValues, StateChanges):
             if steps != 1:
-                return repeat(steps, step, [constant(np.array(0, INT64)), *states], (), [1] * stacks)[1:]
+                return repeat(steps, step, [zero, *states], (), [1] * stacks)[1:]
         is_flat = not any(node.operator in CONVERTERS for node in body.all_nodes)
         if isinstance(steps, int) and steps <= (_UNROLL_LIMIT if is_flat else 1):
             with suppress(NeedsValues):
-                return _unrolled(scope, body, steps, true, states)
-    iteration = Iteration(body, True, count is not None, 1 + len(states), (), [(0, 1)] * stacks)
+                return _unrolled(scope, body, steps, counter, true, states)
+    iteration = Iteration(body, True, count is not None, 1 + len(states), (), [(0, 1)] * stacks, counter)
     raise NeedsDriver(iteration, [*([] if count is None else [count]), true, *states])
 
 
-def _unrolled(scope: Scope, body: Block, steps: int, true: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+def _unrolled(
+    scope: Scope, body: Block, steps: int, counter: tuple[int, ...], true: Tensor, states: Sequence[Tensor]
+) -> list[Tensor]:
     rows = []
     for number in range(steps):
-        going, *results = scope.call(body, [constant(np.array(number, INT64)), true, *states])
+        going, *results = scope.call(body, [constant(np.full(counter, number, INT64)), true, *states])
         check_state_types(states, results)
         states = results[: len(states)]
         rows.append(results[len(states) :])
@@ -121,7 +138,7 @@ def _empty_stacks(scope: Scope, body: Block, inputs: Sequence[Tensor], count: in
         ]
     stacks = []
     for declared in body.declared[-count:]:
-        if declared is None:
+        if declared is None or declared.shape == ANY_SHAPE:
             raise UnsupportedError("it has no iterations, so its body must declare its scan outputs' shapes")
         shape = (0, *(size if isinstance(size, int) else 0 for size in declared.shape))
         stacks.append(Tensor(nodes.Blank(declared.dtype, build.settle(shape), ())))
@@ -144,15 +161,20 @@ def _scan(
     num_scan_inputs: int,
     output_count: int,
     scope: Scope,
+    opset: int,
+    directions: Sequence[int] | None = None,
     scan_input_axes: Sequence[int] | None = None,
     scan_input_directions: Sequence[int] | None = None,
     scan_output_axes: Sequence[int] | None = None,
     scan_output_directions: Sequence[int] | None = None,
 ) -> Sequence[Tensor]:
+    sequence_lens, operands = (operands[0], operands[1:]) if opset < 9 else (None, operands)
     if not 0 < num_scan_inputs <= len(operands):
         raise ModelError(f"num_scan_inputs is {num_scan_inputs}, and it has {len(operands)} inputs")
     states, scanned = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
     _check_counts(body, len(operands), len(states), 0, output_count)
+    if opset < 9:
+        return _scan_batch(scope, body, sequence_lens, states, scanned, directions)
     courses = _courses("scan_input", len(scanned), scan_input_axes, scan_input_directions)
     courses = [(checked_axis(axis, x.ndim), way) for x, (axis, way) in zip(scanned, courses, strict=True)]
     stacks = _courses(
@@ -184,13 +206,62 @@ def _scan(
     ]
 
 
+def _scan_batch(
+    scope: Scope,
+    body: Block,
+    lengths: Tensor | None,
+    states: Sequence[Tensor],
+    scanned: Sequence[Tensor],
+    directions: Sequence[int] | None,
+) -> list[Tensor]:
+    """Scan of opset 8, whose operands have a batch axis. Past a member's length its outputs are zero."""
+    if any(x.ndim < 1 for x in states) or any(x.ndim < 2 for x in scanned):
+        raise ModelError("its operands need an axis for the batch, and its scan inputs another for the steps")
+    batch, steps = scanned[0].sizes[:2]
+    if lengths is None:
+        lengths = Tensor(build.formula((batch,), steps))
+    is_batched = lengths.ndim == 1 and all(
+        guards.must_equal(x.sizes[0], batch) for x in (lengths, *states, *scanned)
+    )
+    if not is_batched or not all(guards.must_equal(x.sizes[1], steps) for x in scanned):
+        raise ShapeError("its operands differ in the size of the batch, or in the number of steps")
+    ways = [way for _, way in _courses("scan_input", len(scanned), None, directions)]
+    times, stacks = Tensor(build.formula((steps,), nodes.axis(0))), len(body.outputs) - len(states)
+
+    def member(length: Tensor, *operands: Tensor) -> list[Tensor]:
+        # Steps past the length repeat the last entry, since padding may not suit the body.
+        # A length that is out of range becomes a position that is.
+        end = Tensor(build.formula((), steps))
+        places = {1: minimum(times, length - 1), -1: maximum(length - 1 - times, 0)}
+        sequences = [
+            (take(x, where((length < 1) | (length > end), end, places[way]), 0), 1)
+            for x, way in zip(operands[len(states) :], ways, strict=True)
+        ]
+
+        def step(*inputs: Tensor) -> list[Tensor]:
+            results, old = scope.call(body, inputs[:-1]), inputs[: len(states)]
+            check_state_types(old, results)
+            idle = [*old, *map(zeros_like, results[len(states) :])]
+            return [where(inputs[-1] < length, *pair) for pair in zip(results, idle, strict=True)]
+
+        return repeat(steps, step, operands[: len(states)], [*sequences, (times, 1)], [1] * stacks)
+
+    if not _draws(body):
+        with suppress(NeedsValues, StateChanges):
+            members = [(x, 1) for x in (lengths, *states, *scanned)]
+            return repeat(batch, member, (), members, [1] * len(body.outputs))
+    raise UnsupportedError("before opset 9, its body cannot draw, change shapes or take them from data")
+
+
 def iteration_of(operator: str, inputs: Sequence[str], output_count: int, **attributes: Any) -> Iteration:
     """What a Loop or a Scan does, as far as its attributes tell. A Loop always has a trip count here."""
     body: Block = attributes["body"]
     if operator == "Loop":
         states = len(inputs[2:])
         _check_counts(body, 2 + states, states, 1, output_count)
-        return Iteration(body, True, True, 1 + states, (), [(0, 1)] * (len(body.outputs) - 1 - states))
+        counter, condition = (_single_shape(each, 0) for each in body.declared_inputs[:2])
+        rows = [(0, 1)] * (len(body.outputs) - 1 - states)
+        return Iteration(body, True, True, 1 + states, (), rows, counter, condition)
     scanned = attributes["num_scan_inputs"]
     if not 0 < scanned <= len(inputs):
         raise ModelError(f"num_scan_inputs is {scanned}, and it has {len(inputs)} inputs")

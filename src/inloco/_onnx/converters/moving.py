@@ -39,7 +39,8 @@ def _flatten(x: Tensor, *, axis: int) -> Tensor:
 
 
 def _squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
-    return views.squeeze(x, None if axes is None else checked_axes(axes, x.ndim))
+    places = [] if axes is None else fixed_integers(axes)
+    return views.squeeze(x, sorted({checked_axis(axis, x.ndim) for axis in places}) or None)
 
 
 def _unsqueeze(x: Tensor, axes: Integers) -> Tensor:
@@ -68,8 +69,8 @@ def _slice(
     x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Tensor | None = None
 ) -> Tensor:
     firsts, lasts = integers(starts), integers(ends)
-    sliced = checked_axes(range(len(firsts)) if axes is None else axes, x.ndim)
-    strides = [1] * len(firsts) if steps is None else fixed_integers(steps)
+    places, strides = ([] if each is None else fixed_integers(each) for each in (axes, steps))
+    sliced, strides = checked_axes(places or range(len(firsts)), x.ndim), strides or [1] * len(firsts)
     if not len(firsts) == len(lasts) == len(sliced) == len(strides):
         raise ModelError("its starts, ends, axes and steps differ in length")
     if 0 in strides:

@@ -76,7 +76,9 @@ def _layer_norm(
 ) -> list[Tensor]:
     axis = checked_axis(axis, x.ndim)
     shift = None if bias is None else _fitted(bias, x)
-    result = normalisations.layer_norm(x, _fitted(scale, x), shift, axis, epsilon)
+    result = as_tensor(
+        normalisations.layer_norm(_wide(x), _fitted(scale, x), shift, axis, epsilon), scale.dtype
+    )
     if output_count == 1:
         return [result]
     axes = normalisations.trailing_axes(x, axis)
@@ -85,9 +87,17 @@ def _layer_norm(
     return [result, *(as_tensor(each, element_type(stash_type)) for each in (mean, inverse_deviation))]
 
 
-def _rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
-    result = normalisations.rms_norm(x, _fitted(scale, x), checked_axis(axis, x.ndim), epsilon)
-    return as_tensor(result, scale.dtype)
+def _rms_norm(
+    x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int, output_count: int
+) -> list[Tensor]:
+    axis = checked_axis(axis, x.ndim)
+    result = as_tensor(normalisations.rms_norm(_wide(x), _fitted(scale, x), axis, epsilon), scale.dtype)
+    if output_count == 1:
+        return [result]
+    inverse = normalisations.inverse_root_mean_square(
+        _wide(x), normalisations.trailing_axes(x, axis), epsilon
+    )
+    return [result, as_tensor(inverse, element_type(stash_type))]
 
 
 def _gemm(
@@ -143,6 +153,7 @@ CONVERTERS: dict[str, Converter] = {
     "Softmax": _over_rows(normalisations.softmax),
     "LayerNormalization": _layer_norm,
     "RMSNormalization": _rms_norm,
+    "SimplifiedLayerNormalization": _rms_norm,
     "Gemm": _gemm,
     "MatMul": patterns.matrix_product,
     "Einsum": lambda *operands, equation: einsum(equation, *operands),

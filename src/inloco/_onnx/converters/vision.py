@@ -6,8 +6,11 @@ from collections.abc import Sequence
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
+from inloco._base.symbolic import product
+from inloco._graph import build
 from inloco._models.arguments import (
     Converter,
+    checked_axes,
     checked_axis,
     chosen,
     fixed_integers,
@@ -16,9 +19,10 @@ from inloco._models.arguments import (
 )
 from inloco._onnx.converters import vision_sampling
 from inloco._operators import channel_norms, convolution, pooling, reductions, sampling, unfolding
+from inloco._operators.arithmetic import sqrt, square
 from inloco._operators.logic import isfinite, where
 from inloco._operators.windows import as_count, as_flag, explicit_pads, per_axis, slides, space_of
-from inloco._tracing.operands import as_sizes, as_tensor
+from inloco._tracing.operands import as_sizes, as_tensor, stretch
 from inloco._tracing.tensor import Tensor
 
 Ints = Sequence[int] | None
@@ -140,8 +144,8 @@ def _max_pool(
     *,
     auto_pad: str,
     kernel_shape: Ints,
-    storage_order: int,
     output_count: int,
+    storage_order: int = 0,
     ceil_mode: bool = False,
     dilations: Ints = None,
     pads: Ints = None,
@@ -213,6 +217,7 @@ def _batch_norm(
     momentum: float,
     opset: int,
     output_count: int,
+    spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Tensor]:
     if not as_flag("training_mode", training_mode):
@@ -220,6 +225,8 @@ def _batch_norm(
             raise UnsupportedError("its training outputs are supported from opset 14 on")
         if output_count > 1:
             raise ModelError("it has running statistics only with training_mode")
+        if not as_flag("spatial", spatial):
+            return [_batch_norm_of_elements(x, [scale, bias, mean, var], epsilon)]
         return [as_tensor(channel_norms.batch_norm(x, scale, bias, mean, var, epsilon), x.dtype)]
     wide, others = as_tensor(x, dtypes.widened(x.dtype)), [each for each in range(x.ndim) if each != 1]
     current = [statistic(wide, others).reshape(-1) for statistic in (reductions.mean, reductions.var)]
@@ -232,6 +239,63 @@ def _batch_norm(
         kept = as_tensor(old, dtypes.widened(old.dtype)) * momentum
         results.append(as_tensor(kept + new * (1 - momentum), old.dtype))
     return results
+
+
+def _batch_norm_of_elements(x: Tensor, statistics: Sequence[Tensor], epsilon: float) -> Tensor:
+    """Before opset 9, each element of a member could have statistics of its own."""
+    for each in statistics:
+        if each.ndim != x.ndim - 1 or not all(map(guards.must_equal, each.sizes, x.sizes[1:])):
+            raise ShapeError(
+                f"its statistics need shape {guards.spell(x.sizes[1:])}, not {guards.spell(each.sizes)}"
+            )
+    count = product(x.sizes[1:])
+    rows = Tensor(build.reshape(x.node, (x.sizes[0], count)))
+    scale, bias, mean, var = (Tensor(build.reshape(each.node, (count,))) for each in statistics)
+    return Tensor(
+        build.reshape(channel_norms.batch_norm(rows, scale, bias, mean, var, epsilon).node, x.sizes)
+    )
+
+
+def _group_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    epsilon: float,
+    num_groups: int,
+    opset: int,
+    stash_type: int = 1,
+) -> Tensor:
+    channels, groups = channel_norms.channels_of(x), as_count("num_groups", num_groups)
+
+    def for_each_channel(values: Tensor) -> Tensor:
+        # Before opset 21 the channels of a group share a value.
+        if opset >= 21 or channels % groups:
+            return Tensor(stretch(values, (channels,)))
+        column = Tensor(build.reshape(stretch(values, (groups,)), (groups, 1)))
+        return Tensor(build.reshape(stretch(column, (groups, channels // groups)), (channels,)))
+
+    return channel_norms.group_norm(x, groups, for_each_channel(scale), for_each_channel(bias), epsilon)
+
+
+def _mean_variance_norm(
+    x: Tensor,
+    *,
+    opset: int,
+    axes: Sequence[int] = (),
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
+) -> Tensor:
+    if opset < 9:
+        axes = [axis for axis in range(x.ndim) if across_channels or axis != 1]
+    wide, reduced = as_tensor(x, dtypes.widened(x.dtype)), checked_axes(axes or range(x.ndim), x.ndim)
+    result = wide - reductions.mean(wide, reduced, keepdims=True)
+    result = result - reductions.mean(result, reduced, keepdims=True)
+    if normalize_variance:
+        # ONNX adds its epsilon to the deviation here, and not to the variance.
+        result = result / (sqrt(reductions.mean(square(result), reduced, keepdims=True)) + epsilon)
+    return as_tensor(result, x.dtype)
 
 
 def _lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
@@ -261,8 +325,10 @@ CONVERTERS: dict[str, Converter] = {
     "GlobalLpPool": lambda x, p: as_tensor(pooling.p_norm(x, p, _space_axes(x)), x.dtype),
     "GlobalMaxPool": lambda x: reductions.max(x, _space_axes(x), keepdims=True),
     "BatchNormalization": _batch_norm,
+    "GroupNormalization": _group_norm,
     "InstanceNormalization": channel_norms.instance_norm,
     "LRN": _lrn,
     "LpNormalization": _lp_normalization,
+    "MeanVarianceNormalization": _mean_variance_norm,
     **vision_sampling.CONVERTERS,
 }

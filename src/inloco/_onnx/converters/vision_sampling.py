@@ -29,9 +29,9 @@ def _scales(x: Tensor | None) -> list[float] | None:
     return [float(each) for each in values]
 
 
-def _upsample(x: Tensor, scales: Tensor, *, mode: str) -> Tensor:
+def _upsample(x: Tensor, scales: Tensor | list[float], *, mode: str) -> Tensor:
     """Also Resize of opset 10, which rounds upward along the axes that shrink."""
-    factors = _scales(scales) or []
+    factors = scales if isinstance(scales, list) else _scales(scales) or []
     if len(factors) != x.ndim:
         raise ShapeError(f"scales must have {x.ndim} entries, one for each axis, not {len(factors)}")
     if mode != "nearest":
