@@ -260,8 +260,8 @@ def test_memory_stays_flat_over_a_thousand_compiles(tmp_path):
     """
     compiled, growth = map(int, run_fresh(script, INLOCO_CACHE_DIR=str(tmp_path)))
     assert compiled == 1400
-    # llvmlite itself loses 1.5 KB in each run of its passes. A loaded kernel takes 50 KB.
-    assert growth < 3000
+    # Left alone, llvmlite loses 1.5 KB in each run of its passes. A loaded kernel takes 50 KB.
+    assert growth < 700
 
 
 def test_a_large_frame_is_probed_before_any_branch(monkeypatch):

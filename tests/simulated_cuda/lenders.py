@@ -102,6 +102,10 @@ class Lent:
 
 
 class TorchTensor(Lent):
+    @property
+    def shape(self):
+        return self.view.shape
+
     def is_neg(self):
         return False
 

@@ -7,7 +7,7 @@ import pytest
 
 import inloco as il
 from simulated_cuda.driver_cases import current  # noqa: F401
-from simulated_cuda.lenders import CupyArray, JaxArray, Lent, TorchTensor, device_array
+from simulated_cuda.lenders import Consumer, CupyArray, JaxArray, Lent, TorchTensor, device_array
 
 # ruff: noqa: F811
 VALUES = np.random.default_rng(0).normal(size=(37, 50)).astype(np.float32)
@@ -72,6 +72,56 @@ def test_a_bound_plan_is_one_launch_and_one_read_on_the_current_stream(driver, c
     with pytest.raises(il.NumericsError) as caught:
         binding.dispatch()
     assert (caught.value.operator, caught.value.index) == ("input", (5, 7))
+
+
+@pytest.mark.parametrize("kind", [TorchTensor, Lent])
+@pytest.mark.parametrize("position", [0, 1])
+@pytest.mark.parametrize(
+    ("rows", "later", "moves"), [(5, 5, True), (5, 9, True), (5, 9, False), (0, 5, True)]
+)
+def test_a_binding_refuses_a_tensor_that_was_resized(driver, current, kind, position, rows, later, moves):
+    gpu = driver.gpus[0]
+    blocks = [device_array(gpu, VALUES) for _ in range(2)]
+    tensors = [kind(driver, each[:rows]) for each in blocks]
+    program = affine.compile(il.TensorDesc(("n", 50), "float32"))
+    binding = program.bind(tensors[0], out=tensors[1])
+    binding.dispatch()
+    gpu.finish()
+    tensors[position].view = (device_array(gpu, VALUES) if moves else blocks[position])[:later]
+    if moves:
+        gpu.free(blocks[position].ctypes.data)
+    with pytest.raises(il.ArgumentError, match="bind it again"):
+        binding.dispatch()
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_results_memory_is_kept_while_any_stream_may_read_it(driver, is_named):
+    gpu, (handle, stream), seen = driver.gpus[0], driver.side_stream(), []
+    x = Lent(driver, device_array(gpu, VALUES))
+    consumer = Consumer(affine(x).__dlpack__(stream=handle if is_named else None))
+    address = consumer.tensor.data
+    stream.add(gpu.legacy.mark())
+    stream.add(lambda: seen.append(gpu.bytes_at(address, VALUES.nbytes).view(np.float32).copy()))
+    consumer.close()
+    gc.collect()
+    affine(affine(x)).get()
+    affine.release()
+    stream.finish()
+    np.testing.assert_array_equal(seen, [(VALUES * 2 + 1).ravel()])
+    assert not gpu.holds(address)
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_result_is_written_again_in_order_with_the_stream_that_took_it(driver, is_bound):
+    gpu, (handle, stream), seen = driver.gpus[0], driver.side_stream(), []
+    result = affine(Lent(driver, device_array(gpu, VALUES)))
+    binding = affine.compile(result).bind(result, out=result)
+    consumer = Consumer(result.__dlpack__(stream=handle))
+    for _ in range(2):
+        stream.add(lambda: seen.append(consumer.read(gpu, "float32")))
+        binding.dispatch() if is_bound else affine(result, out=result)
+    consumer.close()
+    np.testing.assert_array_equal(seen, [VALUES * 2 + 1, (VALUES * 2 + 1) * 2 + 1])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "uint32", "int64"])

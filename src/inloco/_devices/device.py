@@ -36,6 +36,11 @@ class Memory:
     # Whether it stands for something that users know as being on the host.
     is_mirror: bool = False
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether another library may use it outside the queue's order, so that it must be borrowed."""
+        return self.lender is not None
+
 
 class Flags(NamedTuple):
     writeable: bool
@@ -134,7 +139,7 @@ class DeviceArray:
             return np.empty(self.shape, self.dtype)
         with allocating("the copy of a device's array"):
             row = np.empty(high - low, UINT8)
-        with device.borrowing([self.memory] if self.memory.lender is not None else []):
+        with device.borrowing([self.memory] if self.memory.is_shared else []):
             device.download(self.memory, self.offset + low, row)
         return np.ndarray(self.shape, self.dtype, row, -low, self.strides)
 

@@ -18,6 +18,7 @@ from inloco._base.errors import DeviceError
 from inloco._base.version import __version__
 from inloco._kernel.ir import Kernel
 from inloco._llvm import disk_cache
+from inloco._llvm.passes import optimise
 from inloco._llvm.render import ENTRY, render
 from inloco._llvm.target import Target, links_in_one_block
 
@@ -100,16 +101,7 @@ def _prepared(text: str, target: Target, optimises: bool) -> Iterator[tuple[Any,
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
         module.verify()
-        with llvm.create_pipeline_tuning_options(speed_level=int(optimises)) as options:
-            # Schedules have made these choices already.
-            options.loop_vectorization = options.slp_vectorization = False
-            options.loop_unrolling = options.loop_interleaving = False
-            with llvm.create_pass_builder(machine, options) as builder:
-                passes = builder.getModulePassManager()
-                passes.run(module, builder)
-                # llvmlite's own close() resolves to a base class's empty method, and leaks 50 KB.
-                llvm.NewPassManager._dispose(passes)
-                passes.detach()
+        optimise(module, machine, int(optimises))
         yield module, machine
 
 

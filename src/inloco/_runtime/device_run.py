@@ -76,7 +76,7 @@ class DeviceRun:
         arena = arenas.take(self.device, status + self._staged_bytes + script.scratch_bytes)
         try:
             launch = partial(self._launch, script, arena, arrays)
-            return self._run(arena, status, arrays, True, _lent(arrays), launch)
+            return self._run(arena, status, arrays, True, launch)
         finally:
             arenas.give_back(arena)
 
@@ -89,7 +89,7 @@ class DeviceRun:
             self._send(arena.memory, status, arrays)
         (whole,) = self._stretches(script, self._bases(script, arena, arrays), frozenset(), 0) or [[]]
         launch = partial(self._follow, script, arena, arrays, [whole]) if isinstance(whole, list) else whole
-        return partial(self._run, arena, status, arrays, sends, _lent(arrays), launch)
+        return partial(self._run, arena, status, arrays, sends, launch)
 
     def _status_bytes(self, script: Script) -> int:
         return (1 + min(script.marks, _BATCH_STEPS)) * _STATUS_BYTES if self.executable.checks else 0
@@ -100,7 +100,6 @@ class DeviceRun:
         status: int,
         arrays: Sequence[Any],
         sends: bool,
-        lent: Sequence[Memory],
         launch: Callable[[], None],
     ) -> bytes | None:
         if arena.clean < status:
@@ -110,8 +109,8 @@ class DeviceRun:
             self._send(arena.memory, status, arrays)
         for position in self._changed:
             arrays[position].memory.writes += 1
-        if lent:
-            with self.device.borrowing(lent):
+        if shared := [each.memory for each in arrays if type(each) is DeviceArray and each.memory.is_shared]:
+            with self.device.borrowing(shared):
                 launch()
         else:
             launch()
@@ -203,10 +202,6 @@ class DeviceRun:
                     bases[STATUS] = memory, (1 + marks % _BATCH_STEPS) * _STATUS_BYTES
                 marks += 1
         yield batch
-
-
-def _lent(arrays: Sequence[AnyArray]) -> list[Memory]:
-    return [each.memory for each in arrays if type(each) is DeviceArray and each.memory.lender is not None]
 
 
 def _blocks(arena: Arena, size: int) -> Array:

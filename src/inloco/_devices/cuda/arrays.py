@@ -73,11 +73,12 @@ class CudaArray:
             raise ValueError(f"stream must be None, -1, or a CUDA stream as an integer, not {stream!r}")
         array = self._copy() if copy else self._array
         # The standard forbids 0 as ambiguous, but those who pass it mean the legacy stream.
-        if stream not in (None, 0, QUEUE_NUMBER):
-            if isinstance(array.memory, Block):
-                array.memory.is_on_other_streams = True
-            if stream is not None and stream != -1:
-                self._context.order(QUEUE_NUMBER, stream)
+        is_elsewhere = stream not in (None, 0, QUEUE_NUMBER)
+        if isinstance(array.memory, Block):
+            array.memory.is_exported = True
+            array.memory.is_on_other_streams |= is_elsewhere
+        if is_elsewhere and stream is not None and stream != -1:
+            self._context.order(QUEUE_NUMBER, stream)
         return _capsule(_Disguise(array), self.dtype, place, max_version, is_copy=bool(copy))
 
     def _copy(self) -> DeviceArray:

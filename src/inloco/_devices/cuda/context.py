@@ -107,3 +107,7 @@ class Context:
     def finish(self) -> None:
         with self:
             call(driver.cuStreamSynchronize, QUEUE)
+
+    def finish_all_streams(self) -> None:
+        with self:
+            call(driver.cuCtxSynchronize)

@@ -30,8 +30,10 @@ class _Library:
         return nullcontext()
 
     def renew(self, loan: "_Loan") -> None:
-        """Called before each use of the memory."""
-        _capsule(loan.lender, self)
+        """Called before each use of the memory. A capsule keeps the array, but not always its memory."""
+        _, contents = _capsule(loan.lender, self)
+        if not contents.flags & capsules.IS_COPIED:
+            loan.check_is_at(*_place(contents.tensor))
 
     def current_stream(self, number: int) -> int | None:
         return None
@@ -66,9 +68,8 @@ class _PyTorch(_Library):
         return guard
 
     def renew(self, loan: "_Loan") -> None:
-        # A capsule keeps the tensor, but `resize_` and `set_` free its memory all the same.
-        if loan.first and loan.lender.data_ptr() != loan.first:
-            raise ArgumentError("a tensor has moved to other memory since it was bound; bind it again")
+        # As `resize_` and `set_` may have changed them. A new capsule would cost a dispatch far more.
+        loan.check_is_at(loan.lender.data_ptr(), getattr(loan.lender, "shape", loan.shape))
 
     def current_stream(self, number: int) -> int:
         # As Triton asks. The public way builds a Stream object, which a dispatch would feel.
@@ -93,6 +94,17 @@ class _Loan(Memory):
     capsule: Any
     # The address of the first element, or 0 if there is none.
     first: int
+    shape: tuple[int, ...]
+
+    def check_is_at(self, first: int, shape: tuple[int, ...]) -> None:
+        if shape != self.shape or (self.first and first != self.first):
+            raise ArgumentError("a tensor has moved, or has been resized, since it was bound; bind it again")
+
+
+def _place(tensor: Any) -> tuple[int, tuple[int, ...]]:
+    """The address of the first element, and the shape."""
+    shape = tuple(tensor.shape[: tensor.rank])
+    return 0 if 0 in shape else tensor.data + tensor.byte_offset, shape
 
 
 def _capsule(value: Any, library: _Library) -> tuple[Any, Any]:
@@ -134,21 +146,20 @@ def adopt(value: Any, find_device: Callable[[int], Device]) -> DeviceArray:
         raise ArgumentError(f"a {kind} is not in CUDA's memory, but on DLPack's device {tensor.device_type}")
     dtype = _element_type(tensor.type_code, tensor.bits, tensor.lanes)
     size, rank = dtype.itemsize, tensor.rank
-    shape = tuple(tensor.shape[:rank])
+    first, shape = _place(tensor)
     if tensor.strides:
         # Wrapped to 64 bits, because CuPy divides a negative stride as if it were unsigned.
         strides = tuple((each * size + 2**63) % 2**64 - 2**63 for each in tensor.strides[:rank])
     else:
         strides = tuple(size * math.prod(shape[axis + 1 :]) for axis in range(rank))
     device, is_empty = find_device(tensor.device_number), 0 in shape
-    first = 0 if is_empty else tensor.data + tensor.byte_offset
     if min(shape, default=0) < 0 or not (is_empty or tensor.data):
         raise ArgumentError(f"a {kind} of shape {shape} has no memory")
     lowest = sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True) if stride < 0)
     # Aligned as our own blocks are, so that an offset alone tells how an element is aligned.
     start = 0 if is_empty else (first + lowest) // ALIGNMENT * ALIGNMENT
     loan = _Loan(device, start, start, value)
-    loan.library, loan.capsule, loan.first = library, capsule, first
+    loan.library, loan.capsule, loan.first, loan.shape = library, capsule, first, shape
     # A write to a copy would be lost.
     is_writable = library.is_writable and not contents.flags & (capsules.READ_ONLY | capsules.IS_COPIED)
     return DeviceArray(loan, first - start, shape, strides, dtype, is_writable)
@@ -162,16 +173,22 @@ class Borrowing:
         self._streams: set[int | None] = set()
 
     def __enter__(self) -> None:
-        libraries = set()
+        libraries, is_taken = set(), False
         for block in self._blocks:
             if isinstance(block, _Loan):
                 block.library.renew(block)
                 libraries.add(block.library)
+            else:
+                is_taken |= block.is_shared
         # Both libraries call the legacy stream 0.
         self._streams = {each.current_stream(self._number) for each in libraries} - {0, QUEUE_NUMBER}
         for stream in self._streams:
             if stream is not None:
                 self._context.order(stream, QUEUE_NUMBER)
+        # The stream that took a result of ours may have been destroyed since, so it cannot be named.
+        if is_taken:
+            self._context.finish_all_streams()
+            self._streams.add(None)
 
     def __exit__(self, *_: object) -> None:
         for stream in self._streams:

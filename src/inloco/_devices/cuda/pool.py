@@ -8,7 +8,9 @@ from inloco._devices.device import Device, Memory
 
 
 class Block(Memory):
-    # Set once another library may use the block on a stream that the queue does not wait for.
+    # Whether another library has taken the block. It may go on to use it on any stream, and cannot tell us.
+    is_exported = False
+    # Whether one took it for a stream that the queue does not wait for.
     is_on_other_streams = False
 
     def __init__(self, device: Device, context: Context, address: int, size: int) -> None:
@@ -16,8 +18,12 @@ class Block(Memory):
         self._context, self._size = context, size
         self._release = (driver.cuMemFreeAsync, address, QUEUE)
 
+    @property
+    def is_shared(self) -> bool:
+        return self.is_on_other_streams
+
     def __del__(self) -> None:
-        if self.is_on_other_streams:
+        if self.is_exported:
             self._context.discarded_busy.append((self._size, *self._release))
         else:
             self._context.discarded.append(self._release)

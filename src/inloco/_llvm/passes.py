@@ -1,0 +1,70 @@
+"""Running LLVM's passes, and freeing the two things that llvmlite forgets each time."""
+
+import ctypes
+import sys
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+# These give each pass builder 1.5 KB of `PassInstrumentationCallbacks`, and never free them. A release that
+# does would free them twice, so only those that have been measured are listed.
+_LEAKING_RELEASES = ("0.45.0", "0.45.1", "0.46.0", "0.47.0", "0.48.0", "0.49.0", "0.50.0")
+_WORD_BYTES = 8
+# Well inside a builder, which has over 2,000.
+_SEARCHED_BYTES = 512
+
+
+def optimise(module: Any, machine: Any, level: int) -> None:
+    with llvm.create_pipeline_tuning_options(speed_level=level) as options:
+        # Schedules have made these choices already.
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        # A builder cannot be used again, since a run leaves callbacks to dead objects in it.
+        with llvm.create_pass_builder(machine, options) as builder:
+            passes = builder.getModulePassManager()
+            passes.run(module, builder)
+            # llvmlite's own close() resolves to a base class's empty method, and leaks 50 KB.
+            llvm.NewPassManager._dispose(passes)
+            passes.detach()
+            offset = _callbacks_offset(machine)
+            callbacks = offset and _word(_address(builder) + offset)
+    if callbacks:
+        ctypes.pythonapi.free(ctypes.c_void_p(callbacks))
+
+
+def _word(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
+
+
+def _is_small_vector(address: int) -> bool:
+    """One of LLVM's starts with a pointer to its own storage, which follows its size and capacity."""
+    return _word(address) == address + 2 * _WORD_BYTES
+
+
+@cache
+def _callbacks_offset(machine: Any) -> int | None:
+    """Where a builder holds the pointer. No function gives it, and the layout differs between builds.
+
+    It is one of the two pointers before the builder's first list, and leads to lists. Comparing several
+    builders rules out a likeness in uninitialised memory.
+    """
+    if sys.platform != "linux" or llvmlite.__version__ not in _LEAKING_RELEASES:
+        return None
+    with llvm.create_pipeline_tuning_options() as options, ExitStack() as stack:
+        made = (stack.enter_context(llvm.create_pass_builder(machine, options)) for _ in range(4))
+        builders = list(map(_address, made))
+        for start in range(2 * _WORD_BYTES, _SEARCHED_BYTES, _WORD_BYTES):
+            if all(_is_small_vector(each + start) for each in builders):
+                for offset in (start - _WORD_BYTES, start - 2 * _WORD_BYTES):
+                    pointers = {_word(each + offset) for each in builders}
+                    if len(pointers) == len(builders) and all(map(_is_small_vector, pointers)):
+                        return offset
+                break
+    return None
+
+
+def _address(builder: Any) -> int:
+    return ctypes.cast(builder._ptr, ctypes.c_void_p).value or 0
