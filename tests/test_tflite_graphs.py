@@ -70,7 +70,15 @@ def test_branch_on_data_writes_a_variable_on_one_side():
         "IF", [condition, x], "float32", "If", thenSubgraphIndex=taken.number, elseSubgraphIndex=other.number
     )
     graph.gives(y, graph.add("READ_VARIABLE", [handle(graph)], graph.tensor(shape=(3,))))
-    assert_matches(graph, *([np.float32([each, 1, 0])] for each in (2, -4, 3, 1, -2)))
+    program = assert_matches(graph, *([np.float32([each, 1, 0])] for each in (2, -4, 3, 1, -2)))
+
+    # Such a model finds the shapes of its results only at the end, when it has written its variables.
+    total, x = program.variables["total"].assign(0), np.ones(3, np.float32)
+    with pytest.raises(il.ShapeError):
+        program(x, out=(np.empty(3, np.float32), np.empty(4, np.float32)))
+    assert total.read().tolist() == [0, 0, 0]
+    program(x, out=[il.TensorBuffer.create_dynamic("float32") for _ in range(2)])
+    assert total.read().tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("has_state", [False, True])

@@ -32,7 +32,7 @@ from inloco._tracing.options import Options
 from inloco._tracing.placement import Placement, place, settled
 from inloco._tracing.trace import operating
 from inloco._tracing.traced import Static, Traced
-from inloco._tracing.transactions import Transaction
+from inloco._tracing.transactions import Transaction, restoring
 from inloco._tracing.variable import Captures, Locks, Variable
 from inloco._tracing.variants import Variants
 
@@ -146,9 +146,12 @@ class Dispatcher:
             assert outputs is not None
         traced = call.traced
         if traced.sequel is not None:
-            # The last copy fits and guards the caller's own objects, so that no segment runs twice.
-            outs = adapted.outs if adapted and outs else outs
-            return self._go_on(call, outputs + arrays, outs, out, bool(adapted and adapted.placement.exports))
+            exports = bool(adapted and adapted.placement.exports)
+            if not (adapted and outs):
+                return self._go_on(call, outputs + arrays, outs, out, exports)
+            # The last copy fits the caller's own objects, so that no segment runs twice. It may refuse them.
+            with restoring(adapted.captured):
+                return self._go_on(call, outputs + arrays, adapted.outs, out, exports)
         if out is not None:
             return out
         if call.device is not None or len(outputs) != len(traced.results) or traced.finishers:

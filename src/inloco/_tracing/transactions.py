@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -136,6 +137,19 @@ class Transaction:
                 array[index] = saved
             elif on_devices:
                 OPERATORS["scatter_array"](array, index, saved)
+
+
+@contextmanager
+def restoring(variables: Sequence[Variable]) -> Iterator[None]:
+    """For work of several runs, of which a later one may fail. The variables' locks must be held."""
+    saved = [each.read() for each in variables]
+    try:
+        yield
+    except BaseException:
+        with deferring_ctrl_c():
+            for variable, values in zip(variables, saved, strict=True):
+                variable.assign(values)
+        raise
 
 
 def _of_other_threads() -> list[Transaction]:
