@@ -115,8 +115,7 @@ class _Fuser:
             return
         group = self._host(node, accesses) or self._new_group(node, position, node)
         group.stored.insert(0, node)
-        # The copy out of a temporary must run after all reads, so it takes no guests.
-        if node in self.outputs and not any(operand in self.apart for operand in node.operands):
+        if node in self.outputs:
             self.output_groups[node.shape] = group
         self._expand(node, [group.whole()])
 

@@ -5,18 +5,17 @@ from dataclasses import dataclass, field, replace
 
 from inloco._base import counters, guards, progress
 from inloco._base.symbolic import Integer, Shape
-from inloco._compiler import passes
 from inloco._compiler.arena import assign_slots
 from inloco._compiler.fusion import Fusion, fuse
 from inloco._compiler.groups import Place
 from inloco._compiler.hazards import hazards
 from inloco._compiler.kernels import Launch, launch_of
 from inloco._compiler.lowering import lower
+from inloco._compiler.outputs import Outputs
 from inloco._compiler.pipeline import prepared
 from inloco._compiler.policy import Policy
 from inloco._compiler.repeats import Body, Cursor, body_of
 from inloco._graph import nodes
-from inloco._graph.build import is_empty
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin
 from inloco._graph.repetition import Outcome, Repeat
@@ -106,32 +105,28 @@ def _make_stages(
     )
     graph = prepared(graph, [each.strides for each in inputs], mutated, machine)
     places = _input_places(graph, inputs)
-    results = _own_outputs(graph, outputs, places)
+    results = Outputs(graph, [each.place(is_input=False) for each in outputs], places)
     is_in_place = not {each.position for each in inputs}.isdisjoint(each.position for each in outputs)
     avoids_scratch = is_in_place and all(
         isinstance(node, nodes.Map | nodes.View | nodes.Verify) or not node.operands for node in graph.nodes
     )
     apart: set[Node] = {node for node in graph.nodes if isinstance(node, Repeat | Outcome)}
-    size = len(graph.nodes) + len(results)
+    graph = graph.giving(list(results.places))
     # Each round moves the values whose stores would do harm into temporaries.
     while True:
-        graph = graph.giving(list(results))
-        fusion = fuse(graph, places | results, apart, Policy(graph, avoids_scratch))
+        fusion = fuse(graph, places | results.places, apart, Policy(graph, avoids_scratch))
         stages = lower(graph, fusion, machine)
         found = list(hazards(stages))
         if not found:
             break
-        known = len(apart)
+        known = len(apart) + len(results.reasons)
         for number, written, ruined in found:
             if written is ruined:
                 apart.update(fusion.groups[number].leader.operands[1:])
-        endangering = {written for _, written, ruined in found if written is not ruined}
-        for node, place in list(results.items()):
-            if place.storage in endangering:
-                apart.add(node)
-                results[passes.copy_of(node)] = results.pop(node)
-        assert known < len(apart) <= 2 * size, "temporaries do not remove the hazards"
-    return _parts(fusion, stages)
+        results.avoid({written for _, written, ruined in found if written is not ruined})
+        assert known < len(apart) + len(results.reasons), "temporaries do not remove the hazards"
+    fusion.reasons |= results.reasons
+    return [*_parts(fusion, stages), *(Report(stage, ()) for stage in results.final_copies())]
 
 
 def _parts(fusion: Fusion, stages: Sequence[Stage]) -> list[Report | Body]:
@@ -163,20 +158,3 @@ def _input_places(graph: Graph, layouts: Sequence[Layout]) -> dict[Node, Place]:
         if isinstance(node, nodes.Update) and node.operands[0] in places:
             places[node] = places[node.operands[0]]
     return places
-
-
-def _own_outputs(graph: Graph, layouts: Sequence[Layout], inputs: dict[Node, Place]) -> dict[Node, Place]:
-    """Gives each output that needs writing a node that lives nowhere else."""
-    results: dict[Node, Place] = {}
-    for node, layout in zip(graph.outputs, layouts, strict=True):
-        place = layout.place(is_input=False)
-        if (
-            node in inputs
-            and inputs[node].storage.position == layout.position
-            and isinstance(node, nodes.Update)
-        ):
-            results[node] = inputs[node]
-        elif not is_empty(node.shape):
-            is_taken = node in results or node in inputs or isinstance(node, nodes.Constant)
-            results[passes.copy_of(node) if is_taken else node] = place
-    return results

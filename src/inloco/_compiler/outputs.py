@@ -1,0 +1,77 @@
+"""Where results are stored. The order of a sum follows fusion and strides, so `out=` must change neither.
+
+Each result is planned as for a new array. If its real destination cannot serve as that, it goes to a
+temporary of the same layout, and is copied at the end.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from inloco._base.symbolic import packed_strides, product
+from inloco._compiler import passes
+from inloco._compiler.groups import Group, Place
+from inloco._graph import nodes
+from inloco._graph.build import is_empty
+from inloco._graph.nodes import Graph, Node
+from inloco._graph.repetition import Repeat
+from inloco._schedule.stage import Stage, Storage, term
+
+
+def has_sums(graph: Graph) -> bool:
+    """Whether the bits of its results may depend on the loops that compute them."""
+    return any(isinstance(node, nodes.Reduce | nodes.Whole | Repeat) for node in graph.nodes)
+
+
+def _packed(node: Node, storage: Storage) -> Place:
+    return Place.strided(storage, packed_strides(node.shape, node.dtype.itemsize))
+
+
+class Outputs:
+    def __init__(self, graph: Graph, destinations: Sequence[Place], inputs: Mapping[Node, Place]) -> None:
+        # Each output that needs writing has a node that lives nowhere else.
+        self.places: dict[Node, Place] = {}
+        # Why a node goes to a temporary.
+        self.reasons: dict[Node, str] = {}
+        self._copies: list[tuple[Node, Place]] = []
+        wanted = [
+            pair for pair in zip(graph.outputs, destinations, strict=True) if not is_empty(pair[0].shape)
+        ]
+        in_place = {
+            node: place
+            for node, place in wanted
+            if isinstance(node, nodes.Update)
+            and node in inputs
+            and inputs[node].storage.position == place.storage.position
+        }
+        is_ordered = has_sums(graph)
+        for node, place in wanted:
+            if in_place.get(node) is place:
+                self.places[node] = inputs[node]
+            elif node in in_place or (node in self.places and is_ordered):
+                self._copies.append((node, place))
+            else:
+                is_taken = node in self.places or node in inputs or isinstance(node, nodes.Constant)
+                own = passes.copy_of(node) if is_taken else node
+                self.places[own] = place
+                if is_ordered and place != _packed(own, place.storage):
+                    self._divert(own, "the strides of its memory could change the order of a sum")
+
+    def _divert(self, node: Node, reason: str) -> None:
+        self._copies.append((node, self.places[node]))
+        self.places[node] = _packed(node, Storage(size=product(node.shape) * node.dtype.itemsize))
+        self.reasons[node] = f"a temporary, because {reason}"
+
+    def avoid(self, storages: Collection[Storage]) -> None:
+        """Nothing is written to these before the end."""
+        for node, place in list(self.places.items()):
+            if place.storage in storages:
+                self._divert(node, "the memory it goes to is still being read")
+
+    def final_copies(self) -> list[Stage]:
+        return [_copy(node, self.places[node], place) for node, place in self._copies]
+
+
+def _copy(node: Node, source: Place, destination: Place) -> Stage:
+    loops = Group(node, 0, node.shape)
+    value, offset = source.load(node.dtype, loops.index), destination.offset_at(loops.index)
+    store = term("store", node.dtype, [value], destination.storage, [offset])
+    return Stage(loops.variables, (store,), (node.origin,) if node.origin else ())

@@ -1,0 +1,78 @@
+"""`out=` gives the bits of a call without it, whatever its strides and whatever it overlaps."""
+
+import os
+from random import Random
+
+import numpy as np
+import pytest
+from buffers import scattered
+
+import inloco as il
+
+SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:40").split(":")))
+# Each keeps the shape of `x` and `y`, or gives one that broadcasts to it.
+STEPS = [
+    "{x} + {y}",
+    "{x} * {y}",
+    "il.sigmoid({x}) - {y}",
+    "il.arctan2({x}, {y})",
+    "il.sum({x}, {axis}, keepdims=True) * 0.1",
+    "il.mean({x} * {y}, {axis}, keepdims=True)",
+    "il.var({x}, {axis}, keepdims=True) + {y}",
+    "il.max({x}, {axis}, keepdims=True) + {y}",
+    "il.softmax({x} + a, {axis})",
+    "il.layer_norm({x} + b, axis={axis})",
+    "il.cumsum({x}, {axis}) * 0.1",
+    "il.flip({x}, {axis})",
+    "({x} + a) @ b.mT @ ({y} + a) * 0.01",
+    "il.softmax(({x} + a) @ b.mT) @ a",
+]
+
+
+def random_function(random, rank):
+    names, lines = ["a", "b"], ["def function(a, b):"]
+    for number in range(random.randint(2, 6)):
+        step = random.choice(STEPS).format(x=names[-1], y=random.choice(names), axis=random.randrange(rank))
+        lines.append(f"    v{number} = {step}")
+        names.append(f"v{number}")
+    results = [random.choice([f"{names[-1]} + a", f"{names[-1]}.sum({random.randrange(rank)})"])]
+    results += random.choices(names[2:], k=random.randrange(3))
+    if random.random() < 0.3:
+        lines.append(f"    b[{random.choice(['...', '-1:'])}] += {names[-1]}[-1:]")
+        results.append("b")
+    source = "\n".join([*lines, f"    return {', '.join(results)},"])
+    exec(source, scope := {"il": il})
+    return il.jit(scope["function"]), source
+
+
+def assert_same_bits(actual, expected, message):
+    for one, other in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(one.view("uint32"), other.view("uint32"), message, strict=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_functions(seed):
+    random = Random(seed)
+    shape = random.choices([1, 3, 17, 17, 40, 70], k=random.choice([2, 2, 3]))
+    function, source = random_function(random, len(shape))
+    values = np.random.default_rng(seed).standard_normal((2, *shape), "float32")
+
+    def arguments():
+        return [scattered(each, Random(seed)) for each in values]
+
+    expected = function(*arguments())
+    for is_in_place in (False, True):
+        given, outs = arguments(), [scattered(np.zeros_like(each), random) for each in expected]
+        fitting = [number for number, each in enumerate(expected) if each.shape == given[0].shape]
+        if is_in_place and fitting:
+            outs[random.choice(fitting)] = given[0]
+        function(*given, out=tuple(outs))
+        assert_same_bits(outs, expected, source)
+
+
+@pytest.mark.parametrize("operator", [il.sum, il.var, il.softmax, il.logsumexp], ids=lambda each: each.__name__)
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_operators_into_transposed_arrays(operator, axis):
+    x = np.random.default_rng(0).standard_normal((40, 33, 24), "float32")
+    expected = operator(x, axis)
+    assert_same_bits([operator(x, axis, out=np.zeros_like(expected, order="F"))], [expected], "")
