@@ -44,6 +44,17 @@ def test_random_shapes_and_masks(seed, target):
     assert seed % 2 == 0 or program.kernel_count == 1
 
 
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 3e38), ("float32", 1e-33), ("float64", 1e308)])
+@pytest.mark.parametrize("keys", [2, 64, 1000])
+def test_values_at_the_ends_of_their_range(dtype, size, keys):
+    generator = np.random.default_rng(0)
+    q, k, v = operands(generator, 20, keys, 8, 16, dtype, batch=())
+    v = (generator.uniform(0.5, 1, v.shape) * size).astype(dtype)
+    left, right = wide(q, k)
+    result = il.jit(attend, check_numerics=True)(q, k, v, np.zeros(keys, dtype))
+    np.testing.assert_allclose(result, expected(left @ right.T * 0.25, v), rtol=20 * np.finfo(dtype).eps)
+
+
 def test_scores_are_never_stored_and_a_new_length_compiles_nothing():
     generator = np.random.default_rng(0)
     description = il.TensorDesc((4, "length", 32), "float32")

@@ -79,6 +79,32 @@ def test_a_long_sum_is_accurate_on_any_number_of_threads(target):
     assert_same(il.jit(lambda x: x.sum(), threads=2)(x), total)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((3, 300_001), 1), ((3, 30_000), 1), ((300_001, 3), 0), ((9000, 70), 0), ((3000, 3, 9), (0, 2))],
+    ids=str,
+)
+def test_the_error_of_a_sum_does_not_grow_along_any_axis(shape, axis, target):
+    # Equal terms round the same way again and again. NumPy's pairwise sum stays within 2 ULP of these.
+    for x in (np.full(shape, 0.1, "float32"), np.full(shape, 20.3, "float32", order="F")):
+        assert_same(il.sum(x, axis), numpy_reduction("sum", x, axis), ulps=3)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_long_sums_keep_infinities_and_nan(axis):
+    x = np.ones((40, 2000), "float32")
+    x[0, 5], x[1, 1500], x[2, 9], x[3, ::999], x[4] = np.inf, -np.inf, np.nan, (np.inf, 1, -np.inf), 3e38
+    x = x if axis else x.T.copy()
+    assert_same(il.sum(x, axis), x.sum(axis))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 130), (7, 20)])
+def test_a_deep_product_is_summed_in_pieces(rows, columns, target):
+    a, b = np.full((rows, 40_000), 0.1, "float32"), np.ones((40_000, columns), "float32")
+    # One running sum is 6,000 ULP off.
+    assert_same(il.matmul(a, b), numpy_product(a, b), ulps=100)
+
+
 def test_variance_of_values_far_from_zero():
     x = normal((6, 301)) + 100
     cases = [("var", {"axis": 1}), ("std", {"axis": 1, "ddof": 1}), ("var", {"keepdims": True})]

@@ -9,12 +9,7 @@ from functools import reduce
 
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, INT64, UINT64
-from inloco._base.symbolic import (
-    Integer,
-    Symbol,
-    extent_of,
-    key_of,
-)
+from inloco._base.symbolic import Integer, Symbol, extent_of, key_of, product
 from inloco._graph.elements import identity_of
 from inloco._graph.origin import INF, NAN
 from inloco._kernel import arithmetic, conversion
@@ -22,6 +17,7 @@ from inloco._kernel.ir import Buffer, Value
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost, reporting
 from inloco._schedule.access import Strip
+from inloco._schedule.accumulator import Accumulator
 from inloco._schedule.addresses import STATUS, Addresses
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.segments import segments
@@ -228,48 +224,44 @@ class Emitter(Addresses):
 
     def _reduce_in_order(self, term: Term, scope: Scope) -> Value:
         """Each lane has a reduction of its own."""
-        builder, dtype = self.builder, term.dtype
-        result = builder.variable(builder.constant(identity_of(term.detail, dtype), dtype, scope.width(term)))
+        steps = product(map(extent_of, term.bound))
+        total = Accumulator(self.builder, term.detail, term.dtype, scope.width(term), steps)
         with self.scalar_loops(scope, term.bound, term.operands) as inner:
-            value = self.value(term.operands[0], inner)
-            result.set(arithmetic.compute(term.detail, [result.get(), value], dtype, dtype))
-        return result.get()
+            total.take(self.value(term.operands[0], inner))
+        return total.result()
 
     def _reduce(self, term: Term, scope: Scope) -> Value:
-        builder, dtype = self.builder, term.dtype
-        identity = identity_of(term.detail, dtype)
-
-        def combine(left: Value, right: Value) -> Value:
-            return arithmetic.compute(term.detail, [left, right], dtype, dtype)
-
         if scope.width(term) > 1:
             return self._reduce_in_order(term, scope)
+        builder, identity = self.builder, identity_of(term.detail, term.dtype)
         variable = cost.best_variable(term.operands, term.bound, self.machine)
-        widths = self.widths(term.operands, variable)
-        sums = {lanes: builder.variable(builder.constant(identity, dtype, lanes)) for lanes in (*widths, 1)}
+        others = [each for each in term.bound if each != variable]
+        wide, narrow = widths = self.widths(term.operands, variable)
+        # Besides its wide steps, each row leaves a few for the narrower accumulators.
+        rows = product(map(extent_of, others))
+        steps = {1: rows, narrow: rows * (wide // narrow), wide: rows * (extent_of(variable) // wide)}
+        totals = {
+            lanes: Accumulator(builder, term.detail, term.dtype, lanes, count)
+            for lanes, count in steps.items()
+        }
 
         def accumulate(inner: Scope, roots: Sequence[Term]) -> None:
             value = self.padded(roots[0], inner, identity)
-            sums[value.lanes].set(combine(sums[value.lanes].get(), value))
+            totals[value.lanes].take(value)
 
-        others = [each for each in term.bound if each != variable]
         with self.scalar_loops(replace(scope, lanes=None), others, term.operands) as outer:
             self.vector_loop(outer, variable, term.operands, accumulate, widths)
-        folded = sums[widths[0]].get()
+        folded, combine = totals[wide].result(), totals[wide].combine
         while folded.lanes > 1:
             half = folded.lanes // 2
             folded = combine(*(builder.shuffle([folded], range(start, start + half)) for start in (0, half)))
-            if half in sums:
-                folded = combine(folded, sums[half].get())
+            if half in totals:
+                folded = combine(folded, totals[half].result())
         return folded
 
     def _segment(self, term: Term, scope: Scope) -> Value:
         builder, dtype, (variable,), body = self.builder, term.dtype, term.bound, term.operands[0]
         identity, lanes = identity_of(term.detail, dtype), scope.lanes
-
-        def combine(left: Value, right: Value) -> Value:
-            return arithmetic.compute(term.detail, [left, right], dtype, dtype)
-
         if lanes is not None and lanes.variable in term.free:
             # Only a check's rare path has lanes here. They may be different rows, so each goes alone.
             result = builder.variable(builder.constant(identity, dtype, lanes.count))
@@ -283,11 +275,11 @@ class Emitter(Addresses):
         self.hoist([body], scope)
         start, stop = (self.value(each, scope).convert(INT64) for each in term.operands[1:])
         count = self.machine.vector_bytes // 4
-        result = builder.variable(builder.constant(identity, dtype, count))
+        total = Accumulator(builder, term.detail, dtype, count, extent_of(variable))
         with builder.loop(start, stop, count) as first:
             inner = scope.spreading(Lanes(variable, first, count, builder.lesser(stop - first, count)))
-            result.set(combine(result.get(), self.padded(body, inner, identity)))
-        return builder.fold(result.get(), combine)
+            total.take(self.padded(body, inner, identity))
+        return builder.fold(total.result(), total.combine)
 
     # Loops
 

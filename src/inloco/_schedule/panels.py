@@ -27,9 +27,13 @@ class Tile:
         return self.vectors * self.lanes
 
 
+def usual_vectors(machine: Machine) -> int:
+    return machine.registers // 8
+
+
 def tile_for(machine: Machine, dtype: DType, columns: Integer, is_packed: bool, steps: int = 1) -> Tile:
     """Sums, a panel row and a broadcast fill the registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32."""
-    lanes, usual = machine.vector_bytes // dtype.itemsize, machine.registers // 8
+    lanes, usual = machine.vector_bytes // dtype.itemsize, usual_vectors(machine)
     # Without a fused instruction each product needs a register too.
     spare = 1 if machine.has_fma and dtype.kind == "f" else 2
     if steps == 4:

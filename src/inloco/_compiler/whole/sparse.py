@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from inloco._base.dtypes import FLOAT64
 from inloco._base.symbolic import Integer, Symbol, dot, packed_strides, product
 from inloco._compiler.groups import Access, Expansion, Group
 from inloco._compiler.whole.rule import Rule, broadcast_index, over_box
@@ -116,10 +115,9 @@ def _lower_softmax(
     def weight(value: Term) -> Term:
         return term("map", dtype, [term("map", dtype, [value, peak], "subtract")], "exp")
 
-    # A row may be far longer than a float32 sum can bear.
-    total = _segment("add", term("map", FLOAT64, [weight(operands[3].plain)], "cast"), operands, other)
+    total = _segment("add", weight(operands[3].plain), operands, other)
     # The entry's own value keeps its test: a -Inf leaves no trace in the result.
-    value = term("map", dtype, [weight(operands[2]), term("map", dtype, [total], "cast")], "divide")
+    value = term("map", dtype, [weight(operands[2]), total], "divide")
     return term("whole", dtype, [*operands[:2], value], Method("sparse softmax"), access.index[-1:])
 
 

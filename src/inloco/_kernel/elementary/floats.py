@@ -60,6 +60,11 @@ def power_of_two(shifted: Value) -> Value:
     return (bits(shifted) << fraction_bits(shifted.dtype)).bitcast(shifted.dtype)
 
 
+def inverse_bound(x: Value) -> Value:
+    """The greatest power of two whose product with a positive, normal `x` is below 1."""
+    return 0.5 / (bits(x) & bits_of(math.inf, x.dtype)).bitcast(x.dtype)
+
+
 def split_constant(number: Fraction, *widths: int) -> list[float]:
     """Terms that add up to `number`, with so many significant bits each."""
     terms = []

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from inloco._base.symbolic import ceiling_divide, extent_of, product
 from inloco._graph.attention import HEAD_LIMIT
 from inloco._kernel import arithmetic, conversion
+from inloco._kernel.elementary.floats import inverse_bound
 from inloco._kernel.ir import Buffer, Value, Variable
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
@@ -67,6 +68,8 @@ class _Attention:
             builder.store(self.sums, column * self.line_bytes, self._filled(0))
         peak, total = builder.variable(self._filled(-math.inf)), builder.variable(self._filled(0))
         keys = emitter.parameter(extent_of(self.key))
+        # With a total below 1, the weights cannot make a sum of values overflow before it is divided.
+        scale = inverse_bound(keys.convert(self.dtype))
         with builder.loop(0, keys, _BLOCK_KEYS) as first:
             count, earlier = builder.lesser(keys - first, _BLOCK_KEYS), peak.get()
             if self.product:
@@ -77,7 +80,7 @@ class _Attention:
             decay = self._exp(earlier - shift)
             added = builder.variable(self._filled(0))
             with builder.loop(0, count) as key:
-                weight = self._exp(self._line(self.weights, key) - shift)
+                weight = builder.fma(self._exp(self._line(self.weights, key) - shift), scale, 0)
                 builder.store(self.weights, key * self.line_bytes, weight)
                 added.set(added.get() + weight)
             total.set(builder.fma(total.get(), decay, added.get()))
@@ -103,11 +106,11 @@ class _Attention:
                 builder.store(lines, number * self.line_bytes, line)
 
     def _tile(
-        self, lines: Buffer, steps: Value, start: list[Value], read: Callable[[int, Value], Value]
+        self, lines: Buffer, steps: Value, height: int, read: Callable[[int, Value], Value]
     ) -> list[Variable]:
-        """Adds to each of `start` the lines of a buffer, each times an element that `read` gives."""
+        """`height` sums of the lines of a buffer, each times an element that `read` gives."""
         builder = self.builder
-        totals = [builder.variable(each) for each in start]
+        totals = [builder.variable(self._filled(0)) for _ in range(height)]
         with builder.loop(0, steps) as step:
             line = self._line(lines, step)
             for number, total in enumerate(totals):
@@ -128,7 +131,7 @@ class _Attention:
             totals = self._tile(
                 self.queries,
                 self.emitter.parameter(extent_of(depth)),
-                [self._filled(0)] * _TILE_ROWS,
+                _TILE_ROWS,
                 lambda number, step: self._element(right, keys[number].having(depth, step)),
             )
             for number, total in enumerate(totals):
@@ -162,11 +165,12 @@ class _Attention:
             totals = self._tile(
                 self.weights,
                 count,
-                [self._line(self.sums, start + number) * decay for number in range(height)],
+                height,
                 lambda number, key: self._element(self.values, lines[number].having(self.key, first + key)),
             )
             for number, total in enumerate(totals):
-                builder.store(self.sums, (start + number) * self.line_bytes, total.get())
+                updated = builder.fma(self._line(self.sums, start + number), decay, total.get())
+                builder.store(self.sums, (start + number) * self.line_bytes, updated)
 
         # Fewer than four lines leave the units waiting, so a head is cut to avoid a rest that small.
         height = _TILE_ROWS if isinstance(columns, int) and columns % _TILE_ROWS in (0, 4, 5) else 4

@@ -2,12 +2,13 @@
 
 A unit of work is one panel of columns for one block of rows. The left matrix is read where it lies.
 The right one comes as panels: packed ahead if it is constant, else piece by piece onto the stack.
-Each sum runs through the depth in order, so no result depends on the tiling or the threads.
+Each piece of the depth is summed apart, which keeps the error of a long sum low. The pieces are added in
+order, so no result depends on the tiling or the threads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from inloco._base import symbolic
@@ -20,7 +21,7 @@ from inloco._base.symbolic import (
     substitute,
 )
 from inloco._kernel import conversion
-from inloco._kernel.ir import Buffer, Value
+from inloco._kernel.ir import Buffer, Value, Variable
 from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
@@ -28,7 +29,7 @@ from inloco._schedule.cpu.epilogue import Epilogue
 from inloco._schedule.cpu.left_matrix import Left, Rows
 from inloco._schedule.cpu.packing import Packer, Piece
 from inloco._schedule.emitter import Emitter
-from inloco._schedule.panels import Tile
+from inloco._schedule.panels import Tile, usual_vectors
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term, typical, variable_or_unit
 from inloco._schedule.windows import Loops
@@ -54,7 +55,9 @@ class Product:
         self.row_bytes = tile.columns * self.dtype.itemsize
         self.epilogue = Epilogue(self.emitter, stores, whole, loops, tile)
         self.run = left.length // tile.steps
-        self.piece_steps = max(_PIECE_BYTES // self.step_bytes, 128)
+        # Every tile takes the pieces that suit the usual one, so that all give the same bits.
+        usual_bytes = usual_vectors(self.builder.machine) * self.builder.machine.vector_bytes
+        self.piece_steps = min(max(_PIECE_BYTES // usual_bytes, 128), 384)
         # Pieces of whole runs spare the tiles a test.
         self.has_whole_runs = left.runs > 1 and typical(self.run) <= self.piece_steps * 4 // 3
         if self.has_whole_runs:
@@ -123,14 +126,16 @@ class Product:
     def _vector(self, scope: Scope, first: Value, count: int) -> None:
         """One row times `count` panels. A right matrix that is not packed is read where it lies."""
         emitter, builder, tile, dtype = self.emitter, self.builder, self.tile, self.dtype
-        totals = [
-            builder.variable(builder.constant(0, dtype, tile.lanes)) for _ in range(count * tile.vectors)
-        ]
+        totals = {
+            number * tile.lanes * dtype.itemsize: builder.variable(builder.constant(0, dtype, tile.lanes))
+            for number in range(count * tile.vectors)
+        }
         panels = [self._packed_panel(scope, first + each) for each in range(count * tile.is_packed)]
         length, zero = emitter.parameter(self.run), builder.constant(0)
-        with builder.loop(0, self.left.runs) as run:
+
+        def through_run(run: Value, start: Value, stop: Value) -> None:
             (reader,) = self.left.readers(scope, Rows(zero, builder.constant(1), zero), 1, run)
-            with builder.loop(0, length) as position:
+            with builder.loop(start, stop) as position:
                 depth, left = run * length + position, self._spread(reader(position))
                 right = [
                     each
@@ -143,10 +148,14 @@ class Product:
                         self.right, scope.having(self.loops.depth, depth).spreading(columns), len(totals)
                     )
                     right = [conversion.cast(each, self.right.dtype, dtype) for each in stored]
-                for total, vector in zip(totals, right, strict=True):
+                for total, vector in zip(totals.values(), right, strict=True):
                     total.set(builder.fma(left, vector, total.get()))
-        for number, total in enumerate(totals):
-            builder.store(self.sums, number * tile.lanes * dtype.itemsize, total.get())
+
+        steps = emitter.parameter(self.run * self.left.runs)
+        with builder.loop(0, steps, self.piece_steps) as start:
+            self._sum_piece(
+                start, builder.lesser(start + self.piece_steps, steps), through_run, totals, self.sums
+            )
 
     def _panel(self, scope: Scope, panel: Value, width: Value, first_row: Value, last_row: Value) -> None:
         emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
@@ -192,9 +201,6 @@ class Product:
             for line in offsets
             for offset in line
         }
-        with builder.when(piece.start > 0):
-            for offset, total in totals.items():
-                total.set(builder.load(sums, offset, dtype, tile.lanes))
 
         def through_run(run: Value, start: Value, stop: Value) -> None:
             readers = self.left.readers(scope, rows, height, run)
@@ -215,20 +221,35 @@ class Product:
                 height == tile.rows,
             )
 
+        self._sum_piece(piece.start, piece.stop, through_run, totals, sums)
+
+    def _sum_piece(
+        self,
+        start: Value,
+        stop: Value,
+        through_run: Callable[[Value, Value, Value], None],
+        totals: Mapping[int, Variable],
+        sums: Buffer,
+    ) -> None:
+        """Has `through_run` sum these steps into `totals`, and adds each to `sums` at its offset."""
+        builder, zero = self.builder, self.builder.constant(0)
+        for total in totals.values():
+            total.set(0)
         if self.left.runs == 1:
-            through_run(builder.constant(0), piece.start, piece.stop)
+            through_run(zero, start, stop)
         else:
             length = self.emitter.parameter(self.run)
-            with builder.loop(piece.start / length, (piece.stop + length - 1) / length) as run:
+            with builder.loop(start / length, (stop + length - 1) / length) as run:
                 if self.has_whole_runs:
-                    through_run(run, builder.constant(0), length)
+                    through_run(run, zero, length)
                 else:
                     passed = run * length
                     through_run(
-                        run,
-                        builder.greater(piece.start - passed, 0),
-                        builder.lesser(piece.stop - passed, length),
+                        run, builder.greater(start - passed, 0), builder.lesser(stop - passed, length)
                     )
+        with builder.when(start > 0):
+            for offset, total in totals.items():
+                total.set(total.get() + builder.load(sums, offset, self.dtype, self.tile.lanes))
         for offset, total in totals.items():
             builder.store(sums, offset, total.get())
 

@@ -10,6 +10,7 @@ import math
 
 from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product
 from inloco._kernel import arithmetic
+from inloco._kernel.elementary.floats import inverse_bound
 from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
@@ -65,7 +66,10 @@ class _Attention:
         emitter, builder, teams = self.emitter, self.builder, self.teams
         peak, total = (builder.variable(builder.constant(each, self.dtype)) for each in (-math.inf, 0))
         own = self._at(self.scope, self.query, teams.number)
-        with builder.loop(0, emitter.parameter(extent_of(self.key)), _BLOCK) as first:
+        keys = emitter.parameter(extent_of(self.key))
+        # With a total below 1, the weights cannot make a sum of values overflow before it is divided.
+        scale = inverse_bound(keys.convert(self.dtype))
+        with builder.loop(0, keys, _BLOCK) as first:
             self.firsts[self.key] = first
             count, earlier = builder.lesser(self._count(self.key), _BLOCK), peak.get()
             if self.product:
@@ -83,7 +87,7 @@ class _Attention:
             decay = self._exp(earlier - shift)
             total.set(total.get() * decay)
             with teams.each(0, count) as key:
-                weight = self._exp(self.weights.read(teams.number, key) - shift)
+                weight = self._exp(self.weights.read(teams.number, key) - shift) * scale
                 self.weights.write(teams.number, key, weight)
                 total.set(total.get() + weight)
             self._add_values(count, decay)

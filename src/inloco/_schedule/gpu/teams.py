@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import reduce
 
 from inloco._base.symbolic import Integer, Symbol, ceiling_divide, product
-from inloco._graph.elements import identity_of
-from inloco._kernel import arithmetic, conversion
+from inloco._kernel import conversion
 from inloco._kernel.ir import Buffer, Operand, Value
+from inloco._schedule.accumulator import Accumulator
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, power_of_two
 from inloco._schedule.gpu.strides import runs_along
 from inloco._schedule.scope import Scope
@@ -78,24 +78,19 @@ class Teams:
         while width > 1:
             read, left = self.post(value), max(width // _RADIX, 1)
             first = self.member & (left - 1)
-            total = self.builder.variable(read(first))
-            with self.builder.loop(left, width, left) as distance:
-                total.set(combine(total.get(), read(first + distance)))
-            value, width = total.get(), left
+            parts = [read(first + distance) for distance in range(0, width, left)]
+            while len(parts) > 1:
+                parts = list(map(combine, parts[::2], parts[1::2]))
+            value, width = parts[0], left
         return value
 
     def reduce(self, reduction: Term, scope: Scope, start: Operand, stop: Value) -> Value:
         """A "reduce" or "segment" term, over a range of its variables counted as one."""
-        emitter, dtype = self.emitter, reduction.dtype
-
-        def combine(left: Value, right: Value) -> Value:
-            return arithmetic.compute(reduction.detail, [left, right], dtype, dtype)
-
-        total = self.builder.variable(self.builder.constant(identity_of(reduction.detail, dtype), dtype))
+        emitter, steps = self.emitter, product(extents(reduction.bound)) // self.size
+        total = Accumulator(self.builder, reduction.detail, reduction.dtype, 1, steps)
         with self.each(start, stop) as flat:
-            value = emitter.value(reduction.operands[0], emitter.at(scope, reduction.bound, flat))
-            total.set(combine(total.get(), value))
-        return self.fold(total.get(), combine)
+            total.take(emitter.value(reduction.operands[0], emitter.at(scope, reduction.bound, flat)))
+        return self.fold(total.result(), total.combine)
 
     def scan(self, value: Value, combine: Combine) -> Value:
         """This member's value combined with those of all before it."""

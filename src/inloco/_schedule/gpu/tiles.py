@@ -14,6 +14,8 @@ from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter
 SIDE = 16
 # Added to each line, it spreads columns over the banks and keeps vectors aligned.
 _PADDING = 4
+# The steps of the depth that are summed apart, which keeps the error of a long sum low.
+_PIECE_STEPS = 256
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Factor:
 
 
 class Tiles:
-    """`rows` and `columns` are multiples of SIDE. Each sum runs through the depth in order."""
+    """`rows` and `columns` are multiples of SIDE. The order of a sum does not depend on them."""
 
     def __init__(self, emitter: GroupEmitter, dtype: DType, rows: int, columns: int) -> None:
         self.emitter, self.builder, self.dtype = emitter, emitter.builder, dtype
@@ -55,6 +57,7 @@ class Tiles:
             for factor, lines, buffer in ((left, self.rows, self._shared), (right, self.columns, self._right))
             for line, step in self._share(lines, self._steps, factor.runs_along_depth)
         ]
+        parts = [builder.variable(builder.constant(0, self.dtype, self.width)) for _ in self.sums]
         with builder.loop(0, depth + self._steps, self._steps) as first:
             # A selection in place of these branches would have to wait for the load.
             fetched = [builder.variable(builder.constant(0, self.dtype)) for _ in slots]
@@ -66,8 +69,12 @@ class Tiles:
                 across = (step * (self.columns + _PADDING) + self._first_column) * size
                 factors = builder.load(self._shared, down, self.dtype, self.height)
                 line = builder.load(self._right, across, self.dtype, self.width)
-                for number, total in enumerate(self.sums):
-                    total.set(builder.fma(builder.extract(factors, number), line, total.get()))
+                for number, part in enumerate(parts):
+                    part.set(builder.fma(builder.extract(factors, number), line, part.get()))
+            with builder.when((first & (_PIECE_STEPS - 1)).equals(0) | (first >= depth)):
+                for total, part in zip(self.sums, parts, strict=True):
+                    total.set(total.get() + part.get())
+                    part.set(0)
             builder.synchronise()
             for (*_, buffer, offset), value in zip(slots, fetched, strict=True):
                 builder.store(buffer, offset, value.get())
