@@ -15,9 +15,9 @@ from inloco._llvm.render import ENTRY, render
 from inloco._llvm.target import TARGETS, current_target, runnable_targets
 from inloco._runtime import native
 
-ULP_LIMIT = 4
 BINARY = ("arctan2", "power", "fmod")
 EXACT = ("floor", "ceil", "trunc", "rint", "fmod")
+ULP_LIMITS = {"gelu": 8, **dict.fromkeys(EXACT, 0)}
 RANGES = {
     "sin": (-1, 1),
     "cos": (-1, 1),
@@ -29,6 +29,11 @@ RANGES = {
     "exp": (0, math.inf),
     "expm1": (-1, math.inf),
     "softplus": (0, math.inf),
+}
+SPECIAL = {
+    "erf": (scipy.special.erf, mpmath.erf),
+    "erfc": (scipy.special.erfc, mpmath.erfc),
+    "gelu": (lambda x: np.maximum(x, -40) * scipy.special.ndtr(x), lambda x: x * mpmath.ncdf(x)),
 }
 LANES = 8
 
@@ -78,11 +83,12 @@ def run(name, dtype, target, *operands, lanes=LANES):
 
 
 def by_mpmath(name, x):
-    """erf or erfc, which SciPy lacks in long double. Where the result is settled, SciPy's will do."""
-    result = getattr(scipy.special, name)(x.astype(np.float64)).astype(np.longdouble)
+    """What SciPy lacks in long double. Where the result is settled, SciPy's will do."""
+    roughly, exactly = SPECIAL[name]
+    result = roughly(x.astype(np.float64)).astype(np.longdouble)
     with mpmath.workprec(80):
-        for index in np.flatnonzero((abs(x) < 28) & (x != 0)):
-            result[index] = np.longdouble(mpmath.nstr(getattr(mpmath, name)(float(x[index])), 22))
+        for index in np.flatnonzero((abs(x) < 40) & (x != 0)):
+            result[index] = np.longdouble(mpmath.nstr(exactly(mpmath.mpf(float(x[index]))), 22))
     return result
 
 
@@ -97,8 +103,8 @@ def reference(name, *operands):
         return 1 / (1 + np.exp(-x))
     if name == "softplus":
         return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
-    if name in ("erf", "erfc"):
-        return getattr(scipy.special, name)(x) if wide == np.float64 else by_mpmath(name, x)
+    if name in SPECIAL:
+        return SPECIAL[name][0](x) if wide == np.float64 else by_mpmath(name, x)
     return getattr(np, name)(x, *others)
 
 
@@ -216,7 +222,7 @@ def inputs(name, dtype, count, seed=0):
 @each_type
 @each_function
 def test_accuracy_special_values_and_range(name, dtype):
-    uses_mpmath = name in ("erf", "erfc") and dtype == np.float64
+    uses_mpmath = name in SPECIAL and dtype == np.float64
     operands = inputs(name, dtype, 600 if uses_mpmath else 20_000)
     expected = reference(name, *operands)
     for target in each_target.args[1]:
@@ -224,7 +230,7 @@ def test_accuracy_special_values_and_range(name, dtype):
         errors = ulp_errors(result, expected)
         worst = errors.argmax()
         case = f"{name}{tuple(each[worst] for each in operands)} = {result[worst]!r} on {target}"
-        assert errors[worst] <= (0 if name in EXACT else ULP_LIMIT), f"{case}, not {expected[worst]!r}"
+        assert errors[worst] <= ULP_LIMITS.get(name, 4), f"{case}, not {expected[worst]!r}"
         low, high = RANGES.get(name, (-math.inf, math.inf))
         assert not ((result < low) | (result > high)).any()
 
@@ -258,6 +264,7 @@ def test_landmarks_are_exact(dtype, target):
         "tanh": {inf: 1, -30: -1, 1e-20: 1e-20},
         "erf": {inf: 1, -7: -1},
         "erfc": {0: 1, inf: 0, -inf: 2},
+        "gelu": {0: 0, 10: 10, inf: inf, -inf: -0.0},
         "sigmoid": {0: 0.5, 50: 1, inf: 1, -inf: 0},
         "softplus": {90: 90, 1e4: 1e4, -inf: 0},
     }

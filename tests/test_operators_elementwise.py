@@ -5,6 +5,7 @@ import operator
 from fractions import Fraction
 
 import ml_dtypes
+import mpmath
 import numpy as np
 import pytest
 from scipy import special
@@ -190,15 +191,22 @@ def test_gelu_and_mish(dtype):
     a = np.array([np.nan, np.inf, 1e4, -1e4, *np.arange(-160, 161) / 16]).astype(dtype)
     x = a.astype("float64")
     expected = [
-        x * special.ndtr(x),
+        np.where(np.isfinite(x), [float(each * mpmath.ncdf(each)) for each in np.nan_to_num(x, posinf=0)], x),
         x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
         x * np.tanh(np.logaddexp(0, x)),
     ]
-    # Below 0, 1 + erf and 1 + tanh cancel, so the error is one of last places at 1.
-    slack = 4 * np.finfo(np.promote_types(dtype, "float32")).eps
+    # Below 0 the oracle's own 1 + tanh cancels, so its error is one of last places at 1.
+    slacks = 0, 4 * np.finfo(np.promote_types(dtype, "float32")).eps, 0
     results = il.jit(lambda x: (il.gelu(x), il.gelu(x, "tanh"), il.mish(x)))(a)
-    for result, wanted in zip(results, expected, strict=True):
+    for result, wanted, slack in zip(results, expected, slacks, strict=True):
         assert_same(result, wanted.astype(dtype), ulps=1 if dtype.itemsize == 2 else 6, slack=slack)
+
+
+def test_gelu_keeps_its_negative_tail():
+    x = np.float32([-5, -6, -10])
+    np.testing.assert_allclose(il.gelu(x), [-1.4332579e-6, -5.9195259e-9, -7.6198530e-23], rtol=1e-6)
+    inner = math.sqrt(8 / math.pi) * (x.astype(float) + 0.044715 * x.astype(float) ** 3)
+    np.testing.assert_allclose(il.gelu(x, "tanh"), x * special.expit(inner), rtol=2e-5)
 
 
 def test_default_parameters_of_activations():

@@ -1,5 +1,6 @@
 """Reductions, softmax, norms and matrix products against NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy import special
@@ -148,12 +149,9 @@ def test_norms(dtype, target):
     x, scale, bias = normal((2, 3, 45), dtype) * 200, normal(45, dtype), sample(45, dtype)
     wide = x.astype("float64")
 
-    def standardised(axes, epsilon):
-        return (wide - wide.mean(axes, keepdims=True)) / np.sqrt(wide.var(axes, keepdims=True) + epsilon)
-
     expected = [
-        standardised(-1, 1e-5) * scale + bias,
-        standardised((1, 2), 1000),
+        standardised(x, -1, 1e-5) * scale + bias,
+        standardised(x.reshape(2, -1), 1, 1000).reshape(x.shape),
         wide / np.sqrt((wide * wide).mean(-1, keepdims=True) + 1e-5) * scale,
     ]
     results = il.jit(
@@ -166,6 +164,41 @@ def test_norms(dtype, target):
     for result, wanted in zip(results, expected, strict=True):
         # Subtracting the mean and adding the bias cancel, and leave the rounding of terms up to 8.
         assert_same(result, wanted.astype(dtype), ulps=1, slack=16 * 2.0**-23)
+
+
+def standardised(x, axis, epsilon):
+    wide = x.astype("float64")
+    wide -= np.take(wide, [0], axis)
+    return (wide - wide.mean(axis, keepdims=True)) / np.sqrt(wide.var(axis, keepdims=True) + epsilon)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("length", [3, 768, 1000, 40_003])
+def test_norms_of_equal_values_are_zero(dtype, length):
+    values = [0.1, 1.1, 20.3, -100.1, 3001, 1e-30, ml_dtypes.finfo(dtype).max, ml_dtypes.finfo(dtype).min]
+    x = np.array(values, dtype)[:, None, None].repeat(length, 2)
+    norms = il.jit(lambda x: (il.layer_norm(x, epsilon=1e-12), il.group_norm(x, 1)), check_numerics=True)
+    for result in norms(x):
+        assert_same(result, np.zeros_like(x), zero_signs=False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "centre"), [("float32", 3e3), ("float32", -3e6), ("float16", 1e3), ("float64", 1e15)]
+)
+@pytest.mark.parametrize("length", [2, 768, 40_003])
+def test_norms_of_values_far_from_zero(dtype, centre, length):
+    x = (normal((2, 3, length), "float64") + centre).astype(dtype)
+    for result in il.jit(lambda x: (il.layer_norm(x, axis=2), il.instance_norm(x), il.group_norm(x, 3)))(x):
+        assert_same(result, standardised(x, 2, 1e-5).astype(dtype), ulps=4, slack=2 * np.finfo(dtype).eps)
+
+
+def test_batch_norm_of_values_far_from_zero():
+    mean, variance, bias = np.float32([[3000.1, -1e6], [1e-4, 0], [0.1, 0.2]])
+    x = mean + normal((9, 2)) * np.sqrt(variance)
+    expected = (x.astype("float64") - mean) / np.sqrt(variance.astype("float64") + 1e-5) + bias
+    assert_same(
+        il.batch_norm(x, np.ones(2, "float32"), bias, mean, variance), np.float32(expected), slack=1e-6
+    )
 
 
 def numpy_product(a, b):

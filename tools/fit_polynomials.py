@@ -56,16 +56,6 @@ def odd(
     )
 
 
-def logarithm(name: str, shapes: dict[str, tuple[float, float, int, int]]) -> Fit:
-    return Fit(
-        name,
-        "2 arctanh(s) = 2 s + s^3 f(s^2)",
-        lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
-        lambda z: z / 2,
-        shapes,
-    )
-
-
 def scaled_erfc(x: mp.mpf) -> mp.mpf:
     return mp.erfc(x) * mp.exp(x * x)
 
@@ -111,21 +101,19 @@ FITS = [
         lambda e: e**2 / mp.log1p(e),
         {"FLOAT32": (0, 1, 7, 0), "FLOAT64": (0, 1, 5, 6)},
     ),
-    logarithm("LOG", {"FLOAT32": (0, LOG_SQUARE, 2, 0), "FLOAT64": (0, LOG_SQUARE, 6, 0)}),
-    logarithm("SINGLE_POWER_LOG", {"FLOAT64": (0, LOG_SQUARE, 3, 0)}),
     Fit(
-        "SINGLE_POWER_EXP",
-        "exp(r) = 1 + r f(r)",
-        lambda r: mp.expm1(r) / r,
-        lambda r: r / mp.exp(r),
-        {"FLOAT64": (-HALF_LN2, HALF_LN2, 5, 0)},
+        "LOG",
+        "2 arctanh(s) = 2 s + s^3 f(s^2)",
+        lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z / 2,
+        {"FLOAT32": (0, LOG_SQUARE, 2, 0), "FLOAT64": (0, LOG_SQUARE, 6, 0)},
     ),
     Fit(
         "POWER_LOG",
         "arctanh(s) = s + s^3 / 3 + s^5 f(s^2)",
         lambda z: (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1 - z / 3) / z**2,
         lambda z: z**2,
-        {"FLOAT64": (0, LOG_SQUARE, 6, 0)},
+        {"FLOAT32": (0, LOG_SQUARE, 2, 0), "FLOAT64": (0, LOG_SQUARE, 6, 0)},
     ),
     odd("SIN_TO_QUARTER_TURN", mp.sin, squared(QUARTER_TURN, (3, 0), (7, 0)), "sin(x)"),
     odd("SIN", mp.sin, squared(EIGHTH_TURN, (2, 0), (5, 0)), "sin(x)"),
@@ -159,9 +147,16 @@ FITS = [
         lambda x: x * scaled_erfc(x),
         {"FLOAT32": (0, 10.5, 4, 4), "FLOAT64": (0, 27.5, 9, 9)},
     ),
+    Fit(
+        "NORMAL_TAIL",
+        "erfc(x / sqrt(2)) / 2 = exp(-x^2 / 2) f(x)",
+        lambda x: scaled_erfc(x / mp.sqrt(2)) / 2,
+        lambda x: 2 / scaled_erfc(x / mp.sqrt(2)),
+        {"FLOAT32": (0, 14.5, 4, 5), "FLOAT64": (0, 38.7, 9, 10)},
+    ),
 ]
-# tan(x) must be x for tiny x.
-FIXED_CONSTANT_TERMS = {"TAN": Decimal(1)}
+# tan(x) must be x for tiny x, and GELU x / 2.
+FIXED_CONSTANT_TERMS = {"TAN": Decimal(1), "NORMAL_TAIL": Decimal("0.5")}
 
 
 def minimax(columns: list[np.ndarray], goal: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from inloco._graph.origin import INF, NAN
 from inloco._graph.weight import remembered
 
 # These give a NaN or an Inf only if they are given one, and never a larger magnitude.
-_PASSING = frozenset(("copy", "where", "negative", "absolute", "maximum", "minimum", "arcsinh"))
+_PASSING = frozenset(("copy", "where", "negative", "absolute", "maximum", "minimum", "arcsinh", "gelu"))
 # These, likewise, add at most 1.
 _NEARLY_PASSING = frozenset(("floor", "ceil", "trunc", "rint", "softplus"))
 # These give at most 4, even for an Inf.

@@ -37,7 +37,7 @@ def _mean_variance_norm(fields: Fields) -> Tensor:
     x, given = fields.InputTensor, fields.values
     axes = given.get("Axes") or list(range(1 if fields.CrossChannel else 2, x.ndim))
     if given.get("UseMean", True):
-        x = x - reductions.mean(x, axes, keepdims=True)
+        x = normalisations.centred(x, axes)
     if given.get("UseVariance", given.get("NormalizeVariance")):
         x = x * normalisations.inverse_root_mean_square(x, axes, fields.Epsilon)
     return _scaled(fields, x)

@@ -69,6 +69,10 @@ def _sigmoid(values: Array) -> Any:
     return np.where(values < 0, small, 1) / (1 + small)
 
 
+def _gelu(value: float) -> float:
+    return -0.0 if value == -math.inf else value * (math.erfc(-value / math.sqrt(2)) / 2)
+
+
 _SAME_NAME = (
     "exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 "
     "sinh cosh tanh arcsinh arccosh arctanh"
@@ -109,6 +113,7 @@ OPERATIONS: dict[str, Operation] = {
     **{name: _approximate(getattr(np, name)) for name in _SAME_NAME.split()},
     "erf": _approximate(np.vectorize(math.erf, otypes=[float])),
     "erfc": _approximate(np.vectorize(math.erfc, otypes=[float]), 40),
+    "gelu": _approximate(np.vectorize(_gelu, otypes=[float]), 25),
     "sigmoid": _approximate(_sigmoid),
     "softplus": _approximate(lambda values: np.logaddexp(0, values), 30),
 }

@@ -7,7 +7,7 @@ import math
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError
 from inloco._operators.arithmetic import ceil, clip, maximum
-from inloco._operators.functions import erf, expm1, sigmoid, tanh
+from inloco._operators.functions import expm1, sigmoid, tanh
 from inloco._operators.logic import where
 from inloco._tracing.definition import float_operator, operator
 from inloco._tracing.operands import Operand, apply, as_tensor
@@ -133,4 +133,4 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel.
         return x * sigmoid((x * x * (0.044715 * math.sqrt(8 / math.pi)) + math.sqrt(8 / math.pi)) * x)
-    return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
+    return apply("gelu", x)

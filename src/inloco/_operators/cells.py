@@ -11,7 +11,7 @@ from typing import NamedTuple
 from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Shape
-from inloco._operators import reductions
+from inloco._operators import normalisations, reductions
 from inloco._operators.arithmetic import clip, sqrt
 from inloco._operators.functions import sigmoid
 from inloco._operators.joining import concatenate
@@ -46,7 +46,7 @@ class Gate(NamedTuple):
         sums = sums if self.peephole is None else sums + self.peephole * c
         if self.norm is None:
             return sums
-        centred = sums - reductions.mean(sums, -1, keepdims=True)
+        centred = normalisations.centred(sums, [sums.ndim - 1])
         deviation = sqrt(reductions.mean(centred * centred, -1, keepdims=True) + _VARIANCE_FLOOR)
         result: Tensor = centred / deviation * self.norm + self.bias
         return result

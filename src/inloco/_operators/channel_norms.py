@@ -33,10 +33,9 @@ def batch_norm(
     """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with one value of each for each channel (axis 1)."""
     if not x.ndim:
         raise ShapeError("it takes a shape (batch, channels, ...), not ()")
-    # With constant vectors these two fold, and leave one product and one sum.
     factor = _vector("scale", scale, x) / sqrt(_vector("var", var, x) + epsilon)
-    shift = _vector("bias", bias, x) - _vector("mean", mean, x) * factor
-    return x * factor + shift
+    # The mean comes off first, while that is exact. As sums and a product, the steps fold into a convolution.
+    return (x + -_vector("mean", mean, x)) * factor + _vector("bias", bias, x)
 
 
 def _scaled(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from inloco._graph import build
-from inloco._operators.arithmetic import sqrt, square
+from inloco._operators.arithmetic import clip, sqrt, square
 from inloco._operators.functions import exp, log1p
 from inloco._operators.logic import where
-from inloco._operators.reductions import flat_positions, mean, position_of_extreme, reduce
+from inloco._operators.reductions import element_count, flat_positions, mean, position_of_extreme, reduce
 from inloco._tracing.definition import float_operator
 from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes
 from inloco._tracing.tensor import Tensor
@@ -49,6 +51,16 @@ def trailing_axes(x: Tensor, axis: int) -> list[int]:
     return list(range(one_axis(axis, x.ndim), x.ndim))
 
 
+def centred(x: Tensor, axes: list[int]) -> Tensor:
+    """`x` less its mean. A second pass takes off what the first mean lost to rounding, which a small
+    variance would magnify. So equal values give exactly 0."""
+    # Divided first, and by twice their count, finite values have a finite sum.
+    half = reduce("add", x * (0.5 / element_count(x, axes)), axes)
+    limit = float(np.finfo(x.dtype).max) / 2
+    rest: Tensor = x - clip(half, -limit, limit) * 2
+    return rest - mean(rest, axes, keepdims=True)
+
+
 def inverse_root_mean_square(x: Tensor, axes: list[int], epsilon: Operand) -> Tensor:
     return 1 / sqrt(mean(square(x), axes, keepdims=True) + epsilon)
 
@@ -69,5 +81,5 @@ def layer_norm(
     epsilon: Operand = 1e-5,
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over the axes from `axis` on."""
-    result = rms_norm(x - mean(x, trailing_axes(x, axis), keepdims=True), scale, axis, epsilon)
+    result = rms_norm(centred(x, trailing_axes(x, axis)), scale, axis, epsilon)
     return result if bias is None else result + bias

@@ -86,7 +86,7 @@ def all(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return reduce("minimum", as_tensor(x, BOOL), axis, keepdims)
 
 
-def _count(x: Tensor, axes: list[int]) -> Tensor:
+def element_count(x: Tensor, axes: list[int]) -> Tensor:
     count = product(x.sizes[number] for number in axes)
     return as_tensor(count if isinstance(count, int) else Tensor(build.formula((), count)), x.dtype)
 
@@ -100,7 +100,7 @@ def _for_averaging(x: Tensor, dtype: Any) -> tuple[Tensor, DType]:
 def mean(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The average; integers give float64."""
     (x, dtype), axes = _for_averaging(x, dtype), some_axes(axis, x.ndim)
-    return as_tensor(reduce("add", x, axes, keepdims) / _count(x, axes), dtype)
+    return as_tensor(reduce("add", x, axes, keepdims) / element_count(x, axes), dtype)
 
 
 @operator
@@ -110,7 +110,7 @@ def var(
     """The variance, from deviations about the mean."""
     (x, dtype), axes = _for_averaging(x, dtype), some_axes(axis, x.ndim)
     squares = reduce("add", square(x - mean(x, axes, keepdims=True)), axes, keepdims)
-    return as_tensor(squares / maximum(_count(x, axes) - ddof, 0), dtype)
+    return as_tensor(squares / maximum(element_count(x, axes) - ddof, 0), dtype)
 
 
 @operator

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import FLOAT64, INT64, DType
+from inloco._base.dtypes import FLOAT32, INT64, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, ceiling_divide, clamp, is_below, loop_variable
 from inloco._graph import build, nodes
@@ -71,6 +71,14 @@ class _Axis:
         if transformation == "half_pixel_symmetric":
             doubled = doubled + self.old * self.up - self.new * self.down
         return doubled - self.up * (transformation != "tf_half_pixel_for_nn"), 2 * self.up
+
+    def nearest(self, position: Integer, transformation: str, rounding: str) -> Integer:
+        (numerator, divisor), (is_upward, halves) = (
+            self.source(position, transformation),
+            _ROUNDINGS[rounding],
+        )
+        numerator, divisor = 2 * numerator + halves * divisor, 2 * divisor
+        return ceiling_divide(numerator, divisor) if is_upward else numerator // divisor
 
 
 def _axis_by_scale(number: int, old: Integer, value: Any) -> _Axis:
@@ -131,18 +139,25 @@ def _resized_axes(x: Tensor, scales: Any, sizes: Any, axes: Any, policy: str = "
     return found if policy == "stretch" or not found else _at_one_scale(found, policy)
 
 
-def _real(value: Integer, shape: Sequence[Integer] = ()) -> Tensor:
-    return as_tensor(Tensor(build.formula(shape, value)), FLOAT64)
+def _number(value: Integer, dtype: DType, shape: Sequence[Integer] = ()) -> Tensor:
+    return as_tensor(Tensor(build.formula(shape, value)), dtype)
 
 
-def _coordinates(axis: _Axis, transformation: str, region: tuple[Tensor, Tensor] | None) -> Tensor:
-    if region is None:
-        numerator, divisor = axis.source(nodes.axis(0), transformation)
-        return _real(numerator, [axis.new]) / _real(divisor)
-    (start, end), last = region, _real(axis.old - 1)
-    if guards.is_equal(axis.new, 1):
-        return (start + end) * _real(axis.old - 1, [1]) / 2
-    return start * last + _real(nodes.axis(0), [axis.new]) * (end - start) * last / _real(axis.new - 1)
+def _coordinates(axis: _Axis, transformation: str, dtype: DType) -> tuple[Tensor, Tensor]:
+    """Their whole parts and their fractions. Apart, they stay precise along any axis without float64."""
+    numerator, divisor = axis.source(nodes.axis(0), transformation)
+    fractions = _number(numerator % divisor, dtype, [axis.new]) / _number(divisor, dtype)
+    return _number(numerator // divisor, INT64, [axis.new]), fractions
+
+
+def _cropped(axis: _Axis, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+    """The coordinates in a region, and whether each lies outside the input."""
+    position, steps = (1, 2) if guards.is_equal(axis.new, 1) else (nodes.axis(0), axis.new - 1)
+    after, before = (_number(each, start.dtype, [axis.new]) for each in (position, steps - position))
+    last, divisor = _number(axis.old - 1, start.dtype), _number(steps, start.dtype)
+    numerators = (start * before + end * after) * last
+    # Compared before the division, an end of exactly 1 cannot be rounded past the edge.
+    return numerators / divisor, (numerators < 0) | (numerators > divisor * last)
 
 
 def _along(values: Tensor, x: Tensor, axis: _Axis) -> Tensor:
@@ -157,18 +172,11 @@ def _picked(x: Tensor, axis: _Axis, places: Tensor) -> Tensor:
 
 def _repeated(x: Tensor, axis: _Axis, transformation: str, rounding: str) -> Tensor:
     """The nearest elements as a view, which fuses into its readers."""
-
-    def nearest(position: Integer) -> Integer:
-        (numerator, divisor), (is_upward, halves) = (
-            axis.source(position, transformation),
-            _ROUNDINGS[rounding],
-        )
-        numerator, divisor = 2 * numerator + halves * divisor, 2 * divisor
-        return ceiling_divide(numerator, divisor) if is_upward else numerator // divisor
-
     shape, index = list(x.sizes), list(nodes.axes(x.ndim))
-    place = nearest(index[axis.number])
-    is_inside = is_below(nearest(loop_variable("position", axis.new)), axis.old)
+    place = axis.nearest(index[axis.number], transformation, rounding)
+    is_inside = is_below(
+        axis.nearest(loop_variable("position", axis.new), transformation, rounding), axis.old
+    )
     shape[axis.number], index[axis.number] = axis.new, place if is_inside else clamp(place, axis.old)
     return Tensor(build.view(x.node, shape, index))
 
@@ -187,22 +195,25 @@ class _Filter:
     excludes_outside: bool
     antialiases: bool
 
-    def apply(self, x: Tensor, axis: _Axis, coordinates: Tensor) -> Tensor:
+    def apply(self, x: Tensor, axis: _Axis, wholes: Tensor, fractions: Tensor) -> Tensor:
         """A sum over neighbours, whose places and weights are small tables of shape (taps, positions)."""
         # Against aliasing, the filter widens to cover all that shrinks into one element.
         is_wide = self.antialiases and guards.is_less(axis.up, axis.down)
         up, down = (axis.up, axis.down) if is_wide else (1, 1)
         reach = ceiling_divide(_SUPPORTS[self.mode] * down, up)
-        places = floor(coordinates) + _real(nodes.axis(0) + 1 - reach, (2 * reach, 1))
-        distance = absolute(places - coordinates)
-        distance = distance * _real(up) / _real(down) if is_wide else distance
+        taps, dtype = _number(nodes.axis(0) + 1 - reach, INT64, (2 * reach, 1)), fractions.dtype
+        places, distance = (
+            wholes + as_tensor(taps, wholes.dtype),
+            absolute(as_tensor(taps, dtype) - fractions),
+        )
+        distance = distance * _number(up, dtype) / _number(down, dtype) if is_wide else distance
         weights = (
             maximum(1 - distance, 0)
             if self.mode == "linear"
             else cubic_weight(distance, self.cubic_coefficient)
         )
         if self.excludes_outside:
-            weights = where((places >= 0) & (places < _real(axis.old)), weights, 0)
+            weights = where((places >= 0) & (places < _number(axis.old, places.dtype)), weights, 0)
         if self.excludes_outside or is_wide:
             total = reduce("add", weights, 0)
             weights = weights / where(total == 0, 1, total)
@@ -232,10 +243,10 @@ def rounded_to(values: Tensor, dtype: DType) -> Tensor:
     return as_tensor(rint(values) if is_rounded else values, dtype)
 
 
-def _regions(roi: Tensor | None, count: int) -> list[tuple[Tensor, Tensor]]:
+def _regions(roi: Tensor | None, count: int, dtype: DType) -> list[tuple[Tensor, Tensor]]:
     if roi is None or roi.ndim != 1 or not guards.must_equal(roi.sizes[0], 2 * count):
         raise ShapeError(f"{_CROP} needs a roi of {2 * count} values: a start for each axis, then the ends")
-    bounds = as_tensor(roi, FLOAT64)
+    bounds = as_tensor(roi, dtypes.promote(roi.dtype, dtype if dtypes.is_float(dtype) else FLOAT32))
     return [(bounds[number], bounds[count + number]) for number in range(count)]
 
 
@@ -279,7 +290,11 @@ def resize(
         as_flag("antialias", antialias),
     )
     changes = _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
-    regions = _regions(roi, len(changes)) if transformation == _CROP else [None] * len(changes)
+    regions = (
+        _regions(roi, len(changes), dtypes.widened(dtype))
+        if transformation == _CROP
+        else [None] * len(changes)
+    )
     new = {each.number: each.new for each in changes}
     shape = build.settle([new.get(number, size) for number, size in enumerate(x.sizes)])
     if build.is_empty(shape):
@@ -294,18 +309,21 @@ def resize(
     outside = []
     # The last axis goes first: only there can a gather not load whole vectors, and enlarging adds rows.
     for axis, region in sorted(steps, key=lambda each: -each[0].number):
-        is_regular = 1 in (axis.up, axis.down) and transformation not in ("align_corners", _CROP)
-        if mode == "nearest" and is_regular and isinstance(axis.up, int):
-            x = _repeated(x, axis, transformation, nearest_mode)
-            continue
-        coordinates = _coordinates(axis, transformation, region)
         if region is not None:
-            outside.append(_along((coordinates < 0) | (coordinates > _real(axis.old - 1)), x, axis))
-        if mode == "nearest":
-            is_upward, halves = _ROUNDINGS[nearest_mode]
-            x = _picked(x, axis, (ceil if is_upward else floor)(coordinates + halves / 2))
+            coordinates, is_outside = _cropped(axis, *region)
+            outside.append(_along(is_outside, x, axis))
+            if mode == "nearest":
+                is_upward, halves = _ROUNDINGS[nearest_mode]
+                x = _picked(x, axis, (ceil if is_upward else floor)(coordinates + halves / 2))
+            else:
+                x = smoothing.apply(x, axis, wholes := floor(coordinates), coordinates - wholes)
+        elif mode != "nearest":
+            x = smoothing.apply(x, axis, *_coordinates(axis, transformation, x.dtype))
+        elif 1 in (axis.up, axis.down) and isinstance(axis.up, int) and transformation != "align_corners":
+            x = _repeated(x, axis, transformation, nearest_mode)
         else:
-            x = smoothing.apply(x, axis, coordinates)
+            places = axis.nearest(nodes.axis(0), transformation, nearest_mode)
+            x = _picked(x, axis, _number(places, INT64, [axis.new]))
     x = rounded_to(x, dtype)
     for mask in outside:
         x = where(mask, rounded_to(as_tensor(extrapolation_value), dtype), x)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from inloco._base.dtypes import FLOAT64
 from inloco._operators.arithmetic import power, sqrt, square
+from inloco._operators.normalisations import centred
 from inloco._operators.reductions import mean, reduce
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
@@ -21,9 +22,9 @@ def batch_norm_training(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`x` normalised by its own mean and biased variance, and those two."""
     axes = _pooled_axes(scale)
-    centre = mean(x, axes, keepdims=True)
-    variance = mean(square(x - centre), axes, keepdims=True)
-    return (x - centre) * (scale / sqrt(variance + epsilon)) + bias, centre, variance
+    deviations = centred(x, axes)
+    variance = mean(square(deviations), axes, keepdims=True)
+    return deviations * (scale / sqrt(variance + epsilon)) + bias, mean(x, axes, keepdims=True), variance
 
 
 def batch_norm_gradients(
@@ -40,9 +41,9 @@ def batch_norm_gradients(
     of_scale = reduce("add", incoming * (x - centre), axes) / deviation
     of_bias = reduce("add", incoming, axes)
     if is_training:
-        centred = x - mean(x, axes, keepdims=True)
-        slope = mean(incoming * centred, axes, keepdims=True) / (variance + epsilon)
-        incoming = incoming - mean(incoming, axes, keepdims=True) - centred * slope
+        deviations = centred(x, axes)
+        slope = mean(incoming * deviations, axes, keepdims=True) / (variance + epsilon)
+        incoming = incoming - mean(incoming, axes, keepdims=True) - deviations * slope
     return incoming * (scale / deviation), of_scale, of_bias
 
 

@@ -1,4 +1,4 @@
-"""Elementary functions on float32 and float64 values of any lane count, within 4 ULP.
+"""Elementary functions on float32 and float64 values of any lane count, within 4 ULP; GELU within 8.
 
 A lane's result depends on that lane's operands alone. Machines with and without FMA may differ in
 the last places.
@@ -44,6 +44,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "arctanh": hyperbolic.arctanh,
     "erf": error_function.erf,
     "erfc": error_function.erfc,
+    "gelu": error_function.gelu,
     "floor": rounding.floor,
     "ceil": rounding.ceil,
     "trunc": rounding.trunc,

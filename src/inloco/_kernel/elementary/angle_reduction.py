@@ -9,7 +9,9 @@ import numpy as np
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT64, UINT8, UINT64, Array, unsigned_like
 from inloco._kernel.elementary.floats import (
     bits,
+    exponent_bias,
     fraction_bits,
+    product_with_error,
     rounding_shift,
     split_constant,
     sum_with_error,
@@ -61,17 +63,17 @@ def _reduce_huge(angle: Value, steps_per_turn: int) -> list[Value]:
     with the next 192, modulo 2^192, is the fraction of a turn. No float64 is nearer than 2^-64 turns
     to a multiple of pi / 2, so its upper 128 bits are enough.
     """
-    builder = angle.builder
-    stored = bits(angle.convert(FLOAT64))
+    builder, dtype = angle.builder, angle.dtype
+    stored, width = bits(angle).convert(UINT64), fraction_bits(dtype)
     # Counted from a whole byte; the odd bits of e move into the integer.
-    scaled = (stored >> 52) - (1023 + 52 - 64)
-    digits = ((stored & ((1 << 52) - 1)) | (1 << 52)) << (scaled & 7)
+    scaled = (stored >> width) - (exponent_bias(dtype) + width - 64)
+    digits = ((stored & ((1 << width) - 1)) | (1 << width)) << (scaled & 7)
     start = (_TABLE_BITS + 64 - 192) // 8 - (scaled >> 3).convert(INT64)
     table = builder.table(_inverse_turn())
     words = [builder.load(table, start + offset, UINT64) for offset in (0, 8, 16)]
     upper = digits * words[2] + _high_product(digits, words[1])
     lower = builder.constant(0, UINT64)
-    if angle.dtype == FLOAT64:
+    if dtype == FLOAT64:
         carried = _high_product(digits, words[0])
         lower = digits * words[1] + carried
         upper = upper + (lower < carried).convert(UINT64)
@@ -79,14 +81,13 @@ def _reduce_huge(angle: Value, steps_per_turn: int) -> list[Value]:
     step_bits = 65 - steps_per_turn.bit_length()
     count = (upper + (1 << (step_bits - 1))) >> step_bits
     rest = (upper - (count << step_bits)).bitcast(INT64)
-    # A head of 26 bits has an exact product with the head of the unit, so the result rounds only once.
-    head = (rest + (1 << 36)) & -(1 << 37)
-    tail = (rest - head).convert(FLOAT64) + (lower >> 1).bitcast(INT64).convert(FLOAT64) * 2.0**-63
-    unit = 2 * PI / 2**64
-    unit_high, unit_low = split_constant(unit, 26, 53)
-    head = head.convert(FLOAT64)
-    reduced = head * unit_high + (head * unit_low + tail * float(unit))
-    return [count.convert(unsigned_like(angle.dtype)).bitcast(angle.dtype), reduced.convert(angle.dtype)]
+    # The rest and its unit have two terms each, so the result rounds only once.
+    head = rest.convert(dtype)
+    tail = (rest - head.convert(INT64)).convert(dtype) + (lower >> 1).bitcast(INT64).convert(dtype) * 2.0**-63
+    unit, unit_low = split_constant(2 * PI / 2**64, width + 1, width + 1)
+    product, lost = product_with_error(head, builder.constant(unit, dtype))
+    reduced = product + (lost + head * unit_low + tail * unit)
+    return [count.convert(unsigned_like(dtype)).bitcast(dtype), reduced]
 
 
 def _subtract_steps(angle: Value, count: Value, step: Fraction) -> tuple[Value, float]:

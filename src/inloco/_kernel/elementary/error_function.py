@@ -1,11 +1,22 @@
-"""The error function and its complement."""
+"""The error function, its complement, and GELU."""
+
+import math
 
 from inloco._base.dtypes import FLOAT32, FLOAT64
 from inloco._kernel.elementary import coefficients
-from inloco._kernel.elementary.exponential import ln2_terms, nearest_exponent, reduced_expm1, scale_widely
+from inloco._kernel.elementary.exponential import (
+    ln2_terms,
+    nearest_exponent,
+    reduce,
+    reduced_exp,
+    reduced_expm1,
+    scale_widely,
+)
 from inloco._kernel.elementary.floats import (
     exponent_bias,
+    fraction_bits,
     power_of_two,
+    product_with_error,
     rounding_shift,
     upper_half,
     with_sign_of,
@@ -45,3 +56,17 @@ def erfc(x: Value) -> Value:
     rest = builder.fma(magnitude, evaluate(coefficients.ERFC, magnitude), 1)
     tail = scale_widely((growth + 1) / builder.fma(magnitude, 1.75, rest), shifted)
     return builder.select(x < 0, 2 - tail, tail)
+
+
+def gelu(x: Value) -> Value:
+    """max(x, 0) - |x| erfc(|x| / sqrt(2)) / 2, which does not cancel below 0 as 1 + erf does."""
+    builder = x.builder
+    # Magnified by 2^`headroom`, the exponential is normal for as long as the result is not 0, and then 0.
+    headroom = fraction_bits(x.dtype) + 1
+    offset = exponent_bias(x.dtype) + headroom
+    magnitude = builder.lesser(math.sqrt(2 * offset * math.log(2)), abs(x))
+    high, low = product_with_error(magnitude * -0.5, magnitude)
+    shifted, reduced = reduce(high, offset)
+    density = reduced_exp(reduced + low) * power_of_two(shifted)
+    tail = density * (magnitude * evaluate(coefficients.NORMAL_TAIL, magnitude))
+    return builder.fma(tail, -(2.0**-headroom), builder.greater(-0.0, x))

@@ -38,7 +38,7 @@ def reduce(x: Value, offset: int) -> tuple[Value, Value]:
     return shifted, x.builder.fma(exponent, -low, x.builder.fma(exponent, -high, x))
 
 
-def _reduced_exp(reduced: Value) -> Value:
+def reduced_exp(reduced: Value) -> Value:
     return reduced.builder.fma(reduced, evaluate(coefficients.EXP, reduced), 1)
 
 
@@ -73,7 +73,7 @@ def clamp_widely(x: Value, unit: float = math.log(2)) -> Value:
 
 def exp(x: Value) -> Value:
     shifted, reduced = reduce(clamp_widely(x), 2 * exponent_bias(x.dtype))
-    return scale_widely(_reduced_exp(reduced), shifted)
+    return scale_widely(reduced_exp(reduced), shifted)
 
 
 def exp2(x: Value) -> Value:
@@ -117,7 +117,7 @@ def _magnified_exp(x: Value) -> tuple[Value, float]:
     headroom = fraction_bits(x.dtype) + 1
     offset = exponent_bias(x.dtype) + headroom
     shifted, reduced = reduce(x.builder.greater(-offset * math.log(2), x), offset)
-    return _reduced_exp(reduced) * power_of_two(shifted), 2.0**headroom
+    return reduced_exp(reduced) * power_of_two(shifted), 2.0**headroom
 
 
 def sigmoid(x: Value) -> Value:

@@ -12,7 +12,7 @@ from inloco._kernel.elementary.floats import (
     split_constant,
     with_sign_of,
 )
-from inloco._kernel.elementary.polynomial import Table, evaluate
+from inloco._kernel.elementary.polynomial import evaluate
 from inloco._kernel.ir import Value
 
 _LOG10_OF_2 = Fraction("0.30102999566398119521373889472449302676818988146211")
@@ -40,12 +40,12 @@ def decompose(x: Value) -> tuple[Value, Value]:
     return exponent, ((moved & ((1 << width) - 1)) + root).bitcast(dtype) - 1
 
 
-def reduced_log1p(fraction: Value, table: Table = coefficients.LOG) -> Value:
+def reduced_log1p(fraction: Value) -> Value:
     """log(1 + f) = 2 arctanh(s) for s = f / (2 + f). Writing 2 s as f - s f damps the error in s."""
     builder = fraction.builder
     ratio = fraction / (fraction + 2)
     square = ratio * ratio
-    return builder.fma(ratio, builder.fma(square, evaluate(table, square), -fraction), fraction)
+    return builder.fma(ratio, builder.fma(square, evaluate(coefficients.LOG, square), -fraction), fraction)
 
 
 def log(x: Value) -> Value:

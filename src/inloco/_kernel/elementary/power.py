@@ -1,25 +1,24 @@
 """C's pow, as exp(y log|x|).
 
 exp magnifies the logarithm's error by up to 745, so both work beyond the result's precision. The
-result is then exact wherever it can be.
+result is then exact wherever it can be. They use pairs of floats, since many GPUs lack float64.
 """
 
 import math
 from fractions import Fraction
 
-from inloco._base.dtypes import FLOAT32, FLOAT64
 from inloco._kernel.elementary import coefficients
 from inloco._kernel.elementary.exponential import clamp_widely, ln2_terms, nearest_exponent, scale_widely
 from inloco._kernel.elementary.floats import (
     clamp,
     exponent_bias,
-    power_of_two,
+    fraction_bits,
     product_with_error,
     split_constant,
     sum_with_error,
     with_sign_of,
 )
-from inloco._kernel.elementary.logarithm import decompose, reduced_log1p
+from inloco._kernel.elementary.logarithm import decompose
 from inloco._kernel.elementary.polynomial import evaluate
 from inloco._kernel.elementary.rounding import rint
 from inloco._kernel.ir import Value
@@ -28,24 +27,11 @@ from inloco._kernel.ir import Value
 _HUGE_EXPONENT = 2.0**70
 
 
-def _single_power(base: Value, y: Value) -> Value:
-    """float32 operands, worked in float64 with short polynomials."""
-    builder = base.builder
-    exponent, fraction = (part.convert(FLOAT64) for part in decompose(base))
-    logarithm = builder.fma(exponent, math.log(2), reduced_log1p(fraction, coefficients.SINGLE_POWER_LOG))
-    # Beyond float32's range at both ends, and well inside float64's.
-    product = clamp(logarithm * y.convert(FLOAT64), -200, 200)
-    shifted, exponent = nearest_exponent(product, exponent_bias(FLOAT64))
-    reduced = builder.fma(exponent, -math.log(2), product)
-    growth = builder.fma(reduced, evaluate(coefficients.SINGLE_POWER_EXP, reduced), 1)
-    return (growth * power_of_two(shifted)).convert(FLOAT32)
-
-
 def _extended_log(x: Value) -> tuple[Value, Value]:
-    """log(x) in two terms, to 64 bits: k ln 2 + 2 (s + s^3 / 3 + ...) for s = f / (2 + f)."""
-    builder = x.builder
+    """log(x) in two terms, with 11 extra bits: k ln 2 + 2 (s + s^3 / 3 + ...) for s = f / (2 + f)."""
+    builder, dtype = x.builder, x.dtype
     exponent, fraction = decompose(x)
-    divisor, divisor_low = sum_with_error(builder.constant(2, FLOAT64, x.lanes), fraction)
+    divisor, divisor_low = sum_with_error(builder.constant(2, dtype, x.lanes), fraction)
     inverse = 1 / divisor
     ratio = fraction * inverse
     product, product_low = product_with_error(ratio, divisor)
@@ -54,8 +40,8 @@ def _extended_log(x: Value) -> tuple[Value, Value]:
     square, square_low = product_with_error(ratio, ratio)
     cube, cube_low = product_with_error(square, ratio)
     cube_low = builder.fma(square_low, ratio, cube_low)
-    third, third_low = split_constant(Fraction(1, 3), 53, 53)
-    cubic, cubic_low = product_with_error(cube, builder.constant(third, FLOAT64, x.lanes))
+    third, third_low = split_constant(Fraction(1, 3), *[fraction_bits(dtype) + 1] * 2)
+    cubic, cubic_low = product_with_error(cube, builder.constant(third, dtype, x.lanes))
     rest = builder.fma(square, evaluate(coefficients.POWER_LOG, square), third_low)
     # The slope of arctanh carries the low term of s.
     slope = builder.fma(square, square, square)
@@ -63,24 +49,24 @@ def _extended_log(x: Value) -> tuple[Value, Value]:
     series, series_low = sum_with_error(ratio, cubic)
     low = builder.fma(cube, rest, low + series_low)
 
-    ln2_high, ln2_low = ln2_terms(FLOAT64)
+    ln2_high, ln2_low = ln2_terms(dtype)
     high, high_low = sum_with_error(exponent * ln2_high, series + series)
     high, low = sum_with_error(high, builder.fma(low, 2, builder.fma(exponent, ln2_low, high_low)))
     return builder.select(abs(exponent) < math.inf, high, exponent), low
 
 
-def _double_power(base: Value, y: Value) -> Value:
-    builder = base.builder
+def _positive_power(base: Value, y: Value) -> Value:
+    builder, dtype = base.builder, base.dtype
     logarithm, logarithm_low = _extended_log(base)
     product, product_low = product_with_error(y, logarithm)
     high = clamp_widely(product)
     low = builder.select(high.equals(product), builder.fma(y, logarithm_low, product_low), 0)
-    shifted, exponent = nearest_exponent(high, 2 * exponent_bias(FLOAT64))
-    ln2_high, ln2_low = ln2_terms(FLOAT64)
+    shifted, exponent = nearest_exponent(high, 2 * exponent_bias(dtype))
+    ln2_high, ln2_low = ln2_terms(dtype)
     reduced, reduced_low = sum_with_error(
         builder.fma(exponent, -ln2_high, high), builder.fma(exponent, -ln2_low, low)
     )
-    linear, linear_low = sum_with_error(builder.constant(1, FLOAT64, y.lanes), reduced)
+    linear, linear_low = sum_with_error(builder.constant(1, dtype, y.lanes), reduced)
     tail = builder.fma(reduced_low, linear, linear_low)
     tail = builder.fma(reduced * reduced, evaluate(coefficients.EXPM1, reduced), tail)
     return scale_widely(linear + tail, shifted)
@@ -89,7 +75,7 @@ def _double_power(base: Value, y: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     builder = x.builder
     y = clamp(y, -_HUGE_EXPONENT, _HUGE_EXPONENT)
-    magnitude = (_single_power if x.dtype == FLOAT32 else _double_power)(abs(x), y)
+    magnitude = _positive_power(abs(x), y)
     is_whole = rint(y).equals(y)
     half = y * 0.5
     is_odd = is_whole & rint(half).differs(half)
