@@ -88,18 +88,34 @@ class Lesser:
         return getattr(self.hardware, name)
 
 
-def on_lesser_device(values, **changes):
+def on_lesser_device(values, function=affine, **changes):
     queue = cl.CommandQueue(cl.Context(users_queue().context.devices))
     array = cl.array.to_device(queue, values)
     device = finding.adopt(array).memory.device
     with mock.patch.object(device, "_hardware", Lesser(device._hardware, **changes)):
-        return il.jit(affine)(array).get()
+        return il.jit(function)(array).get()
 
 
 def test_a_device_without_float64_says_so():
     assert_array_equal(on_lesser_device(floats(40), double_fp_config=0), affine(floats(40)))
     with pytest.raises(il.DeviceError, match=r"affine at .*needs float64"):
         on_lesser_device(np.ones(40), double_fp_config=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: il.stack([il.sin(x), il.cos(x * 1e30), il.tan(x * 1e6), il.gelu(x)]),
+        lambda x: abs(x) ** 1.7 + il.power(3, x),
+        lambda x: il.resize(x, sizes=[97], mode="linear"),
+        lambda x: il.resize(x, sizes=[29], mode="cubic", coordinate_transformation_mode="align_corners"),
+        lambda x: il.resize(x, scales=[1.7]),
+    ],
+    ids=["trigonometry", "power", "linear", "cubic", "nearest"],
+)
+def test_float32_needs_no_float64(function):
+    x = floats(40)
+    assert_array_equal(on_lesser_device(x, function, double_fp_config=0), il.jit(function, device="cpu")(x))
 
 
 def test_arguments_that_are_too_many_come_in_a_buffer():

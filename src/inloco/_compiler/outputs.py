@@ -35,7 +35,7 @@ class Outputs:
         wanted = [
             pair for pair in zip(graph.outputs, destinations, strict=True) if not is_empty(pair[0].shape)
         ]
-        in_place = {
+        in_place: dict[Node, Place] = {
             node: place
             for node, place in wanted
             if isinstance(node, nodes.Update)

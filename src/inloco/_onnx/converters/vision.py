@@ -18,7 +18,15 @@ from inloco._models.arguments import (
     size_numbers,
 )
 from inloco._onnx.converters import vision_sampling
-from inloco._operators import channel_norms, convolution, pooling, reductions, sampling, unfolding
+from inloco._operators import (
+    channel_norms,
+    convolution,
+    normalisations,
+    pooling,
+    reductions,
+    sampling,
+    unfolding,
+)
 from inloco._operators.arithmetic import sqrt, square
 from inloco._operators.logic import isfinite, where
 from inloco._operators.windows import as_count, as_flag, explicit_pads, per_axis, slides, space_of
@@ -229,8 +237,12 @@ def _batch_norm(
             return [_batch_norm_of_elements(x, [scale, bias, mean, var], epsilon)]
         return [as_tensor(channel_norms.batch_norm(x, scale, bias, mean, var, epsilon), x.dtype)]
     wide, others = as_tensor(x, dtypes.widened(x.dtype)), [each for each in range(x.ndim) if each != 1]
-    current = [statistic(wide, others).reshape(-1) for statistic in (reductions.mean, reductions.var)]
-    results = [as_tensor(channel_norms.batch_norm(wide, scale, bias, *current, epsilon), x.dtype)]
+    deviations = normalisations.centred(wide, others)
+    current = [reductions.mean(each, others).reshape(-1) for each in (wide, square(deviations))]
+    zeros = Tensor(build.full(current[0].sizes, 0, wide.dtype))
+    results = [
+        as_tensor(channel_norms.batch_norm(deviations, scale, bias, zeros, current[1], epsilon), x.dtype)
+    ]
     for old, new in zip((mean, var), current, strict=True):
         if old.ndim != 1 or not guards.must_equal(old.sizes[0], new.sizes[0]):
             raise ShapeError(
@@ -290,8 +302,7 @@ def _mean_variance_norm(
     if opset < 9:
         axes = [axis for axis in range(x.ndim) if across_channels or axis != 1]
     wide, reduced = as_tensor(x, dtypes.widened(x.dtype)), checked_axes(axes or range(x.ndim), x.ndim)
-    result = wide - reductions.mean(wide, reduced, keepdims=True)
-    result = result - reductions.mean(result, reduced, keepdims=True)
+    result = normalisations.centred(wide, reduced)
     if normalize_variance:
         # ONNX adds its epsilon to the deviation here, and not to the variance.
         result = result / (sqrt(reductions.mean(square(result), reduced, keepdims=True)) + epsilon)
