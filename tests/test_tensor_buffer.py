@@ -425,6 +425,26 @@ def test_a_binding_refuses_a_store_that_bind_would_and_then_recovers():
     assert memory.tolist() == [1, 4, 6, 8]
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_binding_follows_its_buffers_wherever_they_go(seed):
+    random, memory = np.random.default_rng(seed), np.arange(12, dtype="float32")
+    buffers = [holding([0, 0], "float32") for _ in range(3)]
+    program = il.jit(lambda a, b: a[::-1] - b).compile(*buffers[:2])
+    binding = program.bind(*buffers[:2], out=buffers[2])
+    for _ in range(60):
+        memory[...] = random.permutation(12)
+        for number in random.choice(3, random.integers(3)):
+            buffers[number].load_buffer(memory[random.integers(11) :][:2])
+        a, b, out = map(np.asarray, buffers)
+        expected = a[::-1] - b
+        if any(abs(address(buffers[2]) - address(each)) == 4 for each in buffers[:2]):
+            with pytest.raises(il.AliasingError):
+                binding.dispatch()
+        else:
+            binding.dispatch()
+            assert out.tolist() == expected.tolist()
+
+
 def test_binding_does_not_resize_an_output_that_is_an_input_too():
     x = holding([1, 2, 3], "float32", is_dynamic=True)
     with pytest.raises(il.ShapeError):

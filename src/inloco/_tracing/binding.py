@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError
 from inloco._devices.device import AnyArray, DeviceArray
+from inloco._runtime.aliasing import Overlap, overlap
 from inloco._runtime.arrays import is_on_device
 from inloco._runtime.device_run import DeviceRun
 from inloco._runtime.executable import new_arena
@@ -34,7 +36,7 @@ class Binding:
         self._call, self._locks = call, Locks(variables)
         self._inputs = _own_views(inputs)
         scalars = call.traced.scalar_arrays(arguments, call.sizes) or []
-        arrays = [*self._inputs, *scalars, *_own_views(outs)]
+        self._arrays = arrays = [*self._inputs, *scalars, *_own_views(outs)]
         drawing = call.run if isinstance(call.run, Drawing) else None
         run = drawing.run if drawing else call.run
         self._run: Callable[[], bytes | None]
@@ -42,7 +44,8 @@ class Binding:
             fixed = [at for at, each in enumerate(call.traced.scalars, len(inputs)) if each.stream is None]
             self._run = run.bound(call.words, arrays, fixed)
         else:
-            self._run = partial(run, call.words, new_arena(call.scratch_bytes), *arrays)
+            self._start = partial(run, call.words, new_arena(call.scratch_bytes))
+            self._run = partial(self._start, *arrays)
         if drawing:
             self._run = partial(drawing.around, self._run, arrays)
         if variables:
@@ -63,6 +66,25 @@ class Binding:
         status = self._run() if self._is_plain else self._run_guarded()
         if status is not None:
             raise self._call.error(status)
+
+    def _swap(self, old: Array, new: Array) -> bool:
+        """Takes another array in the place of one, if that needs no new plan, table or scratch memory."""
+        call = self._call
+        if not (self._is_plain and call.device is None) or isinstance(call.run, Drawing):
+            return False
+        found = [at for at, each in enumerate(self._arrays) if overlap(each, old) is not Overlap.NONE]
+        if len(found) != 1 or self._arrays[at := found[0]].strides != new.strides:
+            return False
+        arrays = [*self._arrays[:at], new, *self._arrays[at + 1 :]]
+        is_written = at in call.traced.mutated or at >= len(call.traced.graph.inputs)
+        if (
+            not self._arrays[at].shape == old.shape == new.shape
+            or (is_written and not new.flags.writeable)
+            or not all(each.holds(arrays[each.one], arrays[each.other]) for each in call.distances)
+        ):
+            return False
+        self._arrays, self._run = arrays, partial(self._start, *arrays)
+        return True
 
     def _run_guarded(self) -> bytes | None:
         try:
@@ -95,6 +117,9 @@ class SegmentedBinding(Binding):
     def dispatch(self) -> None:
         self._dispatcher(self._arguments, self._outs)
 
+    def _swap(self, old: Array, new: Array) -> bool:
+        return False
+
 
 class FollowingBinding(Binding):
     """For buffers whose memory can be replaced. It binds again when that has happened."""
@@ -111,14 +136,14 @@ class FollowingBinding(Binding):
         ]
         self._bound = self._bind(self._arrays, outs)
         self._call = self._bound._call
-        self._tests = list(filter(None, map(_watch, (*self._arrays, *(self._outs or ())))))
+        self._watches = list(filter(None, map(_watch, (*self._arrays, *(self._outs or ())))))
 
     def explain(self) -> str:
         return self._bound.explain()
 
     def dispatch(self) -> None:
-        for has_moved in self._tests:
-            if has_moved():
+        for watch in self._watches:
+            if watch.has_moved() and not watch.follow(self._bound):
                 self._renew()
                 break
         self._bound.dispatch()
@@ -132,15 +157,37 @@ def following(bind: _Bind, arrays: Sequence[Any], out: Any) -> Binding:
     return bind(arrays, out)
 
 
-def _watch(buffer: Any) -> Callable[[], bool] | None:
-    """What tells that it has moved, for a `TensorBuffer` or one of PyTorch's tensors on the host."""
-    if hasattr(buffer, "_resize"):
-        store = buffer._state()
-        return lambda: buffer._state() is not store
-    if hasattr(buffer, "data_ptr") and not is_on_device(buffer):
-        place = buffer.data_ptr(), buffer.shape
-        return lambda: (buffer.data_ptr(), buffer.shape) != place
-    return None
+class _BufferWatch:
+    def __init__(self, buffer: Any) -> None:
+        self._buffer, self._store = buffer, buffer._state()
+
+    def has_moved(self) -> bool:
+        return self._buffer._state() is not self._store
+
+    def follow(self, binding: Binding) -> bool:
+        """The short way, for a stream of frames."""
+        if is_done := binding._swap(self._store, store := self._buffer._state()):
+            self._store = store
+        return is_done
+
+
+class _TensorWatch:
+    """For one of PyTorch's tensors on the host, which `resize_` and `set_` move."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self._place = tensor, (tensor.data_ptr(), tensor.shape)
+
+    def has_moved(self) -> bool:
+        return (self._tensor.data_ptr(), self._tensor.shape) != self._place
+
+    def follow(self, binding: Binding) -> bool:
+        return False
+
+
+def _watch(value: Any) -> _BufferWatch | _TensorWatch | None:
+    if hasattr(value, "_resize"):
+        return _BufferWatch(value)
+    return _TensorWatch(value) if hasattr(value, "data_ptr") and not is_on_device(value) else None
 
 
 def _own_views(values: Sequence[Any]) -> list[Any]:
