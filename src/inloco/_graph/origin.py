@@ -22,6 +22,8 @@ class Origin:
     # Our name for a foreign operator.
     alias: str | None = None
     forbidden: int = 0
+    # What is wrong if one of its lookups fails, where that is no matter of an index.
+    refusal: str | None = None
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.place}"

@@ -16,6 +16,7 @@ from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
 from inloco._operators.products import matmul
 from inloco._operators.reductions import reduce
+from inloco._operators.types import copy
 from inloco._tracing.definition import operator
 from inloco._tracing.operands import Operand, as_tensor, broadcast_shape, type_of
 from inloco._tracing.tensor import Tensor
@@ -77,12 +78,16 @@ def _parse(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[str]], list
     return inputs, output
 
 
-def _diagonal(x: Tensor, labels: Sequence[str], sizes: Mapping[str, Integer]) -> _Factor:
-    """One axis for each label, and none for an axis that is broadcast."""
+def _own_sizes(x: Tensor, labels: Sequence[str]) -> dict[str, Integer]:
     own = dict(zip(labels, x.sizes, strict=True))
     if not all(guards.must_equal(own[label], size) for label, size in zip(labels, x.sizes, strict=True)):
         raise ShapeError(f"axes of shape {guards.spell(x.sizes)} that share a letter differ in size")
-    kept = [label for label, size in own.items() if guards.resolve(size) != 1]
+    return own
+
+
+def _diagonal(x: Tensor, labels: Sequence[str], sizes: Mapping[str, Integer]) -> _Factor:
+    """One axis for each label, and none for an axis that is broadcast."""
+    kept = [label for label, size in _own_sizes(x, labels).items() if guards.resolve(size) != 1]
     index = [nodes.axis(kept.index(label)) if label in kept else 0 for label in labels]
     return _Factor(Tensor(build.view(x.node, [sizes[label] for label in kept], index)), kept)
 
@@ -124,6 +129,9 @@ def _einsum(subscripts: str, operands: Sequence[Operand]) -> Tensor:
             except ShapeError:
                 shapes = " and ".join(guards.spell(each.sizes) for each in tensors)
                 raise ShapeError(f"shapes {shapes} do not fit {subscripts!r}") from None
+    if len(operands) == 1 and isinstance(x := operands[0], Tensor) and set(inputs[0]) == set(output):
+        own, index = _own_sizes(x, inputs[0]), [nodes.axis(output.index(label)) for label in inputs[0]]
+        return x.view(build.view(x.node, [own[label] for label in output], index)) if output else copy(x)
     factors = [_diagonal(tensor, labels, sizes) for tensor, labels in zip(tensors, inputs, strict=True)]
 
     def needed(pair: Sequence[_Factor]) -> set[str]:

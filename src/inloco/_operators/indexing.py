@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, UnsupportedError
@@ -99,9 +101,14 @@ def _entry(entry: Any) -> Any:
     if isinstance(entry, Tensor | bool | list | tuple) or (
         not is_number(entry) and is_array_like(entry) and getattr(entry, "shape", None) != ()
     ):
-        return as_positions(as_tensor(entry))
+        positions = as_positions(as_tensor(entry))
+        if positions is not entry:
+            positions.is_scalar = isinstance(entry, Tensor) and entry.is_scalar
+        return positions
     if isinstance(entry, Number) and entry.symbolic is None and type(entry.example) is int:
-        return as_tensor(entry)
+        position = as_tensor(entry)
+        position.is_scalar = True
+        return position
     if isinstance(entry, float) or (is_number(entry) and isinstance(getattr(entry, "example", 0), float)):
         raise DTypeError(f"an index must be an integer, not {entry!r}")
     return as_position(entry)
@@ -145,11 +152,14 @@ def _index(x: Tensor, key: Any) -> Tensor:
         entries = _entries(x, key)
         result, looked_up, place = _select(x, entries)
         if looked_up:
-            return gather_along(result, looked_up, place)
-        # NumPy gives a single element as a value, which later writes do not change.
-        return (
-            copy(result) if result.ndim == 0 and not any(entry is Ellipsis for entry in entries) else result
-        )
+            gathered = gather_along(result, looked_up, place)
+            if not all(each.is_scalar for each in looked_up.values()):
+                return gathered
+            result = result.view(gathered.node)
+        # NumPy gives a single element as a value, and copies what an array of rank 0 picks.
+        is_element = result.ndim == 0 and not any(entry is Ellipsis for entry in entries)
+        parts = key if isinstance(key, tuple) else [key]
+        return copy(result) if is_element or any(isinstance(each, ndarray) for each in parts) else result
 
 
 def _assign_where(x: Tensor, mask: Tensor, value: Tensor) -> None:

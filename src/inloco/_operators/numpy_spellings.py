@@ -81,7 +81,7 @@ def _spell(
     OPERATORS[operator.__name__] = spelled
 
 
-def _astype(x: Tensor, casting: str = "unsafe", copy: bool = True, **given: Any) -> Tensor:
+def _astype(x: Tensor, order: str = "K", casting: str = "unsafe", copy: bool = True, **given: Any) -> Tensor:
     result: Tensor = types.cast(x, **given)
     if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
         raise ArgumentError(f"{casting!r} is not a casting rule")
@@ -91,11 +91,24 @@ def _astype(x: Tensor, casting: str = "unsafe", copy: bool = True, **given: Any)
         "safe": dtypes.promote(x.dtype, result.dtype) == result.dtype,
     }.get(casting, x.dtype == result.dtype):
         raise DTypeError(f"{x.dtype} cannot be cast to {result.dtype} under the rule {casting!r}")
-    return x if not copy and x.dtype == result.dtype else result
+    return result if copy else _asarray(x, result.dtype, order)
+
+
+def _asarray(x: Tensor, dtype: Any = None, order: str | None = None, copy: bool | None = None) -> Tensor:
+    if dtype is None or dtypes.as_dtype(dtype) == x.dtype:
+        if not copy and order in (None, "K", "A"):
+            return x
+        if not copy and order == "C":
+            return x.reshaped(x.sizes, needs_packed=True)
+        if not copy and order == "F":
+            return x.T.reshaped(x.T.sizes, needs_packed=True).T
+    return types.cast(x, x.dtype if dtype is None else dtype)
 
 
 def _reshape(copy: bool | None = None, **given: Any) -> Any:
     result = views.reshape(**given)
+    if copy is False and not result.is_view():
+        raise ArgumentError("these strides allow no view of that shape, and copy=False forbids a copy")
     return types.copy(result) if copy else result
 
 
@@ -191,4 +204,4 @@ def register() -> None:
     _spell(views.moveaxis, "x source destination")
     for operator in (views.squeeze, views.expand_dims, views.flip):
         _spell(operator, "x axis")
-    _spell(types.cast, "x dtype order casting subok copy", _astype, **_ANY_LAYOUT)
+    _spell(types.cast, "x dtype order casting subok copy", _astype)

@@ -17,7 +17,7 @@ from inloco._tracing.tensor import Tensor
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def _amounts(pad_width: Any, rank: int) -> list[tuple[Integer, Integer]]:
+def amounts_of(pad_width: Any, rank: int) -> list[tuple[Integer, Integer]]:
     if isinstance(pad_width, dict):
         given = {one_axis(axis, rank): amounts for axis, amounts in pad_width.items()}
         rows = [as_sequence(given.get(axis, 0)) for axis in range(rank)]
@@ -80,7 +80,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: Oper
     """A border in mode "constant", "edge", "reflect", "symmetric" or "wrap". Negative amounts crop first."""
     if not isinstance(mode, str) or mode not in _MODES:
         raise ArgumentError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
-    amounts = _amounts(pad_width, x.ndim)
+    amounts = amounts_of(pad_width, x.ndim)
     for axis, pair in enumerate(amounts):
         front, back = (-amount if guards.is_less(amount, 0) else 0 for amount in pair)
         if guards.is_less(x.sizes[axis], front + back):

@@ -29,13 +29,13 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
         sizes[axis] = product(x.sizes) // guards.resolve(rest)
     if not guards.must_equal(product(sizes), product(x.sizes)):
         raise error
-    return x.view(build.reshape(x.node, sizes))
+    return x.reshaped(sizes)
 
 
 @operator
 def ravel(x: Tensor) -> Tensor:
     """All elements along one axis."""
-    return x.view(build.reshape(x.node, [product(x.sizes)]))
+    return x.reshaped([product(x.sizes)], needs_packed=True)
 
 
 @operator

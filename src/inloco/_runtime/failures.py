@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes
-from inloco._base.errors import InlocoError, NumericsError, locate
+from inloco._base.errors import ArgumentError, InlocoError, NumericsError, locate
 from inloco._base.symbolic import Symbol, evaluate
 from inloco._graph.interpreter import index_error
 from inloco._graph.origin import Origin
@@ -32,7 +32,8 @@ def error_of(
     origin = check.origin or Origin("a copy", "an unknown line")
     origin = replace(origin, place=place) if place else origin
     if isinstance(check, IndexCheck):
-        error = index_error(index, evaluate(check.size, sizes))
+        size = evaluate(check.size, sizes)
+        error = ArgumentError(origin.refusal) if origin.refusal else index_error(index, size)
         locate(error, str(origin))
         return error
     assert isinstance(check, NumericsCheck)

@@ -219,7 +219,7 @@ def prepare(
         conditions,
         threads,
         distances,
-        moves,
+        moves or bool(traced.reshapes),
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, overload
 
 from numpy import ndarray
@@ -89,7 +89,9 @@ class _Definition:
             result = self.function(**given)
             if out is not None and not isinstance(result, Tensor):
                 raise ArgumentError("it has no single result, and so takes no out=")
-            return result if out is None else write_out(result, out)
+            if out is not None:
+                return write_out(result, out)
+            return _apart(result, given.values()) if isinstance(result, Tensor) else result
 
     def run(self, form: tuple[Any, ...], values: Sequence[Any], out: Any) -> Any:
         """Runs at once on arrays, as a jitted function whose last argument is `out`."""
@@ -168,6 +170,17 @@ class _Definition:
 
 # Reading signatures is left to the first call, to keep `import inloco` quick.
 definition_of = functools.cache(_Definition)
+
+
+def _apart(result: Tensor, operands: Iterable[Any]) -> Tensor:
+    """A view of what an operator made for itself is, to its caller, a new array."""
+    tensors = (each for value in operands for each in (value if type(value) is list else [value]))
+    owners = (each if each.owner is None else each.owner for each in tensors if isinstance(each, Tensor))
+    return (
+        result
+        if result.owner is None or any(each is result.owner for each in owners)
+        else Tensor(result.node)
+    )
 
 
 def _members(value: Any) -> Sequence[Any]:

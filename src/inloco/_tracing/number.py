@@ -26,13 +26,12 @@ from inloco._tracing.trace import check_is_current, current_trace, operating
 def _binary(function: Callable[[Any, Any], Any], name: str, is_reflected: bool = False) -> Callable[..., Any]:
     def method(self: Number, other: Any) -> Any:
         operands: tuple[Any, ...] = (other, self) if is_reflected else (self, other)
+        # A size that meets one of NumPy's integers takes its type, and can still serve as a size.
         if isinstance(other, np.integer) and self.is_size:
-            operands = tuple(int(each) if each is other else each for each in operands)
-        elif isinstance(other, np.generic | np.ndarray):
+            return _combine(function, *operands)
+        if isinstance(other, np.generic | np.ndarray):
             return OPERATORS[name](*operands)
-        elif not isinstance(other, Number | int | float):
-            return NotImplemented
-        return _combine(function, *operands)
+        return _combine(function, *operands) if isinstance(other, Number | int | float) else NotImplemented
 
     return method
 
@@ -183,11 +182,20 @@ def lift(function: Callable[..., Any], *operands: Any) -> Any:
     return Number(example, None, symbols, all(each.is_size for each in numbers), slot)
 
 
+def is_typed(value: Any) -> bool:
+    """Whether it is one of NumPy's scalars, or stands for one."""
+    return isinstance(value.example if isinstance(value, Number) else value, np.generic)
+
+
+def _symbolic(value: Any) -> Integer | None:
+    """None also for NumPy's narrow integers, whose arithmetic wraps."""
+    if isinstance(value, Number):
+        return value.symbolic
+    return int(value) if isinstance(value, int | np.int64) else None
+
+
 def _combine(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    first, second = (
-        each.symbolic if isinstance(each, Number) else each if isinstance(each, int) else None
-        for each in (left, right)
-    )
+    first, second = map(_symbolic, (left, right))
     is_size = all(each.is_size for each in (left, right) if isinstance(each, Number))
     symbolic = None
     if first is not None and second is not None:
@@ -196,7 +204,7 @@ def _combine(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         divides = function in (operator.floordiv, operator.mod) and is_nonnegative(second - 1)
         if divides or function in (operator.add, operator.sub, operator.mul):
             symbolic = function(first, second)
-    if is_size and symbolic is not None:
+    if is_size and symbolic is not None and not (is_typed(left) or is_typed(right)):
         return size_number(symbolic)
     result = lift(function, left, right)
     result.symbolic = symbolic

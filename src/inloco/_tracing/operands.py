@@ -16,7 +16,7 @@ from inloco._graph import build
 from inloco._graph.nodes import Constant, Node, axis
 from inloco._graph.weight import Weight
 from inloco._runtime.arrays import as_argument, is_array_like
-from inloco._tracing.number import Number, as_int, as_size
+from inloco._tracing.number import Number, as_int, as_size, is_typed
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating, scalar_array
@@ -67,6 +67,8 @@ def _tensor_of(variable: Variable) -> Tensor:
 
 
 def as_operand(value: Any) -> Operand:
+    if isinstance(value, Number) and is_typed(value):
+        return Tensor(value.node(dtypes.as_dtype(value.example.dtype)), refusal="it is a number")
     if isinstance(value, Tensor) or is_number(value):
         return value  # type: ignore[no-any-return]
     if isinstance(value, Variable):
@@ -76,7 +78,9 @@ def as_operand(value: Any) -> Operand:
         return result
     if not (isinstance(value, tuple) or is_array_like(value)):
         raise DTypeError(f"a {type(value).__name__} is neither an array nor a number")
-    return _captured(value)
+    tensor = _captured(value)
+    tensor.is_scalar = isinstance(value, np.generic)
+    return tensor
 
 
 def type_of(operands: Iterable[Operand]) -> DType:

@@ -26,7 +26,8 @@ def spellings(name: str) -> tuple[Method, Method, Method]:
         # A sparse matrix has its own method for this.
         lambda self, other: NotImplemented if isinstance(other, Composite) else OPERATORS[name](self, other),
         lambda self, other: OPERATORS[name](other, self),
-        lambda self, other: OPERATORS[name](self, other, out=self),
+        # Python then makes a new scalar with the plain method.
+        lambda self, other: NotImplemented if self.is_scalar else OPERATORS[name](self, other, out=self),
     )
 
 
@@ -34,6 +35,7 @@ class Arithmetic:
     """Python's operators, for tensors and variables."""
 
     __slots__ = ()
+    is_scalar = False
 
     __neg__, __pos__, __abs__, __invert__ = map(forward, ("negative", "positive", "absolute", "invert"))
     __lt__, __le__, __gt__, __ge__ = map(forward, ("less", "less_equal", "greater", "greater_equal"))

@@ -7,40 +7,49 @@ shows, so that a write through either is seen by both.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from dataclasses import replace
+from itertools import count, pairwise
 from typing import Any, NoReturn
 
 from inloco._base import guards
 from inloco._base.dtypes import DType
-from inloco._base.errors import AliasingError, ArgumentError, ShapeError
-from inloco._base.symbolic import (
-    Integer,
-    Quotient,
-    Shape,
-    Symbol,
-    atoms,
-    dot,
-    loop_variable,
-    packed_strides,
-    product,
-    slope,
-)
+from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError
+from inloco._base.symbolic import Integer, Quotient, Shape, atoms, product
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
 from inloco._tracing.number import size_number
 from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy, forward
+from inloco._tracing.strides import Given, Layout, Reshaped, Viewed
 from inloco._tracing.trace import check_is_current, current_trace, operating
 
 
 class Tensor(Arithmetic):
-    __slots__ = ("_node", "_parent", "_position", "_refusal", "_trace", "_writes")
+    __slots__ = (
+        "_is_doubtful",
+        "_node",
+        "_parent",
+        "_position",
+        "_refusal",
+        "_trace",
+        "_writes",
+        "is_scalar",
+        "layout",
+        "owner",
+    )
 
     def __init__(self, node: Node, position: int | None = None, refusal: str | None = None) -> None:
         """`position` is that of the input it stands for; `refusal` says why it may not be written."""
         self._trace = current_trace()
         self._node, self._position, self._refusal = node, position, refusal
         self._parent: Tensor | None = None
+        # The first of the parents, if there are any.
+        self.owner: Tensor | None = None
         self._writes = self._trace.writes
+        self.layout = Layout(node.shape) if position is None else Given(node.shape, array=position)
+        # Whether NumPy would have one of its scalars here, which never change.
+        self.is_scalar = False
+        # Whether NumPy may or may not have written to it.
+        self._is_doubtful = False
 
     # What operators use
 
@@ -49,17 +58,8 @@ class Tensor(Arithmetic):
         """The present contents."""
         trace = self._trace
         check_is_current(trace)
-        if self._parent is not None and self._writes != trace.writes:
-            root, *views = self._chain()
-            node = root._node
-            for view in views:
-                old = view._node
-                assert isinstance(old, nodes.View)
-                if old.operands[0] is not node:
-                    view._node = nodes.View(
-                        old.dtype, old.shape, (node,), old.index, old.inverse, origin=old.origin
-                    )
-                node, view._writes = view._node, trace.writes
+        if self._writes != trace.writes:
+            self._refresh()
         if self._position is not None:
             trace.late_reads.update((self._position, written) for written in trace.written_inputs)
         return self._node
@@ -70,24 +70,40 @@ class Tensor(Arithmetic):
         return build.shape_of(self._node)
 
     def view(self, node: Node, refusal: str | None = None) -> Tensor:
-        """A tensor for `node`, which `build` has made as a view of `self.node`."""
-        if node is self._node:
+        """A tensor for `node`, which `build` has made as a view of `self.node`, or a gather at one place."""
+        if node is self._node and refusal is None:
             return self
-        result = Tensor(node, self._position, refusal or self._refusal)
-        if isinstance(node, nodes.View):
-            result._parent = self
-        else:
-            result._position = None
+        node = self._shown_whole() if node is self._node else node
+        result = Tensor(node, refusal=refusal)
+        if isinstance(node, nodes.View | nodes.Gather) and not self.is_scalar:
+            result._parent, result._position = self, self._position
+            result.owner = self if self.owner is None else self.owner
+            result.layout = Viewed(node.shape, (self.layout,), index=node.index)
         return result
+
+    def reshaped(self, shape: Sequence[Integer], needs_packed: bool = False) -> Tensor:
+        """A view or a copy, as NumPy would choose. With `needs_packed`, only packed elements give a view."""
+        node = build.reshape(self.node, shape)
+        if node is self._node and needs_packed:
+            node = self._shown_whole()
+        result = self.view(node)
+        if result._parent is self and isinstance(node, nodes.View) and (needs_packed or _merges_axes(node)):
+            result.layout = Reshaped(node.shape, (self.layout,), index=node.index, needs_packed=needs_packed)
+        return result
+
+    def is_view(self) -> bool | None:
+        """Whether NumPy would have made a view of the parent; None if that cannot be foretold.
+
+        The answer becomes a guard, so it is asked only when a write makes it matter.
+        """
+        return self._trace.is_view(self.layout) if isinstance(self.layout, Reshaped) else True
 
     def assign(self, value: Tensor) -> None:
         """Replaces the contents by those of `value`, which has the same type and shape."""
         node = value.node
         root, *views = chain = self._writable_chain()
-        index = _composed(chain)
-        other = value._chain()
         # `x[i] += 1` ends by assigning a view to itself.
-        if other[0] is root and value.sizes == self.sizes and _composed(other) == index:
+        if value.sizes == self.sizes and _lies_alike(value, chain):
             return
         steps = [view._node for view in views]
         if all(isinstance(step, nodes.View) and step.inverse is not None for step in steps):
@@ -95,7 +111,7 @@ class Tensor(Arithmetic):
                 assert isinstance(step, nodes.View) and step.inverse is not None
                 node = build.view(node, step.operands[0].shape, step.inverse, step.index)
         else:
-            node = build.update(root._node, node, index)
+            node = build.update(root._node, node, _composed(chain))
         root._replace(node)
 
     def scatter(self, value: Node, index: Sequence[Integer | Node]) -> None:
@@ -109,34 +125,73 @@ class Tensor(Arithmetic):
             build.update(chain[0]._node, value, _composed(chain, formulas), [*positions.values()], limits)
         )
 
-    def _writable_chain(self) -> list[Tensor]:
-        check_is_current(self._trace)
-        if self._refusal:
-            raise AliasingError(f"{self._refusal}, so it cannot be written")
-        return self._chain()
+    def _shown_whole(self) -> Node:
+        axes = nodes.axes(self.ndim)
+        return nodes.View(self.dtype, self.sizes, (self._node,), axes, axes)
 
-    def _replace(self, node: Node) -> None:
-        self._node = node
-        self._trace.writes += 1
-        if self._position is not None:
-            self._trace.written_inputs.add(self._position)
-
-    def _chain(self) -> list[Tensor]:
+    def _ancestry(self) -> list[Tensor]:
         """From the owner of the memory down to this view."""
         chain = [self]
         while chain[-1]._parent is not None:
             chain.append(chain[-1]._parent)
-        chain.reverse()
-        first = 0
-        for number, view in enumerate(chain[1:], 1):
-            # Where no strides can express a reshape, NumPy makes a copy. It matters only once
-            # something is written, so this is when we find out.
-            if _merges_axes(view._node) and not _has_strides(chain[first : number + 1]):
-                view._parent = None
-                for owned in chain[number:]:
-                    owned._position = None
-                first = number
-        return chain[first:]
+        return chain[::-1]
+
+    def _refresh(self) -> None:
+        """Brings the writes since the last look down to this view."""
+        for parent, view in pairwise(self._ancestry()):
+            old = view._node
+            if old.operands[0] is parent._node and not parent._is_doubtful:
+                continue
+            shares = view.is_view()
+            if shares is False:
+                view._detach()
+            elif shares is None or parent._is_doubtful:
+                view._is_doubtful = True
+            else:
+                view._node = replace(
+                    old, operands=(parent._node, *old.operands[1:]), number=nodes.next_number()
+                )
+        if self._is_doubtful:
+            raise AliasingError(
+                "its values depend on whether NumPy would make a view or a copy in a reshape, which is not "
+                "certain here; call copy() before the reshape for a view, or after it for a copy"
+            )
+        self._writes = self._trace.writes
+
+    def _detach(self) -> None:
+        self._parent = self._position = None
+
+    def _writable_chain(self) -> list[Tensor]:
+        """Down to this view, from the owner of the memory or the last view whose place comes from data."""
+        check_is_current(self._trace)
+        if self.is_scalar:
+            raise DTypeError("it is one of NumPy's scalars, which cannot be written")
+        self._refresh()
+        chain = [self]
+        while (view := chain[-1])._parent is not None and isinstance(view._node, nodes.View):
+            shares = view.is_view()
+            if shares is None:
+                view._parent._ancestry()[0]._is_doubtful = True
+            if not shares:
+                view._detach()
+                break
+            chain.append(view._parent)
+        for each in chain:
+            if each._refusal:
+                raise AliasingError(f"{each._refusal}, so it cannot be written")
+        return chain[::-1]
+
+    def _replace(self, node: Node) -> None:
+        if self._parent is not None:
+            old = self._node
+            assert isinstance(old, nodes.Gather)
+            places = dict(zip(old.looked_up, old.operands[1:], strict=True))
+            self._parent.scatter(node, [places.get(axis, entry) for axis, entry in enumerate(old.index)])
+            return
+        self._node = node
+        self._trace.writes += 1
+        if self._position is not None:
+            self._trace.written_inputs.add(self._position)
 
     # What a user's function sees
 
@@ -179,6 +234,10 @@ class Tensor(Arithmetic):
     def flatten(self, order: str = "C") -> Tensor:
         return self.ravel(order).copy()
 
+    def copy(self, order: str = "C") -> Tensor:
+        result: Tensor = self if self.is_scalar else OPERATORS["copy"](self, order)
+        return result
+
     def fill(self, value: Any) -> None:
         self[...] = value
 
@@ -215,7 +274,7 @@ class Tensor(Arithmetic):
         return call_numpy(function, arguments, keywords)
 
     __getitem__, __setitem__ = forward("index"), forward("assign")
-    astype, copy, clip, round, dot, take = map(forward, ("cast", "copy", "clip", "round", "dot", "take"))
+    astype, clip, round, dot, take = map(forward, ("cast", "clip", "round", "dot", "take"))
     ravel, squeeze, swapaxes = map(forward, ("ravel", "squeeze", "swapaxes"))
     sum, prod, mean, var, std = map(forward, ("sum", "prod", "mean", "var", "std"))
     cumsum, cumprod, argsort = map(forward, ("cumsum", "cumprod", "argsort"))
@@ -231,15 +290,15 @@ def _composed(chain: list[Tensor], index: Index | None = None) -> Index:
     return tuple(map(guards.resolve, index))
 
 
-def _merges_axes(node: Node) -> bool:
-    assert isinstance(node, nodes.View)
+def _lies_alike(tensor: Tensor, chain: list[Tensor]) -> bool:
+    """Whether `tensor`, which is up to date, holds the very elements that the end of the chain shows."""
+    own = [tensor]
+    while own[-1] is not chain[0]:
+        if own[-1]._parent is None or not isinstance(own[-1]._node, nodes.View):
+            return False
+        own.append(own[-1]._parent)
+    return _composed(own[::-1]) == _composed(chain)
+
+
+def _merges_axes(node: nodes.View) -> bool:
     return any(isinstance(atom, Quotient) for entry in node.index for atom in atoms(entry))
-
-
-def _has_strides(chain: list[Tensor]) -> bool:
-    """Whether the last tensor steps evenly through the first, which is taken to be packed."""
-    index = tuple(
-        0 if size == 1 else loop_variable(f"p{axis}", size) for axis, size in enumerate(chain[-1].sizes)
-    )
-    offset = dot(_composed(chain, index), packed_strides(chain[0].sizes))
-    return all(slope(offset, entry) is not None for entry in index if isinstance(entry, Symbol))

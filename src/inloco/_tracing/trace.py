@@ -27,6 +27,7 @@ from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
 from inloco._graph.repetition import Placeholder
 from inloco._tracing.readings import Reading, inputs_on_host
+from inloco._tracing.strides import Reshaped
 
 # The most elements of an input on whose values a program may be specialised.
 _SPECIALISED_ELEMENTS = 64
@@ -95,6 +96,8 @@ class Trace:
     written_inputs: set[int] = field(default_factory=set)
     # Pairs of an input that was read and one that had been written by then.
     late_reads: set[tuple[int, int]] = field(default_factory=set)
+    # The reshapes about which it mattered whether they are views, with the answers.
+    reshapes: dict[Reshaped, bool | None] = field(default_factory=dict)
 
     def new_input(
         self, dtype: DType, shape: Shape, example: AnyArray | None, name: str, kinds: int = NAN | INF
@@ -128,6 +131,11 @@ class Trace:
             Scalar(slot, type(example), dtype, current_origin(), is_infinite if matters else None, symbols)
         )
         return node
+
+    def is_view(self, layout: Reshaped) -> bool | None:
+        if layout not in self.reshapes:
+            self.reshapes[layout] = layout.is_view(self.examples, self.guards.examples)
+        return self.reshapes[layout]
 
     def carried(self, node: Node) -> Node:
         """The node, or what stands for it once a cut has been made: work that is not to be repeated."""

@@ -24,6 +24,7 @@ from inloco._tracing.composites import ADAPTERS, Composite
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.readings import Reading, symbols_read
+from inloco._tracing.strides import Reshaped
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import Scalar, Step, Trace, call_site, operating, scalar_array
 from inloco._tracing.variable import Captures, Variable
@@ -95,6 +96,7 @@ class Traced:
     readings: list[Reading]
     index_symbols: set[Symbol]
     late_reads: set[tuple[int, int]]
+    reshapes: dict[Reshaped, bool | None]
     # For the casts into outputs of another type.
     output_origin: Origin
     # For each result that is a composite: what makes it from the output.
@@ -114,6 +116,7 @@ class Traced:
         return (
             self.guards.hold_for(sizes)
             and self.has_values_of(arrays)
+            and all(layout.is_view(arrays, sizes) is answer for layout, answer in self.reshapes.items())
             and self.scalar_arrays(arguments, sizes) is not None
         )
 
@@ -232,6 +235,7 @@ def trace_function(
         list(trace.readings.values()),
         trace.index_symbols,
         late_reads,
+        trace.reshapes,
         stamped(Origin("cast", call_site())),
         finishers,
         sequel,

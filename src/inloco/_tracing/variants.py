@@ -110,7 +110,8 @@ class Variants:
             with checked_as(self.options.checking or Checking()), allocating("its constants"):
                 names = self.names_with(captured)
                 traced = trace_function(self.function, arguments, names, types, guards, twins, captured)
-            if shared is not None and not (traced.readings or traced.fixed_inputs or has_seeds(traced)):
+            is_general = not (traced.readings or traced.fixed_inputs or traced.reshapes or has_seeds(traced))
+            if shared is not None and is_general:
                 shared.add(kinds, traced)
         self._traces.add(key, traced)
         return traced
