@@ -45,6 +45,10 @@ def cost_of(node: Node) -> int:
         # Few processors convert between floats and 64-bit integers in vectors.
         is_slow = node.operation == "cast" and (8, False) in kinds and any(is_float for _, is_float in kinds)
         return 16 if is_slow else max(OPERATIONS[node.operation].cost, 1)
+    if isinstance(node, nodes.Formula):
+        # No processor divides vectors of integers.
+        quotients = (each for each in atoms(node.value, nested=True) if isinstance(each, Quotient))
+        return 16 * sum(not each.symbols.isdisjoint(nodes.axes(len(node.shape))) for each in quotients)
     return 0 if isinstance(node, nodes.View) or not node.operands else 2
 
 
