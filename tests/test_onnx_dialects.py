@@ -293,3 +293,33 @@ def test_external_data_has_the_size_of_its_tensor(entries, tmp_path):
     np.float32([0, 10]).tofile(tmp_path / "weights.bin")
     with pytest.raises(il.ModelError, match="needs 8 bytes at offset 4"):
         il.load(tmp_path / "model.onnx")
+
+
+def test_an_attribute_with_two_underscores_is_a_note():
+    agrees(parse(of_image("y = Neg<__source = 1>(x)")))
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool", "LpPool"])
+def test_auto_pad_overrules_the_pads_of_a_pool(operator):
+    attributes = 'kernel_shape = [2, 3], auto_pad = "SAME_UPPER", pads = [1, 0, 0, 0]'
+    agrees(parse(of_image(f"y = {operator}<{attributes}>(x)")))
+
+
+@pytest.mark.parametrize("source", ["constant", "computed", "input"])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "group = 1",
+        "group = 2, strides = [2, 3], pads = [1, 0, 0, 1], output_padding = [1, 2]",
+        "dilations = [2, 1]",
+    ],
+)
+def test_an_infinite_weight_of_conv_transpose_reaches_only_its_own_positions(attributes, source):
+    w = np.random.default_rng(0).standard_normal((2, 3, 3, 4)).astype(np.float32)
+    w[0, 0, 0, 0], w[1, 2, 2, 1] = np.inf, np.nan
+    operand, declared = "v" if source == "computed" else "w", ", float[2, 3, 3, 4] w" * (source == "input")
+    model = parse(f"""(float[n, 2, 4, 5] x{declared}) => (float[] y) {{
+        v = Neg(w)  y = ConvTranspose<{attributes}>(x, {operand}) }}""")
+    if source != "input":
+        model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    agrees(model, **{"w": w} if source == "input" else {})

@@ -108,6 +108,7 @@ def test_transposed_convolution_to_a_shape(seed):
         attributes = {**dice.pick({}, attributes), "output_shape": shape.tolist()}
     x, w = dice.normal(1, 4, *space), dice.normal(4, 3, *window)
     check("ConvTranspose", {"x": x}, w, dice.normal(6), group=2, strides=strides.tolist(), **attributes)
+    check("ConvTranspose", {"x": x, "w": w}, group=2, strides=strides.tolist(), **attributes)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

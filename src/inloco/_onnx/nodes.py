@@ -206,6 +206,9 @@ def _attributes(node: NodeProto, schema: Schema) -> dict[str, AttributeProto]:
     given: dict[str, AttributeProto] = {}
     for attribute in node.attribute:
         name = text(attribute.name)
+        # ONNX leaves such names to tools, for notes of their own.
+        if name.startswith("__"):
+            continue
         if name not in schema.attributes:
             raise ModelError(f"it has no attribute {name!r} in this opset")
         if name in given or attribute.ref_attr_name:

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from inloco._base import dtypes, guards
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._base.symbolic import product
-from inloco._graph import build
+from inloco._graph import build, nodes
+from inloco._graph.interpreter import interpret
+from inloco._graph.known import size_symbols
+from inloco._graph.repetition import Placeholder
+from inloco._graph.weight import remembered
 from inloco._models.arguments import (
     Converter,
     checked_axes,
@@ -79,9 +85,22 @@ def _conv_transpose(
     check_kernel_shape(kernel_shape, w)
     # Some exporters put the batch and channels in front.
     space = output_shape[2:] if output_shape is not None and len(output_shape) == x.ndim else output_shape
-    return convolution.conv_transpose(
-        x, w, bias, strides, pads, dilations, group, auto_pad, output_padding, space
-    )
+    settings = strides, pads, dilations, as_count("group", group), auto_pad, output_padding, space
+    if _is_known_finite(w):
+        return convolution.conv_transpose(x, w, bias, *settings)
+    geometry = convolution.transposed_slides(x, w, *settings)
+    return convolution.conv_transpose_by_columns(x, w, bias, geometry, group)
+
+
+def _is_known_finite(w: Tensor) -> bool:
+    node = w.node
+    if isinstance(node, nodes.Constant):
+        return remembered(node.stored, np.isfinite, lambda: bool(np.isfinite(node.values).all()))
+    if any(
+        isinstance(each, nodes.Input | Placeholder) or size_symbols(each) for each in nodes.ancestors([node])
+    ):
+        return False
+    return bool(np.isfinite(interpret([node], [], {})[0]).all())
 
 
 def _deform_conv(
@@ -147,6 +166,11 @@ def _max_unpool(
     return unfolding.max_unpool(x, indices, shape)
 
 
+def _pool_pads(pads: Ints, auto_pad: str) -> Ints:
+    """Some writers give both, and ONNX Runtime's pools then go by `auto_pad`."""
+    return pads if auto_pad == "NOTSET" else None
+
+
 def _max_pool(
     x: Tensor,
     *,
@@ -159,6 +183,7 @@ def _max_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> list[Tensor]:
+    pads = _pool_pads(pads, auto_pad)
     is_column_major = as_flag("storage_order", storage_order)
     peaks = pooling.max_pool(x, kernel_shape, strides, pads, dilations, ceil_mode, auto_pad)
     if output_count == 1:
@@ -178,7 +203,7 @@ def _average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    window = kernel_shape, strides, pads, dilations
+    window = kernel_shape, strides, _pool_pads(pads, auto_pad), dilations
     # Plain windows follow PyTorch, whose models have this case. It has no dilated ones to settle the matter.
     if (
         count_include_pad
@@ -206,6 +231,7 @@ def _lp_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
+    pads = _pool_pads(pads, auto_pad)
     geometry = slides(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     return pooling.lp_pool(x, geometry, p)
 
