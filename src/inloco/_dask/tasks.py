@@ -129,7 +129,7 @@ class _Runner(Dispatcher):
         super().__init__(graph.giving, job.origin.operator, names, Options(device=job.device))
         results = list(range(len(graph.outputs)))
         traced = Traced(
-            graph, Guards({}), results, True, [], [], [], {}, [], set(), set(), job.origin, {}, None
+            graph, Guards({}), results, True, [], [], [], {}, [], set(), set(), {}, job.origin, {}, None
         )
         self._planning = threading.Lock()
         self.graph, self.variants = graph, _OneTrace(traced, self.variants)
