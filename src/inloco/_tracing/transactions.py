@@ -29,8 +29,8 @@ from inloco._tracing.variable import Variable
 
 # The transactions that may be writing now, with their threads.
 _running: dict[Transaction, int] = {}
-# Held across a fork, so that none starts.
-_gate = threading.RLock()
+# The threads that are about to fork. It is no lock, since Ctrl-C could leave one held.
+_forking: set[int] = set()
 _POLL_SECONDS = 0.001
 
 
@@ -55,10 +55,13 @@ class Transaction:
         if self.can_stop:
             self._save()
         try:
-            with _gate:
-                _running[self] = threading.get_ident()
+            _running[self] = thread = threading.get_ident()
             if self.can_stop:
                 return self._run_or_restore(run, arguments)
+            while _forking and thread not in _forking:
+                del _running[self]
+                time.sleep(_POLL_SECONDS)
+                _running[self] = thread
             if self._is_divisible:
                 with deferring_ctrl_c():
                     return run(*arguments)
@@ -157,13 +160,17 @@ def _of_other_threads() -> list[Transaction]:
 
 
 def _before_fork() -> None:
-    _gate.acquire()
+    _forking.add(threading.get_ident())
     while not all(each.can_stop for each in _of_other_threads()):
         time.sleep(_POLL_SECONDS)
 
 
+def _after_fork_in_parent() -> None:
+    _forking.discard(threading.get_ident())
+
+
 def _after_fork_in_child() -> None:
-    _gate.release()
+    _forking.clear()
     for transaction in _of_other_threads():
         del _running[transaction]
         # A child cannot use the driver, and so never sees what lies on a device.
@@ -172,7 +179,7 @@ def _after_fork_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork, after_in_parent=_gate.release, after_in_child=_after_fork_in_child
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
     )
 
 
