@@ -1,7 +1,6 @@
 """DirectML's element-wise operators, activations and padding against their formulas in NumPy."""
 
 import importlib
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -149,7 +148,7 @@ FUSABLE = {
     "PARAMETRIC_SOFTPLUS": unary(lambda x: 1.5 * np.log1p(np.exp(0.5 * x)), Alpha=1.5, Beta=0.5),
     "SOFTSIGN": unary(lambda x: x / (1 + abs(x))),
     "SHRINK": unary(lambda x: np.where(abs(x) <= 1.5, 0, x - np.sign(x)), N32, Bias=1, Threshold=1.5),
-    "GELU": unary(lambda x: 0.5 * x * (1 + special.erf(x / math.sqrt(2)))),
+    "GELU": unary(lambda x: x * special.ndtr(x)),
 }
 ACTIVATIONS = {
     **FUSABLE,
@@ -198,10 +197,8 @@ def expected_for(case, arrays, scale=1, bias=None):
 
 
 def assert_close(actual, expected, name):
-    # GELU's 1 + erf cancels below 0, so its error is one of last places at 1.
-    slack = 4 * 2.0**-23 if name.endswith("GELU") else 0
     ulps = 0 if name in CASES and CASES[name].on_bits else 1 if actual.itemsize == 2 else 6
-    assert_same(actual, expected, name, ulps, slack)
+    assert_same(actual, expected, name, ulps)
 
 
 def test_every_type_is_tested():
