@@ -13,6 +13,7 @@ from test_onnx_support import compiled
 
 import inloco as il
 from inloco import conv, conv_transpose
+from inloco._graph.interpreter import interpret
 
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:24").split(":")))
 
@@ -102,7 +103,11 @@ def laid_out(generator, x):
     return fenced(x, at_end)
 
 
-def check_random_case(seed, is_transposed):
+def spoil(generator, values, *kinds):
+    values.flat[generator.integers(values.size, size=len(kinds))] = kinds
+
+
+def check_random_case(seed, is_transposed, is_spoilt=False):
     generator = np.random.default_rng([seed, is_transposed])
     group, depth, outputs, window, options = random_layer(generator)
     rank, dtype = len(window), generator.choice(["float32"] * 4 + ["float64", "float16"])
@@ -117,8 +122,11 @@ def check_random_case(seed, is_transposed):
     w = fenced(whole(generator, (*shape, *window), dtype))
     bias = whole(generator, group * outputs, dtype) if generator.random() < 0.6 else None
     is_constant, is_checked = generator.random() < 0.6, bool(generator.random() < 0.2)
+    if is_spoilt:
+        spoil(generator, w, np.inf, -np.inf, np.nan)
     function = il.jit(
-        lambda x, given: operator(x, w if is_constant else given, bias, **options), check_numerics=is_checked
+        lambda x, given: operator(x, w if is_constant else given, bias, **options),
+        check_numerics=is_checked and not is_spoilt,
     )
     layout = generator.integers(1 << 30)
     for _ in range(2):
@@ -137,6 +145,48 @@ def test_random_convolutions(seed):
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_random_transposed_convolutions(seed):
     check_random_case(seed, is_transposed=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS[1::2])
+def test_random_transposed_convolutions_whose_weights_are_not_finite(seed):
+    with np.errstate(invalid="ignore"):
+        check_random_case(seed, is_transposed=True, is_spoilt=True)
+
+
+@pytest.mark.parametrize(
+    ("weights", "options", "is_constant"),
+    [
+        ((9, 21, 4, 3), {"strides": (2, 1), "pads": 1}, True),
+        ((3, 2, 3, 3), {"dilations": (1, 2)}, False),
+        ((8, 3, 9, 8), {"group": 2}, False),
+        ((5, 2, 3, 4), {"strides": 2, "output_padding": 1, "group": 5}, False),
+    ],
+)
+def test_a_transposed_weight_reaches_only_its_own_positions_on_a_gpu(device, weights, options, is_constant):
+    generator = np.random.default_rng(0)
+    w = whole(generator, weights)
+    w[0, 0, 0, 0], w[1, 1, -1, -1], w[2, 1, 1, 0] = np.inf, -np.inf, np.nan
+    function = il.jit(
+        lambda x, given: conv_transpose(x, w if is_constant else given, **options), device=device
+    )
+    program = function.compile(il.TensorDesc(("n", len(w), "height", "width"), "float32"), w)
+    for batch, *space in ((2, 6, 7), (1, 1, 1)):
+        x = whole(generator, (batch, len(w), *space))
+        with np.errstate(invalid="ignore"):
+            assert_same(program(x, w), expected_transpose(x, w, **options))
+
+
+def test_a_checked_run_finds_no_nan_where_an_infinite_weight_makes_none():
+    x, w = np.ones((1, 8, 5), "float32"), np.ones((8, 2, 3), "float32")
+    w[0, 0, 0] = np.inf
+    assert_same(il.jit(conv_transpose, check_numerics="nan")(x, w), expected_transpose(x, w))
+
+
+def test_the_interpreter_leaves_the_same_taps_out():
+    x, w = np.ones((1, 2, 4, 3), "float32"), np.ones((2, 2, 3, 3), "float32")
+    w[0, 0, 0, 1] = np.inf
+    graph = il.jit(lambda x, w: conv_transpose(x, w, strides=(2, 1))).compile(x, w)._first.graph
+    assert_same(interpret(graph.outputs, [x, w], {})[0], expected_transpose(x, w, strides=(2, 1)))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def resolve_sizes(graph: Graph) -> Graph:
     def rule(node: Node) -> Node:
         changes = {
             name: guards.resolve(old) if name in ("value", "condition") else tuple(map(guards.resolve, old))
-            for name in ("shape", "index", "inverse", "limits", "pads", "value", "condition")
+            for name in ("shape", "index", "inverse", "limits", "pads", "support", "value", "condition")
             if (old := getattr(node, name, None)) is not None
         }
         is_same = all(getattr(node, name) == new for name, new in changes.items())

@@ -38,6 +38,9 @@ class Convolution(Whole):
     filler: int = 0
     # A factor on the weights of each output channel, which are then constant.
     scales: Array | None = None
+    # If given, the start of a box of positions in the source along each axis, then its sizes. A tap outside
+    # the box is left out of the sum, where a zero would make NaN of an infinite weight.
+    support: Shape = ()
 
     @property
     def is_depthwise(self) -> bool:
@@ -57,13 +60,17 @@ class Convolution(Whole):
         padded = np.pad(source, [(0, 0), (0, 0), *[(0, 1)] * len(space)], constant_values=self.filler)
         result = np.zeros((batch, groups, outputs, math.prod(space)), weights.dtype)
         for tap, factors in zip(np.ndindex(*self.window), taps, strict=True):
-            seen = padded
+            seen, counts = padded, np.array(True)
             for number, (offset, size) in enumerate(zip(tap, space, strict=True)):
                 start = offset * self.dilations[number] - evaluate(self.pads[number], sizes)
                 positions = start + np.arange(size) * self.strides[number]
                 is_inside = (positions >= 0) & (positions < source.shape[2 + number])
                 seen = seen.take(np.where(is_inside, positions, -1), 2 + number)
-            result += factors.mT @ seen.reshape(batch, groups, depth // len(taps), -1)
+                if self.support:
+                    first, length = (evaluate(each, sizes) for each in self.support[number :: len(space)])
+                    counts = np.logical_and.outer(counts, (positions >= first) & (positions < first + length))
+            terms = factors.mT @ seen.reshape(batch, groups, depth // len(taps), -1)
+            np.add(result, terms, out=result, where=counts.ravel())
         if self.scales is not None:
             result *= self.scales.reshape(groups, outputs, 1)
         return result.reshape(batch, -1, *space)
@@ -77,12 +84,13 @@ def convolution(
     dilations: Sequence[int],
     pads: Sequence[Integer],
     dtype: DType,
+    skips_pads: bool = False,
 ) -> Node:
     """`source` is (batch, channels, *space), and `weights` (outputs, channels of a group, *window).
 
     `space` is that of the result, and `pads`, which may be negative, are those before each axis. The sums
     are in `dtype`. That is float32 or float64, with a source of that type and float weights no wider; or
-    int32, with an int16 source and weights of 8 or 16 bits.
+    int32, with an int16 source and weights of 8 or 16 bits. With `skips_pads`, no weight meets the zeros.
     """
     outputs, depth, *window = map(guards.specialise, weights.shape)
     channels = guards.specialise(source.shape[1])
@@ -91,22 +99,24 @@ def convolution(
         return build.full(shape, 0, dtype)
     groups, taps, rank = channels // depth, math.prod(window), len(window)
     geometry = tuple(window), tuple(strides), tuple(dilations)
+    support = (*[0] * rank, *source.shape[2:]) if skips_pads else ()
     if depth == 1 and groups > 1:
         batch, channel, *others = axes(2 + rank)
         repeated = (source.shape[0], outputs, *source.shape[2:])
         source = build.view(source, repeated, (batch, channel // (outputs // groups), *others))
         weights = build.transpose(build.reshape(weights, (outputs, taps)), (1, 0))
-        return Convolution(dtype, shape, (source, weights), *geometry, tuple(pads))
+        return Convolution(dtype, shape, (source, weights), *geometry, tuple(pads), support=support)
     is_inside = taps > _PADDED_TAP_LIMIT or (taps > 1 and channels < _FEW_CHANNELS)
     if is_inside:
         reach = [
             (size - 1) * stride + (length - 1) * dilation + 1
             for size, stride, length, dilation in zip(shape[2:], strides, window, dilations, strict=True)
         ]
+        support = (*pads, *source.shape[2:]) if skips_pads else ()
         source, pads = _padded(source, pads, reach), [0] * rank
     grouped = build.reshape(weights, (groups, outputs // groups, depth, taps))
     weights = build.reshape(build.transpose(grouped, (0, 3, 2, 1)), (groups, taps * depth, outputs // groups))
-    return Convolution(dtype, shape, (source, weights), *geometry, tuple(pads), is_inside)
+    return Convolution(dtype, shape, (source, weights), *geometry, tuple(pads), is_inside, support=support)
 
 
 def _padded(source: Node, pads: Sequence[Integer], reach: Sequence[Integer]) -> Node:

@@ -10,15 +10,13 @@ from typing import Any
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
-from inloco._base.symbolic import Integer, dot, packed_strides, product
+from inloco._base.symbolic import Integer, dot, packed_strides
 from inloco._graph import build, nodes
 from inloco._graph.convolution import convolution
 from inloco._graph.nodes import Node
 from inloco._graph.origin import forbidden_now
 from inloco._operators.phases import Phases
-from inloco._operators.products import matmul
-from inloco._operators.unfolding import columns_to_image
-from inloco._operators.windows import Slide, as_count, explicit_pads, per_axis, per_channel, slides, space_of
+from inloco._operators.windows import as_count, explicit_pads, per_axis, per_channel, slides, space_of
 from inloco._tracing.definition import operator
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import as_sequence, as_tensor, float_type, type_of
@@ -161,39 +159,12 @@ def conv_transpose(
     `output_padding` extends the end of each axis; `output_shape` gives the sizes of space in place of `pads`.
     """
     x, w, dtype = _floats(x, w, bias)
-    group = as_count("group", group)
-    geometry = transposed_slides(
-        x, w, strides, pads, dilations, group, auto_pad, output_padding, output_shape
-    )
-    parts = [
-        Phases.of(each.length, each.stride, each.dilation, each.before, each.size).in_even_parts()
-        for each in geometry
-    ]
-    first, *others = (_transposed_sums(x, w, group, phases) for phases in itertools.product(*parts))
-    if bias is None and not others and forbidden_now():
-        # A checked run tests an operator's last sum, which must be one in the result's own shape.
-        first = first + -0.0
-    return as_tensor(with_bias(sum(others, first), bias), dtype)
-
-
-def transposed_slides(
-    x: Tensor,
-    w: Tensor,
-    strides: Any,
-    pads: Any,
-    dilations: Any,
-    group: int,
-    auto_pad: str,
-    output_padding: Any,
-    output_shape: Any,
-) -> list[Slide]:
-    """The windows that a transposed convolution lays over its result, one for each position of `x`."""
-    window, rank = window_of(x, w), x.ndim - 2
+    window, group, rank = window_of(x, w), as_count("group", group), x.ndim - 2
     check_channels(x, w, group, w.sizes[0])
     wanted = [None] * rank if output_shape is None else list(map(as_size, as_sequence(output_shape)))
     if len(wanted) != rank:
         raise ArgumentError(f"output_shape must have {rank} entries, not {len(wanted)}")
-    geometry = []
+    parts = []
     for size, length, stride, dilation, extra, (before, after), target in zip(
         space_of(x),
         per_axis("the kernel's shape", window, rank),
@@ -215,21 +186,12 @@ def transposed_slides(
             start = (surplus + (auto_pad != "SAME_UPPER")) // 2 if guards.is_less(0, surplus) else 0
         if guards.is_less(target, int(size != 0)):
             raise ShapeError(f"an axis of the result would have size {guards.example(target)}")
-        geometry.append(Slide(target, size, length, stride, dilation, start, 0))
-    return geometry
-
-
-def conv_transpose_by_columns(
-    x: Tensor, w: Tensor, bias: Tensor | None, geometry: Sequence[Slide], group: int
-) -> Tensor:
-    """Slower than `conv_transpose`, but pads nothing, so an Inf or NaN weight meets no zeros."""
-    x, w, dtype = _floats(x, w, bias)
-    channels, depth = w.sizes[0], product(w.sizes[1:])
-    taps = Tensor(build.reshape(w.node, (group, channels // group, depth)))
-    pixels = product(space_of(x))
-    columns = matmul(taps.mT, Tensor(build.reshape(x.node, (x.sizes[0], group, channels // group, pixels))))
-    columns = Tensor(build.reshape(columns.node, (x.sizes[0], group * depth, pixels)))
-    return as_tensor(with_bias(columns_to_image(columns, geometry), bias), dtype)
+        parts.append(Phases.of(length, stride, dilation, start, target).in_even_parts())
+    first, *others = (_transposed_sums(x, w, group, phases) for phases in itertools.product(*parts))
+    if bias is None and not others and forbidden_now():
+        # A checked run tests an operator's last sum, which must be one in the result's own shape.
+        first = first + -0.0
+    return as_tensor(with_bias(sum(others, first), bias), dtype)
 
 
 def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[Phases]) -> Tensor:
@@ -245,5 +207,6 @@ def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[Phases])
         [each.dilation for each in phases],
         [(each.taps - 1) * each.dilation - each.first for each in phases],
         x.dtype,
+        skips_pads=True,
     )
     return Tensor(_interleaved(sums, group, outputs, phases))

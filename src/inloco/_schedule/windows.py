@@ -31,7 +31,8 @@ class Window:
     """The settings of a convolution's term.
 
     Its integers are the output channel, then along each axis the position of the first tap, then the
-    other positions of the output. It binds the weights' depth, the input's channel and the input's positions.
+    support if it has one, then the other positions of the output. It binds the weights' depth, the input's
+    channel and the input's positions.
     """
 
     lengths: tuple[int, ...]
@@ -41,6 +42,7 @@ class Window:
     groups: int
     tile: Tile | None
     filler: int = 0
+    has_support: bool = False
 
 
 def unravelled(flat: Integer, extents: Sequence[Integer]) -> list[Integer]:

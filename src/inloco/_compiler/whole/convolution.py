@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-from inloco._base.symbolic import Integer, Symbol, clamp, extent_of, is_below
+import numpy as np
+
+from inloco._base.dtypes import Array
+from inloco._base.symbolic import Integer, Shape, Symbol, clamp, extent_of, is_below
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.passes import is_constant
+from inloco._compiler.weights import fact_of
 from inloco._compiler.whole.matmul import with_tile
 from inloco._compiler.whole.rule import Rule
 from inloco._graph.convolution import Convolution
-from inloco._graph.nodes import Node
+from inloco._graph.nodes import Node, beneath_views
 from inloco._kernel.machine import Machine
 from inloco._schedule.stage import Method, Term, plain, substituted, term
 from inloco._schedule.windows import Window, unravelled
@@ -47,25 +52,46 @@ def _corner(node: Convolution, access: Access) -> list[Integer]:
     ]
 
 
+def _crossings(node: Convolution, corner: Sequence[Integer], sizes: Shape) -> tuple[bool, ...]:
+    """For each axis, whether some tap may fall outside its size."""
+    return tuple(
+        not (is_below(first, size) and is_below(first + (length - 1) * gap, size))
+        for first, size, length, gap in zip(corner, sizes, node.window, node.dilations, strict=True)
+    )
+
+
+def _is_finite(values: Array) -> bool:
+    return bool(np.isfinite(values).all())
+
+
+def _needed_support(node: Convolution, corner: Sequence[Integer]) -> Shape:
+    """Nothing, if no tap leaves the support or no weight could make anything of a zero."""
+    if not node.support:
+        return ()
+    weights, starts, sizes = node.operands[1], node.support[: len(corner)], node.support[len(corner) :]
+    if not any(_crossings(node, [first - start for first, start in zip(corner, starts, strict=True)], sizes)):
+        return ()
+    return () if is_constant(weights) and fact_of(beneath_views(weights), _is_finite) else node.support
+
+
 def _lower(
     node: Convolution, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
     source, weights = plain(operands)
     corner = _corner(node, access)
     padded = tuple(
-        not node.is_inside and not (is_below(first, size) and is_below(first + (length - 1) * gap, size))
-        for first, size, length, gap in zip(
-            corner, node.operands[0].shape[2:], node.window, node.dilations, strict=True
-        )
+        not node.is_inside and each for each in _crossings(node, corner, node.operands[0].shape[2:])
     )
+    support = _needed_support(node, corner)
+    window = partial(Window, node.window, node.dilations, padded, has_support=bool(support))
     if node.is_depthwise:
-        method = Method("depthwise", Window(node.window, node.dilations, padded, 1, None))
+        method = Method("depthwise", window(1, None))
     else:
         groups, _, outputs = node.operands[1].shape
         assert isinstance(groups, int)
         tile, weights = with_tile(node, outputs, expansion, [source, weights], expansion.bound[1], machine)
-        method = Method("convolution", Window(node.window, node.dilations, padded, groups, tile, node.filler))
-    integers = [access.index[1], *corner, access.index[0], *access.index[2:]]
+        method = Method("convolution", window(groups, tile, node.filler))
+    integers = [access.index[1], *corner, *support, access.index[0], *access.index[2:]]
     return term("whole", node.dtype, [source, weights], method, integers, expansion.bound)
 
 

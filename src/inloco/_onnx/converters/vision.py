@@ -4,16 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from inloco._base import dtypes, guards
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._base.symbolic import product
-from inloco._graph import build, nodes
-from inloco._graph.interpreter import interpret
-from inloco._graph.known import size_symbols
-from inloco._graph.repetition import Placeholder
-from inloco._graph.weight import remembered
+from inloco._graph import build
 from inloco._models.arguments import (
     Converter,
     checked_axes,
@@ -85,22 +79,9 @@ def _conv_transpose(
     check_kernel_shape(kernel_shape, w)
     # Some exporters put the batch and channels in front.
     space = output_shape[2:] if output_shape is not None and len(output_shape) == x.ndim else output_shape
-    settings = strides, pads, dilations, as_count("group", group), auto_pad, output_padding, space
-    if _is_known_finite(w):
-        return convolution.conv_transpose(x, w, bias, *settings)
-    geometry = convolution.transposed_slides(x, w, *settings)
-    return convolution.conv_transpose_by_columns(x, w, bias, geometry, group)
-
-
-def _is_known_finite(w: Tensor) -> bool:
-    node = w.node
-    if isinstance(node, nodes.Constant):
-        return remembered(node.stored, np.isfinite, lambda: bool(np.isfinite(node.values).all()))
-    if any(
-        isinstance(each, nodes.Input | Placeholder) or size_symbols(each) for each in nodes.ancestors([node])
-    ):
-        return False
-    return bool(np.isfinite(interpret([node], [], {})[0]).all())
+    return convolution.conv_transpose(
+        x, w, bias, strides, pads, dilations, group, auto_pad, output_padding, space
+    )
 
 
 def _deform_conv(

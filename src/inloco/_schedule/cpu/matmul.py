@@ -9,7 +9,7 @@ order, so no result depends on the tiling or the threads.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from inloco._base import symbolic
 from inloco._base.dtypes import INT16, DType
@@ -20,6 +20,7 @@ from inloco._base.symbolic import (
     product,
     substitute,
 )
+from inloco._graph.origin import NAN
 from inloco._kernel import conversion
 from inloco._kernel.ir import Buffer, Value, Variable
 from inloco._kernel.machine import Machine
@@ -30,8 +31,10 @@ from inloco._schedule.cpu.left_matrix import Left, Rows
 from inloco._schedule.cpu.packing import Packer, Piece
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.panels import Tile, usual_vectors
+from inloco._schedule.reporting import is_suspect
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term, typical, variable_or_unit
+from inloco._schedule.support import has_support, within_support
 from inloco._schedule.windows import Loops
 
 # A block of the left matrix is reused by every panel, so it should stay in a small L2 cache.
@@ -103,10 +106,33 @@ class Product:
                     sums = builder.moved(
                         self.sums, builder.select(is_done, panel - first, 0) * self.row_bytes
                     )
+                    if has_support(self.whole):
+                        self._keep_to_support(scope, sums, first_column, width, first_row, last_row)
                     self.epilogue.emit(scope.nested(), sums, first_column, width, first_row, last_row)
         elements = product(map(extent_of, (*loops.batch, loops.row, loops.column)))
         epilogue = sum(each.cost for each in cost.varying(self.stores, loops.column))
         return emitter.finish(product(extents), elements * (extent_of(loops.depth) + epilogue))
+
+    def _keep_to_support(
+        self, scope: Scope, sums: Buffer, first_column: Value, width: Value, first_row: Value, last_row: Value
+    ) -> None:
+        """One quick look at the block's sums tells whether any is NaN."""
+        builder, loops, dtype, lanes = self.builder, self.loops, self.dtype, self.tile.lanes
+        probe = builder.variable(builder.constant(0, dtype, lanes))
+        with builder.loop(0, (last_row - first_row) * self.row_bytes, self.row_bytes) as line:
+            places = range(0, self.row_bytes, lanes * dtype.itemsize)
+            vectors = (builder.load(sums, line + place, dtype, lanes) for place in places)
+            probe.set(probe.get() + reduce(Value.__add__, vectors))
+        with (
+            builder.when(is_suspect(probe.get(), NAN), rare=True),
+            builder.loop(0, width, lanes) as place,
+            builder.loop(first_row, last_row) as row,
+        ):
+            columns = Lanes(loops.column, first_column + place, lanes, builder.lesser(width - place, lanes))
+            inner = scope.having(loops.row, row).spreading(columns)
+            offset = (row - first_row) * self.row_bytes + place * dtype.itemsize
+            old = builder.load(sums, offset, dtype, lanes)
+            builder.store(sums, offset, within_support(self.emitter, self.whole, inner, old))
 
     def _may_be_vector(self, wide: int) -> bool:
         columns = extent_of(self.loops.column)

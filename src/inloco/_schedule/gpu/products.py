@@ -18,6 +18,7 @@ from inloco._schedule.gpu.tiles import Factor, Tiles
 from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, substituted, variable_or_unit
+from inloco._schedule.support import within_support
 from inloco._schedule.windows import Loops, Window, as_product, unravelled
 
 # The sides of a group's block. A large one reuses more of what it loads, but pays only if there are enough
@@ -63,7 +64,7 @@ def schedule_depthwise(stage: Stage, whole: Term, machine: Machine) -> Schedule:
             inner = scope.having(depth, tap)
             weight = element(whole.operands[1], whole, emitter, inner)
             total.set(builder.fma(_tap(whole, emitter, inner), weight, total.get()))
-        scope.values[whole] = total.get()
+        scope.values[whole] = within_support(emitter, whole, scope, total.get())
         emitter.store(scope, stage.stores)
     return emitter.launched(group_count(extents(variables)))
 
@@ -141,6 +142,6 @@ class _Product:
             column,
         ):
             inner = scope.having_all((loops.row, loops.column), (first_row + row, first_column + column))
-            inner.values[whole] = tiles.read(row, column)
+            inner.values[whole] = within_support(emitter, whole, inner, tiles.read(row, column))
             emitter.store(inner, self.stores)
         return emitter.launched(product(blocks) * is_used)
