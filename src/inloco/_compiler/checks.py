@@ -167,9 +167,9 @@ def _with_covered(check: Term) -> list[Term]:
 
 
 def _role(node: Node) -> str:
-    return {nodes.Input: "input", nodes.Constant: "constant", nodes.Verify: "message"}.get(
-        type(node), "operator"
-    )
+    if isinstance(node, nodes.Input):
+        return "constant" if node.origin and node.origin.operator == "constant" else "input"
+    return {nodes.Constant: "constant", nodes.Verify: "message"}.get(type(node), "operator")
 
 
 def _message(node: Node) -> tuple[str, bool]:

@@ -6,32 +6,38 @@ import functools
 import inspect
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, SupportsIndex, Unpack, overload
 
+import numpy as np
+
 from inloco._base.errors import ArgumentError
 from inloco._base.fingerprint import fingerprint
+from inloco._base.recent import Recent
 from inloco._graph.origin import checked_as
 from inloco._pickles import reduced
-from inloco._runtime.arrays import is_array_like, is_dask_array
+from inloco._runtime.arrays import is_dask_array
 from inloco._tracing.arguments import normalised
+from inloco._tracing.capture.kinds import Wrapper
+from inloco._tracing.capture.records import Snapshot
+from inloco._tracing.capture.rewriting import performer
+from inloco._tracing.capture.scopes import Form, Frozen, Scopes
 from inloco._tracing.composites import Composite
 from inloco._tracing.descriptions import TensorDesc
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.interface import Interface
-from inloco._tracing.operands import as_operand, is_traced, write_results
+from inloco._tracing.operands import as_operand, write_results
 from inloco._tracing.options import OptionKeywords, Options
 from inloco._tracing.program import Program
 from inloco._tracing.trace import active_trace, operating
-from inloco._tracing.traced import Static
 from inloco._tracing.variable import Variable
 from inloco._tracing.variants import Copied
 
 _WRAPPED = ".__wrapped__"
+_shared: Recent[Scopes] = Recent(16)
 
 
-class Jitted:
+class Jitted(Wrapper):
     """A function that is traced and compiled on its first call, and runs as machine code from then on."""
 
     def __init__(self, function: Callable[..., Any], static: Iterable[str] | str, options: Options) -> None:
@@ -52,9 +58,10 @@ class Jitted:
                 if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
             ]
         )
+        self._settings = repr((sorted(self._static), options))
         self._takes_out = "out" in parameters
         # One for each way of passing arguments: how many by position, and which by name.
-        self._dispatchers: dict[Any, Dispatcher] = {}
+        self._scopes: dict[Any, Scopes] = {}
         self._is_copy = False
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
@@ -79,69 +86,83 @@ class Jitted:
             keywords["out"], out = out, None
         if active_trace.get() is not None:
             return self._inline(arguments, keywords, out)
-        form = (len(arguments), *keywords) if keywords else len(arguments)
-        dispatcher = self._dispatchers.get(form)
-        if dispatcher is None:
-            names = self._names(len(arguments), list(keywords))
-            function = self._shareable(self._positional(list(keywords)))
-            dispatcher = self._dispatchers[form] = Dispatcher(function, self._title, names, self._options)
-        if keywords:
-            arguments += tuple(keywords.values())
-        if self._static:
-            arguments = tuple(self._marked(arguments, dispatcher.names))
-        return dispatcher(arguments, out)
+        key = (len(arguments), *keywords) if keywords else len(arguments)
+        scopes = self._scopes.get(key)
+        if scopes is None:
+            form = self._form(len(arguments), list(keywords))
+            scopes = self._scopes[key] = self._shared_scopes(form) if self._is_copy else Scopes(form)
+        return scopes.call(self._function, (*arguments, *keywords.values()) if keywords else arguments, out)
+
+    def _shared_scopes(self, form: Form) -> Scopes:
+        """A function from a pickle may come again, with every task of a computation."""
+        code = getattr(self._function, "__code__", type(self._function).__qualname__)
+        return _shared.get((code, form), lambda: Scopes(form, is_shared=True))
 
     def compile(self, *arguments: Any, **keywords: Any) -> Program:
-        """A program for arguments like these: a `TensorDesc` or an example for each array."""
-        names = self._names(len(arguments), list(keywords))
+        """A program for arguments like these: a `TensorDesc` or an example for each array.
+
+        It keeps what the function captures as it is now.
+        """
+        form = self._form(len(arguments), list(keywords))
         inputs, numbers, fixed = {}, {}, {}
         with operating(self._title):
-            for name, value in zip(names, self._marked((*arguments, *keywords.values()), names), strict=True):
+            for name, value in zip(form.names, (*arguments, *keywords.values()), strict=True):
+                if name in self._static or not (
+                    isinstance(value, TensorDesc | list) or form.is_passed(name, value)
+                ):
+                    fixed[name] = value
+                    continue
                 if isinstance(value, Composite):
                     raise ArgumentError(
                         f"a program takes only arrays, and {name} is a {type(value).__name__}; "
                         "capture it, or name it in static="
                     )
-                if is_dask_array(value):
-                    value = TensorDesc(value.shape, value.dtype)
-                value = value if isinstance(value, TensorDesc) else normalised(value, name)
-                if isinstance(value, Static):
-                    fixed[name] = value.value
-                elif isinstance(value, int | float):
+                if isinstance(value, int | float) and not isinstance(value, np.generic):
                     numbers[name], inputs[name] = value, TensorDesc((), type(value))
-                else:
-                    inputs[name] = (
-                        value if isinstance(value, TensorDesc) else TensorDesc(value.shape, value.dtype)
-                    )
-        return self._compiled(names, list(keywords), inputs, numbers, fixed)
+                    continue
+                value = (
+                    value
+                    if isinstance(value, TensorDesc) or is_dask_array(value)
+                    else normalised(value, name)
+                )
+                inputs[name] = (
+                    value if isinstance(value, TensorDesc) else TensorDesc(value.shape, value.dtype)
+                )
+        return self._compiled(False, list(form.names), list(keywords), inputs, numbers, fixed)
 
     def _compiled(
         self,
+        is_copy: bool,
         names: list[str],
         keywords: list[str],
         inputs: dict[str, TensorDesc],
         numbers: dict[str, Any],
         fixed: dict[str, Any],
+        stored: Mapping[str, Any] | None = None,
     ) -> Program:
-        whole = self._positional(keywords)
-
-        def function(*values: Any) -> Any:
-            given = fixed | dict(zip(inputs, values, strict=True))
-            return whole(*(given[name] for name in names))
-
-        program = Program(
-            self._shareable(function), Interface(self._title, inputs, numbers=numbers), self._options
+        snapshot = Snapshot(stored)
+        frozen = Frozen(self._function, self._form(len(names) - len(keywords), keywords), fixed, snapshot)
+        interface = Interface(self._title, inputs, numbers=numbers)
+        program = Program(Copied(frozen) if is_copy else frozen, interface, self._options)
+        program._recipe = lambda: (
+            "compile",
+            self,
+            names,
+            keywords,
+            inputs,
+            numbers,
+            fixed,
+            snapshot.stored(),
         )
-        program._recipe = lambda: ("compile", self, names, keywords, inputs, numbers, fixed)
         program.explain()
         return program
 
     def release(self) -> None:
         """Frees the scratch memory that no running call uses."""
-        for dispatcher in list(self._dispatchers.values()):
-            dispatcher.release()
+        for scopes in list(self._scopes.values()):
+            scopes.release()
 
-    def _names(self, count: int, keywords: Sequence[str]) -> list[str]:
+    def _form(self, count: int, keywords: Sequence[str]) -> Form:
         try:
             bound = inspect.signature(self._function).bind(*range(count), **dict.fromkeys(keywords))
         except TypeError as error:
@@ -152,40 +173,22 @@ class Jitted:
             names += (
                 [f"{name}_{number}" for number in range(len(value))] if isinstance(value, tuple) else [name]
             )
-        return [*names[:count], *keywords]
-
-    def _marked(self, arguments: Sequence[Any], names: Sequence[str]) -> list[Any]:
-        return [
-            Static(value) if name in self._static else value
-            for name, value in zip(names, arguments, strict=True)
-        ]
-
-    def _shareable(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return Copied(function) if self._is_copy else function
-
-    def _positional(self, keywords: Sequence[str]) -> Callable[..., Any]:
-        original = self._function
-
-        def function(*values: Any) -> Any:
-            count = len(values) - len(keywords)
-            return original(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
-
-        return function
+        return Form(self._title, (*names[:count], *keywords), tuple(keywords), self._static, self._options)
 
     def _inline(self, arguments: Sequence[Any], keywords: dict[str, Any], out: Any) -> Any:
-        names = self._names(len(arguments), list(keywords))
+        form, perform = self._form(len(arguments), list(keywords)), performer.get()
         with operating(self._title):
+            # Work on plain arrays is compiled too.
             values = [
-                as_operand(value)
-                if name not in self._static
-                and not isinstance(value, str | tuple | Composite)
-                and (isinstance(value, Variable) or not is_traced(value))
-                and is_array_like(value)
+                perform(as_operand, value)
+                if isinstance(value, Variable | np.ndarray) and name not in self._static
                 else value
-                for name, value in zip(names, (*arguments, *keywords.values()), strict=True)
+                for name, value in zip(form.names, (*arguments, *keywords.values()), strict=True)
             ]
+        named = dict(zip(keywords, values[len(arguments) :], strict=True))
         with checked_as(self._options.checking):
-            return write_results(self._positional(list(keywords))(*values), out)
+            result = perform(self._function, *values[: len(arguments)], **named)
+            return result if out is None else perform(write_results, result, out)
 
 
 def _holder_of_name(function: Callable[..., Any]) -> Any:
@@ -210,11 +213,7 @@ def restore_jitted(function: Callable[..., Any], static: list[str], keywords: di
 
 def restore_compiled(jitted: Jitted, *description: Any) -> Program:
     # Also a module's own function makes a new program for each pickle, and these share their work.
-    copy = Jitted(jitted._function, jitted._static, jitted._options)
-    copy._is_copy = True
-    program = copy._compiled(*description)
-    program._recipe = lambda: ("compile", jitted, *description)
-    return program
+    return jitted._compiled(True, *description)
 
 
 @overload

@@ -9,15 +9,17 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from inloco._base import guards
 from inloco._base.dtypes import DType
-from inloco._base.errors import ArgumentError
+from inloco._base.errors import ArgumentError, NumericsError
 from inloco._base.symbolic import Integer, Symbol, evaluate, is_nonnegative, symbols_of
 from inloco._graph.nodes import Node
+from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now
 from inloco._runtime.arrays import refuse_lazy
 from inloco._tracing.protocols import OPERATORS, call_numpy
 from inloco._tracing.trace import check_is_current, current_trace, operating
@@ -150,6 +152,7 @@ class Number:
     __eq__, __ne__ = _binary(operator.eq, "equal"), _binary(operator.ne, "not_equal")
 
 
+_NAMES = {operator.add: "add", operator.sub: "subtract", operator.mul: "multiply", operator.truediv: "divide"}
 _SIZE_COMPARISONS: dict[Any, Callable[[Integer, Integer], bool]] = {
     operator.lt: guards.is_less,
     operator.le: guards.is_at_most,
@@ -166,9 +169,31 @@ def size_number(size: Integer) -> Any:
     return size if isinstance(size, int) else Number(guards.example(size), size, size.symbols, True)
 
 
+def _origin_of(function: Callable[..., Any]) -> Origin | None:
+    with operating(_NAMES.get(function, getattr(function, "__name__", "a function"))):
+        return current_origin()
+
+
+def _checked(function: Callable[..., Any], origin: Origin | None, *operands: Any) -> Any:
+    """Python's floats overflow, and make NaN, in silence."""
+    result = function(*operands)
+    if not isinstance(result, float) or math.isfinite(result) or origin is None:
+        return result
+    kind, is_passed_on = (NAN, math.isnan) if math.isnan(result) else (INF, math.isinf)
+    if origin.forbidden & kind and not any(
+        isinstance(each, float) and is_passed_on(each) for each in operands
+    ):
+        made = "NaN" if kind == NAN else "+Inf" if result > 0 else "-Inf"
+        message = f"{origin} made {made} from the Python numbers {', '.join(map(str, operands))}"
+        raise NumericsError(message, origin.operator, origin.place, (), made.lower().lstrip("+-"), operands)
+    return result
+
+
 def lift(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of Python numbers, evaluated anew in each call if any of them is a `Number`."""
     numbers = [each for each in operands if isinstance(each, Number)]
+    if forbidden_now():
+        function = partial(_checked, function, _origin_of(function))
     example = function(*(each.example if isinstance(each, Number) else each for each in operands))
     if not numbers:
         return example

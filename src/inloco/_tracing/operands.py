@@ -40,13 +40,16 @@ def is_traced(value: object) -> bool:
 
 def constant(values: Array | Weight) -> Tensor:
     """A tensor for a packed array that nothing will change."""
-    return Tensor(build.constant(values), refusal="it is a constant, or an array that the function captured")
+    return Tensor(build.constant(values), refusal="it is a constant")
 
 
-def _captured(value: Any) -> Tensor:
+def _constant_of(value: Any) -> Tensor:
     array = on_host(as_argument(value, "a captured value"))
+    if array is value and array.flags.owndata and array.flags.c_contiguous and not array.flags.writeable:
+        # A snapshot's own copy.
+        return constant(array)
     # A loop that uses one weight many times keeps one copy.
-    copies = current_trace().captured
+    copies = current_trace().constants
     copy = copies.get(id(value))
     if (
         copy is None
@@ -78,7 +81,7 @@ def as_operand(value: Any) -> Operand:
         return result
     if not (isinstance(value, tuple) or is_array_like(value)):
         raise DTypeError(f"a {type(value).__name__} is neither an array nor a number")
-    tensor = _captured(value)
+    tensor = _constant_of(value)
     tensor.is_scalar = isinstance(value, np.generic)
     return tensor
 

@@ -28,7 +28,7 @@ class Tensor(Arithmetic):
         "_is_doubtful",
         "_node",
         "_parent",
-        "_position",
+        "position",
         "_refusal",
         "_trace",
         "_writes",
@@ -40,7 +40,7 @@ class Tensor(Arithmetic):
     def __init__(self, node: Node, position: int | None = None, refusal: str | None = None) -> None:
         """`position` is that of the input it stands for; `refusal` says why it may not be written."""
         self._trace = current_trace()
-        self._node, self._position, self._refusal = node, position, refusal
+        self._node, self.position, self._refusal = node, position, refusal
         self._parent: Tensor | None = None
         # The first of the parents, if there are any.
         self.owner: Tensor | None = None
@@ -60,8 +60,8 @@ class Tensor(Arithmetic):
         check_is_current(trace)
         if self._writes != trace.writes:
             self._refresh()
-        if self._position is not None:
-            trace.late_reads.update((self._position, written) for written in trace.written_inputs)
+        if self.position is not None:
+            trace.late_reads.update((self.position, written) for written in trace.written_inputs)
         return self._node
 
     @property
@@ -76,7 +76,7 @@ class Tensor(Arithmetic):
         node = self._shown_whole() if node is self._node else node
         result = Tensor(node, refusal=refusal)
         if isinstance(node, nodes.View | nodes.Gather) and not self.is_scalar:
-            result._parent, result._position = self, self._position
+            result._parent, result.position = self, self.position
             result.owner = self if self.owner is None else self.owner
             result.layout = Viewed(node.shape, (self.layout,), index=node.index)
         return result
@@ -159,7 +159,7 @@ class Tensor(Arithmetic):
         self._writes = self._trace.writes
 
     def _detach(self) -> None:
-        self._parent = self._position = None
+        self._parent = self.position = None
 
     def _writable_chain(self) -> list[Tensor]:
         """Down to this view, from the owner of the memory or the last view whose place comes from data."""
@@ -190,8 +190,8 @@ class Tensor(Arithmetic):
             return
         self._node = node
         self._trace.writes += 1
-        if self._position is not None:
-            self._trace.written_inputs.add(self._position)
+        if self.position is not None:
+            self._trace.written_inputs.add(self.position)
 
     # What a user's function sees
 

@@ -75,6 +75,7 @@ class Trace:
     examples: list[AnyArray | None] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     scalars: list[Scalar] = field(default_factory=list)
+    scalar_inputs: dict[tuple[int, DType], nodes.Input] = field(default_factory=dict)
     # Inputs whose values the graph has been built for.
     fixed_inputs: dict[int, bytes] = field(default_factory=dict)
     # Elements of inputs, by position and index: those read in each call, and those known beforehand.
@@ -87,8 +88,8 @@ class Trace:
     answers: Sequence[Node] = ()
     # Python ints that serve as indices, and so are evaluated with the sizes.
     index_symbols: set[Symbol] = field(default_factory=set)
-    # Copies of captured arrays, by the identity of the original.
-    captured: dict[int, Array] = field(default_factory=dict)
+    # Copies of the arrays that serve as constants, by the identity of the original.
+    constants: dict[int, Array] = field(default_factory=dict)
     # Captured variables and their tensors, by identity.
     variables: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     effects: list[Node] = field(default_factory=list)
@@ -100,10 +101,16 @@ class Trace:
     reshapes: dict[Reshaped, bool | None] = field(default_factory=dict)
 
     def new_input(
-        self, dtype: DType, shape: Shape, example: AnyArray | None, name: str, kinds: int = NAN | INF
+        self,
+        dtype: DType,
+        shape: Shape,
+        example: AnyArray | None,
+        name: str,
+        kinds: int = NAN | INF,
+        role: str = "input",
     ) -> nodes.Input:
         """`kinds` are those that a checked run may blame it for."""
-        origin = stamped(Origin("input", f"input {name!r}", name))
+        origin = stamped(Origin(role, f"{role} {name!r}", name))
         origin = replace(origin, forbidden=origin.forbidden & kinds)
         self.inputs.append(nodes.Input(dtype, shape, (), len(self.inputs), origin=origin))
         self.examples.append(example)
@@ -116,14 +123,12 @@ class Trace:
     def scalar_input(
         self, slot: int, example: Any, dtype: DType, symbols: frozenset[Symbol] = frozenset()
     ) -> Node:
-        first = len(self.inputs) - len(self.scalars)
-        for number, scalar in enumerate(self.scalars):
-            if (scalar.slot, scalar.dtype) == (slot, dtype):
-                return self.inputs[first + number]
+        if (slot, dtype) in self.scalar_inputs:
+            return self.scalar_inputs[slot, dtype]
         name = self.argument_names[slot] if slot < len(self.argument_names) else "a computed number"
         # An infinite number is a bound or a mask, as it would be if it were written out.
         is_infinite = abs(example) == math.inf
-        node = self.new_input(
+        node = self.scalar_inputs[slot, dtype] = self.new_input(
             dtype, (), scalar_array(example, dtype), name, NAN if is_infinite else NAN | INF
         )
         matters = forbidden_now() & INF

@@ -18,7 +18,7 @@ from inloco._base.symbolic import Shape, Symbol
 from inloco._devices.device import AnyArray
 from inloco._graph import build
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.origin import Origin, originating_from, stamped
+from inloco._graph.origin import NAN, Origin, originating_from, stamped
 from inloco._runtime.arrays import is_on_device, refuse_lazy
 from inloco._tracing.composites import ADAPTERS, Composite
 from inloco._tracing.number import Number
@@ -36,10 +36,10 @@ class Static:
     __slots__ = ("key", "value")
 
     def __init__(self, value: Any) -> None:
-        self.value, self.key = value, _frozen(value)
+        self.value, self.key = value, frozen(value)
 
 
-def _frozen(value: Any) -> Any:
+def frozen(value: Any) -> Any:
     """A key that tells apart what Python finds equal: 1, 1.0 and True, or 0.0 and -0.0."""
     kind = type(value)
     if kind is int or kind is str or value is None:
@@ -47,11 +47,11 @@ def _frozen(value: Any) -> Any:
     if kind is bool:
         return kind, value
     if isinstance(value, tuple | list):
-        return kind, tuple(map(_frozen, value))
+        return kind, tuple(map(frozen, value))
     if isinstance(value, dict):
-        return kind, _frozen(tuple(value.items()))
+        return kind, frozen(tuple(value.items()))
     if isinstance(value, slice):
-        return kind, _frozen((value.start, value.stop, value.step))
+        return kind, frozen((value.start, value.stop, value.step))
     if isinstance(value, np.ndarray | np.generic):
         return kind, value.shape, value.dtype, value.tobytes()
     if isinstance(value, float):
@@ -70,6 +70,8 @@ def _frozen(value: Any) -> Any:
 class ArrayType:
     dtype: DType
     shape: Shape
+    # A checked run takes a captured array as a constant, whose Inf is a mask.
+    is_captured: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,6 @@ def trace_function(
     `twins` maps an input that is the very same memory as a written one to that one. The last arguments
     are the `captured` variables, which the function finds for itself.
     """
-    counters.count("traces")
     trace = Trace(names, guards)
     with guards.active(), trace.active():
         numbers = [
@@ -183,7 +184,11 @@ def trace_function(
         tensors = [
             Tensor(
                 trace.new_input(
-                    dtypes.as_dtype(kind.dtype), build.settle(kind.shape), arguments[number], names[number]
+                    dtypes.as_dtype(kind.dtype),
+                    build.settle(kind.shape),
+                    arguments[number],
+                    names[number],
+                    *((NAN, "constant") if kind.is_captured else ()),
                 ),
                 position,
             )
@@ -198,6 +203,7 @@ def trace_function(
             id(each): (each, tensor) for each, tensor in zip(captured, stand_ins[own:], strict=True)
         }
         returned = function(*stand_ins[:own])
+        counters.count("traces")
         returned, sequel = (returned.results, returned.sequel) if type(returned) is Cut else (returned, None)
         is_tuple = isinstance(returned, tuple | list)
         mutated = [

@@ -68,6 +68,8 @@ class Variants:
     def __init__(self, function: Callable[..., Any], names: Sequence[str], options: Options) -> None:
         self.function, self.names, self.options = function, names, options
         self._traces = _Traces()
+        # Whether a trace uses variables or seeds that it was not passed.
+        self.has_state = False
 
     def names_with(self, captured: Sequence[Variable]) -> Sequence[str]:
         return [*self.names, *(each._label for each in captured)] if captured else self.names
@@ -113,6 +115,7 @@ class Variants:
             is_general = not (traced.readings or traced.fixed_inputs or traced.reshapes or has_seeds(traced))
             if shared is not None and is_general:
                 shared.add(kinds, traced)
+        self.has_state |= bool(captured) or has_seeds(traced)
         self._traces.add(key, traced)
         return traced
 

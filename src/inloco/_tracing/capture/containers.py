@@ -1,0 +1,81 @@
+"""Operations that only move the items of lists, tuples and dicts, and so leave the items themselves alone."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from inloco._tracing.capture.kinds import CONTAINERS, MAPPINGS, is_atom, stand_ins_in
+from inloco._tracing.capture.opaque import Opaque
+from inloco._tracing.capture.outside import Outside
+from inloco._tracing.number import Number
+
+# By the name of the method or operator, without underscores. The first do not depend on what is there.
+_ADDING = {"append", "appendleft", "extend", "update", "iadd", "clear"}
+_CHANGING = {*_ADDING, "setitem", "delitem", "insert", "pop", "popleft", "popitem", "setdefault", "reverse"}
+_CHANGING |= {"rotate", "move_to_end", "imul", "ior"}
+_READING = {"getitem", "get", "len", "bool", "keys", "values", "items", "copy", "add", "mul", "or"}
+_KEYED = {"getitem", "get", "setitem", "delitem", "pop", "setdefault", "contains", "move_to_end"}
+_JOINING = {"extend", "update", "add", "iadd", "or", "ior", "mul", "imul"}
+# These compare the items, and also change the container.
+_SEARCHING = {"sort", "remove", "discard"}
+
+
+def settled(key: Any) -> Any:
+    """With sizes as plain ints, since a key may outlive the trace."""
+    if type(key) is tuple:
+        return tuple(map(settled, key))
+    return int(key) if isinstance(key, Number) and key.is_size and isinstance(key.example, int) else key
+
+
+class Containers:
+    """`iterable` prepares what is about to be iterated."""
+
+    def __init__(self, outside: Outside, opaque: Opaque, iterable: Callable[[Any], Any]) -> None:
+        self._outside, self._opaque, self._iterable = outside, opaque, iterable
+
+    def call(
+        self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        """For a built-in whose first argument is a container."""
+        outside, (container, *rest) = self._outside, arguments
+        name = function.__name__.strip("_")
+        is_operator = getattr(operator, function.__name__, None) is function
+        name = "append" if name == "add" and isinstance(container, set) and not is_operator else name
+        is_moving = (
+            name in _CHANGING or name in _READING or (name == "contains" and isinstance(container, MAPPINGS))
+        )
+        if is_operator and name in _JOINING and not isinstance(rest[0], (*CONTAINERS, int)):
+            is_moving = name == "iadd" and isinstance(container, list)
+        if not is_moving:
+            if name in _SEARCHING:
+                outside.will_change(container)
+                self._opaque.exposed(container)
+                return function(container, *map(self._opaque.exposed, rest), **keywords)
+            return self._opaque.call(function, arguments, keywords)
+        if name in ("len", "bool"):
+            return outside.length(container) if name == "len" else outside.length(container) > 0
+        if name in _KEYED and rest:
+            key = rest[0] = self._key(container, rest[0])
+            if name in ("getitem", "get", "contains") and outside.is_keyed(container, key):
+                is_there = not isinstance(container, MAPPINGS) or outside.has(container, key)
+                if name == "contains":
+                    return is_there
+                return outside.item(container, key) if is_there else function(container, *rest)
+        if name in _JOINING:
+            rest = [
+                outside.opened(each) if isinstance(each, CONTAINERS) else self._iterable(each)
+                for each in rest
+            ]
+        if name in _CHANGING:
+            outside.will_change(container)
+        return function(container if name in _ADDING else outside.opened(container), *rest, **keywords)
+
+    def _key(self, container: Any, key: Any) -> Any:
+        if is_atom(key := settled(key)):
+            return key
+        exposed = self._opaque.exposed(key) if type(key).__hash__ is not object.__hash__ else key
+        self._outside.identify(key)
+        self._outside.record.unfollow(stand_ins_in(exposed))
+        return key if isinstance(container, MAPPINGS) else exposed

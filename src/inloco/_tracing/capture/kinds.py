@@ -1,0 +1,188 @@
+"""Telling apart the objects that a watched function meets."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from inloco._runtime.arrays import is_array_like, is_dask_array, is_on_device
+from inloco._tracing.arguments import PLAIN_TYPES
+from inloco._tracing.composites import Composite
+from inloco._tracing.number import Number
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.variable import Variable
+
+MAPPINGS = (dict, MappingProxyType)
+CONTAINERS = (*MAPPINGS, list, tuple, set, frozenset, deque)
+STAND_INS = (Tensor, Number)
+_ATOMS = frozenset(
+    (type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range)
+)
+# Packages whose results depend on their arguments alone, as far as a function can tell.
+_TRUSTED = ("inloco", "numpy", "ml_dtypes", "dask")
+# The parts of the standard library that keep or call what users give them.
+_WRAPPERS = ("collections", "_collections_abc", "contextlib", "copy", "dataclasses", "functools", "os")
+_STANDARD_FOLDER = os.path.dirname(os.__file__)
+
+
+class Wrapper:
+    """Marks what hands its arguments on to its `_function` through the watch, under its `_settings`."""
+
+
+def is_atom(value: Any) -> bool:
+    """Whether it never changes, and nothing but its value matters."""
+    kind = type(value)
+    if kind is tuple or kind is frozenset:
+        return all(map(is_atom, value))
+    if kind is slice:
+        return is_atom((value.start, value.stop, value.step))
+    return kind in _ATOMS or isinstance(value, np.number | np.bool_ | np.dtype)
+
+
+def package_of(value: Any) -> str:
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return name.partition(".")[0] if isinstance(name, str) else ""
+
+
+def is_library(name: str) -> bool:
+    """A user's own `signal.py` is not the standard one."""
+    package = name.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _TRUSTED
+    return (getattr(sys.modules.get(package), "__file__", None) or _STANDARD_FOLDER).startswith(
+        _STANDARD_FOLDER
+    )
+
+
+def is_followed(function: Any) -> bool:
+    """Whether a copy of it runs under the watch."""
+    if type(function) is not FunctionType:
+        return False
+    name = str(function.__globals__.get("__name__"))
+    return name.partition(".")[0] in _WRAPPERS or not is_library(name)
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether it is one of a kind, as a class, a module or a library's function is."""
+    if isinstance(value, type | ModuleType | enum.Enum | np.ufunc):
+        return True
+    if type(value) is BuiltinFunctionType:
+        return isinstance(value.__self__, ModuleType | None)
+    if type(value) is FunctionType:
+        return not is_followed(value)
+    package = package_of(type(value))
+    return (
+        package != "inloco"
+        and is_library(package)
+        and callable(value)
+        and hasattr(value, "__qualname__")
+        and (not hasattr(value, "__self__"))
+    )
+
+
+def is_ours(value: Any) -> bool:
+    """Whether it is a variable, a sparse matrix, a program or the like, which operators take as they are."""
+    return isinstance(value, Variable | Composite) or (
+        package_of(type(value)) == "inloco" and not is_array(value)
+    )
+
+
+def has_own_arithmetic(value: Any) -> bool:
+    """Whether it is an array whose operators mean something else than NumPy's, as a matrix's or a table's do."""
+    kind = type(value)
+    if isinstance(value, np.ndarray):
+        return any(
+            getattr(kind, name) is not getattr(np.ndarray, name) for name in ("__mul__", "__array_ufunc__")
+        )
+    is_known = isinstance(value, Variable | Composite) or is_dask_array(value) or is_on_device(value)
+    return getattr(kind, "__array_ufunc__", None) is not None and not is_known
+
+
+def is_array(value: Any) -> bool:
+    """Whether an operator could read it where it lies."""
+    if isinstance(value, np.ndarray):
+        return value.dtype in PLAIN_TYPES or value.dtype.name == "bfloat16"
+    protocols = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
+    if isinstance(value, (*CONTAINERS, *STAND_INS, Variable, Composite, np.generic, bytes, type)):
+        return False
+    # Asking the object itself would run the `__getattr__` of a user's class.
+    return any(hasattr(type(value), name) for name in protocols) or (
+        is_library(package_of(type(value)))
+        and not hasattr(type(value), "__getattr__")
+        and is_array_like(value)
+    )
+
+
+def is_foreign_array(value: Any) -> bool:
+    """Whether it is an array of NumPy's or another library's, whose own code we need not follow."""
+    return (
+        isinstance(value, np.ndarray)
+        or any(
+            hasattr(type(value), name) for name in ("__dlpack__", "__array_ufunc__", "__array_interface__")
+        )
+        and not isinstance(value, Variable | Composite | np.generic)
+    )
+
+
+def is_number_list(value: Any) -> bool:
+    return type(value) is list and all(
+        type(each) in (bool, int, float) or isinstance(each, np.number) or is_number_list(each)
+        for each in value
+    )
+
+
+def is_iterator(value: Any) -> bool:
+    """Files, and the classes of users and libraries, are more than that."""
+    return isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
+
+
+def is_generator(value: Any) -> bool:
+    """Of random numbers."""
+    return any(str(each.__module__).startswith(("numpy.random", "_random")) for each in type(value).__mro__)
+
+
+def contents(container: Any) -> tuple[Any, ...]:
+    """Its items; for a mapping, the keys and then the values."""
+    return (*container, *container.values()) if isinstance(container, MAPPINGS) else tuple(container)
+
+
+def stand_ins_in(value: Any) -> Iterator[Any]:
+    pending, seen = [value], set()
+    while pending:
+        each = pending.pop()
+        if isinstance(each, STAND_INS):
+            yield each
+        elif isinstance(each, slice):
+            pending += (each.start, each.stop, each.step)
+        elif isinstance(each, CONTAINERS) and id(each) not in seen:
+            seen.add(id(each))
+            pending += contents(each)
+
+
+def refill(container: Any, items: Sequence[Any]) -> None:
+    half = len(items) // 2
+    pairs: Iterable[Any] = (
+        zip(items[:half], items[half:], strict=True) if isinstance(container, dict) else items
+    )
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(pairs)
+
+
+def with_contents(container: Any, items: Sequence[Any]) -> Any:
+    """The container if it holds these very items, and else a new one of its kind that does."""
+    old = contents(container)
+    if len(old) == len(items) and all(one is other for one, other in zip(old, items, strict=True)):
+        return container
+    if isinstance(container, tuple | frozenset):
+        return getattr(type(container), "_make", type(container))(items)
+    new = {} if type(container) is MappingProxyType else copy.copy(container)
+    refill(new, items)
+    return new

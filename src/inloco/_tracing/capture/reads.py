@@ -1,0 +1,145 @@
+"""What a trace has read from outside, as expressions, and the generated function that reads it all again."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from inloco._base.fingerprint import fingerprint
+from inloco._tracing.capture.kinds import contents, is_atom
+from inloco._tracing.traced import Static, frozen
+
+
+@dataclass(frozen=True)
+class Read:
+    """`template` has a `{}` for each operand: another read, an atom, or something `Held`."""
+
+    template: str
+    operands: tuple[Any, ...] = ()
+    # What messages call it.
+    label: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return self.template.format(
+            *(each if isinstance(each, Read) else repr(each) for each in self.operands)
+        )
+
+    def through(self, template: str, *operands: Any) -> Read:
+        return Read(template, (self, *operands), self.label)
+
+    def attribute(self, name: str) -> Read:
+        label = self.label if name == "cell_contents" else f"{self.label}.{name}"
+        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
+            return Read("{}." + name, (self,), label)
+        return Read("getattr({}, {})", (self, name), label)
+
+    def item(self, key: Any) -> Read:
+        return Read("{}[{}]", (self, key), f"{self.label}[{key!r}]" if self.label else str(key))
+
+
+class Held:
+    """An object that no read leads to, such as a module that the function imports."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Held) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __repr__(self) -> str:
+        name = getattr(self.value, "__qualname__", None) or getattr(self.value, "__name__", id(self.value))
+        return f"<{getattr(self.value, '__module__', '')}:{name}>"
+
+
+FUNCTION = Read("function")
+
+
+def held(value: Any) -> Read:
+    return Read("{}", (Held(value),), str(getattr(value, "__name__", "")))
+
+
+def argument(number: int, name: str) -> Read:
+    return Read(f"arguments[{number}]", (), name)
+
+
+class Check(NamedTuple):
+    """What a read must give. "same" tells apart what Python finds equal, and "alike" takes a copy too."""
+
+    relation: Literal["is", "==", "same", "alike"]
+    value: Any
+
+
+_FAILURES = {
+    "is": "{0} is not {1}",
+    "==": "{0} is not {1} and {0} != {1}",
+    "same": "{0} is not {1} and not (is_atom({0}) and frozen({0}) == frozen({1}))",
+    "alike": "{0} is not {1} and not is_alike({0}, {1})",
+}
+
+
+def _is_alike(one: Any, other: Any) -> bool:
+    return (
+        type(one) is type(other) and (digest := fingerprint(one)) is not None and digest == fingerprint(other)
+    )
+
+
+def lacks(owner: Any, name: str) -> bool:
+    """Whether looking it up would come to the class's `__getattr__`."""
+    try:
+        type(owner).__getattribute__(owner, name)
+    except AttributeError:
+        return True
+    return False
+
+
+def _read_only(values: Any) -> Any:
+    """A write to a converted copy would be lost."""
+    array = np.array(values)
+    array.flags.writeable = False
+    return array
+
+
+_NAMES = {
+    "Static": Static,
+    "array": _read_only,
+    "contents": contents,
+    "fingerprint": fingerprint,
+    "frozen": frozen,
+    "is_alike": _is_alike,
+    "is_atom": is_atom,
+    "lacks": lacks,
+}
+Reader = Callable[[Any, Sequence[Any]], Sequence[Any] | None]
+
+
+def reader(checks: Mapping[Read, Check], results: Sequence[Read], takes_copies: bool = False) -> Reader:
+    """A function of the function and its arguments. It gives the `results`, or None if a check fails."""
+    namespace: dict[str, Any] = dict(_NAMES)
+    names: dict[Read, str] = {}
+    lines: list[str] = []
+
+    def name(value: Any) -> str:
+        if not isinstance(value, Read):
+            namespace[f"c{len(namespace)}"] = value.value if isinstance(value, Held) else value
+            return f"c{len(namespace) - 1}"
+        if value not in names:
+            expression = value.template.format(*map(name, value.operands))
+            names[value] = f"v{len(names)}"
+            lines.append(f"{names[value]} = {expression}")
+        return names[value]
+
+    for read, (relation, expected) in checks.items():
+        relation = "is" if relation == "alike" and not takes_copies else relation
+        lines.append(f"if {_FAILURES[relation].format(name(read), name(Held(expected)))}: return None")
+    lines.append(f"return ({''.join(f'{name(each)}, ' for each in results)})")
+    body = "".join(f"  {line}\n" for line in lines)
+    # What was there when tracing may be gone, or be of a kind that cannot be read so.
+    exec(f"def read(function, arguments):\n try:\n{body} except Exception:\n  return None", namespace)
+    return namespace.pop("read")  # type: ignore[no-any-return]

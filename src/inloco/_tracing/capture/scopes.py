@@ -1,0 +1,271 @@
+"""The calls of a jitted function. Each goes to the traces that were made for what it would read now."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from inloco._base.errors import DTypeError
+from inloco._base.symbolic import Symbol
+from inloco._devices.device import AnyArray
+from inloco._runtime.arrays import is_array_like, is_dask_array, refuse_lazy
+from inloco._tracing.arguments import describe_freely
+from inloco._tracing.capture import kinds
+from inloco._tracing.capture.reads import Check, Read, Reader, argument, reader
+from inloco._tracing.capture.records import Extra, History, Recording, Snapshot, Unfollowed
+from inloco._tracing.capture.watch import Watch
+from inloco._tracing.composites import Composite
+from inloco._tracing.dispatcher import Dispatcher
+from inloco._tracing.options import Options
+from inloco._tracing.trace import operating
+from inloco._tracing.traced import ArrayType
+
+# Bounds the memory, and the search, of a function whose surroundings keep changing.
+_SCOPE_LIMIT = 256
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to call a function: the names of the arguments, of which the last are passed by keyword."""
+
+    title: str
+    names: tuple[str, ...]
+    keywords: tuple[str, ...]
+    static: frozenset[str]
+    options: Options
+
+    def run(self, watch: Watch, function: Any, values: Sequence[Any]) -> Any:
+        count = len(values) - len(self.keywords)
+        return watch.run(function, values[:count], dict(zip(self.keywords, values[count:], strict=True)))
+
+    def is_passed(self, name: str, value: Any) -> bool:
+        """Whether the compiled code takes it. Anything else is followed as if it had been captured."""
+        if name in self.static or isinstance(value, (*kinds.CONTAINERS, str)):
+            return False
+        if kinds.has_own_arithmetic(value) and not hasattr(value, "mask"):
+            with operating(self.title):
+                refuse_lazy(value, name)
+                raise DTypeError(
+                    f"{name} is a {type(value).__name__}, whose operators and methods mean something else "
+                    "than an array's; pass np.asarray() of it"
+                )
+        is_number = type(value) in (int, float)
+        return (
+            is_number or isinstance(value, Composite) or hasattr(type(value), "tocsr") or is_array_like(value)
+        )
+
+
+@dataclass(eq=False)
+class Scope:
+    """Traces that hold for as long as some checks do. Once it has a reader, its checks never change."""
+
+    checks: dict[Read, Check]
+    # What the dispatcher is given for the function's own arguments, and what it is given after them.
+    arguments: list[Read]
+    extras: list[Extra]
+    dispatcher: Dispatcher = field(init=False)
+    read: Reader = field(init=False)
+    is_traced: bool = False
+    is_listed: bool = False
+
+
+@dataclass
+class _Attempt:
+    """A call that needs a new trace. That may take several runs of the function, of which only the last counts."""
+
+    function: Any
+    arguments: Sequence[Any]
+    history: History
+    scope: Scope
+    values: dict[Extra, Any]
+    undo: list[Callable[[], object]] = field(default_factory=list)
+
+
+class _Untraced(Exception):
+    """A scope must trace, and so needs the function and the arguments as they were given."""
+
+
+class _Outgrown(BaseException):
+    """A trace has read more than its scope checks or passes."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.checks, self.extras = recording.checks, list(recording.used)
+
+
+_attempt: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
+
+
+class Scopes:
+    """With `is_shared`, it serves the copies of a function that come from pickles."""
+
+    def __init__(self, form: Form, is_shared: bool = False) -> None:
+        self._form, self._is_shared = form, is_shared
+        # The latest first. Threads replace the list, and never change it.
+        self._scopes: list[Scope] = []
+        self._history = History()
+
+    def release(self) -> None:
+        for scope in self._scopes:
+            scope.dispatcher.release()
+
+    def call(self, function: Any, arguments: Sequence[Any], out: Any) -> Any:
+        for scope in self._scopes:
+            values = scope.read(function, arguments)
+            if values is not None:
+                try:
+                    return scope.dispatcher(values, out)
+                except _Untraced:
+                    extras = dict(zip(scope.extras, values[len(arguments) :], strict=True))
+                    break
+        else:
+            if any(map(is_dask_array, arguments)):
+                return self._lazily(function, arguments, out)
+            scope, extras = self._blank(arguments), {}
+        return self._traced(_Attempt(function, arguments, self._history.copy(), scope, extras), out)
+
+    def _blank(self, arguments: Sequence[Any]) -> Scope:
+        checks, passed = {}, []
+        for number, (name, value) in enumerate(zip(self._form.names, arguments, strict=True)):
+            read = argument(number, name)
+            checks[read.through("type({})")] = Check("is", type(value))
+            if self._form.is_passed(name, value):
+                passed.append(read)
+            elif kinds.is_atom(value):
+                if isinstance(value, tuple | frozenset | slice):
+                    checks[read.through("is_atom({})")] = Check("is", True)
+                passed.append(read.through("Static({})"))
+            else:
+                passed.append(Read("Static(None)"))
+        return self._scope(checks, passed, [])
+
+    def _scope(self, checks: dict[Read, Check], arguments: list[Read], extras: list[Extra]) -> Scope:
+        scope, form = Scope(checks, arguments, extras), self._form
+        names = [*form.names, *(each.read.label for each in extras)]
+        scope.dispatcher = Dispatcher(
+            partial(_run, form, id(scope)), form.title, names, form.options, partial(_describe, extras)
+        )
+        return scope
+
+    def _traced(self, attempt: _Attempt, out: Any) -> Any:
+        first, token = attempt.scope, _attempt.set(attempt)
+        own = reader({}, first.arguments)(attempt.function, attempt.arguments) or ()
+        try:
+            while True:
+                scope = attempt.scope
+                try:
+                    return scope.dispatcher([*own, *map(attempt.values.get, scope.extras)], out)
+                except _Outgrown as found:
+                    reads = {each.read for each in found.extras}
+                    extras = [*(each for each in scope.extras if each.read not in reads), *found.extras]
+                    attempt.scope = self._scope(dict(scope.checks), scope.arguments, extras)
+                except Unfollowed:
+                    attempt.scope = self._blank(attempt.arguments)
+        finally:
+            _attempt.reset(token)
+            if attempt.scope.is_traced:
+                self._history = attempt.history
+                self._keep(attempt, first)
+
+    def _keep(self, attempt: _Attempt, replaced: Scope) -> None:
+        scope = attempt.scope
+        if not scope.is_listed:
+            takes_copies = self._is_shared and not scope.dispatcher.variants.has_state
+            scope.read = reader(
+                scope.checks, [*scope.arguments, *(each.read for each in scope.extras)], takes_copies
+            )
+            # A function that changes what it reads is traced in each call, since only that repeats the change.
+            scope.is_listed = scope.read(attempt.function, attempt.arguments) is not None
+        if scope.is_listed:
+            others = (each for each in self._scopes if each is not scope and each is not replaced)
+            self._scopes = [scope, *others][:_SCOPE_LIMIT]
+
+    def _lazily(self, function: Any, arguments: Sequence[Any], out: Any) -> Any:
+        """Dask computes later, from what the function reads now."""
+        form = self._form
+        named = dict(zip(form.names, arguments, strict=True))
+        fixed = {name: value for name, value in named.items() if not form.is_passed(name, value)}
+        passed = {name: value for name, value in named.items() if name not in fixed}
+        frozen = Frozen(function, form, fixed, Snapshot())
+        return Dispatcher(frozen, form.title, list(passed), form.options)(list(passed.values()), out)
+
+
+def _run(form: Form, scope_id: int, *stand_ins: Any) -> Any:
+    """What a scope's dispatcher traces."""
+    attempt = _attempt.get()
+    if attempt is None or id(scope := attempt.scope) != scope_id:
+        raise _Untraced
+    while attempt.undo:
+        attempt.undo.pop()()
+    count = len(form.names)
+    recording = Recording(
+        attempt.history, dict(zip(scope.extras, stand_ins[count:], strict=True)), attempt.values
+    )
+    watch, values = Watch(recording), list(stand_ins[:count])
+    attempt.undo = watch.outside.undo
+    for number, (name, passed, value) in enumerate(
+        zip(form.names, scope.arguments, attempt.arguments, strict=True)
+    ):
+        read = argument(number, name)
+        if passed == read:
+            watch.argument(read, value, values[number])
+        elif not passed.operands:
+            if name in form.static:
+                attempt.history.pinned.add(read)
+            values[number] = value
+            watch.outside.meet(value, read)
+    try:
+        result = form.run(watch, attempt.function, values)
+    except Exception:
+        if recording.used.keys() <= set(scope.extras):
+            raise
+        # A provisional stand-in may be the cause.
+        raise _Outgrown(recording) from None
+    is_checked = not scope.is_listed or recording.checks.keys() <= scope.checks.keys()
+    if not (is_checked and recording.used.keys() <= set(scope.extras)):
+        raise _Outgrown(recording)
+    if not scope.is_listed:
+        scope.checks |= recording.checks
+    scope.is_traced = True
+    return result
+
+
+def _describe(
+    extras: Sequence[Extra], arrays: Sequence[AnyArray]
+) -> tuple[list[ArrayType], dict[Symbol, int]]:
+    types, sizes = describe_freely(arrays)
+    for position, extra in zip(
+        range(len(arrays) - 1, -1, -1), (each for each in extras[::-1] if each.is_array), strict=False
+    ):
+        shape = types[position].shape if extra.has_free_sizes else arrays[position].shape
+        types[position] = ArrayType(types[position].dtype, shape, not extra.is_argument)
+    used = {size for each in types for size in each.shape}
+    return types, {symbol: size for symbol, size in sizes.items() if symbol in used}
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A function that reads from a snapshot, and takes all its arguments but the `fixed` ones."""
+
+    function: Any
+    form: Form
+    fixed: Mapping[str, Any]
+    snapshot: Snapshot
+
+    def __call__(self, *stand_ins: Any) -> Any:
+        watch, given = Watch(self.snapshot), iter(stand_ins)
+        values = [
+            watch.outside.read(argument(number, name), partial(self.fixed.get, name))
+            if name in self.fixed
+            else next(given)
+            for number, name in enumerate(self.form.names)
+        ]
+        try:
+            return self.form.run(watch, self.function, values)
+        finally:
+            self.snapshot.end_trace()
+
+    def _likeness(self) -> tuple[Any, ...]:
+        return self.function, self.form, self.fixed, self.snapshot.stored()
