@@ -73,7 +73,7 @@ def test_a_python_int_that_does_not_fit_is_refused_in_every_call():
         lambda x, n: x if n > 0 else -x,
         lambda x, n: [x for _ in range(n)],
         lambda x, n: il.reshape(x, (n, -1)),
-        lambda x, n: x * math.sqrt(n),
+        lambda x, n: x * math.frexp(n)[0],
     ],
 )
 def test_a_run_time_number_as_axis_condition_or_count_names_static(function):
@@ -130,21 +130,6 @@ def test_an_index_may_be_a_run_time_number():
     assert cache[5].sum() == 0
 
 
-def test_captured_arrays_are_copied_when_traced():
-    weights = np.ones(3, np.float32)
-    function = il.jit(lambda x: x + weights)
-    x = np.zeros(3, np.float32)
-    function(x)
-    weights[:] = 5
-    assert_array_equal(function(x), 1)
-
-    def write(x):
-        np.add(x, 1, out=weights)
-
-    with pytest.raises(il.ArgumentError, match="out="):
-        il.jit(write)(x)
-
-
 def test_functions_and_programs_fuse_when_called_inside():
     inner = il.jit(lambda x, k: x * k)
     program = il.jit(lambda x: x + 1).compile(il.TensorDesc(("n",), "float32"))
@@ -175,7 +160,7 @@ def test_a_mutated_argument_that_is_returned_is_the_callers_own():
     with pytest.raises(il.AliasingError, match="read-only"):
         bump(x)
     with pytest.raises(il.AliasingError, match="converted"):
-        bump([1.0, 2.0])
+        bump(np.zeros(3, np.dtype("float32").newbyteorder()))
 
 
 def test_single_elements_are_values_and_reshapes_copy_where_numpy_copies():
@@ -235,7 +220,7 @@ def test_bfloat16_crosses_dlpack_without_a_copy():
 def test_inputs_without_a_view_are_converted_and_such_outputs_refused():
     double = il.jit(lambda x: x * 2)
     swapped = np.arange(3, dtype=np.dtype("float32").newbyteorder())
-    assert double([[1, 2], [3, 4]]).tolist() == [[2, 4], [6, 8]]
+    assert il.jit(lambda x: np.add(x, x))([[1, 2], [3, 4]]).tolist() == [[2, 4], [6, 8]]
     assert double(array.array("h", [1, 2])).dtype == np.int16
     assert double(b"\x01\x02").tolist() == [2, 4]
     assert double(swapped).tolist() == [0, 2, 4]

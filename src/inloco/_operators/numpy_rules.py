@@ -23,12 +23,12 @@ from inloco._tracing.trace import active_trace, operating
 
 _LIKES = ("copy", "zeros_like", "ones_like", "full_like")
 # Of rank 0, these give an array; the others give a scalar.
-_GIVING_ARRAYS = (*_LIKES, "where", "broadcast_to", "pad", "tile", "asarray", "asanyarray", "array")
+_GIVING_ARRAYS = (*_LIKES, "where", "broadcast_to", "pad", "tile", "asarray", "array")
 _ON_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "bitwise_count")
 _ORDERS: dict[str, Order] = {
-    **dict.fromkeys((*_LIKES, "cast", "sort", "asarray", "asanyarray", "array"), "K"),
+    **dict.fromkeys((*_LIKES, "cast", "sort", "asarray", "array"), "K"),
     **dict.fromkeys(("where", "clip"), "ufunc"),
-    **dict.fromkeys(("take", "dot", "ravel", "reshape"), "C"),
+    **dict.fromkeys(("take", "dot", "ravel", "reshape", "ascontiguousarray"), "C"),
     **dict.fromkeys(("einsum", "take_along_axis"), "unknown"),
 }
 _NEGATIVE_POWER = "an integer cannot be raised to a negative integer power; make the base a float"

@@ -1,6 +1,7 @@
 """NumPy's own parameters, for its functions and methods when they are called on traced tensors."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,16 +54,20 @@ _ANY_SORT: dict[str, tuple[Any, ...]] = {
 
 
 def _spell(
-    operator: Operator,
+    operator: Operator | str,
     positional: str,
     function: Callable[..., Any] | None = None,
     **neutral: tuple[Any, ...],
 ) -> None:
     """Registers `function`, by default the operator itself, under NumPy's `positional` parameters."""
     names, neutral = positional.split(), _NEUTRAL | neutral
+    title, target = (
+        (operator, function) if isinstance(operator, str) else (operator.__name__, function or operator)
+    )
+    assert target is not None
 
     def spelled(*arguments: Any, **keywords: Any) -> Any:
-        with operating(operator.__name__):
+        with operating(title):
             if len(arguments) > len(names):
                 raise ArgumentError(
                     f"it takes at most {len(names)} arguments by position ({', '.join(names)})"
@@ -76,9 +81,9 @@ def _spell(
                     given[name] = value
                 elif not (isinstance(value, str | bool | None) and value in neutral[name]):
                     raise UnsupportedError(f"{name}={value!r} is not supported on traced tensors")
-            return (function or operator)(**given)
+            return target(**given)
 
-    OPERATORS[operator.__name__] = spelled
+    OPERATORS[title] = spelled
 
 
 def _astype(x: Tensor, order: str = "K", casting: str = "unsafe", copy: bool = True, **given: Any) -> Tensor:
@@ -103,6 +108,10 @@ def _asarray(x: Tensor, dtype: Any = None, order: str | None = None, copy: bool 
         if not copy and order == "F":
             return x.T.reshaped(x.T.sizes, needs_packed=True).T
     return types.cast(x, x.dtype if dtype is None else dtype)
+
+
+def _ascontiguousarray(x: Tensor, dtype: Any = None) -> Tensor:
+    return _asarray(x if x.ndim else x[None], dtype, "C")
 
 
 def _reshape(copy: bool | None = None, **given: Any) -> Any:
@@ -182,6 +191,9 @@ def register() -> None:
     for operator in (sorting.sort, sorting.argsort):
         _spell(operator, "x axis kind order", None, **_ANY_SORT)
     OPERATORS["einsum"] = _einsum
+    _spell("asarray", "x dtype order", _asarray)
+    _spell("array", "x dtype", partial(_asarray, copy=True))
+    _spell("ascontiguousarray", "x dtype", _ascontiguousarray)
     _spell(arithmetic.clip, "x min max out")
     _spell(arithmetic.round, "x decimals out")
     _spell(products.dot, "a b out")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -174,18 +174,25 @@ def _origin_of(function: Callable[..., Any]) -> Origin | None:
         return current_origin()
 
 
-def _checked(function: Callable[..., Any], origin: Origin | None, *operands: Any) -> Any:
-    """Python's floats overflow, and make NaN, in silence."""
-    result = function(*operands)
-    if not isinstance(result, float) or math.isfinite(result) or origin is None:
-        return result
-    kind, is_passed_on = (NAN, math.isnan) if math.isnan(result) else (INF, math.isinf)
-    if origin.forbidden & kind and not any(
-        isinstance(each, float) and is_passed_on(each) for each in operands
-    ):
+def check_finite(
+    function: Callable[..., Any], operands: Sequence[Any], result: Any, origin: Origin | None = None
+) -> None:
+    """For a checked run, since Python's floats overflow, and make NaN, in silence."""
+    if not isinstance(result, float) or math.isfinite(result):
+        return
+    origin = origin or _origin_of(function)
+    kind, is_such = (NAN, math.isnan) if math.isnan(result) else (INF, math.isinf)
+    are_numbers = all(isinstance(each, int | float) for each in operands)
+    is_made = are_numbers and not any(isinstance(each, float) and is_such(each) for each in operands)
+    if is_made and origin is not None and origin.forbidden & kind:
         made = "NaN" if kind == NAN else "+Inf" if result > 0 else "-Inf"
         message = f"{origin} made {made} from the Python numbers {', '.join(map(str, operands))}"
-        raise NumericsError(message, origin.operator, origin.place, (), made.lower().lstrip("+-"), operands)
+        raise NumericsError(message, origin.operator, origin.place, (), made[-3:].lower(), tuple(operands))
+
+
+def _checked(function: Callable[..., Any], origin: Origin | None, *operands: Any) -> Any:
+    result = function(*operands)
+    check_finite(function, operands, result, origin)
     return result
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 Method = Callable[..., "Tensor"]
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
-_NUMPY_NAMES = {"amax": "max", "amin": "min", "around": "round", "astype": "cast"}
+_NUMPY_NAMES = {"amax": "max", "amin": "min", "around": "round", "astype": "cast", "asanyarray": "asarray"}
 
 
 def forward(name: str) -> Method:

@@ -28,13 +28,13 @@ class Tensor(Arithmetic):
         "_is_doubtful",
         "_node",
         "_parent",
-        "position",
         "_refusal",
         "_trace",
         "_writes",
         "is_scalar",
         "layout",
         "owner",
+        "position",
     )
 
     def __init__(self, node: Node, position: int | None = None, refusal: str | None = None) -> None:

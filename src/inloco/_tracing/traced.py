@@ -219,7 +219,7 @@ def trace_function(
                 if isinstance(value, Composite):
                     value, finishers[len(results)] = ADAPTERS[type(value)].result(value)
                 value = as_tensor(value) if isinstance(value, Variable) else value
-                same = [position for position in trace.written_inputs if tensors[position] is value]
+                same = [position for position in mutated if tensors[position] is value]
                 results.append(~same[0] if same else len(outputs))
                 if not same:
                     outputs.append(as_tensor(value).node)

@@ -12,6 +12,7 @@ from inloco._tracing.capture import kinds
 from inloco._tracing.capture.kinds import STAND_INS, is_atom, is_followed
 from inloco._tracing.capture.opaque import Opaque
 from inloco._tracing.capture.outside import Outside
+from inloco._tracing.capture.reads import stored
 from inloco._tracing.capture.real_types import RealTypes
 
 _METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
@@ -50,7 +51,7 @@ class Attributes:
         )
 
     def has(self, owner: Any, name: str) -> bool:
-        if isinstance(owner, STAND_INS | np.ndarray):
+        if isinstance(owner, (*STAND_INS, np.ndarray)):
             return hasattr(self._types.of(owner), name)
         return self.get(owner, name, self) is not self
 
@@ -108,7 +109,7 @@ class Attributes:
             if outside.source(owner) is None and not kinds.is_library(holder.__module__):
                 return self._bound(outside.member(holder, name), owner)
         if outside.source(owner) is None:
-            return type(owner).__getattribute__(owner, name)
+            return stored(owner, name)
         return outside.attribute(owner, name, may_vary=True)
 
     def _inherited(self, parent: Any, name: str) -> Any:

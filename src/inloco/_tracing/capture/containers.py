@@ -6,10 +6,14 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from inloco._tracing.capture.kinds import CONTAINERS, MAPPINGS, is_atom, stand_ins_in
+import numpy as np
+
+from inloco._base.errors import DTypeError
+from inloco._tracing.capture.kinds import CONTAINERS, MAPPINGS, compares_by_identity, is_atom, stand_ins_in
 from inloco._tracing.capture.opaque import Opaque
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.number import Number
+from inloco._tracing.tensor import Tensor
 
 # By the name of the method or operator, without underscores. The first do not depend on what is there.
 _ADDING = {"append", "appendleft", "extend", "update", "iadd", "clear"}
@@ -72,10 +76,21 @@ class Containers:
             outside.will_change(container)
         return function(container if name in _ADDING else outside.opened(container), *rest, **keywords)
 
+    def refuse_arithmetic(self, operands: Sequence[Any]) -> None:
+        """For `+` and `*`. With a list for an argument, its author may as well have meant an array's."""
+        if any(isinstance(each, Tensor | np.ndarray | np.generic) for each in operands):
+            return
+        for each in operands:
+            if isinstance(each, list) and (source := self._outside.source(each)) and source.is_argument:
+                raise DTypeError(
+                    f"{source.label} is a list, which + joins and * repeats; pass np.asarray() of it for "
+                    "arithmetic, or a tuple to join or repeat"
+                )
+
     def _key(self, container: Any, key: Any) -> Any:
         if is_atom(key := settled(key)):
             return key
-        exposed = self._opaque.exposed(key) if type(key).__hash__ is not object.__hash__ else key
+        exposed = key if compares_by_identity(key) else self._opaque.exposed(key)
         self._outside.identify(key)
         self._outside.record.unfollow(stand_ins_in(exposed))
         return key if isinstance(container, MAPPINGS) else exposed

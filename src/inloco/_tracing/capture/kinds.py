@@ -96,7 +96,7 @@ def is_ours(value: Any) -> bool:
 
 
 def has_own_arithmetic(value: Any) -> bool:
-    """Whether it is an array whose operators mean something else than NumPy's, as a matrix's or a table's do."""
+    """Whether it is an array whose operators mean something else, as those of a matrix or a table do."""
     kind = type(value)
     if isinstance(value, np.ndarray):
         return any(
@@ -123,13 +123,15 @@ def is_array(value: Any) -> bool:
 
 def is_foreign_array(value: Any) -> bool:
     """Whether it is an array of NumPy's or another library's, whose own code we need not follow."""
-    return (
-        isinstance(value, np.ndarray)
-        or any(
-            hasattr(type(value), name) for name in ("__dlpack__", "__array_ufunc__", "__array_interface__")
-        )
-        and not isinstance(value, Variable | Composite | np.generic)
+    protocols = ("__dlpack__", "__array_ufunc__", "__array_interface__")
+    return any(hasattr(type(value), name) for name in protocols) and not isinstance(
+        value, Variable | Composite
     )
+
+
+def compares_by_identity(value: Any) -> bool:
+    kind: Any = type(value)
+    return kind.__eq__ is object.__eq__
 
 
 def is_number_list(value: Any) -> bool:

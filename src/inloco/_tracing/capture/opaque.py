@@ -1,4 +1,4 @@
-"""Calling what we cannot see into: operators, NumPy and built-ins. What it gets from outside is exposed first."""
+"""Calling what we cannot see into: operators, NumPy and built-ins."""
 
 from __future__ import annotations
 
@@ -14,11 +14,15 @@ from inloco._base.errors import AliasingError, ArgumentError, InlocoError
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.kinds import CONTAINERS, STAND_INS, contents, is_atom
 from inloco._tracing.capture.outside import Outside
-from inloco._tracing.number import Number, lift
+from inloco._tracing.number import Number, check_finite, lift
+from inloco._tracing.protocols import call_numpy
 from inloco._tracing.tensor import Tensor
 
-_OPERATORS = ("_operator", "operator")
-_NUMBER_FUNCTIONS = (float, int, min, max)
+_READ_ONLY = (
+    "an array that the function captured is a constant in a compiled program, and also where Python looks at "
+    "its values, so it cannot be written; pass it as an argument, or use a Variable"
+)
+_CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _PLAIN_DRAWS = ("urandom", "ranf", "sample", "random_sample")
 
 
@@ -27,47 +31,38 @@ class Opaque:
 
     def __init__(self, outside: Outside, copy_of: Callable[[Any], Any]) -> None:
         self._outside, self._record, self._copy_of = outside, outside.record, copy_of
-        # Generators of random numbers that the function has seeded, and whose draws are therefore constants.
+        # Generators of random numbers that the function has seeded, whose draws are constants.
         self._seeded: dict[int, Any] = {}
         self._visiting: set[int] = set()
 
     def call(
         self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Any:
-        package, name = kinds.package_of(function), getattr(function, "__name__", "")
-        given = [*arguments, *keywords.values()]
-        if name in _PLAIN_DRAWS and package in ("numpy", "posix", "nt"):
+        package, given, count = kinds.package_of(function), [*arguments, *keywords.values()], len(arguments)
+        if package in ("numpy", "posix", "nt") and getattr(function, "__name__", "") in _PLAIN_DRAWS:
             raise _draw_refusal()
         self._outside.pin(function)
         # These take lists of numbers, and other libraries' arrays, as arrays.
         is_traced = package == "inloco" or any(map(self._is_tensor, given))
         is_traced |= package == "numpy" and any(isinstance(each, list) for each in given)
         values = [self.exposed(each, is_traced) for each in given]
-        numbers = [each for each in values if isinstance(each, Number) and not each.is_size]
-        if numbers and (package == "math" or function in _NUMBER_FUNCTIONS) and not keywords:
-            if all(isinstance(each, Number | int | float) for each in values) and name not in (
-                "frexp",
-                "modf",
-            ):
+        if numbers := [each for each in values if isinstance(each, Number) and not each.is_size]:
+            if _gives_number(function, values) and not keywords:
                 return lift(function, *values)
-        if numbers and package not in ("inloco", "numpy", *_OPERATORS) and not isinstance(function, np.ufunc):
-            self._record.unfollow(numbers)
-        count = len(arguments)
+            if package not in ("inloco", "numpy", "_operator") or isinstance(values[0], str | bytes):
+                self._record.unfollow(numbers)
+        if count and isinstance(values[0], Tensor) and function in _CONVERSIONS:
+            # NumPy does not pass these on. An array made of a list is always new.
+            function = partial(_converted, np.array if isinstance(given[0], list) else function)
         try:
             result = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
         except (InlocoError, TypeError, ValueError, AttributeError, LookupError) as error:
             self._record.unfollow(kinds.stand_ins_in(values))
             if type(error) is ValueError and "read-only" in str(error):
-                self._refuse_write(given, values)
+                raise AliasingError(_READ_ONLY) from error
             raise
-        if (
-            type(result) is float
-            and not math.isfinite(result)
-            and package in _OPERATORS
-            and is_atom(tuple(values))
-        ):
-            # A checked run must hear of it.
-            lift(function, *values)
+        if type(result) is float and not math.isfinite(result) and package == "_operator":
+            check_finite(function, values, result)
         if kinds.is_generator(result) and any(each is not None for each in given):
             self._seeded[id(result)] = result
         # `W += x` gives W, which may be stored outside again.
@@ -78,23 +73,16 @@ class Opaque:
             isinstance(value, np.ndarray) and self._outside.source(value) is not None
         )
 
-    def _refuse_write(self, given: Sequence[Any], values: Sequence[Any]) -> None:
-        for old, new in zip(given, values, strict=True):
-            if isinstance(new, np.ndarray) and (source := self._outside.source(old)) is not None:
-                raise AliasingError(
-                    f"{source.label} is a constant here, because the function is compiled to a program or needs "
-                    "its values in Python, so it cannot be written; pass it as an argument, or use a Variable"
-                ) from None
-
     def exposed(self, value: Any, is_traced: bool = False) -> Any:
-        """`value`, with stand-ins for the arrays from outside, and checks on all else that it holds from there."""
+        """`value` with stand-ins for the arrays from outside. All else that it has from there is checked."""
         if isinstance(value, STAND_INS) or is_atom(value):
             return value
         source = self._outside.source(value)
+        if source is not None and _is_operand(value, is_traced):
+            stand_in = self._record.stand_in(source, value)
+            if stand_in is not None:
+                return stand_in
         if isinstance(value, CONTAINERS):
-            if source is not None and is_traced and value and kinds.is_number_list(value):
-                if (stand_in := self._record.stand_in(source, value)) is not None:
-                    return stand_in
             return self._exposed_items(self._outside.opened(value), is_traced)
         if isinstance(value, slice):
             return slice(*map(self.exposed, (value.start, value.stop, value.step)))
@@ -109,12 +97,8 @@ class Opaque:
         if source is None:
             is_view = isinstance(value, ValuesView | ItemsView) and type(value).__module__ == "builtins"
             return self._exposed_view(value, is_traced) if is_view else value
-        is_array = isinstance(value, np.ndarray)
-        if (is_array or is_traced) and kinds.is_array(value) and not kinds.has_own_arithmetic(value):
-            if (stand_in := self._record.stand_in(source, value)) is not None:
-                return stand_in
         self._outside.pin(value)
-        if is_array and value.flags.writeable:
+        if isinstance(value, np.ndarray) and value.flags.writeable:
             # A write would happen only now.
             value = value.view()
             value.flags.writeable = False
@@ -143,6 +127,23 @@ class Opaque:
                 "take its next item before the call, and pass that as an argument"
             )
         return iterator
+
+
+def _is_operand(value: Any, is_traced: bool) -> bool:
+    if isinstance(value, list):
+        return is_traced and bool(value) and kinds.is_number_list(value)
+    is_wanted = is_traced or isinstance(value, np.ndarray)
+    return is_wanted and kinds.is_array(value) and not kinds.has_own_arithmetic(value)
+
+
+def _gives_number(function: Callable[..., Any], values: Sequence[Any]) -> bool:
+    is_math = kinds.package_of(function) == "math" and function not in (math.frexp, math.modf)
+    are_numbers = all(isinstance(each, Number | int | float) for each in values)
+    return are_numbers and (is_math or function in (float, int, min, max))
+
+
+def _converted(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return call_numpy(function, arguments, keywords)
 
 
 def _draw_refusal() -> ArgumentError:

@@ -15,7 +15,7 @@ from inloco._base.errors import ArgumentError
 from inloco._base.fingerprint import fingerprint
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.kinds import CONTAINERS, STAND_INS, contents, is_atom
-from inloco._tracing.capture.reads import Check, Read, held, lacks
+from inloco._tracing.capture.reads import Check, Read, held, lacks, stored
 from inloco._tracing.capture.records import Record
 from inloco._tracing.variable import Variable
 
@@ -33,7 +33,7 @@ class Outside:
         self._written: set[Read] = set()
         # The checks of counters, which matter only if something reads them after all.
         self._dormant: dict[Read, Check] = {}
-        # Containers by identity: what they held before the first write, and those whose every item is checked.
+        # Containers by identity: what they held before the first write, and those checked item by item.
         self._before: dict[int, tuple[Any, ...]] = {}
         self._opened: dict[int, Any] = {}
         self._rearranged: set[int] = set()
@@ -115,9 +115,7 @@ class Outside:
         """One that takes none of the user's code to get."""
         source = self.source_of_shared(owner)
         try:
-            return self.read(
-                source.attribute(name), partial(type(owner).__getattribute__, owner, name), may_vary
-            )
+            return self.read(source.attribute(name), partial(stored, owner, name), may_vary)
         except AttributeError:
             self.read(source.through("lacks({}, {})", name), partial(lacks, owner, name))
             raise
@@ -158,7 +156,7 @@ class Outside:
     def opened(self, container: Any) -> Any:
         """The container, with all its items checked. Under a snapshot it may be a copy with older ones."""
         source, key = self.source(container), id(container)
-        if source is None:
+        if source is None or not isinstance(container, CONTAINERS):
             return container
         if key not in self._opened:
             self._opened[key] = container
@@ -207,7 +205,7 @@ class Outside:
             return
         old = _ABSENT
         with suppress(AttributeError, ValueError):
-            old = type(owner).__getattribute__(owner, name)
+            old = stored(owner, name)
         self._store(self.source_of_shared(owner).attribute(name), value, is_augmented)
         kind.__setattr__(owner, name, value)
         self.undo.append(

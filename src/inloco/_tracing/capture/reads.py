@@ -28,6 +28,10 @@ class Read:
             *(each if isinstance(each, Read) else repr(each) for each in self.operands)
         )
 
+    @property
+    def is_argument(self) -> bool:
+        return self.template.startswith("arguments[")
+
     def through(self, template: str, *operands: Any) -> Read:
         return Read(template, (self, *operands), self.label)
 
@@ -90,10 +94,15 @@ def _is_alike(one: Any, other: Any) -> bool:
     )
 
 
+def stored(owner: Any, name: str) -> Any:
+    """`getattr`, without turning to the class's `__getattr__`."""
+    kind: Any = type(owner)
+    return kind.__getattribute__(owner, name)
+
+
 def lacks(owner: Any, name: str) -> bool:
-    """Whether looking it up would come to the class's `__getattr__`."""
     try:
-        type(owner).__getattribute__(owner, name)
+        stored(owner, name)
     except AttributeError:
         return True
     return False

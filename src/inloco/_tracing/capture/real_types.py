@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import array
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from inloco._base.errors import DTypeError
 from inloco._tracing.number import Number
 from inloco._tracing.tensor import Tensor
 
@@ -45,13 +42,3 @@ class RealTypes:
             if self.of(subject) is not type(subject) and self.is_instance(subject, kind)
             else kind
         )
-
-    def refuse_joining(self, operands: Sequence[Any]) -> None:
-        """For `+` and `*`, which join and repeat the sequences that we take as arrays."""
-        kinds = [self.of(each) for each in operands]
-        if not any(issubclass(each, np.ndarray | np.generic) for each in kinds):
-            for operand, kind in zip(operands, kinds, strict=True):
-                if isinstance(operand, Tensor) and issubclass(kind, array.array | bytes | bytearray):
-                    raise DTypeError(
-                        f"+ and * join and repeat a {kind.__name__}; pass np.asarray(memoryview(...)) of it"
-                    )

@@ -141,11 +141,10 @@ class Recording(Record):
         if read in history.pinned:
             return None
         if isinstance(value, list):
-            is_argument = not read.operands
-            if not (is_argument or history.varies(read, value)):
+            if not (read.is_argument or history.varies(read, value)):
                 return None
             extra, value = (
-                Extra(read.through("array({})"), True, True, is_argument),
+                Extra(read.through("array({})"), True, True, read.is_argument),
                 as_argument(value, read.label),
             )
         elif isinstance(value, int | float | np.generic):
@@ -158,7 +157,7 @@ class Recording(Record):
         if extra not in self.used:
             self._values[extra] = value
             stand_in = self.used[extra] = self._given[extra] if extra in self._given else _provisional(value)
-            if isinstance(stand_in, Tensor):
+            if isinstance(stand_in, Tensor) and stand_in.position is not None:
                 stand_in.is_scalar = isinstance(value, np.generic)
                 self._inputs[current_trace().inputs[stand_in.position]] = read
             elif isinstance(stand_in, Number):

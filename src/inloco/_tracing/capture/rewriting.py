@@ -63,7 +63,7 @@ def store_attribute(value: Any, owner: Any, name: str, is_augmented: bool) -> No
 
 
 class _Hook:
-    """Code reaches it by `hook @ operands`, since that instruction is alike in all versions and a call is not.
+    """Code reaches it by `hook @ operands`, which unlike a call is the same in all versions.
 
     The result comes in a tuple, as Python would not hand on a bare `NotImplemented`.
     """
@@ -98,7 +98,11 @@ _BINARY = {
     **{f"{symbol}=": f"__i{name}__" for symbol, name in _ARITHMETIC.items()},
     "[]": "getitem",
 }
-_UNARY = {"UNARY_NEGATIVE": operator.neg, "UNARY_POSITIVE": operator.pos, "UNARY_INVERT": operator.invert}
+_UNARY: dict[str, Callable[..., Any]] = {
+    "UNARY_NEGATIVE": operator.neg,
+    "UNARY_POSITIVE": operator.pos,
+    "UNARY_INVERT": operator.invert,
+}
 _INTRINSIC_POSITIVE, _COMPARISON_TO_BOOL, _FORMAT_HAS_SPEC = 5, 16, 4
 # Instructions that stay as they are, once the operand at some depth has gone through an operation.
 _PREPARED: dict[str, tuple[Callable[..., Any], int]] = {
@@ -108,7 +112,7 @@ _PREPARED: dict[str, tuple[Callable[..., Any], int]] = {
     **dict.fromkeys(("FORMAT_SIMPLE", "CONVERT_VALUE"), (formatted, 1)),
     "FORMAT_WITH_SPEC": (formatted, 2),
     "BEFORE_WITH": (manager, 1),
-    **dict.fromkeys(["TO_BOOL"] if _VERSION >= (3, 13) else ["UNARY_NOT"], (bool, 1)),
+    "TO_BOOL" if _VERSION >= (3, 13) else "UNARY_NOT": (bool, 1),
 }
 _Code = list[Instruction]
 

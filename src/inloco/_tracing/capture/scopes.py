@@ -74,7 +74,7 @@ class Scope:
 
 @dataclass
 class _Attempt:
-    """A call that needs a new trace. That may take several runs of the function, of which only the last counts."""
+    """A call that needs a new trace. Of the runs of the function that this takes, only the last counts."""
 
     function: Any
     arguments: Sequence[Any]
@@ -176,7 +176,7 @@ class Scopes:
             scope.read = reader(
                 scope.checks, [*scope.arguments, *(each.read for each in scope.extras)], takes_copies
             )
-            # A function that changes what it reads is traced in each call, since only that repeats the change.
+            # A function that changes what it reads is traced in each call, as only that repeats the change.
             scope.is_listed = scope.read(attempt.function, attempt.arguments) is not None
         if scope.is_listed:
             others = (each for each in self._scopes if each is not scope and each is not replaced)

@@ -1,4 +1,4 @@
-"""Performs the operations of a traced function: it follows the user's code, and notes what comes from outside."""
+"""Performs the operations of a traced function, following the user's code wherever it leads."""
 
 from __future__ import annotations
 
@@ -102,13 +102,15 @@ class Watch:
             operator.is_: self._is,
             operator.not_: lambda value: not self.call(bool, value),
             reversed: self._reversed,
-            id: lambda value: self.outside.identify(value) or id(value),
+            id: self._id,
             ContextVar.get: lambda *arguments: self._replayed(ContextVar.get, arguments, {}),
         }
 
     def argument(self, source: Read, value: Any, stand_in: Any) -> None:
         self._arguments[id(stand_in)] = value, source
         self._types.note(stand_in, type(value))
+        if isinstance(value, np.generic):
+            stand_in.is_scalar = True
 
     def run(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         if type(function) is FunctionType:
@@ -135,7 +137,7 @@ class Watch:
                 for name in ("func", "args", "keywords")
             )
             return self.call(inner, *first, *arguments, **(named | keywords))
-        if isinstance(function, kinds.Wrapper):
+        if issubclass(kind, kinds.Wrapper):
             self._attributes.get_plainly(function, "_settings")
             self._attributes.get_plainly(function, "_function")
             return function(*arguments, **keywords)
@@ -161,18 +163,16 @@ class Watch:
             return self._iterating(function, list(arguments), keywords)
         if hasattr(type(function), "cache_info"):
             return self._replayed(function, arguments, keywords)
+        if function in (operator.add, operator.mul, operator.iadd, operator.imul):
+            self._containers.refuse_arithmetic(arguments)
         if isinstance(first, CONTAINERS) and (function in (bool, len) or _is_method(function)):
             return self._containers.call(function, arguments, keywords)
         if function is dict or getattr(function, "__self__", None) is tuple:
             return function(*map(self._inspected, arguments), **keywords)
         if function is bool and not hasattr(type(first), "__bool__") and not hasattr(type(first), "__len__"):
             return bool(arguments)
-        if function in (operator.eq, operator.ne) and all(
-            type(each).__eq__ is object.__eq__ for each in arguments
-        ):
+        if function in (operator.eq, operator.ne) and all(map(kinds.compares_by_identity, arguments)):
             return self._is(*arguments) == (function is operator.eq)
-        if function in (operator.add, operator.mul, operator.iadd, operator.imul):
-            self._types.refuse_joining(arguments)
         if function is operator.getitem and type(first) is np.ndarray:
             return self._opaque.call(_index, arguments, keywords)
         return self._opaque.call(function, arguments, keywords)
@@ -319,6 +319,10 @@ class Watch:
         if first is None or second is None or first == second:
             return left is right
         return bool(self.outside.read(first.through("{} is {}", second), lambda: left is right))
+
+    def _id(self, value: Any) -> int:
+        self.outside.identify(value)
+        return id(value)
 
     def _formatted(self, value: Any) -> Any:
         self.outside.record.unfollow(kinds.stand_ins_in(value))

@@ -1,0 +1,525 @@
+"""A jitted function reads globals, closures, attributes and items as plain Python would, in every call."""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import enum
+import functools
+import gc
+import logging
+import math
+import os
+import pickle
+import random
+import types
+import weakref
+from random import uniform
+
+import cloudpickle
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import inloco as il
+
+X = np.float32([1, 2, 3])
+GAIN, TABLE = 2.0, np.float32([1, 2, 3])
+
+
+def traces():
+    return il.stats()["traces"]
+
+
+def follows(function, change, *arguments):
+    """Gives the traces that the last change took."""
+    jitted, arguments, results = il.jit(function), arguments or (X,), []
+    for turn in range(4):
+        results.append(np.array(function(*arguments)))
+        before = traces()
+        result = jitted(*arguments)
+        made = traces() - before
+        assert_allclose(result, results[-1], rtol=1e-6, strict=True)
+        before = traces()
+        assert_array_equal(jitted(*arguments), result)
+        assert traces() == before
+        change(turn + 1)
+    assert not np.array_equal(results[0], results[-1])
+    return made
+
+
+def scaled(x):
+    return x * GAIN + TABLE
+
+
+def test_globals_are_current_through_helpers(monkeypatch):
+    def change(turn):
+        monkeypatch.setitem(globals(), "GAIN", 2.0 + turn)
+        monkeypatch.setitem(globals(), "TABLE", TABLE + 1)
+
+    assert follows(lambda x: scaled(x) + 1, change) == 0
+
+
+def test_a_helper_or_a_built_in_can_be_replaced():
+    namespace = {"helper": np.sin}
+    exec("def function(x): return abs(helper(x))", namespace)
+    steps = [{"helper": lambda x: -x}, {"helper": np.cos}, {"abs": lambda x: x * 3}, {}]
+    follows(namespace["function"], lambda turn: namespace.update(steps[turn - 1]))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x + w[0]",
+        "x @ (w * 2).T",
+        "x + np.exp(-w).sum(0)",
+        "x + il.relu(w)[1]",
+        "x * w[0, 1] / w.shape[0]",
+        "x + np.stack([row for row in w])[::-1][0]",
+        "x + sum(each for each in [w, w])[0]",
+        "x + sum({'a': w}.values())[0]",
+        "x + functools.reduce(np.add, map(np.sqrt, (w, w)))[0]",
+        "w[np.argsort(x)]",
+        "x + np.asarray(w, dtype=np.float32)[0]",
+        "x + np.ascontiguousarray(w.T)[0]",
+        "x + np.array(w)[0]",
+        "x + il.jit(lambda: w * 2)()[0]",
+        "w",
+    ],
+)
+@pytest.mark.parametrize("is_writeable", [True, False])
+def test_an_array_is_read_where_it_lies(source, is_writeable):
+    memory = np.float32([[2, 1, 0], [1, 3, 1], [0, 1, 4]])
+    w = memory.view()
+    w.flags.writeable = is_writeable
+    function = eval(f"lambda w: lambda x: {source}")(w)
+    assert follows(function, lambda turn: np.add(memory, np.eye(3, dtype="f") + 1, out=memory)) == 0
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x @ np.linalg.inv(w * 2)",
+        "x if w[0, 0] > 4 else -x",
+        "x * float(w.sum())",
+        "x * w.tolist()[0][0]",
+        "x * math.sqrt(w[0, 0])",
+        "x * len(f'{w.max() ** 4:.0f}')",
+        "x[: w.astype(int)[0, 2]].sum() + x",
+        "x * w[w > 1].sum()",
+        "x * w.diagonal()",
+    ],
+)
+def test_python_may_look_at_a_captured_array(source):
+    w = np.float32([[2, 1, 0], [1, 3, 1], [0, 1, 4]])
+    follows(eval(f"lambda w: lambda x: {source}")(w), lambda turn: np.add(w, np.eye(3, dtype="f") + 1, out=w))
+
+
+def test_a_captured_array_is_not_copied():
+    weights = np.zeros(1 << 20, np.float32)
+    jitted = il.jit(lambda x: x + weights)
+    jitted(X[:1])
+    reference, weights = weakref.ref(weights), np.ones(1 << 20, np.float32)
+    gc.collect()
+    assert reference() is None
+    assert jitted(X[:1])[-1] == 2
+
+
+def test_sizes_that_change_stop_costing_traces():
+    state = types.SimpleNamespace(table=np.ones((5, 3), np.float32))
+
+    def change(turn):
+        state.table = np.ones((5 + turn, 3), np.float32)
+
+    assert follows(lambda x: (x * state.table).sum(0) + state.table.shape[0], change) == 0
+
+
+@pytest.mark.parametrize("kind", [float, int, np.float32, np.int64])
+@pytest.mark.parametrize(
+    "source", ["x * k", "x * (1 - k**2)", "x + k if isinstance(k, (int, np.floating)) else x - k"]
+)
+def test_numbers_that_change_stop_costing_traces(kind, source):
+    namespace = {"np": np, "k": kind(1)}
+    assert (
+        follows(eval(f"lambda x: {source}", namespace), lambda turn: namespace.update(k=kind(turn + 1))) == 0
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x if k > 2 else -x",
+        "sum(x for _ in range(k))",
+        "x * {'1': 1, '2': 5}.get(str(k), 7)",
+        "x * {'w1': 1, 'w2': 5}.get(f'w{k}', 7)",
+        "x * {1: 1, 2: 5}.get(k, 7)",
+        "x * [1, 5, 7, 9, 11][k]",
+        "x * (k in (2, 4))",
+        "np.tile(x, k).sum() + x",
+        "x * len('%d' % k**3)",
+        "x * np.arange(k, dtype='f').sum()",
+    ],
+)
+def test_python_may_look_at_a_number_that_changes(source):
+    namespace = {"np": np, "k": 1}
+    follows(eval(f"lambda x: {source}", namespace), lambda turn: namespace.update(k=turn + 1))
+
+
+class Mode(enum.Enum):
+    UP, DOWN = 1, 2
+
+
+class Base:
+    offset = 1.0
+
+    def __call__(self, x):
+        return x + self.offset
+
+
+class Dense(Base):
+    def __init__(self, gain):
+        self.weights, self.mode = np.full(3, gain, np.float32), Mode.UP
+
+    @property
+    def doubled(self):
+        return self.weights * GAIN
+
+    def __call__(self, x):
+        return super().__call__(x * self.doubled if self.mode is Mode.UP else x - self.weights)
+
+
+class Stack:
+    __slots__ = ("layers",)
+
+    def __init__(self, *layers):
+        self.layers = list(layers)
+
+    def __iter__(self):
+        return iter(self.layers)
+
+    def __len__(self):
+        return len(self.layers)
+
+    def __getattr__(self, name):
+        return getattr(self.layers[0], name)
+
+    def __rmul__(self, other):
+        return other * self.weights
+
+    def forward(self, x):
+        for number, layer in enumerate(self):
+            x = layer(x) + number
+        return x / len(self) + self.weights + 2 * self
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, turn, patch: model.layers[1].weights.fill(turn + 3),
+        lambda model, turn, patch: setattr(model.layers[0], "weights", X * turn),
+        lambda model, turn, patch: setattr(model.layers[1], "offset", 2.0 + turn),
+        lambda model, turn, patch: patch.setattr(Base, "offset", 2.0 + turn),
+        lambda model, turn, patch: patch.setattr(
+            Dense, "doubled", property(lambda self: self.weights + turn)
+        ),
+        lambda model, turn, patch: patch.setattr(Base, "__call__", lambda self, x: x * turn),
+        lambda model, turn, patch: patch.setitem(globals(), "GAIN", 3.0 + turn),
+        lambda model, turn, patch: setattr(model.layers[0], "mode", [Mode.UP, Mode.DOWN][turn % 2]),
+        lambda model, turn, patch: model.layers.append(Dense(turn)),
+        lambda model, turn, patch: model.layers.reverse(),
+    ],
+)
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_objects_are_followed_through_their_methods(change, is_argument, monkeypatch):
+    model = Stack(Dense(2), Dense(3))
+    arguments = (model, X) if is_argument else (X,)
+    follows(
+        Stack.forward if is_argument else model.forward,
+        lambda turn: change(model, turn, monkeypatch),
+        *arguments,
+    )
+
+
+def test_objects_of_one_class_share_a_trace():
+    apply = il.jit(lambda layer, x: layer(x))
+    apply(Dense(1), X)
+    before = traces()
+    assert_array_equal(apply(Dense(5), X), X * 5 * GAIN + 1)
+    assert traces() == before
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass
+class Settings:
+    gain: float
+    table: np.ndarray
+
+
+@pytest.mark.parametrize(
+    ("make", "source"),
+    [
+        (lambda w, k: {"w": w, "k": k}, "x * c['w'] + c.get('k') + c.get('none', 1)"),
+        (lambda w, k: {"w": w, "k": k}, "(lambda w, k: x * w + k)(**c)"),
+        (lambda w, k: {"w": w, "k": k}, "sum(x * value for _, value in c.items())"),
+        (lambda w, k: {"w": w, k: 1}, "x * c['w'] if 1.0 not in c else x"),
+        (lambda w, k: [w, k], "x * c[0] + c[-1]"),
+        (lambda w, k: [w, k], "np.add(*c) + x"),
+        (lambda w, k: [w] * int(k), "x + np.stack(c).sum(0) / len(c)"),
+        (lambda w, k: [w] * int(k - 1), "x + 1 if c else x"),
+        (lambda w, k: [k, 1.0, 2.0], "x * c"),
+        (lambda w, k: [[k], [1.0]], "x * np.sum(c)"),
+        (lambda w, k: [(w, k), (w, 1.0)], "sum(x * a + b for a, b in c)"),
+        (lambda w, k: {k}, "x * max(c)"),
+        (Pair, "x * c.left + c[1]"),
+        (lambda w, k: Settings(k, w), "x * c.table + c.gain"),
+        (lambda w, k: Settings(k, w), "x * dataclasses.replace(c, gain=1).table + vars(c)['gain']"),
+        (lambda w, k: Settings(k, w), "x * dataclasses.asdict(c)['table']"),
+        (lambda w, k: Settings(k, w), "x * __import__('operator').attrgetter('gain')(c)"),
+        (
+            lambda w, k: types.SimpleNamespace(**{"w" * int(k): w}),
+            "x * getattr(c, 'ww', 5) + hasattr(c, 'w')",
+        ),
+        (lambda w, k: collections.ChainMap({"w": w}, {"k": k}), "x * c['w'] + c['k']"),
+        (lambda w, k: collections.deque([w, k]), "x * c[0] + c[1]"),
+        (lambda w, k: functools.partial(np.multiply, w), "c(x)"),
+        (lambda w, k: lambda x, gain=k: x * gain + w, "c(x)"),
+        (lambda w, k: w.dot, "x * c(np.ones(3, np.float32))"),
+        (lambda w, k: np.poly1d([k, 1]), "x * np.float32(c(2.0))"),
+        (lambda w, k: np.matrix(w), "x * np.float32((c * c.T)[0, 0])"),
+        (lambda w, k: w.astype(complex), "x * np.abs(c).astype('f')"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_what_holds_arrays_and_numbers_is_current(make, source):
+    namespace = {"np": np, "dataclasses": dataclasses, "c": make(X.copy(), 1.0)}
+    follows(
+        eval(f"lambda x: {source}", namespace), lambda turn: namespace.update(c=make(X + turn, 1.0 + turn))
+    )
+
+
+def test_containers_as_arguments_cost_no_trace_for_new_arrays():
+    step = il.jit(lambda parameters, pair, x: x * parameters["w"] + pair[0] * pair[1][0])
+    step({"w": X + 1}, (X + 2, [X + 3]), X)
+    before = traces()
+    assert_array_equal(step({"w": X * 2}, (X * 3, [X * 4]), X), X * X * 14)
+    assert traces() == before
+
+
+def test_the_standard_librarys_wrappers_are_followed(monkeypatch):
+    variable, state = contextvars.ContextVar("gain", default=1.0), types.SimpleNamespace(gain=1.0)
+
+    @contextlib.contextmanager
+    def gain():
+        yield state.gain
+
+    @functools.singledispatch
+    def shifted(x):
+        return x
+
+    shifted.register(np.ndarray, lambda x: x + state.gain)
+
+    def function(x):
+        logging.getLogger("test").debug("%s", state)
+        with gain() as one:
+            return shifted(x * one) * variable.get() + float(os.environ.get("INLOCO_TEST_GAIN", 0))
+
+    steps = [
+        lambda: setattr(state, "gain", 3.0),
+        lambda: variable.set(5.0),
+        lambda: monkeypatch.setenv("INLOCO_TEST_GAIN", "7"),
+        lambda: None,
+    ]
+    follows(function, lambda turn: steps[turn - 1]())
+
+
+def test_a_cached_helpers_array_is_read_where_it_lies():
+    @functools.cache
+    def table(size):
+        return np.ones(size, np.float32)
+
+    assert follows(lambda x: x * table(x.shape[0]), lambda turn: table(3).fill(turn + 1)) == 0
+
+
+def test_tables_made_on_first_use_settle():
+    tables = {}
+
+    def function(x):
+        if x.shape not in tables:
+            tables[x.shape] = np.arange(len(x))
+        return x + tables[x.shape]
+
+    jitted = il.jit(function)
+    for _ in range(4):
+        before = traces()
+        for size in (2, 3, 5):
+            assert_array_equal(jitted(np.ones(size)), np.arange(size) + 1)
+    assert traces() == before
+    assert list(tables) == [(2,), (3,), (5,)]
+
+
+def test_a_captured_array_can_be_written():
+    state = types.SimpleNamespace(total=np.zeros(3, np.float32), last=np.zeros((2, 3), np.float32))
+    total = state.total
+
+    @il.jit
+    def add(x):
+        state.total += x
+        np.multiply(x, 2, out=state.last[0])
+        state.last[1] = state.total
+
+    for _ in range(3):
+        add(X)
+    assert state.total is total
+    assert_array_equal(state.last, [X * 2, X * 3])
+
+
+def test_state_that_the_function_reads_and_changes_advances_once_a_call():
+    state = types.SimpleNamespace(step=0, log=[])
+
+    @il.jit
+    def function(x):
+        state.step += 1
+        state.log.append(0)
+        return x * state.step + TABLE * len(state.log)
+
+    assert [function(X)[0] for _ in range(4)] == [2, 4, 6, 8]
+
+
+def test_counting_traces_does_not_cause_them():
+    count, calls, counts = 0, [], {"f": 0}
+
+    @il.jit
+    def function(x):
+        nonlocal count
+        count += 1
+        calls.append(1)
+        counts["f"] += 1
+        return x + TABLE
+
+    for _ in range(3):
+        function(X)
+    assert (count, calls, counts) == (1, [1], {"f": 1})
+
+
+def test_state_that_would_hold_a_traced_value_is_refused_and_kept():
+    state = types.SimpleNamespace(hidden=X)
+
+    def step(x):
+        state.hidden = np.tanh(state.hidden + x)
+
+    with pytest.raises(il.ArgumentError, match=r"state\.hidden .* Variable"):
+        il.jit(step)(X)
+    assert state.hidden is X
+
+
+def test_the_functions_own_handlers_do_not_hide_a_look_at_a_captured_array():
+    weights = X.copy()
+
+    def function(x):
+        try:
+            return x * float(weights[0])
+        except Exception:
+            return x
+
+    follows(function, lambda turn: weights.fill(turn + 1))
+
+
+def test_identity_is_that_of_the_real_objects():
+    function = il.jit(lambda x, y: x * 2 if x is y or x is TABLE else x)
+    assert [function(*pair)[0] for pair in ((X, X), (X, X.copy()), (TABLE, X), (X, X))] == [2, 1, 2, 2]
+
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: RNG.normal(size=3),
+        lambda: np.random.rand(3),
+        lambda: np.random.default_rng().random(),
+        lambda: np.random.Generator(np.random.PCG64()).random(),
+        lambda: random.gauss(0, 1),
+        lambda: uniform(0, 1),
+        lambda: random.Random().random(),
+        lambda: os.urandom(1)[0],
+    ],
+)
+def test_a_draw_is_refused(draw):
+    jitted = il.jit(lambda x: x + draw())
+    for call in (jitted, jitted.compile):
+        with pytest.raises(il.ArgumentError, match="pass the noise as an argument"):
+            call(X)
+
+
+def test_a_generator_that_the_function_seeds_gives_constants():
+    def function(x):
+        return x + np.random.default_rng(1).random(3) + random.Random(1).random()
+
+    assert_array_equal(il.jit(function)(X), function(X))
+
+
+def test_an_iterator_from_outside_is_refused_unused():
+    counter = iter(range(5))
+    with pytest.raises(il.ArgumentError, match="counter is an iterator"):
+        il.jit(lambda x: x * next(counter))(X)
+    assert next(counter) == 0
+
+
+def test_a_program_keeps_what_it_captured_in_later_traces_and_in_pickles():
+    state = types.SimpleNamespace(gain=2.0, table=X.copy(), terms=[X.copy()])
+
+    def function(x):
+        return x.sum() * state.gain + state.table * 2 + sum(state.terms) + (x.shape[0] > 4)
+
+    program, expected = il.jit(function).compile(il.TensorDesc(("n",), "float32")), function(X)
+    state.gain = 7.0
+    state.table += 1
+    state.terms[0] += 1
+    state.terms.append(X)
+    for each in (program, il.jit(lambda x: program(x)), pickle.loads(cloudpickle.dumps(program))):
+        assert_array_equal(each(X), expected)
+
+
+def test_a_program_cannot_write_what_it_captured():
+    total = np.zeros(3, np.float32)
+
+    def add(x):
+        total[...] = x
+
+    with pytest.raises(il.AliasingError, match="constant"):
+        il.jit(add).compile(X)
+
+
+def test_a_variable_or_a_program_can_be_replaced():
+    state = types.SimpleNamespace(total=il.Variable(X), program=il.jit(lambda x: x + 1).compile(X))
+
+    def change(turn):
+        state.total, state.program = il.Variable(X + turn), il.jit(lambda x: x * turn).compile(X)
+
+    follows(lambda x: state.program(x) * state.total, change)
+
+
+def test_python_numbers_that_overflow_are_named():
+    large = 1e200
+    checked = il.jit(lambda x, s: x / (s * s), check_numerics=True)
+    assert checked(X, math.inf).tolist() == [0, 0, 0]
+    assert checked(X, 1.0).tolist() == [1, 2, 3]
+    for call in (
+        lambda: checked(X, large),
+        lambda: il.jit(lambda x: x * (large * large), check_numerics=True)(X),
+    ):
+        with pytest.raises(il.NumericsError, match=r"multiply at test_capture\.py:\d+ made \+Inf") as caught:
+            call()
+        assert caught.value.operands == (large, large)
+
+
+def test_a_checked_run_takes_a_captured_array_as_a_constant():
+    mask = np.float32([0, 0, -np.inf])
+    attend = il.jit(lambda x: il.softmax(x + mask), check_numerics=True)
+    assert attend(X)[2] == 0
+    mask[0] = np.nan
+    with pytest.raises(il.NumericsError, match="constant 'mask' holds NaN"):
+        attend(X)
