@@ -4,6 +4,7 @@ Values are integers, whose arithmetic wraps and is exact in any order, so result
 """
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -93,11 +94,83 @@ def _writing_step(random, values):
     )
 
 
-def _namespace(kind):
-    def weights(rows, columns):
-        return (np.arange(int(rows) * columns).reshape(-1, columns) % 11).astype(kind)
+def _everyday_step(random, values):
+    """A value that may be a scalar, an alias, a view or a copy, or come from outside."""
+    a, b = (random.choice(list(values)[-3:] if random.random() < 0.7 else list(values)) for _ in range(2))
+    rank = np.ndim(values[a])
+    letters = "ijklmn"[:rank]
+    index = random.choice(["0", "-1", "i", "i", "n", "np.int64(-1)", "state.place", f"{b}.min() % 2 - 1"])
+    outside = random.choice(
+        ["GAIN", "state.gain", "state.items['offset']", "TABLE", "state.rows", "gained(i)"]
+    )
+    order = random.choice("CFKK")
+    return random.choice(
+        [
+            a,
+            f"{a}[{index}]",
+            f"{a}[{index}]",
+            f"{a}[..., {index}]",
+            f"{a}[{', '.join([index] * rank)},]" if rank else f"{a}[()]",
+            f"{a}.{random.choice(['sum', 'max', 'min'])}()",
+            f"{a}.T",
+            f"{a}.T * 3",
+            f"{a}[:, [0, -1]]",
+            f"{a}.reshape(-1)",
+            f"{a}.reshape(-1)",
+            f"{a}.reshape({a}.shape[0], -1)",
+            f"{a}.reshape(-1, {a}.shape[-1])",
+            f"{a}.reshape({a}.shape[::-1])",
+            f"{a}.ravel()",
+            f"{a}.ravel()",
+            f"{a}.flatten()",
+            f"{a}.copy()",
+            f"np.copy({a}, order='{order}')",
+            f"{a}.astype(kind, order='{order}', copy={random.random() < 0.5})",
+            f"np.{random.choice(['asarray', 'array', 'ascontiguousarray', 'squeeze', 'zeros_like'])}({a})",
+            f"np.{random.choice(['sort', 'cumsum'])}({a}[None], axis=-1)[0]",
+            f"np.einsum('{letters}->{''.join(random.sample(letters, rank))}', {a})",
+            f"np.einsum('ii->i', {a})",
+            f"np.split({a}, [1])[{random.randrange(2)}]",
+            f"{a} * ({a}.size * np.int64(100))",
+            f"{a} + 1 if isinstance({a}, np.ndarray) else {a} * 2",
+            f"{a} * 2 if np.isscalar({a}) else {a} + n",
+            f"{a} {random.choice('+-*')} {outside}",
+            f"{a} {random.choice('+-*')} {outside}",
+            f"gained({a})",
+            random.choice(["TABLE", "state.rows", "TABLE * 2", "state.rows.T", "i", "i + n"]),
+        ]
+    )
 
-    return {"np": np, "kind": kind, "weights": weights, "Ellipsis": ...}
+
+def _augmenting_step(random, values):
+    a, b = (random.choice(list(values)[-3:] if random.random() < 0.7 else list(values)) for _ in range(2))
+    target = random.choice([a, a, a, f"{a}[i]", f"{a}[0]", f"{a}[n][0]", f"{a}[...]"])
+    return f"{target} {random.choice(['+=', '-=', '*=', '^='])} {random.choice([b, b, '3', 'GAIN', f'{b}.max()'])}"
+
+
+_HELPERS = """
+def weights(rows, columns):
+    return (np.arange(int(rows) * columns).reshape(-1, columns) % 11).astype(kind)
+
+def gained(x):
+    return x * state.gain + GAIN
+"""
+
+
+def namespace_of(kind, source=""):
+    state = SimpleNamespace(items={})
+    namespace = {"np": np, "kind": kind, "state": state}
+    exec(_HELPERS + source, namespace)
+    return namespace
+
+
+def set_surroundings(random, namespace, table, rows):
+    """Gives the arguments `i` and `n`, and new values to all that a program may capture."""
+    state, number = namespace["state"], random.choice([int, int, np.dtype(namespace["kind"]).type])
+    namespace.update(GAIN=random.randint(2, 4), TABLE=table)
+    state.gain, state.items["offset"], state.rows = number(random.randint(2, 4)), random.randint(1, 2), rows
+    state.place = np.int64(random.choice([0, -1]))
+    return np.int64(random.choice([0, -1])), random.choice([0, -1])
 
 
 def random_inputs(random, pattern, kind):
@@ -107,31 +180,43 @@ def random_inputs(random, pattern, kind):
     return [np.array(generator.integers(0, 100, [sizes[each] for each in axes]), kind) for axes in pattern]
 
 
-def random_program(random, writes=False):
-    """A function, its source, its input pattern and type, and inputs that it is known to accept."""
+def random_program(random, writes=False, is_everyday=False):
+    """A function, its source, its input pattern and type, and inputs that it is known to accept.
+
+    An everyday one takes `i` and `n` too, and captures its last two inputs: see `set_surroundings`.
+    """
     kind = random.choice(["int32", "int32", "int32", "int64", "uint8", "int16"])
     first = random.choice(["a", "ab", "ab", "aa", "abc", "abc"])
     pattern = [first, random.choice([first, first, first[-1], first[:-1] + "1", first[::-1]])]
+    pattern += [first[-1], first] * is_everyday
     inputs = random_inputs(random, pattern, kind)
-    namespace, lines = _namespace(kind), []
-    values = {f"v{number}": each.copy() for number, each in enumerate(inputs)}
+    namespace, lines = namespace_of(kind), []
+    values = {f"v{number}": each.copy() for number, each in enumerate(inputs[:2])}
+    if is_everyday:
+        namespace["i"], namespace["n"] = set_surroundings(
+            random, namespace, *(each.copy() for each in inputs[2:])
+        )
     for _ in range(random.randint(1, 9)):
         for _ in range(20):
             name = f"v{len(values)}"
             is_write = writes and random.random() < 0.4
-            line = _writing_step(random, values) if is_write else f"{name} = {_pure_step(random, values)}"
-            if _is_acceptable(line, namespace, values, None if is_write else name):
+            steps = (
+                (_augmenting_step, _everyday_step)
+                if is_everyday and random.random() < 0.7
+                else (_writing_step, _pure_step)
+            )
+            line = steps[0](random, values) if is_write else f"{name} = {steps[1](random, values)}"
+            if _is_acceptable(line, namespace, values, None if is_write else name, is_everyday):
                 lines.append(line)
                 break
     results = [list(values)[-1], *random.sample(list(values), random.choice([0, 0, 1, 2]))]
-    source = "def program(v0, v1):\n" + "".join(
+    source = f"def program(v0, v1{', i, n' * is_everyday}):\n" + "".join(
         f"    {line}\n" for line in [*lines, f"return {', '.join(results)},"]
     )
-    exec(source, namespace)
-    return namespace["program"], source, pattern, kind, inputs
+    return namespace_of(kind, source)["program"], source, pattern, kind, inputs
 
 
-def _is_acceptable(line, namespace, values, name):
+def _is_acceptable(line, namespace, values, name, takes_scalars):
     # A product or a gather of two large values could take long before it is found too large.
     if sum(each.size > 5000 for key, each in values.items() if key in line) and re.search(
         r"take|@|% v", line
@@ -148,12 +233,17 @@ def _is_acceptable(line, namespace, values, name):
             exec(line, scope)
     except (ValueError, IndexError, TypeError, OverflowError, MemoryError):
         return False
-    if name is None:
-        return True
-    # NumPy's scalars are not views, and take no assignment.
-    if not isinstance(scope[name], np.ndarray) or scope[name].size > _MOST_ELEMENTS or scope[name].ndim > 6:
+    changed = {key: scope[key] for key in [*values, *filter(None, [name])]}
+    # Floats would not be exact.
+    if not all(
+        isinstance(each, np.ndarray | np.generic) and each.dtype.kind in "iu" for each in changed.values()
+    ):
         return False
-    if scope[name].size == 0 and len(values) % 4:
-        return False
-    values[name] = scope[name]
+    if name is not None:
+        new = scope[name]
+        if not (takes_scalars or isinstance(new, np.ndarray)) or new.size > _MOST_ELEMENTS or new.ndim > 6:
+            return False
+        if new.size == 0 and len(values) % 4:
+            return False
+    values.update(changed)
     return True

@@ -182,7 +182,7 @@ def test_what_cannot_be_split_is_refused_at_once(function, reason):
         lambda: il.jit(abs)(ROWS, out=X.copy()),
         lambda: il.jit(abs)(X, out=ROWS),
         lambda: il.relu([ROWS[0], ROWS[1]]),
-        lambda: il.jit(abs)([[ROWS[0, 0]]]),
+        lambda: il.jit(np.stack)([[ROWS[0, 0]]]),
         lambda: il.jit(lambda pair: pair[0])((ROWS, ROWS)),
         lambda: il.jit(lambda x: x + ROWS)(X),
         lambda: il.jit(lambda x: il.sum(x, ROWS.argmax()))(X),

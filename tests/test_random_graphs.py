@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 from buffers import scattered
-from random_programs import random_inputs, random_program
+from random_programs import namespace_of, random_inputs, random_program, set_surroundings
 
 import inloco as il
 from inloco._graph.interpreter import interpret
@@ -55,6 +55,45 @@ def test_functions_mean_what_they_mean_on_numpy(random, writes):
             assert_same(compiled(*placed), expected[0], source)
             assert_same(placed, expected[1], source)
         inputs = [each[tuple(slice(20) for _ in each.shape)] for each in random_inputs(random, pattern, kind)]
+
+
+def test_everyday_programs_do_what_plain_python_does(random):
+    _, source, pattern, kind, inputs = random_program(random, writes=True, is_everyday=True)
+    print(source, kind)
+    plain, ours = (namespace_of(kind, source) for _ in range(2))
+    compiled = il.jit(ours["program"])
+    for turn in range(3):
+        if turn < 2:
+            layout = random.getrandbits(32)
+            theirs, mine = (
+                [scattered(each, Random(layout + at)) for at, each in enumerate(inputs)] for _ in range(2)
+            )
+        else:
+            # The same arrays, changed in place.
+            for array, values in zip(theirs + mine, inputs * 2, strict=True):
+                array[...] = values[::-1]
+        state = random.getrandbits(32)
+        numbers = set_surroundings(Random(state), plain, *theirs[2:])
+        set_surroundings(Random(state), ours, *mine[2:])
+        print([(each.shape, each.strides) for each in mine], numbers)
+        try:
+            with np.errstate(all="ignore"):
+                expected = plain["program"](*theirs[:2], *numbers)
+        except (ValueError, IndexError, OverflowError, TypeError):
+            with pytest.raises((il.InlocoError, ValueError, IndexError, OverflowError, TypeError)):
+                compiled(*mine[:2], *numbers)
+        else:
+            try:
+                assert_same(compiled(*mine[:2], *numbers), map(np.asarray, expected), source)
+            except il.AliasingError as error:
+                if "not certain here" not in str(error):
+                    raise
+                pytest.skip("NumPy's choice between a view and a copy cannot be foretold")
+            assert_same(mine, theirs, source)
+        if turn == 0 and random.random() < 0.5:
+            inputs = [
+                each[tuple(slice(20) for _ in each.shape)] for each in random_inputs(random, pattern, kind)
+            ]
 
 
 def test_the_interpreter_agrees_with_numpy(random):

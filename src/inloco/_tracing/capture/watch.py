@@ -12,6 +12,8 @@ from contextvars import ContextVar
 from functools import partial
 from types import (
     BuiltinMethodType,
+    CodeType,
+    FrameType,
     FunctionType,
     GeneratorType,
     MethodDescriptorType,
@@ -25,7 +27,6 @@ from typing import Any
 
 import numpy as np
 
-from inloco._base.errors import UnsupportedError
 from inloco._tracing.capture import kinds, rewriting
 from inloco._tracing.capture.attributes import Attributes
 from inloco._tracing.capture.containers import Containers, settled
@@ -202,11 +203,7 @@ class Watch:
 
     def _callee(self, function: Any) -> Any:
         if function is eval or function is exec:
-            if not kinds.is_library(str(sys._getframe(3).f_globals.get("__name__"))):
-                raise UnsupportedError(
-                    f"what {function.__name__}() reads cannot be followed; call it outside jit"
-                )
-            return function
+            return lambda *given, **named: self._evaluate(function, sys._getframe(1), *given, **named)
         if function is vars:
             return lambda *owner: (
                 self._attributes.get(*owner, "__dict__") if owner else sys._getframe(1).f_locals
@@ -214,6 +211,21 @@ class Watch:
         if not callable(function) or _is_unwatched(function):
             return function
         return self._copy(function) if is_followed(function) else partial(self.call, function)
+
+    def _evaluate(
+        self, function: Any, caller: FrameType, source: Any, globals: Any = None, locals: Any = None
+    ) -> Any:
+        """For `eval` and `exec`."""
+        if not isinstance(source, CodeType):
+            source = compile(
+                source.lstrip() if function is eval else source,
+                "<string>",
+                function.__name__,
+                dont_inherit=True,
+            )
+        if globals is None:
+            globals, locals = caller.f_globals, caller.f_locals if locals is None else locals
+        return function(rewriting.rewritten(source), globals, self.outside.opened(locals))
 
     def _instance(self, kind: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         make = self._attributes.get(kind, "__new__")
@@ -285,7 +297,7 @@ class Watch:
     # Reading and writing
 
     def _global_value(self, value: Any, namespace: dict[str, Any], name: str) -> Any:
-        if kinds.is_library(str(namespace.get("__name__"))):
+        if self.outside.source(namespace) is None or kinds.is_library(str(namespace.get("__name__"))):
             return value
         if name in namespace and namespace[name] is value:
             return self.outside.item(namespace, name)
