@@ -78,3 +78,35 @@ def test_operators_into_transposed_arrays(operator, axis):
     x = np.random.default_rng(0).standard_normal((40, 33, 24), "float32")
     expected = operator(x, axis)
     assert_same_bits([operator(x, axis, out=np.zeros_like(expected, order="F"))], [expected], "")
+
+
+def test_a_result_that_is_also_stored_in_a_variable():
+    state = il.Variable(np.ones((17, 17), "float32"))
+
+    @il.jit
+    def step(a, b):
+        value = il.sigmoid(il.var(il.arctan2(a, a), 0, keepdims=True) + b)
+        state[...] = value = il.max(value, 1, keepdims=True) + value
+        return value
+
+    a, b = np.random.RandomState(0).randn(2, 17, 17).astype("float32")
+    apart = step(a, b)
+    assert_same_bits([step(a, b, out=a), state.read()], [apart, apart], "")
+
+
+@pytest.mark.parametrize("step", [-1, 2])
+def test_an_output_that_partly_overlaps_a_strided_input(step):
+    block = np.random.default_rng(0).standard_normal((41, 140), "float32")
+    x, function = block[:-1, ::step], il.jit(lambda x: x - x.sum(1, keepdims=True))
+    expected = function(x)
+    assert_same_bits([function(x, out=block[1:, ::step])], [expected], "")
+
+
+@pytest.mark.parametrize(("shape", "index"), [((2, 0), np.array([0, -1])), ((2, 3), slice(0))])
+def test_a_write_of_nothing(shape, index):
+    def fill(a):
+        a[index] = 3
+        return a
+
+    a = np.ones(shape, "float32")
+    assert_same_bits([il.jit(fill)(a, out=np.zeros_like(a))], [a], "")

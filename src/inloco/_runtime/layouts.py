@@ -57,6 +57,11 @@ def classify(array: Shaped) -> StrideClass:
     return tuple(rules)
 
 
+def with_open_sizes(kind: StrideClass) -> StrideClass:
+    """The same strides, which do not fix the size of an axis that has one element."""
+    return kind if kind == "packed" else tuple(0 if rule == "single" else rule for rule in kind)
+
+
 def _stride_symbol(position: int, axis: int) -> Symbol:
     return Symbol(f"stride {position}.{axis}", None)
 

@@ -12,6 +12,7 @@ from numpy import empty, ndarray
 
 from inloco._base.dtypes import UINT8, Array
 from inloco._base.errors import DeviceError, InlocoError, ShapeError
+from inloco._base.memory import reach_of
 from inloco._base.symbolic import Shape
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
@@ -407,7 +408,11 @@ def copy_into(source: AnyArray, target: AnyArray) -> None:
 
 def _copy_of(array: AnyArray) -> AnyArray:
     if isinstance(array, ndarray):
-        return np.array(array, order="K")
+        # With other strides, a sum could run in another order.
+        low, high = reach_of(array)
+        twin = ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), -low, array.strides)
+        twin[...] = array
+        return twin
     copy = transfers.empty(array.memory.device, array.shape, array.dtype)
     copy_into(array, copy)
     return copy

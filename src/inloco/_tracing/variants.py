@@ -14,13 +14,14 @@ from inloco._base.guards import Guards
 from inloco._base.recent import Recent
 from inloco._base.symbolic import Symbol
 from inloco._compiler.kernels import GPU
+from inloco._compiler.outputs import has_sums
 from inloco._compiler.plan import Layout, make_plan
 from inloco._devices.device import AnyArray, Device
 from inloco._graph import build
 from inloco._graph.origin import Checking, checked_as, originating_from
 from inloco._llvm.target import current_target
 from inloco._runtime.executable import Executable, Runnable
-from inloco._runtime.layouts import StrideClass, symbolic_strides
+from inloco._runtime.layouts import StrideClass, symbolic_strides, with_open_sizes
 from inloco._runtime.scripts import DeviceExecutable
 from inloco._tracing.draws import has_seeds
 from inloco._tracing.options import Options
@@ -153,11 +154,19 @@ def executable_for(
             *zip(inputs, homes, strict=True),
             *zip(outputs, (each.position for each in destinations), strict=True),
         ]
-        # Tensors in one array must spell its sizes alike, or their offsets could not be compared.
-        for node, position in placed:
-            if position < len(inputs):
-                for size, other in zip(node.shape, inputs[position].shape, strict=True):
-                    guards.is_equal(size, other)
+        if has_sums(traced.graph):
+            # A size that became known through `out=` could change the order of a sum.
+            read = {home for node, home in zip(inputs, homes, strict=True) if node in traced.graph.nodes}
+            classes = {
+                position: kind if position in read else with_open_sizes(kind)
+                for position, kind in classes.items()
+            }
+        else:
+            # Tensors in one array must spell its sizes alike, or their offsets could not be compared.
+            for node, position in placed:
+                if position < len(inputs):
+                    for size, other in zip(node.shape, inputs[position].shape, strict=True):
+                        guards.is_equal(size, other)
         layouts = [
             Layout(
                 position,
