@@ -187,8 +187,8 @@ def test_a_loop_without_a_trip_count():
         il.jit(lambda *arrays: program(*arrays))(*loop_feeds(2, 1).values())
 
 
-COUNTING = """(float[4] x, int64 n) => (float[4] y) <float one = {1}> {
-    y = Loop(n, "", x) <body = g (int64 i, bool c, float[4] s) => (bool d, float[4] t) {
+COUNTING = """(float[4] x, int64 n) => (float[4] y) <float one = {1}, bool go = {1}> {
+    y = Loop(n, go, x) <body = g (int64 i, bool c, float[4] s) => (bool d, float[4] t) {
         d = CONDITION t = Add(s, one) }>
 }"""
 CONDITIONS = ["Identity(c)", "GreaterOrEqual(i, i)"]
@@ -231,7 +231,8 @@ def test_ctrl_c_stops_an_endless_loop(condition):
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_a_checked_loop_blames_the_first_fault(condition):
     text = f"""(float[2] x, int64 n) => (float[2] y) {{
-        z = Loop(n, "", x) <body = g (int64 i, bool c, float[2] s) => (bool d, float[2] t) {{
+        go = Constant<value = bool {{1}}>()
+        z = Loop(n, go, x) <body = g (int64 i, bool c, float[2] s) => (bool d, float[2] t) {{
             d = {condition} [difference] u = Sub(s, s) v = Add(s, u) [square] t = Mul(v, v) }}>
         y = Tanh(z)
     }}"""

@@ -185,8 +185,7 @@ def test_a_function_is_found_under_either_spelling_of_the_default_domain():
 ENDINGS = ["Identity(c)", "Less(i, three)", "Less(total, limit)"]
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("condition", ["go", '""'])
+@pytest.mark.parametrize(("condition", "ending"), [*(("go", each) for each in ENDINGS), ('""', ENDINGS[0])])
 @pytest.mark.parametrize(("counter", "flag"), [("[1]", ""), ("", "[1]"), ("[1]", "[1]")])
 def test_a_body_takes_its_counter_and_condition_in_the_rank_that_it_declares(
     counter, flag, condition, ending
@@ -203,6 +202,32 @@ def test_a_body_takes_its_counter_and_condition_in_the_rank_that_it_declares(
     agrees(model, **feeds)
     records = {each.name: each for each in il.check(model, feeds).outputs}
     assert records["steps"].statistics.maximum == reference(model, feeds)["steps"].max()
+
+
+@pytest.mark.parametrize("ending", ["Less(i, two)", "Less(sum, limit)"])
+@pytest.mark.parametrize(("count", "grows"), [("n", False), ("five", True), ("n", True)])
+def test_a_loop_with_only_a_trip_count_ignores_the_condition_of_its_body(count, grows, ending):
+    """By ONNX's text. ONNX Runtime stops early. A state that grows is unrolled, or run from Python."""
+    model = parse(f"""(float[1] x, int64 n) => (float[] y, float[] sums, bool[] flags)
+        <int64 five = {{5}}, int64 two = {{2}}, float limit = {{4}}> {{
+        y, sums, flags = Loop({count}, "", x) <body =
+            step (int64 i, bool c, float[?] old) => (bool d, float[?] new, float sum, bool e) {{
+                new = {"Concat<axis = 0>" if grows else "Add"}(old, x)  sum = ReduceSum<keepdims = 0>(new)
+                d = {ending}  e = Identity(c) }}> }}""")
+    feeds = {"x": np.ones(1, np.float32), "n": np.array(5)}
+    results = il.load(model).run(feeds)
+    assert results["y"].tolist() == ([1] * 6 if grows else [6])
+    assert (results["sums"].tolist(), results["flags"].tolist()) == ([2, 3, 4, 5, 6], [True] * 5)
+    assert il.check(model, feeds, dtype="float16").outputs[1].statistics.maximum == 6
+
+
+def test_a_loop_with_neither_count_nor_condition_is_ended_by_its_body():
+    model = parse("""(float x) => (float y) <float limit = {4}> {
+        y = Loop("", "", x) <body = step (int64 i, bool c, float old) => (bool d, float new) {
+            new = Add(old, x)  d = Less(new, limit) }> }""")
+    feeds = {"x": np.array(1, np.float32)}
+    agrees(model, **feeds)
+    assert il.check(model, feeds).outputs[0].statistics.maximum == 4
 
 
 LISTING = [

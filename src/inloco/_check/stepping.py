@@ -121,6 +121,8 @@ class Stepper(Generic[Value]):
             inputs = [self.moved(np.full(loop.counter_shape, step, INT64).copy, [])] * loop.is_loop + states
             inputs += [self.moved(itemgetter((step, ...)), [each]) for each in sequences]
             results = self.crossing(node, self.walk(loop.body, inputs, operands))
+            if loop.ignores_condition:
+                results[0] = states[0]
             for old, new in zip(map(self.array, states), map(self.array, results), strict=False):
                 if old.dtype != new.dtype:
                     raise ModelError(f"its body turns a value of type {old.dtype} into {new.dtype}")

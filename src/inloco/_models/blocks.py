@@ -109,6 +109,8 @@ class Iteration:
     # The shapes in which a Loop's body takes its counter, and a condition that is left out.
     counter_shape: tuple[int, ...] = ()
     condition_shape: tuple[int, ...] = ()
+    # Whether only the trip count ends a Loop. Its body is then always given a true condition.
+    ignores_condition: bool = False
 
 
 class NeedsDriver(NeedsValues):

@@ -118,7 +118,9 @@ def drive(
     for step in count() if limit is None else range(limit):
         number = [np.full(iteration.counter_shape, step, INT64)] if is_loop else []
         results, traced = body([*number, *states, *(each[step, ...] for each in sequences)])
-        if is_loop:
+        if iteration.ignores_condition:
+            results[0] = states[0]
+        elif is_loop:
             if results[0].dtype != BOOL or results[0].size != 1:
                 raise ModelError("the condition that its body gives must be a single bool")
             results[0] = _reshaped(results[0], states[0].shape)

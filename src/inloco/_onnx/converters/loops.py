@@ -2,6 +2,8 @@
 
 If the number of iterations and all shapes are known beforehand, the body is planned once and repeated by the
 native runner. Failing that, a few iterations are unrolled, and any others are run one by one.
+
+A Loop with a trip count and no condition is a for loop: ONNX ignores the condition that its body gives.
 """
 
 from __future__ import annotations
@@ -88,6 +90,7 @@ def _loop(
     rank = 0 if condition is None else condition.ndim
     true = constant(np.ones(_single_shape(body.declared_inputs[1], rank), BOOL))
     stacks = len(body.outputs) - 1 - len(states)
+    is_for_loop = count is not None and condition is None
     # Without iterations the body's faults must stay hidden, so invented sizes cannot tell that it has any.
     if current_trace().guards.invented and not isinstance(steps, int):
         raise NeedsInputs
@@ -97,7 +100,7 @@ def _loop(
     def step(number: Tensor, *old: Tensor) -> list[Tensor]:
         going, *results = scope.call(body, [number, true, *old])
         check_state_types(old, results)
-        if not _goes_on(going):
+        if not is_for_loop and not _goes_on(going):
             raise NeedsValues
         return [number + 1, *results]
 
@@ -108,13 +111,22 @@ def _loop(
         is_flat = not any(node.operator in CONVERTERS for node in body.all_nodes)
         if isinstance(steps, int) and steps <= (_UNROLL_LIMIT if is_flat else 1):
             with suppress(NeedsValues):
-                return _unrolled(scope, body, steps, counter, true, states)
-    iteration = Iteration(body, True, count is not None, 1 + len(states), (), [(0, 1)] * stacks, counter)
+                return _unrolled(scope, body, steps, counter, true, states, is_for_loop)
+    rows = [(0, 1)] * stacks
+    iteration = Iteration(
+        body, True, count is not None, 1 + len(states), (), rows, counter, ignores_condition=is_for_loop
+    )
     raise NeedsDriver(iteration, [*([] if count is None else [count]), true, *states])
 
 
 def _unrolled(
-    scope: Scope, body: Block, steps: int, counter: tuple[int, ...], true: Tensor, states: Sequence[Tensor]
+    scope: Scope,
+    body: Block,
+    steps: int,
+    counter: tuple[int, ...],
+    true: Tensor,
+    states: Sequence[Tensor],
+    is_for_loop: bool,
 ) -> list[Tensor]:
     rows = []
     for number in range(steps):
@@ -122,7 +134,7 @@ def _unrolled(
         check_state_types(states, results)
         states = results[: len(states)]
         rows.append(results[len(states) :])
-        if number + 1 < steps and not _goes_on(going):
+        if number + 1 < steps and not is_for_loop and not _goes_on(going):
             break
     return [*states, *map(stack, zip(*rows, strict=True))]
 
@@ -261,7 +273,8 @@ def iteration_of(operator: str, inputs: Sequence[str], output_count: int, **attr
         _check_counts(body, 2 + states, states, 1, output_count)
         counter, condition = (_single_shape(each, 0) for each in body.declared_inputs[:2])
         rows = [(0, 1)] * (len(body.outputs) - 1 - states)
-        return Iteration(body, True, True, 1 + states, (), rows, counter, condition)
+        is_for_loop = any(inputs[:1]) and not any(inputs[1:2])
+        return Iteration(body, True, True, 1 + states, (), rows, counter, condition, is_for_loop)
     scanned = attributes["num_scan_inputs"]
     if not 0 < scanned <= len(inputs):
         raise ModelError(f"num_scan_inputs is {scanned}, and it has {len(inputs)} inputs")
