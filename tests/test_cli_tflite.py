@@ -109,3 +109,16 @@ def test_an_image_for_a_quantised_input(inloco, dtype, scale, zero_point, flags,
     assert said in lines_of(inloco(f"run model.tflite --input photo.png {flags} --output out.npz"))[0]
     with np.load("out.npz") as saved:
         np.testing.assert_allclose(saved["t1"][0], real, 0, 0.51 * scale)
+
+
+def test_shape_changes_the_fixed_sizes_of_an_image(inloco):
+    save(lambda n: n.node("NEG", [n.input((1, 4, 4, 3))], (1, 4, 4, 3)))
+    PHOTO.save("photo.png")
+    lines_of(inloco("run model.tflite --input photo.png --shape 2x6x8x3 --output out.npz"))
+    with np.load("out.npz") as saved:
+        np.testing.assert_allclose(saved["t1"], [PIXELS / -255] * 2, 1e-6)
+    for command in ("check", "bench --runs 1", "profile --runs 1"):
+        assert (
+            "(2, 6, 8, 3)" in lines_of(inloco(f"{command} model.tflite --input photo.png --shape 2x6x8x3"))[0]
+        )
+    assert "cannot make it" in inloco("run model.tflite --input photo.png --shape 6x8x3")[2]

@@ -10,7 +10,7 @@ from test_cli import folder_contents, inloco, save  # noqa: F401
 from test_onnx_support import parse
 
 from inloco._cli import peer, terminal
-from inloco._cli.feeds import Wishes, complete_feeds
+from inloco._cli.feeds import ModelInputs, Wishes, complete_feeds
 from inloco._tracing.descriptions import TensorDesc
 
 # ruff: noqa: F811
@@ -137,7 +137,7 @@ def test_made_up_inputs():
         "rate": TensorDesc((), "int64"),
         "gain": TensorDesc((), "float32"),
     }
-    found = complete_feeds(Wishes([], ["ids=3x7"], ["rate=16000", "mask=false"]), inputs)
+    found = complete_feeds(Wishes([], ["ids=3x7"], ["rate=16000", "mask=false"]), ModelInputs(inputs))
     feeds, notes = found.arrays, found.made_up
     assert [each.shape for each in feeds.values()] == [(3, 7), (3, 7), (2, 3, 4), (1, 64, 3), (), ()]
     assert [each.dtype for each in feeds.values()] == [each.dtype for each in inputs.values()]
@@ -194,3 +194,39 @@ def test_progress_shows_on_a_terminal_and_is_wiped(inloco, monkeypatch):
     save(parse(LAYER))
     status, _, errors = inloco("bench model.onnx --runs 1")
     assert status == 0 and "\rcompiling kernel 2 of 2\r" in errors and errors.endswith("    \r")
+
+
+SCALED = "(float[N,3] x, float[3] gain = {2, 2, 2}) => (float[N,3] y) { y = Mul(x, gain) }"
+
+
+@pytest.mark.parametrize("command", ["bench", "profile"])
+@pytest.mark.parametrize(
+    ("flags", "gain"),
+    [
+        ("", []),
+        ("--fill gain=4", ["all 4"]),
+        ("--shape gain=3", ["random in 0 to 1"]),
+        ("--input gain=bias.npy", [None]),
+    ],
+)
+def test_an_optional_input_is_fed_only_if_named(inloco, command, flags, gain):
+    save(parse(SCALED))
+    found = as_json(inloco, f"{command} model.onnx --shape 2x3 {flags} --runs 1")["inputs"]
+    assert [each["made_up"] for each in found if each["name"] != "x"] == gain
+
+
+def test_the_other_commands_know_optional_inputs(inloco):
+    save(parse(SCALED))
+    x, gain = np.load("x.npy"), np.load("bias.npy")
+    for flags, factor in (("", 2), ("--input gain=bias.npy", gain)):
+        assert inloco(f"run model.onnx --input x.npy {flags} --output out.npz")[0] == 0
+        with np.load("out.npz") as saved:
+            np.testing.assert_array_equal(saved["y"], x * factor)
+    Path("sets/first").mkdir(parents=True)
+    np.save("sets/first/x.npy", x)
+    np.save("sets/first/gain.npy", gain)
+    for flags in ("--input x.npy --input gain=bias.npy", "--input sets"):
+        (output,) = json.loads(inloco(f"check model.onnx {flags} --json")[1])["outputs"]
+        assert output["statistics"]["maximum"] == (x * gain).max()
+    assert "optional input type shape gain float32 (3)" in " ".join(inloco("info model.onnx")[1].split())
+    assert "lists the optional ones" in inloco("run model.onnx --input other=x.npy")[2]

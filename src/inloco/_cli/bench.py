@@ -13,7 +13,7 @@ from inloco._base.counters import stats
 from inloco._base.dtypes import Array
 from inloco._cli import peer
 from inloco._cli.devices import device_name, spell_place
-from inloco._cli.feeds import Feeds, Wishes, complete_feeds, describe_inputs, print_inputs
+from inloco._cli.feeds import Feeds, Wishes, complete_feeds, describe_inputs, inputs_of, print_inputs
 from inloco._cli.measuring import Figures, Run, measure
 from inloco._cli.terminal import counted, print_table, showing_progress, spell_shape, spell_time
 from inloco._load import load
@@ -77,7 +77,7 @@ def bench_model(
 
     def get_feeds() -> Mapping[str, Array]:
         nonlocal feeds
-        feeds = complete_feeds(wishes, program.inputs)
+        feeds = complete_feeds(wishes, inputs_of(program, model))
         return feeds.arrays
 
     before = stats()

@@ -14,7 +14,7 @@ from inloco._check import check
 from inloco._check.report import wording
 from inloco._check.results import CheckResult, Finding
 from inloco._cli.check_tables import print_result
-from inloco._cli.feeds import Wishes, print_images
+from inloco._cli.feeds import Wishes, inputs_of, print_images
 from inloco._cli.input_sets import InputSet, InputSets
 from inloco._cli.terminal import counted, printable, showing_progress
 from inloco._load import load
@@ -39,7 +39,9 @@ def check_model(request: Request, as_json: bool, is_full: bool) -> bool:
     """Whether the user ends up with a sound model."""
     if request.fix is not None and request.dtype is None:
         raise ArgumentError("--fix needs the type to convert to: add --dtype float16 or --dtype bfloat16")
-    sets = InputSets(request.wishes, load(request.model, signature=request.signature).inputs)
+    sets = InputSets(
+        request.wishes, inputs_of(load(request.model, signature=request.signature), request.model)
+    )
     for path, suffix in ((request.fix, ".onnx"), (request.report, ".html")):
         if path is not None:
             check_destination(path, suffix, [*_files_of(request.model), *sets.files])

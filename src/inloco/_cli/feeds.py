@@ -3,8 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from inloco._base.errors import ArgumentError
 from inloco._cli.arrays import holds_arrays, read_arrays
 from inloco._cli.images import ImageOptions, read_image
 from inloco._cli.terminal import print_table, printable, spell_shape
+from inloco._tflite.identify import is_tflite
 from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
+from inloco._tracing.program import Program
 
 Source = tuple[str | None, Path]
 
@@ -32,6 +35,30 @@ class Wishes:
 
 
 @dataclass(frozen=True)
+class ModelInputs:
+    """What a model takes. An optional input is fed only if an option names it."""
+
+    required: Mapping[str, TensorDesc]
+    optional: Mapping[str, TensorDesc] = field(default_factory=dict)
+    # Whether the fixed sizes that they declare may change.
+    are_resizable: bool = False
+
+    @cached_property
+    def all(self) -> dict[str, TensorDesc]:
+        return {**self.required, **self.optional}
+
+    @property
+    def sole(self) -> str | None:
+        """The input that an option means if it names none."""
+        names = list(self.required or self.optional)
+        return names[0] if len(names) == 1 else None
+
+
+def inputs_of(program: Program, model: Path) -> ModelInputs:
+    return ModelInputs(program.inputs, program.optional_inputs, is_tflite(model))
+
+
+@dataclass(frozen=True)
 class Feeds:
     arrays: dict[str, Array] = field(default_factory=dict)
     # What is in each input that was made up.
@@ -40,24 +67,25 @@ class Feeds:
     images: dict[str, list[str]] = field(default_factory=dict)
 
 
-def _split(argument: str, names: Collection[str]) -> tuple[str | None, str]:
+def _split(argument: str, inputs: ModelInputs) -> tuple[str | None, str]:
     """Both a name and a value may contain "=", so the model's own names decide."""
-    name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
+    name = max((name for name in inputs.all if argument.startswith(f"{name}=")), key=len, default=None)
     return name, argument if name is None else argument[len(name) + 1 :]
 
 
-def _no_such_input(argument: str, names: Collection[str]) -> ArgumentError:
-    return ArgumentError(
-        f"there is no input {argument.partition('=')[0]!r} (the inputs are {', '.join(map(repr, names))})"
-    )
+def _no_such_input(argument: str, inputs: ModelInputs) -> ArgumentError:
+    known = ", ".join(map(repr, inputs.required or inputs.optional))
+    # Some exporters list every weight as an optional input.
+    others = "; `inloco info` lists the optional ones" if inputs.required and inputs.optional else ""
+    return ArgumentError(f"there is no input {argument.partition('=')[0]!r} (the inputs are {known}{others})")
 
 
-def sources_of(arguments: Sequence[str], names: Collection[str]) -> list[Source]:
+def sources_of(arguments: Sequence[str], inputs: ModelInputs) -> list[Source]:
     sources = []
     for argument in arguments:
-        name, path = _split(argument, names)
+        name, path = _split(argument, inputs)
         if name is None and "=" in argument and not os.path.exists(argument):
-            raise _no_such_input(argument, names)
+            raise _no_such_input(argument, inputs)
         if not path:
             # As a `Path` it would be the current folder.
             raise ArgumentError(f"--input {argument!r} names no file")
@@ -65,19 +93,19 @@ def sources_of(arguments: Sequence[str], names: Collection[str]) -> list[Source]
     return sources
 
 
-def read_feeds(wishes: Wishes, inputs: Mapping[str, TensorDesc]) -> Feeds:
+def read_feeds(wishes: Wishes, inputs: ModelInputs) -> Feeds:
     """The inputs that come from files."""
     return read_sources(sources_of(wishes.inputs, inputs), wishes, inputs)
 
 
-def read_sources(sources: Sequence[Source], wishes: Wishes, inputs: Mapping[str, TensorDesc]) -> Feeds:
+def read_sources(sources: Sequence[Source], wishes: Wishes, inputs: ModelInputs) -> Feeds:
     feeds, shapes = Feeds(), _shapes_of(wishes, inputs)
     for wanted, path in sources:
         if holds_arrays(path):
             arrays = _arrays_for(wanted, path, inputs)
         else:
             name = _input_for(wanted, path, inputs)
-            description = _with_shape(name, inputs[name], shapes.get(name))
+            description = _with_shape(name, inputs, shapes.get(name))
             array, feeds.images[name] = read_image(path, name, description, wishes.images)
             arrays = {name: array}
         for name, array in arrays.items():
@@ -92,13 +120,15 @@ def read_sources(sources: Sequence[Source], wishes: Wishes, inputs: Mapping[str,
     return feeds
 
 
-def _with_shape(name: str, description: TensorDesc, shape: tuple[int, ...] | None) -> TensorDesc:
+def _with_shape(name: str, inputs: ModelInputs, shape: tuple[int, ...] | None) -> TensorDesc:
+    description = inputs.all[name]
     if shape is None:
         return description
     if description.shape == ANY_SHAPE:
         return TensorDesc(shape, description.dtype)
     if len(shape) != len(description.shape) or any(
-        isinstance(size, int) and size != given for size, given in zip(description.shape, shape, strict=True)
+        isinstance(size, int) and size != given and not inputs.are_resizable
+        for size, given in zip(description.shape, shape, strict=True)
     ):
         raise ArgumentError(
             f"input {name!r} has shape {spell_shape(description.shape)}, "
@@ -107,19 +137,20 @@ def _with_shape(name: str, description: TensorDesc, shape: tuple[int, ...] | Non
     return TensorDesc(shape, description.dtype, quantization=description.quantization)
 
 
-def _input_for(name: str | None, path: Path, names: Collection[str]) -> str:
-    if name is None and len(names) != 1:
+def _input_for(name: str | None, path: Path, inputs: ModelInputs) -> str:
+    name = inputs.sole if name is None else name
+    if name is None:
         raise ArgumentError(f"say which input {path} is for, with --input NAME={path}")
-    return next(iter(names)) if name is None else name
+    return name
 
 
-def _arrays_for(name: str | None, path: Path, names: Collection[str]) -> dict[str, Array]:
+def _arrays_for(name: str | None, path: Path, inputs: ModelInputs) -> dict[str, Array]:
     arrays = read_arrays(path)
     if not isinstance(arrays, dict):
-        return {_input_for(name, path, names): arrays}
+        return {_input_for(name, path, inputs): arrays}
     # `numpy.savez` gives this name to an array that has none.
-    if name is None and list(arrays) == ["arr_0"] and "arr_0" not in names:
-        name = _input_for(name, path, names)
+    if name is None and list(arrays) == ["arr_0"] and "arr_0" not in inputs.all:
+        name = _input_for(name, path, inputs)
     if name is None:
         return arrays
     if name not in arrays and len(arrays) != 1:
@@ -127,21 +158,21 @@ def _arrays_for(name: str | None, path: Path, names: Collection[str]) -> dict[st
     return {name: arrays[name] if name in arrays else next(iter(arrays.values()))}
 
 
-def complete_feeds(wishes: Wishes, inputs: Mapping[str, TensorDesc]) -> Feeds:
+def complete_feeds(wishes: Wishes, inputs: ModelInputs) -> Feeds:
     """Those from files, and the rest made up."""
     feeds = read_feeds(wishes, inputs)
     shapes, fills = _shapes_of(wishes, inputs), _fills_of(wishes, inputs)
-    shapes |= {name: array.shape for name, array in feeds.arrays.items() if name in inputs}
+    shapes |= {name: array.shape for name, array in feeds.arrays.items() if name in inputs.all}
     # A size that one input has been given holds for the others that name it.
     named = {
         size: actual
         for name, shape in shapes.items()
-        for size, actual in zip(inputs[name].shape, shape, strict=False)
+        for size, actual in zip(inputs.all[name].shape, shape, strict=False)
         if isinstance(size, str)
     }
     generator = np.random.default_rng(0)
-    for name, description in inputs.items():
-        if name not in feeds.arrays:
+    for name, description in inputs.all.items():
+        if name not in feeds.arrays and (name in inputs.required or name in shapes or name in fills):
             shape = shapes[name] if name in shapes else _default_shape(name, description, named)
             if len(shape) > 64 or math.prod(size or 1 for size in shape) >= 1 << 56:
                 raise ArgumentError(f"shape {spell_shape(shape)} of input {name!r} is too large")
@@ -151,24 +182,24 @@ def complete_feeds(wishes: Wishes, inputs: Mapping[str, TensorDesc]) -> Feeds:
     return feeds
 
 
-def _shapes_of(wishes: Wishes, names: Collection[str]) -> dict[str, tuple[int, ...]]:
-    texts = _by_input(wishes.shapes, names, "--shape", "1x3x224x224")
+def _shapes_of(wishes: Wishes, inputs: ModelInputs) -> dict[str, tuple[int, ...]]:
+    texts = _by_input(wishes.shapes, inputs, "--shape", "1x3x224x224")
     return {name: _parse_shape(name, text) for name, text in texts.items()}
 
 
-def _fills_of(wishes: Wishes, names: Collection[str]) -> dict[str, str]:
-    return _by_input(wishes.fills, names, "--fill", "1")
+def _fills_of(wishes: Wishes, inputs: ModelInputs) -> dict[str, str]:
+    return _by_input(wishes.fills, inputs, "--fill", "1")
 
 
-def _by_input(arguments: Sequence[str], names: Collection[str], option: str, example: str) -> dict[str, str]:
+def _by_input(arguments: Sequence[str], inputs: ModelInputs, option: str, example: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for argument in arguments:
-        name, text = _split(argument, names)
+        name, text = _split(argument, inputs)
         if name is None and "=" in argument:
-            raise _no_such_input(argument, names)
-        if name is None and len(names) != 1:
+            raise _no_such_input(argument, inputs)
+        name = inputs.sole if name is None else name
+        if name is None:
             raise ArgumentError(f"say which input {argument!r} is for, as in {option} NAME={example}")
-        name = next(iter(names)) if name is None else name
         if name in found:
             raise ArgumentError(f"{option} is given twice for input {name!r}")
         found[name] = text

@@ -14,6 +14,7 @@ def describe_model(path: Path, signature: str | None) -> None:
     sections: list[tuple[list[str], Rows]] = [
         (["signature", "inputs", "outputs"], summary.signatures),
         (["input", "type", "shape", "quantisation"], summary.inputs),
+        (["optional input", "type", "shape"], summary.optional_inputs),
         (["output", "type", "shape", "quantisation"], summary.outputs),
         (["operator", "count"], summary.operators.most_common()),
         (["weights", "tensors", "elements", "size"], summary.weights),

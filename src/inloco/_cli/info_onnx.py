@@ -29,6 +29,7 @@ def summarise(path: Path) -> Summary:
         Counter(map(operator_name, nodes)),
         _weights([*selection.weights.values(), *constants]),
         missing,
+        optional_inputs=_values(selection.optional_inputs.values()),
     )
 
 

@@ -1,16 +1,15 @@
 """The input sets of `inloco check`: one from files, or many from folders."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inloco._base.errors import ArgumentError
 from inloco._cli.arrays import holds_arrays
-from inloco._cli.feeds import Feeds, Source, Wishes, read_sources, sources_of
+from inloco._cli.feeds import Feeds, ModelInputs, Source, Wishes, read_sources, sources_of
 from inloco._cli.folders import list_folder
 from inloco._cli.images import ImageOptions
-from inloco._tracing.descriptions import TensorDesc
 
 # The files of each set, by what tells it from the others in its folder.
 _Members = dict[Path, list[Source]]
@@ -26,7 +25,7 @@ class InputSet:
 class InputSets:
     """Finds the files at once, and reads a set when it is asked for."""
 
-    def __init__(self, wishes: Wishes, inputs: Mapping[str, TensorDesc]) -> None:
+    def __init__(self, wishes: Wishes, inputs: ModelInputs) -> None:
         self._wishes, self._inputs = wishes, inputs
         self.passed_over: list[Path] = []
         given = sources_of(wishes.inputs, inputs)
@@ -43,7 +42,7 @@ class InputSets:
         self.passed_over += listing.passed_over
         for path in listing.files:
             place = path.relative_to(folder)
-            if name is None and len(self._inputs) > 1 and path.stem in self._inputs:
+            if name is None and len(self._inputs.all) > 1 and path.stem in self._inputs.all:
                 members.setdefault(place.parent, []).append((path.stem, path))
             else:
                 members[place] = [(name, path)]

@@ -11,7 +11,7 @@ from typing import Any
 
 from inloco._base.destinations import check_destination, replacing
 from inloco._cli.devices import device_name, spell_place
-from inloco._cli.feeds import Wishes, complete_feeds, describe_inputs, print_inputs, sources_of
+from inloco._cli.feeds import Wishes, complete_feeds, describe_inputs, inputs_of, print_inputs, sources_of
 from inloco._cli.measuring import repeats
 from inloco._cli.terminal import counted, print_table, showing_progress, spell_time
 from inloco._load import load
@@ -63,10 +63,11 @@ def profile_model(
 ) -> Profile:
     with showing_progress(), timing.recording() as spans:
         program = load(model, signature=signature, **options)
+        declared = inputs_of(program, model)
         if trace is not None:
-            files = (path for _, path in sources_of(wishes.inputs, program.inputs))
+            files = (path for _, path in sources_of(wishes.inputs, declared))
             check_destination(trace, ".json", [model, *files])
-        feeds = complete_feeds(wishes, program.inputs)
+        feeds = complete_feeds(wishes, declared)
         # These compile, and settle the memory.
         program.run(feeds.arrays)
         program.run(feeds.arrays)

@@ -8,7 +8,7 @@ from inloco._base import dtypes
 from inloco._base.destinations import check_destination
 from inloco._base.dtypes import Array
 from inloco._cli.arrays import write_arrays
-from inloco._cli.feeds import Wishes, print_images, read_feeds, sources_of
+from inloco._cli.feeds import Wishes, inputs_of, print_images, read_feeds, sources_of
 from inloco._cli.terminal import print_table, showing_progress, spell_shape
 from inloco._load import load
 from inloco._tracing.options import OptionKeywords
@@ -19,10 +19,11 @@ def run_model(
 ) -> None:
     with showing_progress():
         program = load(model, signature=signature, **options)
-        sources = sources_of(wishes.inputs, program.inputs)
+        inputs = inputs_of(program, model)
+        sources = sources_of(wishes.inputs, inputs)
         if output is not None:
             check_destination(output, ".npz", [model, *(path for _, path in sources)])
-        feeds = read_feeds(wishes, program.inputs)
+        feeds = read_feeds(wishes, inputs)
         results = program.run(feeds.arrays)
     if output is not None:
         write_arrays(output, results)

@@ -20,3 +20,4 @@ class Summary:
     missing: Mapping[str, str]
     # Name, inputs and outputs.
     signatures: Rows = ()
+    optional_inputs: Rows = ()
