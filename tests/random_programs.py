@@ -145,7 +145,8 @@ def _everyday_step(random, values):
 def _augmenting_step(random, values):
     a, b = (random.choice(list(values)[-3:] if random.random() < 0.7 else list(values)) for _ in range(2))
     target = random.choice([a, a, a, f"{a}[i]", f"{a}[0]", f"{a}[n][0]", f"{a}[...]"])
-    return f"{target} {random.choice(['+=', '-=', '*=', '^='])} {random.choice([b, b, '3', 'GAIN', f'{b}.max()'])}"
+    operand = random.choice([b, b, "3", "GAIN", f"{b}.max()"])
+    return f"{target} {random.choice('+-*^')}= {operand}"
 
 
 _HELPERS = """

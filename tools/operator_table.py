@@ -82,17 +82,16 @@ each one serves.
 | Case | inloco |
 |---|---|
 | Float to integer, out of range or NaN | Saturates; NaN gives 0. |
-| Integer to a negative integer power | Truncates toward zero, where NumPy raises. |
-| Bit operators on floats | Act on the stored bits, where NumPy raises. |
+| `il.power` of an integer to a negative integer | Truncates toward zero. `**` and `np.power` raise. |
+| `il.bitwise_and` and the like on floats | Act on the stored bits. `&` and `np.bitwise_and` raise. |
 | `clip` of integers by a Python int out of range | The bound saturates. |
 | `maximum` and `minimum` of 0 and -0 | The first operand. |
 | Sums and products of floats | Accumulate in at least float32, in an order of our own. |
 | `sort` and `argsort` | Always stable. |
-| `einsum` | Takes a string, not lists of axes, and gives no views. |
-| Negative `pad` amounts | Crop first, where NumPy raises. |
+| `einsum` | Takes a string, not lists of axes. |
+| Negative amounts in `il.pad` | Crop first. `np.pad` raises. |
 | Results | Always new row-major arrays outside `jit`, of rank 0 where NumPy gives a scalar. |
 | Bool masks as indices, except in `x[mask] = value` with one value for all | `UnsupportedError` |
-| A plain array indexed by a traced tensor | NumPy cannot pass it on; use `take(array, indices, axis)`. |
 | `where=`, `initial=`, `order="F"` in a reshape, `mode=` in `take` | `UnsupportedError` |
 """
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base.errors import AliasingError, ArgumentError, InlocoError
+from inloco._runtime.arrays import is_on_device
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.kinds import CONTAINERS, STAND_INS, contents, is_atom
 from inloco._tracing.capture.outside import Outside
@@ -133,7 +134,9 @@ def _is_operand(value: Any, is_traced: bool) -> bool:
     if isinstance(value, list):
         return is_traced and bool(value) and kinds.is_number_list(value)
     is_wanted = is_traced or isinstance(value, np.ndarray)
-    return is_wanted and kinds.is_array(value) and not kinds.has_own_arithmetic(value)
+    return (
+        kinds.is_array(value) and (is_wanted or is_on_device(value)) and not kinds.has_own_arithmetic(value)
+    )
 
 
 def _gives_number(function: Callable[..., Any], values: Sequence[Any]) -> bool:
