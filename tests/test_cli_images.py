@@ -146,6 +146,51 @@ def test_a_float_input_gets_all_16_bits(inloco):
     np.testing.assert_allclose(fed(inloco, "a.png", "float[6,8]")[0], values / 65535, 1e-6)
 
 
+DEEP_COLOUR = np.random.default_rng(1).integers(65536, size=(6, 8, 4), dtype=np.uint16)
+
+
+def write_deep_png(values, **chunks):
+    """Pillow cannot."""
+    height, width, channels = values.shape
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = struct.pack(">IIBB3x", width, height, 16, {3: 2, 4: 6}[channels])
+    data = b"\x89PNG\r\n\x1a\n"
+    for name, body in {"IHDR": header, **chunks, "IDAT": zlib.compress(rows), "IEND": b""}.items():
+        named = name.encode() + body
+        data += struct.pack(">I", len(body)) + named + struct.pack(">I", zlib.crc32(named))
+    Path("a.png").write_bytes(data)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize(
+    "tiff", [None, {"rowsperstrip": 2}, {"byteorder": ">"}, {"compression": "zlib", "predictor": True}]
+)
+def test_colour_keeps_its_16_bits(inloco, channels, tiff):
+    values = DEEP_COLOUR[..., :channels]
+    write_deep_png(values)
+    tifffile.imwrite("a.tiff", values, **tiff or {})
+    array, _ = fed(inloco, "a.tiff" if tiff else "a.png", f"float[6,8,{channels}]")
+    np.testing.assert_allclose(array, values / 65535, 1e-6)
+
+
+def test_16_bit_colour_is_turned_converted_and_resized(inloco):
+    colour, alpha = np.split(DEEP_COLOUR / 65535, [3], 2)
+    write_deep_png(DEEP_COLOUR)
+    grey = (colour * alpha + 1 - alpha) @ [0.299, 0.587, 0.114]
+    np.testing.assert_allclose(fed(inloco, "a.png", "float[6,8]")[0], grey, 1e-6)
+    write_deep_png(DEEP_COLOUR[..., :3], tRNS=DEEP_COLOUR[0, 0, :3].astype(">u2").tobytes())
+    assert fed(inloco, "a.png", "float[6,8,4]")[0][..., 3].ravel().tolist() == [0] + [1] * 47
+    tifffile.imwrite("a.tiff", DEEP_COLOUR[..., :3], extratags=[(274, "H", 1, 6)])
+    np.testing.assert_allclose(fed(inloco, "a.tiff", "float[8,6,3]")[0], np.rot90(colour, -1), 1e-6)
+    write_deep_png(np.broadcast_to([1, 20, 300], (6, 8, 3)))
+    array, _ = fed(inloco, "a.png", "float[5,2,4]")
+    np.testing.assert_allclose(array * 65535, np.broadcast_to([1, 20, 300, 65535], (5, 2, 4)), 1e-6)
+    write_deep_png(np.array([[[1, 20, 300, 65535], [9000, 9000, 9000, 0]]]))
+    np.testing.assert_allclose(
+        fed(inloco, "a.png --layout HWC", "float[1,1,4]")[0] * 65535, [[[1, 20, 300, 32767.5]]], 1e-6
+    )
+
+
 @pytest.mark.parametrize(("dtype", "white"), [("uint8", 255), ("uint16", 65535), ("float32", 1)])
 @pytest.mark.parametrize("compression", [None, "zlib"])
 def test_a_tiff_whose_0_is_white(inloco, dtype, white, compression):
