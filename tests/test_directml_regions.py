@@ -140,6 +140,19 @@ def test_gradients(variant):
     assert_near(of_regions[0], expected)
 
 
+def test_a_sample_that_loses_the_maximum_adds_nothing_to_the_gradient():
+    x = np.arange(36, dtype="float32").reshape(1, 1, 6, 6)
+    fields = USUAL | {"ReductionFunction": "MAX", "MaximumSamplesPerOutput": 2}
+    fields |= {"ROITensor": np.float32([[0.3, 0.3, 5.5, 5.5]]), "BatchIndicesTensor": IMAGES[1:2]}
+    fields |= {
+        "InputGradientTensor": np.ones((1, 1, 1, 1), "float32"),
+        "OutputROIGradientTensor": floats(1, 4),
+    }
+    x[0, 0, 1, 1] = -np.inf
+    # The last sample wins. It lies 3/4 of the way across the region, where the slopes are 1 and 6.
+    assert_near(call("ROI_ALIGN_GRAD", InputTensor=x, **fields), np.float32([[0.25, 1.5, 0.75, 4.5]]))
+
+
 @pytest.mark.parametrize(
     ("field", "value"),
     [

@@ -141,6 +141,15 @@ def test_resample_is_the_transpose(name, mode, rounding):
     assert_near(backward(name, incoming, x.shape, **fields), expected)
 
 
+def test_a_resample_and_its_gradient_carry_an_infinity_no_further_than_its_weight():
+    fields = {"InterpolationMode": "LINEAR", "Scales": [1, 1, 1, 2]}
+    fields |= dict.fromkeys(["InputPixelOffsets", "OutputPixelOffsets"], (0,) * 4)
+    result = call("RESAMPLE1", InputTensor=image([[1, np.inf, 3]]), OutputTensor=floats(1, 1, 1, 6), **fields)
+    assert result.ravel().tolist() == [1, np.inf, np.inf, np.inf, 3, 3]
+    gradient = backward("RESAMPLE_GRAD", image([[np.inf, 2, 2, 2, 2, 2]]), (1, 1, 1, 3), **fields)
+    assert gradient.ravel().tolist() == [np.inf, 4, 5]
+
+
 @pytest.mark.parametrize(
     ("offsets", "sizes", "strides", "key"),
     [

@@ -357,3 +357,18 @@ def test_bad_models_are_refused(operator, constants, attributes, text):
     feeds = {"x": np.ones((1, 2, 5, 5), "float32")}
     with pytest.raises(il.InlocoError, match=text):
         il.load(one_node(operator, feeds, *constants, **attributes)).run(feeds)
+
+
+@pytest.mark.parametrize(("mode", "scale"), [("linear", 0.4), ("linear", 0.75), ("cubic", 0.7)])
+def test_an_infinity_reaches_no_further_than_the_filter_of_a_resize(mode, scale):
+    x = np.where(np.eye(30), np.inf, 1).astype("float32")[None, None]
+    options = {"mode": mode, "antialias": 1, "exclude_outside": 1}
+    check("Resize", {"x": x}, None, np.float32([1, 1, 1, scale]), **options)
+
+
+def test_a_resize_copies_the_pixels_that_it_meets_exactly():
+    """ONNX Runtime multiplies the next pixel by 0, and gives NaN."""
+    result = il.resize(
+        np.float32([1, np.inf, 3]), [2], mode="linear", coordinate_transformation_mode="asymmetric"
+    )
+    assert result.tolist() == [1, np.inf, np.inf, np.inf, 3, 3]

@@ -13,6 +13,7 @@ from inloco._operators.logic import where
 from inloco._operators.offset_resizing import Stretch
 from inloco._operators.pooling import maxima, positions_of_maxima, window_sizes
 from inloco._operators.reductions import reduce
+from inloco._operators.resizing import weighted
 from inloco._operators.scattering import scatter
 from inloco._operators.views import expand_dims
 from inloco._operators.windows import Slide
@@ -68,7 +69,7 @@ def resize_gradient(incoming: Tensor, axis: int, stretch: Stretch) -> Tensor:
     index = nodes.axes(terms.ndim)
     shape, along = (*terms.sizes[:axis], *places.sizes, *terms.sizes[axis + 2 :]), index[axis : axis + 2]
     if stretch.blends:
-        terms = terms * Tensor(build.view(weights.node, shape, along))
+        terms = weighted(terms, Tensor(build.view(weights.node, shape, along)))
     zeros = Tensor(build.full((*shape[:axis], stretch.old, *shape[axis + 2 :]), 0, terms.dtype))
     return scatter(
         zeros, [*index[:axis], build.view(places.node, shape, along), *index[axis + 2 :]], terms, "add"

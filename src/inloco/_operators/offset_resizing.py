@@ -13,6 +13,7 @@ from inloco._base.dtypes import INT64, DType
 from inloco._graph import build
 from inloco._operators.indexing import gather_along
 from inloco._operators.reductions import reduce
+from inloco._operators.resizing import weighted
 from inloco._tracing.operands import constant
 from inloco._tracing.tensor import Tensor
 
@@ -74,7 +75,7 @@ class Stretch:
         if not self.blends:
             return gather_along(x, {axis: places[0]}, axis)
         spread = build.reshape(weights.node, (*weights.sizes, *[1] * (x.ndim - axis - 1)))
-        terms, leading = gather_along(x, {axis: places}, axis) * Tensor(spread), [slice(None)] * axis
+        terms, leading = weighted(gather_along(x, {axis: places}, axis), Tensor(spread)), [slice(None)] * axis
         if places.sizes[0] == 2:
             # Two terms written out fuse with what follows, as a reduction would not.
             return terms[(*leading, 0)] + terms[(*leading, 1)]

@@ -20,6 +20,7 @@ from inloco._operators.joining import stack
 from inloco._operators.logic import isnan, where
 from inloco._operators.reductions import flat_positions, reduce
 from inloco._operators.regions import by_region, counting, greatest_count, image_indices
+from inloco._operators.resizing import weighted
 from inloco._operators.sampling import Tap, index_of, interpolate
 from inloco._operators.scattering import scatter
 from inloco._tracing.operands import as_tensor, stretch
@@ -176,7 +177,7 @@ class RegionGradients:
         if not rows.slopes:
             return Tensor(build.full((grid.shape[0], 4), 0, x.dtype))
         pulls = [
-            (reduce("add", grid.read(x, *taps, 0) * self._shares, 1) * scale, line.fraction)
+            (reduce("add", weighted(grid.read(x, *taps, 0), self._shares), 1) * scale, line.fraction)
             for taps, line, scale in (
                 ((rows.taps, columns.slopes), columns, self._scales[1]),
                 ((rows.slopes, columns.taps), rows, self._scales[0]),

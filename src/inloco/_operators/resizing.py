@@ -181,6 +181,11 @@ def _repeated(x: Tensor, axis: _Axis, transformation: str, rounding: str) -> Ten
     return Tensor(build.view(x.node, shape, index))
 
 
+def weighted(values: Tensor, weights: Tensor) -> Tensor:
+    """A neighbour of no weight adds nothing, even if it is Inf or NaN."""
+    return where(weights == 0, 0, values) * weights
+
+
 def cubic_weight(distance: Tensor, a: float) -> Tensor:
     """Keys' kernel, for a distance that is not negative."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
@@ -217,7 +222,7 @@ class _Filter:
         if self.excludes_outside or is_wide:
             total = reduce("add", weights, 0)
             weights = weights / where(total == 0, 1, total)
-        terms = _picked(x, axis, places) * _along(as_tensor(weights, x.dtype), x, axis)
+        terms = weighted(_picked(x, axis, places), _along(as_tensor(weights, x.dtype), x, axis))
         if is_wide:
             return reduce("add", terms, axis.number, keepdims=False)
         # A few terms written out fuse with what follows, as a reduction would not.
