@@ -12,6 +12,7 @@ import math
 import os
 import pickle
 import random
+import tracemalloc
 import types
 import weakref
 from random import uniform
@@ -523,3 +524,34 @@ def test_a_checked_run_takes_a_captured_array_as_a_constant():
     mask[0] = np.nan
     with pytest.raises(il.NumericsError, match="constant 'mask' holds NaN"):
         attend(X)
+
+
+def test_a_string_made_of_an_object_is_current():
+    state = types.SimpleNamespace(settings=Settings(1, None))
+    follows(lambda x: x * len(f"{state.settings}"), lambda turn: setattr(state.settings, "gain", 10**turn))
+
+
+def test_a_trace_keeps_no_argument_alive():
+    function, model, x = il.jit(Stack.forward), Stack(Dense(2)), X.copy()
+    references = [weakref.ref(each) for each in (x, model.layers[0], model.weights)]
+    gc.disable()
+    try:
+        function(model, x)
+        del model, x
+        assert [each() for each in references] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_copies_of_an_array_that_keeps_changing_do_not_pile_up():
+    table = np.zeros(16 << 20, np.uint8)
+    function = il.jit(lambda x: x * table.item(0))
+    tracemalloc.start()
+    try:
+        for turn in range(12):
+            table[0] = turn
+            assert function(X)[0] == turn
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 6 * table.nbytes
+    finally:
+        tracemalloc.stop()

@@ -169,6 +169,11 @@ def stand_ins_in(value: Any) -> Iterator[Any]:
             pending += contents(each)
 
 
+def run_time_values_in(value: Any) -> list[Any]:
+    """The stand-ins but for sizes, which Python may look at."""
+    return [each for each in stand_ins_in(value) if isinstance(each, Tensor) or not each.is_size]
+
+
 def refill(container: Any, items: Sequence[Any]) -> None:
     half = len(items) // 2
     pairs: Iterable[Any] = (

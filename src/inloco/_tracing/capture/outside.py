@@ -215,7 +215,7 @@ class Outside:
         )
 
     def _store(self, place: Read, value: Any, is_augmented: bool) -> None:
-        if traced := [each for each in kinds.stand_ins_in(value) if not getattr(each, "is_size", False)]:
+        if traced := kinds.run_time_values_in(value):
             self.record.unfollow(traced)
             if self._reads[place] and place not in self._written:
                 raise ArgumentError(

@@ -85,17 +85,12 @@ _SAMPLES = {each.name: each for each in instructions(compile("[c] = a @ b", "", 
 _POP, _NULL = Instruction("POP_TOP"), Instruction("PUSH_NULL")
 # The most that a replacement adds to the stack.
 _STACK = 4
-_ARITHMETIC = dict(
-    zip(
-        "+ - * / // % ** @ & | ^ << >>".split(),  # noqa: SIM905
-        "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split(),  # noqa: SIM905
-        strict=True,
-    )
-)
+ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
+ARITHMETIC |= {"@": "matmul", "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"}
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _BINARY = {
-    **{symbol: f"__{name}__" for symbol, name in (_ARITHMETIC | _COMPARISONS).items()},
-    **{f"{symbol}=": f"__i{name}__" for symbol, name in _ARITHMETIC.items()},
+    **{symbol: f"__{name}__" for symbol, name in (ARITHMETIC | _COMPARISONS).items()},
+    **{f"{symbol}=": f"__i{name}__" for symbol, name in ARITHMETIC.items()},
     "[]": "getitem",
 }
 _UNARY: dict[str, Callable[..., Any]] = {

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate, compress
 from typing import Any
 
 from inloco._base.errors import DTypeError
@@ -22,9 +23,11 @@ from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.options import Options
 from inloco._tracing.trace import operating
 from inloco._tracing.traced import ArrayType
+from inloco._tracing.variable import Variable
 
-# Bounds the memory, and the search, of a function whose surroundings keep changing.
+# These bound the memory, and the search, of a function whose surroundings keep changing.
 _SCOPE_LIMIT = 256
+_BYTE_LIMIT = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class _Outgrown(BaseException):
     """A trace has read more than its scope checks or passes."""
 
     def __init__(self, recording: Recording) -> None:
-        self.checks, self.extras = recording.checks, list(recording.used)
+        self.extras = list(recording.used)
 
 
 _attempt: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
@@ -179,8 +182,13 @@ class Scopes:
             # A function that changes what it reads is traced in each call, as only that repeats the change.
             scope.is_listed = scope.read(attempt.function, attempt.arguments) is not None
         if scope.is_listed:
-            others = (each for each in self._scopes if each is not scope and each is not replaced)
-            self._scopes = [scope, *others][:_SCOPE_LIMIT]
+            others = [each for each in self._scopes if each is not scope and each is not replaced]
+            for each in others:
+                each.dispatcher.release()
+            burdens = accumulate(sum(map(_burden, each.checks.items())) for each in others)
+            self._scopes = [scope, *compress(others, (each <= _BYTE_LIMIT for each in burdens))][
+                :_SCOPE_LIMIT
+            ]
 
     def _lazily(self, function: Any, arguments: Sequence[Any], out: Any) -> Any:
         """Dask computes later, from what the function reads now."""
@@ -230,6 +238,20 @@ def _run(form: Form, scope_id: int, *stand_ins: Any) -> Any:
         scope.checks |= recording.checks
     scope.is_traced = True
     return result
+
+
+def _burden(entry: tuple[Read, Check]) -> int:
+    """The bytes that a check keeps alive or goes through; a guess for a program or a digest."""
+    read, (relation, value) = entry
+    if relation == "alike" or read.template.startswith("fingerprint"):
+        return _BYTE_LIMIT // 16
+    return (
+        value.size * value.dtype.itemsize
+        if isinstance(value, Variable)
+        else len(value)
+        if isinstance(value, bytes)
+        else 0
+    )
 
 
 def _describe(

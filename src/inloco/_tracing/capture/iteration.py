@@ -1,0 +1,61 @@
+"""Loops, unpacking, and the built-ins that pass items on without looking at them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from inloco._tracing.capture.attributes import Attributes
+from inloco._tracing.capture.kinds import CONTAINERS, is_iterator
+from inloco._tracing.capture.opaque import Opaque
+from inloco._tracing.capture.outside import Outside
+
+_FIRST, _LATER, _ALL = slice(1), slice(1, None), slice(None)
+# With the arguments that they go through.
+ITERATING: dict[Any, slice] = {
+    **dict.fromkeys((list, tuple, deque, enumerate, iter, next, reversed, dict), _FIRST),
+    **dict.fromkeys((itertools.accumulate, itertools.cycle, itertools.islice, itertools.pairwise), _FIRST),
+    **dict.fromkeys((zip, itertools.chain, itertools.product, itertools.zip_longest), _ALL),
+    **dict.fromkeys((map, filter, tuple.__new__), _LATER),
+    functools.reduce: slice(1, 2),
+}
+# These need the object itself, and not an iterator over it.
+_TAKING_WHOLE = (next, reversed, dict)
+# With the argument that they call.
+_CALLING: dict[Any, int] = {map: 0, filter: 0, functools.reduce: 0, itertools.accumulate: 1}
+
+
+class Iteration:
+    def __init__(
+        self, outside: Outside, opaque: Opaque, attributes: Attributes, call: Callable[..., Any]
+    ) -> None:
+        self._outside, self._opaque, self._attributes, self._call = outside, opaque, attributes, call
+
+    def iterable(self, value: Any) -> Any:
+        if method := self._attributes.method(value, "iter"):
+            value = self._call(method)
+            step = self._attributes.method(value, "next")
+            return iter(partial(self._call, step), object()) if step else self.iterable(value)
+        return self.inspected(value)
+
+    def inspected(self, value: Any) -> Any:
+        if isinstance(value, CONTAINERS):
+            return self._outside.opened(value)
+        if is_iterator(value):
+            return self._opaque.unconsumed(value)
+        return value if self._outside.source(value) is None else self._opaque.exposed(value)
+
+    def call(self, function: Any, given: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """For one of `ITERATING`."""
+        arguments, places = list(given), ITERATING[function]
+        arguments[places] = map(
+            self.inspected if function in _TAKING_WHOLE else self.iterable, arguments[places]
+        )
+        place = _CALLING.get(function, len(arguments))
+        if place < len(arguments) and arguments[place] is not None:
+            arguments[place] = partial(self._call, arguments[place])
+        return function(*arguments, **keywords)
