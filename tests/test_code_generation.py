@@ -1,6 +1,8 @@
 """Machine code for every target, also those that this processor cannot run, and the cache of it."""
 
 import re
+import shutil
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -262,6 +264,19 @@ def test_memory_stays_flat_over_a_thousand_compiles(tmp_path):
     assert compiled == 1400
     # Left alone, llvmlite loses 1.5 KB in each run of its passes. A loaded kernel takes 50 KB.
     assert growth < 700
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="preloads a library in C")
+def test_compiling_works_where_new_does_not_give_blocks_of_malloc(tmp_path):
+    source = """
+        #include <stdlib.h>
+        void *_Znwm(size_t size) { return (char *)malloc(size + 16) + 16; }
+        void _ZdlPv(char *block) { if (block) free(block - 16); }
+    """
+    library = str(tmp_path / "allocator.so")
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
+    script = "print(il.jit(lambda x: x * 3 + 1)(np.int32(2)))"
+    assert run_fresh(script, LD_PRELOAD=library, INLOCO_CACHE_DIR=str(tmp_path)) == ["7"]
 
 
 def test_a_large_frame_is_probed_before_any_branch(monkeypatch):

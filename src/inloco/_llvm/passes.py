@@ -15,6 +15,10 @@ _LEAKING_RELEASES = ("0.45.0", "0.45.1", "0.46.0", "0.47.0", "0.48.0", "0.49.0",
 _WORD_BYTES = 8
 # Well inside a builder, which has over 2,000.
 _SEARCHED_BYTES = 512
+# A builder's lists follow one another, each with room for two functions.
+_LIST_BYTES = 80
+# C++'s `operator new` and `operator delete`.
+_NEW, _DELETE = "_Znwm", "_ZdlPv"
 
 
 def optimise(module: Any, machine: Any, level: int) -> None:
@@ -30,9 +34,21 @@ def optimise(module: Any, machine: Any, level: int) -> None:
             llvm.NewPassManager._dispose(passes)
             passes.detach()
             offset = _callbacks_offset(machine)
-            callbacks = offset and _word(_address(builder) + offset)
+            callbacks = offset and _word(_address(builder._ptr) + offset)
     if callbacks:
-        ctypes.pythonapi.free(ctypes.c_void_p(callbacks))
+        _library()[_DELETE](ctypes.c_void_p(callbacks))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    """Its symbols include those of the C++ library that it is linked to."""
+    return ctypes.CDLL(llvm.ffi.lib._name)
+
+
+def _has_own_allocator() -> bool:
+    """False if the process replaces `new`, since llvmlite may then be bound to either allocator."""
+    own, shared = (getattr(each, _NEW, None) for each in (_library(), ctypes.pythonapi))
+    return own is not None and (shared is None or _address(shared) == _address(own))
 
 
 def _word(address: int) -> int:
@@ -48,16 +64,16 @@ def _is_small_vector(address: int) -> bool:
 def _callbacks_offset(machine: Any) -> int | None:
     """Where a builder holds the pointer. No function gives it, and the layout differs between builds.
 
-    It is one of the two pointers before the builder's first list, and leads to lists. Comparing several
-    builders rules out a likeness in uninitialised memory.
+    It is one of the two pointers before the builder's first list, and leads to lists. Asking for a row
+    of lists in several builders rules out a likeness in uninitialised memory.
     """
-    if sys.platform != "linux" or llvmlite.__version__ not in _LEAKING_RELEASES:
+    if sys.platform != "linux" or llvmlite.__version__ not in _LEAKING_RELEASES or not _has_own_allocator():
         return None
     with llvm.create_pipeline_tuning_options() as options, ExitStack() as stack:
         made = (stack.enter_context(llvm.create_pass_builder(machine, options)) for _ in range(4))
-        builders = list(map(_address, made))
+        builders = [_address(each._ptr) for each in made]
         for start in range(2 * _WORD_BYTES, _SEARCHED_BYTES, _WORD_BYTES):
-            if all(_is_small_vector(each + start) for each in builders):
+            if all(_is_small_vector(each + start + at * _LIST_BYTES) for each in builders for at in range(4)):
                 for offset in (start - _WORD_BYTES, start - 2 * _WORD_BYTES):
                     pointers = {_word(each + offset) for each in builders}
                     if len(pointers) == len(builders) and all(map(_is_small_vector, pointers)):
@@ -66,5 +82,5 @@ def _callbacks_offset(machine: Any) -> int | None:
     return None
 
 
-def _address(builder: Any) -> int:
-    return ctypes.cast(builder._ptr, ctypes.c_void_p).value or 0
+def _address(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
