@@ -98,6 +98,31 @@ def test_each_iteration_and_each_segment_takes_the_next_draw():
     assert_array_equal(draws, sequence(12))
 
 
+@pytest.mark.parametrize("way", ["call", "out", "bind"])
+def test_a_call_that_fails_in_a_later_segment_uses_up_no_draw(way):
+    text = """(int64 n, int64 at) => (float[64] first, float[64] y) {
+        first = RandomUniform<shape=[64], seed=7.0>()
+        rows = Loop(n, "") <body = g (int64 i, bool c) => (bool d, float[64] r) {
+            d = Identity(c) r = RandomUniform<shape=[64], seed=7.0>() }>
+        y = Gather(rows, at)
+    }"""
+    program, steps, at, out = il.load(parse(text)), np.array(3), np.array(2), (X.copy(), X.copy())
+    binding = program.bind(steps, at, out=out)
+    run = {
+        "call": lambda: program(steps, at),
+        "out": lambda: program(steps, at, out=out),
+        "bind": lambda: binding.dispatch() or out,
+    }[way]
+    assert_array_equal(run(), sequence(3)[[0, 2]])
+    at[...] = 3
+    with pytest.raises(il.BoundsError):
+        run()
+    at[...] = 2
+    with pytest.raises(il.ShapeError):
+        program(steps, at, out=(X.copy(), X[1:].copy()))
+    assert_array_equal(run(), sequence(6)[[1, 5]])
+
+
 def test_threads_never_get_the_same_draw():
     program = model()
     with ThreadPoolExecutor(4) as pool:

@@ -6,7 +6,9 @@ It is filled in just before the kernels run, so that tracing, planning and bindi
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -41,12 +43,31 @@ class Stream:
             self.count._array[...] = (number + 1) % 2**64
         return number
 
-    def give_back(self, number: int) -> None:
+    def give_back(self, numbers: range) -> None:
         """Unless another thread has drawn since."""
         if self.count is not None:
             with self.count._residence.lock:
-                if int(self.count._array) == (number + 1) % 2**64:
-                    self.count._array[...] = number
+                if int(self.count._array) == numbers.stop % 2**64:
+                    self.count._array[...] = numbers.start
+
+
+# The latest unbroken row of draws that the call under way has taken from each stream.
+_taken: ContextVar[dict[Stream, range]] = ContextVar("taken")
+
+
+@contextmanager
+def undoing_draws() -> Iterator[None]:
+    """For a call of several runs: if a later one fails, the earlier ones use up no draw either."""
+    taken: dict[Stream, range] = {}
+    token = _taken.set(taken)
+    try:
+        yield
+    except BaseException:
+        for stream, numbers in taken.items():
+            stream.give_back(numbers)
+        raise
+    finally:
+        _taken.reset(token)
 
 
 class Drawing:
@@ -70,7 +91,11 @@ class Drawing:
         finally:
             if status is not None:
                 for stream, number in reversed(taken):
-                    stream.give_back(number)
+                    stream.give_back(range(number, number + 1))
+            elif (rows := _taken.get(None)) is not None:
+                for stream, number in taken:
+                    row = rows.get(stream)
+                    rows[stream] = range(row.start if row and row.stop == number else number, number + 1)
 
 
 def _streams(traced: Traced, first: int) -> list[tuple[int, Stream]]:

@@ -26,6 +26,7 @@ from inloco._tracing.binding import Binding, SegmentedBinding, following
 from inloco._tracing.calls import NeedsCopies
 from inloco._tracing.descriptions import TensorDesc, buffer_length, strided_view
 from inloco._tracing.dispatcher import Adapted, Dispatcher
+from inloco._tracing.draws import undoing_draws
 from inloco._tracing.explain import explain
 from inloco._tracing.interface import Interface as Interface
 from inloco._tracing.interface import describe_outputs, trace_ahead
@@ -39,6 +40,16 @@ from inloco._tracing.variants import Destination, executable_for
 
 # Each choice of optional inputs has packed weights of its own.
 _EXTENSION_LIMIT = 8
+
+
+class _StatefulDispatcher(Dispatcher):
+    """For a model that may count draws, which it takes segment by segment."""
+
+    def __call__(self, arguments: Sequence[Any], out: Any = None, adapted: Adapted | None = None) -> Any:
+        if adapted is not None:
+            return super().__call__(arguments, out, adapted)
+        with undoing_draws():
+            return super().__call__(arguments, out)
 
 
 class Program:
@@ -58,7 +69,7 @@ class Program:
         # The programs that take optional inputs too, by their names; and the one that took the last call.
         self._extensions: dict[tuple[str, ...], Program] = {}
         self._latest: Program | None = None
-        self._dispatcher = Dispatcher(
+        self._dispatcher = (_StatefulDispatcher if interface.variables else Dispatcher)(
             interface.divisible or function, interface.title, list(interface.inputs), options, self._describe
         )
         self._first = trace_ahead(self._dispatcher, interface)
