@@ -47,6 +47,9 @@ class Unbuilt(Program):
 
         # Copies that nothing can change are one program, which is loaded and compiled once.
         built = make() if state or self._digest is None else _programs.get(self._digest, make)
+        if built.variables and not state:
+            # It has state that its pickle did not record, as for seeds in the first release.
+            built = make()
         for name, values in state.items():
             built.variables[name].assign(values)
         vars(self).update(vars(built), _built=built, _digest=self._digest)
