@@ -99,6 +99,13 @@ def test_long_sums_keep_infinities_and_nan(axis):
     assert_same(il.sum(x, axis), x.sum(axis))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_long_sum_with_the_largest_number_stays_finite(dtype):
+    x, largest = np.zeros((40, 40), dtype), np.finfo(dtype).max
+    x[0], x[16] = -1.5 * (largest - np.nextafter(largest, 0)), largest
+    assert_same(il.sum(x, 0), x.sum(0))
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(1, 130), (7, 20)])
 def test_a_deep_product_is_summed_in_pieces(rows, columns, target):
     a, b = np.full((rows, 40_000), 0.1, "float32"), np.ones((40_000, columns), "float32")

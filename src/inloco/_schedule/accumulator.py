@@ -45,8 +45,8 @@ class Accumulator:
         builder = self._builder
         if self._is_blocked:
             with builder.when(self._count.get() >= _BLOCK):
-                total = self._total.get()
-                # Beside an infinite total, what was lost is NaN.
-                lost = builder.select(abs(total) < math.inf, self._lost.get(), 0)
+                total, lost = self._total.get(), self._lost.get()
+                # What was lost is not finite beside an infinite total, and may overflow beside the largest.
+                lost = builder.select(abs(lost) < math.inf, lost, 0)
                 self._partial.set(total + (self._partial.get() + lost))
         return self._partial.get()
