@@ -128,6 +128,13 @@ def test_an_optional_input_may_decide_a_shape():
         assert_matches_reference(model, program, {"x": counting(6), **given})
 
 
+def test_a_shape_may_have_an_open_length():
+    program = il.load(parse("(float[6] x, int64[rank] shape) => (float[] y) { y = Reshape(x, shape) }"))
+    x = np.arange(6, dtype=np.float32)
+    for shape in [(2, 3), (6,), (3, 1, 2)]:
+        np.testing.assert_array_equal(program(x, np.int64(shape)), x.reshape(shape), strict=True)
+
+
 def test_before_ir_version_4_no_initializer_can_be_replaced():
     program = il.load(with_defaults(ir=3))
     assert not program.optional_inputs

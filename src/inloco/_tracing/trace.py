@@ -151,7 +151,9 @@ class Trace:
     def integers(self, node: Node) -> list[Integer]:
         """The elements of a small integer tensor that decides a shape, an axis or a branch."""
         node = self.carried(node)
-        if guards.example(product(node.shape)) > _SPECIALISED_ELEMENTS:
+        if guards.example(count := product(node.shape)) > _SPECIALISED_ELEMENTS:
+            if self.guards.invented and not isinstance(count, int):
+                raise NeedsInputs
             raise UnsupportedError(f"a shape or list of axes has more than {_SPECIALISED_ELEMENTS} entries")
         for size in node.shape:
             guards.specialise(size)
