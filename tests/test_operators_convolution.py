@@ -182,6 +182,25 @@ def test_a_checked_run_finds_no_nan_where_an_infinite_weight_makes_none():
     assert_same(il.jit(conv_transpose, check_numerics="nan")(x, w), expected_transpose(x, w))
 
 
+@pytest.mark.parametrize("seed", SEEDS[:4])
+def test_an_overflow_is_placed_in_the_result_though_the_weights_may_hold_a_mask(seed):
+    generator = np.random.default_rng(seed)
+    group, depth, outputs, window, options = random_layer(generator)
+    w = whole(generator, (group * depth, outputs, *window))
+    x = np.zeros((2, group * depth, *[10] * len(window)), "float32")
+    x[1, -1, *generator.integers(4, 6, len(window))] = 1e38
+    w[-1, -1] = 4
+    with pytest.raises(il.NumericsError) as caught:
+        il.jit(lambda x, w: conv_transpose(x, w, **options), check_numerics=True, unchecked=["w"])(x, w)
+    assert caught.value.index == tuple(np.argwhere(abs(expected_transpose(x, w, **options)) > 3.5e38)[0])
+
+
+def test_an_overflow_that_is_cropped_is_not_reported():
+    x, w = np.float32([[[1e38, 1, 1]]]), np.float32([[[9, 1, 1, 1]]])
+    function = il.jit(lambda x: conv_transpose(x, w, strides=2, pads=1), check_numerics=True)
+    assert_same(function(x), expected_transpose(x, w, strides=2, pads=1))
+
+
 def test_the_interpreter_leaves_the_same_taps_out():
     x, w = np.ones((1, 2, 4, 3), "float32"), np.ones((2, 2, 3, 3), "float32")
     w[0, 0, 0, 1] = np.inf

@@ -131,6 +131,16 @@ CASES = [
         for padding, size in [(0, (6, 8)), (0, (5, 7)), (1, (7, 11))]
     ),
     case(
+        "TRANSPOSE_CONV",
+        [
+            ints(1, 5, 6, 1),
+            np.float32([np.nan, *[1] * 8]).reshape(1, 3, 3, 1),
+            Fed(np.ones((1, 3, 4, 1), "f")),
+        ],
+        "TransposeConv",
+        **window(1, 1, 1),
+    ),
+    case(
         "CONV_3D_TRANSPOSE",
         [ints(1, 4, 3, 8, 3), weights(3, 2, 3, 3, 2), real(1, 2, 3, 4, 2)],
         "Conv3D",

@@ -12,8 +12,8 @@ from functools import reduce
 import numpy as np
 
 from inloco._base import dtypes
-from inloco._base.dtypes import BOOL, UINT8
-from inloco._base.symbolic import Symbol, dot, packed_strides
+from inloco._base.dtypes import BOOL, INT64, UINT8
+from inloco._base.symbolic import Shape, Symbol, dot, packed_strides, product, step
 from inloco._compiler.faults import Test, is_checked, operator_name, place_tests
 from inloco._compiler.groups import Access
 from inloco._compiler.whole import RULES
@@ -147,13 +147,17 @@ class Checker:
         covered: Sequence[Term] = (),
     ) -> Term:
         types = tuple(each.dtype for each in shown)
+        position = dot(access.index, packed_strides(node.shape))
+        if test.index:
+            index = nodes.at(test.index, access.index)
+            position, worst = dot(index, packed_strides(test.shape)), _excusing(worst, index, test.shape)
+        node = test.site or node
         site = self._sites.setdefault(
-            (node, test, types),
+            (node, replace(test, index=()), types),
             NumericsCheck(
                 node.number, node.origin, _role(node), test.kinds, test.shape, types, *_message(node)
             ),
         )
-        position = dot(access.index, packed_strides(node.shape))
         return term("check", value.dtype, [value, worst or _byte(0), *shown, *covered], site, [position])
 
 
@@ -178,6 +182,13 @@ def _message(node: Node) -> tuple[str, bool]:
 
 def _byte(value: int) -> Term:
     return literal(np.array(value, UINT8))
+
+
+def _excusing(worst: Term | None, index: nodes.Index, shape: Shape) -> Term:
+    """`worst`, but NAN where the index is out of range, so that nothing is blamed there."""
+    is_inside = product(step(at) * step(size - 1 - at) for at, size in zip(index, shape, strict=True))
+    excuse = term("map", UINT8, [term("integer", INT64, integers=[(1 - is_inside) * NAN])], "cast")
+    return term("map", UINT8, [worst or _byte(0), excuse], "maximum")
 
 
 def _worst(

@@ -16,8 +16,9 @@ from inloco._base.dtypes import Array, DType
 from inloco._base.symbolic import Shape, product
 from inloco._graph import nodes
 from inloco._graph.attention import Attention, Probe
+from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.origin import INF, NAN
+from inloco._graph.origin import INF, NAN, Origin
 from inloco._graph.weight import remembered
 
 # These give a NaN or an Inf only if they are given one, and never a larger magnitude.
@@ -42,6 +43,10 @@ class Test:
     compares_with: str | None = None
     # Whether the operator is element-wise, so that single operands can be shown.
     shows_operands: bool = False
+    # The index into `shape` of each element, if they do not keep their order. Those out of range pass.
+    index: nodes.Index = ()
+    # The node under which it reports, if several share the making of one result.
+    site: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,7 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
     shapes = {node.origin: shape for node, shape in results.items()}
     sweeping = {node.origin for node in graph.nodes if isinstance(node, nodes.Reduce | nodes.Whole)}
     ranges: dict[Node, _Range] = {}
+    first_parts: dict[Origin | None, Node] = {}
     for node in graph.nodes:
         forbidden = node.origin.forbidden if node.origin else 0
         if not dtypes.is_float(node.dtype):
@@ -120,7 +126,10 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
                 tests[node] += _hidden_sum_tests(node, forbidden & ~tolerated, shapes.get(node.origin))
             # What such an operator is given cannot be seen at its result, so each of its steps is judged.
             kinds = forbidden & tolerated & ~(INF * (operator_name(node) in _SHIFTING))
-            if makes and kinds:
+            if makes and kinds and isinstance(node, Convolution) and node.destination:
+                first = first_parts.setdefault(node.origin, node)
+                tests[node].append(Test(kinds, node.final_shape, "node", index=node.destination, site=first))
+            elif makes and kinds:
                 shape = shapes.get(node.origin, node.shape)
                 tests[node].append(
                     Test(kinds, shape if product(shape) == product(node.shape) else node.shape, "node")

@@ -18,14 +18,18 @@ from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Graph, Node, beneath_views
 from inloco._graph.origin import NAN
 
+# The fields of nodes that hold one integer, and those that hold several.
+_FORMULAS = ("value", "condition")
+_TUPLES = ("shape", "index", "inverse", "limits", "pads", "support", "destination", "final_shape")
+
 
 def resolve_sizes(graph: Graph) -> Graph:
     """Gives sizes that tracing found to be equal one spelling."""
 
     def rule(node: Node) -> Node:
         changes = {
-            name: guards.resolve(old) if name in ("value", "condition") else tuple(map(guards.resolve, old))
-            for name in ("shape", "index", "inverse", "limits", "pads", "support", "value", "condition")
+            name: guards.resolve(old) if name in _FORMULAS else tuple(map(guards.resolve, old))
+            for name in (*_FORMULAS, *_TUPLES)
             if (old := getattr(node, name, None)) is not None
         }
         is_same = all(getattr(node, name) == new for name, new in changes.items())

@@ -12,7 +12,7 @@ from inloco._base import guards
 from inloco._base.dtypes import FLOAT64, Array, DType, is_float
 from inloco._base.symbolic import Integer, Shape, Symbol, evaluate
 from inloco._graph import build
-from inloco._graph.nodes import Node, Whole, axes
+from inloco._graph.nodes import Index, Node, Whole, axes
 
 # A kernel notes in one word which taps of a pixel fall outside the input.
 _PADDED_TAP_LIMIT = 63
@@ -41,6 +41,10 @@ class Convolution(Whole):
     # If given, the start of a box of positions in the source along each axis, then its sizes. A tap outside
     # the box is left out of the sum, where a zero would make NaN of an infinite weight.
     support: Shape = ()
+    # If the operator moves the sums, where each ends up in a result of `final_shape`, or beyond it if it is
+    # dropped. A checked run reports that index.
+    destination: Index = ()
+    final_shape: Shape = ()
 
     @property
     def is_depthwise(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from inloco._base import dtypes, guards
@@ -12,7 +13,7 @@ from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, dot, packed_strides
 from inloco._graph import build, nodes
-from inloco._graph.convolution import convolution
+from inloco._graph.convolution import Convolution, convolution
 from inloco._graph.nodes import Node
 from inloco._graph.origin import forbidden_now
 from inloco._operators.phases import Phases
@@ -117,6 +118,17 @@ def _phase_weights(w: Tensor, group: int, phases: Sequence[Phases]) -> Node:
     return build.reshape(arranged, (group * math.prod(counts) * outputs, depth, *taps))
 
 
+def _destination(outputs: int, phases: Sequence[Phases]) -> nodes.Index:
+    """For each sum, its index in the result of `_interleaved`."""
+    batch, channel, *space = nodes.axes(2 + len(phases))
+    counts = tuple(each.count for each in phases)
+    places = (
+        each.position(channel // unit % each.count, place)
+        for each, place, unit in zip(phases, space, packed_strides(counts, outputs), strict=True)
+    )
+    return (batch, channel // (math.prod(counts) * outputs) * outputs + channel % outputs, *places)
+
+
 def _interleaved(sums: Node, group: int, outputs: int, phases: Sequence[Phases]) -> Node:
     """The phases moved from the channels into space. `outputs` are those of one group."""
     batch, channel, *space = nodes.axes(2 + len(phases))
@@ -209,4 +221,6 @@ def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[Phases])
         x.dtype,
         skips_pads=True,
     )
+    if isinstance(sums, Convolution):
+        sums = replace(sums, destination=_destination(outputs, phases), final_shape=shape)
     return Tensor(_interleaved(sums, group, outputs, phases))

@@ -65,6 +65,10 @@ class Phases:
         is_dense = (self.gap, self.dilation, self.count) == (1, 1, self.stride)
         return is_dense and self.start == self.first * self.stride and self.size == self.span * self.stride
 
+    def position(self, phase: Integer, place: Integer) -> Integer:
+        """Where a sum shows, if that is in range."""
+        return self.gap * ((place + self.first) * self.stride + phase * self.dilation) - self.start
+
     def source(self, position: Integer) -> tuple[Integer, Integer, Integer]:
         """The phase and place of the sum that shows at `position`, and whether any does."""
         position = position + self.start
