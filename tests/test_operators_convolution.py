@@ -233,6 +233,13 @@ def test_a_transposed_window_carries_a_nan_no_further_than_it_reaches(window, st
     assert_same(conv_transpose(x, w, **options), expected_transpose(x, w, **options))
 
 
+def test_dask_splits_the_batch_of_a_transposed_convolution():
+    chunked, generator = pytest.importorskip("dask.array"), np.random.default_rng(0)
+    x, w = whole(generator, (4, 8, 5, 5)), whole(generator, (8, 2, 3, 3))
+    result = il.jit(lambda x: conv_transpose(x, w, strides=2, pads=1))(chunked.from_array(x, (3, 8, 5, 5)))
+    assert_same(result.compute(), expected_transpose(x, w, strides=2, pads=1))
+
+
 def test_groups_with_one_output_each():
     generator = np.random.default_rng(7)
     x, w = whole(generator, (2, 32, 20)), whole(generator, (4, 8, 2))

@@ -128,7 +128,8 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
             kinds = forbidden & tolerated & ~(INF * (operator_name(node) in _SHIFTING))
             if makes and kinds and isinstance(node, Convolution) and node.destination:
                 first = first_parts.setdefault(node.origin, node)
-                tests[node].append(Test(kinds, node.final_shape, "node", index=node.destination, site=first))
+                shape = (node.shape[0], *node.final_sizes)
+                tests[node].append(Test(kinds, shape, "node", index=node.destination, site=first))
             elif makes and kinds:
                 shape = shapes.get(node.origin, node.shape)
                 tests[node].append(

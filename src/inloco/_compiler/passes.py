@@ -20,7 +20,7 @@ from inloco._graph.origin import NAN
 
 # The fields of nodes that hold one integer, and those that hold several.
 _FORMULAS = ("value", "condition")
-_TUPLES = ("shape", "index", "inverse", "limits", "pads", "support", "destination", "final_shape")
+_TUPLES = ("shape", "index", "inverse", "limits", "pads", "support", "destination", "final_sizes")
 
 
 def resolve_sizes(graph: Graph) -> Graph:

@@ -41,10 +41,10 @@ class Convolution(Whole):
     # If given, the start of a box of positions in the source along each axis, then its sizes. A tap outside
     # the box is left out of the sum, where a zero would make NaN of an infinite weight.
     support: Shape = ()
-    # If the operator moves the sums, where each ends up in a result of `final_shape`, or beyond it if it is
-    # dropped. A checked run reports that index.
+    # If the operator moves the sums, where each ends up: out of range if it is dropped. A checked run reports
+    # that index. `final_sizes` are those of the result after its batch.
     destination: Index = ()
-    final_shape: Shape = ()
+    final_sizes: Shape = ()
 
     @property
     def is_depthwise(self) -> bool:

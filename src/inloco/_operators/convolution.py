@@ -222,5 +222,5 @@ def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[Phases])
         skips_pads=True,
     )
     if isinstance(sums, Convolution):
-        sums = replace(sums, destination=_destination(outputs, phases), final_shape=shape)
+        sums = replace(sums, destination=_destination(outputs, phases), final_sizes=shape[1:])
     return Tensor(_interleaved(sums, group, outputs, phases))
