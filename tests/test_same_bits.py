@@ -8,6 +8,7 @@ import pytest
 from buffers import scattered
 
 import inloco as il
+from inloco._runtime.layouts import classify, copy_in_class
 
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:40").split(":")))
 # Each keeps the shape of `x` and `y`, or gives one that broadcasts to it.
@@ -110,3 +111,16 @@ def test_a_write_of_nothing(shape, index):
 
     a = np.ones(shape, "float32")
     assert_same_bits([il.jit(fill)(a, out=np.zeros_like(a))], [a], "")
+
+
+def test_the_copy_of_an_overlapped_input_keeps_its_class_and_drops_wide_gaps():
+    block, random = np.arange(20**3, dtype="float32").reshape(20, 20, 20), Random(0)
+    assert copy_in_class(block[:, 0, 0]).base.nbytes < block.nbytes / 20
+    parts = [slice(None, stop, step) for stop in (None, 1, 7) for step in (1, -1, 2, -3, 11)]
+    for _ in range(500):
+        x = block[tuple(random.choices(parts, k=3))].transpose(random.sample(range(3), 3))
+        windows = np.lib.stride_tricks.sliding_window_view(x, (len(x) + 1) // 2, 0)
+        for each in (x, windows, np.broadcast_to(x[:1], x.shape)):
+            copy = copy_in_class(each)
+            np.testing.assert_array_equal(copy, each, strict=True)
+            assert classify(copy) == classify(each) and not np.shares_memory(copy, block)

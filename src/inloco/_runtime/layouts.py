@@ -2,8 +2,10 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from inloco._base import guards
-from inloco._base.dtypes import DType
+from inloco._base.dtypes import Array, DType
 from inloco._base.symbolic import Integer, Shape, Symbol, packed_strides
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray, Flags, is_packed
@@ -40,13 +42,18 @@ def on_device(array: AnyArray) -> Shaped:
     return Outline(array.shape, transfers.travelling_strides(array), array.itemsize)
 
 
+def _moving_axes(array: Shaped) -> list[int]:
+    """The innermost first."""
+    moving = [axis for axis, size in enumerate(array.shape) if size > 1 and array.strides[axis]]
+    return sorted(moving, key=lambda axis: abs(array.strides[axis]))
+
+
 def classify(array: Shaped) -> StrideClass:
     if array.flags.c_contiguous:
         return "packed"
     rules: list[_Rule] = ["single" if size == 1 else 0 for size in array.shape]
-    moving = [axis for axis in range(len(rules)) if array.shape[axis] > 1 and array.strides[axis]]
     inner = None
-    for axis in sorted(moving, key=lambda axis: abs(array.strides[axis])):
+    for axis in _moving_axes(array):
         stride = array.strides[axis]
         if inner is None:
             rules[axis] = stride if abs(stride) <= SHUFFLE_SPACING * array.itemsize else None
@@ -55,6 +62,22 @@ def classify(array: Shaped) -> StrideClass:
             rules[axis] = (inner, stride // span) if abs(stride) == abs(span) else None
         inner = axis
     return tuple(rules)
+
+
+def copy_in_class(array: Array) -> Array:
+    """A copy that shares the array's kernels, and so the order of its sums. Wide gaps are narrowed."""
+    kind = classify(array)
+    if kind == "packed":
+        return array.copy()
+    strides, span, start = [0] * array.ndim, SHUFFLE_SPACING * array.itemsize, 0
+    for axis in _moving_axes(array):
+        rule, is_backward = kind[axis], array.strides[axis] < 0
+        step = abs(rule) if isinstance(rule, int) else span + array.itemsize * (rule is None)
+        strides[axis], span = -step if is_backward else step, step * array.shape[axis]
+        start += (span - step) * is_backward
+    copy = np.ndarray(array.shape, array.dtype, np.empty(span + array.itemsize, np.uint8), start, strides)
+    copy[...] = array
+    return copy
 
 
 def with_open_sizes(kind: StrideClass) -> StrideClass:

@@ -7,18 +7,17 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy import empty, ndarray
 
 from inloco._base.dtypes import UINT8, Array
 from inloco._base.errors import DeviceError, InlocoError, ShapeError
-from inloco._base.memory import reach_of
 from inloco._base.symbolic import Shape
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
 from inloco._runtime.arenas import Arenas
 from inloco._runtime.arrays import adopted, as_buffer, for_caller, is_dask_array
 from inloco._runtime.executable import Runnable, new_arena
+from inloco._runtime.layouts import copy_in_class
 from inloco._tracing.arguments import (
     PLAIN_KINDS,
     PLAIN_TYPES,
@@ -408,11 +407,7 @@ def copy_into(source: AnyArray, target: AnyArray) -> None:
 
 def _copy_of(array: AnyArray) -> AnyArray:
     if isinstance(array, ndarray):
-        # With other strides, a sum could run in another order.
-        low, high = reach_of(array)
-        twin = ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), -low, array.strides)
-        twin[...] = array
-        return twin
+        return copy_in_class(array)
     copy = transfers.empty(array.memory.device, array.shape, array.dtype)
     copy_into(array, copy)
     return copy
