@@ -177,9 +177,16 @@ def test_a_finite_number_tolerates_nothing_and_an_infinite_one_is_a_mask():
 
 
 @pytest.mark.parametrize("norm", [il.layer_norm, il.rms_norm])
-def test_overflow_inside_a_norm_is_not_hidden_by_its_division(norm):
-    error = failure(lambda x: norm(x), np.float32([[1, 2, 3], [1e20, -1e20, 0]]))
-    assert blame(error) == (norm.__name__, (1, 0), "inf")
+def test_overflow_that_a_norm_mends_is_not_reported(norm):
+    x = np.float32([[1, 2, 3], [1e20, -1e20, 0]])
+    assert_array_equal(il.jit(lambda x: norm(x), check_numerics=True)(x), norm(x))
+
+
+def test_rows_that_where_keeps_from_a_sum_are_still_checked():
+    def function(x):
+        return il.sum(il.where(x[:, :1] > 0, il.log(x), 0), 1)
+
+    assert blame(failure(function, np.float32([[1], [-1]]).repeat(50, 1))) == ("log", (1, 0), "nan")
 
 
 def test_a_number_or_captured_array_that_overflows_is_no_mask():

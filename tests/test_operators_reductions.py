@@ -199,6 +199,38 @@ def test_norms_of_values_far_from_zero(dtype, centre, length):
         assert_same(result, standardised(x, 2, 1e-5).astype(dtype), ulps=4, slack=2 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("dtype", "largest"), [("float32", 1e37), ("float64", 1e306)])
+@pytest.mark.parametrize(("length", "order"), [(3, "C"), (768, "C"), (100, "F"), (40_003, "C")])
+def test_norms_of_rows_that_need_different_passes(dtype, largest, length, order):
+    huge = np.finfo(dtype).max ** 0.5
+    spreads, centres = [1, 1e-3, huge / 4, huge * 4, largest], [0, 0.9, 1.1, -30, 1e4]
+    rows = [(each, centre) for each in spreads for centre in centres if abs(centre) < 2 or each < largest]
+    spread, centre = np.array(rows, "float64").T[..., None]
+    x = ((normal((len(rows), length), "float64") + centre) * spread).astype(dtype, order)
+    # A power of two brings each row into range exactly.
+    unit = 2.0 ** -np.frexp(spread)[1]
+    scaled, epsilon = x * unit, 1e-5 * unit * unit
+    expected = (
+        standardised(scaled, 1, epsilon),
+        scaled / np.sqrt((scaled**2).mean(1, keepdims=True) + epsilon),
+    )
+    plain, checked = (
+        il.jit(lambda x: (il.layer_norm(x), il.rms_norm(x)), check_numerics=each)(x) for each in (False, True)
+    )
+    for result, twin, wanted in zip(plain, checked, expected, strict=True):
+        assert_same(result, wanted.astype(dtype), ulps=6, slack=3 * np.finfo(dtype).eps)
+        assert_same(twin, result)
+
+
+@pytest.mark.parametrize("length", [768, 40_003])
+def test_norms_of_nearly_equal_values(length):
+    x = np.float32([0.1, 20.3, -3e6, 1e15, 1e30])[:, None].repeat(length, 1)
+    x[:, 7] = np.nextafter(x[:, 7], 0)
+    # The odd one comes out as the root of the length, and sets the scale of the errors.
+    slack = 2.0**-22 * length**0.5
+    assert_same(il.layer_norm(x, epsilon=1e-30), np.float32(standardised(x, 1, 1e-30)), ulps=4, slack=slack)
+
+
 def test_batch_norm_of_values_far_from_zero():
     mean, variance, bias = np.float32([[3000.1, -1e6], [1e-4, 0], [0.1, 0.2]])
     x = mean + normal((9, 2)) * np.sqrt(variance)

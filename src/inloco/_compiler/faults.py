@@ -22,7 +22,9 @@ from inloco._graph.origin import INF, NAN, Origin
 from inloco._graph.weight import remembered
 
 # These give a NaN or an Inf only if they are given one, and never a larger magnitude.
-_PASSING = frozenset(("copy", "where", "negative", "absolute", "maximum", "minimum", "arcsinh", "gelu"))
+_PASSING = frozenset(
+    ("copy", "where", "gate", "negative", "absolute", "maximum", "minimum", "arcsinh", "gelu")
+)
 # These, likewise, add at most 1.
 _NEARLY_PASSING = frozenset(("floor", "ceil", "trunc", "rint", "softplus"))
 # These give at most 4, even for an Inf.
@@ -95,6 +97,7 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
     results = _results(graph)
     shapes = {node.origin: shape for node, shape in results.items()}
     sweeping = {node.origin for node in graph.nodes if isinstance(node, nodes.Reduce | nodes.Whole)}
+    watched = _watched(graph)
     ranges: dict[Node, _Range] = {}
     first_parts: dict[Origin | None, Node] = {}
     for node in graph.nodes:
@@ -122,7 +125,7 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
         else:
             if is_risky and forbidden & ~tolerated and node in results:
                 tests[node].append(Test(forbidden & ~tolerated, results[node]))
-            elif makes:
+            elif makes and node not in watched:
                 tests[node] += _hidden_sum_tests(node, forbidden & ~tolerated, shapes.get(node.origin))
             # What such an operator is given cannot be seen at its result, so each of its steps is judged.
             kinds = forbidden & tolerated & ~(INF * (operator_name(node) in _SHIFTING))
@@ -158,6 +161,19 @@ def _hidden_sum_tests(node: Node, kinds: int, result: Shape | None) -> list[Test
     if is_row_sum and kinds & INF and result != node.shape and operator_name(node) not in _SHIFTING:
         return [Test(INF, node.shape)]
     return []
+
+
+def _watched(graph: Graph) -> set[Node]:
+    """The steps whose overflow their own operator looks for, by `isfinite`, and so does not hide."""
+    watched: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_less = isinstance(node, nodes.Map) and node.operation == "less"
+        bound = nodes.beneath_views(node.operands[1]) if is_less else None
+        if node in watched or (
+            isinstance(bound, nodes.Constant) and product(bound.shape) == 1 and bound.values == math.inf
+        ):
+            watched.update(each for each in node.operands if each.origin is node.origin)
+    return watched
 
 
 def _joined(ranges: list[_Range]) -> int:

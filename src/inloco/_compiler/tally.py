@@ -9,7 +9,7 @@ from inloco._base.symbolic import Symbol, evaluate, extent_of, variables_of
 from inloco._schedule.stage import Stage, Storage, plain, walk
 
 # These move or relabel a value.
-_NOT_ARITHMETIC = frozenset(("bitcast", "cast", "copy", "where"))
+_NOT_ARITHMETIC = frozenset(("bitcast", "cast", "copy", "where", "gate"))
 # Other primitives that stay whole, such as scans and sorts, count one operation for each result.
 _PRODUCTS = ("attention", "convolution", "depthwise", "matmul")
 

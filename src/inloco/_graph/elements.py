@@ -78,13 +78,15 @@ _SAME_NAME = (
     "sinh cosh tanh arcsinh arccosh arctanh"
 )
 
-# The operands of an operation share one type, but for the condition of `where`.
+# The operands of an operation share one type, but for the condition of `where` and `gate`.
 OPERATIONS: dict[str, Operation] = {
     "copy": Operation(np.copy, 0, moves_bits=True),
     # The interpreter supplies the target type of these two.
     "cast": Operation(cast),
     "bitcast": Operation(lambda values, dtype: np.array(values).view(dtype), 0, moves_bits=True),
     "where": Operation(np.where, moves_bits=True),
+    # As `where`, but a sum over it may skip the rows where the condition is false, with their checks.
+    "gate": Operation(np.where, moves_bits=True),
     "add": Operation(np.add),
     "subtract": Operation(np.subtract),
     "multiply": Operation(np.multiply),

@@ -96,7 +96,7 @@ def compute(operation: str, operands: Sequence[Value], source: DType, result: DT
     match operation:
         case "copy":
             return operands[0]
-        case "where":
+        case "where" | "gate":
             return builder.select(*operands)
         case "cast":
             return conversion.cast(operands[0], source, result)

@@ -167,9 +167,9 @@ class Builder:
         pairs = [vectors[start : start + 2] for start in range(0, len(vectors), 2)]
         return self.shuffle([self.shuffle(pair, range(2 * width)) for pair in pairs], lanes)
 
-    def fold(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """All lanes combined into one."""
-        while vector.lanes > 1:
+    def fold(self, vector: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+        """All lanes combined into one, or into so many."""
+        while vector.lanes > lanes:
             half = vector.lanes // 2
             vector = combine(*(self.shuffle([vector], range(start, start + half)) for start in (0, half)))
         return vector

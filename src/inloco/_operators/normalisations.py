@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from inloco._base.dtypes import DType
 from inloco._graph import build
 from inloco._operators.arithmetic import clip, sqrt, square
 from inloco._operators.functions import exp, log1p
-from inloco._operators.logic import where
+from inloco._operators.logic import isfinite, where
 from inloco._operators.reductions import element_count, flat_positions, mean, position_of_extreme, reduce
 from inloco._tracing.definition import float_operator
-from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes
+from inloco._tracing.operands import Operand, apply, as_tensor, one_axis, some_axes
 from inloco._tracing.tensor import Tensor
 
 
@@ -51,18 +52,56 @@ def trailing_axes(x: Tensor, axis: int) -> list[int]:
     return list(range(one_axis(axis, x.ndim), x.ndim))
 
 
-def centred(x: Tensor, axes: list[int]) -> Tensor:
-    """`x` less its mean. A second pass takes off what the first mean lost to rounding, which a small
-    variance would magnify. So equal values give exactly 0."""
+def _rough_mean(x: Tensor, axes: list[int]) -> Tensor:
     # Divided first, and by twice their count, finite values have a finite sum.
     half = reduce("add", x * (0.5 / element_count(x, axes)), axes)
     limit = float(np.finfo(x.dtype).max) / 2
-    rest: Tensor = x - clip(half, -limit, limit) * 2
+    result: Tensor = clip(half, -limit, limit) * 2
+    return result
+
+
+def _mean_where(is_needed: Tensor, x: Tensor, axes: list[int]) -> Tensor:
+    """The mean of the rows that need it. Kernels skip the others, which give 0."""
+    return mean(apply("gate", is_needed, x, as_tensor(0, x.dtype)), axes, keepdims=True)
+
+
+def centred(x: Tensor, axes: list[int]) -> Tensor:
+    """`x` less its mean. A second pass takes off what the first mean lost to rounding, which a small
+    variance would magnify. So equal values give exactly 0."""
+    rest: Tensor = x - _rough_mean(x, axes)
     return rest - mean(rest, axes, keepdims=True)
 
 
+def _shrink(is_huge: Tensor, dtype: DType, exponent: int = 1) -> Tensor:
+    """For rows whose sum of squares overflowed, a power of two that brings it well within range; else 1."""
+    return where(is_huge, as_tensor(2.0 ** -(exponent * (np.finfo(dtype).maxexp * 5 // 8)), dtype), 1)
+
+
+def _inverse_root(
+    x: Tensor, axes: list[int], epsilon: Operand, estimate: Tensor, is_huge: Tensor, is_poor: Tensor
+) -> Tensor:
+    """`1 / sqrt(mean(x * x) + epsilon)`. Where the `estimate` of that mean is poor, it is taken again."""
+    scale = _shrink(is_huge, x.dtype)
+    squares = where(is_poor, _mean_where(is_poor, square(x * scale), axes), estimate)
+    # Scaled, epsilon would underflow, and leave equal values nothing to divide by.
+    floor = where(is_huge, float(np.finfo(x.dtype).tiny), as_tensor(epsilon, x.dtype))
+    return scale / sqrt(squares + floor)
+
+
 def inverse_root_mean_square(x: Tensor, axes: list[int], epsilon: Operand) -> Tensor:
-    return 1 / sqrt(mean(square(x), axes, keepdims=True) + epsilon)
+    squares = mean(square(x), axes, keepdims=True)
+    is_huge = ~isfinite(squares)
+    return _inverse_root(x, axes, epsilon, squares, is_huge, is_huge)
+
+
+def _standardised(x: Tensor, axes: list[int], epsilon: Operand) -> Tensor:
+    """`centred(x)` at variance 1. Two plain sums do for a row whose mean is less than its deviation."""
+    rough, squares = _rough_mean(x, axes), mean(square(x), axes, keepdims=True)
+    variance, is_huge = squares - square(rough), ~isfinite(squares)
+    is_poor = is_huge | (variance <= square(rough))
+    # Each sweep subtracts for itself, since a difference that kernels shared would be stored.
+    lost = _mean_where(is_poor, (x - rough) * _shrink(is_huge, x.dtype), axes) * _shrink(is_huge, x.dtype, -1)
+    return (x - rough - lost) * _inverse_root(x - rough - lost, axes, epsilon, variance, is_huge, is_poor)
 
 
 @float_operator
@@ -81,5 +120,6 @@ def layer_norm(
     epsilon: Operand = 1e-5,
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over the axes from `axis` on."""
-    result = rms_norm(centred(x, trailing_axes(x, axis)), scale, axis, epsilon)
+    result = _standardised(x, trailing_axes(x, axis), epsilon)
+    result = result if scale is None else result * scale
     return result if bias is None else result + bias

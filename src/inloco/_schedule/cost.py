@@ -7,10 +7,13 @@ from inloco._base import dtypes
 from inloco._base.symbolic import Integer, Symbol, extent_of, product, slope, total
 from inloco._kernel.machine import Machine
 from inloco._schedule.access import SHUFFLE_SPACING
+from inloco._schedule.gates import gate_of
 from inloco._schedule.stage import Term, is_lookup, plain, typical, walk
 
 ACCESSES = ("load", "store", "row_element")
 SWEEPS = ("reduce", "row")
+# A guess at the share of rows that need a gated sum.
+_GATED_SHARE = 1 / 16
 
 
 def varying(roots: Iterable[Term], variable: Symbol) -> list[Term]:
@@ -71,7 +74,15 @@ def loop_cost(roots: Sequence[Term], variable: Symbol | None, machine: Machine) 
     """The instructions that `roots` take, with vectors along `variable`."""
     lanes = 1 if variable is None else lane_count(roots, variable, machine)
     cost = 0.0
-    for each in walk(plain(roots), lambda each: each.kind not in SWEEPS or variable in each.free):
+
+    def is_inline(each: Term) -> bool:
+        return each.kind not in SWEEPS or (variable in each.free and not gate_of(each))
+
+    for each in walk(plain(roots), is_inline):
+        if gate_of(each):
+            choices = [variable] if variable in each.free else each.bound
+            cost += _GATED_SHARE * min(loop_cost(each.operands, inner, machine) for inner in choices)
+            continue
         if variable is None or variable not in each.free:
             cost += each.cost * _repeats(each.free)
             if each.kind in SWEEPS:

@@ -19,6 +19,7 @@ from inloco._schedule import cost, reporting
 from inloco._schedule.access import Strip
 from inloco._schedule.accumulator import Accumulator
 from inloco._schedule.addresses import STATUS, Addresses
+from inloco._schedule.gates import gate_of
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.segments import segments
 from inloco._schedule.stage import ROW_ELEMENTS, Term, walk
@@ -122,7 +123,7 @@ class Emitter(Addresses):
             case "lookup":
                 return self._lookup(term, scope)
             case "reduce":
-                return self._reduce(term, scope)
+                return self._reduce_if_needed(term, scope)
             case "segment":
                 return self._segment(term, scope)
             case "row":
@@ -222,6 +223,16 @@ class Emitter(Addresses):
         )
         return self.builder.constant(True, BOOL)
 
+    def _reduce_if_needed(self, term: Term, scope: Scope) -> Value:
+        builder, gate = self.builder, gate_of(term)
+        if gate is None:
+            return self._reduce(term, scope)
+        self.hoist(term.operands, scope)
+        result = builder.variable(builder.constant(0, term.dtype, scope.width(term)))
+        with builder.when(builder.any(self._live(self.value(gate, scope), scope))):
+            result.set(self._reduce(term, scope.nested()))
+        return result.get()
+
     def _reduce_in_order(self, term: Term, scope: Scope) -> Value:
         """Each lane has a reduction of its own."""
         steps = product(map(extent_of, term.bound))
@@ -241,23 +252,23 @@ class Emitter(Addresses):
         rows = product(map(extent_of, others))
         steps = {1: rows, narrow: rows * (wide // narrow), wide: rows * (extent_of(variable) // wide)}
         totals = {
-            lanes: Accumulator(builder, term.detail, term.dtype, lanes, count)
+            lanes: Accumulator(builder, term.detail, term.dtype, lanes, count, min(lanes, narrow))
             for lanes, count in steps.items()
         }
+        used: set[int] = set()
 
         def accumulate(inner: Scope, roots: Sequence[Term]) -> None:
             value = self.padded(roots[0], inner, identity)
             totals[value.lanes].take(value)
+            used.add(value.lanes)
 
         with self.scalar_loops(replace(scope, lanes=None), others, term.operands) as outer:
             self.vector_loop(outer, variable, term.operands, accumulate, widths)
-        folded, combine = totals[wide].result(), totals[wide].combine
-        while folded.lanes > 1:
-            half = folded.lanes // 2
-            folded = combine(*(builder.shuffle([folded], range(start, start + half)) for start in (0, half)))
-            if half in totals:
-                folded = combine(folded, totals[half].result())
-        return folded
+        combine = totals[wide].combine
+        folded, *rest = (totals[lanes].result() for lanes in sorted(used or {1}, reverse=True))
+        for part in rest:
+            folded = combine(builder.fold(folded, combine, part.lanes), part)
+        return builder.fold(folded, combine)
 
     def _segment(self, term: Term, scope: Scope) -> Value:
         builder, dtype, (variable,), body = self.builder, term.dtype, term.bound, term.operands[0]

@@ -11,6 +11,7 @@ from inloco._base.symbolic import Integer, Symbol, ceiling_divide, product
 from inloco._kernel import conversion
 from inloco._kernel.ir import Buffer, Operand, Value
 from inloco._schedule.accumulator import Accumulator
+from inloco._schedule.gates import gate_of
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, power_of_two
 from inloco._schedule.gpu.strides import runs_along
 from inloco._schedule.scope import Scope
@@ -88,6 +89,8 @@ class Teams:
         """A "reduce" or "segment" term, over a range of its variables counted as one."""
         emitter, steps = self.emitter, product(extents(reduction.bound)) // self.size
         total = Accumulator(self.builder, reduction.detail, reduction.dtype, 1, steps)
+        if gate := gate_of(reduction):
+            stop = self.builder.select(emitter.value(gate, scope), stop, start)
         with self.each(start, stop) as flat:
             total.take(emitter.value(reduction.operands[0], emitter.at(scope, reduction.bound, flat)))
         return self.fold(total.result(), total.combine)
