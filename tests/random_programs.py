@@ -85,7 +85,8 @@ def _writing_step(random, values):
             f"{a}[1:] = {a}[:-1]",
             f"{a}[::-1] = {a}",
             f"{a}[[0, -1, 0]] = {b}[[-1, 0, -1]] + 1",
-            f"{a}[..., {b} % {a}.shape[-1]] = {b}",
+            # Where places repeat, NumPy's result depends on the layout.
+            f"{a}[..., ({b} % {a}.shape[-1]).copy()] = {b}.copy()",
             f"{a}[{b} % {a}.shape[0], ...] += 1",
             f"{a}[...] = {a}[::-1] + 1",
             f"np.add({a}, {b}, out={a})",

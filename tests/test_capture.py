@@ -1,17 +1,21 @@
 """A jitted function reads globals, closures, attributes and items as plain Python would, in every call."""
 
 import collections
+import configparser
 import contextlib
 import contextvars
 import dataclasses
 import enum
 import functools
 import gc
+import heapq
+import itertools
 import logging
 import math
 import os
 import pickle
 import random
+import threading
 import tracemalloc
 import types
 import weakref
@@ -20,6 +24,8 @@ from random import uniform
 import cloudpickle
 import numpy as np
 import pytest
+import scipy.integrate
+import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
 import inloco as il
@@ -388,20 +394,282 @@ def test_state_that_the_function_reads_and_changes_advances_once_a_call():
     assert [function(X)[0] for _ in range(4)] == [2, 4, 6, 8]
 
 
-def test_counting_traces_does_not_cause_them():
-    count, calls, counts = 0, [], {"f": 0}
+def settles_like_plain_python(make):
+    """`make` gives a function and what shows its state. Each call must leave that as the plain one does."""
+    (plain, theirs), (function, ours) = make(), make()
+    jitted = il.jit(function)
+    for turn in range(24):
+        before = traces()
+        x = np.arange(1, 4 + turn % 2, dtype=np.float32)
+        assert_allclose(jitted(x), plain(x), rtol=1e-6)
+        assert repr(ours) == repr(theirs)
+    assert traces() == before
+
+
+def test_counters_advance_in_each_call_without_a_trace():
+    def make():
+        state, count = types.SimpleNamespace(rows=0, counts={}, shape=None), 0
+
+        def function(x):
+            nonlocal count
+            count += 1
+            state.rows += x.shape[0]
+            state.shape = x.shape
+            state.counts["f"] = state.counts.get("f", 0) + 1
+            return x * count
+
+        return function, state
+
+    settles_like_plain_python(make)
+
+
+@dataclasses.dataclass
+class Adam:
+    weights: np.ndarray
+    mean: np.ndarray
+    rate: float = 0.1
+    steps: int = 0
+
+    def __call__(self, gradient):
+        self.steps += 1
+        if self.steps % 4 == 0:
+            self.rate *= 0.5
+        self.mean *= 0.5
+        self.mean += gradient.sum()
+        self.weights -= self.rate * math.sqrt(self.steps) * self.mean / (1 - 0.5**self.steps)
+        return self.weights * 1
+
+
+def test_an_optimiser_with_a_schedule_settles():
+    settles_like_plain_python(lambda: [Adam(np.zeros(3), np.zeros(3))] * 2)
+
+
+def test_swapped_buffers_stay_swapped():
+    def make():
+        state = types.SimpleNamespace(front=np.zeros(3), back=np.ones(3))
+
+        def function(x):
+            state.back[...] = state.front + x.sum()
+            state.front, state.back = state.back, state.front
+            return state.front.copy()
+
+        return function, state
+
+    settles_like_plain_python(make)
+
+
+def test_a_write_is_seen_under_any_name():
+    def make():
+        kind, module = type("Counted", (), {"count": 0}), types.ModuleType("counted")
+        exec("total = 0\ndef read(): return total", vars(module))
+        instance = kind()
+
+        def function(x):
+            kind.count += 1
+            module.total += 2
+            return x * instance.count + module.read()
+
+        return function, None
+
+    settles_like_plain_python(make)
+
+
+def test_a_list_that_is_written_and_then_used():
+    @il.jit
+    def function(x, gains):
+        gains[0] = 5.0
+        return x * gains
+
+    for last in (3.0, 4.0, 4.0):
+        gains = [1.0, 2.0, last]
+        assert function(X, gains).tolist() == [5, 4, 3 * last]
+        assert gains[0] == 5
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "result = x * heapq.heappop(state.heap)",
+        "heapq.heappush(made := [], (1, scaled, TABLE)); result = x * len(made)",
+        "state.sums['w'] += 1; result = x * state.sums['w']",
+        "state.spare = 2; result = x * state.spare; del state.spare",
+        "state.heap.append(7); result = x * len(state.heap)",
+        "state.heap.append(7); result = x * state.heap.pop()",
+        "result = x * state.cache.setdefault('w', TABLE * 2)",
+        "state.cache = state.cache or types.SimpleNamespace(w=TABLE * 2); result = x * state.cache.w",
+    ],
+)
+def test_tracing_again_changes_state_only_once(source):
+    def make():
+        state = types.SimpleNamespace(heap=[1, 2, 3], sums=collections.defaultdict(X.copy), cache={})
+        namespace = {**globals(), "heapq": heapq, "state": state}
+        exec(f"def function(x): {source}; return result * TABLE", namespace)
+        return namespace["function"], state
+
+    (plain, theirs), (function, ours) = make(), make()
+    jitted = il.jit(function)
+    for _ in range(3):
+        assert_array_equal(jitted(X), plain(X))
+        assert repr(ours) == repr(theirs)
+
+
+def test_a_log_grows_only_while_tracing_and_keeps_what_other_threads_add():
+    log = []
+    other = threading.Thread(target=log.append, args=["other"])
 
     @il.jit
     def function(x):
-        nonlocal count
-        count += 1
-        calls.append(1)
-        counts["f"] += 1
-        return x + TABLE
+        log.append("own")
+        if other.ident is None:
+            other.start()
+            other.join()
+        return x * TABLE
 
-    for _ in range(3):
-        function(X)
-    assert (count, calls, counts) == (1, [1], {"f": 1})
+    function(X)
+    assert sorted(log) == ["other", "own"]
+
+
+def test_updating_parameters_by_assignment_is_refused_and_loses_nothing():
+    parameters = {"w": X, "b": TABLE}
+
+    def step(x):
+        for name in parameters:
+            parameters[name] = parameters[name] - x
+
+    with pytest.raises(il.ArgumentError, match=r"parameters\['w'\] is read"):
+        il.jit(step)(X)
+    assert parameters["w"] is X
+
+
+class Doubling(dict):
+    def __getitem__(self, key):
+        return super().__getitem__(key) * 2
+
+    def __getattr__(self, name):
+        return self[name]
+
+
+class Dotted(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+class Negating:
+    def __init__(self, gain):
+        self.gain = gain
+
+    def __getattribute__(self, name):
+        return -object.__getattribute__(self, name) if name == "gain" else object.__getattribute__(self, name)
+
+
+class Validated:
+    def __set__(self, owner, value):
+        vars(owner)["gain"] = float(value)
+
+
+class Vector:
+    gain = Validated()
+
+    def __init__(self, values):
+        self.values, self.gain = values, 2
+
+    def __add__(self, other):
+        return Vector(self.values + other.values * other.gain)
+
+    def __float__(self):
+        return float(self.values[0])
+
+
+def parser(gain):
+    made = configparser.ConfigParser()
+    made["model"] = {"gain": str(gain)}
+    return made
+
+
+def matched(x, settings):
+    match settings:
+        case Settings(gain=gain):
+            return x * gain
+
+
+def updated(overrides):
+    options = {"gain": 0}
+    options.update(overrides)
+    return options["gain"]
+
+
+@pytest.mark.parametrize(
+    ("make", "source"),
+    [
+        (lambda k: Doubling(gain=k), "x * c['gain'] + c.gain"),
+        (lambda k: Dotted(gain=k), "x * c.gain"),
+        (Negating, "x * c.gain"),
+        (lambda k: X * k, "sum([Vector(c), Vector(x)], Vector(0)).values"),
+        (lambda k: X * k, "x * math.fsum([Vector(c)])"),
+        (parser, "x * c.getfloat('model', 'gain')"),
+        (lambda k: Settings(k, None), "matched(x, c)"),
+        (lambda k: collections.ChainMap({"gain": k}), "x * updated(c)"),
+        (lambda k: k, "np.errstate(divide='ignore')(lambda: x / c)()"),
+        (lambda k: [0] * k + [k], "x * c[-1]"),
+        (lambda k: k, "sum(itertools.islice([x] * 9, c)) + sum(itertools.repeat(x, c)) + len({c: 1})"),
+        (lambda k: X % (k + 1), "x * len({w: i for i, w in enumerate(c)})"),
+        (lambda k: X * k, "x * c.view(np.int32)"),
+        (lambda k: X * k, "x * np.fromiter((w for w in c), np.float32)"),
+        (lambda k: X**k, "x * len(str(c))"),
+        (lambda k: X * k, "x * scipy.integrate.quad(lambda v: v * c[0], 0, 1)[0]"),
+        (lambda k: np.diag(X * k) + 0.5, "x * scipy.linalg.eigh(c)[0]"),
+    ],
+)
+def test_unusual_objects_and_uses(make, source):
+    namespace = {**globals(), "itertools": itertools, "scipy": scipy, "c": make(1)}
+    follows(eval(f"lambda x: {source}", namespace), lambda turn: namespace.update(c=make(turn + 1)))
+
+
+def test_a_decorator_a_weak_reference_and_an_event():
+    layer, event = Dense(1), threading.Event()
+    reference = weakref.ref(layer)
+
+    @np.errstate(divide="ignore")
+    def function(x):
+        return x * reference().weights + event.is_set()
+
+    follows(function, lambda turn: layer.weights.fill(turn + 1) if turn % 2 else event.set())
+
+
+@pytest.mark.parametrize("source", ["sum(table)", "sum(table[i] for i in range(len(table)))"])
+def test_a_long_python_loop_over_a_captured_array_is_not_unrolled(source):
+    table = np.ones(3000, np.float32)
+    before = il.stats()["kernels_compiled"] + il.stats()["kernels_from_disk"]
+    follows(eval(f"lambda x: x * {source}", {"table": table}), lambda turn: table.fill(turn + 1))
+    assert il.stats()["kernels_compiled"] + il.stats()["kernels_from_disk"] - before <= 4
+
+
+def test_a_condition_on_one_number_leaves_the_others_free():
+    state = types.SimpleNamespace(decay=0.5, gain=1.0)
+
+    def change(turn):
+        state.decay, state.gain = turn / 8, turn + 1.0
+
+    assert follows(lambda x: x * state.gain - (x * state.decay if state.decay > 0 else 0), change) == 0
+
+
+def test_a_program_keeps_what_other_sizes_would_read():
+    model = types.SimpleNamespace(layers=[Dense(2), Dense(3)], finish=np.sqrt)
+
+    def forward(x):
+        return model.finish(sum(layer(x) for layer in model.layers))
+
+    expected, function = forward(X), il.jit(lambda x: forward(x) if x.shape[0] < 4 else x)
+    program = function.compile(il.TensorDesc(("n",), "float32"))
+    model.layers[0].weights += 1
+    model.layers[1].mode, model.finish = Mode.DOWN, np.square
+    model.layers.append(Dense(4))
+    for each in (pickle.loads(cloudpickle.dumps(program)), program):
+        assert_array_equal(each(X), expected)
+
+
+def test_a_program_knows_that_its_example_was_a_scalar():
+    program = il.jit(lambda x, s: x * s if np.isscalar(s) else x).compile(X, np.float32(2))
+    assert_array_equal(program(X, np.float32(3)), X * 3)
 
 
 def test_state_that_would_hold_a_traced_value_is_refused_and_kept():

@@ -49,6 +49,7 @@ def assert_like_numpy(function, make, jitted=None):
         "x[np.asarray(i)]",
         "x[0, 0][None]",
         "x[0, 0][...]",
+        "np.flip(x[0, 0, ...])",
         "np.einsum('ij->ji', x)",
         "np.einsum('ii->i', x[:, :4])",
         "np.einsum('ij->i', x)",

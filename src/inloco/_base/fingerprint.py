@@ -70,7 +70,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, FunctionType | type) and _is_installed(value):
         return [value.__module__, value.__qualname__]
     if isinstance(value, FunctionType):
-        names_read = list(dict.fromkeys(_names(value.__code__)))
+        names_read = list(dict.fromkeys(names_in(value.__code__)))
         reached = [
             *(cell.cell_contents for cell in value.__closure__ or ()),
             *_named(value.__globals__, names_read),
@@ -94,11 +94,11 @@ def _parts(value: Any) -> list[Any]:
     return [list(each) if isinstance(each, Iterator) else each for each in reduction]
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for each in code.co_consts:
         if isinstance(each, CodeType):
-            yield from _names(each)
+            yield from names_in(each)
 
 
 def _named(scope: Mapping[str, Any], names: list[str]) -> list[Any]:

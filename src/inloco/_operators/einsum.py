@@ -131,7 +131,7 @@ def _einsum(subscripts: str, operands: Sequence[Operand]) -> Tensor:
                 raise ShapeError(f"shapes {shapes} do not fit {subscripts!r}") from None
     if len(operands) == 1 and isinstance(x := operands[0], Tensor) and set(inputs[0]) == set(output):
         own, index = _own_sizes(x, inputs[0]), [nodes.axis(output.index(label)) for label in inputs[0]]
-        return x.view(build.view(x.node, [own[label] for label in output], index)) if output else copy(x)
+        return x.viewed(build.view(x.node, [own[label] for label in output], index)) if output else copy(x)
     factors = [_diagonal(tensor, labels, sizes) for tensor, labels in zip(tensors, inputs, strict=True)]
 
     def needed(pair: Sequence[_Factor]) -> set[str]:

@@ -41,7 +41,7 @@ def range_along(x: Tensor, axis: int, start: Integer, stop: Integer, step: int =
     shape[axis] = ceiling_divide((stop - start) * (1 if step > 0 else -1), abs(step))
     # A step past the end picks one element, however large it is.
     index[axis] = start if abs(step) >= 1 << 56 else start + index[axis] * step
-    return x.view(build.view(x.node, shape, index))
+    return x.viewed(build.view(x.node, shape, index))
 
 
 def _slice_along(x: Tensor, axis: int, entry: slice) -> Tensor:
@@ -61,7 +61,7 @@ def _pick_along(x: Tensor, axis: int, position: Integer) -> Tensor:
         raise index_error(guards.example(position), guards.example(size))
     index = list(nodes.axes(x.ndim - 1))
     index.insert(axis, position + size if guards.is_less(position, 0) else position)
-    return x.view(build.view(x.node, x.sizes[:axis] + x.sizes[axis + 1 :], index))
+    return x.viewed(build.view(x.node, x.sizes[:axis] + x.sizes[axis + 1 :], index))
 
 
 def as_positions(indices: Tensor) -> Tensor:
@@ -155,7 +155,7 @@ def _index(x: Tensor, key: Any) -> Tensor:
             gathered = gather_along(result, looked_up, place)
             if not all(each.is_scalar for each in looked_up.values()):
                 return gathered
-            result = result.view(gathered.node)
+            result = result.viewed(gathered.node)
         # NumPy gives a single element as a value, and copies what an array of rank 0 picks.
         is_element = result.ndim == 0 and not any(entry is Ellipsis for entry in entries)
         parts = key if isinstance(key, tuple) else [key]
@@ -183,11 +183,11 @@ def _assign(x: Tensor, key: Any, value: Any) -> None:
         index, shape = _lookup_index(target, looked_up, place) if looked_up else ([], target.sizes)
         surplus = source.ndim - len(shape)
         if surplus > 0 and all(guards.is_equal(size, 1) for size in source.sizes[:surplus]):
-            source = source.view(build.reshape(source.node, source.sizes[surplus:]))
+            source = source.viewed(build.reshape(source.node, source.sizes[surplus:]))
         if looked_up:
             target.scatter(stretch(source, shape), index)
         else:
-            target.assign(source.view(stretch(source, shape)))
+            target.assign(source.viewed(stretch(source, shape)))
 
 
 OPERATORS.update(index=_index, assign=_assign)

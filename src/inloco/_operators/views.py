@@ -44,7 +44,7 @@ def transpose(x: Tensor, axes: Any = None) -> Tensor:
     order = list(reversed(range(x.ndim))) if axes is None else some_axes(axes, x.ndim)
     if len(order) != x.ndim:
         raise ShapeError(f"axes {tuple(order)} are not an order of all {x.ndim} axes")
-    return x.view(build.transpose(x.node, order))
+    return x.viewed(build.transpose(x.node, order))
 
 
 @operator
@@ -77,7 +77,9 @@ def squeeze(x: Tensor, axis: Any = None) -> Tensor:
         dropped = some_axes(axis, x.ndim)
         if not all(guards.must_equal(sizes[number], 1) for number in dropped):
             raise ShapeError(f"axes {tuple(dropped)} of shape {guards.spell(sizes)} are not all of size 1")
-    return x.view(build.reshape(x.node, [size for number, size in enumerate(sizes) if number not in dropped]))
+    return x.viewed(
+        build.reshape(x.node, [size for number, size in enumerate(sizes) if number not in dropped])
+    )
 
 
 @operator
@@ -86,24 +88,26 @@ def expand_dims(x: Tensor, axis: Any) -> Tensor:
     sizes = list(x.sizes)
     for place in sorted(some_axes(as_sequence(axis), x.ndim + len(as_sequence(axis)))):
         sizes.insert(place, 1)
-    return x.view(build.reshape(x.node, sizes))
+    return x.viewed(build.reshape(x.node, sizes))
 
 
 @operator
 def broadcast_to(x: Tensor, shape: Any) -> Tensor:
     """`x` repeated along new axes and those of size 1."""
-    return x.view(stretch(x, as_sizes(shape)), refusal="it is a broadcast view")
+    return x.viewed(stretch(x, as_sizes(shape)), refusal="it is a broadcast view")
 
 
 @operator
 def flip(x: Tensor, axis: Any = None) -> Tensor:
     """Reversed along the given axes, by default all."""
     flipped = some_axes(axis, x.ndim)
+    if not x.ndim:
+        return Tensor(x.node)
     index = [
         size - 1 - nodes.axis(number) if number in flipped else nodes.axis(number)
         for number, size in enumerate(x.sizes)
     ]
-    return x.view(build.view(x.node, x.sizes, index))
+    return x.viewed(build.view(x.node, x.sizes, index))
 
 
 @operator

@@ -145,6 +145,8 @@ class Dispatcher:
             outputs = self._run(call, arguments, arrays, outs, adapted)
             assert outputs is not None
         traced = call.traced
+        if traced.repeats:
+            traced.repeat_writes(arguments, call.sizes)
         if traced.sequel is not None:
             exports = bool(adapted and adapted.placement.exports)
             if not (adapted and outs):
@@ -333,7 +335,7 @@ class Dispatcher:
             except (MemoryError, ShapeError):
                 with operating(self.title):
                     raise ShapeError(f"there is not enough memory for a result of shape {shape}") from None
-        if call.traced.scalars:
+        if call.traced.scalars or call.traced.steps:
             scalars = call.traced.scalar_arrays(arguments, call.sizes)
             if scalars is None:
                 return None

@@ -19,10 +19,12 @@ from inloco._graph.origin import checked_as
 from inloco._pickles import reduced
 from inloco._runtime.arrays import is_dask_array
 from inloco._tracing.arguments import normalised
+from inloco._tracing.capture.forms import Form
+from inloco._tracing.capture.frozen import Frozen, scalar_key
 from inloco._tracing.capture.kinds import Wrapper
 from inloco._tracing.capture.records import Snapshot
 from inloco._tracing.capture.rewriting import performer
-from inloco._tracing.capture.scopes import Form, Frozen, Scopes
+from inloco._tracing.capture.scopes import Scopes
 from inloco._tracing.composites import Composite
 from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.interface import Interface
@@ -104,7 +106,7 @@ class Jitted(Wrapper):
         It keeps what the function captures as it is now.
         """
         form = self._form(len(arguments), list(keywords))
-        inputs, numbers, fixed = {}, {}, {}
+        inputs, numbers, fixed, stored = {}, {}, {}, {}
         with operating(self._title):
             for name, value in zip(form.names, (*arguments, *keywords.values()), strict=True):
                 if name in self._static or not (
@@ -120,6 +122,8 @@ class Jitted(Wrapper):
                 if isinstance(value, int | float) and not isinstance(value, np.generic):
                     numbers[name], inputs[name] = value, TensorDesc((), type(value))
                     continue
+                if isinstance(value, np.generic):
+                    stored[scalar_key(name)] = True
                 value = (
                     value
                     if isinstance(value, TensorDesc) or is_dask_array(value)
@@ -128,7 +132,7 @@ class Jitted(Wrapper):
                 inputs[name] = (
                     value if isinstance(value, TensorDesc) else TensorDesc(value.shape, value.dtype)
                 )
-        return self._compiled(False, list(form.names), list(keywords), inputs, numbers, fixed)
+        return self._compiled(False, list(form.names), list(keywords), inputs, numbers, fixed, stored)
 
     def _compiled(
         self,
@@ -142,6 +146,8 @@ class Jitted(Wrapper):
     ) -> Program:
         snapshot = Snapshot(stored)
         frozen = Frozen(self._function, self._form(len(names) - len(keywords), keywords), fixed, snapshot)
+        if any(isinstance(size, str) for each in inputs.values() for size in each.shape):
+            frozen.reach()
         interface = Interface(self._title, inputs, numbers=numbers)
         program = Program(Copied(frozen) if is_copy else frozen, interface, self._options)
         program._recipe = lambda: (
@@ -152,7 +158,7 @@ class Jitted(Wrapper):
             inputs,
             numbers,
             fixed,
-            snapshot.stored(),
+            frozen.stored(),
         )
         program.explain()
         return program

@@ -22,7 +22,7 @@ from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now
 from inloco._runtime.arrays import refuse_lazy
 from inloco._tracing.protocols import OPERATORS, call_numpy
-from inloco._tracing.trace import check_is_current, current_trace, operating
+from inloco._tracing.trace import active_trace, check_is_current, current_trace, operating
 
 
 def _binary(function: Callable[[Any, Any], Any], name: str, is_reflected: bool = False) -> Callable[..., Any]:
@@ -52,6 +52,12 @@ class Number:
         self.trace = current_trace()
         self.example, self.symbolic, self.symbols, self.is_size = example, symbolic, symbols, is_size
         self._slot = slot
+        # Whether it comes from captured numbers, and perhaps sizes. Python may look at such a one too.
+        self.is_captured = False
+
+    @property
+    def is_visible(self) -> bool:
+        return self.is_size or self.is_captured
 
     def slot(self) -> int:
         check_is_current(self.trace)
@@ -64,8 +70,12 @@ class Number:
     def node(self, dtype: DType) -> Node:
         return self.trace.scalar_input(self.slot(), self.example, dtype, self.symbols)
 
-    def _fixed(self, use: str) -> Any:
+    def fixed(self, use: str) -> Any:
+        """Its value. The trace then serves only the calls in which it has that."""
         check_is_current(self.trace)
+        if self.is_captured:
+            self.trace.require(self.slot(), self.example)
+            return self.example
         if not self.is_size:
             with operating("a run-time number"):
                 raise ArgumentError(
@@ -76,26 +86,31 @@ class Number:
         return self.example
 
     def __index__(self) -> int:
-        return operator.index(self._fixed("an axis or a count"))
+        return operator.index(self.fixed("an axis or a count"))
 
     def __int__(self) -> int:
-        return int(self._fixed("a plain int"))
+        return int(self.fixed("a plain int"))
 
     def __float__(self) -> float:
-        return float(self._fixed("a plain float"))
+        return float(self.fixed("a plain float"))
 
     def __bool__(self) -> bool:
         if self.is_size and self.symbolic is not None:
             return not guards.is_equal(self.symbolic, 0)
-        return bool(self._fixed("a condition"))
+        return bool(self.fixed("a condition"))
 
     def __hash__(self) -> int:
-        return hash(self._fixed("a key"))
+        return hash(self.fixed("a key"))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.array(self._fixed("an element of a NumPy array"), dtype)
+        return np.array(self.fixed("an element of a NumPy array"), dtype)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.fixed("text"), spec) if self.is_visible else super().__format__(spec)
 
     def __repr__(self) -> str:
+        if self.is_captured and active_trace.get() is self.trace:
+            return repr(self.fixed("text"))
         return f"<{'size' if self.is_size else 'run-time number'}, now {self.example}>"
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
@@ -211,7 +226,9 @@ def lift(function: Callable[..., Any], *operands: Any) -> Any:
         )
     )
     symbols = frozenset().union(*(each.symbols for each in numbers))
-    return Number(example, None, symbols, all(each.is_size for each in numbers), slot)
+    result = Number(example, None, symbols, all(each.is_size for each in numbers), slot)
+    result.is_captured = not result.is_size and all(each.is_visible for each in numbers)
+    return result
 
 
 def is_typed(value: Any) -> bool:
@@ -260,7 +277,7 @@ def as_position(value: Any) -> Integer:
 
 def as_int(value: Any) -> int:
     if isinstance(value, Number):
-        value = value._fixed("an axis or a count")
+        value = value.fixed("an axis or a count")
     refuse_lazy(value, "an axis or a count")
     try:
         return operator.index(value)

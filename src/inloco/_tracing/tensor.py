@@ -69,7 +69,7 @@ class Tensor(Arithmetic):
         check_is_current(self._trace)
         return build.shape_of(self._node)
 
-    def view(self, node: Node, refusal: str | None = None) -> Tensor:
+    def viewed(self, node: Node, refusal: str | None = None) -> Tensor:
         """A tensor for `node`, which `build` has made as a view of `self.node`, or a gather at one place."""
         if node is self._node and refusal is None:
             return self
@@ -86,7 +86,7 @@ class Tensor(Arithmetic):
         node = build.reshape(self.node, shape)
         if node is self._node and needs_packed:
             node = self._shown_whole()
-        result = self.view(node)
+        result = self.viewed(node)
         if result._parent is self and isinstance(node, nodes.View) and (needs_packed or _merges_axes(node)):
             result.layout = Reshaped(node.shape, (self.layout,), index=node.index, needs_packed=needs_packed)
         return result
@@ -255,6 +255,7 @@ class Tensor(Arithmetic):
 
     def _refuse_value(self, *_: Any, **__: Any) -> NoReturn:
         check_is_current(self._trace)
+        self._trace.unfollow([self])
         with operating("a traced tensor"):
             raise ArgumentError(
                 "Python cannot look at its values, which exist only when the compiled code runs; "
@@ -262,6 +263,11 @@ class Tensor(Arithmetic):
             )
 
     __bool__ = __int__ = __float__ = __index__ = __array__ = item = tolist = _refuse_value
+
+    def __hash__(self) -> int:
+        check_is_current(self._trace)
+        self._trace.unfollow([self])
+        raise TypeError("a traced tensor cannot be a key")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
         return call_numpy(ufunc, arguments, keywords, method)

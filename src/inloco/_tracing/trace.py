@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -99,6 +99,10 @@ class Trace:
     late_reads: set[tuple[int, int]] = field(default_factory=set)
     # The reshapes about which it mattered whether they are views, with the answers.
     reshapes: dict[Reshaped, bool | None] = field(default_factory=dict)
+    # The writes to Python's state that each call makes, from its arguments and numbers.
+    repeats: list[Callable[[Sequence[Any]], None]] = field(default_factory=list)
+    # Told of the tensors whose values Python asks for. It may end the trace, to make another that has them.
+    unfollow: Callable[[Iterable[Any]], None] = lambda _: None
 
     def new_input(
         self,
@@ -119,6 +123,15 @@ class Trace:
     def new_step(self, step: Step) -> int:
         self.steps.append(step)
         return len(self.argument_names) + len(self.steps) - 1
+
+    def require(self, slot: int, value: Any) -> None:
+        """A step of its own, so that the steps after it may rely on it."""
+
+        def step(values: Sequence[Any], _: Mapping[Symbol, int]) -> None:
+            if type(values[slot]) is not type(value) or repr(values[slot]) != repr(value):
+                raise OtherNumber
+
+        self.new_step(step)
 
     def scalar_input(
         self, slot: int, example: Any, dtype: DType, symbols: frozenset[Symbol] = frozenset()
@@ -256,6 +269,10 @@ class Trace:
                 yield
         finally:
             active_trace.reset(token)
+
+
+class OtherNumber(Exception):
+    """A call has a number that Python looked at, and it differs from the traced one."""
 
 
 class NeedsInputs(Exception):

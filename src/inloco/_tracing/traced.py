@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from inloco._tracing.operands import as_tensor
 from inloco._tracing.readings import Reading, symbols_read
 from inloco._tracing.strides import Reshaped
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import Scalar, Step, Trace, call_site, operating, scalar_array
+from inloco._tracing.trace import OtherNumber, Scalar, Step, Trace, call_site, operating, scalar_array
 from inloco._tracing.variable import Captures, Variable
 
 
@@ -37,6 +37,22 @@ class Static:
 
     def __init__(self, value: Any) -> None:
         self.value, self.key = value, frozen(value)
+
+
+_CARRIED = object()
+
+
+def carried(value: Any) -> Static:
+    """An argument that tracing never sees. Only the function's writes to Python's state use it."""
+    argument = Static(None)
+    argument.value, argument.key = value, _CARRIED
+    return argument
+
+
+class Slot(NamedTuple):
+    """Stands for such an argument."""
+
+    number: int
 
 
 def frozen(value: Any) -> Any:
@@ -107,6 +123,7 @@ class Traced:
     sequel: Any
     # Compiled forms, by the layout of the call's arrays.
     plans: dict[Hashable, list[Any]] = field(default_factory=dict)
+    repeats: Sequence[Callable[[Sequence[Any]], None]] = ()
 
     def serves(
         self, arguments: Sequence[Any], arrays: Sequence[AnyArray], sizes: Mapping[Symbol, int]
@@ -125,13 +142,23 @@ class Traced:
     def has_values_of(self, arrays: Sequence[AnyArray]) -> bool:
         return all(arrays[position].tobytes() == values for position, values in self.fixed_inputs.items())
 
+    def _numbers(self, arguments: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
+        values = list(arguments)
+        for step in self.steps:
+            values.append(step(values, sizes))
+        return values
+
+    def repeat_writes(self, arguments: Sequence[Any], sizes: Mapping[Symbol, int]) -> None:
+        values = self._numbers(arguments, sizes)
+        for write in self.repeats:
+            write(values)
+
     def scalar_arrays(self, arguments: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array] | None:
         """The hidden inputs; None if a number is not of the kind that was traced, as `2 ** n` may not be."""
-        values = arguments
-        if self.steps:
-            values = list(arguments)
-            for step in self.steps:
-                values.append(step(values, sizes))
+        try:
+            values = self._numbers(arguments, sizes) if self.steps else arguments
+        except OtherNumber:
+            return None
         arrays = []
         for scalar in self.scalars:
             value: Any = values[scalar.slot]
@@ -159,7 +186,9 @@ def _stand_in(argument: Any, number: int) -> Any:
             False,
             number,
         )
-    return argument.value if isinstance(argument, Static) else None
+    if isinstance(argument, Static):
+        return Slot(number) if argument.key is _CARRIED else argument.value
+    return None
 
 
 def trace_function(
@@ -245,4 +274,5 @@ def trace_function(
         stamped(Origin("cast", call_site())),
         finishers,
         sequel,
+        repeats=trace.repeats,
     )

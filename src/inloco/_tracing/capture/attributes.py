@@ -2,34 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable
 from types import FunctionType, MethodDescriptorType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import numpy as np
 
 from inloco._tracing.capture import kinds
-from inloco._tracing.capture.kinds import STAND_INS, is_atom, is_followed
+from inloco._tracing.capture.kinds import STAND_INS, holder_of, is_atom, is_followed
 from inloco._tracing.capture.opaque import Opaque
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.capture.reads import stored
 from inloco._tracing.capture.real_types import RealTypes
+from inloco._tracing.capture.writes import ABSENT, set_attribute
 
 _METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
-
-
-def _holder(classes: Iterable[type], name: str) -> type | None:
-    for each in classes:
-        if name in vars(each):
-            return each
-    return None
-
-
-def _is_own(owner: Any, name: str) -> bool:
-    try:
-        return name in object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return False
 
 
 class Attributes:
@@ -41,7 +29,7 @@ class Attributes:
         if isinstance(owner, STAND_INS) or type(owner).__module__ in ("builtins", "numpy"):
             return None
         name = f"__{name}__"
-        holder = _holder(type(owner).__mro__, name)
+        holder = holder_of(type(owner).__mro__, name)
         if holder is None or not (
             is_followed(found := vars(holder)[name]) or isinstance(found, kinds.Wrapper)
         ):
@@ -61,17 +49,17 @@ class Attributes:
         if isinstance(owner, STAND_INS) or (self._outside.source(owner) and kinds.is_foreign_array(owner)):
             if default and not hasattr(self._types.of(owner), name):
                 return default[0]
+            if name in ("shape", "ndim", "size", "dtype") and self._opaque.is_pinned(owner):
+                return self._outside.attribute(owner, name)
             return self._opaque.call(getattr, (owner, name), {})
         try:
             try:
                 method = self.method(owner, "getattribute")
                 return self._call(method, name) if method else self.get_plainly(owner, name)
             except AttributeError:
-                if method := self.method(owner, "getattr"):
-                    return self._call(method, name)
-                if not hasattr(type(owner), "__getattr__"):
+                if (holder := holder_of(type(owner).__mro__, "__getattr__")) is None or kinds.is_ours(owner):
                     raise
-                return getattr(owner, name)
+                return self._call(self._outside.member(holder, "__getattr__"), owner, name)
         except AttributeError:
             if not default:
                 raise
@@ -95,9 +83,10 @@ class Attributes:
             ):
                 return value
             outside.source_of_shared(owner)
-        holder = _holder(type(owner).__mro__, name)
+        holder = holder_of(type(owner).__mro__, name)
         found = None if holder is None else vars(holder)[name]
-        if holder is not None and (hasattr(type(found), "__set__") or not _is_own(owner, name)):
+        is_data = hasattr(type(found), "__set__") and hasattr(type(found), "__get__")
+        if holder is not None and (is_data or name not in (kinds.own_attributes(owner) or ())):
             if is_followed(
                 getattr(found, "fget", None)
                 if type(found) is property
@@ -114,7 +103,7 @@ class Attributes:
 
     def _inherited(self, parent: Any, name: str) -> Any:
         classes = parent.__self_class__.__mro__
-        holder = _holder(classes[classes.index(parent.__thisclass__) + 1 :], name)
+        holder = holder_of(classes[classes.index(parent.__thisclass__) + 1 :], name)
         if holder is None or kinds.is_library(holder.__module__) or parent.__self__ is parent.__self_class__:
             return getattr(parent, name)
         return self._bound(self._outside.member(holder, name), parent.__self__)
@@ -126,20 +115,36 @@ class Attributes:
             return self._call(method, owner, type(owner))
         return member.__get__(owner, type(owner)) if hasattr(type(member), "__get__") else member
 
-    def store(self, value: Any, owner: Any, name: str, is_augmented: bool) -> None:
+    def store(self, value: Any, owner: Any, name: str) -> None:
         if method := self.method(owner, "setattr"):
             self._call(method, name, value)
+        elif getattr(type(owner), "__setattr__", None) is dict.__setitem__:
+            self._call(operator.setitem, owner, name, value)
         else:
-            self.store_plainly(value, owner, name, is_augmented)
+            self.store_plainly(value, owner, name)
 
-    def store_plainly(self, value: Any, owner: Any, name: str, is_augmented: bool) -> None:
-        holder = _holder(type(owner).__mro__, name)
+    def store_plainly(self, value: Any, owner: Any, name: str) -> None:
+        holder = holder_of(type(owner).__mro__, name)
         found = None if holder is None else vars(holder)[name]
         if type(found) is property and is_followed(found.fset):
             self._call(found.fset, owner, value)
         elif method := self.method(found, "set"):
             self._call(method, owner, value)
         else:
-            if isinstance(owner, ModuleType | type):
-                self._outside.source_of_shared(owner)
-            self._outside.store_attribute(owner, name, value, is_augmented)
+            self._set(owner, name, value)
+
+    def delete(self, owner: Any, name: str) -> None:
+        if method := self.method(owner, "delattr"):
+            self._call(method, name)
+        else:
+            self._set(owner, name, ABSENT)
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        outside = self._outside
+        source = (
+            outside.source_of_shared(owner) if isinstance(owner, ModuleType | type) else outside.source(owner)
+        )
+        if source is None:
+            set_attribute(owner, name, value)
+        else:
+            outside.writes.attribute(owner, source, name, value)

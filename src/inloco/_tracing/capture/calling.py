@@ -34,13 +34,13 @@ class Copies:
 
     def __init__(self, outside: Outside) -> None:
         self._outside = outside
-        self._copies: dict[int, FunctionType] = {}
+        self._copies: dict[tuple[int, int], FunctionType] = {}
 
     def of(self, function: FunctionType) -> FunctionType:
         outside, code = self._outside, rewritten(function.__code__)
         if code is function.__code__ and outside.source(function) is None:
             return function
-        if id(function) not in self._copies:
+        if (key := (id(function), id(code))) not in self._copies:
             source, cells = outside.source_of_shared(function), function.__closure__ or ()
             outside.attribute(function, "__code__")
             outside.know(function.__globals__, Read("{}.__globals__", (source,)))
@@ -52,8 +52,8 @@ class Copies:
             )
             copy = FunctionType(code, function.__globals__, function.__name__, defaults, function.__closure__)
             copy.__kwdefaults__, copy.__dict__ = named, function.__dict__
-            self._copies[id(function)] = copy
-        return self._copies[id(function)]
+            self._copies[key] = copy
+        return self._copies[key]
 
     def evaluate(
         self, run: Any, caller: FrameType, source: Any, globals: Any = None, locals: Any = None

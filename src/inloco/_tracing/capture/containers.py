@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from inloco._base.errors import DTypeError
+from inloco._tracing.capture.iteration import Iteration
 from inloco._tracing.capture.kinds import CONTAINERS, MAPPINGS, compares_by_identity, is_atom, stand_ins_in
 from inloco._tracing.capture.opaque import Opaque
 from inloco._tracing.capture.outside import Outside
@@ -27,17 +29,15 @@ _SEARCHING = {"sort", "remove", "discard"}
 
 
 def settled(key: Any) -> Any:
-    """With sizes as plain ints, since a key may outlive the trace."""
+    """With plain numbers where Python may look at them, since a key may outlive the trace."""
     if type(key) is tuple:
         return tuple(map(settled, key))
-    return int(key) if isinstance(key, Number) and key.is_size and isinstance(key.example, int) else key
+    return key.fixed("a key") if isinstance(key, Number) and key.is_visible else key
 
 
 class Containers:
-    """`iterable` prepares what is about to be iterated."""
-
-    def __init__(self, outside: Outside, opaque: Opaque, iterable: Callable[[Any], Any]) -> None:
-        self._outside, self._opaque, self._iterable = outside, opaque, iterable
+    def __init__(self, outside: Outside, opaque: Opaque, iteration: Iteration) -> None:
+        self._outside, self._opaque, self._iteration = outside, opaque, iteration
 
     def call(
         self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -62,17 +62,20 @@ class Containers:
             return outside.length(container) if name == "len" else outside.length(container) > 0
         if name in _KEYED and rest:
             key = rest[0] = self._key(container, rest[0])
-            if name in ("getitem", "get", "contains") and outside.is_keyed(container, key):
+            if name in ("getitem", "get", "contains") and outside.reads_singly(container, key):
                 is_there = not isinstance(container, MAPPINGS) or outside.has(container, key)
                 if name == "contains":
                     return is_there
-                return outside.item(container, key) if is_there else function(container, *rest)
+                if is_there:
+                    return outside.item(container, key)
+                if not isinstance(container, defaultdict):
+                    return function(container, *rest)
         if name in _JOINING:
-            rest = [
-                outside.opened(each) if isinstance(each, CONTAINERS) else self._iterable(each)
-                for each in rest
-            ]
-        if name in _CHANGING:
+            is_mapping = isinstance(container, MAPPINGS)
+            rest = list(map(self._iteration.inspected if is_mapping else self._iteration.iterable, rest))
+        if name == "append" and isinstance(container, list | deque) and (source := outside.source(container)):
+            outside.writes.appending(container, source, *rest)
+        elif name in _CHANGING or (name == "getitem" and isinstance(container, defaultdict)):
             outside.will_change(container)
         return function(container if name in _ADDING else outside.opened(container), *rest, **keywords)
 

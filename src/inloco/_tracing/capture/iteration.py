@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from inloco._tracing.capture.attributes import Attributes
-from inloco._tracing.capture.kinds import CONTAINERS, is_iterator
+from inloco._tracing.capture.kinds import CONTAINERS, is_atom, is_iterator
 from inloco._tracing.capture.opaque import Opaque
 from inloco._tracing.capture.outside import Outside
 
@@ -47,7 +50,18 @@ class Iteration:
             return self._outside.opened(value)
         if is_iterator(value):
             return self._opaque.unconsumed(value)
-        return value if self._outside.source(value) is None else self._opaque.exposed(value)
+        if self._outside.source(value) is None:
+            return value
+        if isinstance(value, np.ndarray) and value.ndim == 1:
+            self._opaque.picking(value, value.size)
+        return self._opaque.exposed(value)
+
+    def sum(self, items: Any, /, start: Any = 0) -> Any:
+        values = list(self.iterable(items))
+        # Python's own sum of floats is more accurate than adding them in turn.
+        if is_atom((start, *values)):
+            return sum(values, start)
+        return functools.reduce(partial(self._call, operator.add), values, start)
 
     def call(self, function: Any, given: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """For one of `ITERATING`."""

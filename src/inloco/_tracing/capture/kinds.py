@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import enum
+import operator
 import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -22,10 +24,9 @@ from inloco._tracing.variable import Variable
 
 MAPPINGS = (dict, MappingProxyType)
 CONTAINERS = (*MAPPINGS, list, tuple, set, frozenset, deque)
+MUTABLE = (dict, list, set, deque)
 STAND_INS = (Tensor, Number)
-_ATOMS = frozenset(
-    (type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range)
-)
+ATOMS = frozenset((type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range))
 # Packages whose results depend on their arguments alone, as far as a function can tell.
 _TRUSTED = ("inloco", "numpy", "ml_dtypes", "dask")
 # The parts of the standard library that keep or call what users give them.
@@ -44,7 +45,7 @@ def is_atom(value: Any) -> bool:
         return all(map(is_atom, value))
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
-    return kind in _ATOMS or isinstance(value, np.number | np.bool_ | np.dtype)
+    return kind in ATOMS or isinstance(value, np.number | np.bool_ | np.dtype)
 
 
 def package_of(value: Any) -> str:
@@ -52,6 +53,7 @@ def package_of(value: Any) -> str:
     return name.partition(".")[0] if isinstance(name, str) else ""
 
 
+@cache
 def is_library(name: str) -> bool:
     """A user's own `signal.py` is not the standard one."""
     package = name.partition(".")[0]
@@ -66,8 +68,11 @@ def is_followed(function: Any) -> bool:
     """Whether a copy of it runs under the watch."""
     if type(function) is not FunctionType:
         return False
-    name = str(function.__globals__.get("__name__"))
-    return name.partition(".")[0] in _WRAPPERS or not is_library(name)
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    if package in _WRAPPERS or not is_library(package):
+        return True
+    # A library's decorator, such as `np.errstate`, around the user's function.
+    return package != "inloco" and is_followed(vars(function).get("__wrapped__"))
 
 
 def is_fixed(value: Any) -> bool:
@@ -156,6 +161,35 @@ def contents(container: Any) -> tuple[Any, ...]:
     return (*container, *container.values()) if isinstance(container, MAPPINGS) else tuple(container)
 
 
+def own_attributes(owner: Any) -> dict[str, Any] | None:
+    """Its `__dict__`; None for a class, and for what has none."""
+    try:
+        found = object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def holder_of(classes: Iterable[type], name: str) -> type | None:
+    for each in classes:
+        if name in vars(each):
+            return each
+    return None
+
+
+def parts_of(value: Any) -> tuple[Any, ...]:
+    """The items of a container, or the attributes of a plain object."""
+    if isinstance(value, CONTAINERS):
+        return contents(value)
+    if is_fixed(value) or is_ours(value) or isinstance(value, FunctionType):
+        return ()
+    return tuple((own_attributes(value) or {}).values())
+
+
+def are_identical(items: Sequence[Any], others: Sequence[Any]) -> bool:
+    return len(items) == len(others) and all(map(operator.is_, items, others))
+
+
 def stand_ins_in(value: Any) -> Iterator[Any]:
     pending, seen = [value], set()
     while pending:
@@ -164,9 +198,9 @@ def stand_ins_in(value: Any) -> Iterator[Any]:
             yield each
         elif isinstance(each, slice):
             pending += (each.start, each.stop, each.step)
-        elif isinstance(each, CONTAINERS) and id(each) not in seen:
+        elif id(each) not in seen and not is_atom(each):
             seen.add(id(each))
-            pending += contents(each)
+            pending += parts_of(each)
 
 
 def run_time_values_in(value: Any) -> list[Any]:
@@ -185,8 +219,7 @@ def refill(container: Any, items: Sequence[Any]) -> None:
 
 def with_contents(container: Any, items: Sequence[Any]) -> Any:
     """The container if it holds these very items, and else a new one of its kind that does."""
-    old = contents(container)
-    if len(old) == len(items) and all(one is other for one, other in zip(old, items, strict=True)):
+    if are_identical(contents(container), items):
         return container
     if isinstance(container, tuple | frozenset):
         return getattr(type(container), "_make", type(container))(items)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, ItemsView, Mapping, Sequence, ValuesView
 from functools import partial
 from types import MethodType
@@ -13,9 +14,10 @@ import numpy as np
 from inloco._base.errors import AliasingError, ArgumentError, InlocoError
 from inloco._runtime.arrays import is_on_device
 from inloco._tracing.capture import kinds
-from inloco._tracing.capture.kinds import CONTAINERS, STAND_INS, contents, is_atom
+from inloco._tracing.capture.kinds import CONTAINERS, MUTABLE, STAND_INS, contents, is_atom
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.number import Number, check_finite, lift
+from inloco._tracing.operands import as_tensor
 from inloco._tracing.protocols import call_numpy
 from inloco._tracing.tensor import Tensor
 
@@ -24,6 +26,9 @@ _READ_ONLY = (
     "its values, so it cannot be written; pass it as an argument, or use a Variable"
 )
 _CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
+_READING = ("inloco", "numpy", "builtins", "_operator", "math")
+# With more elements than these, it is quicker to compare the whole array, and to compute with it in Python.
+_SINGLE_CHECKS, _TRACED_PICKS = 16, 256
 _PLAIN_DRAWS = ("urandom", "ranf", "sample", "random_sample")
 
 
@@ -35,6 +40,7 @@ class Opaque:
         # Generators of random numbers that the function has seeded, whose draws are constants.
         self._seeded: dict[int, Any] = {}
         self._visiting: set[int] = set()
+        self._picks: Counter[int] = Counter()
 
     def call(
         self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -47,11 +53,21 @@ class Opaque:
         is_traced = package == "inloco" or any(map(self._is_tensor, given))
         is_traced |= package == "numpy" and any(isinstance(each, list) for each in given)
         values = [self.exposed(each, is_traced) for each in given]
-        if numbers := [each for each in values if isinstance(each, Number) and not each.is_size]:
+        if any(isinstance(each, Number) and not each.is_size for each in values):
             if _gives_number(function, values) and not keywords:
                 return lift(function, *values)
             if package not in ("inloco", "numpy", "_operator") or isinstance(values[0], str | bytes):
-                self._record.unfollow(numbers)
+                values = list(map(_plain, values))
+        if function in (str, repr, format):
+            self._record.unfollow(each for each in values if isinstance(each, Tensor))
+        # What the callee does to a container's copy must reach the container.
+        copies = [
+            (old, new, contents(new))
+            for old, new in zip(given, values, strict=True)
+            if isinstance(old, MUTABLE) and isinstance(new, MUTABLE) and package not in _READING
+        ]
+        for old, _, _ in copies:
+            self._outside.will_change(old)
         if count and isinstance(values[0], Tensor) and function in _CONVERSIONS:
             # NumPy does not pass these on. An array made of a list is always new.
             function = partial(_converted, np.array if isinstance(given[0], list) else function)
@@ -62,6 +78,10 @@ class Opaque:
             if type(error) is ValueError and "read-only" in str(error):
                 raise AliasingError(_READ_ONLY) from error
             raise
+        for old, new, items in copies:
+            if new is not old and not kinds.are_identical(contents(new), items):
+                originals = dict(zip(map(id, items), contents(old), strict=False))
+                kinds.refill(old, [originals.get(id(each), each) for each in contents(new)])
         if type(result) is float and not math.isfinite(result) and package == "_operator":
             check_finite(function, values, result)
         if kinds.is_generator(result) and any(each is not None for each in given):
@@ -79,7 +99,10 @@ class Opaque:
         if isinstance(value, STAND_INS) or is_atom(value):
             return value
         source = self._outside.source(value)
-        if source is not None and _is_operand(value, is_traced):
+        is_stale = isinstance(value, list) and bool(
+            self._outside.writes.before.keys() & set(map(id, [value, *value]))
+        )
+        if source is not None and not is_stale and _is_operand(value, is_traced):
             stand_in = self._record.stand_in(source, value)
             if stand_in is not None:
                 return stand_in
@@ -96,8 +119,10 @@ class Opaque:
         if kinds.is_iterator(value):
             return map(partial(self.exposed, is_traced=is_traced), self.unconsumed(value))
         if source is None:
-            is_view = isinstance(value, ValuesView | ItemsView) and type(value).__module__ == "builtins"
-            return self._exposed_view(value, is_traced) if is_view else value
+            if isinstance(value, ValuesView | ItemsView) and type(value).__module__ == "builtins":
+                return self._exposed_view(value, is_traced)
+            self._pin_parts(value)
+            return value
         self._outside.pin(value)
         if isinstance(value, np.ndarray) and value.flags.writeable:
             # A write would happen only now.
@@ -115,6 +140,40 @@ class Opaque:
             )
         finally:
             self._visiting.remove(id(container))
+
+    def _pin_parts(self, made: Any) -> None:
+        """An object that the function has made may hold things from outside."""
+        pending, seen = list(kinds.parts_of(made)), set()
+        while pending:
+            if id(part := pending.pop()) not in seen and not is_atom(part):
+                seen.add(id(part))
+                self._outside.pin(part)
+                pending += () if self._outside.source(part) else kinds.parts_of(part)
+
+    def index(self, array: Any, key: Any) -> Any:
+        """For a NumPy array."""
+        entries, source = key if type(key) is tuple else (key,), self._outside.source(array)
+        if source is not None and all(type(each) is int for each in entries):
+            picks = self.picking(array, int(len(entries) == array.ndim))
+            if picks <= _SINGLE_CHECKS and self.is_pinned(array):
+                return self._outside.read(source.item(key), lambda: array[key])
+        return self.call(_index, (array, key), {})
+
+    def picking(self, array: Any, count: int) -> int:
+        """Counts the elements that Python takes from an array from outside, one by one."""
+        self._picks[id(array)] += count
+        if self._picks[id(array)] > _TRACED_PICKS:
+            self._record.unfollow(kinds.stand_ins_in(self.exposed(array)))
+        return self._picks[id(array)]
+
+    def is_pinned(self, value: Any) -> bool:
+        """Whether it is an array from outside that has no stand-in."""
+        source = self._outside.source(value)
+        return (
+            source is not None
+            and type(value) is np.ndarray
+            and not (kinds.is_array(value) and self._record.stand_in(source, value) is not None)
+        )
 
     def _exposed_view(self, view: Any, is_traced: bool) -> Any:
         items = list(view)
@@ -143,6 +202,15 @@ def _gives_number(function: Callable[..., Any], values: Sequence[Any]) -> bool:
     is_math = kinds.package_of(function) == "math" and function not in (math.frexp, math.modf)
     are_numbers = all(isinstance(each, Number | int | float) for each in values)
     return are_numbers and (is_math or function in (float, int, min, max))
+
+
+def _index(array: Any, key: Any) -> Any:
+    """NumPy cannot pass on an index that is traced."""
+    return (as_tensor(array) if kinds.run_time_values_in(key) else array)[key]
+
+
+def _plain(value: Any) -> Any:
+    return value.fixed("a plain number") if isinstance(value, Number) and value.is_captured else value
 
 
 def _converted(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

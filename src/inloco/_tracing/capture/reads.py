@@ -5,13 +5,17 @@ from __future__ import annotations
 import keyword
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from types import FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from inloco._base.fingerprint import fingerprint
-from inloco._tracing.capture.kinds import contents, is_atom
-from inloco._tracing.traced import Static, frozen
+from inloco._tracing.capture.kinds import are_identical, contents, holder_of, is_atom, is_followed
+from inloco._tracing.traced import Static, carried, frozen
+
+_NAMED = (ModuleType, type, FunctionType)
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,13 @@ class Read:
     operands: tuple[Any, ...] = ()
     # What messages call it.
     label: str = field(default="", compare=False)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.template, self.operands))
 
     def __str__(self) -> str:
         return self.template.format(
@@ -58,15 +69,17 @@ class Held:
         return id(self.value)
 
     def __repr__(self) -> str:
-        name = getattr(self.value, "__qualname__", None) or getattr(self.value, "__name__", id(self.value))
-        return f"<{getattr(self.value, '__module__', '')}:{name}>"
+        value = self.value
+        if not isinstance(value, _NAMED):
+            return f"<{id(value)}>"
+        return value.__name__ if isinstance(value, ModuleType) else f"{value.__module__}.{value.__qualname__}"
 
 
 FUNCTION = Read("function")
 
 
 def held(value: Any) -> Read:
-    return Read("{}", (Held(value),), str(getattr(value, "__name__", "")))
+    return Read("{}", (Held(value),), value.__name__ if isinstance(value, _NAMED) else "")
 
 
 def argument(number: int, name: str) -> Read:
@@ -83,9 +96,15 @@ class Check(NamedTuple):
 _FAILURES = {
     "is": "{0} is not {1}",
     "==": "{0} is not {1} and {0} != {1}",
-    "same": "{0} is not {1} and not (is_atom({0}) and frozen({0}) == frozen({1}))",
+    "same": "{0} is not {1} and not is_same({0}, {1})",
     "alike": "{0} is not {1} and not is_alike({0}, {1})",
 }
+
+
+def _is_same(value: Any, atom: Any) -> bool:
+    if type(value) is tuple and type(atom) is tuple and are_identical(value, atom):
+        return True
+    return is_atom(value) and bool(frozen(value) == frozen(atom))
 
 
 def _is_alike(one: Any, other: Any) -> bool:
@@ -95,9 +114,10 @@ def _is_alike(one: Any, other: Any) -> bool:
 
 
 def stored(owner: Any, name: str) -> Any:
-    """`getattr`, without turning to the class's `__getattr__`."""
-    kind: Any = type(owner)
-    return kind.__getattribute__(owner, name)
+    """`getattr`, without the class's `__getattr__` or the user's `__getattribute__`."""
+    kind: Any = next(each for each in type(owner).__mro__ if not is_followed(each.__getattribute__))
+    is_plain = kind is type(owner) and holder_of(kind.__mro__, "__getattr__") is None
+    return getattr(owner, name) if is_plain else kind.__getattribute__(owner, name)
 
 
 def lacks(owner: Any, name: str) -> bool:
@@ -118,12 +138,14 @@ def _read_only(values: Any) -> Any:
 _NAMES = {
     "Static": Static,
     "array": _read_only,
+    "carried": carried,
     "contents": contents,
     "fingerprint": fingerprint,
-    "frozen": frozen,
+    "is_same": _is_same,
     "is_alike": _is_alike,
     "is_atom": is_atom,
     "lacks": lacks,
+    "stored": stored,
 }
 Reader = Callable[[Any, Sequence[Any]], Sequence[Any] | None]
 

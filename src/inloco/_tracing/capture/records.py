@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import numpy as np
@@ -12,24 +14,37 @@ from inloco._base import dtypes
 from inloco._base.errors import ArgumentError
 from inloco._graph import nodes
 from inloco._runtime.arrays import as_argument
-from inloco._tracing.capture.kinds import is_atom
-from inloco._tracing.capture.reads import Check, Read
+from inloco._tracing.capture.kinds import is_atom, is_fixed, with_contents
+from inloco._tracing.capture.reads import Check, Read, reader
 from inloco._tracing.number import Number
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
-from inloco._tracing.traced import frozen
+from inloco._tracing.traced import Static, carried, frozen
 
 # Bounds what is remembered of a function that reads ever new places.
 _HISTORY_LIMIT = 1 << 16
+Store = Callable[[Any, Any, Any], None]
+
+
+def examples_of(value: Any) -> Any:
+    """With the numbers of the call being traced, in place of their stand-ins."""
+    if type(value) is tuple and not is_atom(value):
+        return with_contents(value, list(map(examples_of, value)))
+    return value.example if isinstance(value, Number) else value
 
 
 class Record:
     """By itself it keeps nothing, and every value is a constant."""
 
+    # Whether an item is read by itself, and not with all of its container.
+    reads_singly = True
+
     def __init__(self) -> None:
         # The objects from outside, by identity, each with the first read that gave it.
         self.known: dict[int, tuple[Any, Read]] = {}
         self.checks: dict[Read, Check] = {}
+        # False if the function has changed what it read, in a way that only running it can repeat.
+        self.is_reusable = True
 
     def value(self, read: Read, fetch: Callable[[], Any]) -> Any:
         return fetch()
@@ -45,19 +60,27 @@ class Record:
     def unfollow(self, values: Iterable[Any]) -> None:
         """Python needs what these stand for. If that can be had in another trace, this one ends."""
 
+    def repeat(self, store: Store, owner: Any, source: Read, key: Any, value: Any) -> bool:
+        """Has each call make this write, if that can be done."""
+        return False
+
 
 class Snapshot(Record):
     """What was read once stays so, for all later traces of a program. Arrays are copied."""
 
+    reads_singly = False
+
     def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._reads: dict[str, Read] = {}
         self._values = {key: self._kept(value) for key, value in (stored or {}).items()}
 
     def value(self, read: Read, fetch: Callable[[], Any]) -> Any:
         key = str(read)
         if key not in self._values:
             self._values[key] = self._kept(fetch())
+        self._reads[key] = read
         return self._values[key]
 
     def pin(self, read: Read, digest: Any) -> None:
@@ -81,11 +104,18 @@ class Snapshot(Record):
         self._copies.clear()
         self.checks.clear()
 
-    def stored(self) -> dict[str, Any]:
-        """For a pickle. Other objects come with the function."""
-        return {
-            key: each for key, each in self._values.items() if is_atom(each) or isinstance(each, np.ndarray)
-        }
+    def stored(self, function: Any, arguments: Sequence[Any]) -> dict[str, Any]:
+        """For a pickle. Other objects come with the function, unless they have since been replaced."""
+
+        def is_needed(key: str, value: Any) -> bool:
+            if is_atom(value) or isinstance(value, np.ndarray) or key not in self._reads:
+                return True
+            (now,) = reader({}, [self._reads[key]])(function, arguments) or (None,)
+            return now is not value and not (
+                isinstance(value, MethodType | BuiltinMethodType) and now == value
+            )
+
+        return {key: value for key, value in list(self._values.items()) if is_needed(key, value)}
 
 
 @dataclass
@@ -134,7 +164,7 @@ class Recording(Record):
         self._history, self._given, self._values = history, stand_ins, values
         self.used: dict[Extra, Any] = {}
         self._inputs: dict[nodes.Node, Read] = {}
-        self._numbers: dict[Read, type] = {}
+        self._numbers: set[Read] = set()
 
     def stand_in(self, read: Read, value: Any) -> Any:
         history = self._history
@@ -154,37 +184,68 @@ class Recording(Record):
         else:
             shape = as_argument(value, read.label).shape
             extra = Extra(read, True, history.varies(read.attribute("shape"), shape))
+        stand_in = self._passed(extra, value)
+        if isinstance(stand_in, Tensor) and stand_in.position is not None:
+            stand_in.is_scalar = isinstance(value, np.generic)
+            self._inputs[current_trace().inputs[stand_in.position]] = read
+        elif isinstance(stand_in, Number):
+            stand_in.is_captured = True
+            self._numbers.add(read)
+        return stand_in
+
+    def _passed(self, extra: Extra, value: Any) -> Any:
         if extra not in self.used:
             self._values[extra] = value
-            stand_in = self.used[extra] = self._given[extra] if extra in self._given else _provisional(value)
-            if isinstance(stand_in, Tensor) and stand_in.position is not None:
-                stand_in.is_scalar = isinstance(value, np.generic)
-                self._inputs[current_trace().inputs[stand_in.position]] = read
-            elif isinstance(stand_in, Number):
-                self._numbers[read] = type(value)
+            self.used[extra] = self._given[extra] if extra in self._given else _provisional(value)
         return self.used[extra]
 
     def unfollow(self, values: Iterable[Any]) -> None:
-        values = list(values)
-        reads = {read for each in values if isinstance(each, Tensor) for read in self._reads_behind(each)}
-        if not reads and any(isinstance(each, Tensor) or not each.is_size for each in values):
-            # Ints come first: they are the ones that serve as axes, counts and keys.
-            reads = {read for read, kind in self._numbers.items() if kind is int} or set(self._numbers)
+        reads: set[Read] = set()
+        for value in values:
+            if isinstance(value, Tensor):
+                reads |= self._reads_behind(value)
+            elif value.is_captured:
+                reads |= self._numbers
         if reads:
             self._history.pinned |= reads
             raise Unfollowed
 
-    def _reads_behind(self, tensor: Tensor) -> list[Read]:
+    def repeat(self, store: Store, owner: Any, source: Read, key: Any, value: Any) -> bool:
+        if (new := self._getter(value)) is None:
+            return False
+        target = self._carried(source, owner)
+        current_trace().repeats.append(lambda values: store(target(values), key, new(values)))
+        return True
+
+    def _getter(self, value: Any) -> Callable[[Sequence[Any]], Any] | None:
+        """What gives it from a call's arguments and numbers."""
+        if isinstance(value, Number):
+            return itemgetter(value.slot())
+        if is_atom(value) or (is_fixed(value) and id(value) not in self.known):
+            return lambda _: value
+        if id(value) in self.known:
+            return self._carried(self.known[id(value)][1], value)
+        if type(value) is tuple and all(parts := list(map(self._getter, value))):
+            return lambda values: tuple(each(values) for each in parts if each)
+        return None
+
+    def _carried(self, read: Read, value: Any) -> Callable[[Sequence[Any]], Any]:
+        slot = self._passed(Extra(read.through("carried({})"), False), carried(value))
+        return lambda values: values[slot.number].value
+
+    def _reads_behind(self, tensor: Tensor) -> set[Read]:
         """Empty if it also depends on the function's own arrays."""
         trace = current_trace()
         behind = [each for each in nodes.ancestors([tensor.node]) if isinstance(each, nodes.Input)]
         arrays = [each for each in behind if each not in trace.scalar_inputs.values()]
-        return [self._inputs[each] for each in arrays] if all(each in self._inputs for each in arrays) else []
+        if not all(each in self._inputs for each in arrays):
+            return set()
+        return {self._inputs[each] for each in arrays} or self._numbers
 
 
 def _provisional(value: Any) -> Any:
     """Good enough to finish this trace, which is then repeated with the value as an argument."""
-    if type(value) in (int, float):
+    if type(value) in (int, float, Static):
         return value
     array, trace = as_argument(value, "a captured value"), current_trace()
     node = trace.new_input(dtypes.as_dtype(array.dtype), array.shape, array, "a captured value", 0)

@@ -54,11 +54,11 @@ def global_value(value: Any, namespace: dict[str, Any], name: str) -> Any:
     return value
 
 
-def store_item(value: Any, owner: Any, key: Any, is_augmented: bool) -> None:
+def store_item(value: Any, owner: Any, key: Any) -> None:
     owner[key] = value
 
 
-def store_attribute(value: Any, owner: Any, name: str, is_augmented: bool) -> None:
+def store_attribute(value: Any, owner: Any, name: str) -> None:
     setattr(owner, name, value)
 
 
@@ -138,7 +138,7 @@ def _as_callable(is_wanted: int) -> _Code:
     return [] if not is_wanted else [_NULL] if _VERSION >= (3, 13) else [_NULL, Instruction("SWAP", 2)]
 
 
-def _access(old: Instruction, is_augmented: bool) -> _Code | None:
+def _access(old: Instruction) -> _Code | None:
     """For what reads or writes a name, an attribute or an item."""
     namespace = _reaching(_Namespace(), 0)
     cell = Instruction("LOAD_FAST" if _VERSION >= (3, 13) else "LOAD_CLOSURE", old.argument)
@@ -148,12 +148,12 @@ def _access(old: Instruction, is_augmented: bool) -> _Code | None:
             load = old._replace(argument=old.argument - is_called)
             return [load, *namespace, *_perform(global_value, 2, old.value), *_as_callable(is_called)]
         case "STORE_GLOBAL":
-            return [*namespace, *_perform(store_item, 2, old.value, is_augmented), _POP]
+            return [*namespace, *_perform(store_item, 2, old.value), _POP]
         case "LOAD_DEREF":
             # The old instruction raises the right error for an empty cell.
             return [old, _POP, cell, *_perform(getattr, 1, "cell_contents")]
         case "STORE_DEREF":
-            return [cell, *_perform(store_attribute, 2, "cell_contents", is_augmented), _POP]
+            return [cell, *_perform(store_attribute, 2, "cell_contents"), _POP]
         case "LOAD_ATTR" | "LOAD_METHOD":
             is_called = old.argument & 1 if _VERSION >= (3, 12) else old.name == "LOAD_METHOD"
             return [*_perform(getattr, 1, old.value), *_as_callable(is_called)]
@@ -166,15 +166,17 @@ def _access(old: Instruction, is_augmented: bool) -> _Code | None:
         case "IMPORT_FROM":
             return [Instruction("COPY", 1), old, _POP, *_perform(getattr, 1, old.value)]
         case "STORE_ATTR":
-            return [*_perform(store_attribute, 2, old.value, is_augmented), _POP]
+            return [*_perform(store_attribute, 2, old.value), _POP]
         case "BINARY_SUBSCR":
             return _perform(operator.getitem, 2)
         case "BINARY_SLICE":
             return [Instruction("BUILD_SLICE", 2), *_perform(operator.getitem, 2)]
         case "STORE_SUBSCR":
-            return [*_perform(store_item, 3, is_augmented), _POP]
+            return [*_perform(store_item, 3), _POP]
         case "STORE_SLICE":
-            return [Instruction("BUILD_SLICE", 2), *_perform(store_item, 3, is_augmented), _POP]
+            return [Instruction("BUILD_SLICE", 2), *_perform(store_item, 3), _POP]
+        case "DELETE_ATTR":
+            return [*_perform(delattr, 1, old.value), _POP]
         case "DELETE_SUBSCR":
             return [*_perform(operator.delitem, 2), _POP]
     return None
@@ -238,14 +240,6 @@ def _last_line(instruction: Instruction) -> int:
     return (instruction.positions and instruction.positions.end_lineno) or 0
 
 
-def _is_augmented(code: Sequence[Instruction], number: int) -> bool:
-    """Whether the instruction takes the result of an operator such as `+=`."""
-    number -= 1
-    while code[number].name == "SWAP":
-        number -= 1
-    return code[number].name == "BINARY_OP" and code[number].value.endswith("=")
-
-
 # By the identity of the original, since code objects from different files can be equal.
 _copies: dict[int, CodeType] = {}
 _MARK = object()
@@ -257,8 +251,7 @@ def rewritten(code: CodeType) -> CodeType:
     if id(code) not in _copies:
         old = instructions(code)
         new = [
-            _before_call(old, number) + (_access(each, _is_augmented(old, number)) or _operation(each))
-            for number, each in enumerate(old)
+            _before_call(old, number) + (_access(each) or _operation(each)) for number, each in enumerate(old)
         ]
         copy = assembled(
             code,

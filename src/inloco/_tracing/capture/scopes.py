@@ -2,63 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, compress
 from typing import Any
 
-from inloco._base.errors import DTypeError
 from inloco._base.symbolic import Symbol
 from inloco._devices.device import AnyArray
-from inloco._runtime.arrays import is_array_like, is_dask_array, refuse_lazy
+from inloco._runtime.arrays import is_dask_array
 from inloco._tracing.arguments import describe_freely
 from inloco._tracing.capture import kinds
+from inloco._tracing.capture.forms import Form
+from inloco._tracing.capture.frozen import Frozen
 from inloco._tracing.capture.reads import Check, Read, Reader, argument, reader
 from inloco._tracing.capture.records import Extra, History, Recording, Snapshot, Unfollowed
 from inloco._tracing.capture.watch import Watch
-from inloco._tracing.composites import Composite
+from inloco._tracing.capture.writes import Writes
 from inloco._tracing.dispatcher import Dispatcher
-from inloco._tracing.options import Options
-from inloco._tracing.trace import operating
 from inloco._tracing.traced import ArrayType
 from inloco._tracing.variable import Variable
 
 # These bound the memory, and the search, of a function whose surroundings keep changing.
 _SCOPE_LIMIT = 256
 _BYTE_LIMIT = 64 << 20
-
-
-@dataclass(frozen=True)
-class Form:
-    """One way to call a function: the names of the arguments, of which the last are passed by keyword."""
-
-    title: str
-    names: tuple[str, ...]
-    keywords: tuple[str, ...]
-    static: frozenset[str]
-    options: Options
-
-    def run(self, watch: Watch, function: Any, values: Sequence[Any]) -> Any:
-        count = len(values) - len(self.keywords)
-        return watch.run(function, values[:count], dict(zip(self.keywords, values[count:], strict=True)))
-
-    def is_passed(self, name: str, value: Any) -> bool:
-        """Whether the compiled code takes it. Anything else is followed as if it had been captured."""
-        if name in self.static or isinstance(value, (*kinds.CONTAINERS, str)):
-            return False
-        if kinds.has_own_arithmetic(value) and not hasattr(value, "mask"):
-            with operating(self.title):
-                refuse_lazy(value, name)
-                raise DTypeError(
-                    f"{name} is a {type(value).__name__}, whose operators and methods mean something else "
-                    "than an array's; pass np.asarray() of it"
-                )
-        is_number = type(value) in (int, float)
-        return (
-            is_number or isinstance(value, Composite) or hasattr(type(value), "tocsr") or is_array_like(value)
-        )
 
 
 @dataclass(eq=False)
@@ -71,7 +39,7 @@ class Scope:
     extras: list[Extra]
     dispatcher: Dispatcher = field(init=False)
     read: Reader = field(init=False)
-    is_traced: bool = False
+    is_reusable: bool = False
     is_listed: bool = False
 
 
@@ -84,7 +52,8 @@ class _Attempt:
     history: History
     scope: Scope
     values: dict[Extra, Any]
-    undo: list[Callable[[], object]] = field(default_factory=list)
+    # Those of its last run.
+    writes: Writes | None = None
 
 
 class _Untraced(Exception):
@@ -168,27 +137,22 @@ class Scopes:
                     attempt.scope = self._blank(attempt.arguments)
         finally:
             _attempt.reset(token)
-            if attempt.scope.is_traced:
+            if attempt.scope.is_reusable:
                 self._history = attempt.history
-                self._keep(attempt, first)
+                self._keep(attempt.scope, first)
 
-    def _keep(self, attempt: _Attempt, replaced: Scope) -> None:
-        scope = attempt.scope
+    def _keep(self, scope: Scope, replaced: Scope) -> None:
         if not scope.is_listed:
             takes_copies = self._is_shared and not scope.dispatcher.variants.has_state
             scope.read = reader(
                 scope.checks, [*scope.arguments, *(each.read for each in scope.extras)], takes_copies
             )
-            # A function that changes what it reads is traced in each call, as only that repeats the change.
-            scope.is_listed = scope.read(attempt.function, attempt.arguments) is not None
-        if scope.is_listed:
-            others = [each for each in self._scopes if each is not scope and each is not replaced]
-            for each in others:
-                each.dispatcher.release()
-            burdens = accumulate(sum(map(_burden, each.checks.items())) for each in others)
-            self._scopes = [scope, *compress(others, (each <= _BYTE_LIMIT for each in burdens))][
-                :_SCOPE_LIMIT
-            ]
+            scope.is_listed = True
+        others = [each for each in self._scopes if each is not scope and each is not replaced]
+        for each in others:
+            each.dispatcher.release()
+        burdens = accumulate(sum(map(_burden, each.checks.items())) for each in others)
+        self._scopes = [scope, *compress(others, (each <= _BYTE_LIMIT for each in burdens))][:_SCOPE_LIMIT]
 
     def _lazily(self, function: Any, arguments: Sequence[Any], out: Any) -> Any:
         """Dask computes later, from what the function reads now."""
@@ -205,14 +169,14 @@ def _run(form: Form, scope_id: int, *stand_ins: Any) -> Any:
     attempt = _attempt.get()
     if attempt is None or id(scope := attempt.scope) != scope_id:
         raise _Untraced
-    while attempt.undo:
-        attempt.undo.pop()()
+    if attempt.writes is not None:
+        attempt.writes.undo()
     count = len(form.names)
     recording = Recording(
         attempt.history, dict(zip(scope.extras, stand_ins[count:], strict=True)), attempt.values
     )
     watch, values = Watch(recording), list(stand_ins[:count])
-    attempt.undo = watch.outside.undo
+    attempt.writes = watch.outside.writes
     for number, (name, passed, value) in enumerate(
         zip(form.names, scope.arguments, attempt.arguments, strict=True)
     ):
@@ -231,12 +195,14 @@ def _run(form: Form, scope_id: int, *stand_ins: Any) -> Any:
             raise
         # A provisional stand-in may be the cause.
         raise _Outgrown(recording) from None
-    is_checked = not scope.is_listed or recording.checks.keys() <= scope.checks.keys()
+    is_checked = not scope.is_listed or (
+        recording.is_reusable and recording.checks.keys() <= scope.checks.keys()
+    )
     if not (is_checked and recording.used.keys() <= set(scope.extras)):
         raise _Outgrown(recording)
     if not scope.is_listed:
         scope.checks |= recording.checks
-    scope.is_traced = True
+    scope.is_reusable = recording.is_reusable
     return result
 
 
@@ -265,29 +231,3 @@ def _describe(
         types[position] = ArrayType(types[position].dtype, shape, not extra.is_argument)
     used = {size for each in types for size in each.shape}
     return types, {symbol: size for symbol, size in sizes.items() if symbol in used}
-
-
-@dataclass(frozen=True)
-class Frozen:
-    """A function that reads from a snapshot, and takes all its arguments but the `fixed` ones."""
-
-    function: Any
-    form: Form
-    fixed: Mapping[str, Any]
-    snapshot: Snapshot
-
-    def __call__(self, *stand_ins: Any) -> Any:
-        watch, given = Watch(self.snapshot), iter(stand_ins)
-        values = [
-            watch.outside.read(argument(number, name), partial(self.fixed.get, name))
-            if name in self.fixed
-            else next(given)
-            for number, name in enumerate(self.form.names)
-        ]
-        try:
-            return self.form.run(watch, self.function, values)
-        finally:
-            self.snapshot.end_trace()
-
-    def _likeness(self) -> tuple[Any, ...]:
-        return self.function, self.form, self.fixed, self.snapshot.stored()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -34,12 +36,18 @@ from inloco._tracing.capture.outside import Outside
 from inloco._tracing.capture.reads import FUNCTION, Read
 from inloco._tracing.capture.real_types import RealTypes
 from inloco._tracing.capture.records import Record
-from inloco._tracing.operands import as_tensor
+from inloco._tracing.number import check_finite
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import current_trace
 
 # These look at their caller's frame, or at nothing that a result depends on.
 _UNWATCHED = (super, locals, globals, dir, sys._getframe, print, callable, slice, itertools.repeat)
 # These only keep what they are given.
 _KEEPING = (partial, SimpleNamespace, property, staticmethod, classmethod)
+_NUMBERS = frozenset((bool, int, float))
+_ON_NUMBERS = {
+    each for module in (math, operator) for each in vars(module).values() if type(each) is BuiltinMethodType
+}
 _DESCRIPTORS = (MethodDescriptorType, WrapperDescriptorType)
 
 
@@ -51,7 +59,7 @@ class Watch:
         self._attributes = attributes = Attributes(self.outside, self._opaque, self._types, self.call)
         self._overloads = Overloads(attributes, self.call)
         self._iteration = Iteration(self.outside, self._opaque, attributes, self.call)
-        self._containers = Containers(self.outside, self._opaque, self._iteration.iterable)
+        self._containers = Containers(self.outside, self._opaque, self._iteration)
         # By the identity of a stand-in: the argument, and the read that gives it.
         self._arguments: dict[int, tuple[Any, Read]] = {}
         self._special: dict[Any, Callable[..., Any]] = {
@@ -60,14 +68,14 @@ class Watch:
             rewriting.inspected: self._iteration.inspected,
             rewriting.formatted: self._formatted,
             rewriting.manager: self._overloads.manager,
-            rewriting.pattern_class: self._types.pattern_class,
+            rewriting.pattern_class: self._pattern_class,
             rewriting.global_value: self._global_value,
             rewriting.store_item: self._store_item,
             rewriting.store_attribute: attributes.store,
-            setattr: lambda owner, name, value: attributes.store(value, owner, name, False),
-            object.__setattr__: lambda owner, name, value: attributes.store_plainly(
-                value, owner, name, False
-            ),
+            setattr: lambda owner, name, value: attributes.store(value, owner, name),
+            object.__setattr__: lambda owner, name, value: attributes.store_plainly(value, owner, name),
+            delattr: attributes.delete,
+            sum: self._iteration.sum,
             getattr: attributes.get,
             hasattr: attributes.has,
             object.__getattribute__: attributes.get_plainly,
@@ -93,19 +101,36 @@ class Watch:
             self.outside.know(function, FUNCTION)
         else:
             self.outside.meet(function, FUNCTION)
-        token = rewriting.performer.set(self.call)
+        trace, token = current_trace(), rewriting.performer.set(self.call)
+        unfollow, trace.unfollow = trace.unfollow, self.outside.record.unfollow
         try:
-            return self._opaque.exposed(self.call(function, *arguments, **keywords), True)
+            result = self._opaque.exposed(self.call(function, *arguments, **keywords), True)
+            self.outside.finish()
+            return result
+        except BaseException:
+            self.outside.writes.undo()
+            raise
         finally:
+            trace.unfollow = unfollow
             rewriting.performer.reset(token)
             # Its parts refer to it in turn, and would keep the caller's objects until a collection.
             vars(self).clear()
 
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         kind = type(function)
+        if (
+            kind is BuiltinMethodType
+            and function in _ON_NUMBERS
+            and _NUMBERS.issuperset(map(type, arguments))
+        ):
+            return self._on_numbers(function, arguments, keywords)
+        if (kind is FunctionType or kind is BuiltinMethodType) and function in self._special:
+            return self._special[function](*arguments, **keywords)
         if kind is MethodType:
             return self.call(function.__func__, function.__self__, *arguments, **keywords)
-        if is_followed(function):
+        if is_followed(function) or (
+            kind is FunctionType and self._is_method_of_outsider(function, arguments)
+        ):
             return self._copies.of(function)(*arguments, **keywords)
         if kind in (BuiltinMethodType, MethodWrapperType) and (unbound := _unbound(function)):
             return self.call(unbound, function.__self__, *arguments, **keywords)
@@ -129,6 +154,25 @@ class Watch:
             return self._special[function](*arguments, **keywords)
         return self._built_in(function, arguments, keywords)
 
+    def _on_numbers(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """A shortcut for loops in plain Python."""
+        result = function(*arguments, **keywords)
+        check_finite(function, arguments, result)
+        return result
+
+    def _is_method_of_outsider(self, function: FunctionType, arguments: Sequence[Any]) -> bool:
+        """The standard library is followed too where it reads an object from outside, such as a parser."""
+        if (
+            not arguments
+            or kinds.package_of(function) not in sys.stdlib_module_names
+            or _is_unwatched(function)
+        ):
+            return False
+        is_method = getattr(type(arguments[0]), function.__name__, None) is function
+        return (
+            is_method and self.outside.source(arguments[0]) is not None and not kinds.is_fixed(arguments[0])
+        )
+
     def _built_in(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         first = arguments[0] if arguments else None
         if _is_unwatched(function) or (type(first) is GeneratorType and isinstance(function, _DESCRIPTORS)):
@@ -137,7 +181,7 @@ class Watch:
             return result
         if function in ITERATING:
             return self._iteration.call(function, arguments, keywords)
-        if hasattr(type(function), "cache_info"):
+        if hasattr(type(function), "cache_info") or type(function) is weakref.ref:
             return self._replayed(function, arguments, keywords)
         if function in (operator.add, operator.mul, operator.iadd, operator.imul):
             self._containers.refuse_arithmetic(arguments)
@@ -148,7 +192,7 @@ class Watch:
         if function in (operator.eq, operator.ne) and all(map(kinds.compares_by_identity, arguments)):
             return self._is(*arguments) == (function is operator.eq)
         if function is operator.getitem and type(first) is np.ndarray:
-            return self._opaque.call(_index, arguments, keywords)
+            return self._opaque.index(*arguments)
         return self._opaque.call(function, arguments, keywords)
 
     def _callee(self, function: Any) -> Any:
@@ -158,6 +202,8 @@ class Watch:
             return lambda *owner: (
                 self._attributes.get(*owner, "__dict__") if owner else sys._getframe(1).f_locals
             )
+        if type(function) is BuiltinMethodType and function in _ON_NUMBERS:
+            return partial(self.call, function)
         if not callable(function) or _is_unwatched(function):
             return function
         return self._copies.of(function) if is_followed(function) else partial(self.call, function)
@@ -170,10 +216,14 @@ class Watch:
         self.outside.has(namespace, name)
         return value
 
-    def _store_item(self, value: Any, owner: Any, key: Any, is_augmented: bool) -> None:
+    def _store_item(self, value: Any, owner: Any, key: Any) -> None:
         is_plain = isinstance(owner, dict | list) and not self._attributes.method(owner, "setitem")
-        if is_plain and self.outside.is_keyed(owner, settled(key)):
-            self.outside.store_item(owner, settled(key), value, is_augmented)
+        if (
+            is_plain
+            and self.outside.is_keyed(owner, key := settled(key))
+            and (isinstance(owner, dict) or key >= 0)
+        ):
+            self.outside.writes.item(owner, self.outside.source_of_shared(owner), key, value)
         else:
             self.call(operator.setitem, owner, key, value)
 
@@ -203,15 +253,14 @@ class Watch:
         return id(value)
 
     def _formatted(self, value: Any) -> Any:
-        self.outside.record.unfollow(kinds.stand_ins_in(value))
-        if not isinstance(value, np.ndarray):
-            self._opaque.exposed(value)
+        exposed = self._opaque.exposed(value)
+        self.outside.record.unfollow(each for each in kinds.stand_ins_in(exposed) if isinstance(each, Tensor))
         return value
 
-
-def _index(array: Any, key: Any) -> Any:
-    """NumPy cannot pass on an index that is traced."""
-    return (as_tensor(array) if kinds.run_time_values_in(key) else array)[key]
+    def _pattern_class(self, subject: Any, kind: Any) -> Any:
+        if isinstance(subject, kind) and kinds.parts_of(subject):
+            self.outside.pin(subject)
+        return self._types.pattern_class(subject, kind)
 
 
 def _unbound(method: Any) -> Any:
