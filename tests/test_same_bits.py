@@ -6,9 +6,11 @@ from random import Random
 import numpy as np
 import pytest
 from buffers import scattered
+from test_devices_support import floats, get, put, view
 
 import inloco as il
-from inloco._runtime.layouts import classify, copy_in_class
+from inloco._runtime.layouts import classify
+from inloco._tracing.dispatcher import _copy_of
 
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:40").split(":")))
 # Each keeps the shape of `x` and `y`, or gives one that broadcasts to it.
@@ -69,6 +71,12 @@ def test_random_functions(seed):
             outs[random.choice(fitting)] = given[0]
         function(*given, out=tuple(outs))
         assert_same_bits(outs, expected, source)
+    types = random.choices(["float64", "float64", "float32", "float16"], k=len(expected))
+    with np.errstate(over="ignore"):
+        wanted = list(map(np.ndarray.astype, expected, types))
+    outs = function(*arguments(), out=tuple(scattered(np.zeros_like(each), random) for each in wanted))
+    for one, other in zip(outs, wanted, strict=True):
+        np.testing.assert_array_equal(one, other, source, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -115,12 +123,28 @@ def test_a_write_of_nothing(shape, index):
 
 def test_the_copy_of_an_overlapped_input_keeps_its_class_and_drops_wide_gaps():
     block, random = np.arange(20**3, dtype="float32").reshape(20, 20, 20), Random(0)
-    assert copy_in_class(block[:, 0, 0]).base.nbytes < block.nbytes / 20
+    assert _copy_of(block[:, 0, 0]).base.nbytes < block.nbytes / 20
+    assert _copy_of(np.lib.stride_tricks.sliding_window_view(block.ravel(), 99)).base.nbytes == block.nbytes
     parts = [slice(None, stop, step) for stop in (None, 1, 7) for step in (1, -1, 2, -3, 11)]
     for _ in range(500):
         x = block[tuple(random.choices(parts, k=3))].transpose(random.sample(range(3), 3))
         windows = np.lib.stride_tricks.sliding_window_view(x, (len(x) + 1) // 2, 0)
         for each in (x, windows, np.broadcast_to(x[:1], x.shape)):
-            copy = copy_in_class(each)
+            copy = _copy_of(each)
             np.testing.assert_array_equal(copy, each, strict=True)
             assert classify(copy) == classify(each) and not np.shares_memory(copy, block)
+
+
+@pytest.mark.parametrize("strides", [(1, 70), (140, 2), (300, 7), (0, 9), (3, 1)], ids=str)
+def test_an_output_that_partly_overlaps_a_strided_array_on_a_device(device, strides):
+    flat, function = put(device, floats(15_000)), il.jit(lambda x: x - x.sum(1, keepdims=True))
+    x, out = view(flat, 0, (40, 41), strides), view(flat, 9, (40, 41), (41, 1))
+    expected = get(function(x))
+    assert_same_bits([get(function(x, out=out))], [expected], "")
+
+
+def test_a_checked_run_sees_a_sum_overflow_the_type_of_its_output():
+    function = il.jit(lambda x: x.sum(1), check_numerics=True)
+    with pytest.raises(il.NumericsError) as caught:
+        function(np.float32([[1, 2], [6e4, 6e4]]), out=np.zeros(2, "float16"))
+    assert (caught.value.index, caught.value.kind) == ((1,), "inf")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from inloco._base import counters, guards, progress
+from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape
 from inloco._compiler.arena import assign_slots
 from inloco._compiler.fusion import Fusion, fuse
@@ -15,9 +16,9 @@ from inloco._compiler.outputs import Outputs
 from inloco._compiler.pipeline import prepared
 from inloco._compiler.policy import Policy
 from inloco._compiler.repeats import Body, Cursor, body_of
-from inloco._graph import nodes
+from inloco._graph import build, nodes
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.origin import Origin
+from inloco._graph.origin import Origin, originating_from
 from inloco._graph.repetition import Outcome, Repeat
 from inloco._kernel.machine import Machine
 from inloco._llvm.target import Target
@@ -32,6 +33,8 @@ class Layout:
     strides: Shape
     # In the body of a loop, this takes the place of the array.
     cursor: Cursor | None = None
+    # For an output, the array's type, which may not be the tensor's.
+    dtype: DType | None = None
 
     def place(self, is_input: bool) -> Place:
         return Place.strided(self.cursor or Storage(self.position, is_input=is_input), self.strides)
@@ -64,12 +67,18 @@ class Plan:
 
 
 def make_plan(
-    graph: Graph, inputs: Sequence[Layout], outputs: Sequence[Layout], mutated: Sequence[int], target: Target
+    graph: Graph,
+    inputs: Sequence[Layout],
+    outputs: Sequence[Layout],
+    mutated: Sequence[int],
+    target: Target,
+    origin: Origin,
 ) -> Plan:
-    """`mutated` are the inputs that the graph may overwrite as it goes. Guards must be active."""
+    """`mutated` are the inputs that the graph may overwrite as it goes, and `origin` is that of the casts
+    to the outputs' types. Guards must be active."""
     counters.count("plans")
     plan = Plan([], [], [])
-    _add_to(plan, _make_stages(graph, inputs, outputs, mutated, target.machine), target.machine)
+    _add_to(plan, _make_stages(graph, inputs, outputs, mutated, target.machine, origin), target.machine)
     plan.launches.extend(launch_of(report.stage, target) for report in progress.over(plan.reports))
     return plan
 
@@ -98,6 +107,7 @@ def _make_stages(
     outputs: Sequence[Layout],
     mutated: Sequence[int],
     machine: Machine,
+    origin: Origin | None = None,
 ) -> list[Report | Body]:
     inputs, outputs = (
         [replace(each, strides=tuple(map(guards.resolve, each.strides))) for each in layouts]
@@ -105,7 +115,12 @@ def _make_stages(
     )
     graph = prepared(graph, [each.strides for each in inputs], mutated, machine)
     places = _input_places(graph, inputs)
-    results = Outputs(graph, [each.place(is_input=False) for each in outputs], places)
+    with originating_from(origin):
+        values = [
+            build.cast(node, each.dtype or node.dtype)
+            for node, each in zip(graph.outputs, outputs, strict=True)
+        ]
+    results = Outputs(graph, values, [each.place(is_input=False) for each in outputs], places)
     is_in_place = not {each.position for each in inputs}.isdisjoint(each.position for each in outputs)
     avoids_scratch = is_in_place and all(
         isinstance(node, nodes.Map | nodes.View | nodes.Verify) or not node.operands for node in graph.nodes

@@ -2,10 +2,9 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
 from inloco._base import guards
-from inloco._base.dtypes import Array, DType
+from inloco._base.dtypes import DType
+from inloco._base.memory import reach_of
 from inloco._base.symbolic import Integer, Shape, Symbol, packed_strides
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray, Flags, is_packed
@@ -64,20 +63,21 @@ def classify(array: Shaped) -> StrideClass:
     return tuple(rules)
 
 
-def copy_in_class(array: Array) -> Array:
-    """A copy that shares the array's kernels, and so the order of its sums. Wide gaps are narrowed."""
-    kind = classify(array)
+def compact(array: AnyArray) -> Outline:
+    """A layout of the array's class, which shares its kernels and so the order of its sums.
+
+    Wide gaps are narrowed. Windows that overlap each other keep their strides, where that takes less memory.
+    """
+    kind, own = classify(array), Outline(array.shape, array.strides, array.itemsize)
     if kind == "packed":
-        return array.copy()
-    strides, span, start = [0] * array.ndim, SHUFFLE_SPACING * array.itemsize, 0
+        return own
+    strides, span = [0] * array.ndim, SHUFFLE_SPACING * array.itemsize
     for axis in _moving_axes(array):
-        rule, is_backward = kind[axis], array.strides[axis] < 0
+        rule = kind[axis]
         step = abs(rule) if isinstance(rule, int) else span + array.itemsize * (rule is None)
-        strides[axis], span = -step if is_backward else step, step * array.shape[axis]
-        start += (span - step) * is_backward
-    copy = np.ndarray(array.shape, array.dtype, np.empty(span + array.itemsize, np.uint8), start, strides)
-    copy[...] = array
-    return copy
+        strides[axis], span = -step if array.strides[axis] < 0 else step, step * array.shape[axis]
+    low, high = reach_of(array)
+    return own if high - low <= span else own._replace(strides=tuple(strides))
 
 
 def with_open_sizes(kind: StrideClass) -> StrideClass:

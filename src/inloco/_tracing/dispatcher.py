@@ -11,13 +11,14 @@ from numpy import empty, ndarray
 
 from inloco._base.dtypes import UINT8, Array
 from inloco._base.errors import DeviceError, InlocoError, ShapeError
+from inloco._base.memory import reach_of
 from inloco._base.symbolic import Shape
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
 from inloco._runtime.arenas import Arenas
 from inloco._runtime.arrays import adopted, as_buffer, for_caller, is_dask_array
 from inloco._runtime.executable import Runnable, new_arena
-from inloco._runtime.layouts import copy_in_class
+from inloco._runtime.layouts import compact
 from inloco._tracing.arguments import (
     PLAIN_KINDS,
     PLAIN_TYPES,
@@ -408,11 +409,22 @@ def copy_into(source: AnyArray, target: AnyArray) -> None:
 
 
 def _copy_of(array: AnyArray) -> AnyArray:
+    """With strides of another class, a sum could run in another order."""
+    layout = compact(array)
+    low, high = reach_of(layout)
     if isinstance(array, ndarray):
-        return copy_in_class(array)
-    copy = transfers.empty(array.memory.device, array.shape, array.dtype)
-    copy_into(array, copy)
-    return copy
+        copy = ndarray(array.shape, array.dtype, empty(high - low, UINT8), -low, layout.strides)
+        copy[...] = array
+        return copy
+    block = transfers.empty(array.memory.device, ((high - low) // array.itemsize,), array.dtype)
+    mirror = block.showing(-low, array.shape, layout.strides)
+    # No kernel writes to elements that overlap each other.
+    if layout.strides == array.strides:
+        copy_into(array.showing(low, block.shape, block.strides), block)
+    else:
+        distinct = tuple(slice(None if stride else 1) for stride in layout.strides)
+        copy_into(array[distinct], mirror[distinct])
+    return mirror
 
 
 def _with_copies(arguments: Sequence[Any], positions: set[int]) -> list[Any]:

@@ -18,7 +18,7 @@ from inloco._compiler.outputs import has_sums
 from inloco._compiler.plan import Layout, make_plan
 from inloco._devices.device import AnyArray, Device
 from inloco._graph import build
-from inloco._graph.origin import Checking, checked_as, originating_from
+from inloco._graph.origin import Checking, checked_as
 from inloco._llvm.target import current_target
 from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.layouts import StrideClass, symbolic_strides, with_open_sizes
@@ -146,13 +146,10 @@ def executable_for(
     conditions = traced.guards.extended(dict(sizes))
     inputs = traced.graph.inputs
     with conditions.active(), allocating("its constants"):
-        with originating_from(traced.output_origin):
-            outputs = [
-                build.cast(traced.graph.outputs[each.graph_output], each.dtype) for each in destinations
-            ]
+        outputs = [traced.graph.outputs[each.graph_output] for each in destinations]
         placed = [
-            *zip(inputs, homes, strict=True),
-            *zip(outputs, (each.position for each in destinations), strict=True),
+            *((node, home, node.dtype) for node, home in zip(inputs, homes, strict=True)),
+            *((node, each.position, each.dtype) for node, each in zip(outputs, destinations, strict=True)),
         ]
         if has_sums(traced.graph):
             # A size that became known through `out=` could change the order of a sum.
@@ -163,7 +160,7 @@ def executable_for(
             }
         else:
             # Tensors in one array must spell its sizes alike, or their offsets could not be compared.
-            for node, position in placed:
+            for node, position, _ in placed:
                 if position < len(inputs):
                     for size, other in zip(node.shape, inputs[position].shape, strict=True):
                         guards.is_equal(size, other)
@@ -171,10 +168,11 @@ def executable_for(
             Layout(
                 position,
                 symbolic_strides(
-                    classes.get(position, "packed"), build.shape_of(node), node.dtype.itemsize, position
+                    classes.get(position, "packed"), build.shape_of(node), dtype.itemsize, position
                 ),
+                dtype=dtype,
             )
-            for node, position in placed
+            for node, position, dtype in placed
         ]
         plan = make_plan(
             traced.graph.giving(outputs),
@@ -182,6 +180,7 @@ def executable_for(
             layouts[len(inputs) :],
             traced.mutated,
             target,
+            traced.output_origin,
         )
     executable = Executable(plan) if device is None else DeviceExecutable(plan, device)
     traced.plans[key] = [(conditions, executable), *traced.plans.get(key, ())][:_VARIANT_LIMIT]
