@@ -76,8 +76,10 @@ def interrupted_at(place, work):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("check_numerics", [False, True])
-def test_ctrl_c_at_any_moment_leaves_variables_whole_and_unlocked(check_numerics):
-    a, b = il.Variable(ONES), il.Variable(ONES)
+@pytest.mark.parametrize("is_one", [False, True])
+def test_ctrl_c_at_any_moment_leaves_variables_whole_and_unlocked(check_numerics, is_one):
+    a = il.Variable(ONES)
+    b = a if is_one else il.Variable(ONES)
 
     @il.jit(check_numerics=check_numerics)
     def advance():

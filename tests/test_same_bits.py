@@ -53,7 +53,8 @@ def assert_same_bits(actual, expected, message):
         np.testing.assert_array_equal(one.view("uint32"), other.view("uint32"), message, strict=True)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+# In the last two, a fused cast to the type of `out=` would reorder a sum.
+@pytest.mark.parametrize("seed", dict.fromkeys([*SEEDS, 151, 246]))
 def test_random_functions(seed):
     random = Random(seed)
     shape = random.choices([1, 3, 17, 17, 40, 70], k=random.choice([2, 2, 3]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT32, UINT8, Array, DType
-from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from inloco._base.errors import ArgumentError, BoundsError, DTypeError, InlocoError, ShapeError
 from inloco._base.memory import LINE_BYTES, address_of
 from inloco._operators.arithmetic import clip
 from inloco._operators.types import cast
@@ -119,7 +119,7 @@ class TensorBuffer:
 
     def load_buffer(self, bytes: Any, shape: Sequence[int] | None = None) -> None:
         """Makes the caller's memory the store, with no copy or conversion. It may be read-only."""
-        with operating("TensorBuffer.load_buffer"):
+        try:
             wanted = self.shape if shape is None else _as_shape(shape)
             memory = _as_bytes(bytes)
             count = math.prod(wanted)
@@ -132,6 +132,10 @@ class TensorBuffer:
                 )
             self._check_may_take(wanted)
             self._array = _shaped(memory, wanted, self.dtype)
+        except InlocoError:
+            # Finding the caller's line would take longer than loading a frame.
+            with operating("TensorBuffer.load_buffer"):
+                raise
 
     def _advice_on(self, shape: Sequence[int] | None) -> str:
         return "; pass shape= to resize" if self._is_dynamic and shape is None else ""

@@ -60,6 +60,7 @@ class Table:
     # On a GPU, a `Script`.
     words: Any
     scratch_bytes: int
+    is_atomic: bool = False
 
 
 @dataclass(frozen=True)
@@ -207,4 +208,5 @@ class Executable(Runnable):
             header += [_FIRST_ARRAY + each.one, _FIRST_ARRAY + each.other, each.least, each.range]
         # Only estimates of work can pass 64 bits, and no word is one.
         entries = np.array([min(value, 1 << 62) for value in values] + offsets[:-1] + counts, np.int64)
-        return Table(np.concatenate([np.array(header, np.int64), entries[self._picks]]), offsets[-1])
+        words = np.concatenate([np.array(header, np.int64), entries[self._picks]])
+        return Table(words, offsets[-1], is_brief and not (self.checks or self.plan.loops))

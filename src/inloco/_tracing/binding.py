@@ -48,7 +48,7 @@ class Binding:
             self._run = partial(self._start, *arrays)
         if drawing:
             self._run = partial(drawing.around, self._run, arrays)
-        if variables:
+        if variables and not call.is_atomic:
             self._run = partial(Transaction(call, variables, inputs, outs).run, self._run)
         self._places = [(each._residence, each._residence.mirror) for each in variables]
         self._is_plain = not (variables or call.fixed_arrays)
@@ -63,43 +63,40 @@ class Binding:
 
     def dispatch(self) -> None:
         """Runs the program on what the buffers hold now."""
-        status = self._run() if self._is_plain else self._run_guarded()
+        status = self._run() if self._is_plain else self._locks.around(self._run_guarded)
         if status is not None:
             raise self._call.error(status)
 
-    def _swap(self, old: Array, new: Array) -> bool:
-        """Takes another array in the place of one, if that needs no new plan, table or scratch memory."""
+    def _position_of(self, array: Array) -> int | None:
+        """Its place among the bound arrays, if `_swap` can put another there."""
         call = self._call
         if not (self._is_plain and call.device is None) or isinstance(call.run, Drawing):
-            return False
-        found = [at for at, each in enumerate(self._arrays) if overlap(each, old) is not Overlap.NONE]
-        if len(found) != 1 or self._arrays[at := found[0]].strides != new.strides:
-            return False
-        arrays = [*self._arrays[:at], new, *self._arrays[at + 1 :]]
+            return None
+        found = [at for at, each in enumerate(self._arrays) if overlap(each, array) is not Overlap.NONE]
+        return found[0] if len(found) == 1 and self._arrays[found[0]].shape == array.shape else None
+
+    def _swap(self, at: int, new: Array) -> bool:
+        """Takes another array in the place of one, if that needs no new plan, table or scratch memory."""
+        call, arrays = self._call, self._arrays.copy()
+        old, arrays[at] = arrays[at], new
         is_written = at in call.traced.mutated or at >= len(call.traced.graph.inputs)
-        if (
-            not self._arrays[at].shape == old.shape == new.shape
-            or (is_written and not new.flags.writeable)
-            or not all(each.holds(arrays[each.one], arrays[each.other]) for each in call.distances)
-        ):
+        if old.shape != new.shape or old.strides != new.strides or (is_written and not new.flags.writeable):
             return False
+        for each in call.distances:
+            if at in (each.one, each.other) and not each.holds(arrays[each.one], arrays[each.other]):
+                return False
         self._arrays, self._run = arrays, partial(self._start, *arrays)
         return True
 
     def _run_guarded(self) -> bytes | None:
-        try:
-            with self._locks:
-                for residence, mirror in self._places:
-                    if residence.mirror is not mirror:
-                        residence.move_to(None if mirror is None else mirror.device)
-                if not self._call.has_values_of(self._inputs):
-                    raise ArgumentError(
-                        "an input that sets a shape, an axis or a branch has changed since bind; bind again"
-                    )
-                return self._run()
-        except BaseException:
-            self._locks.release()
-            raise
+        for residence, mirror in self._places:
+            if residence.mirror is not mirror:
+                residence.move_to(None if mirror is None else mirror.device)
+        if self._call.fixed_arrays and not self._call.has_values_of(self._inputs):
+            raise ArgumentError(
+                "an input that sets a shape, an axis or a branch has changed since bind; bind again"
+            )
+        return self._run()
 
 
 class SegmentedBinding(Binding):
@@ -117,8 +114,8 @@ class SegmentedBinding(Binding):
     def dispatch(self) -> None:
         self._dispatcher(self._arguments, self._outs)
 
-    def _swap(self, old: Array, new: Array) -> bool:
-        return False
+    def _position_of(self, array: Array) -> None:
+        return None
 
 
 class FollowingBinding(Binding):
@@ -160,15 +157,20 @@ def following(bind: _Bind, arrays: Sequence[Any], out: Any) -> Binding:
 class _BufferWatch:
     def __init__(self, buffer: Any) -> None:
         self._buffer, self._store = buffer, buffer._state()
+        self._position: int | None = None
 
     def has_moved(self) -> bool:
         return self._buffer._state() is not self._store
 
     def follow(self, binding: Binding) -> bool:
         """The short way, for a stream of frames."""
-        if is_done := binding._swap(self._store, store := self._buffer._state()):
-            self._store = store
-        return is_done
+        store = self._buffer._state()
+        if self._position is None:
+            self._position = binding._position_of(self._store)
+        if self._position is None or not binding._swap(self._position, store):
+            return False
+        self._store = store
+        return True
 
 
 class _TensorWatch:

@@ -70,6 +70,8 @@ class Call:
     threads: int
     distances: Sequence[aliasing.Distance]
     has_moving_shapes: bool
+    # It cannot fail, and is one native call that keeps the GIL, so neither Ctrl-C nor a fork can split it.
+    is_atomic: bool
 
     def has_values_of(self, arrays: Sequence[AnyArray]) -> bool:
         for position, values in self.fixed_arrays:  # noqa: SIM110 - a generator costs 0.3 µs a call
@@ -87,7 +89,12 @@ class Call:
             return None
         table = self.executable.table(sizes, self.threads, self.distances)
         return replace(
-            self, words=table.words, scratch_bytes=table.scratch_bytes, sizes=sizes, fixed_numbers=fixed
+            self,
+            words=table.words,
+            scratch_bytes=table.scratch_bytes,
+            sizes=sizes,
+            fixed_numbers=fixed,
+            is_atomic=table.is_atomic,
         )
 
     def error(self, status: bytes, is_direct: bool = False) -> InlocoError:
@@ -220,6 +227,7 @@ def prepare(
         threads,
         distances,
         moves or bool(traced.reshapes),
+        table.is_atomic,
     )
 
 

@@ -201,23 +201,30 @@ class Dispatcher:
             names = self.variants.names_with(captured)
             ready = [*map(self._plain, originals, names), *targets]
             locks = Locks(ready)
+            context = (originals, captured, locks.variables, given)
             try:
-                with locks:
-                    placement = (
-                        self._placement(ready, names) if device is None else Placement(device, True, False)
-                    )
-                    adapted = Adapted(originals, captured, locks.variables, given, placement)
-                    if locks.variables:
-                        ready = settled(ready, placement.device)
-                    if out is None:
-                        return proceed(ready, None, adapted)
-                    result = self._fitting(proceed, ready[: len(names)], ready[len(names) :], adapted)
-                    return out if proceed is self else result
+                result = locks.around(self._placed, proceed, ready, names, context, device, out is not None)
+                return out if out is not None and proceed is self else result
             except Captures as found:
                 self.capture(found)
-            except BaseException:
-                locks.release()
-                raise
+
+    def _placed(
+        self,
+        proceed: Callable[..., Any],
+        values: list[Any],
+        names: Sequence[str],
+        context: tuple[Sequence[Any], tuple[Variable, ...], Sequence[Variable], Sequence[Any]],
+        device: Device | None,
+        has_outs: bool,
+    ) -> Any:
+        """The rest of `adapt`, once the locks are held. `values` are the arguments, then the outputs."""
+        placement = self._placement(values, names) if device is None else Placement(device, True, False)
+        adapted = Adapted(*context, placement)
+        if adapted.variables:
+            values = settled(values, placement.device)
+        if not has_outs:
+            return proceed(values, None, adapted)
+        return self._fitting(proceed, values[: len(names)], values[len(names) :], adapted)
 
     def lazily(
         self,
@@ -326,7 +333,7 @@ class Dispatcher:
     ) -> list[Any] | None:
         """The outputs; None, with nothing written, if overlaps or numbers are not as `call` expects."""
         run = call.run
-        if adapted and adapted.variables:
+        if adapted and adapted.variables and not call.is_atomic:
             run = partial(Transaction(call, adapted.variables, arrays, outs or ()).run, run)
         if outs is None or call.traced.sequel is not None:
             outs = []

@@ -140,8 +140,9 @@ class Program:
 
     def _state(self) -> dict[str, Array]:
         variables = self._interface.variables
-        with Locks(list(variables.values())):
-            return {name: np.array(each._residence.window(each._array)) for name, each in variables.items()}
+        return Locks(variables.values()).around(
+            lambda: {name: np.array(each._residence.window(each._array)) for name, each in variables.items()}
+        )
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         """One array, or a tuple if there are several outputs."""

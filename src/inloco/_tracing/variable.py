@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
-from operator import methodcaller
-from typing import Any
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import active_trace, call_site, operating
 
-_ACQUIRE, _RELEASE = methodcaller("acquire"), methodcaller("release")
+_LOCK = type(threading.RLock())
+_Result = TypeVar("_Result")
 
 
 class Variable(Arithmetic):
@@ -110,11 +111,7 @@ class Variable(Arithmetic):
     def __setitem__(self, key: Any, value: Any) -> None:
         if type(value) is Augmentation:
             locks = Locks([self, value.operand, *(key if type(key) is tuple else [key])])
-            try:
-                with locks:
-                    self[key] = value.function(self[key], value.operand)
-            finally:
-                locks.release()
+            locks.around(lambda: self.__setitem__(key, value.function(self[key], value.operand)))
         else:
             OPERATORS["assign_variable"](self, key, value)
 
@@ -168,38 +165,44 @@ def _arrays(values: tuple[Any, ...]) -> list[Any]:
 
 
 class Locks:
-    """Holds the variables among some values. All callers take locks in one order, so none waits in a ring.
-
-    Ctrl-C can come between any two lines of Python, so locks are taken, noted and released by built-ins.
-    """
+    """Holds the variables among some values. All callers take locks in one order, so none waits in a ring."""
 
     def __init__(self, values: Iterable[Any]) -> None:
-        self.variables = [each for each in values if isinstance(each, Variable)]
-        self._releases: Iterable[None] = ()
-        self._residences = [each._residence for each in self.variables]
+        self.variables: list[Variable] = []
+        self._residences: list[Residence] = []
+        for each in values:
+            if isinstance(each, Variable):
+                self.variables.append(each)
+                self._residences.append(each._residence)
         if len(self._residences) > 1:
             self._residences = sorted(set(self._residences), key=id)
 
-    def __enter__(self) -> None:
+    def around(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Ctrl-C can come between any two lines of Python, so built-ins take, note and release the locks."""
+        residences = self._residences
+        if not residences:
+            return work(*arguments)
+        if len(residences) == 1:
+            with residences[0].lock:
+                return _keeping_live(residences, work, arguments)
         taken: list[Any] = []
-        self._releases = map(_RELEASE, taken)
+        releases = map(_LOCK.release, taken)
         try:
-            taken.extend(filter(_ACQUIRE, [each.lock for each in self._residences]))
-        except BaseException:
-            self.release()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            for residence in self._residences:
-                if residence.mirror is not None:
-                    residence.keep_live()
+            taken.extend(filter(_LOCK.acquire, [each.lock for each in residences]))
+            return _keeping_live(residences, work, arguments)
         finally:
-            list(self._releases)
+            list(releases)
 
-    def release(self) -> None:
-        """For a Ctrl-C that came just as `__exit__` was called. It does nothing if that has run."""
-        list(self._releases)
+
+def _keeping_live(
+    residences: list[Residence], work: Callable[..., _Result], arguments: tuple[Any, ...]
+) -> _Result:
+    try:
+        return work(*arguments)
+    finally:
+        for residence in residences:
+            if residence.mirror is not None:
+                residence.keep_live()
 
 
 class Captures(Exception):
