@@ -492,6 +492,8 @@ def test_a_list_that_is_written_and_then_used():
         "result = x * heapq.heappop(state.heap)",
         "heapq.heappush(made := [], (1, scaled, TABLE)); result = x * len(made)",
         "state.sums['w'] += 1; result = x * state.sums['w']",
+        "result = x * state.line[0]; state.line.append(9)",
+        "state.seen.update('a'); result = x * state.seen['a']",
         "state.spare = 2; result = x * state.spare; del state.spare",
         "state.heap.append(7); result = x * len(state.heap)",
         "state.heap.append(7); result = x * state.heap.pop()",
@@ -502,6 +504,7 @@ def test_a_list_that_is_written_and_then_used():
 def test_tracing_again_changes_state_only_once(source):
     def make():
         state = types.SimpleNamespace(heap=[1, 2, 3], sums=collections.defaultdict(X.copy), cache={})
+        state.line, state.seen = collections.deque([1, 2, 3], 3), collections.Counter("abb")
         namespace = {**globals(), "heapq": heapq, "state": state}
         exec(f"def function(x): {source}; return result * TABLE", namespace)
         return namespace["function"], state
@@ -649,7 +652,12 @@ def test_a_condition_on_one_number_leaves_the_others_free():
     def change(turn):
         state.decay, state.gain = turn / 8, turn + 1.0
 
-    assert follows(lambda x: x * state.gain - (x * state.decay if state.decay > 0 else 0), change) == 0
+    assert (
+        follows(
+            lambda x: x * state.gain - (x * state.decay if state.decay and state.decay > 0 else 0), change
+        )
+        == 0
+    )
 
 
 def test_a_program_keeps_what_other_sizes_would_read():
@@ -823,3 +831,134 @@ def test_copies_of_an_array_that_keeps_changing_do_not_pile_up():
         assert tracemalloc.get_traced_memory()[0] < 6 * table.nbytes
     finally:
         tracemalloc.stop()
+
+
+def test_a_reset_is_repeated():
+    state = types.SimpleNamespace(pending=0)
+
+    @il.jit
+    def function(x):
+        result, state.pending = x + state.pending, 0
+        return result
+
+    for added in (5, 0, 7, 0):
+        state.pending += added
+        assert_array_equal(function(X), X + added)
+
+
+def test_a_clock_of_numpy_scalars_settles():
+    def make():
+        state = types.SimpleNamespace(time=0.0, step=np.float64(0.25), place=np.int64(0))
+
+        def function(x):
+            state.time += state.step
+            state.step *= np.sqrt(0.25)
+            state.place = (state.place + 1) % 3
+            return x * state.time + (x[state.place] if state.step else 0)
+
+        return function, state
+
+    settles_like_plain_python(make)
+
+
+def test_one_object_under_two_names_gets_both_writes():
+    @il.jit
+    def function(x, first, second):
+        first.count += 1
+        second.count += 1
+
+    function(X, types.SimpleNamespace(count=0), types.SimpleNamespace(count=0))
+    function(X, one := types.SimpleNamespace(count=0), one)
+    assert one.count == 2
+
+
+@pytest.mark.parametrize("values", [(2, 0, 4, 0), (2, 3, 0, 5)])
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_an_error_that_the_function_handles_is_a_condition(values, is_argument):
+    state = types.SimpleNamespace()
+
+    def function(x, given):
+        try:
+            return x * (1 / (given if is_argument else state.count))
+        except ZeroDivisionError:
+            return x * 0
+
+    jitted = il.jit(function)
+    for state.count in values:
+        assert_allclose(jitted(X, state.count), function(X, state.count))
+
+
+def test_another_thread_sees_no_stand_in_and_spoils_no_trace():
+    state, seen = types.SimpleNamespace(count=0, sign=1.0), []
+
+    def meddle():
+        seen.append(type(state.count))
+        state.sign = None
+
+    def wait_for(action):
+        thread = threading.Thread(target=action)
+        thread.start()
+        thread.join()
+
+    def function(x):
+        state.count += 1
+        if x.dtype == np.float64:
+            handler.emit(None)
+        return x if state.sign else -x
+
+    # What logging does is not watched.
+    handler = logging.StreamHandler(types.SimpleNamespace(write=lambda _: None))
+    handler.format = lambda _: wait_for(meddle) or ""
+    jitted = il.jit(function)
+    for _ in range(2):
+        jitted(X)
+    jitted(X.astype(np.float64))
+    handler.format, state.sign = lambda _: "", 1.0
+    assert_array_equal(jitted(X.astype(np.float64)), X)
+    assert set(seen) == {int}
+
+
+def test_an_array_made_like_a_captured_one_can_be_looked_at():
+    def function(x):
+        kernel = np.zeros_like(TABLE)
+        kernel[0] = 1
+        return x * np.abs(np.fft.fft(kernel))
+
+    assert_allclose(il.jit(function)(X), function(X))
+
+
+def test_a_program_tells_apart_classes_of_one_name():
+    def layer(gain):
+        class Layer:
+            def __call__(self, x):
+                return x * gain
+
+        return Layer()
+
+    first, second = layer(2), layer(10)
+    assert_array_equal(il.jit(lambda x: first(x) + second(x)).compile(X)(X), X * 12)
+
+
+def test_a_program_sees_its_own_writes_and_leaves_none():
+    state = types.SimpleNamespace(memo={2: X}, terms=[X], table=(table := X.copy()), count=0)
+
+    def function(x):
+        state.count += 1
+        state.table = np.asarray(state.table)
+        if 3 not in state.memo:
+            state.memo[3] = np.arange(3, dtype=np.float32)
+        state.terms.append(state.terms[0] * 2)
+        return x + state.memo[3] + state.terms[-1]
+
+    program = il.jit(function).compile(X)
+    for each in (program, il.jit(lambda x: program(x)), pickle.loads(cloudpickle.dumps(program))):
+        assert each(X).tolist() == [3, 7, 11]
+    assert (state.table is table, state.count, len(state.memo), len(state.terms)) == (True, 0, 1, 1)
+
+
+def test_a_programs_pickle_has_its_weights_once_and_a_buffers_old_values():
+    weights, buffer = np.ones(1 << 16, np.float32), il.TensorBuffer.create_fixed_size((1,), "float32")
+    data = cloudpickle.dumps(program := il.jit(lambda x: x * weights + buffer).compile(weights))
+    assert len(data) < 1.5 * weights.nbytes
+    buffer.load_array(np.float32([7]))
+    assert pickle.loads(cloudpickle.dumps(program))(weights)[0] == 1

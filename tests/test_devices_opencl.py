@@ -154,3 +154,18 @@ def test_a_forked_child_is_refused_and_the_cpu_needs_no_driver():
         os.wait()
     """
     assert {"'spawn'", "1.0"} <= set(run_fresh(script))
+
+
+def test_a_captured_array_is_used_where_it_lies():
+    values = floats(40)
+    total = put("opencl", values)
+
+    @il.jit
+    def add(x):
+        total[...] += x
+        return total * 2
+
+    add(values)
+    before = il.stats()
+    assert_array_equal(add(values).get(), (values + values + values) * 2)
+    assert il.stats() == before

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import ndarray
+from numpy import integer, ndarray
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64, UINT64
@@ -94,6 +94,10 @@ def _lookup_index(x: Tensor, indices: dict[int, Tensor], place: int) -> tuple[li
     return [index[axis] for axis in range(x.ndim)], build.settle(shape)
 
 
+def _is_integer(number: Any) -> bool:
+    return type(number) is int or isinstance(number, integer)
+
+
 def _entry(entry: Any) -> Any:
     """One entry of an index as None, Ellipsis, a slice, a tensor of positions, or an int."""
     if entry is None or entry is Ellipsis or isinstance(entry, slice):
@@ -105,7 +109,7 @@ def _entry(entry: Any) -> Any:
         if positions is not entry:
             positions.is_scalar = isinstance(entry, Tensor) and entry.is_scalar
         return positions
-    if isinstance(entry, Number) and entry.symbolic is None and type(entry.example) is int:
+    if isinstance(entry, Number) and entry.symbolic is None and _is_integer(entry.example):
         position = as_tensor(entry)
         position.is_scalar = True
         return position

@@ -146,8 +146,6 @@ class Dispatcher:
             outputs = self._run(call, arguments, arrays, outs, adapted)
             assert outputs is not None
         traced = call.traced
-        if traced.repeats:
-            traced.repeat_writes(arguments, call.sizes)
         if traced.sequel is not None:
             exports = bool(adapted and adapted.placement.exports)
             if not (adapted and outs):
@@ -343,11 +341,14 @@ class Dispatcher:
             except (MemoryError, ShapeError):
                 with operating(self.title):
                     raise ShapeError(f"there is not enough memory for a result of shape {shape}") from None
-        if call.traced.scalars or call.traced.steps:
+        if call.traced.scalars or call.traced.steps or call.traced.repeats:
             scalars = call.traced.scalar_arrays(arguments, call.sizes)
             if scalars is None:
                 return None
             arrays = arrays + scalars
+            # Before the kernels let other threads run.
+            if call.traced.repeats:
+                call.traced.repeat_writes(arguments, call.sizes)
         if call.device is not None:
             try:
                 status = run(call.words, self._device_arenas, *arrays, *outs)

@@ -20,7 +20,7 @@ from inloco._pickles import reduced
 from inloco._runtime.arrays import is_dask_array
 from inloco._tracing.arguments import normalised
 from inloco._tracing.capture.forms import Form
-from inloco._tracing.capture.frozen import Frozen, scalar_key
+from inloco._tracing.capture.frozen import Frozen
 from inloco._tracing.capture.kinds import Wrapper
 from inloco._tracing.capture.records import Snapshot
 from inloco._tracing.capture.rewriting import performer
@@ -106,7 +106,7 @@ class Jitted(Wrapper):
         It keeps what the function captures as it is now.
         """
         form = self._form(len(arguments), list(keywords))
-        inputs, numbers, fixed, stored = {}, {}, {}, {}
+        inputs, numbers, fixed, scalars = {}, {}, {}, []
         with operating(self._title):
             for name, value in zip(form.names, (*arguments, *keywords.values()), strict=True):
                 if name in self._static or not (
@@ -123,7 +123,7 @@ class Jitted(Wrapper):
                     numbers[name], inputs[name] = value, TensorDesc((), type(value))
                     continue
                 if isinstance(value, np.generic):
-                    stored[scalar_key(name)] = True
+                    scalars.append(name)
                 value = (
                     value
                     if isinstance(value, TensorDesc) or is_dask_array(value)
@@ -132,7 +132,7 @@ class Jitted(Wrapper):
                 inputs[name] = (
                     value if isinstance(value, TensorDesc) else TensorDesc(value.shape, value.dtype)
                 )
-        return self._compiled(False, list(form.names), list(keywords), inputs, numbers, fixed, stored)
+        return self._compiled(False, list(form.names), list(keywords), inputs, numbers, fixed, scalars)
 
     def _compiled(
         self,
@@ -142,10 +142,13 @@ class Jitted(Wrapper):
         inputs: dict[str, TensorDesc],
         numbers: dict[str, Any],
         fixed: dict[str, Any],
+        scalars: Sequence[str] = (),
         stored: Mapping[str, Any] | None = None,
     ) -> Program:
         snapshot = Snapshot(stored)
-        frozen = Frozen(self._function, self._form(len(names) - len(keywords), keywords), fixed, snapshot)
+        frozen = Frozen(
+            self._function, self._form(len(names) - len(keywords), keywords), fixed, snapshot, scalars
+        )
         if any(isinstance(size, str) for each in inputs.values() for size in each.shape):
             frozen.reach()
         interface = Interface(self._title, inputs, numbers=numbers)
@@ -158,6 +161,7 @@ class Jitted(Wrapper):
             inputs,
             numbers,
             fixed,
+            scalars,
             frozen.stored(),
         )
         program.explain()

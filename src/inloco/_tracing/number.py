@@ -97,7 +97,7 @@ class Number:
     def __bool__(self) -> bool:
         if self.is_size and self.symbolic is not None:
             return not guards.is_equal(self.symbolic, 0)
-        return bool(self.fixed("a condition"))
+        return bool((lift(bool, self) if self.is_captured else self).fixed("a condition"))
 
     def __hash__(self) -> int:
         return hash(self.fixed("a key"))
@@ -216,15 +216,20 @@ def lift(function: Callable[..., Any], *operands: Any) -> Any:
     numbers = [each for each in operands if isinstance(each, Number)]
     if forbidden_now():
         function = partial(_checked, function, _origin_of(function))
-    example = function(*(each.example if isinstance(each, Number) else each for each in operands))
     if not numbers:
-        return example
+        return function(*operands)
     sources = [(each.slot(), None) if isinstance(each, Number) else (None, each) for each in operands]
-    slot = current_trace().new_step(
-        lambda values, _: function(
-            *(fixed if source is None else values[source] for source, fixed in sources)
-        )
-    )
+
+    def step(values: Sequence[Any], _: Any) -> Any:
+        return function(*(fixed if source is None else values[source] for source, fixed in sources))
+
+    try:
+        example = function(*(each.example if isinstance(each, Number) else each for each in operands))
+    except (ArithmeticError, ValueError) as error:
+        # The function may handle it, and then the trace holds only for numbers that fail alike.
+        current_trace().require_failure(step, type(error))
+        raise
+    slot = current_trace().new_step(step)
     symbols = frozenset().union(*(each.symbols for each in numbers))
     result = Number(example, None, symbols, all(each.is_size for each in numbers), slot)
     result.is_captured = not result.is_size and all(each.is_visible for each in numbers)

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -129,6 +129,14 @@ class Trace:
 
         def step(values: Sequence[Any], _: Mapping[Symbol, int]) -> None:
             if type(values[slot]) is not type(value) or repr(values[slot]) != repr(value):
+                raise OtherNumber
+
+        self.new_step(step)
+
+    def require_failure(self, failing: Step, kind: type[Exception]) -> None:
+        def step(values: Sequence[Any], sizes: Mapping[Symbol, int]) -> None:
+            with suppress(kind):
+                failing(values, sizes)
                 raise OtherNumber
 
         self.new_step(step)

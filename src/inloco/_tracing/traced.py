@@ -157,7 +157,8 @@ class Traced:
         """The hidden inputs; None if a number is not of the kind that was traced, as `2 ** n` may not be."""
         try:
             values = self._numbers(arguments, sizes) if self.steps else arguments
-        except OtherNumber:
+        except (OtherNumber, ArithmeticError, ValueError):
+            # A new trace meets the error where the function does, which may handle it.
             return None
         arrays = []
         for scalar in self.scalars:

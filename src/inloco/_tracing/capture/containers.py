@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -73,10 +73,11 @@ class Containers:
         if name in _JOINING:
             is_mapping = isinstance(container, MAPPINGS)
             rest = list(map(self._iteration.inspected if is_mapping else self._iteration.iterable, rest))
-        if name == "append" and isinstance(container, list | deque) and (source := outside.source(container)):
+        source = outside.source(container)
+        if name == "append" and type(container) is list and source and not outside.is_opened(container):
             outside.writes.appending(container, source, *rest)
         elif name in _CHANGING or (name == "getitem" and isinstance(container, defaultdict)):
-            outside.will_change(container)
+            outside.will_change(container := outside.written(container))
         return function(container if name in _ADDING else outside.opened(container), *rest, **keywords)
 
     def refuse_arithmetic(self, operands: Sequence[Any]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ from inloco._tracing.capture import kinds
 from inloco._tracing.capture.calling import Copies
 from inloco._tracing.capture.forms import Form
 from inloco._tracing.capture.outside import Outside
-from inloco._tracing.capture.reads import FUNCTION, Read, argument, lacks
+from inloco._tracing.capture.reads import FUNCTION, argument, lacks
 from inloco._tracing.capture.records import Snapshot
 from inloco._tracing.capture.watch import Watch
 from inloco._tracing.tensor import Tensor
@@ -27,11 +27,6 @@ _WRAPPERS = {
 }
 
 
-def scalar_key(name: str) -> str:
-    """Under which a snapshot has that an argument is one of NumPy's scalars."""
-    return f"isscalar({name})"
-
-
 @dataclass(frozen=True)
 class Frozen:
     """It takes all the function's arguments but the `fixed` ones."""
@@ -40,19 +35,23 @@ class Frozen:
     form: Form
     fixed: Mapping[str, Any]
     snapshot: Snapshot
+    # The arguments that stand for NumPy's scalars.
+    scalars: Sequence[str] = ()
 
     def __call__(self, *stand_ins: Any) -> Any:
         watch, given = Watch(self.snapshot), iter(stand_ins)
-        values = self._fixed(watch.outside)
+        values, writes = self._fixed(watch.outside), watch.outside.writes
         for name in self.form.names:
             if name not in values:
                 values[name] = next(given)
-                if self.snapshot.value(Read(scalar_key(name)), bool):
+                if name in self.scalars:
                     values[name] = Tensor(values[name].node)
                     values[name].is_scalar = True
         try:
             return self.form.run(watch, self.function, [values[name] for name in self.form.names])
         finally:
+            # They were made from old values.
+            writes.undo(keeps_logs=True)
             self.snapshot.end_trace()
 
     def _fixed(self, outside: Outside) -> dict[str, Any]:
@@ -68,8 +67,9 @@ class Frozen:
         outside.know(self.function, FUNCTION)
         copies, names = Copies(outside), {"__call__"}
         found = {id(each): each for each in (self.function, *self._fixed(outside).values())}
-        count = None
-        while count != (count := (len(found), len(names))):
+        count = 0
+        while count < len(found) + len(names):
+            count = len(found) + len(names)
             for value in list(found.values()):
                 if kinds.is_followed(value) and not kinds.is_library(kinds.package_of(value)):
                     copy = copies.of(value)
@@ -89,7 +89,7 @@ class Frozen:
         return self.snapshot.stored(self.function, list(map(self.fixed.get, self.form.names)))
 
     def _likeness(self) -> tuple[Any, ...]:
-        return self.function, self.form, self.fixed, self.stored()
+        return self.function, self.form, self.fixed, self.stored(), self.scalars
 
 
 def _parts(outside: Outside, value: Any, names: set[str]) -> list[Any]:

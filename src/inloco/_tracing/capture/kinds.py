@@ -118,20 +118,19 @@ def is_array(value: Any) -> bool:
     protocols = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
     if isinstance(value, (*CONTAINERS, *STAND_INS, Variable, Composite, np.generic, bytes, type)):
         return False
+    if any(hasattr(type(value), name) for name in protocols):
+        return True
     # Asking the object itself would run the `__getattr__` of a user's class.
-    return any(hasattr(type(value), name) for name in protocols) or (
-        is_library(package_of(type(value)))
-        and not hasattr(type(value), "__getattr__")
-        and is_array_like(value)
-    )
+    is_safe = not hasattr(type(value), "__getattr__")
+    return is_safe and (is_array_like(value) if is_library(package_of(type(value))) else is_on_device(value))
 
 
 def is_foreign_array(value: Any) -> bool:
     """Whether it is an array of NumPy's or another library's, whose own code we need not follow."""
-    protocols = ("__dlpack__", "__array_ufunc__", "__array_interface__")
-    return any(hasattr(type(value), name) for name in protocols) and not isinstance(
-        value, Variable | Composite
-    )
+    kind = type(value)
+    if any(hasattr(kind, name) for name in ("__dlpack__", "__array_ufunc__", "__array_interface__")):
+        return not isinstance(value, Variable | Composite)
+    return not hasattr(kind, "__getattr__") and is_on_device(value)
 
 
 def compares_by_identity(value: Any) -> bool:
@@ -209,12 +208,13 @@ def run_time_values_in(value: Any) -> list[Any]:
 
 
 def refill(container: Any, items: Sequence[Any]) -> None:
-    half = len(items) // 2
-    pairs: Iterable[Any] = (
-        zip(items[:half], items[half:], strict=True) if isinstance(container, dict) else items
-    )
     container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(pairs)
+    if isinstance(container, dict):
+        # The `update` of a subclass may mean something else, as a `Counter`'s does.
+        for key, value in zip(items, items[len(items) // 2 :], strict=False):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def with_contents(container: Any, items: Sequence[Any]) -> Any:

@@ -16,7 +16,7 @@ from inloco._runtime.arrays import is_on_device
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.kinds import CONTAINERS, MUTABLE, STAND_INS, contents, is_atom
 from inloco._tracing.capture.outside import Outside
-from inloco._tracing.number import Number, check_finite, lift
+from inloco._tracing.number import Number, check_finite, is_typed, lift
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.protocols import call_numpy
 from inloco._tracing.tensor import Tensor
@@ -56,8 +56,16 @@ class Opaque:
         if any(isinstance(each, Number) and not each.is_size for each in values):
             if _gives_number(function, values) and not keywords:
                 return lift(function, *values)
-            if package not in ("inloco", "numpy", "_operator") or isinstance(values[0], str | bytes):
+            takes_stand_ins = package in ("inloco", "numpy", "_operator") or function in (
+                bool,
+                abs,
+                round,
+                divmod,
+            )
+            if not takes_stand_ins or isinstance(values[0], str | bytes):
                 values = list(map(_plain, values))
+        if count and isinstance(values[0], Tensor) and getattr(function, "__name__", "").endswith("_like"):
+            self._record.take_shape(values[0])
         if function in (str, repr, format):
             self._record.unfollow(each for each in values if isinstance(each, Tensor))
         # What the callee does to a container's copy must reach the container.
@@ -199,9 +207,15 @@ def _is_operand(value: Any, is_traced: bool) -> bool:
 
 
 def _gives_number(function: Callable[..., Any], values: Sequence[Any]) -> bool:
-    is_math = kinds.package_of(function) == "math" and function not in (math.frexp, math.modf)
-    are_numbers = all(isinstance(each, Number | int | float) for each in values)
-    return are_numbers and (is_math or function in (float, int, min, max))
+    if not all(isinstance(each, Number | int | float | np.number) for each in values):
+        return False
+    package = kinds.package_of(function)
+    if function in (float, int, min, max) or (package == "math" and function not in (math.frexp, math.modf)):
+        return True
+    # NumPy's arithmetic on captured numbers stays in Python too, where the function can look at the result.
+    is_ufunc = isinstance(function, np.ufunc) and function.nout == 1
+    is_numpys = is_ufunc or (package == "_operator" and any(map(is_typed, values)))
+    return is_numpys and all(each.is_visible for each in values if isinstance(each, Number))
 
 
 def _index(array: Any, key: Any) -> Any:

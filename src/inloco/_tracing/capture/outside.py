@@ -41,7 +41,9 @@ class Outside:
 
     def read(self, source: Read, fetch: Callable[[], Any], may_vary: bool = False) -> Any:
         value = self.record.value(source, fetch)
-        is_number = type(value) in (int, float) or (is_atom(value) and isinstance(value, np.generic))
+        is_number = type(value) in (int, float) or (
+            isinstance(value, np.number) and type(value.item()) in (int, float)
+        )
         if may_vary and is_number and (stand_in := self.record.stand_in(source, value)) is not None:
             self._require(source.through("type({})"), "is", type(value))
             return stand_in
@@ -92,8 +94,9 @@ class Outside:
             return
         self._pinned.add(id(value))
         if type(value) is np.ndarray and not value.dtype.hasobject:
-            self.attribute(value, "shape")
-            self.record.pin(source.through("{}.tobytes()"), value.tobytes())
+            if not self.record.is_snapshot:
+                self.attribute(value, "shape")
+                self.record.pin(source.through("{}.tobytes()"), value.tobytes())
         elif not kinds.is_ours(value) and (digest := fingerprint(value)) is not None:
             self.record.pin(source.through("fingerprint({})"), digest)
         else:
@@ -106,7 +109,8 @@ class Outside:
 
     def _at(self, location: Location, source: Read, fetch: Callable[[], Any], may_vary: bool) -> Any:
         if location in self.writes.places:
-            return fetch()
+            new = self.writes.places[location].new
+            return new if may_vary and new is not ABSENT else fetch()
         self._read.add(location)
         self._consulted.add(location[0])
         return self.read(source, fetch, may_vary)
@@ -143,9 +147,7 @@ class Outside:
         )
 
     def reads_singly(self, container: Any, key: Any) -> bool:
-        return (
-            self.record.reads_singly and id(container) not in self._opened and self.is_keyed(container, key)
-        )
+        return not self.record.is_snapshot and not self.is_opened(container) and self.is_keyed(container, key)
 
     def has(self, mapping: Any, key: Any) -> bool:
         source = self.source_of_shared(mapping).through("{1} in {0}", key)
@@ -160,7 +162,7 @@ class Outside:
 
     def length(self, container: Any) -> int:
         source = self.source(container)
-        if source is None or id(container) in self.writes.before or not self.record.reads_singly:
+        if source is None or id(container) in self.writes.before or self.record.is_snapshot:
             return len(self.opened(container))
         self._consulted.add(id(container))
         return int(self.read(source.through("len({})"), lambda: len(container)))
@@ -173,6 +175,7 @@ class Outside:
         if key not in self._opened:
             self._opened[key] = container
             self._consulted.add(key)
+            self.writes.show(container)
             before = self.writes.before
             items, whole = (
                 before[key] if key in before else contents(container),
@@ -193,6 +196,13 @@ class Outside:
         label = f"{whole.label}[{place!r}]" if is_atom(place) else whole.label
         return self.opened(self.read(Read("{}[{}]", (whole, number), label), lambda: items[number]))
 
+    def is_opened(self, container: Any) -> bool:
+        return id(container) in self._opened
+
+    def written(self, container: Any) -> Any:
+        """What a write to it goes to: under a snapshot, what reads come from."""
+        return self.opened(container) if self.record.is_snapshot else container
+
     def will_change(self, container: Any) -> None:
         """For a change that is not to one known item."""
         if (source := self.source(container)) is not None and isinstance(container, kinds.MUTABLE):
@@ -209,3 +219,9 @@ class Outside:
             return location in self._read or location[0] in self._opened or is_inherited
 
         self.writes.finish(was_read)
+        # A write to one object is not seen through another, as long as they are two.
+        for kind in {type(each.owner) for each in self.writes.places.values()}:
+            reads = [read for value, read in self.record.known.values() if type(value) is kind]
+            if len(reads) > 1:
+                identities = Read("len({{" + "id({}), " * len(reads) + "}})", tuple(reads))
+                self._require(identities, "==", len(reads))

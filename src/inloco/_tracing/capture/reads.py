@@ -92,6 +92,15 @@ class Check(NamedTuple):
     relation: Literal["is", "==", "same", "alike"]
     value: Any
 
+    def agrees(self, other: Check) -> bool:
+        if self.value is other.value or self.relation == "alike":
+            return True
+        return (
+            _is_same(self.value, other.value)
+            if self.relation == "same"
+            else self.relation == "==" and self.value == other.value
+        )
+
 
 _FAILURES = {
     "is": "{0} is not {1}",

@@ -12,11 +12,12 @@ import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError
+from inloco._devices.device import on_host
 from inloco._graph import nodes
 from inloco._runtime.arrays import as_argument
-from inloco._tracing.capture.kinds import is_atom, is_fixed, with_contents
+from inloco._tracing.capture.kinds import is_array, is_atom, is_fixed, with_contents
 from inloco._tracing.capture.reads import Check, Read, reader
-from inloco._tracing.number import Number
+from inloco._tracing.number import Number, lift
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 from inloco._tracing.traced import Static, carried, frozen
@@ -36,8 +37,8 @@ def examples_of(value: Any) -> Any:
 class Record:
     """By itself it keeps nothing, and every value is a constant."""
 
-    # Whether an item is read by itself, and not with all of its container.
-    reads_singly = True
+    # A snapshot takes in containers whole, and has its own copies of arrays.
+    is_snapshot = False
 
     def __init__(self) -> None:
         # The objects from outside, by identity, each with the first read that gave it.
@@ -60,6 +61,9 @@ class Record:
     def unfollow(self, values: Iterable[Any]) -> None:
         """Python needs what these stand for. If that can be had in another trace, this one ends."""
 
+    def take_shape(self, tensor: Tensor) -> None:
+        """A new array is made in its likeness."""
+
     def repeat(self, store: Store, owner: Any, source: Read, key: Any, value: Any) -> bool:
         """Has each call make this write, if that can be done."""
         return False
@@ -68,7 +72,7 @@ class Record:
 class Snapshot(Record):
     """What was read once stays so, for all later traces of a program. Arrays are copied."""
 
-    reads_singly = False
+    is_snapshot = True
 
     def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
         super().__init__()
@@ -78,10 +82,18 @@ class Snapshot(Record):
 
     def value(self, read: Read, fetch: Callable[[], Any]) -> Any:
         key = str(read)
+        # Two classes may have one name.
+        while self._reads.setdefault(key, read) != read:
+            key += "'"
         if key not in self._values:
             self._values[key] = self._kept(fetch())
-        self._reads[key] = read
         return self._values[key]
+
+    def stand_in(self, read: Read, value: Any) -> Any:
+        """A copy of another library's array."""
+        if isinstance(value, np.ndarray) or not is_array(value):
+            return None
+        return self.value(read.through("array({})"), lambda: on_host(as_argument(value, read.label)))
 
     def pin(self, read: Read, digest: Any) -> None:
         if self.value(read, lambda: digest) != digest:
@@ -107,15 +119,20 @@ class Snapshot(Record):
     def stored(self, function: Any, arguments: Sequence[Any]) -> dict[str, Any]:
         """For a pickle. Other objects come with the function, unless they have since been replaced."""
 
-        def is_needed(key: str, value: Any) -> bool:
-            if is_atom(value) or isinstance(value, np.ndarray) or key not in self._reads:
-                return True
+        entries = {}
+        for key, value in list(self._values.items()):
+            if is_atom(value) or key not in self._reads:
+                entries[key] = value
+                continue
             (now,) = reader({}, [self._reads[key]])(function, arguments) or (None,)
-            return now is not value and not (
+            if isinstance(value, np.ndarray):
+                # If the function's own array will do, the pickle has it only once.
+                entries[key] = now if type(now) is type(value) and frozen(now) == frozen(value) else value
+            elif now is not value and not (
                 isinstance(value, MethodType | BuiltinMethodType) and now == value
-            )
-
-        return {key: value for key, value in list(self._values.items()) if is_needed(key, value)}
+            ):
+                entries[key] = value
+        return entries
 
 
 @dataclass
@@ -165,6 +182,7 @@ class Recording(Record):
         self.used: dict[Extra, Any] = {}
         self._inputs: dict[nodes.Node, Read] = {}
         self._numbers: set[Read] = set()
+        self._shapes: set[Read] = set()
 
     def stand_in(self, read: Read, value: Any) -> Any:
         history = self._history
@@ -178,20 +196,25 @@ class Recording(Record):
                 as_argument(value, read.label),
             )
         elif isinstance(value, int | float | np.generic):
-            if not history.varies(read, value):
-                return None
-            extra = Extra(read, isinstance(value, np.generic))
+            return self._number(read, value) if history.varies(read, value) else None
         else:
             shape = as_argument(value, read.label).shape
             extra = Extra(read, True, history.varies(read.attribute("shape"), shape))
-        stand_in = self._passed(extra, value)
-        if isinstance(stand_in, Tensor) and stand_in.position is not None:
-            stand_in.is_scalar = isinstance(value, np.generic)
-            self._inputs[current_trace().inputs[stand_in.position]] = read
-        elif isinstance(stand_in, Number):
-            stand_in.is_captured = True
+        tensor = self._passed(extra, value)
+        self._inputs[current_trace().inputs[tensor.position]] = read
+        return tensor
+
+    def _number(self, read: Read, value: Any) -> Any:
+        is_typed = isinstance(value, np.generic)
+        extra = Extra(read.through("{}.item()") if is_typed else read, False)
+        number = self._passed(extra, value.item() if is_typed else value)
+        if isinstance(number, Number):
+            number.is_captured = True
             self._numbers.add(read)
-        return stand_in
+        return lift(type(value), number) if is_typed else number
+
+    def take_shape(self, tensor: Tensor) -> None:
+        self._shapes |= self._reads_behind(tensor)
 
     def _passed(self, extra: Extra, value: Any) -> Any:
         if extra not in self.used:
@@ -240,7 +263,7 @@ class Recording(Record):
         arrays = [each for each in behind if each not in trace.scalar_inputs.values()]
         if not all(each in self._inputs for each in arrays):
             return set()
-        return {self._inputs[each] for each in arrays} or self._numbers
+        return {self._inputs[each] for each in arrays} or self._numbers | self._shapes
 
 
 def _provisional(value: Any) -> Any:

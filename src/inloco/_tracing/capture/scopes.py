@@ -191,19 +191,24 @@ def _run(form: Form, scope_id: int, *stand_ins: Any) -> Any:
     try:
         result = form.run(watch, attempt.function, values)
     except Exception:
-        if recording.used.keys() <= set(scope.extras):
-            raise
         # A provisional stand-in may be the cause.
-        raise _Outgrown(recording) from None
-    is_checked = not scope.is_listed or (
-        recording.is_reusable and recording.checks.keys() <= scope.checks.keys()
-    )
-    if not (is_checked and recording.used.keys() <= set(scope.extras)):
+        _require_extras(scope, recording)
+        raise
+    if not all(check.agrees(scope.checks.get(read, check)) for read, check in recording.checks.items()):
+        # Another thread has changed something meanwhile.
+        raise Unfollowed
+    _require_extras(scope, recording)
+    if scope.is_listed and not (recording.is_reusable and recording.checks.keys() <= scope.checks.keys()):
         raise _Outgrown(recording)
     if not scope.is_listed:
         scope.checks |= recording.checks
     scope.is_reusable = recording.is_reusable
     return result
+
+
+def _require_extras(scope: Scope, recording: Recording) -> None:
+    if not recording.used.keys() <= set(scope.extras):
+        raise _Outgrown(recording) from None
 
 
 def _burden(entry: tuple[Read, Check]) -> int:

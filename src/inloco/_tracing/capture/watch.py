@@ -218,6 +218,8 @@ class Watch:
 
     def _store_item(self, value: Any, owner: Any, key: Any) -> None:
         is_plain = isinstance(owner, dict | list) and not self._attributes.method(owner, "setitem")
+        if is_plain and "__builtins__" not in (owner if isinstance(owner, dict) else ()):
+            owner = self.outside.written(owner)
         if (
             is_plain
             and self.outside.is_keyed(owner, key := settled(key))

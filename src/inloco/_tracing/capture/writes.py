@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
@@ -65,10 +64,23 @@ class Writes:
         # Those that may have changed in more than some known items.
         self.rearranged: dict[int, tuple[Any, Read]] = {}
         self._saved: set[int] = set()
+        self._shown: set[int] = set()
+        self._appends: set[Callable[[], object]] = set()
 
-    def undo(self) -> None:
+    def undo(self, keeps_logs: bool = False) -> None:
         while self._undo:
-            self._undo.pop()()
+            step = self._undo.pop()
+            if not (keeps_logs and step in self._appends):
+                step()
+
+    def show(self, container: Any) -> None:
+        """Has it hold the stand-ins of the numbers written to it, for code that goes through its items."""
+        if id(container) in self._shown:
+            return
+        self._shown.add(id(container))
+        for (holder, _), write in self.places.items():
+            if holder == id(container) and write.new is not ABSENT:
+                write.store(write.owner, write.key, write.new)
 
     def attribute(self, owner: Any, source: Read, name: str, value: Any) -> None:
         location, old = location_of(owner, name, True), ABSENT
@@ -88,7 +100,10 @@ class Writes:
         )
 
     def _write(self, location: Location, write: _Write) -> None:
-        write.store(write.owner, write.key, write.new)
+        # Other threads may look, so they get a plain number.
+        write.store(
+            write.owner, write.key, write.new if location[0] in self._shown else examples_of(write.new)
+        )
         self._undo.append(partial(write.store, write.owner, write.key, write.old))
         self.places[location] = write._replace(old=self.places.get(location, write).old)
 
@@ -97,24 +112,26 @@ class Writes:
             self.before[id(container)] = contents(container)
 
     def rearranging(self, container: Any, source: Read) -> None:
+        self.show(container)
         self._remember(container)
         self.rearranged[id(container)] = container, source
         if id(container) not in self._saved:
             self._saved.add(id(container))
             self._undo.append(partial(_restore, container, contents(container)))
 
-    def appending(self, log: list[Any] | deque[Any], source: Read, value: Any) -> None:
+    def appending(self, log: list[Any], source: Read, value: Any) -> None:
         """Other threads may be appending too, so only this item is ever taken back."""
         self._remember(log)
         self.rearranged[id(log)] = log, source
-        self._undo.append(partial(_remove_last, log, value))
+        self._undo.append(step := partial(_remove_last, log, value))
+        self._appends.add(step)
 
     def finish(self, was_read: Callable[[Any, Any], bool]) -> None:
         """`was_read` says whether the trace depends on what an owner held at a key; for `ABSENT`, at any."""
         record = self._record
         for write in self.places.values():
             matters = was_read(write.owner, write.key)
-            if write.new is write.old and (matters or write.new is ABSENT):
+            if write.new is write.old and (write.new is ABSENT or (matters and not kinds.is_atom(write.new))):
                 continue
             if id(write.owner) in self.rearranged:
                 continue
@@ -148,7 +165,7 @@ def _restore(container: Any, items: tuple[Any, ...]) -> None:
         kinds.refill(container, items)
 
 
-def _remove_last(log: list[Any] | deque[Any], value: Any) -> None:
+def _remove_last(log: list[Any], value: Any) -> None:
     for place in reversed(range(len(log))):
         if log[place] is value:
             del log[place]
