@@ -25,7 +25,8 @@ from inloco._tracing.tensor import Tensor
 def test_a_row_gives_the_same_bits_alone_as_in_a_matrix(columns, target):
     generator = np.random.default_rng(columns)
     x, w = (generator.standard_normal(shape, np.float32) for shape in [(9, 501), (501, columns)])
-    captured, passed = il.jit(lambda x: il.relu(x @ w)), il.jit(lambda x, w: il.relu(x @ w))
+    captured = il.jit(lambda x: il.relu(x @ w)).compile(il.TensorDesc(("rows", 501), "float32"))
+    passed = il.jit(lambda x, w: il.relu(x @ w))
     whole = captured(x)
     np.testing.assert_allclose(whole, np.maximum(x.astype(float) @ w, 0), atol=2e-4)
     np.testing.assert_array_equal(captured(x[4:5]), whole[4:5])
@@ -46,6 +47,7 @@ def test_products_of_bytes_are_exact(kind, largest, depth, target):
     x = generator.choice([limits.min, limits.max, 5], (2, 13, depth)).astype(kind)
     w = generator.choice([-largest, largest, largest, 3], (depth, 41)).astype(np.int8)
     function = il.jit(lambda x, zero: widening_matmul(centred(x, zero), il.cast(constant(w), "int16")))
+    function = function.compile(il.TensorDesc(("batch", "rows", depth), kind), il.TensorDesc((), kind))
     for zero in (limits.min, 7, limits.max):
         np.testing.assert_array_equal(function(x, np.array(zero, kind)), (x.astype(int) - zero) @ w)
 
@@ -63,7 +65,7 @@ def test_convolutions_of_bytes_pad_with_the_zero_point(kind, is_fixed, window):
         return convolve(source, constant(w), np.dtype("int32"), pads=(1, 0, 1, 1), group=2)
 
     expected = il.conv(x.astype(float) - 99, w.astype(float), pads=(1, 0, 1, 1), group=2)
-    np.testing.assert_array_equal(il.jit(function)(x, zero), expected)
+    np.testing.assert_array_equal(il.jit(function).compile(x, zero)(x, zero), expected)
 
 
 def test_a_strided_pointwise_convolution_of_bytes_pads_with_the_zero_point():
@@ -74,7 +76,9 @@ def test_a_strided_pointwise_convolution_of_bytes_pads_with_the_zero_point():
     )
     geometry = {"strides": (2, 2), "pads": (1, 1, 1, 1)}
     function = il.jit(lambda x, zero: convolve(centred(x, zero), constant(w), np.dtype("int32"), **geometry))
-    np.testing.assert_array_equal(function(x, np.uint8(99)), il.conv(x - 99.0, w * 1.0, **geometry))
+    np.testing.assert_array_equal(
+        function.compile(x, np.uint8(99))(x, np.uint8(99)), il.conv(x - 99.0, w * 1.0, **geometry)
+    )
 
 
 def test_products_share_bytes_that_were_centred_in_another_order():
@@ -86,7 +90,7 @@ def test_products_share_bytes_that_were_centred_in_another_order():
         turned = il.cast(early, "int16").T
         return widening_matmul(il.cast(early, "int16"), late), widening_matmul(turned, late)
 
-    for result, left in zip(il.jit(function)(x), (x, x.T), strict=True):
+    for result, left in zip(il.jit(function).compile(x)(x), (x, x.T), strict=True):
         np.testing.assert_array_equal(result, left.astype(int) @ w)
 
 

@@ -21,7 +21,7 @@ from inloco._tracing.definition import Operator, operator
 from inloco._tracing.number import as_int, lift
 from inloco._tracing.operands import Operand, as_tensor, constant, is_traced, one_axis, type_of
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import operating
+from inloco._tracing.trace import current_trace, operating
 
 _BLOCK_LIMIT = 1 << 56
 # Shorter rows would spend more on combining their lanes than on reading.
@@ -103,8 +103,11 @@ def _refusing_zero_stddev(inner: Operator) -> Operator:
     @functools.wraps(inner)
     def call(*arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(("x", "mean", "stddev"), arguments, strict=False)) | keywords
+        if isinstance(stddev := given.get("stddev"), Tensor):
+            # The values of a captured array can be had.
+            current_trace().unfollow([stddev])
         # Lifted, the test is repeated in each call for numbers that a jitted function is passed.
-        lift(_refuse_zero, given.get("mean"), given.get("stddev"))
+        lift(_refuse_zero, given.get("mean"), stddev)
         return inner(*arguments, **keywords)
 
     return call
