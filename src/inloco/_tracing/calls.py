@@ -65,6 +65,8 @@ class Call:
     fixed_arrays: list[tuple[int, bytes]]
     # Whether there is more to check or convert than the key of the call covers.
     is_plain: bool
+    # Whether it is, besides, one native call that gives one small result, with no scratch memory.
+    is_bare: bool
     # What `at_indices` needs.
     conditions: Guards
     threads: int
@@ -211,6 +213,11 @@ def prepare(
     }
     watched = sorted({*traced.fixed_inputs, *(each.position for each in traced.readings)})
     is_plain = not (fixed or watched or traced.mutated)
+    is_single = (
+        traced.results == [0]
+        and not (traced.is_tuple or traced.has_numbers or traced.finishers or traced.sequel)
+        and all(allocate is np.empty for allocate, _, _ in fresh)
+    )
     return Call(
         drawing(run, traced),
         table.words,
@@ -223,6 +230,7 @@ def prepare(
         fixed,
         [(position, arrays[position].tobytes()) for position in watched],
         is_plain,
+        is_plain and is_single and device is None and not table.scratch_bytes,
         conditions,
         threads,
         distances,

@@ -129,7 +129,18 @@ class Dispatcher:
         if adapted and not adapted.placement.is_usual:
             key.append((adapted.placement, *map(type, arrays), *map(type, outs or ())))
         for call in self._calls.get(tuple(key), ()):
-            if call.is_plain or (call := self._serving(call, arguments, arrays)):
+            if call.is_bare and adapted is None:
+                # `_run`, without all that such a call does not need.
+                result = out
+                if out is None:
+                    _, shape, dtype = call.fresh[0]
+                    result = empty(shape, dtype)
+                status = call.run(call.words, NO_SCRATCH, *arrays, result)
+                if status is None:
+                    return result
+                if status:
+                    raise self._error(call, status)
+            elif call.is_plain or (call := self._serving(call, arguments, arrays)):
                 outputs = self._run(call, arguments, arrays, outs, adapted)
                 if outputs is not None:
                     break
@@ -341,7 +352,7 @@ class Dispatcher:
             except (MemoryError, ShapeError):
                 with operating(self.title):
                     raise ShapeError(f"there is not enough memory for a result of shape {shape}") from None
-        if call.traced.scalars or call.traced.steps or call.traced.repeats:
+        if call.traced.has_numbers:
             scalars = call.traced.scalar_arrays(arguments, call.sizes)
             if scalars is None:
                 return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,6 +124,11 @@ class Traced:
     # Compiled forms, by the layout of the call's arrays.
     plans: dict[Hashable, list[Any]] = field(default_factory=dict)
     repeats: Sequence[Callable[[Sequence[Any]], None]] = ()
+
+    @cached_property
+    def has_numbers(self) -> bool:
+        """Whether each call must do something with Python numbers."""
+        return bool(self.scalars or self.steps or self.repeats)
 
     def serves(
         self, arguments: Sequence[Any], arrays: Sequence[AnyArray], sizes: Mapping[Symbol, int]
