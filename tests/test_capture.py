@@ -833,6 +833,21 @@ def test_copies_of_an_array_that_keeps_changing_do_not_pile_up():
         tracemalloc.stop()
 
 
+class Column:
+    """Like a table of pandas, it is known by what it holds, which only a pickle reaches."""
+
+    __slots__ = ("values",)
+    __array_ufunc__, helper = None, types.FunctionType.__code__
+
+    def __init__(self):
+        self.values = X.copy()
+
+
+def test_an_object_of_another_library_is_current():
+    column = Column()
+    follows(lambda x: x * column.values, lambda turn: column.values.fill(turn))
+
+
 def test_a_reset_is_repeated():
     state = types.SimpleNamespace(pending=0)
 

@@ -181,6 +181,9 @@ class Table:
     def __array__(self, dtype=None, copy=None):
         return counting(2)
 
+    def mask(self, condition):
+        return self
+
     def __array_ufunc__(self, *arguments, **keywords):
         return NotImplemented
 

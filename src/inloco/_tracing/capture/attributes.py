@@ -49,7 +49,7 @@ class Attributes:
         if isinstance(owner, STAND_INS) or (self._outside.source(owner) and kinds.is_foreign_array(owner)):
             if default and not hasattr(self._types.of(owner), name):
                 return default[0]
-            if name in ("shape", "ndim", "size", "dtype") and self._opaque.is_pinned(owner):
+            if name in ("shape", "ndim", "size", "dtype") and self._opaque.exposure.is_pinned(owner):
                 return self._outside.attribute(owner, name)
             return self._opaque.call(getattr, (owner, name), {})
         try:

@@ -55,8 +55,8 @@ class Containers:
         if not is_moving:
             if name in _SEARCHING:
                 outside.will_change(container)
-                self._opaque.exposed(container)
-                return function(container, *map(self._opaque.exposed, rest), **keywords)
+                self._opaque.exposure.exposed(container)
+                return function(container, *map(self._opaque.exposure.exposed, rest), **keywords)
             return self._opaque.call(function, arguments, keywords)
         if name in ("len", "bool"):
             return outside.length(container) if name == "len" else outside.length(container) > 0
@@ -94,7 +94,7 @@ class Containers:
     def _key(self, container: Any, key: Any) -> Any:
         if is_atom(key := settled(key)):
             return key
-        exposed = key if compares_by_identity(key) else self._opaque.exposed(key)
+        exposed = key if compares_by_identity(key) else self._opaque.exposure.exposed(key)
         self._outside.identify(key)
         self._outside.record.unfollow(stand_ins_in(exposed))
         return key if isinstance(container, MAPPINGS) else exposed

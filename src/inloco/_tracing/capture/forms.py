@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from inloco._base.errors import DTypeError
 from inloco._runtime.arrays import is_array_like, refuse_lazy
 from inloco._tracing.capture import kinds
@@ -33,7 +35,8 @@ class Form:
         """Whether the compiled code takes it. Anything else is followed as if it had been captured."""
         if name in self.static or isinstance(value, (*kinds.CONTAINERS, str)):
             return False
-        if kinds.has_own_arithmetic(value) and not hasattr(value, "mask"):
+        # A masked array is refused later, for a reason of its own.
+        if kinds.has_own_arithmetic(value) and not (isinstance(value, np.ndarray) and hasattr(value, "mask")):
             with operating(self.title):
                 refuse_lazy(value, name)
                 raise DTypeError(

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from inloco._tracing.capture.attributes import Attributes
+from inloco._tracing.capture.exposure import Exposure
 from inloco._tracing.capture.kinds import CONTAINERS, is_atom, is_iterator
-from inloco._tracing.capture.opaque import Opaque
 from inloco._tracing.capture.outside import Outside
 
 _FIRST, _LATER, _ALL = slice(1), slice(1, None), slice(None)
@@ -34,9 +34,9 @@ _CALLING: dict[Any, int] = {map: 0, filter: 0, functools.reduce: 0, itertools.ac
 
 class Iteration:
     def __init__(
-        self, outside: Outside, opaque: Opaque, attributes: Attributes, call: Callable[..., Any]
+        self, outside: Outside, exposure: Exposure, attributes: Attributes, call: Callable[..., Any]
     ) -> None:
-        self._outside, self._opaque, self._attributes, self._call = outside, opaque, attributes, call
+        self._outside, self._exposure, self._attributes, self._call = outside, exposure, attributes, call
 
     def iterable(self, value: Any) -> Any:
         if method := self._attributes.method(value, "iter"):
@@ -49,12 +49,12 @@ class Iteration:
         if isinstance(value, CONTAINERS):
             return self._outside.opened(value)
         if is_iterator(value):
-            return self._opaque.unconsumed(value)
+            return self._exposure.unconsumed(value)
         if self._outside.source(value) is None:
             return value
         if isinstance(value, np.ndarray) and value.ndim == 1:
-            self._opaque.picking(value, value.size)
-        return self._opaque.exposed(value)
+            self._exposure.picking(value, value.size)
+        return self._exposure.exposed(value)
 
     def sum(self, items: Any, /, start: Any = 0) -> Any:
         values = list(self.iterable(items))

@@ -26,7 +26,9 @@ MAPPINGS = (dict, MappingProxyType)
 CONTAINERS = (*MAPPINGS, list, tuple, set, frozenset, deque)
 MUTABLE = (dict, list, set, deque)
 STAND_INS = (Tensor, Number)
-ATOMS = frozenset((type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range))
+_ATOMS = frozenset(
+    (type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range)
+)
 # Packages whose results depend on their arguments alone, as far as a function can tell.
 _TRUSTED = ("inloco", "numpy", "ml_dtypes", "dask")
 # The parts of the standard library that keep or call what users give them.
@@ -45,7 +47,7 @@ def is_atom(value: Any) -> bool:
         return all(map(is_atom, value))
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
-    return kind in ATOMS or isinstance(value, np.number | np.bool_ | np.dtype)
+    return kind in _ATOMS or isinstance(value, np.number | np.bool_ | np.dtype)
 
 
 def package_of(value: Any) -> str:

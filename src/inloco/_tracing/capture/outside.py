@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from inloco._base.fingerprint import fingerprint
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.kinds import CONTAINERS, STAND_INS, contents, is_atom, is_followed
-from inloco._tracing.capture.reads import Check, Read, held, lacks, stored
+from inloco._tracing.capture.reads import Check, Read, digest, held, lacks, stored
 from inloco._tracing.capture.records import Record
 from inloco._tracing.capture.writes import ABSENT, Location, Writes, location_of
 from inloco._tracing.variable import Variable
@@ -97,14 +96,14 @@ class Outside:
             if not self.record.is_snapshot:
                 self.attribute(value, "shape")
                 self.record.pin(source.through("{}.tobytes()"), value.tobytes())
-        elif not kinds.is_ours(value) and (digest := fingerprint(value)) is not None:
-            self.record.pin(source.through("fingerprint({})"), digest)
+        elif not kinds.is_ours(value) and (found := digest(value)) is not None:
+            self.record.pin(source.through("digest({})"), found)
         else:
+            # It holds a lock or a file, perhaps beside other things.
             self.identify(value)
-            if isinstance(value, CONTAINERS) or (
-                kinds.parts_of(value) and (value := self.attribute(value, "__dict__"))
-            ):
-                for part in contents(self.opened(value)):
+            if isinstance(value, CONTAINERS) or kinds.parts_of(value):
+                parts = value if isinstance(value, CONTAINERS) else self.attribute(value, "__dict__")
+                for part in contents(self.opened(parts)):
                     self.pin(part)
 
     def _at(self, location: Location, source: Read, fetch: Callable[[], Any], may_vary: bool) -> Any:

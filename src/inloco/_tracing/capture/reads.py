@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import keyword
+import pickle
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import FunctionType, ModuleType
@@ -110,6 +113,13 @@ _FAILURES = {
 }
 
 
+def digest(value: Any) -> str | None:
+    """Of all that it holds. A pickle sees less, as it has functions by name, but gets into more."""
+    with suppress(Exception):
+        return fingerprint(value) or hashlib.sha256(pickle.dumps(value)).hexdigest()
+    return None
+
+
 def _is_same(value: Any, atom: Any) -> bool:
     if type(value) is tuple and type(atom) is tuple and are_identical(value, atom):
         return True
@@ -117,9 +127,7 @@ def _is_same(value: Any, atom: Any) -> bool:
 
 
 def _is_alike(one: Any, other: Any) -> bool:
-    return (
-        type(one) is type(other) and (digest := fingerprint(one)) is not None and digest == fingerprint(other)
-    )
+    return type(one) is type(other) and (own := fingerprint(one)) is not None and own == fingerprint(other)
 
 
 def stored(owner: Any, name: str) -> Any:
@@ -149,7 +157,7 @@ _NAMES = {
     "array": _read_only,
     "carried": carried,
     "contents": contents,
-    "fingerprint": fingerprint,
+    "digest": digest,
     "is_same": _is_same,
     "is_alike": _is_alike,
     "is_atom": is_atom,

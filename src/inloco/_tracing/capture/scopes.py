@@ -214,7 +214,7 @@ def _require_extras(scope: Scope, recording: Recording) -> None:
 def _burden(entry: tuple[Read, Check]) -> int:
     """The bytes that a check keeps alive or goes through; a guess for a program or a digest."""
     read, (relation, value) = entry
-    if relation == "alike" or read.template.startswith("fingerprint"):
+    if relation == "alike" or read.template.startswith("digest"):
         return _BYTE_LIMIT // 16
     return (
         value.size * value.dtype.itemsize

@@ -29,6 +29,7 @@ from inloco._tracing.capture import kinds, rewriting
 from inloco._tracing.capture.attributes import Attributes
 from inloco._tracing.capture.calling import Copies, Overloads
 from inloco._tracing.capture.containers import Containers, settled
+from inloco._tracing.capture.exposure import Exposure
 from inloco._tracing.capture.iteration import ITERATING, Iteration
 from inloco._tracing.capture.kinds import CONTAINERS, is_atom, is_followed
 from inloco._tracing.capture.opaque import Opaque
@@ -40,10 +41,12 @@ from inloco._tracing.number import check_finite
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 
-# These look at their caller's frame, or at nothing that a result depends on.
-_UNWATCHED = (super, locals, globals, dir, sys._getframe, print, callable, slice, itertools.repeat)
-# These only keep what they are given.
-_KEEPING = (partial, SimpleNamespace, property, staticmethod, classmethod)
+# These look at their caller's frame, or at nothing that a result depends on, or only keep their arguments.
+_UNWATCHED = {id(each) for each in (super, locals, globals, dir, sys._getframe, print, callable)}
+_UNWATCHED |= {
+    id(each)
+    for each in (slice, itertools.repeat, partial, SimpleNamespace, property, staticmethod, classmethod)
+}
 _NUMBERS = frozenset((bool, int, float))
 _ON_NUMBERS = {
     each for module in (math, operator) for each in vars(module).values() if type(each) is BuiltinMethodType
@@ -55,10 +58,11 @@ class Watch:
     def __init__(self, record: Record) -> None:
         self.outside = Outside(record)
         self._copies, self._types = Copies(self.outside), RealTypes()
-        self._opaque = Opaque(self.outside, self._copies.of)
+        self._exposure = Exposure(self.outside, self._copies.of)
+        self._opaque = Opaque(self.outside, self._exposure)
         self._attributes = attributes = Attributes(self.outside, self._opaque, self._types, self.call)
         self._overloads = Overloads(attributes, self.call)
-        self._iteration = Iteration(self.outside, self._opaque, attributes, self.call)
+        self._iteration = Iteration(self.outside, self._exposure, attributes, self.call)
         self._containers = Containers(self.outside, self._opaque, self._iteration)
         # By the identity of a stand-in: the argument, and the read that gives it.
         self._arguments: dict[int, tuple[Any, Read]] = {}
@@ -104,7 +108,7 @@ class Watch:
         trace, token = current_trace(), rewriting.performer.set(self.call)
         unfollow, trace.unfollow = trace.unfollow, self.outside.record.unfollow
         try:
-            result = self._opaque.exposed(self.call(function, *arguments, **keywords), True)
+            result = self._exposure.exposed(self.call(function, *arguments, **keywords), True)
             self.outside.finish()
             return result
         except BaseException:
@@ -202,8 +206,6 @@ class Watch:
             return lambda *owner: (
                 self._attributes.get(*owner, "__dict__") if owner else sys._getframe(1).f_locals
             )
-        if type(function) is BuiltinMethodType and function in _ON_NUMBERS:
-            return partial(self.call, function)
         if not callable(function) or _is_unwatched(function):
             return function
         return self._copies.of(function) if is_followed(function) else partial(self.call, function)
@@ -255,7 +257,7 @@ class Watch:
         return id(value)
 
     def _formatted(self, value: Any) -> Any:
-        exposed = self._opaque.exposed(value)
+        exposed = self._exposure.exposed(value)
         self.outside.record.unfollow(each for each in kinds.stand_ins_in(exposed) if isinstance(each, Tensor))
         return value
 
@@ -283,4 +285,4 @@ def _is_unwatched(function: Any) -> bool:
     is_output = kinds.package_of(function) in ("logging", "warnings", "_warnings") or (
         isinstance(function, (BuiltinMethodType, *_DESCRIPTORS)) and function.__name__ in ("write", "flush")
     )
-    return is_output or any(function is each for each in (*_UNWATCHED, *_KEEPING))
+    return is_output or id(function) in _UNWATCHED
