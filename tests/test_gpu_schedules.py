@@ -1,4 +1,4 @@
-"""Each GPU schedule at sizes on both sides of its tiles, teams and chunks.
+"""Each GPU schedule at sizes on both sides of its tiles, subgroups and chunks.
 
 Sums are of small whole numbers, so every order gives the same bits and one lost element shows. A kernel takes
 long to compile and its sizes are symbols, so each function serves many shapes.
@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 
 import inloco as il
 from inloco import sparse
-from inloco._compiler.whole import RULES
+from inloco._compiler.opaque import RULES
 from inloco._schedule import cpu, gpu
 from inloco.sparse import CSRMatrix
 
@@ -32,9 +32,9 @@ def assert_same(actual, expected):
 
 
 def test_both_back_ends_schedule_every_primitive():
-    assert gpu.METHODS.keys() == cpu.METHODS.keys()
-    # A convolution has two methods, and a repetition and its outcome have no kernel.
-    assert len(gpu.METHODS) == len(RULES) + 1 - 2
+    assert gpu.TEMPLATES.keys() == cpu.TEMPLATES.keys()
+    # A convolution has two templates, and a scan loop and its result have no kernel.
+    assert len(gpu.TEMPLATES) == len(RULES) + 1 - 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64"])

@@ -14,9 +14,9 @@ import inloco as il
 from inloco._graph import build
 from inloco._graph.weight import Weight
 from inloco._llvm import engine
-from inloco._llvm.target import TARGETS, with_byte_products
+from inloco._llvm.target import TARGETS, with_int8_matmul
 from inloco._operators.convolution import convolve
-from inloco._operators.products import widening_matmul
+from inloco._operators.matmuls import widening_matmul
 from inloco._tracing.operands import constant
 from inloco._tracing.tensor import Tensor
 
@@ -100,9 +100,9 @@ def test_products_share_bytes_that_were_centred_in_another_order():
         (TARGETS["avx2"], "vpmaddubsw"),
         (TARGETS["avx512"], "vpmaddubsw"),
         (TARGETS["baseline"], "pmaddwd"),
-        (with_byte_products(TARGETS["avx2"]), "vpdpbusd"),
-        (with_byte_products(TARGETS["avx512"]), "vpdpbusd"),
-        (with_byte_products(TARGETS["neon"]), "sdot"),
+        (with_int8_matmul(TARGETS["avx2"]), "vpdpbusd"),
+        (with_int8_matmul(TARGETS["avx512"]), "vpdpbusd"),
+        (with_int8_matmul(TARGETS["neon"]), "sdot"),
     ],
     ids=lambda each: getattr(each, "name", each),
 )

@@ -9,7 +9,7 @@ from buffers import scattered
 from test_devices_support import floats, get, put, view
 
 import inloco as il
-from inloco._runtime.layouts import classify
+from inloco._runtime.stride_classes import classify
 from inloco._tracing.dispatcher import _copy_of
 
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:40").split(":")))

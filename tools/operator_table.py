@@ -31,7 +31,7 @@ GROUPS = {
     "normalisations": "Softmax and norms",
     "channel_norms": "Softmax and norms",
     "quantisation": "Normalising and quantising",
-    "products": "Matrix products",
+    "matmuls": "Matrix products",
     "einsum": "Matrix products",
     "convolution": "Convolution, pooling and resizing",
     "pooling": "Convolution, pooling and resizing",

@@ -124,11 +124,11 @@ from inloco._operators.logic import (
     right_shift,
     where,
 )
+from inloco._operators.matmuls import dot, matmul
 from inloco._operators.normalisations import hardmax, layer_norm, log_softmax, rms_norm, softmax
 from inloco._operators.numerics import check_numerics
 from inloco._operators.padding import pad
 from inloco._operators.pooling import average_pool, max_pool
-from inloco._operators.products import dot, matmul
 from inloco._operators.quantisation import dequantize, normalize, quantize
 from inloco._operators.recurrent import gru, lstm, rnn
 from inloco._operators.reductions import (

@@ -10,7 +10,7 @@ from inloco._base import dtypes
 from inloco._base.capacity import capacity
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError
-from inloco._cli.layouts import Shape, layout_of
+from inloco._cli.image_axes import Shape, layout_of
 from inloco._cli.terminal import spell_shape
 from inloco._tracing.descriptions import Quantization, TensorDesc
 

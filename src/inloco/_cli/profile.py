@@ -117,7 +117,7 @@ def _row(number: int, calls: Sequence[Kernel], seconds: float) -> Row:
 def _kind(stage: Stage) -> str:
     terms = walk(plain(stage.stores))
     for each in terms:
-        if each.kind == "whole":
+        if each.kind == "opaque":
             return str(each.detail.name)
     kinds = {each.kind for each in terms}
     names = {"reduce": "reduction", "lookup": "indexing", "map": "element-wise"}

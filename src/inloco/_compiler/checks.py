@@ -16,8 +16,8 @@ from inloco._base.dtypes import BOOL, INT64, UINT8
 from inloco._base.symbolic import Shape, Symbol, dot, packed_strides, product, step
 from inloco._compiler.faults import Test, is_checked, operator_name, place_tests
 from inloco._compiler.groups import Access
-from inloco._compiler.whole import RULES
-from inloco._compiler.whole.rule import over_box
+from inloco._compiler.opaque import RULES
+from inloco._compiler.opaque.rule import over_box
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN
@@ -90,10 +90,10 @@ class Checker:
         if not is_whole_operator:
             given[:] = dict.fromkeys(given)
         tests = self._tests.get(node, [])
-        judged = operands[RULES[type(node)].judged] if isinstance(node, nodes.Whole) else operands
+        judged = operands[RULES[type(node)].judged] if isinstance(node, nodes.Opaque) else operands
         # A product's inner loop runs without tests. A bad operand spoils the sum, and is sought then.
         hides_tests = (
-            isinstance(node, nodes.Whole)
+            isinstance(node, nodes.Opaque)
             and not RULES[type(node)].tests_operands
             and any(each.plain is not each for each in judged)
         )
@@ -210,7 +210,7 @@ def _worst(
                 )
             )
     worst = reduce(lambda left, right: term("map", UINT8, [left, right], "maximum"), kinds, _byte(0))
-    if not isinstance(node, nodes.Whole):
+    if not isinstance(node, nodes.Opaque):
         return over_box(worst, operands, over)
     rule = RULES[type(node)]
     if rule.tied:

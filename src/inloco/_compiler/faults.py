@@ -96,7 +96,7 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
         return tests, {}
     results = _results(graph)
     shapes = {node.origin: shape for node, shape in results.items()}
-    sweeping = {node.origin for node in graph.nodes if isinstance(node, nodes.Reduce | nodes.Whole)}
+    sweeping = {node.origin for node in graph.nodes if isinstance(node, nodes.Reduce | nodes.Opaque)}
     watched = _watched(graph)
     ranges: dict[Node, _Range] = {}
     first_parts: dict[Origin | None, Node] = {}

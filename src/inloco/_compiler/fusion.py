@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 
 from inloco._base.symbolic import product, slope, variables_of
 from inloco._compiler.groups import Access, Expansion, Group, Place, axis_order
-from inloco._compiler.layouts import innermost_axes, strides_of
+from inloco._compiler.memory_formats import innermost_axes, strides_of
+from inloco._compiler.opaque import RULES
 from inloco._compiler.policy import Policy
-from inloco._compiler.whole import RULES
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node, at
 from inloco._schedule.stage import Storage
@@ -83,7 +83,7 @@ class _Fuser:
             for access in self.accesses[node.operands[0]]
             if access == access.group.whole()
             and access.group.shape == node.shape
-            and not self.policy.obstacle(node, [access])
+            and not self.policy.why_illegal(node, [access])
         ]
         group = (
             min(reading, key=lambda group: group.position)
@@ -101,7 +101,7 @@ class _Fuser:
                 return
             if (
                 not isinstance(node, nodes.View)
-                and not self.policy.obstacle(node, accesses)
+                and not self.policy.why_illegal(node, accesses)
                 and self.policy.keeps_row(node, accesses)
             ):
                 self._keep_row(node, accesses)
@@ -165,9 +165,9 @@ class _Fuser:
         self.policy.charge(node, accesses)
         for access in accesses:
             # All accesses to a reduction have one index, and share its loops.
-            is_repeat = isinstance(node, nodes.Reduce) and expansions
+            is_scan_loop = isinstance(node, nodes.Reduce) and expansions
             expansion = expansions[access] = (
-                expansions[accesses[0]] if is_repeat else _expansion(node, access)
+                expansions[accesses[0]] if is_scan_loop else _expansion(node, access)
             )
             for operand, needed in zip(node.operands, expansion.operands, strict=True):
                 self.accesses[operand][needed] = None
@@ -191,7 +191,7 @@ def _expansion(node: Node, access: Access) -> Expansion:
             for axis, variable in zip(node.axes, bound, strict=True):
                 index[axis] = variable
             return Expansion((Access(group, tuple(index), bound),), bound)
-        case nodes.Whole():
-            group.has_whole = True
+        case nodes.Opaque():
+            group.has_opaque = True
             return RULES[type(node)].expand(node, access)
     return Expansion((access,) * len(node.operands))

@@ -46,7 +46,7 @@ class Group:
     # The variables that its reductions and kept rows depend on. They all agree, so none is recomputed.
     row_variables: frozenset[Symbol] | None = None
     kept_rows: int = 0
-    has_whole: bool = False
+    has_opaque: bool = False
     # The query, key and type of its attention, until the product that gives the scores has joined it.
     scores_of: tuple[Integer, Integer, DType] | None = None
     # Its stores may meet, so its loops keep their order, and suit neither reductions nor products.
@@ -80,7 +80,7 @@ class Access:
     index: Index
     # The variables of the reduction or kept row that it is needed in.
     sweep: tuple[Symbol, ...] = ()
-    # Set for an operand of a whole primitive, which reads it many times: from where it is stored, or
+    # Set for an operand of an opaque operator, which reads it many times: from where it is stored, or
     # from a copy that it makes piece by piece. Attention computes each of its scores once, in its own loops.
     side: Literal["stored", "copied", "scores"] | None = None
 

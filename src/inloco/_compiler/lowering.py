@@ -6,7 +6,7 @@ from inloco._base.symbolic import Symbol, extent_of, packed_strides, product
 from inloco._compiler.checks import Checker
 from inloco._compiler.fusion import Fusion
 from inloco._compiler.groups import Access, Expansion, Group, Place
-from inloco._compiler.whole import RULES
+from inloco._compiler.opaque import RULES
 from inloco._graph import nodes
 from inloco._graph.attention import Probe
 from inloco._graph.nodes import Graph, Node, at
@@ -106,7 +106,7 @@ class _Lowering:
                 return result
             case nodes.Reduce():
                 return term("reduce", node.dtype, operands, node.operation, bound=expansion.bound)
-            case nodes.Whole():
+            case nodes.Opaque():
                 return RULES[type(node)].lower(node, access, expansion, operands, self.machine)
         raise AssertionError(f"no lowering for {node}")
 

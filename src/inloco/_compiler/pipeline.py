@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from inloco._base.symbolic import Shape
 from inloco._compiler import passes
 from inloco._compiler.attention import recognise_attention
-from inloco._compiler.byte_products import use_byte_products
-from inloco._compiler.layouts import arrange_operands
-from inloco._compiler.quantised import use_integer_products
+from inloco._compiler.int8_matmul import use_int8_matmul
+from inloco._compiler.memory_formats import arrange_operands
+from inloco._compiler.quantised import use_integer_matmuls
 from inloco._compiler.scales import fold_scales
 from inloco._graph.nodes import Graph
 from inloco._kernel.machine import Machine
@@ -17,10 +17,10 @@ from inloco._kernel.machine import Machine
 
 def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int], machine: Machine) -> Graph:
     graph = passes.resolve_sizes(graph)
-    graph = use_integer_products(graph)
+    graph = use_integer_matmuls(graph)
     graph = passes.fold_constants(graph)
     graph = fold_scales(graph)
-    graph = use_byte_products(graph, machine)
+    graph = use_int8_matmul(graph, machine)
     graph = recognise_attention(graph)
     graph = arrange_operands(graph, input_strides)
     graph = passes.fold_constants(graph)

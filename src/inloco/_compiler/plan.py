@@ -15,11 +15,11 @@ from inloco._compiler.lowering import lower
 from inloco._compiler.outputs import Outputs
 from inloco._compiler.pipeline import prepared
 from inloco._compiler.policy import Policy
-from inloco._compiler.repeats import Body, Cursor, body_of
+from inloco._compiler.scan_loops import Body, Cursor, body_of
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from
-from inloco._graph.repetition import Outcome, Repeat
+from inloco._graph.scan_loop import ScanLoop, ScanResult
 from inloco._kernel.machine import Machine
 from inloco._llvm.target import Target
 from inloco._schedule.stage import Stage, Storage
@@ -125,7 +125,7 @@ def _make_stages(
     avoids_scratch = is_in_place and all(
         isinstance(node, nodes.Map | nodes.View | nodes.Verify) or not node.operands for node in graph.nodes
     )
-    apart: set[Node] = {node for node in graph.nodes if isinstance(node, Repeat | Outcome)}
+    apart: set[Node] = {node for node in graph.nodes if isinstance(node, ScanLoop | ScanResult)}
     graph = graph.giving(list(results.places))
     # Each round moves the values whose stores would do harm into temporaries.
     while True:
@@ -146,15 +146,15 @@ def _make_stages(
 
 def _parts(fusion: Fusion, stages: Sequence[Stage]) -> list[Report | Body]:
     reasons = {fusion.places[node].storage: reason for node, reason in fusion.reasons.items()}
-    outcomes: dict[Node, list[Outcome]] = {}
+    scan_results: dict[Node, list[ScanResult]] = {}
     for group in fusion.groups:
-        if isinstance(group.leader, Outcome):
-            outcomes.setdefault(group.leader.operands[0], []).append(group.leader)
+        if isinstance(group.leader, ScanResult):
+            scan_results.setdefault(group.leader.operands[0], []).append(group.leader)
     parts: list[Report | Body] = []
     for stage, group in zip(stages, fusion.groups, strict=True):
-        if isinstance(group.leader, Repeat):
-            parts.append(body_of(group.leader, outcomes[group.leader], fusion.places))
-        elif not isinstance(group.leader, Outcome):
+        if isinstance(group.leader, ScanLoop):
+            parts.append(body_of(group.leader, scan_results[group.leader], fusion.places))
+        elif not isinstance(group.leader, ScanResult):
             kept = tuple(
                 (node.origin, reasons[storage])
                 for node in group.stored

@@ -1,6 +1,6 @@
 """Whether to compute a node inside the kernels that read it. Each refusal comes with its reason.
 
-`obstacle` says what a kernel cannot do. `objection` only weighs costs, and may be tuned freely.
+`why_illegal` says what a kernel cannot do. `why_unprofitable` only weighs costs, and may be tuned freely.
 """
 
 import math
@@ -67,7 +67,7 @@ def _nesting_cost(node: Node) -> int:
     return 25 if isinstance(node, nodes.Choose | nodes.Gather | nodes.Reduce) else cost_of(node)
 
 
-def _convolution_obstacle(node: Node, access: Access) -> str | None:
+def _why_convolution_illegal(node: Node, access: Access) -> str | None:
     """Its schedule takes the reader's axes in any order, as for a model whose channels come last."""
     group = access.group
     extents = tuple(extent_of(each) if isinstance(each, Symbol) else each + 1 for each in access.index)
@@ -99,7 +99,7 @@ class Policy:
 
     def _survey(self, node: Node) -> None:
         anchors = [self._anchor[operand] for operand in node.operands if operand in self._anchor]
-        if isinstance(node, nodes.Reduce | nodes.Whole):
+        if isinstance(node, nodes.Reduce | nodes.Opaque):
             self._anchor[node] = node
             self._tied.add(node)
         elif anchors:
@@ -133,7 +133,7 @@ class Policy:
     def refusal(self, node: Node, accesses: Sequence[Access]) -> str | None:
         if isinstance(node, nodes.View):
             return self._view_refusal(node, accesses)
-        return self.obstacle(node, accesses) or self.objection(node, accesses)
+        return self.why_illegal(node, accesses) or self.why_unprofitable(node, accesses)
 
     def charge(self, node: Node, accesses: Sequence[Access]) -> None:
         for access in accesses:
@@ -157,7 +157,7 @@ class Policy:
                 return "a product needs it in evenly spaced rows"
         return None
 
-    def obstacle(self, node: Node, accesses: Sequence[Access]) -> str | None:
+    def why_illegal(self, node: Node, accesses: Sequence[Access]) -> str | None:
         deadline = min(
             (self._overwritten.get(beneath_views(each), math.inf) for each in node.operands), default=math.inf
         )
@@ -172,13 +172,13 @@ class Policy:
             return "its reader needs it in another layout"
         if any(access.group.cost + _nesting_cost(node) > _KERNEL_COST_LIMIT for access in accesses):
             return "the kernel that reads it is full"
-        if isinstance(node, nodes.Whole):
-            return self._product_obstacle(node, node, accesses)
+        if isinstance(node, nodes.Opaque):
+            return self._why_matmul_illegal(node, node, accesses)
         if isinstance(node, nodes.Reduce):
-            return self._reduction_obstacle(accesses)
+            return self._why_reduction_illegal(accesses)
         return None
 
-    def _product_obstacle(self, product_node: Node, node: Node, accesses: Sequence[Access]) -> str | None:
+    def _why_matmul_illegal(self, product_node: Node, node: Node, accesses: Sequence[Access]) -> str | None:
         """`node` is the product, or is tied to it."""
         (access, *others), shape = accesses, product_node.shape
         group = access.group
@@ -190,10 +190,10 @@ class Policy:
         )
         if gives_scores and not others and suits_attention(product_node):
             return None
-        if others or access.sweep or group.has_whole or group.is_scatter or group.row_variables is not None:
+        if others or access.sweep or group.has_opaque or group.is_scatter or group.row_variables is not None:
             return "it ends a product, and what reads it is no epilogue"
         if isinstance(product_node, Convolution):
-            return _convolution_obstacle(node, access)
+            return _why_convolution_illegal(node, access)
         is_same_order = dot(access.index, packed_strides(shape)) == dot(
             group.index, packed_strides(group.shape)
         )
@@ -203,12 +203,12 @@ class Policy:
             return None
         return "it ends a product, and is read in another order"
 
-    def _reduction_obstacle(self, accesses: Sequence[Access]) -> str | None:
+    def _why_reduction_illegal(self, accesses: Sequence[Access]) -> str | None:
         if len({(access.group, access.index) for access in accesses}) > 1:
             return "it is a reduction that is read in several places"
         group, variables = accesses[0].group, variables_of(accesses[0].index)
         if (
-            group.has_whole
+            group.has_opaque
             or group.is_scatter
             or not variables <= set(group.variables)
             or group.row_variables not in (None, variables)
@@ -216,7 +216,7 @@ class Policy:
             return "it is a reduction whose loops do not fit those of its reader"
         return None
 
-    def objection(self, node: Node, accesses: Sequence[Access]) -> str | None:
+    def why_unprofitable(self, node: Node, accesses: Sequence[Access]) -> str | None:
         group = accesses[0].group
         if any(access.group is not group for access in accesses) and not self._is_trivial(node):
             return "several kernels read it"
@@ -234,9 +234,9 @@ class Policy:
         distinct = list({(access.group, access.index): access for access in accesses}.values())
         if node in self._tied:
             anchor = self._anchor[node]
-            if isinstance(anchor, nodes.Whole):
-                return self._product_obstacle(anchor, node, accesses)
-            return self._reduction_obstacle(accesses)
+            if isinstance(anchor, nodes.Opaque):
+                return self._why_matmul_illegal(anchor, node, accesses)
+            return self._why_reduction_illegal(accesses)
         if len(distinct) > 8 and len(distinct) > len({access.group for access in accesses}):
             return "it is read at many different indices"
         if (

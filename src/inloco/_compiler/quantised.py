@@ -21,7 +21,7 @@ _SPAN = 255
 _FLOATS = np.finfo(np.float32)
 
 
-def use_integer_products(graph: Graph) -> Graph:
+def use_integer_matmuls(graph: Graph) -> Graph:
     """Also leaves the weights of products and look-ups in the narrow types that they came in."""
     if not any(is_map(node, "cast") and node.operands[0].dtype.itemsize <= 2 for node in graph.nodes):
         return graph

@@ -53,9 +53,9 @@ def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int])
             operations += points(each.free)
         elif each.kind == "reduce":
             operations += points(each.free.union(each.bound))
-        elif each.kind == "whole" and each.detail.name in _PRODUCTS:
+        elif each.kind == "opaque" and each.detail.name in _PRODUCTS:
             # The first bound variable runs over the sum; any others only address its operands.
             operations += 2 * points({*stage.variables, *each.bound[:1]})
-        elif each.kind == "whole":
+        elif each.kind == "opaque":
             operations += points(stage.variables)
     return Tally(operations, sum(min(count, capacity(storage)) for (storage, _), count in touched.items()))

@@ -21,7 +21,7 @@ from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Shape, Symbol, key_of
 from inloco._dask import proof
 from inloco._dask.formulas import symbols_in
-from inloco._dask.parcel import Parcel, pack
+from inloco._dask.payload import Payload, pack
 from inloco._dask.split import Split
 from inloco._dask.tasks import Job, pick
 from inloco._dask.tracing import VARIABLE_REFUSAL, split_call
@@ -35,7 +35,7 @@ from inloco._tracing.draws import draw
 from inloco._tracing.trace import operating
 from inloco._tracing.variable import Variable
 
-# A larger parcel is a task of its own, which Dask sends to each worker once, and makes again if it is lost.
+# A larger payload is a task of its own, which Dask sends to each worker once, and makes again if it is lost.
 _INLINE_BYTES = 16 << 10
 _Chunks = tuple[Any, ...]
 
@@ -148,8 +148,8 @@ def _mapped(
     )
     grid = [length.key for length in chunks]
     spans = ArraySliceDep(tuple((1,) * len(each) if key in unknown else each for key, each in chunks.items()))
-    parcel = pack(graph, solved)
-    operands = _travelling(parcel)
+    payload = pack(graph, solved)
+    operands = _travelling(payload)
     inputs = []
     for position in (node.position for node in graph.inputs if node.position < len(arrays)):
         shape: Any = split.shapes[position]
@@ -183,27 +183,30 @@ def _labels(shape: Shape, chunks: dict[Symbol, _Chunks], owner: str) -> list[str
     return [key_of(size) if size in chunks else f"{owner}, {axis}" for axis, size in enumerate(shape)]
 
 
-def _travelling(parcel: Parcel) -> list[Any]:
+def _travelling(payload: Payload) -> list[Any]:
     """As an operand of `blockwise`, with its labels."""
-    if sys.getsizeof(parcel) < _INLINE_BYTES:
-        return [parcel, None]
+    if sys.getsizeof(payload) < _INLINE_BYTES:
+        return [payload, None]
     if dask.array.array_expr_enabled():
-        # Query planning follows only arrays to their tasks, so the parcel poses as one of rank 0.
+        # Query planning follows only arrays to their tasks, so the payload poses as one of rank 0.
         meta = np.empty((), object)
-        return [dask.array.blockwise(_Giving(parcel), (), token="weights", align_arrays=False, meta=meta), ()]
-    key = f"weights-{parcel.digest}"
-    return [Delayed(key, {key: DataNode(key, parcel)}), None]
+        return [
+            dask.array.blockwise(_Giving(payload), (), token="weights", align_arrays=False, meta=meta),
+            (),
+        ]
+    key = f"weights-{payload.digest}"
+    return [Delayed(key, {key: DataNode(key, payload)}), None]
 
 
 @dataclass(frozen=True)
 class _Giving:
-    parcel: Parcel
+    payload: Payload
 
-    def __call__(self) -> Parcel:
-        return self.parcel
+    def __call__(self) -> Payload:
+        return self.payload
 
     def __dask_tokenize__(self) -> str:
-        return self.parcel.digest
+        return self.payload.digest
 
 
 def _chunked(array: Any, chunks: Sequence[Any]) -> Any:

@@ -108,11 +108,11 @@ def _check_axis(split: Split, length: Symbol, axis: ChunkedAxis) -> None:
         if length in symbols_in(substituted(tuple(scalar.symbols), split.fixed)) and node in graph.nodes:
             raise axis.refusal(scalar.origin, proof.USES_SIZE)
     try:
-        lanes = proof.prove(graph, length, split.fixed)
+        batch_axes = proof.prove(graph, length, split.fixed)
     except proof.Unsplittable as fault:
         raise axis.refusal(fault.node.origin, fault.deed) from None
     for output in graph.outputs:
-        if output in lanes and lanes[output].width != 1:
+        if output in batch_axes and batch_axes[output].width != 1:
             raise axis.refusal(output.origin, proof.MERGES)
 
 

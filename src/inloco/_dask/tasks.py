@@ -16,12 +16,12 @@ from inloco._base.guards import Guards
 from inloco._base.recent import Recent
 from inloco._base.symbolic import Shape, Symbol, evaluate
 from inloco._dask.formulas import substituted
-from inloco._dask.parcel import Parcel, unpack
+from inloco._dask.payload import Payload, unpack
 from inloco._dask.proof import prove
 from inloco._dask.threads import threads_for
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from
-from inloco._graph.repetition import Repeat
+from inloco._graph.scan_loop import ScanLoop
 from inloco._runtime.arrays import as_input
 from inloco._runtime.failures import error_of
 from inloco._schedule.stage import NumericsCheck
@@ -53,11 +53,11 @@ class Job:
         scalars = [each.tobytes() for each in self.scalars]
         return str(self.origin), self.threads, self.device, str(self.lengths), str(self.sizes), scalars
 
-    def __call__(self, parcel: Parcel, *operands: Any) -> Any:
+    def __call__(self, payload: Payload, *operands: Any) -> Any:
         """After the chunks come their slices along each of `lengths`. An unknown one counts chunks."""
         *chunks, spans = operands
-        key = parcel.digest, self.device
-        runner = parcel.opened = _runners.get(key, lambda: _Runner(unpack(parcel), self))
+        key = payload.digest, self.device
+        runner = payload.opened = _runners.get(key, lambda: _Runner(unpack(payload), self))
         graph, placed = runner.graph, dict(zip(self.lengths, spans, strict=True))
         sizes = dict(self.sizes)
         sizes |= {each: span.stop - span.start for each, span in placed.items() if each not in self.unknown}
@@ -158,7 +158,7 @@ _runners: Recent[_Runner] = Recent(4)
 
 
 def _all_nodes(graph: Graph) -> list[Node]:
-    inner = [each for node in graph.nodes if isinstance(node, Repeat) for each in _all_nodes(node.body)]
+    inner = [each for node in graph.nodes if isinstance(node, ScanLoop) for each in _all_nodes(node.body)]
     return [*graph.nodes, *inner]
 
 
@@ -179,12 +179,12 @@ def _in_whole(
         default=None,
     )
     for length, span in spans.items():
-        if node is None or (lane := prove(graph, length, job.sizes).get(node)) is None:
+        if node is None or (batch_axis := prove(graph, length, job.sizes).get(node)) is None:
             continue
         if length in job.unknown:
-            remark += f"; along axis {lane.axis} that counts from the start of chunk {span.start}"
+            remark += f"; along axis {batch_axis.axis} that counts from the start of chunk {span.start}"
             continue
-        run = lane.run or lane.width
-        outer, within = divmod(index[lane.axis], sizes[length] * run)
-        index[lane.axis] = (outer * job.lengths[length] + span.start) * run + within
+        run = batch_axis.run or batch_axis.width
+        outer, within = divmod(index[batch_axis.axis], sizes[length] * run)
+        index[batch_axis.axis] = (outer * job.lengths[length] + span.start) * run + within
     return tuple(index), remark

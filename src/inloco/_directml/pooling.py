@@ -9,7 +9,7 @@ from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.guards import specialise
 from inloco._directml.rows import ALL, NUMBERS, UNSIGNED, WINDOW, Fields, Row
 from inloco._operators import blocks, placing, pooling, unfolding
-from inloco._operators.windows import Slide, as_count, slides
+from inloco._operators.windows import WindowAxis, as_count, window_axes
 from inloco._tracing.tensor import Tensor
 
 _RANKS = (4, 5)
@@ -38,19 +38,21 @@ def sliding(fields: Fields, rank: int) -> dict[str, Any]:
     return {"strides": fields.Strides, "pads": pads, "dilations": fields.values.get("Dilations")}
 
 
-def geometry(fields: Fields, source: str, name: str, window: Sequence[int]) -> list[Slide]:
+def geometry(fields: Fields, source: str, name: str, window: Sequence[int]) -> list[WindowAxis]:
     """The windows over the space of the tensor `source`. `name` is the field that gave their sizes."""
     space = fields.sizes(source)[2:]
     keywords = sliding(fields, len(space))
     try:
-        return slides(space, window, **keywords)
+        return window_axes(space, window, **keywords)
     except ShapeError:
         raise ShapeError(
             f"a window of {tuple(window)} from {name} does not fit the padded space {space} of {source}"
         ) from None
 
 
-def pooling_windows(fields: Fields, source: str = "InputTensor", result: str = "OutputTensor") -> list[Slide]:
+def pooling_windows(
+    fields: Fields, source: str = "InputTensor", result: str = "OutputTensor"
+) -> list[WindowAxis]:
     """The sizes of `result` say whether an axis ends in a window that overhangs the padding."""
     found = []
     for slide, count in zip(

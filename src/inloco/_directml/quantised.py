@@ -8,7 +8,7 @@ from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._directml.pooling import average_pool, geometry, sliding
 from inloco._directml.rows import CONVOLUTION, FLOATS, SIGNED, UNSIGNED, WINDOW, Fields, Row, Types
 from inloco._operators.convolution import convolve
-from inloco._operators.products import widening_matmul
+from inloco._operators.matmuls import widening_matmul
 from inloco._operators.quantisation import (
     centred,
     over_blocks,
@@ -16,7 +16,7 @@ from inloco._operators.quantisation import (
     real_values,
     round_and_shift,
 )
-from inloco._operators.quantised_products import centred_matmul
+from inloco._operators.quantised_matmuls import centred_matmul
 from inloco._operators.views import reshape
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor

@@ -8,7 +8,7 @@ from inloco._base.dtypes import INT8, UINT8
 from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
 from inloco._directml.rows import FLOATS, RESAMPLING, Fields, Row
 from inloco._operators import resizing
-from inloco._operators.offset_resizing import Stretch
+from inloco._operators.offset_resizing import AxisScale
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
@@ -20,7 +20,7 @@ _ROUNDINGS = {None: "nearest", "INCREASING": "ceil", "DECREASING": "floor"}
 _OFFSETS = {"InputPixelOffsets": 0.5, "OutputPixelOffsets": -0.5}
 
 
-def stretch(fields: Fields, axis: int, old: int, new: int) -> Stretch:
+def stretch(fields: Fields, axis: int, old: int, new: int) -> AxisScale:
     given, rank = fields.values, len(next(iter(fields.declared.values())).shape)
     fields.require_length(rank, *(name for name in ("Scales", *_OFFSETS) if name in given))
     scale = fields.Scales[axis]
@@ -35,16 +35,16 @@ def stretch(fields: Fields, axis: int, old: int, new: int) -> Stretch:
         if 1 / scale > max(_REACH_LIMIT, 2 * old):
             raise UnsupportedError(f"Scales[{axis}] of {scale} makes a filter far wider than the size, {old}")
         mode = "antialiased"
-    return Stretch(old, new, scale, offsets["InputPixelOffsets"], offsets["OutputPixelOffsets"], mode)
+    return AxisScale(old, new, scale, offsets["InputPixelOffsets"], offsets["OutputPixelOffsets"], mode)
 
 
 def _resample(fields: Fields) -> Tensor:
     x, sizes = fields.InputTensor, zip(fields.sizes("InputTensor"), fields.sizes("OutputTensor"), strict=True)
-    stretches = [stretch(fields, axis, *pair) for axis, pair in enumerate(sizes)]
+    axis_scales = [stretch(fields, axis, *pair) for axis, pair in enumerate(sizes)]
     if fields.InterpolationMode == "LINEAR":
         x = as_tensor(x, resizing.interpolated_type(x.dtype))
     for axis in reversed(range(x.ndim)):
-        x = stretches[axis].apply(x, axis)
+        x = axis_scales[axis].apply(x, axis)
     return resizing.rounded_to(x, fields.OutputTensor.dtype)
 
 

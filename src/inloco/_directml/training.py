@@ -18,14 +18,14 @@ from inloco._directml.rows import (
     positional,
 )
 from inloco._operators import gradients, training
-from inloco._operators.windows import Slide
+from inloco._operators.windows import WindowAxis
 from inloco._tracing.tensor import Tensor
 
 _BOTH = "InputTensor InputGradientTensor"
 _INCOMING, _OUTGOING = "InputGradientTensor", "OutputGradientTensor"
 
 
-def _geometry(fields: Fields) -> list[Slide]:
+def _geometry(fields: Fields) -> list[WindowAxis]:
     return pooling_windows(fields, _OUTGOING, _INCOMING)
 
 

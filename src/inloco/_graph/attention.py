@@ -9,7 +9,7 @@ import numpy as np
 
 from inloco._base.dtypes import FLOAT64, Array
 from inloco._base.symbolic import Symbol
-from inloco._graph.nodes import Blank, Whole
+from inloco._graph.nodes import Blank, Opaque
 
 # The most elements of a query, and of a value. On a CPU both wait on the stack for a block of queries.
 HEAD_LIMIT = 256
@@ -21,7 +21,7 @@ class Probe(Blank):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Attention(Whole):
+class Attention(Opaque):
     """The softmax of the scores along their last axis, times the values. The third operand is a `Probe`."""
 
     # Whether weights that are NaN, as those of a row that is all masked, count as 0.

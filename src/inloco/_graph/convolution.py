@@ -12,7 +12,7 @@ from inloco._base import guards
 from inloco._base.dtypes import FLOAT64, Array, DType, is_float
 from inloco._base.symbolic import Integer, Shape, Symbol, evaluate
 from inloco._graph import build
-from inloco._graph.nodes import Index, Node, Whole, axes
+from inloco._graph.nodes import Index, Node, Opaque, axes
 
 # A kernel notes in one word which taps of a pixel fall outside the input.
 _PADDED_TAP_LIMIT = 63
@@ -21,7 +21,7 @@ _FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Convolution(Whole):
+class Convolution(Opaque):
     """A cross-correlation of (batch, channels, *space) with zeros around it.
 
     The second operand is the weights, as (groups, taps * channels of a group, outputs of a group); if each

@@ -13,19 +13,19 @@ from inloco._graph import nodes
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.nodes import Node
 from inloco._graph.origin import originating_from
-from inloco._graph.repetition import Outcome, Repeat
+from inloco._graph.scan_loop import ScanLoop, ScanResult
 
 
 def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array]:
     values: dict[Node, Array] = {}
-    outcomes: dict[Node, list[Array]] = {}
+    scan_results: dict[Node, list[Array]] = {}
     for node in nodes.ancestors(roots):
         if isinstance(node, nodes.Input):
             values[node] = np.asarray(inputs[node.position])
-        elif isinstance(node, Repeat):
-            outcomes[node] = _repeated(node, [values[operand] for operand in node.operands], sizes)
-        elif isinstance(node, Outcome):
-            values[node] = outcomes[node.operands[0]][node.which]
+        elif isinstance(node, ScanLoop):
+            scan_results[node] = _repeated(node, [values[operand] for operand in node.operands], sizes)
+        elif isinstance(node, ScanResult):
+            values[node] = scan_results[node.operands[0]][node.which]
         else:
             with np.errstate(all="ignore"), originating_from(node.origin):
                 result = _meaning(node, [values[operand] for operand in node.operands], sizes)
@@ -34,7 +34,7 @@ def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbo
     return [values[root] for root in roots]
 
 
-def _repeated(node: Repeat, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
+def _repeated(node: ScanLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
     history = []
     for step in range(evaluate(node.steps, sizes)):
         seen = [each[::way][step] if way else each for each, way in zip(operands, node.reading, strict=True)]
@@ -114,6 +114,6 @@ def _meaning(node: Node, operands: list[Array], sizes: Mapping[Symbol, int]) -> 
         case nodes.Reduce():
             exact = dtypes.FLOAT64 if dtypes.is_float(node.dtype) else node.dtype
             return getattr(np, node.operation).reduce(operands[0], node.axes, dtype=exact, keepdims=True)
-        case nodes.Whole():
+        case nodes.Opaque():
             return node.meaning(operands, sizes)
     raise AssertionError(f"no meaning for {node}")

@@ -139,7 +139,7 @@ class Reduce(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Whole(Node):
+class Opaque(Node):
     """A primitive with a schedule of its own, which takes element-wise work as an epilogue."""
 
     @property
@@ -152,7 +152,7 @@ class Whole(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Matmul(Whole):
+class Matmul(Opaque):
     """A product over the last two axes. Leading axes that are missing or of size 1 broadcast."""
 
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:

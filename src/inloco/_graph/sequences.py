@@ -10,11 +10,11 @@ import numpy as np
 from inloco._base.dtypes import FLOAT64, Array
 from inloco._base.errors import BoundsError
 from inloco._base.symbolic import Shape, Symbol, evaluate
-from inloco._graph.nodes import Index, Whole, axes
+from inloco._graph.nodes import Index, Opaque, axes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scan(Whole):
+class Scan(Opaque):
     """Running totals along `axis`, from first to last, by add, multiply or logaddexp."""
 
     operation: str
@@ -26,7 +26,7 @@ class Scan(Whole):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ranking(Whole):
+class Ranking(Opaque):
     """The positions of the least keys along `axis`, in rising order; of equal keys, the earlier first.
 
     The keys are uint32 or uint64, and wide enough to hold a position too.
@@ -40,7 +40,7 @@ class Ranking(Whole):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Accumulation(Whole):
+class Accumulation(Opaque):
     """Like `Update`, but values join what is there by add, multiply, maximum or minimum, in order.
 
     Each entry of `index` is one axis of the value, or a position.
@@ -63,7 +63,7 @@ class Accumulation(Whole):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Determinant(Whole):
+class Determinant(Opaque):
     """Of each matrix in the last two axes, by elimination with row pivoting in float64."""
 
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 
 from inloco._base.dtypes import FLOAT64, Array
 from inloco._base.symbolic import Shape, Symbol, evaluate
-from inloco._graph.nodes import Whole
+from inloco._graph.nodes import Opaque
 
 # A row of this many entries or more is summed in pieces, which threads share. The pieces lie at
 # multiples of this length, whatever the number of threads.
@@ -22,7 +22,7 @@ PIECE_ENTRIES = 4096
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SparseProduct(Whole):
+class SparseMatmul(Opaque):
     """A sparse matrix times a dense one, or a vector: ([batch], rows, [width]).
 
     Operands: starts and stops ([batch], rows), columns (entries,), values ([batch], entries) and the dense
@@ -52,7 +52,7 @@ class SparseProduct(Whole):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SampledProduct(Whole):
+class SampledMatmul(Opaque):
     """For each entry, its row of the left matrix times its row of the right: ([copies], entries).
 
     Operands: starts and stops (members, rows), columns (entries,), the left (copies, members, rows, depth)
@@ -72,7 +72,7 @@ class SampledProduct(Whole):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SparseSoftmax(Whole):
+class SparseSoftmax(Opaque):
     """The softmax of each row's entries: ([copies], entries).
 
     Operands: starts and stops (members, rows), and the values twice: for an entry, and for its row.

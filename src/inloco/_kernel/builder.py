@@ -119,10 +119,10 @@ class Builder:
         even, odd = (self.shuffle([products], range(first, left.lanes, 2)) for first in (0, 1))
         return even + odd
 
-    def byte_products(self, left: Value, right: Value, total: Value) -> Value:
+    def int8_matmul(self, left: Value, right: Value, total: Value) -> Value:
         """`total` plus the products of each four bytes, by the machine's instruction for that."""
-        kind = self.machine.byte_products
-        return self.emit("byte_products", INT32, total.lanes, total, left, right, detail=kind)
+        kind = self.machine.int8_matmul
+        return self.emit("int8_matmul", INT32, total.lanes, total, left, right, detail=kind)
 
     def reinterpret(self, value: Value, dtype: DType) -> Value:
         """The same bits as more or fewer lanes of another type."""

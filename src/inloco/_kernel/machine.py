@@ -17,7 +17,7 @@ class Machine:
     masked_sizes: tuple[int, ...]
     # The instruction that sums four products of bytes: unsigned by signed, the same with a sum of two that
     # saturates in 16 bits, or signed by signed.
-    byte_products: Literal["mixed", "saturating", "signed"] | None = None
+    int8_matmul: Literal["mixed", "saturating", "signed"] | None = None
     # A launch that touches this many bytes stores past the caches, which could not keep its result
     # anyway, and so saves reading each line before writing it. None where that does not pay.
     streaming_bytes: int | None = 28 << 20

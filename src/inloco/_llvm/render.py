@@ -256,8 +256,8 @@ class _Renderer:
                 return f"extractelement {', '.join(map(_typed, operands))}"
             case "insert":
                 return f"insertelement {', '.join(map(_typed, operands))}"
-            case "byte_products":
-                return self.byte_products(detail, *operands)
+            case "int8_matmul":
+                return self.int8_matmul(detail, *operands)
             case "any":
                 return self.call("i1", f"vector.reduce.or.{_suffix(first)}", *arguments)
             case "load":
@@ -272,7 +272,7 @@ class _Renderer:
                 return self.call(kind, f"masked.gather.{suffix}.v{result.lanes}p0", pointers, *rest)
         raise AssertionError(f"no LLVM form for {operation}")
 
-    def byte_products(self, instruction: str, total: Value, left: Value, right: Value) -> str:
+    def int8_matmul(self, instruction: str, total: Value, left: Value, right: Value) -> str:
         kind, bits = _type(total), 32 * total.lanes
         sums, *factors = ((_type(each), _name(each)) for each in (total, left, right))
         if instruction == "signed":

@@ -34,7 +34,7 @@ TARGETS = {
     "baseline": Target("baseline", machine.SSE2, _X86, "x86-64"),
     "neon": Target("neon", machine.NEON, "aarch64-unknown-linux-gnu", "generic", "+neon"),
 }
-_BYTE_PRODUCTS: dict[str, tuple[str, Literal["mixed", "signed"]]] = {
+_INT8_MATMUL: dict[str, tuple[str, Literal["mixed", "signed"]]] = {
     "avx512": ("avx512vnni", "mixed"),
     "avx2": ("avxvnni", "mixed"),
     "neon": ("dotprod", "signed"),
@@ -76,8 +76,8 @@ def _host_target(name: str) -> Target:
     # call a library. Only the native runner meets its calling convention.
     if sys.platform != "win32" or name == "neon":
         target = replace(target, triple=llvm.get_process_triple())
-    if name == runnable[0] and name in _BYTE_PRODUCTS and _has_feature(_BYTE_PRODUCTS[name][0]):
-        target = with_byte_products(target)
+    if name == runnable[0] and name in _INT8_MATMUL and _has_feature(_INT8_MATMUL[name][0]):
+        target = with_int8_matmul(target)
     if name == "neon":
         return target
     with suppress(OSError, ValueError):
@@ -100,11 +100,11 @@ def _has_feature(name: str) -> bool:
         return False
 
 
-def with_byte_products(target: Target) -> Target:
+def with_int8_matmul(target: Target) -> Target:
     """The target with its optional instruction for exact dot products of bytes."""
-    feature, kind = _BYTE_PRODUCTS[target.name]
+    feature, kind = _INT8_MATMUL[target.name]
     features = ",".join(filter(None, (target.features, f"+{feature}")))
-    return replace(target, machine=replace(target.machine, byte_products=kind), features=features)
+    return replace(target, machine=replace(target.machine, int8_matmul=kind), features=features)
 
 
 def current_target() -> Target:

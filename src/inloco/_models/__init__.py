@@ -1,1 +1,1 @@
-"""What the front ends for model files share: blocks of nodes, the walk over them, and cuts."""
+"""What the front ends for model files share: blocks of nodes, the walk over them, and graph breaks."""

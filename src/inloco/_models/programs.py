@@ -17,7 +17,7 @@ from inloco._base.errors import (
     UnsupportedError,
 )
 from inloco._models.blocks import Block, Convert, Node
-from inloco._models.segments import Segments
+from inloco._models.graph_breaks import Segments
 from inloco._models.walk import trace_whole
 from inloco._tracing.interface import Interface
 from inloco._tracing.options import Options

@@ -19,7 +19,7 @@ from inloco._operators.arithmetic import maximum, minimum, truncate_divide
 from inloco._operators.indexing import range_along, take, take_along_axis
 from inloco._operators.joining import concatenate, stack
 from inloco._operators.logic import isnan, where
-from inloco._operators.repetition import repeat
+from inloco._operators.scan_loop import repeat
 from inloco._operators.scans import cumsum
 from inloco._operators.scattering import scatter
 from inloco._operators.sorting import argsort, ranking

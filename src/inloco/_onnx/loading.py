@@ -15,7 +15,7 @@ from inloco._onnx.conversion import convert
 from inloco._onnx.converters.random import start_streams
 from inloco._onnx.files import ModelFile, Source, open_model
 from inloco._onnx.model import read_model
-from inloco._onnx.pickling import Hollow, refilled
+from inloco._onnx.pickling import StrippedModel, refilled
 from inloco._tracing.interface import Interface
 from inloco._tracing.options import Options
 from inloco._tracing.program import Program
@@ -38,7 +38,7 @@ def _program(
     except ShapeError as error:
         raise ModelError(f"a tensor's declaration is invalid: {error}") from None
     block = model.block
-    hollow = Hollow(replace(file, proto=copy.deepcopy(file.proto)) if is_borrowed else file, block)
+    stripped = StrippedModel(replace(file, proto=copy.deepcopy(file.proto)) if is_borrowed else file, block)
     # Lets the file go before anything is compiled.
     del file
     interface = Interface(
@@ -54,5 +54,5 @@ def _program(
         raise UnsupportedError(
             f"the type of output {unknown[0]!r} cannot be inferred; declare it in the model"
         )
-    program._recipe = lambda: ("ONNX", hollow.parts(), names, options.keywords())
+    program._recipe = lambda: ("ONNX", stripped.parts(), names, options.keywords())
     return program

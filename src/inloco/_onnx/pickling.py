@@ -27,7 +27,7 @@ _DATA_FIELDS = (
 )
 
 
-class Hollow:
+class StrippedModel:
     """Takes over the file's proto, from which `block` has been read."""
 
     def __init__(self, file: ModelFile, block: Block) -> None:

@@ -9,8 +9,8 @@ from inloco._base.dtypes import INT64
 from inloco._base.symbolic import Integer
 from inloco._graph import build, nodes
 from inloco._operators.logic import where
+from inloco._operators.matmuls import matmul
 from inloco._operators.normalisations import softmax
-from inloco._operators.products import matmul
 from inloco._operators.sampling import number
 from inloco._operators.scattering import scatter
 from inloco._operators.views import swapaxes

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from inloco._base.symbolic import product
 from inloco._graph import build
-from inloco._operators.windows import Slide, windows
+from inloco._operators.windows import WindowAxis, windows
 from inloco._tracing.tensor import Tensor
 
 
@@ -33,7 +33,7 @@ def space_to_depth(x: Tensor, block: int, channels_first: bool) -> Tensor:
     return Tensor(build.reshape(moved, (batch, channels * block**2, height, width)))
 
 
-def image_to_columns(x: Tensor, geometry: Sequence[Slide]) -> Tensor:
+def image_to_columns(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
     """(batch, channels, *space) as (batch, channels * taps, windows), with zeros for padding."""
     seen = windows(x, geometry, 0)
     moved = build.transpose(seen.node, [0, 1, *range(x.ndim, seen.ndim), *range(2, x.ndim)])

@@ -15,8 +15,8 @@ from inloco._operators import normalisations, reductions
 from inloco._operators.arithmetic import clip, sqrt
 from inloco._operators.functions import sigmoid
 from inloco._operators.joining import concatenate
-from inloco._operators.products import matmul
-from inloco._operators.repetition import repeat
+from inloco._operators.matmuls import matmul
+from inloco._operators.scan_loop import repeat
 from inloco._operators.views import reshape
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor

@@ -10,7 +10,7 @@ from inloco._graph import build, nodes
 from inloco._operators.arithmetic import power, sqrt, square
 from inloco._operators.normalisations import layer_norm
 from inloco._operators.reductions import reduce
-from inloco._operators.windows import Slide, as_count, per_channel, windows
+from inloco._operators.windows import WindowAxis, as_count, per_channel, windows
 from inloco._tracing.definition import float_operator
 from inloco._tracing.operands import Operand, as_tensor
 from inloco._tracing.tensor import Tensor
@@ -79,8 +79,8 @@ def local_sums(x: Tensor, axes: Sequence[int], before: int, after: int) -> Tenso
         column = build.view(
             x.node, (x.sizes[0], 1, *x.sizes[1:]), (nodes.axis(0), *nodes.axes(x.ndim + 1)[2:])
         )
-        geometry = [Slide(each, each, 1, 1, 1, 0, 0) for each in x.sizes[1:]]
-        geometry[axis - 1] = Slide(size, size, earlier + later + 1, 1, 1, earlier, later)
+        geometry = [WindowAxis(each, each, 1, 1, 1, 0, 0) for each in x.sizes[1:]]
+        geometry[axis - 1] = WindowAxis(size, size, earlier + later + 1, 1, 1, earlier, later)
         sums = reduce("add", windows(Tensor(column), geometry, 0), x.ndim + axis)
         x = Tensor(build.reshape(sums.node, x.sizes))
     return x

@@ -17,7 +17,7 @@ from inloco._graph.convolution import Convolution, convolution
 from inloco._graph.nodes import Node
 from inloco._graph.origin import forbidden_now
 from inloco._operators.phases import Phases
-from inloco._operators.windows import as_count, explicit_pads, per_axis, per_channel, slides, space_of
+from inloco._operators.windows import as_count, explicit_pads, per_axis, per_channel, space_of, window_axes
 from inloco._tracing.definition import operator
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import as_sequence, as_tensor, float_type, type_of
@@ -54,7 +54,7 @@ def convolve(
     """The sums, in `dtype`, of operands that already have types which the primitive takes."""
     window, group = window_of(x, w), as_count("group", group)
     check_channels(x, w, group, guards.specialise(w.sizes[1]) * group)
-    geometry = slides(space_of(x), window, strides, pads, dilations, auto_pad)
+    geometry = window_axes(space_of(x), window, strides, pads, dilations, auto_pad)
     return Tensor(
         convolution(
             x.node,

@@ -14,7 +14,7 @@ from inloco._base import dtypes, guards
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
-from inloco._operators.products import matmul
+from inloco._operators.matmuls import matmul
 from inloco._operators.reductions import reduce
 from inloco._operators.types import copy
 from inloco._tracing.definition import operator

@@ -13,8 +13,8 @@ from inloco._base import guards
 from inloco._base.dtypes import Array
 from inloco._base.symbolic import Integer
 from inloco._graph import build
+from inloco._operators.matmuls import matmul
 from inloco._operators.padding import pad
-from inloco._operators.products import matmul
 from inloco._operators.views import flip, swapaxes
 from inloco._tracing.operands import constant
 from inloco._tracing.tensor import Tensor

@@ -10,13 +10,13 @@ from inloco._graph import build, nodes
 from inloco._operators.arithmetic import maximum, power, square
 from inloco._operators.channel_norms import local_axes, local_sums
 from inloco._operators.logic import where
-from inloco._operators.offset_resizing import Stretch
+from inloco._operators.offset_resizing import AxisScale
 from inloco._operators.pooling import maxima, positions_of_maxima, window_sizes
 from inloco._operators.reductions import reduce
 from inloco._operators.resizing import weighted
 from inloco._operators.scattering import scatter
 from inloco._operators.views import expand_dims
-from inloco._operators.windows import Slide
+from inloco._operators.windows import WindowAxis
 from inloco._tracing.tensor import Tensor
 
 
@@ -29,7 +29,7 @@ def clip_gradient(x: Tensor, incoming: Tensor, low: float, high: float) -> Tenso
     return where((x <= low) | (x >= high), 0, incoming)
 
 
-def _spread(shares: Tensor, axis: int, slide: Slide) -> Tensor:
+def _spread(shares: Tensor, axis: int, slide: WindowAxis) -> Tensor:
     """For each position along `axis`, the sum over the windows that cover it. They have no gaps."""
     index, turn = list(nodes.axes(shares.ndim)), nodes.axis(shares.ndim)
     place = index[axis] + slide.before
@@ -42,7 +42,7 @@ def _spread(shares: Tensor, axis: int, slide: Slide) -> Tensor:
     return reduce("add", Tensor(terms), shares.ndim, keepdims=False)
 
 
-def average_pool_gradient(incoming: Tensor, geometry: Sequence[Slide], counts_pads: bool) -> Tensor:
+def average_pool_gradient(incoming: Tensor, geometry: Sequence[WindowAxis], counts_pads: bool) -> Tensor:
     shares = incoming / window_sizes(geometry, counts_pads, incoming.dtype)
     # The last axis goes first, while there are few rows: only there are reads not whole vectors.
     for axis, slide in reversed(list(enumerate(geometry, 2))):
@@ -50,7 +50,7 @@ def average_pool_gradient(incoming: Tensor, geometry: Sequence[Slide], counts_pa
     return shares
 
 
-def max_pool_gradient(x: Tensor, incoming: Tensor, geometry: Sequence[Slide]) -> Tensor:
+def max_pool_gradient(x: Tensor, incoming: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
     """Of equal maxima, the first takes all."""
     positions = positions_of_maxima(x, maxima(x, geometry), geometry, is_column_major=False)
     zeros = Tensor(build.full([product(x.sizes)], 0, incoming.dtype))
@@ -59,7 +59,7 @@ def max_pool_gradient(x: Tensor, incoming: Tensor, geometry: Sequence[Slide]) ->
     return Tensor(build.reshape(sums.node, x.sizes))
 
 
-def resize_gradient(incoming: Tensor, axis: int, stretch: Stretch) -> Tensor:
+def resize_gradient(incoming: Tensor, axis: int, stretch: AxisScale) -> Tensor:
     """The transpose of `stretch.apply`."""
     if stretch.is_identity:
         return incoming

@@ -13,8 +13,8 @@ from inloco._operators import (
     functions,
     indexing,
     joining,
+    matmuls,
     padding,
-    products,
     reductions,
     scans,
     sorting,
@@ -170,7 +170,7 @@ def _spell_ufunc(operator: Operator) -> None:
 
 
 def register() -> None:
-    for module in (arithmetic, functions, products):
+    for module in (arithmetic, functions, matmuls):
         for name, member in vars(module).items():
             if getattr(member, "__module__", None) == module.__name__ and isinstance(
                 vars(np).get(name), np.ufunc
@@ -196,7 +196,7 @@ def register() -> None:
     _spell("ascontiguousarray", "x dtype", _ascontiguousarray)
     _spell(arithmetic.clip, "x min max out")
     _spell(arithmetic.round, "x decimals out")
-    _spell(products.dot, "a b out")
+    _spell(matmuls.dot, "a b out")
     _spell(indexing.take, "x indices axis out mode", mode=("raise",))
     _spell(indexing.take_along_axis, "x indices axis")
     _spell(padding.pad, "x pad_width mode")

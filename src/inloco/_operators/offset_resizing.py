@@ -22,7 +22,7 @@ _WORKING_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AxisScale:
     """From size `old` to `new`, where `output = (input + input_offset) * scale + output_offset`.
 
     `mode` is "floor", "ceil", "nearest" (ties go up), "linear", or "antialiased" for a linear filter

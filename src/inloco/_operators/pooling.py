@@ -14,7 +14,7 @@ from inloco._graph.elements import identity_of
 from inloco._operators.arithmetic import absolute, maximum, minimum, power, sqrt
 from inloco._operators.logic import isnan, where
 from inloco._operators.reductions import reduce
-from inloco._operators.windows import Slide, as_flag, slides, space_of, window_positions, windows
+from inloco._operators.windows import WindowAxis, as_flag, space_of, window_axes, window_positions, windows
 from inloco._tracing.definition import float_operator, operator
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
@@ -24,12 +24,12 @@ def _over_taps(operation: str, seen: Tensor, keepdims: bool = False) -> Tensor:
     return reduce(operation, seen, list(range(seen.ndim // 2 + 1, seen.ndim)), keepdims)
 
 
-def _ends_by_its_pad(slide: Slide) -> bool:
+def _ends_by_its_pad(slide: WindowAxis) -> bool:
     """For a symbolic size only the pad can be bounded, and no window starts beyond it."""
     return slide.dilation == 1 and not isinstance(slide.overhang, int)
 
 
-def _windows_for_maximum(x: Tensor, geometry: Sequence[Slide]) -> Tensor:
+def _windows_for_maximum(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
     if x.dtype == dtypes.BOOL:
         raise DTypeError("it takes numbers, not bool")
     # A window without gaps that leaves the input holds its edge, so repeating that changes no maximum.
@@ -53,15 +53,17 @@ def max_pool(
     auto_pad: str = "NOTSET",
 ) -> Tensor:
     """The greatest element of each window of (batch, channels, *space). Strides are 1 unless given."""
-    geometry = slides(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
+    geometry = window_axes(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     return maxima(x, geometry)
 
 
-def maxima(x: Tensor, geometry: Sequence[Slide]) -> Tensor:
+def maxima(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
     return _over_taps("maximum", _windows_for_maximum(x, geometry))
 
 
-def positions_of_maxima(x: Tensor, peaks: Tensor, geometry: Sequence[Slide], is_column_major: bool) -> Tensor:
+def positions_of_maxima(
+    x: Tensor, peaks: Tensor, geometry: Sequence[WindowAxis], is_column_major: bool
+) -> Tensor:
     """Where in the flattened `x` the first maximum of each window lies; -1 for one that is all padding."""
     seen, space = _windows_for_maximum(x, geometry), space_of(x)
     if build.is_empty(x.sizes):
@@ -87,7 +89,7 @@ def _number(value: Integer) -> Tensor:
     return Tensor(build.formula((), value))
 
 
-def _taps_within(slide: Slide, low: Integer, high: Integer, trailing: int) -> Tensor | int:
+def _taps_within(slide: WindowAxis, low: Integer, high: Integer, trailing: int) -> Tensor | int:
     """How many taps of each window lie from `low` up to `high`, with `trailing` axes of size 1 added."""
     if is_nonnegative(-slide.before - low) and is_nonnegative(high - slide.size - slide.overhang):
         return slide.length
@@ -99,7 +101,7 @@ def _taps_within(slide: Slide, low: Integer, high: Integer, trailing: int) -> Te
     return maximum(minimum(stop, slide.length) - maximum(first, 0), 1)
 
 
-def window_sizes(geometry: Sequence[Slide], counts_pads: bool, dtype: dtypes.DType) -> Tensor:
+def window_sizes(geometry: Sequence[WindowAxis], counts_pads: bool, dtype: dtypes.DType) -> Tensor:
     """The divisor of each window's average."""
     counts = [
         _taps_within(each, -each.before * counts_pads, each.size + each.after * counts_pads, trailing)
@@ -120,11 +122,11 @@ def average_pool(
     count_include_pad: bool = False,
 ) -> Tensor:
     """The average of each window of (batch, channels, *space). Strides are 1 unless given."""
-    geometry = slides(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
+    geometry = window_axes(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     return averages(x, geometry, as_flag("count_include_pad", count_include_pad))
 
 
-def averages(x: Tensor, geometry: Sequence[Slide], counts_pads: bool) -> Tensor:
+def averages(x: Tensor, geometry: Sequence[WindowAxis], counts_pads: bool) -> Tensor:
     return _over_taps("add", windows(x, geometry, 0)) / window_sizes(geometry, counts_pads, x.dtype)
 
 
@@ -135,6 +137,6 @@ def p_norm(x: Tensor, p: int, axes: Sequence[int], keepdims: bool = True) -> Ten
     return total if p == 1 else sqrt(total) if p == 2 else power(total, 1 / p)
 
 
-def lp_pool(x: Tensor, geometry: Sequence[Slide], p: int) -> Tensor:
+def lp_pool(x: Tensor, geometry: Sequence[WindowAxis], p: int) -> Tensor:
     seen = windows(x, geometry, 0)
     return as_tensor(p_norm(seen, p, range(x.ndim, seen.ndim), keepdims=False), x.dtype)

@@ -20,8 +20,8 @@ from inloco._operators import arithmetic, functions
 from inloco._operators.indexing import range_along, take
 from inloco._operators.joining import stack
 from inloco._operators.logic import where
-from inloco._operators.products import matmul
-from inloco._operators.repetition import repeat
+from inloco._operators.matmuls import matmul
+from inloco._operators.scan_loop import repeat
 from inloco._operators.views import transpose
 from inloco._operators.windows import as_flag
 from inloco._tracing.definition import operator

@@ -16,7 +16,7 @@ from inloco._operators.arithmetic import absolute, add, clip, floor, minimum, re
 from inloco._operators.convolution import conv
 from inloco._operators.logic import logical_and, where
 from inloco._operators.resizing import cubic_weight, interpolated_type, rounded_to
-from inloco._operators.windows import Slide, as_count, as_flag, check_choice, space_of
+from inloco._operators.windows import WindowAxis, as_count, as_flag, check_choice, space_of
 from inloco._tracing.definition import operator
 from inloco._tracing.operands import as_tensor, stretch
 from inloco._tracing.tensor import Tensor
@@ -169,7 +169,7 @@ def deform_conv(
     offset: Tensor,
     bias: Tensor | None,
     mask: Tensor | None,
-    geometry: Sequence[Slide],
+    geometry: Sequence[WindowAxis],
     group: int,
     offset_group: int,
 ) -> Tensor:

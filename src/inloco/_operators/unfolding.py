@@ -11,11 +11,11 @@ from inloco._graph import build, nodes
 from inloco._operators.logic import where
 from inloco._operators.phases import Phases
 from inloco._operators.reductions import reduce
-from inloco._operators.windows import Slide
+from inloco._operators.windows import WindowAxis
 from inloco._tracing.tensor import Tensor
 
 
-def columns_to_image(x: Tensor, geometry: Sequence[Slide]) -> Tensor:
+def columns_to_image(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
     """(batch, channels * taps, windows) as (batch, channels, *space), adding where windows overlap."""
     lengths, counts = tuple(each.length for each in geometry), tuple(each.count for each in geometry)
     taps, rank = product(lengths), len(geometry)

@@ -24,7 +24,7 @@ _TAP_LIMIT = 1 << 16
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """Along one axis of `size`, `count` windows of `length` taps each."""
 
     size: Integer
@@ -99,7 +99,7 @@ def explicit_pads(pads: Any, auto_pad: str, rank: int) -> list[tuple[int, int]]:
     return list(zip(amounts[:rank], amounts[rank:], strict=True))
 
 
-def slides(
+def window_axes(
     space: Shape,
     window: Any,
     strides: Any,
@@ -107,7 +107,7 @@ def slides(
     dilations: Any,
     auto_pad: str = "NOTSET",
     ceil_mode: bool = False,
-) -> list[Slide]:
+) -> list[WindowAxis]:
     """ONNX's attributes, checked and worked out for each axis."""
     rank, rounds_up = len(space), as_flag("ceil_mode", ceil_mode) and auto_pad == "NOTSET"
     lengths = per_axis("the kernel's shape", window, rank)
@@ -139,15 +139,15 @@ def slides(
                     f"with pads {guards.spell((before, after))}"
                 )
             count = (size + before + slack) // stride + 1
-        found.append(Slide(size, count, length, stride, dilation, before, after))
+        found.append(WindowAxis(size, count, length, stride, dilation, before, after))
     return found
 
 
-def result_shape(x: Tensor, geometry: Sequence[Slide]) -> Shape:
+def result_shape(x: Tensor, geometry: Sequence[WindowAxis]) -> Shape:
     return build.settle((*x.sizes[:2], *(each.count for each in geometry)))
 
 
-def window_positions(geometry: Sequence[Slide]) -> list[Integer]:
+def window_positions(geometry: Sequence[WindowAxis]) -> list[Integer]:
     """Where each element of (batch, channels, *windows, *taps) lies along each axis of the space."""
     rank = len(geometry)
     return [
@@ -156,7 +156,7 @@ def window_positions(geometry: Sequence[Slide]) -> list[Integer]:
     ]
 
 
-def windows(x: Tensor, geometry: Sequence[Slide], border: float | None) -> Tensor:
+def windows(x: Tensor, geometry: Sequence[WindowAxis], border: float | None) -> Tensor:
     """`x` seen as (batch, channels, *windows, *taps), with `border` outside it; None repeats the edge."""
     shape = build.settle((*result_shape(x, geometry), *(each.length for each in geometry)))
     if build.is_empty(x.sizes):

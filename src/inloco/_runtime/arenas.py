@@ -8,7 +8,7 @@ from inloco._devices.device import Device
 from inloco._runtime.scripts import Piece, Script
 
 # A recording, or pieces that are launched one by one.
-Stretch = Callable[[], None] | list[Piece]
+Replay = Callable[[], None] | list[Piece]
 
 
 class Arena:
@@ -19,7 +19,7 @@ class Arena:
         # How many bytes at its start are known to be zero.
         self.clean = 0
         # How the scripts that have run here are launched; None for one that has run only once.
-        self.replays: weakref.WeakKeyDictionary[Script, list[Stretch] | None] = weakref.WeakKeyDictionary()
+        self.replays: weakref.WeakKeyDictionary[Script, list[Replay] | None] = weakref.WeakKeyDictionary()
 
 
 class Arenas:

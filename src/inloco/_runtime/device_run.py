@@ -21,9 +21,9 @@ from inloco._base.memory import reach_of
 from inloco._devices import transfers
 from inloco._devices.device import ALIGNMENT, AnyArray, Command, DeviceArray, Memory
 from inloco._kernel.ir import STATUS_WORDS
-from inloco._runtime.arenas import Arena, Arenas, Stretch
-from inloco._runtime.layouts import Shaped
+from inloco._runtime.arenas import Arena, Arenas, Replay
 from inloco._runtime.scripts import SCRATCH, Bases, DeviceExecutable, Piece, Script, unrolled
+from inloco._runtime.stride_classes import Shaped
 from inloco._schedule.addresses import STATUS
 
 _STATUS_BYTES = ALIGNMENT
@@ -87,7 +87,7 @@ class DeviceRun:
         sends = any(each not in fixed for each in (*self._small, *self._large))
         if not sends:
             self._send(arena.memory, status, arrays)
-        (whole,) = self._stretches(script, self._bases(script, arena, arrays), frozenset(), 0) or [[]]
+        (whole,) = self._replays(script, self._bases(script, arena, arrays), frozenset(), 0) or [[]]
         launch = partial(self._follow, script, arena, arrays, [whole]) if isinstance(whole, list) else whole
         return partial(self._run, arena, status, arrays, sends, launch)
 
@@ -145,34 +145,32 @@ class DeviceRun:
         # Recording costs more than one run saves, and many sizes come only once.
         is_first = script not in arena.replays
         if not is_first and arena.replays[script] is None:
-            arena.replays[script] = self._stretches(
-                script, self._bases(script, arena, arrays), self._lying, 2
-            )
+            arena.replays[script] = self._replays(script, self._bases(script, arena, arrays), self._lying, 2)
         self._follow(script, arena, arrays, arena.replays.setdefault(script, None) or [script.pieces])
 
-    def _stretches(self, script: Script, bases: Bases, moving: frozenset[int], least: int) -> list[Stretch]:
+    def _replays(self, script: Script, bases: Bases, moving: frozenset[int], least: int) -> list[Replay]:
         """It records the stretches of `least` commands or more that use none of the `moving` arrays."""
         if script.marks > _BATCH_STEPS or (script.marks and script.commands > _MOST_RECORDED):
             return [script.pieces]
-        stretches: list[Stretch] = []
+        replays: list[Replay] = []
         for is_fixed, group in groupby(script.pieces, lambda piece: moving.isdisjoint(piece.positions)):
             pieces = list(group)
             if is_fixed and sum(piece.commands for piece in pieces) >= least:
-                stretches.append(self.device.record(list(chain(*self._batches(pieces, bases)))))
+                replays.append(self.device.record(list(chain(*self._batches(pieces, bases)))))
             else:
-                stretches.append(pieces)
-        return stretches
+                replays.append(pieces)
+        return replays
 
     def _follow(
-        self, script: Script, arena: Arena, arrays: Sequence[AnyArray], stretches: Sequence[Stretch]
+        self, script: Script, arena: Arena, arrays: Sequence[AnyArray], replays: Sequence[Replay]
     ) -> None:
         bases = None
-        for stretch in stretches:
-            if isinstance(stretch, list):
+        for replay in replays:
+            if isinstance(replay, list):
                 bases = bases or self._bases(script, arena, arrays)
-                self._launch_pieces(script, arena, stretch, bases)
+                self._launch_pieces(script, arena, replay, bases)
             else:
-                stretch()
+                replay()
 
     def _launch_pieces(self, script: Script, arena: Arena, pieces: Iterable[Piece], bases: Bases) -> bool:
         """False if it has stopped early, in a long loop that failed."""

@@ -28,7 +28,7 @@ from inloco._base.errors import ShapeError
 from inloco._base.memory import LINE_BYTES, address_of, aligned_empty
 from inloco._base.symbolic import Integer, Symbol, evaluate
 from inloco._compiler.plan import Loop, Plan
-from inloco._compiler.repeats import Cursor
+from inloco._compiler.scan_loops import Cursor
 from inloco._runtime.aliasing import Distance
 from inloco._schedule.addresses import PASS, STATUS, Argument
 from inloco._schedule.stage import Check, Storage

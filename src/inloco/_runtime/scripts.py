@@ -13,7 +13,7 @@ from inloco._base.memory import address_of
 from inloco._base.symbolic import Symbol
 from inloco._compiler.kernels import Launch
 from inloco._compiler.plan import Loop, Plan
-from inloco._compiler.repeats import Cursor
+from inloco._compiler.scan_loops import Cursor
 from inloco._devices import transfers
 from inloco._devices.device import ALIGNMENT, Command, Device, DeviceArray, Memory
 from inloco._runtime.aliasing import Distance
@@ -71,10 +71,10 @@ class _Aim(NamedTuple):
     stride: int
 
 
-class Repetition(NamedTuple):
+class ScanLoop(NamedTuple):
     steps: int
     aims: list[_Aim]
-    body: list[Step | Repetition]
+    body: list[Step | ScanLoop]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ class Piece:
     """A kernel's passes, or an outer loop."""
 
     launches: range
-    parts: list[Step | Repetition]
+    parts: list[Step | ScanLoop]
     # The positions of the call's arrays that it uses.
     positions: frozenset[int]
     # How many commands it unrolls to, and how many marks come before it in the script.
@@ -101,7 +101,7 @@ class Script:
     marks: int
 
 
-def unrolled(parts: Iterable[Step | Repetition], bases: Bases) -> Iterator[Command | None]:
+def unrolled(parts: Iterable[Step | ScanLoop], bases: Bases) -> Iterator[Command | None]:
     """A mark, None, comes before each step of a loop and after its last. `bases` is read at each command."""
     for part in parts:
         if isinstance(part, Step):
@@ -120,7 +120,7 @@ def unrolled(parts: Iterable[Step | Repetition], bases: Bases) -> Iterator[Comma
         yield None
 
 
-def _counts(parts: Iterable[Step | Repetition]) -> tuple[int, int]:
+def _counts(parts: Iterable[Step | ScanLoop]) -> tuple[int, int]:
     """How many commands `unrolled` gives, and how many marks."""
     commands = marks = 0
     for part in parts:
@@ -190,7 +190,7 @@ class DeviceExecutable(Runnable):
             if launch.alternative:
                 yield from steps(launch.alternative)
 
-        def pieces(launches: range, loops: deque[Loop]) -> Iterator[tuple[range, list[Step | Repetition]]]:
+        def pieces(launches: range, loops: deque[Loop]) -> Iterator[tuple[range, list[Step | ScanLoop]]]:
             number = launches.start
             while number < launches.stop:
                 if loops and loops[0].launches.start == number:
@@ -207,7 +207,7 @@ class DeviceExecutable(Runnable):
                         for each in loop.cursors
                     ]
                     body = [part for _, parts in pieces(loop.launches, loops) for part in parts]
-                    yield loop.launches, [Repetition(values[loop.steps], aims, body)]
+                    yield loop.launches, [ScanLoop(values[loop.steps], aims, body)]
                     number = loop.launches.stop
                 else:
                     yield range(number, number + 1), list(steps(plan.launches[number]))

@@ -71,13 +71,13 @@ class Addresses:
     def finish(self, units: Integer, work: Integer, *earlier: Pass) -> Schedule:
         return Schedule(self.builder.kernel, list(self._parameters), (*earlier, Pass(units, work)))
 
-    def reading(self, roots: Sequence[Term], whole: Term, buffer: Buffer, offset: Integer) -> list[Term]:
-        """`roots`, for which the values of `whole` wait in the kernel's own `buffer`."""
+    def reading(self, roots: Sequence[Term], opaque: Term, buffer: Buffer, offset: Integer) -> list[Term]:
+        """`roots`, for which the values of `opaque` wait in the kernel's own `buffer`."""
         storage = Storage()
         self._local[storage] = buffer
         # It keeps all its variables, since a check drops from its index those that the value lacks.
-        variables = sorted(whole.free, key=key_of)
-        return replaced(roots, whole, make_term("load", whole.dtype, (), storage, [offset, *variables]))
+        variables = sorted(opaque.free, key=key_of)
+        return replaced(roots, opaque, make_term("load", opaque.dtype, (), storage, [offset, *variables]))
 
     def buffer(self, storage: Storage) -> Buffer:
         if storage in self._local:

@@ -116,7 +116,7 @@ def work(roots: Sequence[Term]) -> Integer:
     for each in walk(plain(roots)):
         if each.kind != "lookup":
             variables = each.free.union(each.bound)
-            costs[variables] = costs.get(variables, 0) + (1 if each.kind == "whole" else each.cost)
+            costs[variables] = costs.get(variables, 0) + (1 if each.kind == "opaque" else each.cost)
     return total(
         product(extent_of(each) for each in variables if not is_lookup(each)) * cost
         for variables, cost in costs.items()

@@ -20,8 +20,8 @@ from inloco._schedule.access import Strip
 from inloco._schedule.accumulator import Accumulator
 from inloco._schedule.addresses import STATUS, Addresses
 from inloco._schedule.gates import gate_of
+from inloco._schedule.loop_splitting import segments
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.segments import segments
 from inloco._schedule.stage import ROW_ELEMENTS, Term, walk
 
 # The ends of a loop's span are multiples of this, and so of the lanes of any one register.

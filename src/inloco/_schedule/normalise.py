@@ -37,7 +37,7 @@ def normalise(stage: Stage) -> Stage:
         return term(old.kind, old.dtype, operands, old.detail, old.integers, bound)
 
     variables, stores = list(stage.variables), rewrite(stage.stores, rule)
-    if stage.ordered_variables() or stage.whole():
+    if stage.ordered_variables() or stage.opaque():
         # The order stays, and with it a product's columns as the last variable.
         variables, stores = _merge(variables, stores)
     else:

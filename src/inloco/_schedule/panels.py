@@ -38,7 +38,7 @@ def tile_for(machine: Machine, dtype: DType, columns: Integer, is_packed: bool, 
     spare = 1 if machine.has_fma and dtype.kind == "f" else 2
     if steps == 4:
         # The saturating form needs a vector of ones too.
-        spare = 3 if machine.byte_products == "saturating" else 1
+        spare = 3 if machine.int8_matmul == "saturating" else 1
 
     def tile(vectors: int) -> Tile:
         return Tile(min((machine.registers - spare) // vectors - 1, 6), vectors, lanes, is_packed, steps)

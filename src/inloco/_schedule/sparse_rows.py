@@ -77,9 +77,9 @@ class Rows:
             yield scope.having(self.members[0], member), low, high
 
 
-def rows_of_entries(emitter: Emitter, whole: Term) -> tuple[Symbol, Rows]:
+def rows_of_entries(emitter: Emitter, opaque: Term) -> tuple[Symbol, Rows]:
     """For a primitive with a result for each entry: the entry's variable, and the rows of its pattern."""
-    (entry,), (start, stop) = whole.integers, whole.operands[:2]
+    (entry,), (start, stop) = opaque.integers, opaque.operands[:2]
     entry = variable_or_unit(entry, "entry")
     # Fusion numbers its variables in order, so the member sorts before the row.
     variables = sorted(start.free, key=lambda each: (len(each.name), each.name))

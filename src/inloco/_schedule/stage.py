@@ -67,8 +67,8 @@ class NumericsCheck(Check):
 
 
 @dataclass(frozen=True)
-class Method:
-    """Names the schedule of a whole term, in the tables of `cpu` and `gpu`."""
+class Template:
+    """Names the schedule of an opaque term, in the tables of `cpu` and `gpu`."""
 
     name: str
     settings: Any = None
@@ -92,8 +92,8 @@ Kind = Literal[
     "row_element",  # element integers[0] of the row operands[0]
     "segment",  # operands[0] for bound[0] from operands[1] up to operands[2]; detail: the operation
     "contract",  # operands[0] * operands[1] summed over bound[0], which an attention computes
-    "supplied",  # a value that the schedule of a whole term puts in; integers: its position
-    "whole",  # a primitive with a schedule of its own; detail: a Method, which knows the other fields
+    "supplied",  # a value that the schedule of an opaque term puts in; integers: its position
+    "opaque",  # a primitive with a schedule of its own; detail: a Template, which knows the other fields
 ]
 
 
@@ -247,8 +247,8 @@ class Stage:
         """Those along which stores may meet. The last in their given order wins."""
         return frozenset().union(*(position.free for each in self.stores for position in each.operands[1:]))
 
-    def whole(self) -> Term | None:
-        return next((each for each in walk(self.stores) if each.kind == "whole"), None)
+    def opaque(self) -> Term | None:
+        return next((each for each in walk(self.stores) if each.kind == "opaque"), None)
 
     def storages(self, kind: Kind) -> list[Storage]:
         return list(dict.fromkeys(each.detail for each in walk(self.stores) if each.kind == kind))

@@ -20,19 +20,19 @@ from inloco._schedule.stage import Term
 from inloco._schedule.windows import Window
 
 
-def has_support(whole: Term) -> bool:
-    window = whole.detail.settings
+def has_support(opaque: Term) -> bool:
+    window = opaque.detail.settings
     return isinstance(window, Window) and window.has_support
 
 
-def within_support(emitter: Emitter, whole: Term, scope: Scope, sums: Value) -> Value:
+def within_support(emitter: Emitter, opaque: Term, scope: Scope, sums: Value) -> Value:
     """The value of a product's term, from `sums` in which any taps outside a support have met zeros."""
-    if not has_support(whole):
+    if not has_support(opaque):
         return sums
-    builder, window = emitter.builder, whole.detail.settings
+    builder, window = emitter.builder, opaque.detail.settings
     result, is_nan = builder.variable(sums), sums.differs(sums)
     with builder.when(builder.any(is_nan), rare=True):
-        taps = _Taps(emitter, whole, scope.nested())
+        taps = _Taps(emitter, opaque, scope.nested())
         ends = [
             taps.is_inside(axis, builder.constant(tap))
             for axis, length in enumerate(window.lengths)
@@ -46,12 +46,12 @@ def within_support(emitter: Emitter, whole: Term, scope: Scope, sums: Value) -> 
 class _Taps:
     """Those of one pixel."""
 
-    def __init__(self, emitter: Emitter, whole: Term, scope: Scope) -> None:
-        self.emitter, self.whole, self.scope = emitter, whole, scope
-        self.window: Window = whole.detail.settings
+    def __init__(self, emitter: Emitter, opaque: Term, scope: Scope) -> None:
+        self.emitter, self.opaque, self.scope = emitter, opaque, scope
+        self.window: Window = opaque.detail.settings
         rank = len(self.window.lengths)
         self.corner, self.starts, self.sizes = (
-            [emitter.integer(each, scope) for each in whole.integers[first : first + rank]]
+            [emitter.integer(each, scope) for each in opaque.integers[first : first + rank]]
             for first in range(1, 1 + 3 * rank, rank)
         )
 
@@ -63,8 +63,8 @@ class _Taps:
         return distance.bitcast(UINT64) < self.sizes[axis].bitcast(UINT64)
 
     def sum(self, lanes: int) -> Value:
-        emitter, builder, scope, dtype = self.emitter, self.emitter.builder, self.scope, self.whole.dtype
-        depth, channel, *positions = self.whole.bound
+        emitter, builder, scope, dtype = self.emitter, self.emitter.builder, self.scope, self.opaque.dtype
+        depth, channel, *positions = self.opaque.bound
         total, flat = Accumulator(builder, "add", dtype, lanes, extent_of(depth)), builder.constant(0)
         with ExitStack() as loops:
             for axis, (variable, length) in enumerate(zip(positions, self.window.lengths, strict=True)):
@@ -75,7 +75,8 @@ class _Taps:
             inner = loops.enter_context(builder.loop(0, channels))
             scope = scope.having_all([channel, depth], [inner, flat * channels + inner])
             source, weight = (
-                conversion.cast(emitter.value(each, scope), each.dtype, dtype) for each in self.whole.operands
+                conversion.cast(emitter.value(each, scope), each.dtype, dtype)
+                for each in self.opaque.operands
             )
             total.take(builder.coerce(source * weight, dtype, lanes))
         return total.result()

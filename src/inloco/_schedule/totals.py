@@ -40,7 +40,7 @@ class Total:
         return total.builder.select(abs(high).equals(math.inf), high, high + compute("softplus", low - high))
 
 
-def totals_of(stage: Stage, whole: Term) -> list[Total]:
+def totals_of(stage: Stage, opaque: Term) -> list[Total]:
     """A checked run also carries the worst kind of value that it has met."""
     carried = (Total(each, each.detail) for each in walk(stage.stores) if each.kind == "segment")
-    return [Total(whole, whole.detail.settings[0]), *carried]
+    return [Total(opaque, opaque.detail.settings[0]), *carried]

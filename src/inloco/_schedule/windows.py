@@ -53,9 +53,9 @@ def unravelled(flat: Integer, extents: Sequence[Integer]) -> list[Integer]:
     ]
 
 
-def as_product(stage: Stage, whole: Term) -> tuple[list[Term], Term, Loops]:
+def as_product(stage: Stage, opaque: Term) -> tuple[list[Term], Term, Loops]:
     """The stores and the convolution over groups, pixels and the channels of a group."""
-    window, channel = whole.detail.settings, whole.integers[0]
+    window, channel = opaque.detail.settings, opaque.integers[0]
     pixels = [each for each in stage.variables if each != channel]
     row = loop_variable("pixel", product(map(extent_of, pixels)))
     outputs = extent_of(channel) if isinstance(channel, Symbol) else 1
@@ -64,5 +64,5 @@ def as_product(stage: Stage, whole: Term) -> tuple[list[Term], Term, Loops]:
     if isinstance(channel, Symbol):
         moving = [each if extent_of(each) != 1 else 0 for each in (group, column)]
         flat[channel] = dot(moving, (extent_of(column), 1))
-    flattened, *stores = substituted([whole, *stage.stores], flat)
-    return stores, flattened, Loops([group] * (window.groups > 1), row, column, whole.bound[0])
+    flattened, *stores = substituted([opaque, *stage.stores], flat)
+    return stores, flattened, Loops([group] * (window.groups > 1), row, column, opaque.bound[0])

@@ -9,7 +9,7 @@ from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Shape
 from inloco._graph import build
 from inloco._graph.nodes import Node
-from inloco._graph.sparse import SampledProduct, SparseProduct, SparseSoftmax
+from inloco._graph.sparse import SampledMatmul, SparseMatmul, SparseSoftmax
 from inloco._operators.arithmetic import divide, multiply
 from inloco._sparse.traced import TracedMatrix, TracedPattern
 from inloco._tracing.operands import Operand, as_tensor, broadcast_shape, type_of
@@ -41,7 +41,7 @@ def product(a: TracedMatrix, b: Tensor) -> Tensor:
         return Tensor(build.full(shape, 0, dtype))
     spans = [each if batch else build.reshape(each, each.shape[1:]) for each in pattern.spans()]
     operands = (*spans, pattern.columns.node, as_tensor(a.values, dtype).node, as_tensor(b, dtype).node)
-    return Tensor(SparseProduct(dtype, shape, operands, (pattern.pieces,), b.ndim > 1))
+    return Tensor(SparseMatmul(dtype, shape, operands, (pattern.pieces,), b.ndim > 1))
 
 
 def _sampled(pattern: TracedPattern, batch: Shape, left: Tensor, right: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def _sampled(pattern: TracedPattern, batch: Shape, left: Tensor, right: Tensor) 
         return build.reshape(x.node, (*((count, 1) if is_shared else (1, count)), *x.sizes[-2:]))
 
     operands = (*pattern.spans(), pattern.columns.node, arranged(left), arranged(right))
-    return Tensor(SampledProduct(left.dtype, shape, operands))
+    return Tensor(SampledMatmul(left.dtype, shape, operands))
 
 
 def sampled(where: TracedMatrix, a: Tensor, b: Tensor) -> TracedMatrix:

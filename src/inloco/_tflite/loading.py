@@ -20,7 +20,7 @@ from inloco._tflite import tensors
 from inloco._tflite.file import ModelFile, Signature, Source, Subgraph, TensorRecord, open_model
 from inloco._tflite.flattening import Flattener, Versions, needed
 from inloco._tflite.nodes import Node, convert
-from inloco._tflite.pickling import Hollow
+from inloco._tflite.pickling import StrippedModel
 from inloco._tracing.interface import Interface
 from inloco._tracing.options import Options
 from inloco._tracing.program import Program
@@ -183,10 +183,10 @@ def _program(
         {name: tensors.description(tensor, name) for name, tensor in records.items()}
         for records in (selection.inputs, selection.outputs)
     )
-    hollow = Hollow(selection.file.data, selection.flattener, block)
+    stripped = StrippedModel(selection.file.data, selection.flattener, block)
     # Lets the file go before anything is compiled.
     del selection
     interface = Interface(title, inputs, list(declared), declared, variables=variables, is_resizable=True)
     program = program_of(convert, block, interface, options)
-    program._recipe = lambda: ("TFLite", title, hollow.refilled(), names, signature, options.keywords())
+    program._recipe = lambda: ("TFLite", title, stripped.refilled(), names, signature, options.keywords())
     return program

@@ -12,7 +12,7 @@ from inloco._tflite import tensors
 from inloco._tflite.flattening import Flattener
 
 
-class Hollow:
+class StrippedModel:
     def __init__(self, data: bytes, flattener: Flattener, block: Block) -> None:
         holes: dict[int, tuple[Weight, DType]] = {}
         first = address_of(np.frombuffer(data, UINT8))

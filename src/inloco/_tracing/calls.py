@@ -19,7 +19,7 @@ from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Symbol, evaluate, symbols_of
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray
-from inloco._runtime import aliasing, layouts, native, timing
+from inloco._runtime import aliasing, native, stride_classes, timing
 from inloco._runtime.aliasing import Overlap
 from inloco._runtime.arrays import check_writable
 from inloco._runtime.executable import Executable, Runnable
@@ -27,9 +27,9 @@ from inloco._runtime.failures import error_of
 from inloco._runtime.scripts import DeviceExecutable
 from inloco._runtime.threads import thread_count
 from inloco._tracing.draws import drawing
+from inloco._tracing.input_symbols import symbols_read
 from inloco._tracing.operands import check_same_kind
 from inloco._tracing.placement import Placement
-from inloco._tracing.readings import symbols_read
 from inloco._tracing.trace import call_site
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
 from inloco._tracing.variable import Variable
@@ -140,13 +140,13 @@ def prepare(
     numbers = {number: each for number, each in enumerate(arguments) if type(each) is int}
     sizes |= {argument_symbol(number): value for number, value in numbers.items()}
     traced = variants.traced(arguments, arrays, types, sizes, {}, captured)
-    if twins := _twins(arrays, traced.mutated):
+    if duplicates := _duplicates(arrays, traced.mutated):
         for position in traced.mutated:
             check_writable(arrays[position], labels[position])
-        traced = variants.traced(arguments, arrays, types, sizes, twins, captured)
-    sizes |= symbols_read(traced.readings, arrays) or {}
-    # What comes before a cut has results of its own, and none of the caller's yet.
-    outs = outs if traced.sequel is None else None
+        traced = variants.traced(arguments, arrays, types, sizes, duplicates, captured)
+    sizes |= symbols_read(traced.input_symbols, arrays) or {}
+    # What comes before a graph break has results of its own, and none of the caller's yet.
+    outs = outs if traced.continuation is None else None
     first_output = len(traced.graph.inputs)
     destinations, fresh = _destinations(traced, outs, sizes, first_output)
     given = dict(enumerate(arrays)) | dict(enumerate(outs or (), first_output))
@@ -156,20 +156,24 @@ def prepare(
     written = [*traced.mutated, *(position for position in given if position >= first_output)]
     for position in written:
         check_writable(given[position], label[position])
-    homes = _homes(given, label, written, twins, traced)
-    placed: Mapping[int, layouts.Shaped] = (
-        given if device is None else {position: layouts.on_device(each) for position, each in given.items()}
+    aliases = _aliases(given, label, written, duplicates, traced)
+    placed: Mapping[int, stride_classes.Shaped] = (
+        given
+        if device is None
+        else {position: stride_classes.on_device(each) for position, each in given.items()}
     )
     classes = {
-        position: layouts.classify(array) for position, array in placed.items() if position not in homes
+        position: stride_classes.classify(array)
+        for position, array in placed.items()
+        if position not in aliases
     }
     classes = {position: kind for position, kind in classes.items() if kind != "packed"}
     for position, kind in classes.items():
-        sizes |= layouts.free_strides(kind, placed[position], position)
+        sizes |= stride_classes.free_strides(kind, placed[position], position)
     conditions, executable = executable_for(
         traced,
-        [homes.get(position, position) for position in range(first_output)],
-        [replace(each, position=homes.get(each.position, each.position)) for each in destinations],
+        [aliases.get(position, position) for position in range(first_output)],
+        [replace(each, position=aliases.get(each.position, each.position)) for each in destinations],
         classes,
         sizes,
         device,
@@ -189,16 +193,17 @@ def prepare(
     if isinstance(executable, DeviceExecutable):
         travelling = {position: placed[position] for position in given if type(given[position]) is np.ndarray}
         for position, scalar in enumerate(traced.scalars, len(arrays)):
-            travelling[position] = layouts.packed((), scalar.dtype)
-        if placement.exports or traced.sequel is not None:
+            travelling[position] = stride_classes.packed((), scalar.dtype)
+        if placement.exports or traced.continuation is not None:
             fresh, made = [(partial(transfers.empty, executable.device), *each[1:]) for each in fresh], 0
         else:
             travelling |= {
-                position: layouts.packed(*each[1:]) for position, each in enumerate(fresh, first_output)
+                position: stride_classes.packed(*each[1:])
+                for position, each in enumerate(fresh, first_output)
             }
         require(made, "its results")
         targets = {
-            each: homes.get(each, each)
+            each: aliases.get(each, each)
             for each in (*written, *range(first_output, first_output + len(fresh)))
         }
         run: native.Run = timing.device_runner(executable, sizes, travelling, first_output, targets)
@@ -211,11 +216,11 @@ def prepare(
     fixed = {
         number: value for number, value in numbers.items() if argument_symbol(number) in traced.index_symbols
     }
-    watched = sorted({*traced.fixed_inputs, *(each.position for each in traced.readings)})
+    watched = sorted({*traced.fixed_inputs, *(each.position for each in traced.input_symbols)})
     is_plain = not (fixed or watched or traced.mutated)
     is_single = (
         traced.results == [0]
-        and not (traced.is_tuple or traced.has_numbers or traced.finishers or traced.sequel)
+        and not (traced.is_tuple or traced.has_numbers or traced.finishers or traced.continuation)
         and all(allocate is np.empty for allocate, _, _ in fresh)
     )
     return Call(
@@ -239,8 +244,8 @@ def prepare(
     )
 
 
-def _twins(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int, int]:
-    twins: dict[int, int] = {}
+def _duplicates(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int, int]:
+    duplicates: dict[int, int] = {}
     for position in mutated:
         same = [
             other
@@ -248,9 +253,9 @@ def _twins(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int, int]
             if array.dtype == arrays[position].dtype
             and aliasing.overlap(array, arrays[position]) is Overlap.EXACT
         ]
-        if position not in twins:
-            twins |= {other: position for other in same if other != position}
-    return twins
+        if position not in duplicates:
+            duplicates |= {other: position for other in same if other != position}
+    return duplicates
 
 
 def _destinations(
@@ -292,21 +297,23 @@ def _destinations(
     return destinations, fresh
 
 
-def _homes(
+def _aliases(
     given: Mapping[int, AnyArray],
     label: Mapping[int, str],
     written: Sequence[int],
-    twins: Mapping[int, int],
+    duplicates: Mapping[int, int],
     traced: Traced,
 ) -> dict[int, int]:
     """Maps each array that is exactly an earlier one, and is or becomes written, to that one."""
-    homes: dict[int, int] = {}
+    aliases: dict[int, int] = {}
     copies: set[int] = set()
     reason = ""
     for one in written:
         for other in given:
             kind = (
-                Overlap.NONE if other == one or other in twins else aliasing.overlap(given[one], given[other])
+                Overlap.NONE
+                if other == one or other in duplicates
+                else aliasing.overlap(given[one], given[other])
             )
             if kind is Overlap.NONE:
                 continue
@@ -321,7 +328,7 @@ def _homes(
                 copies.add(other)
                 reason = f"{label[one]} overlaps {label[other]} without being exactly the same elements"
             else:
-                homes[other] = homes.setdefault(one, other)
+                aliases[other] = aliases.setdefault(one, other)
     if copies:
         raise NeedsCopies(copies, reason)
-    return {position: home for position, home in homes.items() if position != home}
+    return {position: alias for position, alias in aliases.items() if position != alias}

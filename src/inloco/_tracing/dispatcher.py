@@ -18,7 +18,7 @@ from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
 from inloco._runtime.arenas import Arenas
 from inloco._runtime.arrays import adopted, as_buffer, for_caller, is_dask_array
 from inloco._runtime.executable import Runnable, new_arena
-from inloco._runtime.layouts import compact
+from inloco._runtime.stride_classes import compact
 from inloco._tracing.arguments import (
     PLAIN_KINDS,
     PLAIN_TYPES,
@@ -57,7 +57,7 @@ class Adapted(NamedTuple):
     placement: Placement
 
 
-class Journey(NamedTuple):
+class RunState(NamedTuple):
     """One call on its way through segments."""
 
     start: Dispatcher
@@ -157,7 +157,7 @@ class Dispatcher:
             outputs = self._run(call, arguments, arrays, outs, adapted)
             assert outputs is not None
         traced = call.traced
-        if traced.sequel is not None:
+        if traced.continuation is not None:
             exports = bool(adapted and adapted.placement.exports)
             if not (adapted and outs):
                 return self._go_on(call, outputs + arrays, outs, out, exports)
@@ -173,10 +173,10 @@ class Dispatcher:
     def _go_on(
         self, call: Call, values: list[AnyArray], outs: Sequence[AnyArray] | None, out: Any, exports: bool
     ) -> Any:
-        """Runs what follows a cut. `values` are the call's results, then its arrays."""
-        journey = Journey(self, {call.executable: None}, call.device)
-        results = call.traced.sequel(values, journey)
-        self.latest = list(journey.executables)
+        """Runs what follows a graph break. `values` are the call's results, then its arrays."""
+        run_state = RunState(self, {call.executable: None}, call.device)
+        results = call.traced.continuation(values, run_state)
+        self.latest = list(run_state.executables)
         if outs is None:
             results = [for_caller(each, exports) for each in results]
             return results[0] if len(results) == 1 else tuple(results)
@@ -344,7 +344,7 @@ class Dispatcher:
         run = call.run
         if adapted and adapted.variables and not call.is_atomic:
             run = partial(Transaction(call, adapted.variables, arrays, outs or ()).run, run)
-        if outs is None or call.traced.sequel is not None:
+        if outs is None or call.traced.continuation is not None:
             outs = []
             try:
                 for allocate, shape, dtype in call.fresh:

@@ -35,7 +35,7 @@ class Interface:
     numbers: Mapping[str, int | float] = field(default_factory=dict)
     # Whether sizes with one name must be equal. Models name sizes too carelessly for that.
     names_bind: bool = True
-    # Takes the function's place where that is not called inside another, and may end in a `Cut`.
+    # Takes the function's place where that is not called inside another, and may end in a `GraphBreak`.
     divisible: Callable[..., Any] | None = None
     # The state that a model keeps from call to call.
     variables: Mapping[str, Variable] = field(default_factory=dict)
@@ -113,7 +113,7 @@ def trace_ahead(dispatcher: Dispatcher, interface: Interface) -> Traced | None:
                         {},
                         captured,
                     )
-                    return traced if traced.sequel is None else None
+                    return traced if traced.continuation is None else None
                 except Captures as found:
                     dispatcher.capture(found)
                 except ExamplesMustChange as change:

@@ -218,9 +218,9 @@ class Program:
             call = self._dispatcher.prepare(arguments, outs, adapted)
         except NeedsCopies as need:
             raise AliasingError(need.reason) from None
-        if outs is None and (call.fresh or call.traced.sequel):
+        if outs is None and (call.fresh or call.traced.continuation):
             raise ArgumentError("bind needs out=, the buffers for the outputs")
-        if call.traced.sequel:
+        if call.traced.continuation:
             given = zip(adapted.originals, arguments, strict=True)
             arguments = [old if isinstance(old, Variable) else new for old, new in given]
             targets = [

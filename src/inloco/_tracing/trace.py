@@ -25,8 +25,8 @@ from inloco._graph.interpreter import interpret
 from inloco._graph.known import is_brief, known_values, size_symbols
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
-from inloco._graph.repetition import Placeholder
-from inloco._tracing.readings import Reading, inputs_on_host
+from inloco._graph.scan_loop import Placeholder
+from inloco._tracing.input_symbols import InputSymbol, inputs_on_host
 from inloco._tracing.strides import Reshaped
 
 # The most elements of an input on whose values a program may be specialised.
@@ -79,11 +79,11 @@ class Trace:
     # Inputs whose values the graph has been built for.
     fixed_inputs: dict[int, bytes] = field(default_factory=dict)
     # Elements of inputs, by position and index: those read in each call, and those known beforehand.
-    readings: dict[tuple[int, tuple[int, ...]], Reading] = field(default_factory=dict)
+    input_symbols: dict[tuple[int, tuple[int, ...]], InputSymbol] = field(default_factory=dict)
     hints: dict[tuple[int, tuple[int, ...]], Integer] = field(default_factory=dict)
     # Whether the function can end early at `NeedsValues`, and go on in another trace. That one runs the
     # same operator anew, and is given as `answers` what it has inquired about so far.
-    may_cut: bool = False
+    may_break: bool = False
     inquiries: list[Node] = field(default_factory=list)
     answers: Sequence[Node] = ()
     # Python ints that serve as indices, and so are evaluated with the sizes.
@@ -164,7 +164,7 @@ class Trace:
         return self.reshapes[layout]
 
     def carried(self, node: Node) -> Node:
-        """The node, or what stands for it once a cut has been made: work that is not to be repeated."""
+        """The node, or what stands for it after a graph break: work that is not to be repeated."""
         number = len(self.inquiries)
         self.inquiries.append(self.answers[number] if number < len(self.answers) else node)
         return self.inquiries[-1]
@@ -200,7 +200,7 @@ class Trace:
     def _undoing(self) -> Callable[[], None]:
         """Gives what forgets all that is learned from now on."""
         active, solved = self.guards, self.guards.solved
-        records: list[dict[Any, Any]] = [active.signs, active.zeros, active.examples, self.readings]
+        records: list[dict[Any, Any]] = [active.signs, active.zeros, active.examples, self.input_symbols]
         lengths = list(map(len, records))
 
         def undo() -> None:
@@ -218,14 +218,14 @@ class Trace:
         shape = [guards.resolve(size) for size in node.shape]
         if is_data or is_float(node.dtype) or not self._is_small(node) or any(map(symbols_of, shape)):
             return None
-        if key not in self.readings:
+        if key not in self.input_symbols:
             example = self.examples[node.position]
             if example is None:
                 raise NeedsInputs
-            reading = self.readings[key] = Reading.of(node.position, index, example)
-            if reading.symbol is not None:
-                self.guards.examples[reading.symbol] = abs(int(example[index]))
-        return self.readings[key].value
+            element = self.input_symbols[key] = InputSymbol.of(node.position, index, example)
+            if element.symbol is not None:
+                self.guards.examples[element.symbol] = abs(int(example[index]))
+        return self.input_symbols[key].value
 
     def _is_small(self, node: nodes.Input) -> bool:
         is_array = node.position < len(self.inputs) - len(self.scalars)
@@ -247,7 +247,7 @@ class Trace:
         else:
             is_slight = not symbols or not any(symbols_of(size) for each in behind for size in each.shape)
         is_slight = is_slight and all(map(is_brief, behind))
-        cuts = self.may_cut and not is_slight and node not in self.answers
+        cuts = self.may_break and not is_slight and node not in self.answers
         if cuts or any(isinstance(each, Placeholder) for each in behind):
             raise NeedsValues
         for each in inputs:

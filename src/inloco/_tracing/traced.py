@@ -21,9 +21,9 @@ from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import NAN, Origin, originating_from, stamped
 from inloco._runtime.arrays import is_on_device, refuse_lazy
 from inloco._tracing.composites import ADAPTERS, Composite
+from inloco._tracing.input_symbols import InputSymbol, symbols_read
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
-from inloco._tracing.readings import Reading, symbols_read
 from inloco._tracing.strides import Reshaped
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import OtherNumber, Scalar, Step, Trace, call_site, operating, scalar_array
@@ -91,11 +91,11 @@ class ArrayType:
 
 
 @dataclass(frozen=True)
-class Cut:
-    """What a function returns if it must see some results before it can go on; see `segments.py`."""
+class GraphBreak:
+    """What a function returns if it must see some results before it can go on; see `continuations.py`."""
 
     results: Sequence[Tensor]
-    sequel: Any
+    continuation: Any
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Traced:
     steps: list[Step]
     scalars: list[Scalar]
     fixed_inputs: dict[int, bytes]
-    readings: list[Reading]
+    input_symbols: list[InputSymbol]
     index_symbols: set[Symbol]
     late_reads: set[tuple[int, int]]
     reshapes: dict[Reshaped, bool | None]
@@ -119,8 +119,8 @@ class Traced:
     output_origin: Origin
     # For each result that is a composite: what makes it from the output.
     finishers: dict[int, Callable[[Array], Any]]
-    # That of the `Cut`, if the function ended in one.
-    sequel: Any
+    # That of the `GraphBreak`, if the function ended in one.
+    continuation: Any
     # Compiled forms, by the layout of the call's arrays.
     plans: dict[Hashable, list[Any]] = field(default_factory=dict)
     repeats: Sequence[Callable[[Sequence[Any]], None]] = ()
@@ -133,8 +133,8 @@ class Traced:
     def serves(
         self, arguments: Sequence[Any], arrays: Sequence[AnyArray], sizes: Mapping[Symbol, int]
     ) -> bool:
-        if self.readings:
-            if (symbols := symbols_read(self.readings, arrays)) is None:
+        if self.input_symbols:
+            if (symbols := symbols_read(self.input_symbols, arrays)) is None:
                 return False
             sizes = {**sizes, **symbols}
         return (
@@ -203,12 +203,12 @@ def trace_function(
     names: Sequence[str],
     types: Sequence[ArrayType],
     guards: Guards,
-    twins: Mapping[int, int],
+    duplicates: Mapping[int, int],
     captured: Sequence[Variable],
 ) -> Traced:
     """`arguments` are numbers, statics and arrays (None if there is no example); `types` describe the arrays.
 
-    `twins` maps an input that is the very same memory as a written one to that one. The last arguments
+    `duplicates` maps an input that is the very same memory as a written one to that one. The last arguments
     are the `captured` variables, which the function finds for itself.
     """
     trace = Trace(names, guards)
@@ -229,7 +229,7 @@ def trace_function(
             )
             for position, (number, kind) in enumerate(zip(numbers, types, strict=True))
         ]
-        tensors = [tensors[twins.get(position, position)] for position in range(len(tensors))]
+        tensors = [tensors[duplicates.get(position, position)] for position in range(len(tensors))]
         stand_ins = [_stand_in(argument, number) for number, argument in enumerate(arguments)]
         for number, tensor in zip(numbers, tensors, strict=True):
             stand_ins[number] = tensor
@@ -239,7 +239,9 @@ def trace_function(
         }
         returned = function(*stand_ins[:own])
         counters.count("traces")
-        returned, sequel = (returned.results, returned.sequel) if type(returned) is Cut else (returned, None)
+        returned, continuation = (
+            (returned.results, returned.continuation) if type(returned) is GraphBreak else (returned, None)
+        )
         is_tuple = isinstance(returned, tuple | list)
         mutated = [
             position
@@ -273,12 +275,12 @@ def trace_function(
         trace.steps,
         trace.scalars,
         trace.fixed_inputs,
-        list(trace.readings.values()),
+        list(trace.input_symbols.values()),
         trace.index_symbols,
         late_reads,
         trace.reshapes,
         stamped(Origin("cast", call_site())),
         finishers,
-        sequel,
+        continuation,
         repeats=trace.repeats,
     )

@@ -22,8 +22,8 @@ from inloco._devices.device import AnyArray, DeviceArray, on_host
 from inloco._graph import nodes
 from inloco._graph.interpreter import interpret, written_index
 from inloco._tracing.calls import Call
+from inloco._tracing.input_symbols import inputs_on_host
 from inloco._tracing.protocols import OPERATORS
-from inloco._tracing.readings import inputs_on_host
 from inloco._tracing.traced import Traced
 from inloco._tracing.variable import Variable
 

@@ -21,8 +21,8 @@ from inloco._graph import build
 from inloco._graph.origin import Checking, checked_as
 from inloco._llvm.target import current_target
 from inloco._runtime.executable import Executable, Runnable
-from inloco._runtime.layouts import StrideClass, symbolic_strides, with_open_sizes
 from inloco._runtime.scripts import DeviceExecutable
+from inloco._runtime.stride_classes import StrideClass, symbolic_strides, with_open_sizes
 from inloco._tracing.draws import has_seeds
 from inloco._tracing.options import Options
 from inloco._tracing.traced import ArrayType, Static, Traced, trace_function
@@ -81,23 +81,23 @@ class Variants:
         arrays: Sequence[AnyArray],
         types: Sequence[ArrayType],
         sizes: dict[Symbol, int],
-        twins: Mapping[int, int],
+        duplicates: Mapping[int, int],
         captured: Sequence[Variable],
     ) -> Traced:
-        for traced in self._traces.get(_signature(arguments, types, twins), ()):
+        for traced in self._traces.get(_signature(arguments, types, duplicates), ()):
             if traced.serves(arguments, arrays, sizes):
                 return traced
-        return self.trace(arguments, types, Guards(dict(sizes)), twins, captured)
+        return self.trace(arguments, types, Guards(dict(sizes)), duplicates, captured)
 
     def trace(
         self,
         arguments: Sequence[Any],
         types: Sequence[ArrayType],
         guards: Guards,
-        twins: Mapping[int, int],
+        duplicates: Mapping[int, int],
         captured: Sequence[Variable],
     ) -> Traced:
-        key, shared = _signature(arguments, types, twins), None
+        key, shared = _signature(arguments, types, duplicates), None
         if isinstance(self.function, Copied) and not captured:
             statics = [each.value for each in arguments if isinstance(each, Static)]
             likeness = fingerprint(
@@ -105,15 +105,19 @@ class Variants:
             )
             shared = None if likeness is None else _shared.get(likeness, _Traces)
         # The statics are in the likeness, which tells copies of one object to be equal.
-        kinds = _signature([None if isinstance(each, Static) else each for each in arguments], types, twins)
+        kinds = _signature(
+            [None if isinstance(each, Static) else each for each in arguments], types, duplicates
+        )
         for traced in shared.get(kinds, ()) if shared else ():
             if traced.serves(arguments, (), guards.examples):
                 break
         else:
             with checked_as(self.options.checking or Checking()), allocating("its constants"):
                 names = self.names_with(captured)
-                traced = trace_function(self.function, arguments, names, types, guards, twins, captured)
-            is_general = not (traced.readings or traced.fixed_inputs or traced.reshapes or has_seeds(traced))
+                traced = trace_function(self.function, arguments, names, types, guards, duplicates, captured)
+            is_general = not (
+                traced.input_symbols or traced.fixed_inputs or traced.reshapes or has_seeds(traced)
+            )
             if shared is not None and is_general:
                 shared.add(kinds, traced)
         self.has_state |= bool(captured) or has_seeds(traced)
@@ -121,25 +125,25 @@ class Variants:
         return traced
 
 
-def _signature(arguments: Sequence[Any], types: Sequence[ArrayType], twins: Mapping[int, int]) -> Any:
+def _signature(arguments: Sequence[Any], types: Sequence[ArrayType], duplicates: Mapping[int, int]) -> Any:
     kinds = tuple(
         (each.key,) if isinstance(each, Static) else type(each) if isinstance(each, int | float) else None
         for each in arguments
     )
-    return kinds, tuple(types), tuple(twins.items())
+    return kinds, tuple(types), tuple(duplicates.items())
 
 
 def executable_for(
     traced: Traced,
-    homes: Sequence[int],
+    aliases: Sequence[int],
     destinations: Sequence[Destination],
     classes: Mapping[int, StrideClass],
     sizes: dict[Symbol, int],
     device: Device | None,
 ) -> tuple[Guards, Runnable]:
-    """`homes` gives each input the position of its array; `classes` has the strides at each position."""
+    """`aliases` gives each input the position of its array; `classes` has the strides at each position."""
     target = current_target() if device is None else GPU
-    key = (tuple(homes), tuple(destinations), tuple(classes.items()), target.name, device)
+    key = (tuple(aliases), tuple(destinations), tuple(classes.items()), target.name, device)
     for conditions, executable in traced.plans.get(key, ()):
         if conditions.hold_for(sizes):
             return conditions, executable
@@ -148,12 +152,12 @@ def executable_for(
     with conditions.active(), allocating("its constants"):
         outputs = [traced.graph.outputs[each.graph_output] for each in destinations]
         placed = [
-            *((node, home, node.dtype) for node, home in zip(inputs, homes, strict=True)),
+            *((node, alias, node.dtype) for node, alias in zip(inputs, aliases, strict=True)),
             *((node, each.position, each.dtype) for node, each in zip(outputs, destinations, strict=True)),
         ]
         if has_sums(traced.graph):
             # A size that became known through `out=` could change the order of a sum.
-            read = {home for node, home in zip(inputs, homes, strict=True) if node in traced.graph.nodes}
+            read = {alias for node, alias in zip(inputs, aliases, strict=True) if node in traced.graph.nodes}
             classes = {
                 position: kind if position in read else with_open_sizes(kind)
                 for position, kind in classes.items()

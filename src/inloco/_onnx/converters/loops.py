@@ -18,14 +18,14 @@ from inloco._base import guards
 from inloco._base.dtypes import BOOL, INT64
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, product
-from inloco._graph import build, nodes, repetition
+from inloco._graph import build, nodes, scan_loop
 from inloco._models.arguments import Converter, checked_axis, chosen, integers, scalar
 from inloco._models.blocks import Block, Iteration, NeedsDriver, Scope, check_state_types
 from inloco._operators.arithmetic import maximum, minimum
 from inloco._operators.indexing import take
 from inloco._operators.joining import stack
 from inloco._operators.logic import where
-from inloco._operators.repetition import StateChanges, repeat
+from inloco._operators.scan_loop import StateChanges, repeat
 from inloco._operators.types import zeros_like
 from inloco._operators.views import moveaxis
 from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
@@ -204,7 +204,7 @@ def _scan(
 
     results = None
     if lengths[0] == 0:
-        entries = [Tensor(repetition.placeholder(x.dtype, x.sizes[1:])) for x, _ in sequences]
+        entries = [Tensor(scan_loop.placeholder(x.dtype, x.sizes[1:])) for x, _ in sequences]
         results = [*states, *_empty_stacks(scope, body, [*states, *entries], len(stacks))]
     elif not _draws(body):
         with suppress(NeedsValues, StateChanges):

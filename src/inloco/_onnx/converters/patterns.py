@@ -4,7 +4,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT32
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
-from inloco._operators import functions, normalisations, products
+from inloco._operators import functions, matmuls, normalisations
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
@@ -57,4 +57,4 @@ def _unrounded_softmax(node: Node, is_masked: bool = False) -> Node | None:
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     """MatMul. Attention in 16-bit floats keeps its probabilities in float32."""
     wide = _unrounded_softmax(a.node) if dtypes.is_half(a.dtype) else None
-    return products.matmul(a, b) if wide is None else as_tensor(products.matmul(Tensor(wide), b), a.dtype)
+    return matmuls.matmul(a, b) if wide is None else as_tensor(matmuls.matmul(Tensor(wide), b), a.dtype)

@@ -11,7 +11,7 @@ from inloco._onnx.converters.vision import Ints, check_kernel_shape
 from inloco._onnx.tensors import element_type
 from inloco._operators import quantisation
 from inloco._operators.convolution import convolve, with_bias
-from inloco._operators.products import widening_matmul
+from inloco._operators.matmuls import widening_matmul
 from inloco._operators.quantisation import centred
 from inloco._operators.views import expand_dims, squeeze
 from inloco._tracing.operands import as_tensor, stretch

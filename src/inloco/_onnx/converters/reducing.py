@@ -11,7 +11,7 @@ from inloco._graph.sequences import Determinant
 from inloco._models.arguments import Converter, Integers, checked_axes, checked_axis
 from inloco._onnx.converters import patterns
 from inloco._onnx.tensors import element_type
-from inloco._operators import normalisations, products, reductions
+from inloco._operators import matmuls, normalisations, reductions
 from inloco._operators.arithmetic import absolute, sqrt, square
 from inloco._operators.einsum import einsum
 from inloco._operators.functions import log
@@ -113,7 +113,7 @@ def _gemm(
 ) -> Tensor:
     if b.ndim != 2 or not (a.ndim >= 1 if opset >= 29 else a.ndim == 2):
         raise ModelError(f"it cannot multiply tensors of rank {a.ndim} and {b.ndim} in this opset")
-    result = products.matmul(_wide(a.mT if transA and a.ndim > 1 else a), _wide(b.T if transB else b))
+    result = matmuls.matmul(_wide(a.mT if transA and a.ndim > 1 else a), _wide(b.T if transB else b))
     result = _scaled(result, alpha)
     if c is not None and beta != 0:
         result = result + _fitted(_scaled(_wide(c), beta), result)

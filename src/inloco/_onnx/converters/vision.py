@@ -29,7 +29,7 @@ from inloco._operators import (
 )
 from inloco._operators.arithmetic import sqrt, square
 from inloco._operators.logic import isfinite, where
-from inloco._operators.windows import as_count, as_flag, explicit_pads, per_axis, slides, space_of
+from inloco._operators.windows import as_count, as_flag, explicit_pads, per_axis, space_of, window_axes
 from inloco._tracing.operands import as_sizes, as_tensor, stretch
 from inloco._tracing.tensor import Tensor
 
@@ -99,7 +99,7 @@ def _deform_conv(
     strides: Ints = None,
 ) -> Tensor:
     check_kernel_shape(kernel_shape, w)
-    geometry = slides(space_of(x), convolution.window_of(x, w), strides, pads, dilations)
+    geometry = window_axes(space_of(x), convolution.window_of(x, w), strides, pads, dilations)
     convolution.check_channels(x, w, as_count("group", group), w.sizes[1] * group)
     return sampling.deform_conv(x, w, offset, bias, mask, geometry, group, offset_group)
 
@@ -114,7 +114,9 @@ def _col2im(
     strides: Ints = None,
 ) -> Tensor:
     space = as_sizes(size_numbers(integers(image_shape)))
-    return unfolding.columns_to_image(x, slides(space, fixed_integers(block_shape), strides, pads, dilations))
+    return unfolding.columns_to_image(
+        x, window_axes(space, fixed_integers(block_shape), strides, pads, dilations)
+    )
 
 
 def _max_unpool(
@@ -169,7 +171,7 @@ def _max_pool(
     peaks = pooling.max_pool(x, kernel_shape, strides, pads, dilations, ceil_mode, auto_pad)
     if output_count == 1:
         return [peaks]
-    geometry = slides(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
+    geometry = window_axes(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     return [peaks, pooling.positions_of_maxima(x, peaks, geometry, is_column_major)]
 
 
@@ -191,7 +193,7 @@ def _average_pool(
         and ceil_mode
         and any(
             each.dilation > 1 and guards.is_less(each.after, each.overhang)
-            for each in slides(space_of(x), *window, auto_pad, ceil_mode)
+            for each in window_axes(space_of(x), *window, auto_pad, ceil_mode)
         )
     ):
         raise UnsupportedError(
@@ -213,7 +215,7 @@ def _lp_pool(
     strides: Ints = None,
 ) -> Tensor:
     pads = _pool_pads(pads, auto_pad)
-    geometry = slides(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
+    geometry = window_axes(space_of(x), kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     return pooling.lp_pool(x, geometry, p)
 
 

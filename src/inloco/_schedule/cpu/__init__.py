@@ -12,11 +12,11 @@ from inloco._schedule.cpu.matmul import schedule_matmul
 from inloco._schedule.cpu.ranking import schedule_ranking
 from inloco._schedule.cpu.scan import schedule_scan
 from inloco._schedule.cpu.sparse_entries import schedule_sampled, schedule_softmax
-from inloco._schedule.cpu.sparse_product import schedule_sparse_product
+from inloco._schedule.cpu.sparse_matmul import schedule_sparse_matmul
 from inloco._schedule.normalise import normalise
 from inloco._schedule.stage import Stage
 
-METHODS = {
+TEMPLATES = {
     "accumulation": schedule_accumulation,
     "attention": schedule_attention,
     "convolution": schedule_convolution,
@@ -26,13 +26,13 @@ METHODS = {
     "ranking": schedule_ranking,
     "sampled product": schedule_sampled,
     "scan": schedule_scan,
-    "sparse product": schedule_sparse_product,
+    "sparse product": schedule_sparse_matmul,
     "sparse softmax": schedule_softmax,
 }
 
 
 def schedule(stage: Stage, machine: Machine) -> Schedule:
     stage = normalise(stage)
-    if whole := stage.whole():
-        return METHODS[whole.detail.name](stage, whole, machine)
+    if opaque := stage.opaque():
+        return TEMPLATES[opaque.detail.name](stage, opaque, machine)
     return schedule_loops(stage, machine)

@@ -19,11 +19,11 @@ from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, is_lookup
 
 
-def schedule_accumulation(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    emitter, dtype = Emitter(machine), whole.dtype
-    builder, (base, own, value, target, *positions) = emitter.builder, whole.operands
+def schedule_accumulation(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    emitter, dtype = Emitter(machine), opaque.dtype
+    builder, (base, own, value, target, *positions) = emitter.builder, opaque.operands
     totals = emitter.buffer(own.detail)
-    swept = [each for each in whole.bound if not is_lookup(each)]
+    swept = [each for each in opaque.bound if not is_lookup(each)]
     ordered = [each for each in swept if each not in target.free]
     lanes = machine.vector_bytes // max(dtype.itemsize, 4)
 
@@ -32,12 +32,14 @@ def schedule_accumulation(stage: Stage, whole: Term, machine: Machine) -> Schedu
 
     def join(scope: Scope) -> None:
         given, *found = (emitter.value(each, scope) for each in (value, *positions))
-        scope = scope.having_all(whole.bound[len(swept) :], found)
-        total = arithmetic.compute(whole.detail.settings, [emitter.value(target, scope), given], dtype, dtype)
+        scope = scope.having_all(opaque.bound[len(swept) :], found)
+        total = arithmetic.compute(
+            opaque.detail.settings, [emitter.value(target, scope), given], dtype, dtype
+        )
         emitter.write(totals, target.integers[0], total, scope)
 
     def finish(scope: Scope) -> None:
-        scope.values[whole] = emitter.value(own, scope)
+        scope.values[opaque] = emitter.value(own, scope)
         emitter.store(scope, stage.stores)
 
     with builder.when(emitter.parameter(PASS).equals(2)):

@@ -25,11 +25,11 @@ _BLOCK_KEYS = 132
 
 
 class _Attention:
-    def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
+    def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
         self.emitter = Emitter(machine)
-        self.builder, self.stage, self.whole, self.dtype = self.emitter.builder, stage, whole, whole.dtype
-        (self.scores, self.values, self.probe), (self.key,) = whole.operands, whole.bound
-        self.query, self.column = map(variable_or_unit, whole.integers, ("query", "column"))
+        self.builder, self.stage, self.opaque, self.dtype = self.emitter.builder, stage, opaque, opaque.dtype
+        (self.scores, self.values, self.probe), (self.key,) = opaque.operands, opaque.bound
+        self.query, self.column = map(variable_or_unit, opaque.integers, ("query", "column"))
         # None if the scores had to be stored after all.
         self.product = next((each for each in walk([self.scores]) if each.kind == "contract"), None)
         self.lanes, self.vectors = machine.vector_bytes // self.dtype.itemsize, 2
@@ -195,7 +195,7 @@ class _Attention:
         extent = emitter.parameter(extent_of(self.column))
         with builder.loop(0, extent) as column:
             result = self._line(self.sums, column) / total
-            result = builder.select(total > 0, result, 0) if self.whole.detail.settings else result
+            result = builder.select(total > 0, result, 0) if self.opaque.detail.settings else result
             builder.store(self.sums, column * self.line_bytes, result)
         turned = builder.scratch(lanes * lanes * size)
         with builder.loop(0, queries.active, lanes) as group, builder.loop(0, extent, lanes) as first:
@@ -209,9 +209,9 @@ class _Attention:
             outer = scope.spreading(Lanes(self.column, first, lanes, active))
             with builder.loop(0, builder.lesser(queries.active - group, lanes)) as row:
                 inner = outer.having(self.query, queries.first + group + row)
-                inner.values[self.whole] = builder.load(turned, row * lanes * size, self.dtype, lanes)
+                inner.values[self.opaque] = builder.load(turned, row * lanes * size, self.dtype, lanes)
                 emitter.store(inner, self.stage.stores)
 
 
-def schedule_attention(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    return _Attention(stage, whole, machine).schedule()
+def schedule_attention(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    return _Attention(stage, opaque, machine).schedule()

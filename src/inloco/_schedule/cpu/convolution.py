@@ -40,12 +40,12 @@ def rate_along(offset: Integer, variable: Symbol) -> Integer:
 class _Patches(Left):
     """A run is the channels of one tap, or of several taps if they lie end to end."""
 
-    def __init__(self, emitter: Emitter, whole: Term, loops: Loops, window: Window) -> None:
+    def __init__(self, emitter: Emitter, opaque: Term, loops: Loops, window: Window) -> None:
         assert window.tile is not None
-        super().__init__(emitter, whole, loops, window.tile)
-        _, channel, *self.positions = whole.bound
+        super().__init__(emitter, opaque, loops, window.tile)
+        _, channel, *self.positions = opaque.bound
         padded = window.padded
-        self.window, self.padded, self.corner = window, padded, whole.integers[1 : 1 + len(self.positions)]
+        self.window, self.padded, self.corner = window, padded, opaque.integers[1 : 1 + len(self.positions)]
         offset = self.term.integers[0]
         self.stride, self.length = rate_along(offset, channel), extent_of(channel)
         self.row_bytes = 2 * typical(self.length) * self.term.dtype.itemsize
@@ -126,7 +126,7 @@ class _Patches(Left):
         return readers
 
 
-def schedule_convolution(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    stores, whole, loops = as_product(stage, whole)
-    left = _Patches(Emitter(machine), whole, loops, whole.detail.settings)
-    return Product(stores, whole, loops, left.tile, left).schedule()
+def schedule_convolution(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    stores, opaque, loops = as_product(stage, opaque)
+    left = _Patches(Emitter(machine), opaque, loops, opaque.detail.settings)
+    return Product(stores, opaque, loops, left.tile, left).schedule()

@@ -31,13 +31,13 @@ _CHUNK_CHANNELS = 64
 
 
 class _Depthwise:
-    def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
+    def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
         self.emitter = Emitter(machine)
-        self.builder, self.stage, self.whole, self.dtype = self.emitter.builder, stage, whole, whole.dtype
-        self.window: Window = whole.detail.settings
-        self.source, self.weights = whole.operands
-        self.depth, _, *self.positions = whole.bound
-        channel, *others = whole.integers
+        self.builder, self.stage, self.opaque, self.dtype = self.emitter.builder, stage, opaque, opaque.dtype
+        self.window: Window = opaque.detail.settings
+        self.source, self.weights = opaque.operands
+        self.depth, _, *self.positions = opaque.bound
+        channel, *others = opaque.integers
         assert isinstance(channel, Symbol)
         self.channel, self.corner, last = channel, others[: len(self.positions)], others[-1]
         self.pixel = variable_or_unit(last, "pixel")
@@ -79,7 +79,10 @@ class _Depthwise:
             if whole < channels:
                 with builder.when(high > whole):
                     rest = Lanes(
-                        self.channel, builder.constant(whole), self.lanes, builder.constant(channels - whole)
+                        self.channel,
+                        builder.constant(whole),
+                        self.lanes,
+                        builder.constant(channels - whole),
                     )
                     self._tile(scope, rest, first, last)
         epilogue = sum(each.cost for each in cost.varying(self.stage.stores, self.channel))
@@ -95,10 +98,10 @@ class _Depthwise:
         for number, total in enumerate(totals):
             builder.store(sums, number * size, total.get())
         outer = scope.spreading(lanes)
-        emitter.hoist(self.stage.stores, outer, self.whole)
+        emitter.hoist(self.stage.stores, outer, self.opaque)
         with builder.loop(first, last) as pixel:
             inner = outer.having(self.pixel, pixel)
-            inner.values[self.whole] = builder.load(sums, (pixel - first) * size, self.dtype, self.lanes)
+            inner.values[self.opaque] = builder.load(sums, (pixel - first) * size, self.dtype, self.lanes)
             emitter.store(inner, self.stage.stores)
 
     @contextmanager
@@ -159,5 +162,5 @@ class _Depthwise:
         return read
 
 
-def schedule_depthwise(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    return _Depthwise(stage, whole, machine).schedule()
+def schedule_depthwise(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    return _Depthwise(stage, opaque, machine).schedule()

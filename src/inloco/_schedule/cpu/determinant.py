@@ -16,16 +16,16 @@ from inloco._schedule.stage import Stage, Term
 _SIZE = FLOAT64.itemsize
 
 
-def schedule_determinant(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    emitter, (element, matrices), (row, column) = Emitter(machine), whole.operands, whole.bound
+def schedule_determinant(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    emitter, (element, matrices), (row, column) = Emitter(machine), opaque.operands, opaque.bound
     builder, order = emitter.builder, extent_of(row)
     own = builder.kernel.begin * emitter.parameter(order * order * _SIZE)
     matrix = builder.moved(emitter.buffer(matrices.detail), own)
     with walking.each_setting(emitter, stage.variables) as scope:
-        with emitter.scalar_loops(scope.nested(), whole.bound, []) as inner:
+        with emitter.scalar_loops(scope.nested(), opaque.bound, []) as inner:
             value = emitter.value(element, inner).convert(FLOAT64)
             emitter.write(matrix, (row * order + column) * _SIZE, value, inner)
-        scope.values[whole] = _eliminate(builder, matrix, emitter.parameter(order)).convert(whole.dtype)
+        scope.values[opaque] = _eliminate(builder, matrix, emitter.parameter(order)).convert(opaque.dtype)
         emitter.store(scope, stage.stores)
     count = walking.setting_count(stage.variables)
     return emitter.finish(count, count * order * order * (order + 32))

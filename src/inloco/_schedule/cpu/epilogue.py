@@ -15,19 +15,19 @@ from inloco._schedule import cost
 from inloco._schedule.cpu.left_matrix import Rows
 from inloco._schedule.cpu.packing import by_columns
 from inloco._schedule.emitter import Emitter
+from inloco._schedule.loop_splitting import segments
 from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.segments import segments
 from inloco._schedule.stage import Term, plain, walk
 from inloco._schedule.windows import Loops
 
 
 class Epilogue:
     def __init__(
-        self, emitter: Emitter, stores: Sequence[Term], whole: Term, loops: Loops, tile: Tile
+        self, emitter: Emitter, stores: Sequence[Term], opaque: Term, loops: Loops, tile: Tile
     ) -> None:
         self.emitter, self.builder, self.loops, self.tile = emitter, emitter.builder, loops, tile
-        self.stores, self.whole, self.dtype = stores, whole, whole.dtype
+        self.stores, self.opaque, self.dtype = stores, opaque, opaque.dtype
         self.row_bytes = tile.columns * self.dtype.itemsize
 
     def prefetch(self, scope: Scope, rows: Rows, is_due: Value) -> None:
@@ -36,7 +36,7 @@ class Epilogue:
         known = scope.known | {loops.row}
         accesses = [
             each
-            for each in walk(plain(self.stores), lambda each: each.kind != "whole")
+            for each in walk(plain(self.stores), lambda each: each.kind != "opaque")
             if each.kind in ("load", "store")
             and {loops.row, loops.column} <= each.free <= known
             and cost.spacing(each, loops.column) == 1
@@ -62,11 +62,11 @@ class Epilogue:
 
         def finish(lanes: Lanes, place: Value) -> None:
             outer = scope.spreading(lanes)
-            emitter.hoist(self.stores, outer, self.whole)
+            emitter.hoist(self.stores, outer, self.opaque)
             with builder.loop(first_row, last_row) as row:
                 inner = outer.having(self.loops.row, row)
                 offset = (row - first_row) * self.row_bytes + place * self.dtype.itemsize
-                inner.values[self.whole] = builder.load(sums, offset, self.dtype, lanes.count)
+                inner.values[self.opaque] = builder.load(sums, offset, self.dtype, lanes.count)
                 emitter.store(inner, self.stores)
 
         by_columns(self.tile, self.loops.column, first_column, width, finish)
@@ -78,7 +78,7 @@ class Epilogue:
         emitter, loops = self.emitter, self.loops
         top, left = loop_variable("top", extent_of(loops.row)), loop_variable("left", extent_of(loops.column))
         offset = (loops.row - top) * self.row_bytes + (loops.column - left) * self.dtype.itemsize
-        stores = emitter.reading(self.stores, self.whole, sums, offset)
+        stores = emitter.reading(self.stores, self.opaque, sums, offset)
 
         def finish(outer: Scope, roots: Sequence[Term]) -> None:
             emitter.hoist(roots, outer)

@@ -39,8 +39,8 @@ class Rows:
 class Left:
     """The left matrix. Its depth is `runs` runs of `length` evenly spaced elements; here, just one."""
 
-    def __init__(self, emitter: Emitter, whole: Term, loops: Loops, tile: Tile) -> None:
-        self.emitter, self.term, self.loops, self.tile = emitter, whole.operands[0], loops, tile
+    def __init__(self, emitter: Emitter, opaque: Term, loops: Loops, tile: Tile) -> None:
+        self.emitter, self.term, self.loops, self.tile = emitter, opaque.operands[0], loops, tile
         self.runs: int = 1
         self.may_be_one_row = True
         self.length: Integer = extent_of(loops.depth)

@@ -49,14 +49,14 @@ _BUSY_SUMS = 8
 
 
 class Product:
-    def __init__(self, stores: Sequence[Term], whole: Term, loops: Loops, tile: Tile, left: Left) -> None:
+    def __init__(self, stores: Sequence[Term], opaque: Term, loops: Loops, tile: Tile, left: Left) -> None:
         self.emitter, self.builder = left.emitter, left.emitter.builder
-        self.stores, self.whole, self.loops, self.tile, self.left = stores, whole, loops, tile, left
-        self.right, self.dtype = whole.operands[1], whole.dtype
+        self.stores, self.opaque, self.loops, self.tile, self.left = stores, opaque, loops, tile, left
+        self.right, self.dtype = opaque.operands[1], opaque.dtype
         self.panel_type: DType = self.right.dtype if tile.is_packed else self.dtype
         self.step_bytes = tile.columns * tile.steps * self.panel_type.itemsize
         self.row_bytes = tile.columns * self.dtype.itemsize
-        self.epilogue = Epilogue(self.emitter, stores, whole, loops, tile)
+        self.epilogue = Epilogue(self.emitter, stores, opaque, loops, tile)
         self.run = left.length // tile.steps
         # Every tile takes the pieces that suit the usual one, so that all give the same bits.
         usual_bytes = usual_vectors(self.builder.machine) * self.builder.machine.vector_bytes
@@ -106,7 +106,7 @@ class Product:
                     sums = builder.moved(
                         self.sums, builder.select(is_done, panel - first, 0) * self.row_bytes
                     )
-                    if has_support(self.whole):
+                    if has_support(self.opaque):
                         self._keep_to_support(scope, sums, first_column, width, first_row, last_row)
                     self.epilogue.emit(scope.nested(), sums, first_column, width, first_row, last_row)
         elements = product(map(extent_of, (*loops.batch, loops.row, loops.column)))
@@ -132,7 +132,7 @@ class Product:
             inner = scope.having(loops.row, row).spreading(columns)
             offset = (row - first_row) * self.row_bytes + place * dtype.itemsize
             old = builder.load(sums, offset, dtype, lanes)
-            builder.store(sums, offset, within_support(self.emitter, self.whole, inner, old))
+            builder.store(sums, offset, within_support(self.emitter, self.opaque, inner, old))
 
     def _may_be_vector(self, wide: int) -> bool:
         columns = extent_of(self.loops.column)
@@ -195,7 +195,7 @@ class Product:
             else:
                 buffer = builder.scratch(self.piece_steps * self.step_bytes)
                 piece = Piece(start, stop, builder.moved(buffer, -start * self.step_bytes), pace)
-                Packer(emitter, self.whole, loops, tile).pack(scope, first_column, width, piece)
+                Packer(emitter, self.opaque, loops, tile).pack(scope, first_column, width, piece)
             with builder.loop(first_row, last_row, tile.rows) as row:
                 rows = Rows(row, builder.lesser(last_row - row, tile.rows), row - first_row)
                 self.epilogue.prefetch(scope.having(loops.column, first_column), rows, stop.equals(depth))
@@ -340,17 +340,17 @@ class Product:
         if self.tile.steps == 1:
             return self.builder.fma(left, right, total)
         if self.tile.steps == 4:
-            return self.builder.byte_products(left, right, total)
+            return self.builder.int8_matmul(left, right, total)
         return total + self.builder.pair_products(left, right)
 
 
-def schedule_matmul(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    (column,), (depth,), tile = whole.integers, whole.bound, whole.detail.settings
+def schedule_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    (column,), (depth,), tile = opaque.integers, opaque.bound, opaque.detail.settings
     column = variable_or_unit(column, "column")
     others = [each for each in stage.variables if each != column]
-    candidates = [each for each in others if each not in whole.operands[1].free]
+    candidates = [each for each in others if each not in opaque.operands[1].free]
     row = max(
         reversed(candidates), key=lambda each: typical(extent_of(each)), default=loop_variable("row", 1)
     )
     loops = Loops([each for each in others if each != row], row, column, depth)
-    return Product(stage.stores, whole, loops, tile, Left(Emitter(machine), whole, loops, tile)).schedule()
+    return Product(stage.stores, opaque, loops, tile, Left(Emitter(machine), opaque, loops, tile)).schedule()

@@ -49,9 +49,9 @@ def by_columns(
 
 
 class Packer:
-    def __init__(self, emitter: Emitter, whole: Term, loops: Loops, tile: Tile) -> None:
+    def __init__(self, emitter: Emitter, opaque: Term, loops: Loops, tile: Tile) -> None:
         self.emitter, self.builder, self.loops, self.tile = emitter, emitter.builder, loops, tile
-        self.right, self.dtype = whole.operands[1], whole.dtype
+        self.right, self.dtype = opaque.operands[1], opaque.dtype
         self.step_bytes = tile.columns * self.dtype.itemsize
 
     def pack(self, scope: Scope, first_column: Value, width: Value, piece: Piece) -> None:

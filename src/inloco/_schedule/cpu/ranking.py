@@ -24,18 +24,18 @@ BLOCK = 64
 class _Ranking:
     """Lists hold records of a key and a position. Places in them are offsets in bytes."""
 
-    def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
-        self.emitter, self.stores, self.whole = Emitter(machine), stage.stores, whole
+    def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
+        self.emitter, self.stores, self.opaque = Emitter(machine), stage.stores, opaque
         self.builder = self.emitter.builder
-        (self.key, lists), (self.position,) = whole.operands, whole.bound
-        self.rank = whole.integers[whole.detail.settings]
+        (self.key, lists), (self.position,) = opaque.operands, opaque.bound
+        self.rank = opaque.integers[opaque.detail.settings]
         self.outer = [each for each in stage.variables if each != self.rank]
         self.count = extent_of(self.rank) if isinstance(self.rank, Symbol) else 1
         self.dtype, self.size = self.key.dtype, self.key.dtype.itemsize
         self.record = 2 * self.size
         self.lanes = machine.vector_bytes // self.size
         self.block = self.builder.scratch(BLOCK * self.size)
-        self.list_bytes = self.emitter.parameter(whole.integers[-1] * self.record)
+        self.list_bytes = self.emitter.parameter(opaque.integers[-1] * self.record)
         # All rows of a task use the lists of its first, which stay in the cache.
         own = self.builder.kernel.begin * self.list_bytes * 2
         self.lists = self.builder.moved(self.emitter.buffer(lists.detail), own)
@@ -65,7 +65,7 @@ class _Ranking:
         with builder.loop(0, emitter.parameter(self.count)) as rank:
             inner = scope.having(self.rank, rank) if isinstance(self.rank, Symbol) else scope.nested()
             found = builder.load(self.lists, start.get() + rank * self.record + self.size, self.dtype)
-            inner.values[self.whole] = found.convert(INT64)
+            inner.values[self.opaque] = found.convert(INT64)
             emitter.store(inner, self.stores)
 
     def _make_keys(self, scope: Scope, first: Value, last: Value, bar: Value) -> Value:
@@ -111,8 +111,8 @@ class _Ranking:
             right.set(right.get() + (mask & self.record))
 
 
-def schedule_ranking(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    ranking = _Ranking(stage, whole, machine)
+def schedule_ranking(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    ranking = _Ranking(stage, opaque, machine)
     with walking.each_setting(ranking.emitter, ranking.outer) as scope:
         ranking.row(scope)
     rows = walking.setting_count(ranking.outer)

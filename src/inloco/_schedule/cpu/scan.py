@@ -15,15 +15,15 @@ from inloco._schedule.totals import Total, totals_of
 
 
 class _Scan:
-    def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
+    def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
         self.emitter, self.stores = Emitter(machine), stage.stores
         self.builder = self.emitter.builder
-        along = whole.integers[whole.detail.settings[1]]
+        along = opaque.integers[opaque.detail.settings[1]]
         self.along = variable_or_unit(along, "along")
         *others, self.vector = stage.variables or [self.along]
         self.outer = [each for each in others if each != along]
         self.lanes = cost.lane_count(stage.stores, self.vector, machine)
-        self.totals = totals_of(stage, whole)
+        self.totals = totals_of(stage, opaque)
         self.buffers = {
             each: self.builder.scratch(walking.CHUNK * each.dtype.itemsize) for each in self.totals
         }
@@ -76,8 +76,8 @@ class _Scan:
             emitter.whole_then_partial(self.along, self.lanes, advance)
 
 
-def schedule_scan(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    scan, work = _Scan(stage, whole, machine), cost.work(stage.stores)
+def schedule_scan(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    scan, work = _Scan(stage, opaque, machine), cost.work(stage.stores)
     if scan.vector == scan.along:
         scan.within_rows()
         return scan.emitter.finish(walking.setting_count(scan.outer), 4 * work)

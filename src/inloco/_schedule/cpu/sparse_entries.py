@@ -19,12 +19,12 @@ from inloco._schedule.stage import Stage, Term, replaced
 class _Entries:
     """The loops over the copies of a pattern, over its rows, and over each row's entries."""
 
-    def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
+    def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
         self.emitter = Emitter(machine)
         self.builder = self.emitter.builder
-        self.entry, self.rows = rows_of_entries(self.emitter, whole)
+        self.entry, self.rows = rows_of_entries(self.emitter, opaque)
         self.copies = [each for each in stage.variables if each != self.entry]
-        self.lanes = machine.vector_bytes // whole.dtype.itemsize
+        self.lanes = machine.vector_bytes // opaque.dtype.itemsize
 
     @contextmanager
     def units(self, count: Integer) -> Iterator[tuple[Scope, Value, Value]]:
@@ -49,11 +49,11 @@ class _Entries:
         return self.emitter.finish(copies * units, copies * self.rows.load * cost)
 
 
-def schedule_softmax(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+def schedule_softmax(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     """A row goes to the thread that has its first entry."""
-    loops = _Entries(stage, whole, machine)
+    loops = _Entries(stage, opaque, machine)
     emitter, rows = loops.emitter, loops.rows
-    stores = replaced(stage.stores, whole, whole.operands[2])
+    stores = replaced(stage.stores, opaque, opaque.operands[2])
     with (
         loops.units(rows.units) as (scope, begin, end),
         loops.each_row(scope, *rows.share(scope, begin, end)) as row,
@@ -66,9 +66,9 @@ def schedule_softmax(stage: Stage, whole: Term, machine: Machine) -> Schedule:
     return loops.finish(rows.units, 60)
 
 
-def schedule_sampled(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+def schedule_sampled(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     """Entries are independent, so threads get equal numbers, wherever that cuts a row."""
-    loops = _Entries(stage, whole, machine)
+    loops = _Entries(stage, opaque, machine)
     emitter, builder, rows = loops.emitter, loops.builder, loops.rows
     units = ceiling_divide(rows.entries, UNIT_ENTRIES)
     with loops.units(units) as (scope, begin, end):
@@ -77,15 +77,15 @@ def schedule_sampled(stage: Stage, whole: Term, machine: Machine) -> Schedule:
             start, stop = rows.span(row)
             with loops.each_vector(builder.greater(start, low), builder.lesser(stop, high)) as lanes:
                 inner = row.spreading(lanes)
-                inner.values[whole] = _dot_products(emitter, whole, row, lanes)
+                inner.values[opaque] = _dot_products(emitter, opaque, row, lanes)
                 emitter.store(inner, stage.stores)
-    return loops.finish(units, 2 * extent_of(whole.bound[1]) + 16)
+    return loops.finish(units, 2 * extent_of(opaque.bound[1]) + 16)
 
 
-def _dot_products(emitter: Emitter, whole: Term, scope: Scope, entries: Lanes) -> Value:
+def _dot_products(emitter: Emitter, opaque: Term, scope: Scope, entries: Lanes) -> Value:
     """One for each lane, with vectors along the depth. Idle lanes repeat the last entry."""
-    builder, dtype, count = emitter.builder, whole.dtype, entries.count
-    (*_, column, left, right), (column_variable, depth) = whole.operands, whole.bound
+    builder, dtype, count = emitter.builder, opaque.dtype, entries.count
+    (*_, column, left, right), (column_variable, depth) = opaque.operands, opaque.bound
     assert entries.active is not None
     scopes = []
     for lane in range(count):

@@ -31,10 +31,10 @@ Summing = Callable[[Scope, Value, Value], list[tuple[Value, Value]]]
 
 
 class Sums:
-    def __init__(self, emitter: Emitter, whole: Term, column: Symbol) -> None:
-        self.emitter, self.builder, self.dtype, self.column = emitter, emitter.builder, whole.dtype, column
-        self.index, self.value, self.dense = whole.operands[2:5]
-        self.entry, self.lookup = whole.bound[:2]
+    def __init__(self, emitter: Emitter, opaque: Term, column: Symbol) -> None:
+        self.emitter, self.builder, self.dtype, self.column = emitter, emitter.builder, opaque.dtype, column
+        self.index, self.value, self.dense = opaque.operands[2:5]
+        self.entry, self.lookup = opaque.bound[:2]
         self.lanes = emitter.machine.vector_bytes // self.dtype.itemsize
 
     def _exceeds(self, size: int) -> Value:

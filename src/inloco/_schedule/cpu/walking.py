@@ -1,4 +1,4 @@
-"""Plain loops, for schedules that supply the value of a whole term themselves."""
+"""Plain loops, for schedules that supply the value of an opaque term themselves."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

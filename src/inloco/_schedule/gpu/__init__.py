@@ -8,16 +8,16 @@ from inloco._schedule.addresses import Schedule
 from inloco._schedule.gpu.attention import schedule_attention
 from inloco._schedule.gpu.determinant import schedule_determinant
 from inloco._schedule.gpu.maps import schedule_map
-from inloco._schedule.gpu.products import schedule_convolution, schedule_depthwise, schedule_matmul
+from inloco._schedule.gpu.matmul import schedule_convolution, schedule_depthwise, schedule_matmul
 from inloco._schedule.gpu.reductions import reductions_in, schedule_reductions, without_rows
 from inloco._schedule.gpu.scan import schedule_scan
 from inloco._schedule.gpu.scatters import schedule_accumulation, schedule_scatter
 from inloco._schedule.gpu.sorting import schedule_ranking
-from inloco._schedule.gpu.sparse import schedule_sampled, schedule_softmax, schedule_sparse_product
+from inloco._schedule.gpu.sparse import schedule_sampled, schedule_softmax, schedule_sparse_matmul
 from inloco._schedule.normalise import normalise
 from inloco._schedule.stage import Stage
 
-METHODS = {
+TEMPLATES = {
     "accumulation": schedule_accumulation,
     "attention": schedule_attention,
     "convolution": schedule_convolution,
@@ -27,15 +27,15 @@ METHODS = {
     "ranking": schedule_ranking,
     "sampled product": schedule_sampled,
     "scan": schedule_scan,
-    "sparse product": schedule_sparse_product,
+    "sparse product": schedule_sparse_matmul,
     "sparse softmax": schedule_softmax,
 }
 
 
 def schedule(stage: Stage, machine: Machine) -> Schedule:
     stage = normalise(without_rows(stage))
-    if whole := stage.whole():
-        return METHODS[whole.detail.name](stage, whole, machine)
+    if opaque := stage.opaque():
+        return TEMPLATES[opaque.detail.name](stage, opaque, machine)
     if any(each.bound for each in stage.stores):
         return schedule_scatter(stage, machine)
     return (schedule_reductions if reductions_in(stage.stores) else schedule_map)(stage, machine)

@@ -1,6 +1,6 @@
 """The GPU schedule for attention, which never holds more than a square of scores.
 
-A group takes a block of queries. For each block of keys it multiplies, lets a team for each query update
+A group takes a block of queries. For each block of keys it multiplies, lets a subgroup for each query update
 the running maximum and sum, and adds the weighted values to sums that stay in registers.
 """
 
@@ -15,9 +15,9 @@ from inloco._kernel.ir import Value
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, power_of_two
-from inloco._schedule.gpu.products import element
+from inloco._schedule.gpu.matmul import element
 from inloco._schedule.gpu.strides import runs_along
-from inloco._schedule.gpu.teams import Teams
+from inloco._schedule.gpu.subgroups import Subgroups
 from inloco._schedule.gpu.tiles import SIDE, Factor, Tiles
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, variable_or_unit, walk
@@ -29,11 +29,11 @@ _OPEN_COLUMNS = 64
 
 
 class _Attention:
-    def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
+    def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
         self.emitter = emitter = GroupEmitter(machine)
-        self.builder, self.stage, self.whole, self.dtype = emitter.builder, stage, whole, whole.dtype
-        (self.scores, self.values, self.probe), (self.key,) = whole.operands, whole.bound
-        self.query, self.column = map(variable_or_unit, whole.integers, ("query", "column"))
+        self.builder, self.stage, self.opaque, self.dtype = emitter.builder, stage, opaque, opaque.dtype
+        (self.scores, self.values, self.probe), (self.key,) = opaque.operands, opaque.bound
+        self.query, self.column = map(variable_or_unit, opaque.integers, ("query", "column"))
         # None if the scores had to be stored after all.
         self.product = next((each for each in walk([self.scores]) if each.kind == "contract"), None)
         width = extent_of(self.column)
@@ -41,7 +41,7 @@ class _Attention:
         columns = power_of_two(width if isinstance(width, int) else _OPEN_COLUMNS, SIDE, most)
         self.weights = Tiles(emitter, self.dtype, _BLOCK, _BLOCK)
         self.results = Tiles(emitter, self.dtype, _BLOCK, columns)
-        self.teams = Teams(emitter, GROUP_SIZE // _BLOCK)
+        self.subgroups = Subgroups(emitter, GROUP_SIZE // _BLOCK)
         batch = [each for each in stage.variables if each not in (self.query, self.column)]
         blocks = ceiling_divide(extent_of(self.query), _BLOCK), ceiling_divide(width, columns)
         self.sizes = [*extents(batch), *blocks]
@@ -63,9 +63,9 @@ class _Attention:
         return arithmetic.compute("exp", [value], self.dtype, self.dtype)
 
     def schedule(self) -> Schedule:
-        emitter, builder, teams = self.emitter, self.builder, self.teams
+        emitter, builder, subgroups = self.emitter, self.builder, self.subgroups
         peak, total = (builder.variable(builder.constant(each, self.dtype)) for each in (-math.inf, 0))
-        own = self._at(self.scope, self.query, teams.number)
+        own = self._at(self.scope, self.query, subgroups.number)
         keys = emitter.parameter(extent_of(self.key))
         # With a total below 1, the weights cannot make a sum of values overflow before it is divided.
         scale = inverse_bound(keys.convert(self.dtype))
@@ -74,24 +74,24 @@ class _Attention:
             count, earlier = builder.lesser(self._count(self.key), _BLOCK), peak.get()
             if self.product:
                 self._multiply_keys(self.product)
-            with teams.each(0, count) as key:
+            with subgroups.each(0, count) as key:
                 inner = own.having(self.key, first + key)
                 if self.product:
-                    inner.values[self.product] = self.weights.read(teams.number, key)
+                    inner.values[self.product] = self.weights.read(subgroups.number, key)
                 score = emitter.value(self.scores, inner)
-                self.weights.write(teams.number, key, score)
+                self.weights.write(subgroups.number, key, score)
                 peak.set(builder.greater(score, peak.get()))
-            peak.set(teams.fold(peak.get(), builder.greater))
+            peak.set(subgroups.fold(peak.get(), builder.greater))
             # While every score is -Inf, the weights must come out as 0, and not as NaN.
             shift = builder.select(peak.get().equals(-math.inf), 0, peak.get())
             decay = self._exp(earlier - shift)
             total.set(total.get() * decay)
-            with teams.each(0, count) as key:
-                weight = self._exp(self.weights.read(teams.number, key) - shift) * scale
-                self.weights.write(teams.number, key, weight)
+            with subgroups.each(0, count) as key:
+                weight = self._exp(self.weights.read(subgroups.number, key) - shift) * scale
+                self.weights.write(subgroups.number, key, weight)
                 total.set(total.get() + weight)
             self._add_values(count, decay)
-        self._finish(own, peak.get(), teams.fold(total.get(), Value.__add__))
+        self._finish(own, peak.get(), subgroups.fold(total.get(), Value.__add__))
         return emitter.launched(product(self.sizes))
 
     def _multiply_keys(self, product: Term) -> None:
@@ -100,7 +100,7 @@ class _Attention:
         def factor(operand: Term, variable: Symbol) -> Factor:
             def read(line: Value, step: Value) -> Value:
                 scope = self._at(self.scope, variable, line).having(depth, step)
-                return element(operand, self.whole, self.emitter, scope)
+                return element(operand, self.opaque, self.emitter, scope)
 
             return Factor(read, runs_along([operand], depth, variable))
 
@@ -110,17 +110,17 @@ class _Attention:
         self.weights.publish()
 
     def _for_rows(self, value: Value) -> list[Value]:
-        """What the teams have for the queries whose sums this thread keeps."""
-        read, teams = self.teams.post(value), self.teams
+        """What the subgroups have for the queries whose sums this thread keeps."""
+        read, subgroups = self.subgroups.post(value), self.subgroups
         return [
-            read((self.results.first_row + number - teams.number) * teams.size)
+            read((self.results.first_row + number - subgroups.number) * subgroups.size)
             for number in range(self.results.height)
         ]
 
     def _add_values(self, count: Value, decay: Value) -> None:
         def read(column: Value, key: Value) -> Value:
             scope = self._at(self.scope, self.column, column).having(self.key, self.firsts[self.key] + key)
-            return element(self.values, self.whole, self.emitter, scope)
+            return element(self.values, self.opaque, self.emitter, scope)
 
         for sums, factor in zip(self.results.sums, self._for_rows(decay), strict=True):
             sums.set(sums.get() * factor)
@@ -137,13 +137,13 @@ class _Attention:
             emitter.value(self.probe, own)
         for sums, divisor in zip(self.results.sums, self._for_rows(total), strict=True):
             result = sums.get() / divisor
-            sums.set(builder.select(divisor > 0, result, 0) if self.whole.detail.settings else result)
+            sums.set(builder.select(divisor > 0, result, 0) if self.opaque.detail.settings else result)
         self.results.publish()
         with self.results.each_result(self._count(self.query), self._count(self.column), True) as place:
             inner = self._at(self._at(self.scope, self.query, place[0]), self.column, place[1])
-            inner.values[self.whole] = self.results.read(*place)
+            inner.values[self.opaque] = self.results.read(*place)
             emitter.store(inner, self.stage.stores)
 
 
-def schedule_attention(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    return _Attention(stage, whole, machine).schedule()
+def schedule_attention(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    return _Attention(stage, opaque, machine).schedule()

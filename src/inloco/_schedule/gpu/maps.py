@@ -14,9 +14,9 @@ from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, group_count
-from inloco._schedule.gpu.teams import WARP
+from inloco._schedule.gpu.subgroups import WARP
+from inloco._schedule.loop_splitting import segments
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.segments import segments
 from inloco._schedule.stage import Stage, Term, plain, typical, walk
 
 _MOST_LANES = 8

@@ -1,4 +1,4 @@
-"""The GPU schedule for reductions, with whatever is fused around them. A team takes a row."""
+"""The GPU schedule for reductions, with whatever is fused around them. A subgroup takes a row."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.emitter import eager_operands
 from inloco._schedule.gpu.groups import GroupEmitter, extents
-from inloco._schedule.gpu.teams import teams_for
+from inloco._schedule.gpu.subgroups import subgroups_for
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, plain, rewrite, substituted, term, typical, walk
 
@@ -37,16 +37,19 @@ def schedule_reductions(stage: Stage, machine: Machine) -> Schedule:
     rows = [each for each in stage.variables if any(each in sweep.free for sweep in plain(reductions))]
     within = [each for each in stage.variables if each not in rows]
     longest = max(plain(reductions), key=lambda each: typical(product(extents(each.bound))))
-    teams = teams_for(emitter, longest.operands, rows, longest.bound)
-    position, is_live = teams.row(extents(rows))
+    subgroups = subgroups_for(emitter, longest.operands, rows, longest.bound)
+    position, is_live = subgroups.row(extents(rows))
     scope = Scope().having_all(rows, position)
     for reduction in reductions:
         emitter.hoist(reduction.operands, scope)
         length = emitter.parameter(product(extents(reduction.bound)))
-        scope.values[reduction] = teams.reduce(reduction, scope, 0, length)
+        scope.values[reduction] = subgroups.reduce(reduction, scope, 0, length)
     emitter.hoist(stage.stores, scope)
     # In place, no member may write a row that another still reads.
     emitter.builder.synchronise(all_memory=True)
-    with emitter.builder.when(is_live), teams.each(0, emitter.parameter(product(extents(within)))) as flat:
+    with (
+        emitter.builder.when(is_live),
+        subgroups.each(0, emitter.parameter(product(extents(within)))) as flat,
+    ):
         emitter.store(emitter.at(scope, within, flat), stage.stores)
-    return emitter.launched(teams.group_count(extents(rows)))
+    return emitter.launched(subgroups.group_count(extents(rows)))

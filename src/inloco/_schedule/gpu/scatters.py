@@ -106,12 +106,12 @@ def schedule_scatter(stage: Stage, machine: Machine) -> Schedule:
     return emitter.launched(*sorting, meetings.groups, workspace=meetings.workspace)
 
 
-def schedule_accumulation(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+def schedule_accumulation(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     """After the sort, the base goes to scratch memory, the values join it, and the epilogue reads it."""
-    emitter, dtype = GroupEmitter(machine), whole.dtype
-    builder, (base, own, value, target, *positions) = emitter.builder, whole.operands
-    totals, swept = emitter.buffer(own.detail), [each for each in whole.bound if not is_lookup(each)]
-    meetings = _Meetings(emitter, swept, target.integers[0], whole.bound[len(swept) :], positions)
+    emitter, dtype = GroupEmitter(machine), opaque.dtype
+    builder, (base, own, value, target, *positions) = emitter.builder, opaque.operands
+    totals, swept = emitter.buffer(own.detail), [each for each in opaque.bound if not is_lookup(each)]
+    meetings = _Meetings(emitter, swept, target.integers[0], opaque.bound[len(swept) :], positions)
     sorting = meetings.sort(later=3)
     with emitter.in_pass(2), emitter.each_setting(stage.variables) as scope:
         emitter.write(totals, own.integers[0], emitter.value(base, scope), scope)
@@ -120,10 +120,10 @@ def schedule_accumulation(stage: Stage, whole: Term, machine: Machine) -> Schedu
         total = builder.variable(emitter.value(target, scope))
         with builder.loop(rank, meetings.end_of_place(rank)) as later:
             given = emitter.value(value, meetings.at(later))
-            total.set(arithmetic.compute(whole.detail.settings, [total.get(), given], dtype, dtype))
+            total.set(arithmetic.compute(opaque.detail.settings, [total.get(), given], dtype, dtype))
         emitter.write(totals, target.integers[0], total.get(), scope)
     with emitter.in_pass(0), emitter.each_setting(stage.variables) as scope:
-        scope.values[whole] = emitter.value(own, scope)
+        scope.values[opaque] = emitter.value(own, scope)
         emitter.store(scope, stage.stores)
     everywhere = group_count(extents(stage.variables))
     return emitter.launched(*sorting, everywhere, meetings.groups, everywhere, workspace=meetings.workspace)

@@ -21,7 +21,7 @@ from inloco._kernel.ir import Buffer, Value
 from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import PASS, Schedule
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, group_count, power_of_two
-from inloco._schedule.gpu.teams import Teams
+from inloco._schedule.gpu.subgroups import Subgroups
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, variable_or_unit
 
@@ -84,24 +84,24 @@ class Sorter:
         self.builder.store(self._lists, place + self._dtype.itemsize, position.convert(self._dtype))
 
     def _sort_blocks(self, key: Callable[[Value, Value], Value], is_due: Value) -> Integer:
-        builder, teams = self.builder, Teams(self.emitter, self._block)
+        builder, subgroups = self.builder, Subgroups(self.emitter, self._block)
         sizes = self._rows, ceiling_divide(self._length, self._block)
-        (row, block), is_live = teams.row(sizes)
+        (row, block), is_live = subgroups.row(sizes)
         first = block * self._block
         count = builder.lesser(self.emitter.parameter(self._length) - first, self._block)
-        is_real = is_due & is_live & (teams.member < count)
+        is_real = is_due & is_live & (subgroups.member < count)
         own = builder.variable(builder.constant(0, self._dtype))
         with builder.when(is_real):
-            own.set(key(row, first + teams.member))
-        read = teams.post(own.get())
+            own.set(key(row, first + subgroups.member))
+        read = subgroups.post(own.get())
         with builder.when(is_real):
             rank = builder.variable(builder.constant(0))
             with builder.loop(0, count) as member:
                 other = read(member)
-                is_before = (other < own.get()) | (other.equals(own.get()) & (member < teams.member))
+                is_before = (other < own.get()) | (other.equals(own.get()) & (member < subgroups.member))
                 rank.set(rank.get() + is_before.convert(INT64))
-            self._write(builder.constant(0), row, first + rank.get(), own.get(), first + teams.member)
-        return teams.group_count(sizes)
+            self._write(builder.constant(0), row, first + rank.get(), own.get(), first + subgroups.member)
+        return subgroups.group_count(sizes)
 
     def _merge(self, level: Value) -> None:
         """A run keeps only its first `wanted` records."""
@@ -126,9 +126,9 @@ class Sorter:
                     self._write(which ^ 1, row, start + rank + before.get(), key, position)
 
 
-def schedule_ranking(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    emitter, (key, lists), (position,) = GroupEmitter(machine), whole.operands, whole.bound
-    rank = whole.integers[whole.detail.settings]
+def schedule_ranking(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    emitter, (key, lists), (position,) = GroupEmitter(machine), opaque.operands, opaque.bound
+    rank = opaque.integers[opaque.detail.settings]
     rank = variable_or_unit(rank, "rank")
     rows = [each for each in stage.variables if each != rank]
     sizes = product(extents(rows)), extent_of(rank)
@@ -138,6 +138,6 @@ def schedule_ranking(stage: Stage, whole: Term, machine: Machine) -> Schedule:
     )
     with emitter.in_pass(0), emitter.each_position(sizes) as (row, index):
         scope = emitter.at(Scope(), rows, row).having(rank, index)
-        scope.values[whole] = sorter.sorted(row, index)[1]
+        scope.values[opaque] = sorter.sorted(row, index)[1]
         emitter.store(scope, stage.stores)
     return emitter.launched(*sorting, group_count(sizes))

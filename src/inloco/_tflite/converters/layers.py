@@ -13,7 +13,7 @@ from inloco._models.arguments import Converter, chosen, size_numbers
 from inloco._operators import arithmetic, pooling
 from inloco._operators.convolution import conv, conv_transpose
 from inloco._operators.indexing import take
-from inloco._operators.products import matmul, widening_matmul
+from inloco._operators.matmuls import matmul, widening_matmul
 from inloco._operators.resizing import resize
 from inloco._operators.views import moveaxis, ravel, swapaxes, transpose
 from inloco._operators.windows import as_count

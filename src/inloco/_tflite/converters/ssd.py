@@ -26,7 +26,7 @@ from inloco._operators.indexing import take, take_along_axis
 from inloco._operators.joining import stack
 from inloco._operators.logic import where
 from inloco._operators.padding import pad
-from inloco._operators.repetition import repeat
+from inloco._operators.scan_loop import repeat
 from inloco._operators.sorting import top_k
 from inloco._operators.views import broadcast_to, reshape
 from inloco._tflite.converters.layers import check_rank, check_real

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from inloco._tracing.capture import kinds
+from inloco._tracing.capture.external import External
 from inloco._tracing.capture.kinds import STAND_INS, holder_of, is_atom, is_followed
-from inloco._tracing.capture.opaque import Opaque
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.capture.reads import stored
 from inloco._tracing.capture.real_types import RealTypes
@@ -21,8 +21,10 @@ _METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 
 class Attributes:
-    def __init__(self, outside: Outside, opaque: Opaque, types: RealTypes, call: Callable[..., Any]) -> None:
-        self._outside, self._opaque, self._types, self._call = outside, opaque, types, call
+    def __init__(
+        self, outside: Outside, external: External, types: RealTypes, call: Callable[..., Any]
+    ) -> None:
+        self._outside, self._external, self._types, self._call = outside, external, types, call
 
     def method(self, owner: Any, name: str) -> MethodType | None:
         """The special method of that name, without its underscores, if it is one that we follow."""
@@ -49,9 +51,9 @@ class Attributes:
         if isinstance(owner, STAND_INS) or (self._outside.source(owner) and kinds.is_foreign_array(owner)):
             if default and not hasattr(self._types.of(owner), name):
                 return default[0]
-            if name in ("shape", "ndim", "size", "dtype") and self._opaque.exposure.is_pinned(owner):
+            if name in ("shape", "ndim", "size", "dtype") and self._external.exposure.is_pinned(owner):
                 return self._outside.attribute(owner, name)
-            return self._opaque.call(getattr, (owner, name), {})
+            return self._external.call(getattr, (owner, name), {})
         try:
             try:
                 method = self.method(owner, "getattribute")

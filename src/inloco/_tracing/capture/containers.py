@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from inloco._base.errors import DTypeError
+from inloco._tracing.capture.external import External
 from inloco._tracing.capture.iteration import Iteration
 from inloco._tracing.capture.kinds import CONTAINERS, MAPPINGS, compares_by_identity, is_atom, stand_ins_in
-from inloco._tracing.capture.opaque import Opaque
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.number import Number
 from inloco._tracing.tensor import Tensor
@@ -36,8 +36,8 @@ def settled(key: Any) -> Any:
 
 
 class Containers:
-    def __init__(self, outside: Outside, opaque: Opaque, iteration: Iteration) -> None:
-        self._outside, self._opaque, self._iteration = outside, opaque, iteration
+    def __init__(self, outside: Outside, external: External, iteration: Iteration) -> None:
+        self._outside, self._external, self._iteration = outside, external, iteration
 
     def call(
         self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -55,9 +55,9 @@ class Containers:
         if not is_moving:
             if name in _SEARCHING:
                 outside.will_change(container)
-                self._opaque.exposure.exposed(container)
-                return function(container, *map(self._opaque.exposure.exposed, rest), **keywords)
-            return self._opaque.call(function, arguments, keywords)
+                self._external.exposure.exposed(container)
+                return function(container, *map(self._external.exposure.exposed, rest), **keywords)
+            return self._external.call(function, arguments, keywords)
         if name in ("len", "bool"):
             return outside.length(container) if name == "len" else outside.length(container) > 0
         if name in _KEYED and rest:
@@ -94,7 +94,7 @@ class Containers:
     def _key(self, container: Any, key: Any) -> Any:
         if is_atom(key := settled(key)):
             return key
-        exposed = key if compares_by_identity(key) else self._opaque.exposure.exposed(key)
+        exposed = key if compares_by_identity(key) else self._external.exposure.exposed(key)
         self._outside.identify(key)
         self._outside.record.unfollow(stand_ins_in(exposed))
         return key if isinstance(container, MAPPINGS) else exposed

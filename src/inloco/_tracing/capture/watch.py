@@ -30,9 +30,9 @@ from inloco._tracing.capture.attributes import Attributes
 from inloco._tracing.capture.calling import Copies, Overloads
 from inloco._tracing.capture.containers import Containers, settled
 from inloco._tracing.capture.exposure import Exposure
+from inloco._tracing.capture.external import External
 from inloco._tracing.capture.iteration import ITERATING, Iteration
 from inloco._tracing.capture.kinds import CONTAINERS, is_atom, is_followed
-from inloco._tracing.capture.opaque import Opaque
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.capture.reads import FUNCTION, Read
 from inloco._tracing.capture.real_types import RealTypes
@@ -59,11 +59,11 @@ class Watch:
         self.outside = Outside(record)
         self._copies, self._types = Copies(self.outside), RealTypes()
         self._exposure = Exposure(self.outside, self._copies.of)
-        self._opaque = Opaque(self.outside, self._exposure)
-        self._attributes = attributes = Attributes(self.outside, self._opaque, self._types, self.call)
+        self._external = External(self.outside, self._exposure)
+        self._attributes = attributes = Attributes(self.outside, self._external, self._types, self.call)
         self._overloads = Overloads(attributes, self.call)
         self._iteration = Iteration(self.outside, self._exposure, attributes, self.call)
-        self._containers = Containers(self.outside, self._opaque, self._iteration)
+        self._containers = Containers(self.outside, self._external, self._iteration)
         # By the identity of a stand-in: the argument, and the read that gives it.
         self._arguments: dict[int, tuple[Any, Read]] = {}
         self._special: dict[Any, Callable[..., Any]] = {
@@ -153,7 +153,7 @@ class Watch:
         if isinstance(function, type) and any(map(is_followed, (function.__new__, function.__init__))):  # type: ignore[misc]
             return self._overloads.instance(function, arguments, keywords)
         if kind.__hash__ is None:
-            return self._opaque.call(function, arguments, keywords)
+            return self._external.call(function, arguments, keywords)
         if function in self._special:
             return self._special[function](*arguments, **keywords)
         return self._built_in(function, arguments, keywords)
@@ -196,8 +196,8 @@ class Watch:
         if function in (operator.eq, operator.ne) and all(map(kinds.compares_by_identity, arguments)):
             return self._is(*arguments) == (function is operator.eq)
         if function is operator.getitem and type(first) is np.ndarray:
-            return self._opaque.index(*arguments)
-        return self._opaque.call(function, arguments, keywords)
+            return self._external.index(*arguments)
+        return self._external.call(function, arguments, keywords)
 
     def _callee(self, function: Any) -> Any:
         if function is eval or function is exec:
@@ -236,7 +236,7 @@ class Watch:
         given = [*map(settled, arguments), *map(settled, keywords.values())]
         operands = [each if is_atom(each) else self.outside.source(each) for each in given]
         if any(operand is None and each is not None for operand, each in zip(operands, given, strict=True)):
-            return self._opaque.call(function, arguments, keywords)
+            return self._external.call(function, arguments, keywords)
         names = ["{}"] * len(arguments) + ["**{{{}: {}}}"] * len(keywords)
         named = [each for pair in zip(keywords, operands[len(arguments) :], strict=True) for each in pair]
         source = self.outside.source_of_shared(function)

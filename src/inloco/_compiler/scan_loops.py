@@ -1,4 +1,4 @@
-"""Planning a repetition: its body's kernels are launched again and again, on pointers that move."""
+"""Planning a scan loop: its body's kernels are launched again and again, on pointers that move."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from inloco._compiler.groups import Place
 from inloco._graph import nodes
 from inloco._graph.build import shape_of
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.repetition import Outcome, Repeat
+from inloco._graph.scan_loop import ScanLoop, ScanResult
 from inloco._schedule.stage import Storage
 
 
@@ -32,7 +32,7 @@ class Cursor(Storage):
 
 @dataclass(frozen=True)
 class Body:
-    """What is needed of a repetition's body, with a cursor and strides for each input and output."""
+    """What is needed of a scan loop's body, with a cursor and strides for each input and output."""
 
     graph: Graph
     steps: Integer
@@ -48,9 +48,9 @@ class Body:
         return [each for cursor in self.cursors for each in (cursor.first, cursor.odd, cursor.even) if each]
 
 
-def body_of(node: Repeat, outcomes: list[Outcome], places: Mapping[Node, Place]) -> Body:
-    """`outcomes` are those that something reads; the rest of the body is dropped."""
-    results = {each.which: places[each].storage for each in outcomes}
+def body_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[Node, Place]) -> Body:
+    """`scan_results` are those that something reads; the rest of the body is dropped."""
+    results = {each.which: places[each].storage for each in scan_results}
     graph, given, wanted = _pruned(node, set(results))
     steps = guards.resolve(node.steps)
     spares: dict[int, Storage] = {}
@@ -93,7 +93,7 @@ def _memory(node: Node, places: Mapping[Node, Place]) -> tuple[Storage, Shape]:
     return places[node].storage, strides
 
 
-def _pruned(node: Repeat, wanted: set[int]) -> tuple[Graph, list[int], list[int]]:
+def _pruned(node: ScanLoop, wanted: set[int]) -> tuple[Graph, list[int], list[int]]:
     """The body for those outputs and the states behind them, with the operands and outputs that it keeps."""
     body = node.body
     while True:

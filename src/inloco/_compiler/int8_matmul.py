@@ -21,10 +21,10 @@ from inloco._graph.nodes import Graph, Node, axis, beneath_views
 from inloco._kernel.machine import Machine
 
 
-def use_byte_products(graph: Graph, machine: Machine) -> Graph:
-    if machine.byte_products is None:
+def use_int8_matmul(graph: Graph, machine: Machine) -> Graph:
+    if machine.int8_matmul is None:
         return graph
-    wanted = INT8 if machine.byte_products == "signed" else UINT8
+    wanted = INT8 if machine.int8_matmul == "signed" else UINT8
     flipped: dict[Node, Node] = {}
 
     def rule(node: Node) -> Node:
@@ -35,7 +35,7 @@ def use_byte_products(graph: Graph, machine: Machine) -> Graph:
         if parts is None or right.dtype != INT8 or not is_constant(right) or not _has_fours(node):
             return node
         stored, zero = parts
-        if machine.byte_products == "saturating" and not fact_of(right, _cannot_saturate):
+        if machine.int8_matmul == "saturating" and not fact_of(right, _cannot_saturate):
             return node
         # Flipping the top bit moves a byte into the other type, by 128.
         shift = 0 if stored.dtype == wanted else 128 if wanted == UINT8 else -128

@@ -15,7 +15,7 @@ _SYMBOL_LIMIT = 1 << 56
 
 
 @dataclass(frozen=True)
-class Reading:
+class InputSymbol:
     """A symbol is at least 1, so it stands for the magnitude, and each sign is traced by itself."""
 
     position: int
@@ -25,30 +25,32 @@ class Reading:
     symbol: Symbol | None
 
     @staticmethod
-    def of(position: int, index: tuple[int, ...], array: AnyArray) -> Reading:
+    def of(position: int, index: tuple[int, ...], array: AnyArray) -> InputSymbol:
         value = int(array[index])
         if array.dtype.kind == "b" or not 0 < abs(value) < _SYMBOL_LIMIT:
-            return Reading(position, index, value, None)
-        return Reading(position, index, 1 if value > 0 else -1, Symbol(f"value {position}{list(index)}"))
+            return InputSymbol(position, index, value, None)
+        return InputSymbol(position, index, 1 if value > 0 else -1, Symbol(f"value {position}{list(index)}"))
 
     @property
     def value(self) -> Integer:
         return self.factor if self.symbol is None else self.symbol * self.factor
 
 
-def symbols_read(readings: Iterable[Reading], arrays: Sequence[AnyArray]) -> dict[Symbol, int] | None:
+def symbols_read(
+    input_symbols: Iterable[InputSymbol], arrays: Sequence[AnyArray]
+) -> dict[Symbol, int] | None:
     """None if the arrays hold values of other kinds."""
     symbols, fetched = {}, dict[int, Any]()
-    for reading in readings:
-        if reading.position not in fetched:
-            fetched[reading.position] = on_host(arrays[reading.position])
+    for element in input_symbols:
+        if element.position not in fetched:
+            fetched[element.position] = on_host(arrays[element.position])
         try:
-            value = int(fetched[reading.position][reading.index])
+            value = int(fetched[element.position][element.index])
         except IndexError:
             return None
-        if reading.symbol is not None and 0 < value * reading.factor < _SYMBOL_LIMIT:
-            symbols[reading.symbol] = abs(value)
-        elif reading.symbol is not None or value != reading.factor:
+        if element.symbol is not None and 0 < value * element.factor < _SYMBOL_LIMIT:
+            symbols[element.symbol] = abs(value)
+        elif element.symbol is not None or value != element.factor:
             return None
     return symbols
 

@@ -3,7 +3,7 @@
 from inloco._base.errors import ShapeError, UnsupportedError
 from inloco._directml.pooling import geometry, sliding
 from inloco._directml.rows import CONVOLUTION, Fields, Row
-from inloco._operators import convolution, products, views
+from inloco._operators import convolution, matmuls, views
 from inloco._tracing.tensor import Tensor
 
 
@@ -23,7 +23,7 @@ def _gemm(fields: Fields) -> Tensor:
     b = fields.distinct("BTensor", slice(-2))
     b = views.reshape(b, b.shape[-2:]) if all(size == 1 for size in b.sizes[:-2]) else b
     b = views.swapaxes(b, -1, -2) if turns_b else b
-    result = _times(products.matmul(a, b), fields.Alpha)
+    result = _times(matmuls.matmul(a, b), fields.Alpha)
     return result if fields.CTensor is None else result + _times(fields.CTensor, fields.Beta)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT32, FLOAT64
-from inloco._operators.products import matmul, widening_matmul
+from inloco._operators.matmuls import matmul, widening_matmul
 from inloco._operators.quantisation import centred
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor

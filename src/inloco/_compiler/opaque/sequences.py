@@ -1,7 +1,7 @@
 """Scans, rankings, accumulating scatters and determinants.
 
 Their kernels read each element of an operand once, so what makes the operands fuses into them too.
-A whole term lists the group's index among its integers, which keeps the stage's loops apart.
+An opaque term lists the group's index among its integers, which keeps the stage's loops apart.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from inloco._base.dtypes import FLOAT64, INT64, DType
 from inloco._base.symbolic import Integer, Symbol, dot, extent_of, packed_strides, product, step
 from inloco._compiler.groups import Access, Expansion
-from inloco._compiler.whole.rule import Rule, over_box
+from inloco._compiler.opaque.rule import Rule, over_box
 from inloco._graph.nodes import Node, at
 from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan
 from inloco._kernel.machine import Machine
 from inloco._schedule.cpu.ranking import BLOCK
-from inloco._schedule.stage import IndexCheck, Method, Storage, Term, is_lookup, term
+from inloco._schedule.stage import IndexCheck, Storage, Template, Term, is_lookup, term
 
 
 def _scratch(dtype: DType, count: Integer, offset: Integer = 0) -> Term:
@@ -28,8 +28,8 @@ def _expand_scan(_: Scan, access: Access) -> Expansion:
 
 
 def _lower_scan(node: Scan, access: Access, _: Expansion, operands: Sequence[Term], __: Machine) -> Term:
-    method = Method("scan", (node.operation, node.axis))
-    return term("whole", node.dtype, operands, method, access.group.index)
+    template = Template("scan", (node.operation, node.axis))
+    return term("opaque", node.dtype, operands, template, access.group.index)
 
 
 def _greatest_so_far(value: Term, _: Sequence[Term], __: Sequence[Symbol]) -> Term:
@@ -54,7 +54,9 @@ def _lower_ranking(
     # Two lists to merge between, of a key and a position each.
     lists = _scratch(keys.dtype, rows * capacity * 4)
     integers = (*access.group.index, capacity)
-    return term("whole", INT64, [*operands, lists], Method("ranking", node.axis), integers, expansion.bound)
+    return term(
+        "opaque", INT64, [*operands, lists], Template("ranking", node.axis), integers, expansion.bound
+    )
 
 
 def _expand_accumulation(node: Accumulation, access: Access) -> Expansion:
@@ -84,8 +86,10 @@ def _lower_accumulation(
     own = _scratch(node.dtype, product(node.shape), dot(index, strides))
     offset = dot(at(node.index, (*expansion.operands[1].index, *lookups)), strides)
     target = term("load", node.dtype, (), own.detail, [offset])
-    method = Method("accumulation", node.operation)
-    return term("whole", node.dtype, [base, own, value, target, *positions], method, index, expansion.bound)
+    template = Template("accumulation", node.operation)
+    return term(
+        "opaque", node.dtype, [base, own, value, target, *positions], template, index, expansion.bound
+    )
 
 
 def _greatest_in_accumulation(value: Term, operands: Sequence[Term], bound: Sequence[Symbol]) -> Term:
@@ -102,8 +106,8 @@ def _lower_determinant(
     node: Determinant, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
 ) -> Term:
     matrices = _scratch(FLOAT64, product(node.operands[0].shape))
-    method = Method("determinant")
-    return term("whole", node.dtype, [*operands, matrices], method, access.group.index, expansion.bound)
+    template = Template("determinant")
+    return term("opaque", node.dtype, [*operands, matrices], template, access.group.index, expansion.bound)
 
 
 RULES: dict[type[Node], Rule] = {

@@ -88,7 +88,7 @@ def _widened(weights: Node, reader: Node) -> Node:
 
 
 def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
-    """Copies the operands of whole primitives that do not lie as those need, and of some reshapes."""
+    """Copies the operands of opaque operators that do not lie as those need, and of some reshapes."""
     innermost: dict[Node, int] = {}
 
     outputs = set(graph.outputs)
@@ -123,7 +123,7 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
         if isinstance(node, nodes.View) and _scrambles(node, innermost):
             (source,) = node.operands
             node = replace(node, operands=(arranged(source, len(source.shape) - 1, node),))
-        if isinstance(node, nodes.Whole):
+        if isinstance(node, nodes.Opaque):
             operands = list(node.operands)
             if isinstance(node, Convolution) and node.is_depthwise:
                 operands[1] = _widened(operands[1], node)
@@ -139,4 +139,4 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
         _inherit(node, innermost)
         return node
 
-    return graph.rewritten(rule) if any(isinstance(node, nodes.Whole) for node in graph.nodes) else graph
+    return graph.rewritten(rule) if any(isinstance(node, nodes.Opaque) for node in graph.nodes) else graph

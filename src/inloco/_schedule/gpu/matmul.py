@@ -26,72 +26,72 @@ from inloco._schedule.windows import Loops, Window, as_product, unravelled
 _SMALL, _LARGE, _BUSY_GROUPS = 32, 64, 256
 
 
-def element(operand: Term, whole: Term, emitter: GroupEmitter, scope: Scope) -> Value:
+def element(operand: Term, opaque: Term, emitter: GroupEmitter, scope: Scope) -> Value:
     """A factor, in the type of the sum."""
-    return conversion.cast(emitter.value(operand, scope), operand.dtype, whole.dtype)
+    return conversion.cast(emitter.value(operand, scope), operand.dtype, opaque.dtype)
 
 
-def schedule_matmul(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+def schedule_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     """All axes that share the right matrix count as rows."""
-    (column,), (depth,) = whole.integers, whole.bound
+    (column,), (depth,) = opaque.integers, opaque.bound
     column = variable_or_unit(column, "column")
     others = [each for each in stage.variables if each != column]
-    rows = [each for each in others if each not in whole.operands[1].free]
+    rows = [each for each in others if each not in opaque.operands[1].free]
     row = loop_variable("row", product(extents(rows)))
     flat = dict(zip(rows, unravelled(row, extents(rows)), strict=True))
-    whole, *stores = substituted([whole, *stage.stores], flat)
-    loops, left = Loops([each for each in others if each not in rows], row, column, depth), whole.operands[0]
-    read = partial(element, left, whole)
+    opaque, *stores = substituted([opaque, *stage.stores], flat)
+    loops, left = Loops([each for each in others if each not in rows], row, column, depth), opaque.operands[0]
+    read = partial(element, left, opaque)
     return _Product(
-        stores, whole, loops, whole.detail.settings, read, runs_along([left], depth, row)
+        stores, opaque, loops, opaque.detail.settings, read, runs_along([left], depth, row)
     ).schedule(machine)
 
 
-def schedule_convolution(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    stores, whole, loops = as_product(stage, whole)
-    is_channels_last = runs_along(whole.operands[:1], whole.bound[1], whole.bound[-1])
-    tile = whole.detail.settings.tile
-    return _Product(stores, whole, loops, tile, partial(_tap, whole), is_channels_last).schedule(machine)
+def schedule_convolution(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    stores, opaque, loops = as_product(stage, opaque)
+    is_channels_last = runs_along(opaque.operands[:1], opaque.bound[1], opaque.bound[-1])
+    tile = opaque.detail.settings.tile
+    return _Product(stores, opaque, loops, tile, partial(_tap, opaque), is_channels_last).schedule(machine)
 
 
-def schedule_depthwise(stage: Stage, whole: Term, machine: Machine) -> Schedule:
+def schedule_depthwise(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     """No factor serves another channel, so a thread takes one result and leaves reuse to the cache."""
-    emitter, variables, depth = GroupEmitter(machine), by_stride(stage), whole.bound[0]
+    emitter, variables, depth = GroupEmitter(machine), by_stride(stage), opaque.bound[0]
     builder = emitter.builder
     with emitter.each_setting(variables) as scope:
-        total = builder.variable(builder.constant(0, whole.dtype))
+        total = builder.variable(builder.constant(0, opaque.dtype))
         with builder.loop(0, emitter.parameter(extent_of(depth))) as tap:
             inner = scope.having(depth, tap)
-            weight = element(whole.operands[1], whole, emitter, inner)
-            total.set(builder.fma(_tap(whole, emitter, inner), weight, total.get()))
-        scope.values[whole] = within_support(emitter, whole, scope, total.get())
+            weight = element(opaque.operands[1], opaque, emitter, inner)
+            total.set(builder.fma(_tap(opaque, emitter, inner), weight, total.get()))
+        scope.values[opaque] = within_support(emitter, opaque, scope, total.get())
         emitter.store(scope, stage.stores)
     return emitter.launched(group_count(extents(variables)))
 
 
-def _tap(whole: Term, emitter: GroupEmitter, scope: Scope) -> Value:
+def _tap(opaque: Term, emitter: GroupEmitter, scope: Scope) -> Value:
     """The element of a convolution's input that a pixel meets at one step of the depth."""
-    builder, (depth, channel, *positions) = emitter.builder, whole.bound
-    window: Window = whole.detail.settings
+    builder, (depth, channel, *positions) = emitter.builder, opaque.bound
+    window: Window = opaque.detail.settings
     *taps, inner = emitter.unravel(scope.values[depth], [*window.lengths, extent_of(channel)])
     scope, tests = scope.having(channel, inner), []
     for variable, corner, tap, gap, is_padded in zip(
-        positions, whole.integers[1:], taps, window.dilations, window.padded, strict=False
+        positions, opaque.integers[1:], taps, window.dilations, window.padded, strict=False
     ):
         position = emitter.integer(corner, scope) + tap * gap
         if is_padded:
             tests.append(position.bitcast(UINT64) < emitter.parameter(extent_of(variable)).bitcast(UINT64))
         scope = scope.having(variable, position)
-    value = builder.variable(builder.constant(window.filler, whole.dtype))
+    value = builder.variable(builder.constant(window.filler, opaque.dtype))
     with builder.when(reduce(Value.__and__, tests, builder.constant(True, BOOL))):
-        value.set(element(whole.operands[0], whole, emitter, scope))
+        value.set(element(opaque.operands[0], opaque, emitter, scope))
     return value.get()
 
 
 @dataclass(frozen=True)
 class _Product:
     stores: Sequence[Term]
-    whole: Term
+    opaque: Term
     loops: Loops
     tile: Tile
     read_left: Callable[[GroupEmitter, Scope], Value]
@@ -99,7 +99,7 @@ class _Product:
 
     def schedule(self, machine: Machine) -> Schedule:
         """Open sizes get both kernels, which give the same bits, so that no new size compiles anything."""
-        is_narrow = self.whole.dtype.itemsize <= 4
+        is_narrow = self.opaque.dtype.itemsize <= 4
         is_large = step(product(self._blocks(_LARGE)) - _BUSY_GROUPS) if is_narrow else 0
         first, *others = (
             self._in_blocks(GroupEmitter(machine), side, is_used)
@@ -114,8 +114,8 @@ class _Product:
         return [*extents(self.loops.batch), ceiling_divide(rows, side), across]
 
     def _in_blocks(self, emitter: GroupEmitter, side: int, is_used: Integer) -> Schedule:
-        builder, whole, loops, right = emitter.builder, self.whole, self.loops, self.whole.operands[1]
-        tiles, blocks = Tiles(emitter, whole.dtype, side, min(self.tile.columns, side)), self._blocks(side)
+        builder, opaque, loops, right = emitter.builder, self.opaque, self.loops, self.opaque.operands[1]
+        tiles, blocks = Tiles(emitter, opaque.dtype, side, min(self.tile.columns, side)), self._blocks(side)
         *position, down, across = emitter.unravel(emitter.group, blocks)
         scope = Scope().having_all(loops.batch, position)
         first_row, first_column = down * tiles.rows, across * tiles.columns
@@ -129,7 +129,7 @@ class _Product:
 
         def read_right(column: Value, depth: Value) -> Value:
             inner = scope.having(loops.column, first_column + builder.lesser(column, columns - 1))
-            return element(right, whole, emitter, inner.having(loops.depth, depth))
+            return element(right, opaque, emitter, inner.having(loops.depth, depth))
 
         tiles.add_product(
             Factor(read_left, self.is_left_along_depth),
@@ -142,6 +142,6 @@ class _Product:
             column,
         ):
             inner = scope.having_all((loops.row, loops.column), (first_row + row, first_column + column))
-            inner.values[whole] = within_support(emitter, whole, inner, tiles.read(row, column))
+            inner.values[opaque] = within_support(emitter, opaque, inner, tiles.read(row, column))
             emitter.store(inner, self.stores)
         return emitter.launched(product(blocks) * is_used)

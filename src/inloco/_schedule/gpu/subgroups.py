@@ -22,17 +22,17 @@ Combine = Callable[[Value, Value], Value]
 _RADIX = 16
 # The threads whose accesses a GPU joins.
 WARP = 32
-# What a member takes alone before the team joins its parts.
+# What a member takes alone before the subgroup joins its parts.
 _MEMBER_ELEMENTS = 4
 # With fewer rows than this a GPU has threads to spare, so each row gets all it can use.
 _FEW_ROWS = 64
 
 
-class Teams:
-    """A group as teams of `size` threads. Its methods wait for the whole group, so all must call them.
+class Subgroups:
+    """A group as subgroups of `size` threads. Its methods wait for the whole group, so all must call them.
 
-    Neighbouring threads should touch neighbouring memory. They are members of one team, or if the teams are
-    `interleaved`, like members of neighbouring teams.
+    Neighbouring threads should touch neighbouring memory. They are members of one subgroup, or if the
+    subgroups are `interleaved`, like members of neighbouring subgroups.
     """
 
     def __init__(self, emitter: GroupEmitter, size: int, interleaved: bool = False) -> None:
@@ -47,7 +47,7 @@ class Teams:
         return ceiling_divide(product(sizes), self.count)
 
     def row(self, sizes: Sequence[Integer | Value]) -> tuple[list[Value], Value]:
-        """This team's position in a box of rows, and whether it has one. If not, it repeats the last."""
+        """This subgroup's position in a box of rows, and whether it has one. If not, it repeats the last."""
         flat = self.emitter.group * self.count + self.number
         total = reduce(Value.__mul__, map(self.emitter.size, sizes), self.builder.constant(1))
         return self.emitter.unravel(self.builder.lesser(flat, total - 1), sizes), flat < total
@@ -59,7 +59,7 @@ class Teams:
             yield counter
 
     def post(self, value: Value) -> Callable[[Operand], Value]:
-        """Shows `value` to the team. The result reads any member's, until the next post."""
+        """Shows `value` to the subgroup. The result reads any member's, until the next post."""
         builder, stored = self.builder, conversion.to_memory(value)
         board = self._board = self._board or builder.shared(8 * GROUP_SIZE)
         size = stored.dtype.itemsize
@@ -108,13 +108,13 @@ class Teams:
         return total.get()
 
 
-def teams_for(
+def subgroups_for(
     emitter: GroupEmitter, roots: Sequence[Term], rows: Sequence[Symbol], along: Sequence[Symbol]
-) -> Teams:
-    """Teams for `roots`, whose members share out `along`."""
+) -> Subgroups:
+    """Subgroups for `roots`, whose members share out `along`."""
     length, count = (math.prod(map(typical, extents(each))) for each in (along, rows))
     if rows and along and not runs_along(roots, along[-1], rows[-1]):
         size = GROUP_SIZE // power_of_two(count, 1, WARP)
-        return Teams(emitter, size if length >= _MEMBER_ELEMENTS * size else 1, interleaved=True)
+        return Subgroups(emitter, size if length >= _MEMBER_ELEMENTS * size else 1, interleaved=True)
     share = 1 if count < _FEW_ROWS else _MEMBER_ELEMENTS
-    return Teams(emitter, power_of_two(length // share, 1, GROUP_SIZE))
+    return Subgroups(emitter, power_of_two(length // share, 1, GROUP_SIZE))

@@ -32,7 +32,7 @@ _TAKING_NUMBERS = ("inloco", "numpy", "_operator", bool, abs, round, divmod)
 _SINGLE_CHECKS = 16
 
 
-class Opaque:
+class External:
     def __init__(self, outside: Outside, exposure: Exposure) -> None:
         self._outside, self._record, self.exposure = outside, outside.record, exposure
 

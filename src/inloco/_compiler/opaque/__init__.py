@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from inloco._compiler.whole import attention, convolution, matmul, recurrence, sequences, sparse
-from inloco._compiler.whole.rule import Rule
+from inloco._compiler.opaque import attention, convolution, matmul, recurrence, sequences, sparse
+from inloco._compiler.opaque.rule import Rule
 from inloco._graph.nodes import Node
 
 RULES: dict[type[Node], Rule] = {

@@ -1,15 +1,15 @@
-"""Repetitions. Their stages only show what they read; `_compiler/repeats.py` puts a body in their place."""
+"""Scan loops. Their stages only show what they read; `_compiler/scan_loops.py` puts a body in their place."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from inloco._compiler.groups import Access, Expansion
-from inloco._compiler.whole.rule import Rule
+from inloco._compiler.opaque.rule import Rule
 from inloco._graph.nodes import Node
-from inloco._graph.repetition import Outcome, Repeat
+from inloco._graph.scan_loop import ScanLoop, ScanResult
 from inloco._kernel.machine import Machine
-from inloco._schedule.stage import Method, Term, plain, term
+from inloco._schedule.stage import Template, Term, plain, term
 
 
 def _expand(node: Node, access: Access) -> Expansion:
@@ -20,7 +20,7 @@ def _expand(node: Node, access: Access) -> Expansion:
 
 
 def _lower(node: Node, _: Access, expansion: Expansion, operands: Sequence[Term], __: Machine) -> Term:
-    return term("whole", node.dtype, plain(operands), Method("repetition"), bound=expansion.bound)
+    return term("opaque", node.dtype, plain(operands), Template("scan loop"), bound=expansion.bound)
 
 
-RULES: dict[type[Node], Rule] = {Repeat: Rule(_expand, _lower), Outcome: Rule(_expand, _lower)}
+RULES: dict[type[Node], Rule] = {ScanLoop: Rule(_expand, _lower), ScanResult: Rule(_expand, _lower)}

@@ -18,8 +18,8 @@ class Placeholder(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Repeat(nodes.Whole):
-    """Runs `body` for at least one step. It has no value itself; `Outcome` gives its results.
+class ScanLoop(nodes.Opaque):
+    """Runs `body` for at least one step. It has no value itself; `ScanResult` gives its results.
 
     The body has an input for each operand. The first `states` operands are the first values of the
     states, and the body's first outputs are their next values. Further outputs are stacked.
@@ -36,8 +36,8 @@ class Repeat(nodes.Whole):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Outcome(nodes.Whole):
-    """For output `which` of a repetition's body: the last value of a state, or the stack of all values."""
+class ScanResult(nodes.Opaque):
+    """For output `which` of a scan loop's body: the last value of a state, or the stack of all values."""
 
     which: int
 
@@ -49,7 +49,7 @@ def placeholder(dtype: DType, shape: Shape) -> Node:
 def repeat(
     steps: Integer, inputs: Sequence[tuple[Node, Node, int]], outputs: Sequence[tuple[Node, int]]
 ) -> list[Node]:
-    """The outcome for each output, which comes with its direction as in `Repeat.writing`.
+    """The outcome for each output, which comes with its direction as in `ScanLoop.writing`.
 
     An input is a placeholder, the operand that it shows, and its direction. States come first in both lists.
     """
@@ -69,12 +69,14 @@ def repeat(
     # The body has its own checks. What it lets pass is thereby tolerated in all that follows.
     origin = current_origin()
     origin = origin and replace(origin, forbidden=0)
-    whole = Repeat(BOOL, (), tuple(operands), body, steps, writing.count(0), reading, writing, origin=origin)
-    outcomes = [
-        Outcome(results[number].dtype, shapes[number], (whole,), which, origin=origin)
+    whole = ScanLoop(
+        BOOL, (), tuple(operands), body, steps, writing.count(0), reading, writing, origin=origin
+    )
+    scan_results = [
+        ScanResult(results[number].dtype, shapes[number], (whole,), which, origin=origin)
         for which, number in enumerate(filled)
     ]
-    for number, outcome in zip(filled, outcomes, strict=True):
+    for number, outcome in zip(filled, scan_results, strict=True):
         # An outcome must lie in the plan's own memory, so nothing but a copy may be an output or be updated.
         results[number] = build.apply("copy", outcome)
     return results

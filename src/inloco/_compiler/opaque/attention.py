@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inloco._compiler.groups import Access, Expansion
-from inloco._compiler.whole.rule import Rule, broadcast_index
+from inloco._compiler.opaque.rule import Rule, broadcast_index
 from inloco._graph.attention import Attention
 from inloco._graph.nodes import Node
 from inloco._kernel.machine import Machine
-from inloco._schedule.stage import Method, Term, term
+from inloco._schedule.stage import Template, Term, term
 
 
 def _expand(node: Attention, access: Access) -> Expansion:
@@ -32,9 +32,9 @@ def _lower(
 ) -> Term:
     """The scores and the probe keep their tests, since each of their elements is computed once."""
     scores, values, probe = operands
-    method = Method("attention", node.drops_nan)
+    template = Template("attention", node.drops_nan)
     return term(
-        "whole", node.dtype, [scores, values.plain, probe], method, access.index[-2:], expansion.bound
+        "opaque", node.dtype, [scores, values.plain, probe], template, access.index[-2:], expansion.bound
     )
 
 

@@ -28,18 +28,18 @@ _BLOCK_BYTES = 8 << 10
 
 
 class _Product:
-    def __init__(self, stage: Stage, whole: Term, machine: Machine) -> None:
+    def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
         self.emitter = Emitter(machine)
-        self.builder, self.stage, self.whole, self.dtype = self.emitter.builder, stage, whole, whole.dtype
-        start, stop, *_, self.partial = whole.operands
-        entry, _, self.slot = whole.bound
-        self.pieces, column = whole.integers
+        self.builder, self.stage, self.opaque, self.dtype = self.emitter.builder, stage, opaque, opaque.dtype
+        start, stop, *_, self.partial = opaque.operands
+        entry, _, self.slot = opaque.bound
+        self.pieces, column = opaque.integers
         self.has_width = isinstance(column, Symbol)
         self.column = variable_or_unit(column, "column")
         own = [each for each in stage.variables if each in start.free]
         self.copies = [each for each in stage.variables if each not in own and each != self.column]
         self.rows = Rows(self.emitter, start, stop, own, extent_of(entry))
-        self.inner = Sums(self.emitter, whole, self.column)
+        self.inner = Sums(self.emitter, opaque, self.column)
         self.lanes = machine.vector_bytes // self.dtype.itemsize
         self.tile = self.lanes * _TILE_VECTORS[0] if self.has_width else 1
         self.row_bytes = self.tile * self.dtype.itemsize
@@ -134,7 +134,7 @@ class _Product:
             loop_variable("first", extent_of(self.column)),
         )
         offset = (rows.row - corner[0]) * self.row_bytes + (self.column - corner[1]) * size
-        stores = emitter.reading(self.stage.stores, self.whole, self.sums, offset)
+        stores = emitter.reading(self.stage.stores, self.opaque, self.sums, offset)
         scope = scope.having_all(corner, (first_row, first))
         if not self.has_width:
             scope = scope.having(self.column, first)
@@ -192,5 +192,5 @@ class _Product:
                 self.emitter.prefetch_lines(each, row, lines)
 
 
-def schedule_sparse_product(stage: Stage, whole: Term, machine: Machine) -> Schedule:
-    return _Product(stage, whole, machine).schedule()
+def schedule_sparse_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
+    return _Product(stage, opaque, machine).schedule()

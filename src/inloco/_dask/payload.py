@@ -23,14 +23,14 @@ from inloco._graph.weight import Weight, releasable, remembered
 
 
 @dataclass(eq=False)
-class Parcel:
+class Payload:
     """Its digest covers all that decides the results, and is the same in every process."""
 
     digest: str
     structure: bytes
     constants: list[Array]
     version: str = __version__
-    # What a worker has made of it, which so lives as long as Dask keeps the parcel.
+    # What a worker has made of it, which so lives as long as Dask keeps the payload.
     opened: object = None
 
     def __sizeof__(self) -> int:
@@ -40,11 +40,11 @@ class Parcel:
         return self.digest
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (self.digest, self.structure, self.constants, self.version)
+        return Payload, (self.digest, self.structure, self.constants, self.version)
 
 
 class _Listed(NamedTuple):
-    """A graph, by the places of its nodes in the parcel's list."""
+    """A graph, by the places of its nodes in the payload's list."""
 
     inputs: list[int]
     outputs: list[int]
@@ -52,7 +52,7 @@ class _Listed(NamedTuple):
     nodes: list[int]
 
 
-def pack(graph: Graph, solved: Mapping[Symbol, Integer]) -> Parcel:
+def pack(graph: Graph, solved: Mapping[Symbol, Integer]) -> Payload:
     """Inputs take their positions from their order."""
     places: dict[Node, int] = {}
     origins: dict[Origin | None, int] = {None: -1}
@@ -86,21 +86,21 @@ def pack(graph: Graph, solved: Mapping[Symbol, Integer]) -> Parcel:
     for _, each in stored.values():
         constants.append(each.values() if isinstance(each, Weight) else each)
         digest.update(remembered(each, pack, lambda: _digest(constants[-1])))
-    return Parcel(digest.hexdigest()[:32], stream.getvalue(), constants)
+    return Payload(digest.hexdigest()[:32], stream.getvalue(), constants)
 
 
 def _digest(values: Array) -> bytes:
     return hashlib.sha256(values.reshape(-1).view(UINT8).data).digest()
 
 
-def unpack(parcel: Parcel) -> Graph:
-    if parcel.version != __version__:
+def unpack(payload: Payload) -> Graph:
+    if payload.version != __version__:
         raise UnsupportedError(
-            f"the client has inloco {parcel.version} and this worker {__version__}; they must be the same"
+            f"the client has inloco {payload.version} and this worker {__version__}; they must be the same"
         )
-    whole, records, order, spelled = pickle.loads(parcel.structure)
+    whole, records, order, spelled = pickle.loads(payload.structure)
     origins = [*(Origin(*each) for each in spelled), None]
-    constants = [releasable(np.require(each, requirements=["C", "A"])) for each in parcel.constants]
+    constants = [releasable(np.require(each, requirements=["C", "A"])) for each in payload.constants]
     # The nodes that passes add must come after these in program order.
     numbers = [nodes.next_number() for _ in records]
     made: list[Any] = []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer
-from inloco._graph import build, nodes, repetition
+from inloco._graph import build, nodes, scan_loop
 from inloco._tracing.tensor import Tensor
 
 # From the states and one entry of each sequence to the next states, then the values to stack.
@@ -33,7 +33,7 @@ def repeat(
         stacks = [Tensor(build.reshape(each.node, (1, *each.sizes))) for each in results[len(states) :]]
         return [*results[: len(states)], *stacks]
     inputs = [
-        (repetition.placeholder(each.dtype, each.sizes[abs(way) :]), each.node, way)
+        (scan_loop.placeholder(each.dtype, each.sizes[abs(way) :]), each.node, way)
         for each, way in (*((state, 0) for state in states), *sequences)
     ]
     results = step(*(Tensor(each[0]) for each in inputs))
@@ -47,4 +47,4 @@ def repeat(
                 f"a state of shape {guards.spell(old.sizes)} becomes {guards.spell(new.sizes)}"
             )
     outputs = list(zip((each.node for each in results), [*[0] * len(states), *stacking], strict=True))
-    return [Tensor(each) for each in repetition.repeat(steps, inputs, outputs)]
+    return [Tensor(each) for each in scan_loop.repeat(steps, inputs, outputs)]

@@ -10,14 +10,14 @@ import numpy as np
 from inloco._base.dtypes import Array
 from inloco._base.symbolic import Integer, Shape, Symbol, clamp, extent_of, is_below
 from inloco._compiler.groups import Access, Expansion
+from inloco._compiler.opaque.matmul import with_tile
+from inloco._compiler.opaque.rule import Rule
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import fact_of
-from inloco._compiler.whole.matmul import with_tile
-from inloco._compiler.whole.rule import Rule
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Node, beneath_views
 from inloco._kernel.machine import Machine
-from inloco._schedule.stage import Method, Term, plain, substituted, term
+from inloco._schedule.stage import Template, Term, plain, substituted, term
 from inloco._schedule.windows import Window, unravelled
 
 
@@ -85,14 +85,14 @@ def _lower(
     support = _needed_support(node, corner)
     window = partial(Window, node.window, node.dilations, padded, has_support=bool(support))
     if node.is_depthwise:
-        method = Method("depthwise", window(1, None))
+        template = Template("depthwise", window(1, None))
     else:
         groups, _, outputs = node.operands[1].shape
         assert isinstance(groups, int)
         tile, weights = with_tile(node, outputs, expansion, [source, weights], expansion.bound[1], machine)
-        method = Method("convolution", window(groups, tile, node.filler))
+        template = Template("convolution", window(groups, tile, node.filler))
     integers = [access.index[1], *corner, *support, access.index[0], *access.index[2:]]
-    return term("whole", node.dtype, [source, weights], method, integers, expansion.bound)
+    return term("opaque", node.dtype, [source, weights], template, integers, expansion.bound)
 
 
 def _tied(

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from inloco._base.symbolic import Shape
 from inloco._devices.device import AnyArray
 from inloco._graph.origin import originating_from
-from inloco._graph.repetition import tested
+from inloco._graph.scan_loop import tested
 from inloco._models.blocks import Block, Convert, Iteration, NeedsDriver
 from inloco._models.driver import drive, kept_on
 from inloco._models.walk import Frame, Stop, Walk, as_returned
-from inloco._tracing.dispatcher import Journey
-from inloco._tracing.segments import Fixed, Handover, Segment, Slot, fixed
+from inloco._tracing.continuations import Fixed, LiveOuts, Segment, Slot, fixed
+from inloco._tracing.dispatcher import RunState
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
-from inloco._tracing.traced import Cut
+from inloco._tracing.traced import GraphBreak
 
-# Bounds the memory of a model whose cuts take ever new forms.
+# Bounds the memory of a model whose graph breaks take ever new forms.
 _SEGMENT_LIMIT = 1024
 # A constant, or the number of a slot.
 _Source = Fixed | int
@@ -51,7 +51,7 @@ class _Entry:
 
 
 class _End(NamedTuple):
-    """The sequel of a segment that has finished its block: the places of the outputs, and their shapes."""
+    """The continuation of a segment that has finished its block: the outputs' places and shapes."""
 
     sources: Sequence[int]
     shapes: Sequence[Shape]
@@ -67,19 +67,19 @@ class Segments:
     def first(self, *inputs: Tensor) -> Any:
         walk = Walk(self._convert)
         walk.give(self._block.inputs, inputs)
-        current_trace().may_cut = True
+        current_trace().may_break = True
         results = walk.run([walk.enter(self._block)])
         return self._cut(walk, results) if isinstance(results, Stop) else as_returned(results)
 
-    def segment(self, entry: _Entry, journey: Journey) -> Segment:
+    def segment(self, entry: _Entry, run_state: RunState) -> Segment:
         found = self._segments.get(entry)
         if found is None:
             if len(self._segments) >= _SEGMENT_LIMIT:
                 self._segments = {}
-            found = self._segments[entry] = Segment(partial(self._later, entry), entry.slots, journey.start)
+            found = self._segments[entry] = Segment(partial(self._later, entry), entry.slots, run_state.start)
         return found
 
-    def _later(self, entry: _Entry, *inputs: Tensor) -> Cut:
+    def _later(self, entry: _Entry, *inputs: Tensor) -> GraphBreak:
         def tensor(source: _Source) -> Tensor:
             return inputs[source] if isinstance(source, int) else Tensor(source.node)
 
@@ -87,38 +87,40 @@ class Segments:
         walk.give([name for name, _ in entry.values], [tensor(source) for _, source in entry.values])
         if entry.frames[0].number == 0:
             walk.enter(entry.frames[0].block)
-        current_trace().may_cut = True
+        current_trace().may_break = True
         results = walk.run(entry.frames, [tensor(source).node for source in entry.answers])
         if isinstance(results, Stop):
             return self._cut(walk, results)
         shapes = [each.sizes for each in results]
         if entry.frames[0].block is self._block:
             # The caller gets arrays of their own.
-            return Cut([Tensor(each.node) for each in results], _End(range(len(results)), shapes))
-        handover = Handover()
-        numbers = [handover.add(each.node) for each in results]
-        sources = handover.sources()
-        return Cut(list(map(Tensor, handover.results())), _End([sources[each] for each in numbers], shapes))
+            return GraphBreak([Tensor(each.node) for each in results], _End(range(len(results)), shapes))
+        live_outs = LiveOuts()
+        numbers = [live_outs.add(each.node) for each in results]
+        sources = live_outs.sources()
+        return GraphBreak(
+            list(map(Tensor, live_outs.results())), _End([sources[each] for each in numbers], shapes)
+        )
 
-    def _cut(self, walk: Walk, stop: Stop) -> Cut:
-        handover, (frames, need) = Handover(), stop
+    def _cut(self, walk: Walk, stop: Stop) -> GraphBreak:
+        live_outs, (frames, need) = LiveOuts(), stop
         values = tuple(
-            (name, fixed(node := walk.values[name].node) or handover.add(node))
+            (name, fixed(node := walk.values[name].node) or live_outs.add(node))
             for name in _needed(frames)
             if name in walk.values
         )
-        sequel: _Sequel
+        continuation: _Continuation
         if isinstance(need, NeedsDriver):
-            operands = [handover.add(tested(each.node)) for each in need.operands]
-            entry = _Entry(frames, tuple(handover.slots()), values)
-            sequel = _Driven(self, entry, handover.sources(), need.iteration, operands)
+            operands = [live_outs.add(tested(each.node)) for each in need.operands]
+            entry = _Entry(frames, tuple(live_outs.slots()), values)
+            continuation = _Driven(self, entry, live_outs.sources(), need.iteration, operands)
         else:
             asked = current_trace().inquiries
-            answers = tuple(fixed(node, is_asked_for=True) or handover.add(node) for node in asked)
-            sequel = _Sequel(
-                self, _Entry(frames, tuple(handover.slots()), values, answers), handover.sources()
+            answers = tuple(fixed(node, is_asked_for=True) or live_outs.add(node) for node in asked)
+            continuation = _Continuation(
+                self, _Entry(frames, tuple(live_outs.slots()), values, answers), live_outs.sources()
             )
-        return Cut(list(map(Tensor, handover.results())), sequel)
+        return GraphBreak(list(map(Tensor, live_outs.results())), continuation)
 
 
 def _needed(frames: Sequence[Frame]) -> list[str]:
@@ -132,27 +134,29 @@ def _needed(frames: Sequence[Frame]) -> list[str]:
     return list(names)
 
 
-def _finish(sequel: _Sequel | _End, values: list[AnyArray], journey: Journey) -> tuple[list[AnyArray], _End]:
-    while isinstance(sequel, _Sequel):
-        sequel, values = sequel.advance(values, journey)
-    return [values[each] for each in sequel.sources], sequel
+def _finish(
+    continuation: _Continuation | _End, values: list[AnyArray], run_state: RunState
+) -> tuple[list[AnyArray], _End]:
+    while isinstance(continuation, _Continuation):
+        continuation, values = continuation.advance(values, run_state)
+    return [values[each] for each in continuation.sources], continuation
 
 
-class _Sequel:
+class _Continuation:
     def __init__(self, segments: Segments, entry: _Entry, sources: Sequence[int]) -> None:
         self._segments, self._entry, self._sources = segments, entry, sources
         self._next: Segment | None = None
 
-    def __call__(self, values: list[AnyArray], journey: Journey) -> list[AnyArray]:
+    def __call__(self, values: list[AnyArray], run_state: RunState) -> list[AnyArray]:
         """The model's outputs."""
-        return _finish(self, values, journey)[0]
+        return _finish(self, values, run_state)[0]
 
-    def advance(self, values: list[AnyArray], journey: Journey) -> tuple[Any, list[AnyArray]]:
-        self._next = self._next or self._segments.segment(self._entry, journey)
-        return self._next.run([values[each] for each in self._sources], journey)
+    def advance(self, values: list[AnyArray], run_state: RunState) -> tuple[Any, list[AnyArray]]:
+        self._next = self._next or self._segments.segment(self._entry, run_state)
+        return self._next.run([values[each] for each in self._sources], run_state)
 
 
-class _Driven(_Sequel):
+class _Driven(_Continuation):
     """Starts with a Loop or a Scan whose body is called once for each iteration."""
 
     def __init__(
@@ -170,16 +174,16 @@ class _Driven(_Sequel):
         self._body = entry.narrowed((Frame(iteration.body, 0),), set(iteration.body.captured))
         self._after = entry.narrowed(after, set(_needed(after)))
 
-    def advance(self, values: list[AnyArray], journey: Journey) -> tuple[Any, list[AnyArray]]:
-        arrays = [kept_on(journey.device, values[each]) for each in self._sources]
+    def advance(self, values: list[AnyArray], run_state: RunState) -> tuple[Any, list[AnyArray]]:
+        arrays = [kept_on(run_state.device, values[each]) for each in self._sources]
         (body, captured), (after, kept) = self._body, self._after
         outer = [arrays[number] for number in captured]
 
         def body_for(slots: Sequence[Slot]) -> Any:
-            segment = self._segments.segment(body.extended(self._iteration.body.inputs, slots), journey)
+            segment = self._segments.segment(body.extended(self._iteration.body.inputs, slots), run_state)
 
             def run(inputs: list[AnyArray]) -> tuple[list[AnyArray], Sequence[Shape]]:
-                results, end = _finish(*segment.run(outer + inputs, journey), journey)
+                results, end = _finish(*segment.run(outer + inputs, run_state), run_state)
                 return results, end.shapes
 
             return run
@@ -187,8 +191,8 @@ class _Driven(_Sequel):
         shapes = [self._entry.slots[number].shape for number in self._operands]
         with originating_from(self._node.origin):
             results, slots = drive(
-                self._iteration, [arrays[each] for each in self._operands], shapes, body_for, journey.device
+                self._iteration, [arrays[each] for each in self._operands], shapes, body_for, run_state.device
             )
         count = len(self._node.outputs)
-        segment = self._segments.segment(after.extended(self._node.outputs, slots[:count]), journey)
-        return segment.run([arrays[number] for number in kept] + results[:count], journey)
+        segment = self._segments.segment(after.extended(self._node.outputs, slots[:count]), run_state)
+        return segment.run([arrays[number] for number in kept] + results[:count], run_state)

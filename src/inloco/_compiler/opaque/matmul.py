@@ -8,13 +8,13 @@ from typing import Any
 from inloco._base.dtypes import INT32
 from inloco._base.symbolic import Integer, Symbol, extent_of, slope
 from inloco._compiler.groups import Access, Expansion
+from inloco._compiler.opaque.rule import Rule, broadcast_index
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import packed_place
-from inloco._compiler.whole.rule import Rule, broadcast_index
 from inloco._graph import nodes
 from inloco._kernel.machine import Machine
 from inloco._schedule.panels import Tile, gpu_tile, tile_for
-from inloco._schedule.stage import Method, Term, plain, term
+from inloco._schedule.stage import Template, Term, plain, term
 
 
 def _expand(node: nodes.Matmul, access: Access) -> Expansion:
@@ -34,7 +34,7 @@ def _expand(node: nodes.Matmul, access: Access) -> Expansion:
 
 
 def with_tile(
-    node: nodes.Whole,
+    node: nodes.Opaque,
     columns: Integer,
     expansion: Expansion,
     operands: Sequence[Term],
@@ -70,8 +70,8 @@ def _lower(
     if access.side == "scores":
         return term("contract", node.dtype, [left, right], integers=access.index[-2:], bound=expansion.bound)
     tile, right = with_tile(node, node.shape[-1], expansion, [left, right], expansion.bound[0], machine)
-    method = Method("matmul", tile)
-    return term("whole", node.dtype, [left, right], method, access.index[-1:], expansion.bound)
+    template = Template("matmul", tile)
+    return term("opaque", node.dtype, [left, right], template, access.index[-1:], expansion.bound)
 
 
 RULES: dict[type[nodes.Node], Rule] = {nodes.Matmul: Rule(_expand, _lower)}

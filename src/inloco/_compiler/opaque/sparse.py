@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from inloco._base.symbolic import Integer, Symbol, dot, packed_strides, product
 from inloco._compiler.groups import Access, Expansion, Group
-from inloco._compiler.whole.rule import Rule, broadcast_index, over_box
+from inloco._compiler.opaque.rule import Rule, broadcast_index, over_box
 from inloco._graph.nodes import Node
-from inloco._graph.sparse import SampledProduct, SparseProduct, SparseSoftmax
+from inloco._graph.sparse import SampledMatmul, SparseMatmul, SparseSoftmax
 from inloco._kernel.machine import Machine
-from inloco._schedule.stage import Method, Storage, Term, plain, term
+from inloco._schedule.stage import Storage, Template, Term, plain, term
 
 
 def _reads(group: Group, bound: tuple[Symbol, ...], *indices: Sequence[Integer]) -> Expansion:
@@ -25,7 +25,7 @@ def _at_column(value: Term, operands: Sequence[Term], column: Symbol) -> Term:
     return term("lookup", value.dtype, [operands[2], value], bound=[column])
 
 
-def _expand_product(node: SparseProduct, access: Access) -> Expansion:
+def _expand_product(node: SparseMatmul, access: Access) -> Expansion:
     starts, _, columns, values, dense = node.operands
     width = access.index[-1:] if node.has_width else ()
     *batch, row = access.index[: len(access.index) - len(width)]
@@ -44,7 +44,7 @@ def _expand_product(node: SparseProduct, access: Access) -> Expansion:
 
 
 def _lower_product(
-    node: SparseProduct, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
+    node: SparseMatmul, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
 ) -> Term:
     # A piece meets at most two long rows, and has a slot for the sum of each.
     (pieces,), starts = node.limits, node.operands[0]
@@ -56,10 +56,10 @@ def _lower_product(
     offset = dot((slot, *(access.index[axis] for axis in axes)), packed_strides(shape, node.dtype.itemsize))
     partial = term("load", node.dtype, (), Storage(size=product(shape) * node.dtype.itemsize), [offset])
     return term(
-        "whole",
+        "opaque",
         node.dtype,
         [*plain(operands), partial],
-        Method("sparse product"),
+        Template("sparse product"),
         [pieces, access.index[-1] if node.has_width else 0],
         (*expansion.bound, slot),
     )
@@ -74,7 +74,7 @@ def _row_of_entry(node: Node, group: Group) -> tuple[Integer, ...]:
     return tuple(0 if size == 1 else group.new_variable(size) for size in node.operands[0].shape)
 
 
-def _expand_sampled(node: SampledProduct, access: Access) -> Expansion:
+def _expand_sampled(node: SampledMatmul, access: Access) -> Expansion:
     left, right = node.operands[3:]
     member, row = pointer = _row_of_entry(node, access.group)
     copy, entry = (0, *access.index)[-2:]
@@ -91,10 +91,10 @@ def _expand_sampled(node: SampledProduct, access: Access) -> Expansion:
 
 
 def _lower_sampled(
-    node: SampledProduct, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
+    node: SampledMatmul, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
 ) -> Term:
-    method = Method("sampled product")
-    return term("whole", node.dtype, plain(operands), method, access.index[-1:], expansion.bound)
+    template = Template("sampled product")
+    return term("opaque", node.dtype, plain(operands), template, access.index[-1:], expansion.bound)
 
 
 def _greatest_in_sampled(value: Term, operands: Sequence[Term], bound: Sequence[Symbol]) -> Term:
@@ -118,7 +118,7 @@ def _lower_softmax(
     total = _segment("add", weight(operands[3].plain), operands, other)
     # The entry's own value keeps its test: a -Inf leaves no trace in the result.
     value = term("map", dtype, [weight(operands[2]), total], "divide")
-    return term("whole", dtype, [*operands[:2], value], Method("sparse softmax"), access.index[-1:])
+    return term("opaque", dtype, [*operands[:2], value], Template("sparse softmax"), access.index[-1:])
 
 
 def _greatest_in_softmax(value: Term, operands: Sequence[Term], bound: Sequence[Symbol]) -> Term:
@@ -126,7 +126,7 @@ def _greatest_in_softmax(value: Term, operands: Sequence[Term], bound: Sequence[
 
 
 RULES: dict[type[Node], Rule] = {
-    SparseProduct: Rule(_expand_product, _lower_product, _greatest_in_product),
-    SampledProduct: Rule(_expand_sampled, _lower_sampled, _greatest_in_sampled),
+    SparseMatmul: Rule(_expand_product, _lower_product, _greatest_in_product),
+    SampledMatmul: Rule(_expand_sampled, _lower_sampled, _greatest_in_sampled),
     SparseSoftmax: Rule(_expand_softmax, _lower_softmax, _greatest_in_softmax),
 }

@@ -1,8 +1,8 @@
 """Running a function in segments, where a size or a branch depends on data.
 
-A trace that needs a computed value ends in a `Cut`. Its results are the tensors that are still needed, and
-its sequel passes them to the next segment: a function of its own, which reads the small integer ones as
-symbols. So a new count compiles nothing.
+A trace that needs a computed value ends in a `GraphBreak`. Its results are the tensors that are still needed,
+and its continuation passes them to the next segment: a function of its own, which reads the small integer ones
+as symbols. So a new count compiles nothing.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from inloco._graph.known import is_constant
 from inloco._graph.nodes import Node
 from inloco._graph.weight import Weight
 from inloco._tracing.calls import Call
-from inloco._tracing.dispatcher import Dispatcher, Journey
+from inloco._tracing.dispatcher import Dispatcher, RunState
 from inloco._tracing.trace import current_trace
 from inloco._tracing.traced import ArrayType
 
@@ -62,8 +62,8 @@ def fixed(node: Node, is_asked_for: bool = False) -> Fixed | None:
     return Fixed(node, node) if is_constant(node, is_asked_for) else None
 
 
-class Handover:
-    """Gathers, at a cut, the arrays that the trace must give."""
+class LiveOuts:
+    """Gathers, at a graph break, the arrays that the trace must give."""
 
     def __init__(self) -> None:
         self._trace = current_trace()
@@ -88,7 +88,7 @@ class Handover:
         ]
 
     def slots(self) -> list[Slot]:
-        # Numbered in order, so that like cuts of different traces lead to one segment.
+        # Numbered in order, so that like graph breaks of different traces lead to one segment.
         symbols: dict[Integer, Symbol] = {}
         shapes = [
             tuple(
@@ -118,7 +118,7 @@ class Handover:
 
 
 class Segment(Dispatcher):
-    """A call gives the sequel in which its trace ended, and the results followed by the arguments."""
+    """A call gives the continuation in which its trace ended, and the results followed by the arguments."""
 
     def __init__(self, function: Callable[..., Any], slots: Sequence[Slot], start: Dispatcher) -> None:
         sizes = {size for slot in slots for size in slot.shape}
@@ -153,12 +153,12 @@ class Segment(Dispatcher):
     ) -> Any:
         return call, values
 
-    def run(self, arrays: Sequence[AnyArray], journey: Journey) -> tuple[Any, list[AnyArray]]:
+    def run(self, arrays: Sequence[AnyArray], run_state: RunState) -> tuple[Any, list[AnyArray]]:
         call, values = (
-            self(arrays) if journey.device is None else self.adapt(arrays, None, self, journey.device)
+            self(arrays) if run_state.device is None else self.adapt(arrays, None, self, run_state.device)
         )
-        journey.executables[call.executable] = None
-        return call.traced.sequel, values
+        run_state.executables[call.executable] = None
+        return call.traced.continuation, values
 
 
 def _indices(slot: Slot) -> Iterable[tuple[int, ...]]:
