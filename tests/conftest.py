@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 from inloco._llvm.target import runnable_targets
-from inloco._tracing.definition import definition_of
+from inloco._operators.definition import definition_of
 
 pytest_plugins = ["devices"]
 

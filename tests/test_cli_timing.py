@@ -11,7 +11,7 @@ from test_onnx_support import parse
 
 from inloco._cli import peer, terminal
 from inloco._cli.feeds import ModelInputs, Wishes, complete_feeds
-from inloco._tracing.descriptions import TensorDesc
+from inloco._dispatch.descriptions import TensorDesc
 
 # ruff: noqa: F811
 each_command = pytest.mark.parametrize("command", ["bench", "profile"])

@@ -14,6 +14,7 @@ from processes import run_fresh
 
 import inloco as il
 from inloco._compiler import kernels
+from inloco._dispatch import variants
 from inloco._graph.elements import OPERATIONS
 from inloco._kernel import arithmetic, machine
 from inloco._kernel.elementary import FUNCTIONS
@@ -21,7 +22,6 @@ from inloco._llvm import disk_cache, engine
 from inloco._llvm.render import render
 from inloco._llvm.target import TARGETS, current_target
 from inloco._runtime import native
-from inloco._tracing import variants
 from inloco.sparse import CSRMatrix
 
 WEIGHTS = np.linspace(-1, 1, 70 * 75, dtype=np.float32).reshape(70, 75)

@@ -9,8 +9,8 @@ from buffers import scattered
 from test_devices_support import floats, get, put, view
 
 import inloco as il
+from inloco._dispatch.dispatcher import _copy_of
 from inloco._runtime.stride_classes import classify
-from inloco._tracing.dispatcher import _copy_of
 
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:40").split(":")))
 # Each keeps the shape of `x` and `y`, or gives one that broadcasts to it.

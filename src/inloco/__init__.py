@@ -17,6 +17,10 @@ from inloco._base.errors import (
     UnsupportedError,
 )
 from inloco._base.version import __version__
+from inloco._dispatch.binding import Binding
+from inloco._dispatch.descriptions import Quantization, TensorDesc
+from inloco._dispatch.jitted import jit
+from inloco._dispatch.program import Program
 from inloco._load import load
 from inloco._operators import variables as _variables  # noqa: F401 (it registers how variables are indexed)
 from inloco._operators.activations import (
@@ -165,11 +169,7 @@ from inloco._operators.views import (
     transpose,
 )
 from inloco._tensor_buffer import TensorBuffer
-from inloco._tracing.binding import Binding
-from inloco._tracing.descriptions import Quantization, TensorDesc
-from inloco._tracing.jitted import jit
 from inloco._tracing.options import unchecked
-from inloco._tracing.program import Program
 from inloco._tracing.variable import Variable
 
 if _typing.TYPE_CHECKING:

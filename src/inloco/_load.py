@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from inloco._base.errors import ArgumentError
+from inloco._dispatch.program import Program
 from inloco._tflite.identify import is_tflite
 from inloco._tracing.options import OptionKeywords, Options
-from inloco._tracing.program import Program
 
 if TYPE_CHECKING:
     from inloco._onnx.files import Source

@@ -12,14 +12,14 @@ from inloco._base.errors import UnsupportedError
 FORMAT = 1
 # The module and function that make each kind from its fields.
 _MAKERS = {
-    "TensorDesc": ("_tracing.descriptions", "restore_description"),
-    "Quantization": ("_tracing.descriptions", "Quantization"),
+    "TensorDesc": ("_dispatch.descriptions", "restore_description"),
+    "Quantization": ("_dispatch.descriptions", "Quantization"),
     "Variable": ("_tracing.variable", "Variable"),
     "CSRMatrix": ("_sparse.matrix", "restore_matrix"),
-    "jit": ("_tracing.jitted", "restore_jitted"),
-    "Program": ("_tracing.unbuilt", "Unbuilt"),
+    "jit": ("_dispatch.jitted", "restore_jitted"),
+    "Program": ("_dispatch.unbuilt", "Unbuilt"),
     # The recipes of programs.
-    "compile": ("_tracing.jitted", "restore_compiled"),
+    "compile": ("_dispatch.jitted", "restore_compiled"),
     "ONNX": ("_onnx.loading", "restore_onnx"),
     "TFLite": ("_tflite.loading", "restore_tflite"),
     "DirectML operator": ("directml", "_operator_program"),

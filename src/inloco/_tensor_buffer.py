@@ -13,10 +13,10 @@ from inloco._base.dtypes import FLOAT32, FLOAT64, INT32, UINT8, Array, DType
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, InlocoError, ShapeError
 from inloco._base.memory import LINE_BYTES, address_of
 from inloco._operators.arithmetic import clip
+from inloco._operators.definition import operator
 from inloco._operators.types import cast
 from inloco._runtime import dlpack
 from inloco._runtime.arrays import as_input, as_view
-from inloco._tracing.definition import operator
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import as_sequence
 from inloco._tracing.tensor import Tensor

@@ -7,9 +7,9 @@ from typing import Any
 import dask.array
 
 from inloco._base.errors import ArgumentError
+from inloco._dispatch.jitted import Jitted
+from inloco._dispatch.program import Program
 from inloco._runtime.arrays import as_input, is_array_like, is_dask_array
-from inloco._tracing.jitted import Jitted
-from inloco._tracing.program import Program
 from inloco._tracing.trace import operating
 
 __all__ = ["map_batches"]

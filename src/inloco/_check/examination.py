@@ -16,10 +16,10 @@ from inloco._check.stepping import rounded_names
 from inloco._check.steps import Steps
 from inloco._check.survey import Survey
 from inloco._check.trial import Precisions, Trial
+from inloco._dispatch.interface import Interface
+from inloco._dispatch.program import Program
 from inloco._models.outline import Outline
-from inloco._tracing.interface import Interface
 from inloco._tracing.options import Options
-from inloco._tracing.program import Program
 
 Progress = Callable[[str, int, int | None], None]
 

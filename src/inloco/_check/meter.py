@@ -16,10 +16,10 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT32, Array, DType
 from inloco._check.results import Statistics
+from inloco._dispatch.dispatcher import Dispatcher
 from inloco._operators import reductions
 from inloco._operators.arithmetic import clip
 from inloco._operators.logic import isfinite, isinf, isnan, where
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.options import Options
 from inloco._tracing.tensor import Tensor

@@ -8,11 +8,11 @@ from inloco._base.dtypes import Array
 from inloco._base.errors import InlocoError
 from inloco._base.symbolic import Symbol
 from inloco._devices.device import AnyArray
+from inloco._dispatch.dispatcher import Dispatcher
 from inloco._models.blocks import Block, Node
 from inloco._models.graph_breaks import Segments
 from inloco._models.outline import Outline
 from inloco._tracing.arguments import describe_freely
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.options import Options
 from inloco._tracing.traced import ArrayType
 

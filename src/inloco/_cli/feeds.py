@@ -17,9 +17,9 @@ from inloco._base.errors import ArgumentError
 from inloco._cli.arrays import holds_arrays, read_arrays
 from inloco._cli.images import ImageOptions, read_image
 from inloco._cli.terminal import print_table, printable, spell_shape
+from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
+from inloco._dispatch.program import Program
 from inloco._tflite.identify import is_tflite
-from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
-from inloco._tracing.program import Program
 
 Source = tuple[str | None, Path]
 

@@ -12,7 +12,7 @@ from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError
 from inloco._cli.image_axes import Shape, layout_of
 from inloco._cli.terminal import spell_shape
-from inloco._tracing.descriptions import Quantization, TensorDesc
+from inloco._dispatch.descriptions import Quantization, TensorDesc
 
 # The most that preparing an element holds at once.
 _WORKING_BYTES = 32

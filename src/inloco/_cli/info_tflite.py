@@ -9,10 +9,10 @@ from rich.filesize import decimal
 
 from inloco._cli.summary import Rows, Summary
 from inloco._cli.terminal import counted, spell_shape
+from inloco._dispatch.descriptions import Quantization
 from inloco._tflite import tensors
 from inloco._tflite.file import Subgraph, TensorRecord, open_model
 from inloco._tflite.loading import Selection
-from inloco._tracing.descriptions import Quantization
 
 
 def summarise(path: Path, signature: str | None) -> Summary:

@@ -25,12 +25,12 @@ from inloco._dask.payload import Payload, pack
 from inloco._dask.split import Split
 from inloco._dask.tasks import Job, pick
 from inloco._dask.tracing import VARIABLE_REFUSAL, split_call
+from inloco._dispatch.dispatcher import Dispatcher
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import current_origin
 from inloco._runtime.arrays import as_input, is_dask_array
 from inloco._tracing.arguments import normalised
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.draws import draw
 from inloco._tracing.trace import operating
 from inloco._tracing.variable import Variable

@@ -19,18 +19,18 @@ from inloco._dask.formulas import substituted
 from inloco._dask.payload import Payload, unpack
 from inloco._dask.proof import prove
 from inloco._dask.threads import threads_for
+from inloco._dispatch.calls import Call, prepare
+from inloco._dispatch.dispatcher import Dispatcher
+from inloco._dispatch.placement import place
+from inloco._dispatch.variants import Variants
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from
 from inloco._graph.scan_loop import ScanLoop
 from inloco._runtime.arrays import as_input
 from inloco._runtime.failures import error_of
 from inloco._schedule.stage import NumericsCheck
-from inloco._tracing.calls import Call, prepare
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.options import Options
-from inloco._tracing.placement import place
 from inloco._tracing.traced import ArrayType, Traced
-from inloco._tracing.variants import Variants
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,10 +20,10 @@ from inloco._base.symbolic import (
 from inloco._dask.arithmetic import simplified
 from inloco._dask.formulas import substituted
 from inloco._dask.split import COMPUTE_SIZES, Chunked, ChunkedAxis, Questions, Split, check_split
+from inloco._dispatch.dispatcher import Dispatcher
 from inloco._graph.origin import Checking, checked_as, originating_from
 from inloco._runtime.arrays import is_dask_array
 from inloco._tracing.arguments import describe_freely
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.trace import NeedsInputs, NeedsValues
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol, trace_function
 from inloco._tracing.variable import Captures

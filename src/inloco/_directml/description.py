@@ -12,9 +12,9 @@ from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeE
 from inloco._directml.parameters import is_list, parameter_kinds, read_parameters, read_scale_bias
 from inloco._directml.rows import Fields, Row
 from inloco._directml.table import TABLE
+from inloco._dispatch.descriptions import TensorDesc
 from inloco._operators.activations import linear
 from inloco._operators.types import cast
-from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.tensor import Tensor
 
 _RANK_LIMIT = 8

@@ -11,13 +11,13 @@ from inloco._directml.graph_edges import Source, Wiring, wire
 from inloco._directml.graph_memory import Layout, reinterpreted
 from inloco._directml.graph_nodes import Constant, GraphNode, read_nodes
 from inloco._directml.parameters import snapshot
+from inloco._dispatch.descriptions import TensorDesc
+from inloco._dispatch.program import Interface, Program
 from inloco._graph import build
 from inloco._graph.nodes import Node
 from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._graph.weight import Weight, releasable
-from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.options import OptionKeywords, Options
-from inloco._tracing.program import Interface, Program
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import call_site
 

@@ -11,7 +11,7 @@ import numpy as np
 from inloco._base.errors import ArgumentError, DTypeError, InlocoError, ShapeError
 from inloco._directml.graph_memory import Layout, check_total_sizes
 from inloco._directml.graph_nodes import Constant, GraphNode, Operator
-from inloco._tracing.descriptions import TensorDesc
+from inloco._dispatch.descriptions import TensorDesc
 
 # The fields of each kind of edge, in the order of DirectML's struct.
 _FIELDS = {

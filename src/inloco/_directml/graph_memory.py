@@ -13,10 +13,10 @@ from inloco._base import dtypes
 from inloco._base.dtypes import DType
 from inloco._base.errors import AliasingError, ShapeError
 from inloco._base.symbolic import Integer, dot, loop_variable, step, substitute
+from inloco._dispatch.descriptions import TensorDesc
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
 from inloco._runtime.aliasing import overlaps_itself
-from inloco._tracing.descriptions import TensorDesc
 
 _SPAN_LIMIT = 2**32 - 1
 

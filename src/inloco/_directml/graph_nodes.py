@@ -11,9 +11,9 @@ from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._directml.description import Description, describe
 from inloco._directml.table import TABLE
+from inloco._dispatch.descriptions import TensorDesc
 from inloco._graph.origin import Origin, originating_from
 from inloco._runtime.arrays import as_input
-from inloco._tracing.descriptions import TensorDesc
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,8 @@ from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT32, FLOAT64, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._directml.rows import ENUMS, Row
+from inloco._dispatch.descriptions import TensorDesc
 from inloco._graph.elements import cast
-from inloco._tracing.descriptions import TensorDesc
 
 _INTEGER_RANGES = {"int": (-(2**31), 2**31 - 1), "uint": (0, 2**32 - 1), "count": (1, 2**32 - 1)}
 

@@ -7,8 +7,8 @@ from typing import Any
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, UINT8, UINT32, DType
 from inloco._base.errors import DTypeError, ShapeError
+from inloco._dispatch.descriptions import TensorDesc
 from inloco._operators.views import reshape
-from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.tensor import Tensor
 
 Types = tuple[DType, ...]

@@ -10,9 +10,9 @@ from typing import Any, Protocol, TypeAlias
 from inloco._base.dtypes import Array
 from inloco._base.errors import ModelError
 from inloco._devices.device import AnyArray
+from inloco._dispatch.descriptions import TensorDesc
 from inloco._graph.origin import Origin
 from inloco._graph.weight import Weight
-from inloco._tracing.descriptions import TensorDesc
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsValues
 

@@ -13,9 +13,9 @@ from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Shape, Symbol
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray
+from inloco._dispatch.continuations import Slot
+from inloco._dispatch.dispatcher import copy_into
 from inloco._models.blocks import Iteration, check_state_types
-from inloco._tracing.continuations import Slot
-from inloco._tracing.dispatcher import copy_into
 
 # Gives the body's outputs, and their shapes as they were traced.
 Body = Callable[[list[AnyArray]], tuple[list[AnyArray], Sequence[Shape]]]

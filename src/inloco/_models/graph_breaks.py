@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from inloco._base.symbolic import Shape
 from inloco._devices.device import AnyArray
+from inloco._dispatch.continuations import Fixed, LiveOuts, Segment, Slot, fixed
+from inloco._dispatch.dispatcher import RunState
 from inloco._graph.origin import originating_from
 from inloco._graph.scan_loop import tested
 from inloco._models.blocks import Block, Convert, Iteration, NeedsDriver
 from inloco._models.driver import drive, kept_on
 from inloco._models.walk import Frame, Stop, Walk, as_returned
-from inloco._tracing.continuations import Fixed, LiveOuts, Segment, Slot, fixed
-from inloco._tracing.dispatcher import RunState
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 from inloco._tracing.traced import GraphBreak

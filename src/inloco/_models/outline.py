@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from inloco._base.dtypes import Array
+from inloco._dispatch.descriptions import TensorDesc
 from inloco._graph.weight import Weight
 from inloco._models.blocks import Block, Convert, Iteration
-from inloco._tracing.descriptions import TensorDesc
 
 
 class Entry(NamedTuple):

@@ -16,12 +16,12 @@ from inloco._base.errors import (
     ShapeError,
     UnsupportedError,
 )
+from inloco._dispatch.interface import Interface
+from inloco._dispatch.program import Program
 from inloco._models.blocks import Block, Convert, Node
 from inloco._models.graph_breaks import Segments
 from inloco._models.walk import trace_whole
-from inloco._tracing.interface import Interface
 from inloco._tracing.options import Options
-from inloco._tracing.program import Program
 from inloco._tracing.tensor import Tensor
 
 

@@ -10,15 +10,15 @@ from typing import Any
 import onnx
 
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
+from inloco._dispatch.interface import Interface
+from inloco._dispatch.program import Program
 from inloco._models.programs import output_names, program_of
 from inloco._onnx.conversion import convert
 from inloco._onnx.converters.random import start_streams
 from inloco._onnx.files import ModelFile, Source, open_model
 from inloco._onnx.model import read_model
 from inloco._onnx.pickling import StrippedModel, refilled
-from inloco._tracing.interface import Interface
 from inloco._tracing.options import Options
-from inloco._tracing.program import Program
 
 
 def load_onnx(source: Source, outputs: Iterable[str] | None, options: Options) -> Program:

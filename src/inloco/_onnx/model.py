@@ -10,6 +10,7 @@ import onnx
 from onnx import NodeProto, ValueInfoProto
 
 from inloco._base.errors import ArgumentError, InlocoError, ModelError, locate
+from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
 from inloco._graph.weight import releasable
 from inloco._models.blocks import Block
 from inloco._models.programs import refuse
@@ -25,7 +26,6 @@ from inloco._onnx.structure import (
     with_nested,
     without_local_functions,
 )
-from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
 
 # Before this version of the format every initializer was listed among the inputs, and none could be fed.
 OPTIONAL_INPUTS = 4

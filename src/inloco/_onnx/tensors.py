@@ -12,9 +12,9 @@ from onnx import TensorProto, numpy_helper
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, Array, DType
 from inloco._base.errors import ModelError, UnsupportedError
+from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
 from inloco._graph.build import RANK_LIMIT
 from inloco._onnx.files import ModelFile, external_file, text
-from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
 
 _TYPES: dict[int, str] = {
     TensorProto.BOOL: "bool",

@@ -7,9 +7,9 @@ import math
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError
 from inloco._operators.arithmetic import ceil, clip, maximum
+from inloco._operators.definition import float_operator, operator
 from inloco._operators.functions import expm1, sigmoid, tanh
 from inloco._operators.logic import where
-from inloco._tracing.definition import float_operator, operator
 from inloco._tracing.operands import Operand, apply, as_tensor
 from inloco._tracing.tensor import Tensor
 

@@ -7,9 +7,9 @@ import operator as python
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, FLOAT64, INT8, DType
 from inloco._base.errors import DTypeError
+from inloco._operators.definition import SHORTCUT_EXPONENTS, Exponent, operator
 from inloco._operators.logic import bitwise_and, bitwise_or, invert, nearest_in_range, where
 from inloco._operators.types import copy
-from inloco._tracing.definition import SHORTCUT_EXPONENTS, Exponent, operator
 from inloco._tracing.number import Number, as_int, lift
 from inloco._tracing.operands import Operand, apply, apply_in, as_tensor, float_type, type_of
 from inloco._tracing.tensor import Tensor

@@ -14,10 +14,10 @@ from inloco._base import dtypes, guards
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
+from inloco._operators.definition import operator
 from inloco._operators.matmuls import matmul
 from inloco._operators.reductions import reduce
 from inloco._operators.types import copy
-from inloco._tracing.definition import operator
 from inloco._tracing.operands import Operand, as_tensor, broadcast_shape, type_of
 from inloco._tracing.tensor import Tensor
 

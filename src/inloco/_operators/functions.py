@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from inloco._operators.arithmetic import common_float_type
-from inloco._tracing.definition import Operator, operator
+from inloco._operators.definition import Operator, operator
 from inloco._tracing.operands import Operand, apply_in, float_type
 from inloco._tracing.tensor import Tensor
 

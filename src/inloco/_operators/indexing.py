@@ -15,11 +15,11 @@ from inloco._graph import build, nodes
 from inloco._graph.interpreter import index_error
 from inloco._graph.nodes import Node
 from inloco._operators.arithmetic import minimum
+from inloco._operators.definition import operator
 from inloco._operators.logic import where
 from inloco._operators.types import copy
 from inloco._operators.views import expand_dims, ravel
 from inloco._runtime.arrays import is_array_like
-from inloco._tracing.definition import operator
 from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import as_tensor, broadcast_shape, is_number, one_axis, stretch
 from inloco._tracing.protocols import OPERATORS

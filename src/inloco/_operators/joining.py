@@ -11,9 +11,9 @@ from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import Integer, clamp, product, step, total
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
+from inloco._operators.definition import operator
 from inloco._operators.indexing import range_along
 from inloco._operators.views import expand_dims, ravel
-from inloco._tracing.definition import operator
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import Operand, as_tensor, one_axis, type_of
 from inloco._tracing.tensor import Tensor

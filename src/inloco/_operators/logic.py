@@ -8,8 +8,8 @@ import operator as python
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, INT8, UINT8, UINT64
 from inloco._base.errors import DTypeError
+from inloco._operators.definition import operator
 from inloco._operators.types import bitcast, zeros_like
-from inloco._tracing.definition import operator
 from inloco._tracing.number import Number, lift
 from inloco._tracing.operands import Operand, apply, apply_in, as_tensor, type_of
 from inloco._tracing.tensor import Tensor

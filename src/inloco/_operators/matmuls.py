@@ -7,8 +7,8 @@ from inloco._base.dtypes import BOOL, FLOAT32, INT64
 from inloco._base.errors import ShapeError, UnsupportedError
 from inloco._graph import build
 from inloco._operators.arithmetic import multiply
+from inloco._operators.definition import operator
 from inloco._operators.views import expand_dims, squeeze
-from inloco._tracing.definition import operator
 from inloco._tracing.operands import as_tensor, broadcast_shape, type_of
 from inloco._tracing.tensor import Tensor
 

@@ -9,10 +9,10 @@ import numpy as np
 from inloco._base.dtypes import DType
 from inloco._graph import build
 from inloco._operators.arithmetic import clip, sqrt, square
+from inloco._operators.definition import float_operator
 from inloco._operators.functions import exp, log1p
 from inloco._operators.logic import isfinite, where
 from inloco._operators.reductions import element_count, flat_positions, mean, position_of_extreme, reduce
-from inloco._tracing.definition import float_operator
 from inloco._tracing.operands import Operand, apply, as_tensor, one_axis, some_axes
 from inloco._tracing.tensor import Tensor
 

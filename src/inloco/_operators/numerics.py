@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, DTypeError
 from inloco._graph import build, nodes
+from inloco._operators.definition import operator
 from inloco._runtime.arrays import is_dask_array
-from inloco._tracing.definition import operator
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 

@@ -21,8 +21,8 @@ from inloco._operators import (
     types,
     views,
 )
+from inloco._operators.definition import Operator
 from inloco._operators.einsum import einsum
-from inloco._tracing.definition import Operator
 from inloco._tracing.operands import as_operand, as_tensor, float_type, is_number
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor

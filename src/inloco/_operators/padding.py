@@ -8,8 +8,8 @@ from inloco._base import guards
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import Integer, clamp, step
 from inloco._graph import build, nodes
+from inloco._operators.definition import operator
 from inloco._operators.indexing import range_along
-from inloco._tracing.definition import operator
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import Operand, as_sequence, as_tensor, one_axis, stretch
 from inloco._tracing.tensor import Tensor

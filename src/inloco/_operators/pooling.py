@@ -12,10 +12,10 @@ from inloco._base.symbolic import Integer, ceiling_divide, dot, is_nonnegative, 
 from inloco._graph import build, nodes
 from inloco._graph.elements import identity_of
 from inloco._operators.arithmetic import absolute, maximum, minimum, power, sqrt
+from inloco._operators.definition import float_operator, operator
 from inloco._operators.logic import isnan, where
 from inloco._operators.reductions import reduce
 from inloco._operators.windows import WindowAxis, as_flag, space_of, window_axes, window_positions, windows
-from inloco._tracing.definition import float_operator, operator
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 

@@ -13,11 +13,11 @@ from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import ceiling_divide, product
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import maximum, rint
+from inloco._operators.definition import Operator, operator
 from inloco._operators.logic import isinf, where
 from inloco._operators.reductions import reduce
 from inloco._operators.views import expand_dims, reshape
 from inloco._runtime.arrays import as_input
-from inloco._tracing.definition import Operator, operator
 from inloco._tracing.number import as_int, lift
 from inloco._tracing.operands import Operand, as_tensor, constant, is_traced, one_axis, type_of
 from inloco._tracing.tensor import Tensor

@@ -17,6 +17,7 @@ from inloco._base.symbolic import Integer
 from inloco._graph import build, nodes
 from inloco._operators import activations as library
 from inloco._operators import arithmetic, functions
+from inloco._operators.definition import operator
 from inloco._operators.indexing import range_along, take
 from inloco._operators.joining import stack
 from inloco._operators.logic import where
@@ -24,7 +25,6 @@ from inloco._operators.matmuls import matmul
 from inloco._operators.scan_loop import repeat
 from inloco._operators.views import transpose
 from inloco._operators.windows import as_flag
-from inloco._tracing.definition import operator
 from inloco._tracing.operands import as_tensor, float_type, type_of
 from inloco._tracing.tensor import Tensor
 

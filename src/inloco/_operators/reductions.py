@@ -10,9 +10,9 @@ from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import dot, packed_strides, product
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import maximum, sqrt, square
+from inloco._operators.definition import float_operator, operator
 from inloco._operators.functions import exp, log
 from inloco._operators.logic import isfinite, isnan, where
-from inloco._tracing.definition import float_operator, operator
 from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes
 from inloco._tracing.tensor import Tensor
 

@@ -18,11 +18,11 @@ from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, ceiling_divide, clamp, is_below, loop_variable
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import absolute, add, ceil, clip, floor, maximum, rint
+from inloco._operators.definition import operator
 from inloco._operators.indexing import gather_along
 from inloco._operators.logic import where
 from inloco._operators.reductions import reduce
 from inloco._operators.windows import as_flag, check_choice
-from inloco._tracing.definition import operator
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import Operand, as_sequence, as_tensor, some_axes
 from inloco._tracing.tensor import Tensor

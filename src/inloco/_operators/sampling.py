@@ -14,10 +14,10 @@ from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import absolute, add, clip, floor, minimum, remainder, rint
 from inloco._operators.convolution import conv
+from inloco._operators.definition import operator
 from inloco._operators.logic import logical_and, where
 from inloco._operators.resizing import cubic_weight, interpolated_type, rounded_to
 from inloco._operators.windows import WindowAxis, as_count, as_flag, check_choice, space_of
-from inloco._tracing.definition import operator
 from inloco._tracing.operands import as_tensor, stretch
 from inloco._tracing.tensor import Tensor
 

@@ -8,8 +8,8 @@ from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._graph import build
 from inloco._graph.sequences import Scan
+from inloco._operators.definition import operator
 from inloco._operators.views import ravel
-from inloco._tracing.definition import operator
 from inloco._tracing.operands import as_tensor, one_axis
 from inloco._tracing.tensor import Tensor
 

@@ -12,9 +12,9 @@ from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._graph.sequences import Accumulation
+from inloco._operators.definition import operator
 from inloco._operators.indexing import as_positions
 from inloco._operators.types import ones_like
-from inloco._tracing.definition import operator
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import as_tensor, check_same_kind, one_axis
 from inloco._tracing.tensor import Tensor

@@ -15,8 +15,8 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer
+from inloco._dispatch.jitted import jit
 from inloco._runtime.arrays import as_argument, as_buffer, as_input, is_array_like, is_dask_array
-from inloco._tracing.jitted import jit
 from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, type_of
 from inloco._tracing.tensor import Tensor

@@ -6,7 +6,7 @@ from typing import Any
 
 from inloco._base import dtypes
 from inloco._base.errors import DTypeError
-from inloco._tracing.definition import operator
+from inloco._operators.definition import operator
 from inloco._tracing.operands import Operand, apply, as_tensor, stretch
 from inloco._tracing.tensor import Tensor
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from inloco._base.dtypes import Array
+from inloco._dispatch.dispatcher import Dispatcher
 from inloco._runtime.aliasing import Overlap, overlap
 from inloco._runtime.arrays import is_array_like
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.trace import active_trace

@@ -8,7 +8,7 @@ from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
-from inloco._tracing.definition import operator
+from inloco._operators.definition import operator
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import as_sequence, as_sizes, one_axis, some_axes, stretch
 from inloco._tracing.tensor import Tensor

@@ -10,11 +10,11 @@ import numpy as np
 
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError, DeviceError, DTypeError, UnsupportedError
+from inloco._dispatch.dispatcher import Dispatcher
 from inloco._runtime.arrays import is_on_device
 from inloco._sparse import complex_numbers, kernels, structure
 from inloco._sparse.matrix import CSRMatrix
 from inloco._sparse.traced import TracedMatrix, as_traced
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.operands import as_operand, as_tensor, is_traced, write_out
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor

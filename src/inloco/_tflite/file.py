@@ -18,9 +18,9 @@ from flatbuffers.number_types import Int32Flags
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import InlocoError, ModelError, UnsupportedError
+from inloco._dispatch.descriptions import Quantization
 from inloco._graph.build import RANK_LIMIT
 from inloco._tflite.identify import IDENTIFIER
-from inloco._tracing.descriptions import Quantization
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
 

@@ -13,6 +13,8 @@ import numpy as np
 from inloco._base import capacity
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, BoundsError, ModelError, ShapeError, UnsupportedError
+from inloco._dispatch.interface import Interface
+from inloco._dispatch.program import Program
 from inloco._graph.origin import Origin
 from inloco._models.blocks import Block
 from inloco._models.programs import output_names, program_of, refuse
@@ -21,9 +23,7 @@ from inloco._tflite.file import ModelFile, Signature, Source, Subgraph, TensorRe
 from inloco._tflite.flattening import Flattener, Versions, needed
 from inloco._tflite.nodes import Node, convert
 from inloco._tflite.pickling import StrippedModel
-from inloco._tracing.interface import Interface
 from inloco._tracing.options import Options
-from inloco._tracing.program import Program
 from inloco._tracing.variable import Variable
 
 

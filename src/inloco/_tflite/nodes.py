@@ -13,6 +13,7 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT32, INT8, UINT8, DType
 from inloco._base.errors import ModelError, UnsupportedError
+from inloco._dispatch.descriptions import Quantization
 from inloco._graph.origin import Origin
 from inloco._models.blocks import Block, Scope
 from inloco._models.limits import check_sizes
@@ -32,7 +33,6 @@ from inloco._tflite.converters import (
 from inloco._tflite.converters.elementwise import activated
 from inloco._tflite.converters.quantised import real_values, stored_values
 from inloco._tflite.file import TensorRecord
-from inloco._tracing.descriptions import Quantization
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 

@@ -9,8 +9,8 @@ import numpy as np
 from inloco._base import capacity, dtypes
 from inloco._base.dtypes import BOOL, Array, DType
 from inloco._base.errors import ModelError
+from inloco._dispatch.descriptions import Quantization, TensorDesc
 from inloco._tflite.file import Sparsity, TensorRecord
-from inloco._tracing.descriptions import Quantization, TensorDesc
 
 _PLAIN = frozenset(
     {"bool", "bfloat16", "float16", "float32", "float64"}

@@ -1,1 +1,1 @@
-"""Tracing Python functions into graphs, and the programs that result."""
+"""The tracer: it runs a function on stand-ins, and keeps the graph that this makes."""

@@ -92,7 +92,7 @@ class ArrayType:
 
 @dataclass(frozen=True)
 class GraphBreak:
-    """What a function returns if it must see some results before it can go on; see `continuations.py`."""
+    """What a function returns if it must see some results before it can go on."""
 
     results: Sequence[Tensor]
     continuation: Any

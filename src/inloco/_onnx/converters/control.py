@@ -13,7 +13,7 @@ from inloco._models.arguments import Converter, is_true
 from inloco._models.blocks import Block
 from inloco._onnx.converters import loops
 from inloco._operators import recurrent
-from inloco._tracing.definition import Operator
+from inloco._operators.definition import Operator
 from inloco._tracing.tensor import Tensor
 
 

@@ -11,7 +11,7 @@ from inloco._models.arguments import Converter, chosen, scalar
 from inloco._onnx.converters import patterns
 from inloco._onnx.tensors import element_type
 from inloco._operators import activations, arithmetic, functions, logic, types
-from inloco._tracing.definition import SHORTCUT_EXPONENTS, Operator
+from inloco._operators.definition import SHORTCUT_EXPONENTS, Operator
 from inloco._tracing.operands import as_tensor, stretch
 from inloco._tracing.tensor import Tensor
 

@@ -18,6 +18,7 @@ from inloco._base import guards
 from inloco._base.dtypes import BOOL, INT64
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, product
+from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
 from inloco._graph import build, nodes, scan_loop
 from inloco._models.arguments import Converter, checked_axis, chosen, integers, scalar
 from inloco._models.blocks import Block, Iteration, NeedsDriver, Scope, check_state_types
@@ -28,7 +29,6 @@ from inloco._operators.logic import where
 from inloco._operators.scan_loop import StateChanges, repeat
 from inloco._operators.types import zeros_like
 from inloco._operators.views import moveaxis
-from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
 from inloco._tracing.operands import constant
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsInputs, NeedsValues, current_trace

@@ -13,9 +13,9 @@ from inloco._onnx.converters import patterns
 from inloco._onnx.tensors import element_type
 from inloco._operators import matmuls, normalisations, reductions
 from inloco._operators.arithmetic import absolute, sqrt, square
+from inloco._operators.definition import Operator
 from inloco._operators.einsum import einsum
 from inloco._operators.functions import log
-from inloco._tracing.definition import Operator
 from inloco._tracing.operands import as_tensor, stretch
 from inloco._tracing.tensor import Tensor
 

@@ -11,10 +11,10 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT32, DType
 from inloco._base.errors import ModelError, UnsupportedError
+from inloco._dispatch.descriptions import Quantization
 from inloco._models.arguments import Converter, chosen
 from inloco._operators import activations, arithmetic, functions, logic, reductions, types
 from inloco._tflite.converters.quantised import real_values, stored_values
-from inloco._tracing.descriptions import Quantization
 from inloco._tracing.operands import as_tensor, constant
 from inloco._tracing.tensor import Tensor
 

@@ -9,6 +9,7 @@ from typing import Any
 from inloco._base import guards
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, product, total
+from inloco._dispatch.descriptions import Quantization
 from inloco._models.arguments import Converter, checked_axes, checked_axis, chosen, scalar, size_numbers
 from inloco._operators import joining, padding, views
 from inloco._operators.indexing import range_along
@@ -17,7 +18,6 @@ from inloco._tflite.converters.elementwise import check_one_type
 from inloco._tflite.converters.layers import check_rank
 from inloco._tflite.converters.quantised import real_values, stored_values
 from inloco._tflite.converters.settings import fixed_integers, integers, one_integer
-from inloco._tracing.descriptions import Quantization
 from inloco._tracing.tensor import Tensor
 
 

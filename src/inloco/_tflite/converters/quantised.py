@@ -8,8 +8,8 @@ import numpy as np
 
 from inloco._base.dtypes import FLOAT32, INT32, DType
 from inloco._base.errors import ModelError
+from inloco._dispatch.descriptions import Quantization
 from inloco._operators import quantisation
-from inloco._tracing.descriptions import Quantization
 from inloco._tracing.operands import constant
 from inloco._tracing.tensor import Tensor
 

@@ -10,8 +10,8 @@ from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.guards import ExamplesMustChange, Guards
 from inloco._base.symbolic import Integer, Shape, Symbol
-from inloco._tracing.descriptions import ANY_SHAPE, TensorDesc
-from inloco._tracing.dispatcher import Dispatcher
+from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
+from inloco._dispatch.dispatcher import Dispatcher
 from inloco._tracing.trace import NeedsInputs
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
 from inloco._tracing.variable import Captures, Variable

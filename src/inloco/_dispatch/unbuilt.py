@@ -11,8 +11,8 @@ from typing import Any
 
 from inloco._base.dtypes import Array
 from inloco._base.recent import Recent
+from inloco._dispatch.program import Program
 from inloco._pickles import FORMAT, restore
-from inloco._tracing.program import Program
 
 _programs: Recent[Program] = Recent(4)
 

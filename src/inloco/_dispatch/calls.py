@@ -19,6 +19,8 @@ from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Symbol, evaluate, symbols_of
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray
+from inloco._dispatch.placement import Placement
+from inloco._dispatch.variants import Destination, Variants, executable_for
 from inloco._runtime import aliasing, native, stride_classes, timing
 from inloco._runtime.aliasing import Overlap
 from inloco._runtime.arrays import check_writable
@@ -29,11 +31,9 @@ from inloco._runtime.threads import thread_count
 from inloco._tracing.draws import drawing
 from inloco._tracing.input_symbols import symbols_read
 from inloco._tracing.operands import check_same_kind
-from inloco._tracing.placement import Placement
 from inloco._tracing.trace import call_site
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
 from inloco._tracing.variable import Variable
-from inloco._tracing.variants import Destination, Variants, executable_for
 
 # Gives the symbolic types of a call's arrays, and the values of their symbols.
 Describe = Callable[[Sequence[AnyArray]], tuple[list[ArrayType], dict[Symbol, int]]]

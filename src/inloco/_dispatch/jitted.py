@@ -15,6 +15,11 @@ import numpy as np
 from inloco._base.errors import ArgumentError
 from inloco._base.fingerprint import fingerprint
 from inloco._base.recent import Recent
+from inloco._dispatch.descriptions import TensorDesc
+from inloco._dispatch.interface import Interface
+from inloco._dispatch.program import Program
+from inloco._dispatch.scopes import Scopes
+from inloco._dispatch.variants import Copied
 from inloco._graph.origin import checked_as
 from inloco._pickles import reduced
 from inloco._runtime.arrays import is_dask_array
@@ -24,16 +29,11 @@ from inloco._tracing.capture.frozen import Frozen
 from inloco._tracing.capture.kinds import Wrapper
 from inloco._tracing.capture.records import Snapshot
 from inloco._tracing.capture.rewriting import performer
-from inloco._tracing.capture.scopes import Scopes
 from inloco._tracing.composites import Composite
-from inloco._tracing.descriptions import TensorDesc
-from inloco._tracing.interface import Interface
 from inloco._tracing.operands import as_operand, write_results
 from inloco._tracing.options import OptionKeywords, Options
-from inloco._tracing.program import Program
 from inloco._tracing.trace import active_trace, operating
 from inloco._tracing.variable import Variable
-from inloco._tracing.variants import Copied
 
 _WRAPPED = ".__wrapped__"
 _shared: Recent[Scopes] = Recent(16)

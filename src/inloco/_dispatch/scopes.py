@@ -11,6 +11,7 @@ from typing import Any
 
 from inloco._base.symbolic import Symbol
 from inloco._devices.device import AnyArray
+from inloco._dispatch.dispatcher import Dispatcher
 from inloco._runtime.arrays import is_dask_array
 from inloco._tracing.arguments import describe_freely
 from inloco._tracing.capture import kinds
@@ -20,7 +21,6 @@ from inloco._tracing.capture.reads import Check, Read, Reader, argument, reader
 from inloco._tracing.capture.records import Extra, History, Recording, Snapshot, Unfollowed
 from inloco._tracing.capture.watch import Watch
 from inloco._tracing.capture.writes import Writes
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.traced import ArrayType
 from inloco._tracing.variable import Variable
 

@@ -17,26 +17,26 @@ from inloco._base.fingerprint import fingerprint
 from inloco._base.symbolic import Integer, Symbol
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray
+from inloco._dispatch.binding import Binding, SegmentedBinding, following
+from inloco._dispatch.calls import NeedsCopies
+from inloco._dispatch.descriptions import TensorDesc, buffer_length, strided_view
+from inloco._dispatch.dispatcher import Adapted, Dispatcher
+from inloco._dispatch.explain import explain
+from inloco._dispatch.interface import Interface as Interface
+from inloco._dispatch.interface import describe_outputs, trace_ahead
+from inloco._dispatch.placement import place
+from inloco._dispatch.variants import Destination, executable_for
 from inloco._graph.origin import checked_as
 from inloco._pickles import reduced
 from inloco._runtime.arrays import as_argument, as_buffer, as_input, for_caller, is_dask_array
 from inloco._runtime.executable import Runnable
 from inloco._tracing.arguments import is_dynamic
-from inloco._tracing.binding import Binding, SegmentedBinding, following
-from inloco._tracing.calls import NeedsCopies
-from inloco._tracing.descriptions import TensorDesc, buffer_length, strided_view
-from inloco._tracing.dispatcher import Adapted, Dispatcher
 from inloco._tracing.draws import undoing_draws
-from inloco._tracing.explain import explain
-from inloco._tracing.interface import Interface as Interface
-from inloco._tracing.interface import describe_outputs, trace_ahead
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, write_results
 from inloco._tracing.options import Options
-from inloco._tracing.placement import place
 from inloco._tracing.trace import active_trace, operating, scalar_array
 from inloco._tracing.traced import ArrayType
 from inloco._tracing.variable import Locks, Variable
-from inloco._tracing.variants import Destination, executable_for
 
 # Each choice of optional inputs has packed weights of its own.
 _EXTENSION_LIMIT = 8

@@ -11,16 +11,16 @@ import numpy as np
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError
 from inloco._devices.device import AnyArray, DeviceArray
+from inloco._dispatch.calls import Call
+from inloco._dispatch.dispatcher import Dispatcher
+from inloco._dispatch.explain import explain
+from inloco._dispatch.transactions import Transaction
 from inloco._runtime.aliasing import Overlap, overlap
 from inloco._runtime.arrays import is_on_device
 from inloco._runtime.device_run import DeviceRun
 from inloco._runtime.executable import new_arena
 from inloco._tracing.arguments import is_dynamic
-from inloco._tracing.calls import Call
-from inloco._tracing.dispatcher import Dispatcher
 from inloco._tracing.draws import Drawing
-from inloco._tracing.explain import explain
-from inloco._tracing.transactions import Transaction
 from inloco._tracing.variable import Locks, Variable
 
 _Bind = Callable[[Sequence[Any], Any], "Binding"]

@@ -15,6 +15,10 @@ from inloco._base.memory import reach_of
 from inloco._base.symbolic import Shape
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
+from inloco._dispatch.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
+from inloco._dispatch.placement import Placement, place, settled
+from inloco._dispatch.transactions import Transaction, restoring
+from inloco._dispatch.variants import Variants
 from inloco._runtime.arenas import Arenas
 from inloco._runtime.arrays import adopted, as_buffer, for_caller, is_dask_array
 from inloco._runtime.executable import Runnable, new_arena
@@ -27,15 +31,11 @@ from inloco._tracing.arguments import (
     is_plain,
     normalised,
 )
-from inloco._tracing.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
 from inloco._tracing.composites import Composite, Unpacking
 from inloco._tracing.options import Options
-from inloco._tracing.placement import Placement, place, settled
 from inloco._tracing.trace import operating
 from inloco._tracing.traced import Static, Traced
-from inloco._tracing.transactions import Transaction, restoring
 from inloco._tracing.variable import Captures, Locks, Variable
-from inloco._tracing.variants import Variants
 
 _CALL_LIMIT = 1024
 # Calls with one key differ in how their arrays overlap, or in values that they were prepared for.

@@ -19,9 +19,9 @@ from inloco._base.interrupts import deferring_ctrl_c
 from inloco._base.symbolic import Symbol, dot, evaluate
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray, on_host
+from inloco._dispatch.calls import Call
 from inloco._graph import nodes
 from inloco._graph.interpreter import interpret, written_index
-from inloco._tracing.calls import Call
 from inloco._tracing.input_symbols import inputs_on_host
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.traced import Traced

@@ -1,8 +1,8 @@
 """Running a function in segments, where a size or a branch depends on data.
 
 A trace that needs a computed value ends in a `GraphBreak`. Its results are the tensors that are still needed,
-and its continuation passes them to the next segment: a function of its own, which reads the small integer ones
-as symbols. So a new count compiles nothing.
+and its continuation passes them to the next segment: a function of its own, which reads the small integer
+ones as symbols. So a new count compiles nothing.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from inloco._base import dtypes
 from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape, Symbol, symbols_of
 from inloco._devices.device import AnyArray
+from inloco._dispatch.calls import Call
+from inloco._dispatch.dispatcher import Dispatcher, RunState
 from inloco._graph import build, nodes
 from inloco._graph.known import is_constant
 from inloco._graph.nodes import Node
 from inloco._graph.weight import Weight
-from inloco._tracing.calls import Call
-from inloco._tracing.dispatcher import Dispatcher, RunState
 from inloco._tracing.trace import current_trace
 from inloco._tracing.traced import ArrayType
 

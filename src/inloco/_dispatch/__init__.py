@@ -1,0 +1,1 @@
+"""The path of a call: jitted functions, programs and bindings, and the traces and plans that they reuse."""
