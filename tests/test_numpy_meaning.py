@@ -144,6 +144,22 @@ def test_such_a_size_is_still_a_size():
     assert_like_numpy(lambda x: x[: x.shape[0] // np.int32(2)], lambda: (counting(6),))
 
 
+@pytest.mark.parametrize(
+    "source",
+    ["x * len(str(k))", "x * {'n2': 5}.get(f'n{x.shape[0]}', 1)", "-x if str(x.shape) == '(2,)' else x"],
+)
+def test_text_made_of_a_run_time_number_decides_nothing(source):
+    with pytest.raises(il.ArgumentError, match="text is made of it"):
+        il.jit(eval(f"lambda x, k: {source}"))(counting(2), 10)
+
+
+def test_printing_a_run_time_number_costs_no_trace(capsys):
+    function = il.jit(lambda x, k: print(f"{x.shape[0]} rows, " + str(k)) or x * k)
+    for size in (2, 3):
+        assert_array_equal(function(counting(size), size), counting(size) * size)
+    assert capsys.readouterr().out.count("rows") == 1
+
+
 def matched(value):
     match value:
         case np.ndarray():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +24,8 @@ from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now
 from inloco._runtime.arrays import refuse_lazy
 from inloco._tracing.protocols import OPERATORS, call_numpy
 from inloco._tracing.trace import active_trace, check_is_current, current_trace, operating
+
+_PLACEHOLDER = re.compile(r"<(size|run-time number), now ")
 
 
 def _binary(function: Callable[[Any, Any], Any], name: str, is_reflected: bool = False) -> Callable[..., Any]:
@@ -106,7 +109,7 @@ class Number:
         return np.array(self.fixed("an element of a NumPy array"), dtype)
 
     def __format__(self, spec: str) -> str:
-        return format(self.fixed("text"), spec) if self.is_visible else super().__format__(spec)
+        return format(self.fixed("formatted text"), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
         if self.is_captured and active_trace.get() is self.trace:
@@ -234,6 +237,15 @@ def lift(function: Callable[..., Any], *operands: Any) -> Any:
     result = Number(example, None, symbols, all(each.is_size for each in numbers), slot)
     result.is_captured = not result.is_size and all(each.is_visible for each in numbers)
     return result
+
+
+def refuse_placeholder(text: Any) -> None:
+    """The `repr` of a number serves for printing, where it costs no trace, but must decide nothing."""
+    if type(text) is str and _PLACEHOLDER.search(text):
+        with operating("a run-time number"):
+            raise ArgumentError(
+                "text is made of it and then looked at; use int() of a size, or name the argument in static="
+            )
 
 
 def is_typed(value: Any) -> bool:

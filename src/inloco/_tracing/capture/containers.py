@@ -14,7 +14,7 @@ from inloco._tracing.capture.external import External
 from inloco._tracing.capture.iteration import Iteration
 from inloco._tracing.capture.kinds import CONTAINERS, MAPPINGS, compares_by_identity, is_atom, stand_ins_in
 from inloco._tracing.capture.outside import Outside
-from inloco._tracing.number import Number
+from inloco._tracing.number import Number, refuse_placeholder
 from inloco._tracing.tensor import Tensor
 
 # By the name of the method or operator, without underscores. The first do not depend on what is there.
@@ -30,6 +30,7 @@ _SEARCHING = {"sort", "remove", "discard"}
 
 def settled(key: Any) -> Any:
     """With plain numbers where Python may look at them, since a key may outlive the trace."""
+    refuse_placeholder(key)
     if type(key) is tuple:
         return tuple(map(settled, key))
     return key.fixed("a key") if isinstance(key, Number) and key.is_visible else key

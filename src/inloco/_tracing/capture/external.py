@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -14,7 +15,7 @@ from inloco._tracing.capture import kinds
 from inloco._tracing.capture.exposure import Exposure, draw_refusal
 from inloco._tracing.capture.kinds import MUTABLE, contents
 from inloco._tracing.capture.outside import Outside
-from inloco._tracing.number import Number, check_finite, is_typed, lift
+from inloco._tracing.number import Number, check_finite, is_typed, lift, refuse_placeholder
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.protocols import call_numpy
 from inloco._tracing.tensor import Tensor
@@ -24,6 +25,7 @@ _READ_ONLY = (
     "its values, so it cannot be written; pass it as an argument, or use a Variable"
 )
 _CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
+_LOOKING_AT_TEXT = (len, int, float, operator.eq, operator.ne, operator.contains)
 _PLAIN_DRAWS = ("urandom", "ranf", "sample", "random_sample")
 # Packages that change no container that they are given, and what takes the stand-in of a number.
 _READING = ("inloco", "numpy", "builtins", "_operator", "math")
@@ -42,6 +44,9 @@ class External:
         package, given, count = kinds.package_of(function), [*arguments, *keywords.values()], len(arguments)
         if package in ("numpy", "posix", "nt") and getattr(function, "__name__", "") in _PLAIN_DRAWS:
             raise draw_refusal()
+        if function in _LOOKING_AT_TEXT:
+            for each in given:
+                refuse_placeholder(each)
         self._outside.pin(function)
         # These take lists of numbers, and other libraries' arrays, as arrays.
         is_traced = package == "inloco" or any(map(self._is_tensor, given))
