@@ -21,7 +21,7 @@ test: $(VENV)/installed-test
 # Some of the general tests, with their kernels on DEVICE.
 test-device: extras
 	INLOCO_TEST_SEEDS=0:3 $(PYTEST) --device $(DEVICE) --compile-for 80 --compile-for 90 \
-		tests/test_random_graphs.py tests/test_sparse_cases.py tests/test_check_numerics_cases.py $(ARGS)
+		tests/compiler/test_random_graphs.py tests/sparse/test_cases.py tests/operators/test_check_numerics.py $(ARGS)
 
 # Once these are there, `make test` also tests each GPU back end whose driver is present.
 extras: $(VENV)/installed-test,opencl,cuda

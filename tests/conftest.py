@@ -7,7 +7,8 @@ import pytest
 from inloco._llvm.target import runnable_targets
 from inloco._operators.definition import definition_of
 
-pytest_plugins = ["devices"]
+pytest.register_assert_rewrite("tests.helpers")
+pytest_plugins = ["tests.helpers.devices"]
 
 # ONNX Runtime would otherwise keep records of its use in the user's cache folder, to send them.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

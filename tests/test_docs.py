@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from devices import absence
-from manual_shell import ROOT, Shell
 
 from benchmarks.published import catalogue
+from tests.helpers.devices import absence
+from tests.helpers.manual_shell import ROOT, Shell
 
 PAGES = sorted(path.relative_to(ROOT).as_posix() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_onnx_support import parse
+
+from tests.helpers.onnx_models import parse
 
 ROOT = Path(__file__).parents[1]
 MODEL = """(float[N,8] x, float[8,5] weights) => (float[N,5] y) {

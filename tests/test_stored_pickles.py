@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from test_random_draws import sequence
+
+from tests.onnx.test_random_draws import sequence
 
 LINES = (Path(__file__).parent / "cases" / "pickles.jsonl").read_text().splitlines()
 STORED = {case["kind"]: base64.b64decode(case["pickle"]) for case in map(json.loads, LINES)}

@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-from test_operators_support import BFLOAT16, INTEGERS, TYPES, assert_same, edge_values, sample
 
 import inloco as il
 from inloco import TensorBuffer
+from tests.helpers.edge_values import BFLOAT16, INTEGERS, TYPES, assert_same, edge_values, sample
 
 
 def holding(values, dtype, is_dynamic=False):

@@ -11,11 +11,14 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 KERNEL_ROWS = ("chain", "softplus", "tan", "exp64", "log64", "tanh64", "sin64", "photo", "check")
 ROWS = (*KERNEL_ROWS, "minilm")
-TESTS = (
-    *("cuda_libraries", "cli_devices", "devices*", "gpu_*", "attention", "checked_runs", "products"),
-    *("operators_reductions", "operators_sequences", "random_graphs", "sparse_cases", "sparse_kernels"),
-    "strided_slice",
-)
+TESTS = {
+    "cli": ("devices",),
+    "compiler": ("attention", "checked_runs", "random_graphs"),
+    "devices": ("calls", "cuda_libraries", "models", "opencl", "published", "variables"),
+    "operators": ("reductions", "sequences", "strided_slice"),
+    "schedule": ("gpu", "products"),
+    "sparse": ("cases", "kernels"),
+}
 # The package that brings each module.
 NEEDED = {"numpy": "numpy", "llvmlite": "llvmlite", "ml_dtypes": "ml_dtypes", "onnx": "onnx"}
 NEEDED_BY_TESTS = {name: name for name in ("pytest", "onnxruntime", "scipy", "typer", "rich")}
@@ -71,7 +74,7 @@ def require_everything(device: str, only: str | None) -> None:
 
 
 def run_tests(device: str) -> bool:
-    files = [f"tests/{path.name}" for name in TESTS for path in sorted(ROOT.glob(f"tests/test_{name}.py"))]
+    files = [f"tests/{folder}/test_{name}.py" for folder, names in TESTS.items() for name in names]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--device", device, *files]
     if find_spec("xdist"):
         command += ["-n", "auto", "--maxprocesses", str(MOST_TEST_PROCESSES)]

@@ -1,4 +1,4 @@
-"""A simulated CUDA driver, as a plug-in: `pytest -p simulated_cuda --device cuda tests/test_fusion.py`.
+"""A simulated CUDA driver, as a plug-in: `pytest -p tests.simulated_cuda --device cuda tests/compiler`.
 
 The bindings and NVRTC are the real ones. Beneath the bindings a library takes libcuda's place, enforces the
 driver's documented rules, and runs each kernel's CUDA text on the processor with every access checked. It
@@ -16,7 +16,7 @@ import pytest
 def install():
     """For good, and before anything has loaded a real driver."""
     from inloco._devices.cuda import compiling
-    from simulated_cuda.functions import Driver
+    from tests.simulated_cuda.functions import Driver
 
     folder = tempfile.TemporaryDirectory(prefix="inloco-simulated-cuda-")
     driver, cubin = Driver(folder.name), compiling.cubin

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
-from processes import run_fresh
 
 import inloco as il
 from inloco._devices import cuda, finding
@@ -20,7 +19,16 @@ from inloco._devices.cuda import compiling, gpus
 from inloco._devices.device import Command, DeviceArray
 from inloco._devices.loaded import Loaded
 from inloco._source.source import Source
-from simulated_cuda.lenders import Consumer, CupyArray, JaxArray, Lent, TorchTensor, device_array, libraries
+from tests.helpers.processes import run_fresh
+from tests.simulated_cuda.lenders import (
+    Consumer,
+    CupyArray,
+    JaxArray,
+    Lent,
+    TorchTensor,
+    device_array,
+    libraries,
+)
 
 # p0[i] = p1[i] * 2 + p3, for i below p2.
 AFFINE = Source(
@@ -285,7 +293,7 @@ def test_a_process_may_end_with_everything_alive():
     script = """
         import sys
         sys.unraisablehook = lambda _, end=os._exit: end(1)
-        import simulated_cuda
+        from tests import simulated_cuda
         from inloco._devices import cuda
         from inloco._devices.device import DeviceArray
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from cuda.bindings import driver as bindings
 
 from inloco._source.source import ENTRY
-from simulated_cuda.hardware import Gpu, Stream, Violation, require
-from simulated_cuda.native import Library
+from tests.simulated_cuda.hardware import Gpu, Stream, Violation, require
+from tests.simulated_cuda.native import Library
 
 Word, WordOut, IntOut = c_uint64, POINTER(c_uint64), POINTER(c_int)
 LEGACY, PER_THREAD = 1, 2

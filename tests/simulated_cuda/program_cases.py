@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import inloco as il
-from simulated_cuda.driver_cases import current  # noqa: F401
-from simulated_cuda.lenders import Consumer, CupyArray, JaxArray, Lent, TorchTensor, device_array
+from tests.simulated_cuda.driver_cases import current  # noqa: F401
+from tests.simulated_cuda.lenders import Consumer, CupyArray, JaxArray, Lent, TorchTensor, device_array
 
 # ruff: noqa: F811
 VALUES = np.random.default_rng(0).normal(size=(37, 50)).astype(np.float32)

@@ -1,0 +1,197 @@
+"""A model's weights are in memory once: while it is read, and after kernels have them in panels."""
+
+import gc
+import io
+import os
+import threading
+import tracemalloc
+from unittest import mock
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, helper, numpy_helper
+
+import inloco as il
+from inloco._compiler import weights
+from inloco._graph.weight import Weight
+from inloco._onnx import wire
+from inloco._onnx.converters import EXPANDED
+from inloco._onnx.structure import subgraphs, with_nested
+from tests.helpers.onnx_models import parse
+
+LAYERS = 8
+# The shape of the input, the shape and type of each layer's weights, and its nodes.
+KINDS = {
+    "product": ((3, 300), (300, 300), "f4", "{y} = MatMul({x}, {w})"),
+    "transposed": ((3, 300), (300, 300), "f4", "{y} = Gemm<transB=1>({x}, {w})"),
+    "convolution": ((1, 96, 4, 4), (96, 96, 3, 3), "f4", "{y} = Conv<pads=[1,1,1,1]>({x}, {w})"),
+    "grouped": ((1, 160, 4, 4), (160, 80, 3, 3), "f4", "{y} = Conv<pads=[1,1,1,1], group=2>({x}, {w})"),
+    "scaled": (
+        (1, 96, 4, 4),
+        (96, 96, 3, 3),
+        "f4",
+        "c{y} = Conv<pads=[1,1,1,1]>({x}, {w}) s{y} = Constant<value_float=0.7>() {y} = Mul(c{y}, s{y})",
+    ),
+    "halves": ((3, 400), (400, 400), "f2", "c{y} = Cast<to=1>({w}) {y} = MatMul({x}, c{y})"),
+    "bytes": (
+        (3, 600),
+        (600, 600),
+        "i1",
+        "q{y}, s{y}, z{y} = DynamicQuantizeLinear({x}) p{y} = MatMulInteger(q{y}, {w}, z{y})"
+        "{y} = Cast<to=1>(p{y})",
+    ),
+}
+
+
+def layered(kind, as_nodes=False):
+    """A model, an input for it, and its weights."""
+    shape, weight_shape, dtype, layer = KINDS[kind]
+    random = np.random.default_rng(0)
+    body = " ".join(layer.format(x=f"v{at}", w=f"w{at}", y=f"v{at + 1}") for at in range(LAYERS))
+    declared = f"float[N,{','.join(map(str, shape[1:]))}]"
+    model = parse(f"({declared} v0) => ({declared} v{LAYERS}) {{ {body} }}")
+    spread = 15 if dtype == "i1" else 0.05
+    arrays = [random.normal(0, spread, weight_shape).clip(-60, 60).astype(dtype) for _ in range(LAYERS)]
+    for at, array in enumerate(arrays):
+        # Values that are easily lost on the way back from panels.
+        array.flat[:2] = 1e-44, -0.0
+        tensor = numpy_helper.from_array(array, f"w{at}")
+        if as_nodes:
+            model.graph.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
+        else:
+            model.graph.initializer.append(tensor)
+    return model, random.normal(size=shape).astype("f4"), arrays
+
+
+@pytest.mark.parametrize(("kind", "as_nodes"), [*((kind, False) for kind in KINDS), ("product", True)])
+def test_weights_are_held_once(kind, as_nodes, tmp_path):
+    model, x, arrays = layered(kind, as_nodes)
+    path, size = tmp_path / "model.onnx", sum(each.nbytes for each in arrays)
+    onnx.save(model, path)
+    # Leaves compiling, and what it caches, out of the count.
+    il.load(path)(x)
+    gc.collect()
+    tracemalloc.start()
+    try:
+        program = il.load(path)
+        loading = tracemalloc.get_traced_memory()[1]
+        result = program(x)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert loading < 1.2 * size
+    assert held < 1.5 * size
+    assert peak < 1.9 * size
+    session = onnxruntime.InferenceSession(path)
+    (expected,) = session.run(None, {"v0": x})
+    assert np.abs(result - expected).max() <= (0.05 if kind == "bytes" else 1e-4) * np.ptp(expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_released_weights_come_back_to_the_bit(kind):
+    model, x, arrays = layered(kind)
+    with mock.patch.object(Weight, "release", autospec=True, side_effect=Weight.release) as release:
+        il.load(model)(x)
+    restored = [call.args[0].values() for call in release.call_args_list]
+    assert [(each.shape, each.tobytes()) for each in restored] == [
+        (each.shape, each.tobytes()) for each in arrays
+    ]
+
+
+@pytest.mark.parametrize("check_numerics", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_plan_restores_no_weight(kind, check_numerics):
+    model, x, _ = layered(kind)
+    program = il.load(model, check_numerics=check_numerics)
+    expected, plans = program(x), il.stats()["plans"]
+    with mock.patch.object(weights, "unpack", side_effect=AssertionError):
+        result = program(np.repeat(x, 2, -1)[..., ::2])
+    assert il.stats()["plans"] > plans
+    np.testing.assert_allclose(result, expected, atol=1e-5 * np.ptp(expected))
+
+
+def test_a_released_weight_serves_its_other_readers_across_a_cut():
+    model = parse(
+        """(float[N,64] x) => (float[M,64] y) {
+            a = MatMul(x, u) b = MatMul(a, w) found = NonZero(b) zero = Constant<value_int=1>()
+            rows = Gather(found, zero) c = Gather(u, rows) d = Gather(w, rows) y = Sub(c, d)
+        }"""
+    )
+    u, w, x = np.random.default_rng(0).integers(-3, 4, (3, 64, 64)).astype("f4")
+    model.graph.initializer.extend([numpy_helper.from_array(u, "u"), numpy_helper.from_array(w, "w")])
+    program = il.load(model)
+    for given in (x[:2], x.T[:3], x[:1]):
+        np.testing.assert_array_equal(program(given), (u - w)[np.nonzero(given @ u @ w)[1]])
+
+
+def nested():
+    """Large tensors in every place that can hold one."""
+    tensors = [numpy_helper.from_array(np.full(4100, at, "f4"), f"w{at}") for at in range(4)]
+    constants = [helper.make_node("Constant", [], [each.name], value=each) for each in tensors]
+    branch = helper.make_graph([constants[1]], "branch", [], [], [tensors[2]])
+    graph = helper.make_graph(
+        [helper.make_node("If", ["c"], ["y"], then_branch=branch)], "", [], [], tensors[:1]
+    )
+    return helper.make_model(graph, functions=[helper.make_function("own", "F", [], [], constants[3:], [])])
+
+
+def parsed(message, contents):
+    """With the contents back in their places; None if protobuf refuses it."""
+    try:
+        model = onnx.ModelProto.FromString(message)
+    except DecodeError:
+        return None
+    nodes = list(with_nested([*model.graph.node, *(node for each in model.functions for node in each.node)]))
+    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+    attributes = [each for node in nodes for each in node.attribute]
+    graphs += [each.g for each in attributes]
+    nodes += [node for graph in graphs for node in graph.node]
+    tensors = [each.t for node in nodes for each in node.attribute]
+    for tensor in (*tensors, *(each for graph in graphs for each in graph.initializer)):
+        if tensor.raw_data in contents:
+            tensor.raw_data = contents[tensor.raw_data].tobytes()
+    return model
+
+
+def test_protobuf_sees_no_large_tensor():
+    message, contents = wire.split(io.BytesIO(nested().SerializeToString()))
+    assert len(message) < 500
+    assert len(contents) == 4
+    assert parsed(message, contents) == nested()
+
+
+def test_damage_has_the_effect_that_protobuf_gives_it():
+    whole = nested().SerializeToString()
+    starts = [at for at in range(len(whole)) if whole[at : at + 4] != whole[at + 4 : at + 8]]
+    random = np.random.default_rng(0)
+    for at in starts:
+        changed = (whole[:at] + bytes([byte]) + whole[at + 1 :] for byte in random.integers(0, 256, 6))
+        for data in (whole[:at], *changed):
+            assert parsed(*wire.split(io.BytesIO(data))) == parsed(data, {})
+
+
+def test_a_large_tensor_must_match_its_declared_size():
+    model, _, _ = layered("product")
+    model.graph.initializer[0].raw_data += b"1234"
+    with pytest.raises(il.ModelError, match=r"initializer 'w0'.*does not match"):
+        il.load(model.SerializeToString())
+
+
+def test_no_operator_that_runs_as_its_definition_has_a_tensor_attribute():
+    # Its body is read without the file, so a large one would not be found.
+    kinds = {AttributeProto.TENSOR, AttributeProto.GRAPH}
+    for schema in onnx.defs.get_all_schemas_with_history():
+        assert schema.name not in EXPANDED or kinds.isdisjoint(
+            int(a.type) for a in schema.attributes.values()
+        )
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_model_can_come_through_a_pipe(tmp_path):
+    model, x, _ = layered("product")
+    os.mkfifo(path := tmp_path / "pipe")
+    threading.Thread(target=path.write_bytes, args=[model.SerializeToString()], daemon=True).start()
+    np.testing.assert_array_equal(il.load(path)(x), il.load(model)(x))

@@ -1,0 +1,161 @@
+"""The forms of the product kernel: vectors, bytes, folded scales, and weights that are kept only once."""
+
+import gc
+import weakref
+
+import numpy as np
+import onnx
+import pytest
+
+import inloco as il
+from inloco._graph import build
+from inloco._graph.weight import Weight
+from inloco._llvm import engine
+from inloco._llvm.target import TARGETS, with_int8_matmul
+from inloco._operators.convolution import convolve
+from inloco._operators.matmuls import widening_matmul
+from inloco._tracing.operands import constant
+from inloco._tracing.tensor import Tensor
+from tests.helpers.buffers import fenced
+from tests.helpers.onnx_models import parse, reference
+from tests.llvm.test_code_generation import kernel_texts
+
+
+@pytest.mark.parametrize("columns", [7, 64, 100, 330])
+def test_a_row_gives_the_same_bits_alone_as_in_a_matrix(columns, target):
+    generator = np.random.default_rng(columns)
+    x, w = (generator.standard_normal(shape, np.float32) for shape in [(9, 501), (501, columns)])
+    captured = il.jit(lambda x: il.relu(x @ w)).compile(il.TensorDesc(("rows", 501), "float32"))
+    passed = il.jit(lambda x, w: il.relu(x @ w))
+    whole = captured(x)
+    np.testing.assert_allclose(whole, np.maximum(x.astype(float) @ w, 0), atol=2e-4)
+    np.testing.assert_array_equal(captured(x[4:5]), whole[4:5])
+    for right in (fenced(w), fenced(w.T.copy()).T):
+        np.testing.assert_array_equal(passed(x[4:5], right), whole[4:5])
+        np.testing.assert_array_equal(passed(x, right), whole)
+
+
+def centred(x, zero_point):
+    return il.cast(x, "int16") - il.cast(zero_point, "int16")
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int8"])
+@pytest.mark.parametrize("largest", [64, 127])
+@pytest.mark.parametrize("depth", [30, 31, 600])
+def test_products_of_bytes_are_exact(kind, largest, depth, target):
+    generator, limits = np.random.default_rng(depth), np.iinfo(kind)
+    x = generator.choice([limits.min, limits.max, 5], (2, 13, depth)).astype(kind)
+    w = generator.choice([-largest, largest, largest, 3], (depth, 41)).astype(np.int8)
+    function = il.jit(lambda x, zero: widening_matmul(centred(x, zero), il.cast(constant(w), "int16")))
+    function = function.compile(il.TensorDesc(("batch", "rows", depth), kind), il.TensorDesc((), kind))
+    for zero in (limits.min, 7, limits.max):
+        np.testing.assert_array_equal(function(x, np.array(zero, kind)), (x.astype(int) - zero) @ w)
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int8"])
+@pytest.mark.parametrize("is_fixed", [False, True])
+@pytest.mark.parametrize("window", [1, 3])
+def test_convolutions_of_bytes_pad_with_the_zero_point(kind, is_fixed, window):
+    generator, limits = np.random.default_rng(0), np.iinfo(kind)
+    x = generator.integers(limits.min, limits.max, (1, 16, 6, 7), kind, endpoint=True)
+    w, zero = generator.integers(-64, 65, (20, 8, window, window), np.int8), np.array(99, kind)
+
+    def function(x, given):
+        source = centred(x, constant(zero) if is_fixed else given)
+        return convolve(source, constant(w), np.dtype("int32"), pads=(1, 0, 1, 1), group=2)
+
+    expected = il.conv(x.astype(float) - 99, w.astype(float), pads=(1, 0, 1, 1), group=2)
+    np.testing.assert_array_equal(il.jit(function).compile(x, zero)(x, zero), expected)
+
+
+def test_a_strided_pointwise_convolution_of_bytes_pads_with_the_zero_point():
+    generator = np.random.default_rng(1)
+    x, w = (
+        generator.integers(0, 256, (1, 8, 3, 3), np.uint8),
+        generator.integers(-64, 65, (5, 8, 1, 1), np.int8),
+    )
+    geometry = {"strides": (2, 2), "pads": (1, 1, 1, 1)}
+    function = il.jit(lambda x, zero: convolve(centred(x, zero), constant(w), np.dtype("int32"), **geometry))
+    np.testing.assert_array_equal(
+        function.compile(x, np.uint8(99))(x, np.uint8(99)), il.conv(x - 99.0, w * 1.0, **geometry)
+    )
+
+
+def test_products_share_bytes_that_were_centred_in_another_order():
+    generator = np.random.default_rng(2)
+    x, w = (generator.integers(-64, 65, shape, np.int8) for shape in [(8, 8), (8, 5)])
+
+    def function(x):
+        early, late = il.cast(x, "int32").astype("int8"), il.cast(constant(w), "int16")
+        turned = il.cast(early, "int16").T
+        return widening_matmul(il.cast(early, "int16"), late), widening_matmul(turned, late)
+
+    for result, left in zip(il.jit(function).compile(x)(x), (x, x.T), strict=True):
+        np.testing.assert_array_equal(result, left.astype(int) @ w)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (TARGETS["avx2"], "vpmaddubsw"),
+        (TARGETS["avx512"], "vpmaddubsw"),
+        (TARGETS["baseline"], "pmaddwd"),
+        (with_int8_matmul(TARGETS["avx2"]), "vpdpbusd"),
+        (with_int8_matmul(TARGETS["avx512"]), "vpdpbusd"),
+        (with_int8_matmul(TARGETS["neon"]), "sdot"),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+@pytest.mark.cpu_only
+def test_each_target_uses_its_dot_product(monkeypatch, target, instruction):
+    w = np.arange(64 * 64).reshape(64, 64).astype(np.int8) // 2
+    texts = kernel_texts(
+        monkeypatch,
+        target,
+        lambda x, zero: widening_matmul(centred(x, zero), il.cast(constant(w), "int16")),
+        il.TensorDesc(("rows", 64), "uint8"),
+        il.TensorDesc((), "uint8"),
+    )
+    assert instruction in engine.assembly(texts[-1], target)
+
+
+@pytest.mark.parametrize("group", [1, 2, 8])
+@pytest.mark.parametrize(("scale", "is_folded"), [(1.5, True), (1e30, False), (0.0, False)])
+def test_a_models_constant_scales_are_folded(group, scale, is_folded):
+    generator = np.random.default_rng(group)
+    model = parse(
+        f"""(float[1,8,H,W] x) => (float[1,8,H,W] y) {{
+            c = Conv<pads=[1,1,1,1], group={group}>(x, w, b)
+            n = BatchNormalization(c, g, b, b, g)
+            m = Mul(s, n)
+            y = Add(m, s)
+        }}"""
+    )
+    values = {
+        "w": generator.standard_normal((8, 8 // group, 3, 3)),
+        "b": generator.standard_normal(8),
+        "g": generator.uniform(0.5, 2, 8),
+        "s": np.array([scale]),
+    }
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(each.astype("f"), name) for name, each in values.items()
+    )
+    feeds, program = {"x": generator.standard_normal((1, 8, 5, 6), np.float32)}, il.load(model)
+    result = program.run(feeds)["y"]
+    np.testing.assert_allclose(result, reference(model, feeds)["y"], atol=2e-5 * scale)
+    np.testing.assert_array_equal(il.load(model, check_numerics=True).run(feeds)["y"], result)
+    assert ("Mul" not in program.explain()) == is_folded
+
+
+def test_a_packed_weight_lets_its_array_go_and_can_restore_it():
+    generator = np.random.default_rng(0)
+    original = generator.standard_normal((20, 9, 3, 3), np.float32)
+    array = original.copy()
+    weight, alive = Weight(array), weakref.ref(array)
+    del array
+    x = generator.standard_normal((1, 9, 5, 5), np.float32)
+    function = il.jit(lambda x: il.conv(x, Tensor(build.constant(weight))))
+    np.testing.assert_array_equal(function(x), il.conv(x, original))
+    gc.collect()
+    assert alive() is None
+    np.testing.assert_array_equal(weight.values(), original)
