@@ -17,9 +17,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import inloco as il
 from inloco import TensorDesc, directml
+from tests.helpers.layered_models import KINDS, layered
 from tests.helpers.onnx_models import parse, reference
 from tests.helpers.processes import run_fresh
-from tests.onnx.test_memory import KINDS, layered
 
 X = np.float32([[1, -2, 3], [4, 5, -6]])
 GAIN = np.float32([1, 2, 3])
@@ -236,7 +236,7 @@ def test_weights_of_branches_and_chosen_outputs():
 
 
 def test_a_tflite_model_keeps_its_weights_once_and_its_state(tmp_path):
-    models = pytest.importorskip("tests.tflite.test_graphs")
+    models = pytest.importorskip("tests.helpers.tflite_models")
     graph = models.new_graph()
     models.initialise(graph, GAIN)
     random = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.onnx.test_random_draws import sequence
+from tests.helpers.draws import sequence
 
 LINES = (Path(__file__).parent / "cases" / "pickles.jsonl").read_text().splitlines()
 STORED = {case["kind"]: base64.b64decode(case["pickle"]) for case in map(json.loads, LINES)}

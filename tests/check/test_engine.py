@@ -10,38 +10,10 @@ import numpy as np
 import pytest
 
 import inloco as il
+from tests.helpers.check_models import BRANCH, LOOP, NORM, floats, rows
 from tests.helpers.check_oracles import assert_describes, by_tensor, error_of, evaluated, exposed, faults
 from tests.helpers.onnx_models import parse, reference
 from tests.helpers.tflite_models import new_graph
-
-NORM = """(float[n, 8] x) => (float[n, 8] y) <float two = {2}, float epsilon = {1e-12}> {
-    [square] s = Pow(x, two)
-    [mean] m = ReduceMean<axes = [1]>(s)
-    [shift] e = Add(m, epsilon)
-    [root] r = Sqrt(e)
-    [scale] y = Div(x, r)
-}"""
-LOOP = """(float[4] x, int64 n) => (float[4] y, float[n, 4] rows) <float ten = {10}> {
-    [loop] y, rows = Loop(n, , x) <body = body (int64 i, bool go, float[4] old)
-        => (bool again, float[4] new, float[4] row) {
-        again = Identity(go)
-        [grow] new = Mul(old, ten)
-        row = Neg(old)
-    }>
-}"""
-BRANCH = """(float[4] x, bool which) => (float[4] y) {
-    [choice] y = If(which) <
-        then_branch = first () => (float[4] a) { a = Exp(x) },
-        else_branch = second () => (float[4] b) <float huge = {3e6}> { b = Div(x, huge) }>
-}"""
-
-
-def floats(*values):
-    return np.array(values, np.float32)
-
-
-def rows(scale, count=3, seed=0):
-    return {"x": np.random.default_rng(seed).normal(scale, scale / 30, (count, 8)).astype(np.float32)}
 
 
 def verdicts(result):

@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 
 import inloco as il
 from inloco._onnx import saving
-from tests.check.test_engine import BRANCH, LOOP, NORM, floats, rows
+from tests.helpers.check_models import BRANCH, LOOP, NORM, floats, rows
 from tests.helpers.check_oracles import assert_is_fix_of, error_of, evaluated
 from tests.helpers.onnx_models import parse, reference
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import pytest
 
 import inloco as il
-from tests.cli.test_check import HOSTILE, LARGE, SPELLED, hostile_model
+from tests.helpers.check_models import HOSTILE, LARGE, SPELLED, hostile_model
 
 FILLERS = 5000
 

@@ -14,10 +14,9 @@ import pytest
 from PIL import Image
 
 from inloco._cli import terminal
-from tests.cli.test_command import folder_contents, inloco, save  # noqa: F401
+from tests.helpers.check_models import LARGE, SPELLED, hostile_model
+from tests.helpers.commands import folder_contents, save
 from tests.helpers.onnx_models import parse
-
-# ruff: noqa: F811
 
 # The squares of values over 256 do not fit float16.
 NORM = """(float[N,3] x) => (float[N,3] y) {
@@ -26,20 +25,6 @@ NORM = """(float[N,3] x) => (float[N,3] y) {
     [root] size = Sqrt(means)
     [divide] y = Div(x, size)
 }"""
-LARGE = np.float32([[300, -290, 310]])
-HOSTILE = ["<script>alert(1)</script>", "</script><!--", "[red]alarm[/red]", "\x1b[31m\r\u202ered", "$data"]
-SPELLED = [*HOSTILE[:3], "\\x1b[31m\\r\\u202ered", "$data"]
-
-
-def hostile_model():
-    """Each node overflows float16 by itself."""
-    nodes = [onnx.helper.make_node("Mul", ["x", "x"], [f"{name}_output"], name=name) for name in HOSTILE]
-    x, *outputs = (
-        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 3])
-        for name in ["x", *(each.output[0] for each in nodes)]
-    )
-    graph = onnx.helper.make_graph(nodes, "hostile", [x], outputs)
-    return onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 18)])
 
 
 @pytest.fixture(autouse=True)

@@ -11,37 +11,8 @@ import numpy as np
 import pytest
 
 import inloco as il
-from inloco._cli import main
+from tests.helpers.commands import BIAS, X, folder_contents, save
 from tests.helpers.onnx_models import parse
-
-X = np.arange(6, dtype=np.float32).reshape(2, 3)
-BIAS = np.float32([10, 20, 30])
-
-
-def save(model, name="model.onnx"):
-    Path(name).write_bytes(model.SerializeToString())
-
-
-@pytest.fixture
-def inloco(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder that has a model and inputs for it; gives the status and both streams."""
-    monkeypatch.chdir(tmp_path)
-    save(parse("(float[N,3] x, float[3] bias) => (float[N,3] y) <float w = {1}> { y = Sum(x, bias, w) }"))
-    np.save("x.npy", X)
-    np.save("bias.npy", BIAS)
-    np.savez("both.npz", x=X, bias=BIAS)
-
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["inloco", *command.split()])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return run
-
-
-def folder_contents():
-    return {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
 
 
 @pytest.mark.parametrize(

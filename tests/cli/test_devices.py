@@ -6,11 +6,8 @@ import numpy as np
 import pytest
 
 from inloco._devices.finding import Listing, device_named
-from tests.cli.test_command import BIAS, X, folder_contents, inloco, save  # noqa: F401
-from tests.cli.test_timing import LAYER, as_json, lines_of
+from tests.helpers.commands import BIAS, LAYER, X, as_json, folder_contents, lines_of, save
 from tests.helpers.onnx_models import parse
-
-# ruff: noqa: F811
 
 
 def test_devices_lists_what_is_there_and_explains_what_is_not(inloco, monkeypatch):

@@ -10,13 +10,10 @@ import pytest
 import tifffile
 from PIL import Image
 
-from tests.cli.test_command import inloco, save  # noqa: F401
+from tests.helpers.commands import save
 from tests.helpers.onnx_models import parse
+from tests.helpers.photo import PHOTO, PIXELS
 
-# ruff: noqa: F811
-
-PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
-PHOTO = Image.fromarray(PIXELS)
 GREY = PIXELS[..., 0]
 LUMA = PIXELS @ [0.299, 0.587, 0.114]
 IN_PLANES = {"photometric": "rgb", "planarconfig": "separate"}

@@ -6,11 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cli.test_command import inloco  # noqa: F401
-from tests.cli.test_images import PHOTO, PIXELS
 from tests.helpers import tflite_mutants as networks
-
-# ruff: noqa: F811
+from tests.helpers.photo import PHOTO, PIXELS
 
 
 def save(build):

@@ -10,26 +10,10 @@ import pytest
 from inloco._cli import peer, terminal
 from inloco._cli.feeds import ModelInputs, Wishes, complete_feeds
 from inloco._dispatch.descriptions import TensorDesc
-from tests.cli.test_command import folder_contents, inloco, save  # noqa: F401
+from tests.helpers.commands import LAYER, as_json, folder_contents, lines_of, save
 from tests.helpers.onnx_models import parse
 
-# ruff: noqa: F811
 each_command = pytest.mark.parametrize("command", ["bench", "profile"])
-LAYER = """(float[N,32] x, float[32,16] w) => (float[N,16] y, float[1,1] total) {
-    product = MatMul(x, w)
-    y = Relu(product)
-    total = ReduceSum(y)
-}"""
-
-
-def as_json(inloco, command):
-    status, output, errors = inloco(f"{command} --runs 3 --json")
-    assert (status, errors) == (0, "")
-    return json.loads(output)
-
-
-def lines_of(output):
-    return [" ".join(line.split()) for line in output.splitlines()]
 
 
 def test_profile_counts_work_and_names_nodes(inloco):

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import inloco as il
 from benchmarks.published import catalogue
 from inloco.dask import map_batches
+from tests.helpers.layered_models import layered
 from tests.helpers.onnx_models import reference
-from tests.onnx.test_memory import layered
 
 MEMORY_LIMIT = 500 << 20
 

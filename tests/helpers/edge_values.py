@@ -2,7 +2,6 @@
 
 import ml_dtypes
 import numpy as np
-import pytest
 
 import inloco as il
 
@@ -95,12 +94,3 @@ def check_expressions(expressions, **arguments):
         expected = evaluate(*arguments.values())
     for line, got, wanted in zip(lines, il.jit(evaluate)(*arguments.values()), expected, strict=True):
         assert_same(got, wanted, line, zero_signs=False)
-
-
-@pytest.mark.parametrize(
-    ("actual", "expected", "ulps"),
-    [(-0.0, 0.0, 0), (np.nan, 1.0, 4), (1.0, np.nan, 4), (1.0, np.inf, 4), (1 + 5 * 2.0**-52, 1.0, 4)],
-)
-def test_the_comparison_notices_a_difference(actual, expected, ulps):
-    with pytest.raises(AssertionError):
-        assert_same(np.array([actual]), np.array([expected]), ulps=ulps)

@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-from tests.onnx.test_nodes import all_nodes, arrays, is_claimed
+from tests.helpers.onnx_cases import all_nodes, arrays, is_claimed
 
 # A name that is not an input or a node's result is a random float weight, of the shape that it spells.
 NETWORKS = {

@@ -176,3 +176,19 @@ def layer_differences(data, *arrays):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             differences[graph.tensors[index].name] = np.abs(ours.astype(float) - theirs).max()
     return differences
+
+
+def handle(graph, name="total"):
+    return graph.add("VAR_HANDLE", [], "resource", "VarHandle", container="", sharedName=name)
+
+
+def initialise(graph, values):
+    first = graph.another()
+    first.add("ASSIGN_VARIABLE", [handle(first), values], [])
+    graph.add("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=first.number)
+
+
+def accumulate(graph, variable, x):
+    old = graph.add("READ_VARIABLE", [variable], graph.tensor(shape=(3,)))
+    graph.add("ASSIGN_VARIABLE", [variable, graph.add("ADD", [old, x], graph.tensor(shape=(3,)), "Add")], [])
+    return old

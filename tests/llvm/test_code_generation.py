@@ -11,32 +11,19 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import inloco as il
-from inloco._compiler import kernels
 from inloco._dispatch import variants
 from inloco._graph.elements import OPERATIONS
 from inloco._kernel import arithmetic, machine
 from inloco._kernel.elementary import FUNCTIONS
 from inloco._llvm import disk_cache, engine
-from inloco._llvm.render import render
 from inloco._llvm.target import TARGETS, current_target
 from inloco._runtime import native
 from inloco.sparse import CSRMatrix
 from tests.helpers.buffers import fenced
+from tests.helpers.kernels import kernel_texts
 from tests.helpers.processes import run_fresh
 
 WEIGHTS = np.linspace(-1, 1, 70 * 75, dtype=np.float32).reshape(70, 75)
-
-
-def kernel_texts(monkeypatch, target, function, *descriptions):
-    """The LLVM text of each kernel that `function` has on `target`."""
-    texts = []
-    with monkeypatch.context() as patch:
-        patch.setattr(variants, "current_target", lambda: target)
-        patch.setattr(kernels, "_recent", type(kernels._recent)())
-        patch.setattr(engine, "load_kernel", lambda kernel, _: texts.append(render(kernel)))
-        patch.setattr(kernels.Launch, "address", 0)
-        il.jit(function).compile(*descriptions)
-    return texts
 
 
 def undefined_symbols(code):

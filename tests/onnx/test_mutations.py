@@ -20,9 +20,9 @@ from tests.helpers.confined import (
     run_onnxruntime,
     run_reference,
 )
+from tests.helpers.onnx_cases import all_nodes
 from tests.helpers.onnx_models import assert_matches_reference, parse
 from tests.helpers.onnx_mutants import NETWORKS, mutant_of, network
-from tests.onnx.test_nodes import all_nodes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
 

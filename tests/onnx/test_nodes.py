@@ -16,16 +16,11 @@ from onnx.backend.test.loader import load_model_tests
 import inloco as il
 from inloco import onnx_backend
 from inloco._onnx.converters import CONVERTERS, EXPANDED, experimental
-from inloco._onnx.tensors import is_supported
+from tests.helpers.onnx_cases import all_nodes, arrays, is_claimed, refusal
 
 PASSING = 1955
 # Making the cases takes seconds, so they are dealt into groups rather than collected one by one.
 GROUPS = 16
-# Refused, although we have their operators.
-REFUSED = {
-    r"test_(training_dropout(_default)?(_mask)?|bernoulli.*)": "draws at random",
-    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "disagree",
-}
 # These record the rounding error of a float32 transform, 1.9e-7 in place of 0, and tolerate only 1e-7.
 MISRECORDED = re.compile(r"test_dft_inverse(_opset19)?")
 # No case that we pass has these. Other tests do.
@@ -48,40 +43,8 @@ def cases():
         return load_model_tests(kind="node")
 
 
-def all_nodes(graph):
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from all_nodes(attribute.g)
-
-
-def refusal(case):
-    return next((reason for pattern, reason in REFUSED.items() if re.fullmatch(pattern, case.name)), None)
-
-
-def is_claimed(case):
-    graph = case.model.graph
-    nodes = list(all_nodes(graph))
-    attributes = [attribute for node in nodes for attribute in node.attribute]
-    types = [each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)]
-    types += [each.data_type for each in graph.initializer]
-    types += [each.i for each in attributes if each.name == "to"]
-    types += [each.t.data_type for each in attributes if each.HasField("t")]
-    return (
-        all(not node.domain and node.op_type in {*CONVERTERS, *EXPANDED} for node in nodes)
-        and all(map(is_supported, types))
-        and refusal(case) is None
-    )
-
-
 def passing(cases):
     return [case for case in cases if is_claimed(case) and not MISRECORDED.fullmatch(case.name)]
-
-
-def arrays(values):
-    return [
-        onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else each for each in values
-    ]
 
 
 def check(case):

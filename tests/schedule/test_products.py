@@ -17,8 +17,8 @@ from inloco._operators.matmuls import widening_matmul
 from inloco._tracing.operands import constant
 from inloco._tracing.tensor import Tensor
 from tests.helpers.buffers import fenced
+from tests.helpers.kernels import kernel_texts
 from tests.helpers.onnx_models import parse, reference
-from tests.llvm.test_code_generation import kernel_texts
 
 
 @pytest.mark.parametrize("columns", [7, 64, 100, 330])

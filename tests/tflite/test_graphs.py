@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import inloco as il
-from tests.helpers.tflite_models import assert_matches, new_graph
+from tests.helpers.tflite_models import accumulate, assert_matches, handle, initialise, new_graph
 
 random = np.random.default_rng(0)
 
@@ -15,22 +15,6 @@ def weights(*shape):
 
 def calls(*shape):
     return [[weights(*shape)] for _ in range(3)]
-
-
-def handle(graph, name="total"):
-    return graph.add("VAR_HANDLE", [], "resource", "VarHandle", container="", sharedName=name)
-
-
-def initialise(graph, values):
-    first = graph.another()
-    first.add("ASSIGN_VARIABLE", [handle(first), values], [])
-    graph.add("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=first.number)
-
-
-def accumulate(graph, variable, x):
-    old = graph.add("READ_VARIABLE", [variable], graph.tensor(shape=(3,)))
-    graph.add("ASSIGN_VARIABLE", [variable, graph.add("ADD", [old, x], graph.tensor(shape=(3,)), "Add")], [])
-    return old
 
 
 def test_resource_variable_keeps_its_value_between_calls():
