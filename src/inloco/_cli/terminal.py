@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from inloco._base import progress
+from inloco._base import log, progress
 
 # Output that goes to a file or a pipe is never wrapped.
 _UNLIMITED_WIDTH = 1 << 20
@@ -18,9 +18,8 @@ _PATIENCE_SECONDS = 0.5
 
 def printable(text: str) -> str:
     """With control characters, and those that the terminal cannot encode, spelled as escapes."""
-    escaped = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
     encoding = sys.stdout.encoding or "utf-8"
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+    return log.printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def spell_shape(shape: Sequence[int | str] | None) -> str:

@@ -6,14 +6,17 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from inloco._base import debug
 from inloco._base.symbolic import Integer
 from inloco._kernel import machine
 from inloco._llvm import engine
 from inloco._llvm.render import ENTRY
+from inloco._llvm.render import render as llvm_text
 from inloco._llvm.target import Target
 from inloco._schedule import cpu
 from inloco._schedule.addresses import STATUS, WORKSPACE, Argument, Pass, Schedule
 from inloco._schedule.stage import Check, Stage, Storage
+from inloco._source.dialects import cuda_text
 from inloco._source.render import render
 from inloco._source.source import Source
 
@@ -66,6 +69,8 @@ _recent: OrderedDict[Hashable, _Template] = OrderedDict()
 
 
 def launch_of(stage: Stage, target: Target) -> Launch:
+    if steps := {"kernels", "asm"}.intersection(debug.steps()):
+        _show(stage, target, steps)
     signature, objects = stage.signature()
     with engine.lock:
         template = _recent.pop((target, signature), None) or _compile(
@@ -84,6 +89,19 @@ def _schedule(stage: Stage, target: Target) -> Schedule:
     from inloco._schedule import gpu
 
     return gpu.schedule(stage, target.machine)
+
+
+def _show(stage: Stage, target: Target, steps: set[str]) -> None:
+    """Makes the code anew, since the caches keep none of these forms."""
+    title = ", ".join(dict.fromkeys(map(str, stage.origins))) or "a copy"
+    made: Schedule | None = _schedule(stage, target)
+    while made:
+        text = cuda_text(render(made.kernel)) if target.machine.is_gpu else llvm_text(made.kernel)
+        if "kernels" in steps:
+            debug.show(f"kernel for {title}", text)
+        if "asm" in steps and not target.machine.is_gpu:
+            debug.show(f"assembly for {title}", engine.assembly(text, target))
+        made = made.alternative
 
 
 def _compile(made: Schedule, objects: list[Storage | Check], target: Target) -> _Template:

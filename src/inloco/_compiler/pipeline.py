@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from inloco._base import debug
 from inloco._base.symbolic import Shape
 from inloco._compiler import passes
 from inloco._compiler.attention import recognise_attention
@@ -11,17 +12,28 @@ from inloco._compiler.int8_matmul import use_int8_matmul
 from inloco._compiler.memory_formats import arrange_operands
 from inloco._compiler.quantised import use_integer_matmuls
 from inloco._compiler.scales import fold_scales
+from inloco._graph.listing import listing
 from inloco._graph.nodes import Graph
 from inloco._kernel.machine import Machine
 
 
 def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int], machine: Machine) -> Graph:
-    graph = passes.resolve_sizes(graph)
-    graph = use_integer_matmuls(graph)
-    graph = passes.fold_constants(graph)
-    graph = fold_scales(graph)
-    graph = use_int8_matmul(graph, machine)
-    graph = recognise_attention(graph)
-    graph = arrange_operands(graph, input_strides)
-    graph = passes.fold_constants(graph)
-    return passes.copy_on_write(graph, mutated)
+    rewrites: list[tuple[Callable[..., Graph], *tuple[object, ...]]] = [
+        (passes.resolve_sizes,),
+        (use_integer_matmuls,),
+        (passes.fold_constants,),
+        (fold_scales,),
+        (use_int8_matmul, machine),
+        (recognise_attention,),
+        (arrange_operands, input_strides),
+        (passes.fold_constants,),
+        (passes.copy_on_write, mutated),
+    ]
+    is_shown = "passes" in debug.steps()
+    if is_shown:
+        debug.show("graph as traced", listing(graph))
+    for rewrite, *arguments in rewrites:
+        before, graph = graph, rewrite(graph, *arguments)
+        if is_shown:
+            debug.show(f"graph after {rewrite.__name__}", "unchanged" if graph == before else listing(graph))
+    return graph

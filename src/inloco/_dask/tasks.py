@@ -111,7 +111,7 @@ class _OneTrace(Variants):
     """The graph is right for a chunk of any length, so it has no guards."""
 
     def __init__(self, traced: Traced, variants: Variants) -> None:
-        super().__init__(variants.function, variants.names, variants.options)
+        super().__init__(variants.function, variants.title, variants.names, variants.options)
         self._traced = traced
 
     def traced(self, *_: Any) -> Traced:

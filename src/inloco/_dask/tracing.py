@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from inloco._base import dtypes
+from inloco._base import dtypes, log
 from inloco._base.capacity import allocating
 from inloco._base.dtypes import DType
 from inloco._base.errors import DTypeError, UnsupportedError
@@ -60,7 +60,11 @@ def split_call(
     sizes |= {argument_symbol(number): each for number, each in enumerate(arguments) if type(each) is int}
 
     def attempt(types: list[ArrayType]) -> Split:
-        with checked_as(options.checking or Checking()), allocating("its constants"):
+        with (
+            log.timed("traced", dispatcher.title, lambda: "a call on Dask arrays"),
+            checked_as(options.checking or Checking()),
+            allocating("its constants"),
+        ):
             split = _traced(function, arguments, names, types, dict(sizes), chunked)
         _check_results(split.traced, [name for name, _ in arrays])
         check_split(split, chunked)

@@ -171,6 +171,7 @@ def prepare(
     for position, kind in classes.items():
         sizes |= stride_classes.free_strides(kind, placed[position], position)
     conditions, executable = executable_for(
+        variants,
         traced,
         [aliases.get(position, position) for position in range(first_output)],
         [replace(each, position=aliases.get(each.position, each.position)) for each in destinations],

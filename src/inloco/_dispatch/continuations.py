@@ -136,6 +136,7 @@ class Segment(Dispatcher):
         options = start.variants.options
         options = replace(options, unchecked=(*options.unchecked, _COMPUTED))
         super().__init__(hinted, start.title, [slot.label for slot in slots], options, self._types)
+        self.variants.cause = "a graph break leads to a new segment"
         self._slots, self._arenas, self._device_arenas = slots, start._arenas, start._device_arenas
 
     def _types(self, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:

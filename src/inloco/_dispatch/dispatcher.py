@@ -77,7 +77,7 @@ class Dispatcher:
         describe: Describe = describe_freely,
         is_direct: bool = False,
     ) -> None:
-        self.variants = Variants(function, names, options or Options())
+        self.variants = Variants(function, title, names, options or Options())
         self.title, self.names = title, names
         # What the last call ran: one, unless it was cut into segments.
         self.latest: Sequence[Runnable] = ()

@@ -387,6 +387,7 @@ class Program:
                 for number, position in enumerate(positions)
             ]
             _, executable = executable_for(
+                dispatcher.variants,
                 traced,
                 range(first),
                 destinations,

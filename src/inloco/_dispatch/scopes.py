@@ -9,8 +9,10 @@ from functools import partial
 from itertools import accumulate, compress
 from typing import Any
 
+from inloco._base import log
 from inloco._base.symbolic import Symbol
 from inloco._devices.device import AnyArray
+from inloco._dispatch import causes
 from inloco._dispatch.dispatcher import Dispatcher
 from inloco._runtime.arrays import is_dask_array
 from inloco._tracing.arguments import describe_freely
@@ -78,6 +80,8 @@ class Scopes:
         # The latest first. Threads replace the list, and never change it.
         self._scopes: list[Scope] = []
         self._history = History()
+        # Whether the latest trace was of no use to later calls.
+        self._is_restless = False
 
     def release(self) -> None:
         for scope in self._scopes:
@@ -96,7 +100,22 @@ class Scopes:
             if any(map(is_dask_array, arguments)):
                 return self._lazily(function, arguments, out)
             scope, extras = self._blank(arguments), {}
-        return self._traced(_Attempt(function, arguments, self._history.copy(), scope, extras), out)
+            if log.is_on():
+                scope.dispatcher.variants.cause = self._why(function, arguments)
+        attempt = _Attempt(function, arguments, self._history.copy(), scope, extras)
+        result = self._traced(attempt, out)
+        self._is_restless = not attempt.scope.is_reusable
+        return result
+
+    def _why(self, function: Any, arguments: Sequence[Any]) -> str:
+        if self._is_restless:
+            return "it changes what it reads, in a way that only running it can repeat"
+        for scope in self._scopes[:1]:
+            return causes.changed_read(scope.checks, function, arguments, self._takes_copies(scope))
+        return causes.FIRST_CALL
+
+    def _takes_copies(self, scope: Scope) -> bool:
+        return self._is_shared and not scope.dispatcher.variants.has_state
 
     def _blank(self, arguments: Sequence[Any]) -> Scope:
         checks, passed = {}, []
@@ -135,6 +154,7 @@ class Scopes:
                     attempt.scope = self._scope(dict(scope.checks), scope.arguments, extras)
                 except Unfollowed:
                     attempt.scope = self._blank(attempt.arguments)
+                attempt.scope.dispatcher.variants.cause = scope.dispatcher.variants.cause
         finally:
             _attempt.reset(token)
             if attempt.scope.is_reusable:
@@ -143,9 +163,10 @@ class Scopes:
 
     def _keep(self, scope: Scope, replaced: Scope) -> None:
         if not scope.is_listed:
-            takes_copies = self._is_shared and not scope.dispatcher.variants.has_state
             scope.read = reader(
-                scope.checks, [*scope.arguments, *(each.read for each in scope.extras)], takes_copies
+                scope.checks,
+                [*scope.arguments, *(each.read for each in scope.extras)],
+                self._takes_copies(scope),
             )
             scope.is_listed = True
         others = [each for each in self._scopes if each is not scope and each is not replaced]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from inloco._base import guards
+from inloco._base import guards, log
 from inloco._base.capacity import allocating
 from inloco._base.dtypes import DType
 from inloco._base.fingerprint import fingerprint
@@ -15,11 +16,12 @@ from inloco._base.recent import Recent
 from inloco._base.symbolic import Symbol
 from inloco._compiler.kernels import GPU
 from inloco._compiler.outputs import has_sums
-from inloco._compiler.plan import Layout, make_plan
+from inloco._compiler.plan import Layout, Plan, make_plan
 from inloco._devices.device import AnyArray, Device
+from inloco._dispatch import causes
 from inloco._graph import build
 from inloco._graph.origin import Checking, checked_as
-from inloco._llvm.target import current_target
+from inloco._llvm.target import Target, current_target
 from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.scripts import DeviceExecutable
 from inloco._runtime.stride_classes import StrideClass, symbolic_strides, with_open_sizes
@@ -64,10 +66,14 @@ _shared: Recent[_Traces] = Recent(16)
 
 
 class Variants:
-    """`names` are those of the function's positional arguments."""
+    """`names` are those of the function's positional arguments, and `title` its own."""
 
-    def __init__(self, function: Callable[..., Any], names: Sequence[str], options: Options) -> None:
-        self.function, self.names, self.options = function, names, options
+    def __init__(
+        self, function: Callable[..., Any], title: str, names: Sequence[str], options: Options
+    ) -> None:
+        self.function, self.title, self.names, self.options = function, title, names, options
+        # For the log: why its latest trace was needed, or its first will be.
+        self.cause = causes.FIRST_CALL
         self._traces = _Traces()
         # Whether a trace uses variables or seeds that it was not passed.
         self.has_state = False
@@ -87,7 +93,7 @@ class Variants:
         for traced in self._traces.get(_signature(arguments, types, duplicates), ()):
             if traced.serves(arguments, arrays, sizes):
                 return traced
-        return self.trace(arguments, types, Guards(dict(sizes)), duplicates, captured)
+        return self.trace(arguments, types, Guards(dict(sizes)), duplicates, captured, arrays)
 
     def trace(
         self,
@@ -96,6 +102,7 @@ class Variants:
         guards: Guards,
         duplicates: Mapping[int, int],
         captured: Sequence[Variable],
+        arrays: Sequence[AnyArray] = (),
     ) -> Traced:
         key, shared = _signature(arguments, types, duplicates), None
         if isinstance(self.function, Copied) and not captured:
@@ -112,8 +119,12 @@ class Variants:
             if traced.serves(arguments, (), guards.examples):
                 break
         else:
-            with checked_as(self.options.checking or Checking()), allocating("its constants"):
-                names = self.names_with(captured)
+            names = self.names_with(captured)
+            with (
+                log.timed("traced", self.title, partial(self._why, key, arguments, names, arrays, guards)),
+                checked_as(self.options.checking or Checking()),
+                allocating("its constants"),
+            ):
                 traced = trace_function(self.function, arguments, names, types, guards, duplicates, captured)
             is_general = not (
                 traced.input_symbols or traced.fixed_inputs or traced.reshapes or has_seeds(traced)
@@ -123,6 +134,23 @@ class Variants:
         self.has_state |= bool(captured) or has_seeds(traced)
         self._traces.add(key, traced)
         return traced
+
+    def _why(
+        self,
+        key: Any,
+        arguments: Sequence[Any],
+        names: Sequence[str],
+        arrays: Sequence[AnyArray],
+        guards: Guards,
+    ) -> str:
+        traces = dict(self._traces)
+        if guards.invented:
+            return "a new program"
+        if key in traces:
+            self.cause = causes.unserved(traces[key][0], arguments, names, arrays, guards.examples)
+        elif traces:
+            self.cause = causes.new_signature(key, reversed(traces), arguments, names, guards.examples)
+        return self.cause
 
 
 def _signature(arguments: Sequence[Any], types: Sequence[ArrayType], duplicates: Mapping[int, int]) -> Any:
@@ -134,6 +162,7 @@ def _signature(arguments: Sequence[Any], types: Sequence[ArrayType], duplicates:
 
 
 def executable_for(
+    variants: Variants,
     traced: Traced,
     aliases: Sequence[int],
     destinations: Sequence[Destination],
@@ -148,6 +177,21 @@ def executable_for(
         if conditions.hold_for(sizes):
             return conditions, executable
     conditions = traced.guards.extended(dict(sizes))
+    with log.timed("compiled", variants.title, partial(causes.new_plan, traced, key, variants.names, sizes)):
+        plan = _plan(traced, aliases, destinations, classes, conditions, target)
+        executable = Executable(plan) if device is None else DeviceExecutable(plan, device)
+    traced.plans[key] = [(conditions, executable), *traced.plans.get(key, ())][:_VARIANT_LIMIT]
+    return conditions, executable
+
+
+def _plan(
+    traced: Traced,
+    aliases: Sequence[int],
+    destinations: Sequence[Destination],
+    classes: Mapping[int, StrideClass],
+    conditions: Guards,
+    target: Target,
+) -> Plan:
     inputs = traced.graph.inputs
     with conditions.active(), allocating("its constants"):
         outputs = [traced.graph.outputs[each.graph_output] for each in destinations]
@@ -178,7 +222,7 @@ def executable_for(
             )
             for node, position, dtype in placed
         ]
-        plan = make_plan(
+        return make_plan(
             traced.graph.giving(outputs),
             layouts[: len(inputs)],
             layouts[len(inputs) :],
@@ -186,6 +230,3 @@ def executable_for(
             target,
             traced.output_origin,
         )
-    executable = Executable(plan) if device is None else DeviceExecutable(plan, device)
-    traced.plans[key] = [(conditions, executable), *traced.plans.get(key, ())][:_VARIANT_LIMIT]
-    return conditions, executable
