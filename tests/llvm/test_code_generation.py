@@ -1,5 +1,6 @@
 """Machine code for every target, also those that this processor cannot run, and the cache of it."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -221,6 +222,28 @@ def test_a_cache_in_an_unknown_home_is_a_miss(tmp_path, monkeypatch, folder):
     assert disk_cache.read("00000001") is None
     assert not list(tmp_path.iterdir())
     assert il.jit(lambda x: x * 7919 + len(folder))(np.int32(1)) == 7919 + len(folder)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has other permissions")
+def test_an_entry_that_another_user_could_have_written_is_a_miss(tmp_path, monkeypatch):
+    monkeypatch.setenv("INLOCO_CACHE_DIR", str(tmp_path))
+    umask = os.umask(0)
+    try:
+        disk_cache.write("00000001", b"code")
+    finally:
+        os.umask(umask)
+    (entry,) = tmp_path.iterdir()
+    assert disk_cache.read("00000001") == b"code"
+    for mode in (0o664, 0o646):
+        entry.chmod(mode)
+        assert disk_cache.read("00000001") is None
+    entry.chmod(0o644)
+    is_roots = entry.stat().st_uid == 0
+    monkeypatch.setattr(os, "geteuid", lambda: 54321)
+    assert disk_cache.read("00000001") == (b"code" if is_roots else None)
+    if is_roots:
+        os.chown(entry, 12345, -1)
+        assert disk_cache.read("00000001") is None
 
 
 def test_the_cache_is_pruned_of_its_own_entries_only(tmp_path, monkeypatch):

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import stat
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,9 +31,19 @@ def _seal(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
+def _is_trusted(status: os.stat_result) -> bool:
+    """An entry is run, so whoever could have written it could act as this user."""
+    if sys.platform == "win32":
+        return True
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def read(key: str) -> bytes | None:
     try:
-        entry = (_folder() / f"{key}{_SUFFIX}").read_bytes()
+        with (_folder() / f"{key}{_SUFFIX}").open("rb") as file:
+            if not _is_trusted(os.fstat(file.fileno())):
+                return None
+            entry = file.read()
     except OSError:
         return None
     code = entry[_DIGEST_BYTES:]
@@ -44,6 +56,8 @@ def write(key: str, code: bytes) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         partial = folder / f"{key}.{os.urandom(8).hex()}{_SUFFIX}"
         try:
+            # A umask that lets the group write would make it untrusted.
+            partial.touch(0o644, exist_ok=False)
             partial.write_bytes(_seal(key, code) + code)
             partial.replace(folder / f"{key}{_SUFFIX}")
         finally:
