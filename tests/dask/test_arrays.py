@@ -125,7 +125,7 @@ def test_unknown_sizes():
     ):
         with pytest.raises(il.InlocoError, match=r"compute_chunk_sizes\(\)"):
             call()
-    with pytest.raises(il.ShapeError, match=r"add at test_dask_arrays\.py:\d+: a chunk of \w+ has shape"):
+    with pytest.raises(il.ShapeError, match=r"add at test_arrays\.py:\d+: a chunk of \w+ has shape"):
         computed(il.add(kept, ROWS[ROWS[:, 0] > 1]))
 
 
@@ -162,7 +162,7 @@ STATE = il.Variable(X[0])
         (lambda x: x.reshape(-1), "reshape at .*merges"),
         (lambda x: np.take(x, (x[:, 0] > 0).astype("int64"), 0), "take at .*picks"),
         (lambda x: x / (x.size + 0.5), "divide at .*uses the size of axis 0"),
-        (lambda x: x * len(x), "Python code at .*one fixed size"),
+        (lambda x: x * int(len(x)), "Python code at .*one fixed size"),
         (lambda x: x + X, "add at .*one fixed size"),
         (write, "assign at .*writes to x.*return the new values"),
         (lambda x: x + STATE, "at .*keeps state in the Variable made at"),

@@ -86,7 +86,7 @@ def test_recorded_case(case):
         return
     expected = tensor(case["expect"]) if "expect" in case else broadcast_result(case)
     if expected is None:
-        with pytest.raises(ERRORS[case["error"]], match=r" at test_sparse_cases\.py:\d+"):
+        with pytest.raises(ERRORS[case["error"]], match=r" at test_cases\.py:\d+"):
             run(case)
     elif case["op"] in ("softmax", "cholesky"):
         tolerance = 1e-5 if np.finfo(expected.dtype).bits == 32 else 1e-12

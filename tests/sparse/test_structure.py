@@ -148,7 +148,7 @@ def test_scipy_matrices_are_neither_trusted_nor_changed():
 def test_corrupted_scipy_matrices_are_refused(name, field, value, error):
     good, bad = (scipy.sparse.csr_array(np.eye(3)).asformat(name) for _ in range(2))
     setattr(bad, field, np.array(value))
-    with pytest.raises(error, match=r"from_scipy at test_sparse_structure\.py"):
+    with pytest.raises(error, match=r"from_scipy at test_structure\.py"):
         CSRMatrix.from_scipy(bad)
     with pytest.raises(error, match="member 1"):
         CSRMatrix.from_scipy([good, bad])
@@ -215,7 +215,7 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("call", "error", "words"), REFUSALS)
 def test_refusals_name_the_cause_and_the_line(call, error, words):
-    with pytest.raises(error, match=rf" at test_sparse_structure\.py:\d+: .*{words}"):
+    with pytest.raises(error, match=rf" at test_structure\.py:\d+: .*{words}"):
         call()
 
 

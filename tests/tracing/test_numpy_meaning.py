@@ -1,5 +1,7 @@
 """Scalars, views, type tests and refusals under `jit`, against the same function on NumPy."""
 
+import json
+import math
 import numbers
 
 import numpy as np
@@ -158,6 +160,30 @@ def test_printing_a_run_time_number_costs_no_trace(capsys):
     for size in (2, 3):
         assert_array_equal(function(counting(size), size), counting(size) * size)
     assert capsys.readouterr().out.count("rows") == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "is_free"),
+    [
+        ("x / len(x)", True),
+        ("x.reshape(len(x), -1) * (len(x) - 1) / math.sqrt(len(x))", True),
+        ("x[: len(x) // 2] + x[len(x) - 1] / float(x.shape[0])", True),
+        ("x if len(x) > 3 else -x", True),
+        ("x * int(np.log2(len(x))) + np.ceil(len(x) / 2).astype(int)", False),
+        ("x if np.sqrt(math.sqrt(x.shape[0])) > 1.7 else -x", False),
+        ("x + np.fft.fft(np.arange(len(x)) / len(x)).real", False),
+        ("x + sum(range(len(x))) + len([0] * len(x)) + len(x).bit_length()", False),
+        ("x * {'n6': 2}.get(f'n{len(x)}', 1) * len(json.dumps([len(x) ** 2]))", False),
+        ("x * np.array([len(x), 2]).prod() * np.full(len(x), 1 / len(x))", False),
+    ],
+)
+def test_a_length_is_a_symbol_where_it_can_be(source, is_free):
+    function = eval(f"lambda x: {source}", {"np": np, "math": math, "json": json})
+    jitted = il.jit(function)
+    for size in (6, 10, 14):
+        before = il.stats()["traces"]
+        assert_like_numpy(function, lambda size=size: (counting(size),), jitted)
+    assert (il.stats()["traces"] == before) == is_free
 
 
 def matched(value):

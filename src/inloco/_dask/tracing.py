@@ -137,7 +137,7 @@ def _traced(
         if not isinstance(length, Symbol):
             askers = reversed(zeros.askers.values())
             asker = next(who for who, solved in askers if isinstance(substitute(symbol, solved), Symbol))
-            raise axis.refusal(asker, "needs, as `len` and captured arrays do, one fixed size for")
+            raise axis.refusal(asker, "needs, as `range` and captured arrays do, one fixed size for")
         axes.setdefault(length, axis)
     scalars = traced.scalar_arrays(arguments, guards.examples)
     assert scalars is not None

@@ -57,6 +57,8 @@ class Number:
         self._slot = slot
         # Whether it comes from captured numbers, and perhaps sizes. Python may look at such a one too.
         self.is_captured = False
+        # Whether it comes from `len` or `math`, whose callers may need a plain number, and then get one.
+        self.is_length = False
 
     @property
     def is_visible(self) -> bool:
@@ -112,7 +114,7 @@ class Number:
         return format(self.fixed("formatted text"), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
-        if self.is_captured and active_trace.get() is self.trace:
+        if (self.is_captured or self.is_length) and active_trace.get() is self.trace:
             return repr(self.fixed("text"))
         return f"<{'size' if self.is_size else 'run-time number'}, now {self.example}>"
 
@@ -187,6 +189,16 @@ def size_number(size: Integer) -> Any:
     return size if isinstance(size, int) else Number(guards.example(size), size, size.symbols, True)
 
 
+def as_length(size: Any) -> Any:
+    if isinstance(size, Number):
+        size.is_length = True
+    return size
+
+
+def _has_length(*values: Any) -> bool:
+    return any(isinstance(each, Number) and each.is_length for each in values)
+
+
 def _origin_of(function: Callable[..., Any]) -> Origin | None:
     with operating(_NAMES.get(function, getattr(function, "__name__", "a function"))):
         return current_origin()
@@ -235,6 +247,7 @@ def lift(function: Callable[..., Any], *operands: Any) -> Any:
     slot = current_trace().new_step(step)
     symbols = frozenset().union(*(each.symbols for each in numbers))
     result = Number(example, None, symbols, all(each.is_size for each in numbers), slot)
+    result.is_length = result.is_size and _has_length(*numbers)
     result.is_captured = not result.is_size and all(each.is_visible for each in numbers)
     return result
 
@@ -271,7 +284,7 @@ def _combine(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         if divides or function in (operator.add, operator.sub, operator.mul):
             symbolic = function(first, second)
     if is_size and symbolic is not None and not (is_typed(left) or is_typed(right)):
-        return size_number(symbolic)
+        return as_length(size_number(symbolic)) if _has_length(left, right) else size_number(symbolic)
     result = lift(function, left, right)
     result.symbolic = symbolic
     return result

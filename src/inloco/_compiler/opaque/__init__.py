@@ -1,4 +1,4 @@
-"""For each primitive that stays whole: what it reads, the term that stands for it, and its schedule."""
+"""For each primitive that is not fused: what it reads, the term that stands for it, and its schedule."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from inloco._tracing.capture import kinds
 from inloco._tracing.capture.exposure import Exposure, draw_refusal
 from inloco._tracing.capture.kinds import MUTABLE, contents
 from inloco._tracing.capture.outside import Outside
-from inloco._tracing.number import Number, check_finite, is_typed, lift, refuse_placeholder
+from inloco._tracing.number import Number, as_length, check_finite, is_typed, lift, refuse_placeholder
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.protocols import call_numpy
 from inloco._tracing.tensor import Tensor
@@ -52,9 +52,19 @@ class External:
         is_traced = package == "inloco" or any(map(self._is_tensor, given))
         is_traced |= package == "numpy" and any(isinstance(each, list) for each in given)
         values = [self.exposure.exposed(each, is_traced) for each in given]
-        if any(isinstance(each, Number) and not each.is_size for each in values):
+        if function is len and isinstance(values[0], Tensor) and values[0].ndim:
+            return as_length(values[0].shape[0])
+        stand_ins = list(kinds.stand_ins_in(values))
+        if (
+            stand_ins
+            and all(isinstance(each, Number) for each in stand_ins)
+            and not _is_arithmetic(function, values)
+        ):
+            values = list(map(_without_lengths, values))
+        if any(isinstance(each, Number) and (not each.is_size or _is_real(function)) for each in values):
             if _gives_number(function, values) and not keywords:
-                return lift(function, *values)
+                result = lift(function, *values)
+                return as_length(result) if result.is_size else result
             if isinstance(values[0], str | bytes) or not (
                 package in _TAKING_NUMBERS or function in _TAKING_NUMBERS
             ):
@@ -123,6 +133,24 @@ class External:
             if picks <= _SINGLE_CHECKS and self.exposure.is_pinned(array):
                 return self._outside.read(source.item(key), lambda: array[key])
         return self.call(_index, (array, key), {})
+
+
+def _is_real(function: Callable[..., Any]) -> bool:
+    """Whether it takes a size as a real number, and so need not know it when compiling."""
+    return function in (float, math.sqrt, math.log, math.log2, math.log10, math.exp, math.pow)
+
+
+def _is_arithmetic(function: Callable[..., Any], values: Sequence[Any]) -> bool:
+    is_python = (
+        kinds.package_of(function) == "_operator" or function in (bool, abs, min, max) or _is_real(function)
+    )
+    return is_python and all(type(each) in (Number, bool, int, float) for each in values)
+
+
+def _without_lengths(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return kinds.with_contents(value, list(map(_without_lengths, value)))
+    return value.fixed("a plain number") if isinstance(value, Number) and value.is_length else value
 
 
 def _gives_number(function: Callable[..., Any], values: Sequence[Any]) -> bool:
