@@ -162,7 +162,7 @@ STATE = il.Variable(X[0])
         (lambda x: x.reshape(-1), "reshape at .*merges"),
         (lambda x: np.take(x, (x[:, 0] > 0).astype("int64"), 0), "take at .*picks"),
         (lambda x: x / (x.size + 0.5), "divide at .*uses the size of axis 0"),
-        (lambda x: x * int(len(x)), "Python code at .*one fixed size"),
+        (lambda x: x * int(x.shape[0]), "Python code at .*one fixed size"),
         (lambda x: x + X, "add at .*one fixed size"),
         (write, "assign at .*writes to x.*return the new values"),
         (lambda x: x + STATE, "at .*keeps state in the Variable made at"),

@@ -53,7 +53,7 @@ def test_only_new_work_is_logged(logged, caplog):
         (lambda x, k: x * k, [ones(9), 2], [ones(9), 2.0], "the type of k is float, not int"),
         (lambda x, mode: -x, [ones(9), "a"], [ones(9), "b"], "mode has the new static value 'b'"),
         (
-            lambda k, x: x / int(len(x)),
+            lambda k, x: x / int(x.shape[0]),
             [1.0, ones(9)],
             [1.0, ones(10)],
             "the guard x.shape[0] == 9 failed, as x.shape[0] is 10",
@@ -130,7 +130,7 @@ def test_a_function_that_is_traced_in_every_call_says_why(logged):
 
 
 def test_a_program_is_traced_when_it_is_made(logged):
-    programs, function = [], il.jit(lambda x: x / int(len(x)))
+    programs, function = [], il.jit(lambda x: x / int(x.shape[0]))
     assert logged(lambda: programs.append(function.compile(ones(9))))[0] == ("traced", "a new program")
     programs = [function.compile(il.TensorDesc(("n",), "float32"))]
     programs[0](ones(9))
@@ -191,9 +191,9 @@ def test_no_cause_is_worked_out_while_the_log_is_off(monkeypatch, caplog):
     caplog.set_level(logging.WARNING, "inloco")
     for name in ("changed_read", "new_signature", "unserved", "new_plan"):
         monkeypatch.setattr(causes, name, lambda *_: pytest.fail("a cause was asked for"))
-    mean = il.jit(lambda x, k: x / int(len(x)) * k)
+    mean = il.jit(lambda x, k: x / int(x.shape[0]) * k)
     for x, k in [(ones(9), 1), (ones(10), 1), (ones(10, 9), 1), (ones(10), 1.0)]:
-        assert_array_equal(mean(x, k), x / int(len(x)))
+        assert_array_equal(mean(x, k), x / int(x.shape[0]))
     assert not caplog.records
 
 
