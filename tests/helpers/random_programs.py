@@ -100,9 +100,7 @@ def _everyday_step(random, values):
     a, b = (random.choice(list(values)[-3:] if random.random() < 0.7 else list(values)) for _ in range(2))
     rank = np.ndim(values[a])
     letters = "ijklmn"[:rank]
-    index = random.choice(
-        ["0", "-1", "i", "i", "n", "np.int64(-1)", "state.place", f"{b}.min().astype(int) % 2 - 1"]
-    )
+    index = random.choice(["0", "-1", "i", "i", "n", "np.int64(-1)", "state.place", f"{b}.min() % 2 - 1"])
     outside = random.choice(
         ["GAIN", "state.gain", "state.items['offset']", "TABLE", "state.rows", "gained(i)"]
     )

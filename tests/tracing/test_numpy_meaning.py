@@ -255,6 +255,8 @@ def test_a_list_of_numbers_is_read_in_each_call():
         ("x ** k", np.int64([1, 2]), np.int64([1, -2])),
         ("np.power(2, x - k)", 1, 2),
         ("x ** -1 if k else x", False, True),
+        ("(x[k], x)[1]", np.int64(1), np.int64(2)),
+        ("(x[k], x)[1]", np.int64([0, -2]), np.int64([0, -3])),
         ("x & k", 1, 1.0),
         ("~(x * k)", 1, 1.0),
         ("np.pad(x, k)", (1, 0), (-1, 0)),
@@ -264,7 +266,7 @@ def test_what_numpy_refuses_is_refused(source, good, bad):
     function = eval(f"lambda x, k: {source}")
     jitted = il.jit(function)
     assert_like_numpy(function, lambda: (np.int64([1, 2]), good), jitted)
-    with pytest.raises((ValueError, TypeError)) as theirs:
+    with pytest.raises((ValueError, TypeError, IndexError)) as theirs:
         function(np.int64([1, 2]), bad)
     with pytest.raises(theirs.type) as ours:
         jitted(np.int64([1, 2]), bad)

@@ -14,6 +14,7 @@ from inloco._base.symbolic import Integer, Shape, ceiling_divide
 from inloco._graph import build, nodes
 from inloco._graph.interpreter import index_error
 from inloco._graph.nodes import Node
+from inloco._graph.origin import current_origin
 from inloco._operators.arithmetic import minimum
 from inloco._operators.definition import operator
 from inloco._operators.logic import where
@@ -24,7 +25,7 @@ from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import as_tensor, broadcast_shape, is_number, one_axis, stretch
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import operating
+from inloco._tracing.trace import current_trace, operating
 
 
 def clamped(value: Integer, size: Integer, low: Integer, high: Integer) -> Integer:
@@ -157,6 +158,9 @@ def _index(x: Tensor, key: Any) -> Tensor:
         result, looked_up, place = _select(x, entries)
         if looked_up:
             gathered = gather_along(result, looked_up, place)
+            current_trace().lookups += [
+                (each.node, result.sizes[axis], current_origin()) for axis, each in looked_up.items()
+            ]
             if not all(each.is_scalar for each in looked_up.values()):
                 return gathered
             result = result.viewed(gathered.node)

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from inloco._base import guards
-from inloco._base.dtypes import Array, DType, integer_range, is_float, is_integer
+from inloco._base.dtypes import FLOAT32, Array, DType, integer_range, is_float, is_integer
 from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Integer, Shape, Symbol, product, symbols_of
 from inloco._devices.device import AnyArray
-from inloco._graph import nodes
+from inloco._graph import build, nodes
 from inloco._graph.interpreter import interpret
 from inloco._graph.known import is_brief, known_values, size_symbols
 from inloco._graph.nodes import Node
@@ -93,6 +93,8 @@ class Trace:
     # Captured variables and their tensors, by identity.
     variables: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     effects: list[Node] = field(default_factory=list)
+    # The tensors that have served as an index, each with the size of its axis.
+    lookups: list[tuple[Node, Integer, Origin | None]] = field(default_factory=list)
     writes: int = 0
     written_inputs: set[int] = field(default_factory=set)
     # Pairs of an input that was read and one that had been written by then.
@@ -162,6 +164,23 @@ class Trace:
         if layout not in self.reshapes:
             self.reshapes[layout] = layout.is_view(self.examples, self.guards.examples)
         return self.reshapes[layout]
+
+    def check_unused_lookups(self, outputs: Sequence[Node]) -> None:
+        """An index out of range is an error in NumPy, even if nothing uses what it picks."""
+        lookups = [each for each in self.lookups if each[2] is not None and each[2].operator == "index"]
+        live = nodes.ancestors([*outputs, *self.effects]) if lookups else []
+        checked = {
+            (nodes.beneath_views(positions), guards.resolve(size))
+            for node in live
+            for positions, size in _lookups_of(node)
+        }
+        for positions, size, origin in lookups:
+            if (nodes.beneath_views(positions), guards.resolve(size)) not in checked:
+                with originating_from(origin):
+                    shape = build.shape_of(positions)
+                    zeros = build.gather(build.full((size,), 0, FLOAT32), [positions], shape)
+                    if not build.is_empty(shape):
+                        self.effects.append(nodes.Verify(FLOAT32, shape, (zeros,), "", False))
 
     def carried(self, node: Node) -> Node:
         """The node, or what stands for it after a graph break: work that is not to be repeated."""
@@ -277,6 +296,13 @@ class Trace:
                 yield
         finally:
             active_trace.reset(token)
+
+
+def _lookups_of(node: Node) -> Iterable[tuple[Node, Integer]]:
+    if isinstance(node, nodes.Gather):
+        source, *positions = node.operands
+        return zip(positions, (source.shape[axis] for axis in node.looked_up), strict=True)
+    return zip(node.operands[2:], node.limits, strict=True) if isinstance(node, nodes.Update) else ()
 
 
 class OtherNumber(Exception):

@@ -263,9 +263,9 @@ def trace_function(
         if len(trace.variables) > len(captured):
             raise Captures(tuple(variable for variable, _ in trace.variables.values()))
         late_reads = set(trace.late_reads)
-        graph = Graph.of(
-            trace.inputs, outputs + [tensors[position].node for position in mutated], trace.effects
-        )
+        outputs += [tensors[position].node for position in mutated]
+        trace.check_unused_lookups(outputs)
+        graph = Graph.of(trace.inputs, outputs, trace.effects)
     return Traced(
         graph,
         guards,
