@@ -11,6 +11,8 @@ from functools import lru_cache, partialmethod
 from types import CodeType, FrameType
 from typing import Any, Self
 
+from inloco._tracing.protocols import ARITHMETIC
+
 
 def is_augmenting(frame: FrameType) -> bool:
     """Whether the subscript that `frame` is evaluating is the target of an augmented assignment."""
@@ -40,5 +42,5 @@ class Augmentation:
         return self
 
 
-for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
+for _name in ARITHMETIC.values():
     setattr(Augmentation, f"__i{_name}__", partialmethod(Augmentation._note, getattr(operator, f"i{_name}")))

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 Method = Callable[..., "Tensor"]
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
+# Python's binary operators, with the names of their special methods.
+ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
+ARITHMETIC |= {"@": "matmul", "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"}
 _NUMPY_NAMES = {"amax": "max", "amin": "min", "around": "round", "astype": "cast", "asanyarray": "asarray"}
 
 

@@ -12,7 +12,8 @@ from inloco._tracing.capture import kinds
 from inloco._tracing.capture.attributes import Attributes
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.capture.reads import Read
-from inloco._tracing.capture.rewriting import ARITHMETIC, rewritten
+from inloco._tracing.capture.rewriting import rewritten
+from inloco._tracing.protocols import ARITHMETIC
 
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 _ONE_SIDED = ("neg", "pos", "invert", "getitem", "setitem", "delitem", "contains")

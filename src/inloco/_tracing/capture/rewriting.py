@@ -15,6 +15,7 @@ from types import CodeType
 from typing import Any
 
 from inloco._tracing.capture.bytecode import Instruction, assembled, instructions
+from inloco._tracing.protocols import ARITHMETIC
 
 performer: ContextVar[Callable[..., Any]] = ContextVar("performer", default=operator.call)
 
@@ -85,8 +86,6 @@ _SAMPLES = {each.name: each for each in instructions(compile("[c] = a @ b", "", 
 _POP, _NULL = Instruction("POP_TOP"), Instruction("PUSH_NULL")
 # The most that a replacement adds to the stack.
 _STACK = 4
-ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
-ARITHMETIC |= {"@": "matmul", "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"}
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _BINARY = {
     **{symbol: f"__{name}__" for symbol, name in (ARITHMETIC | _COMPARISONS).items()},
