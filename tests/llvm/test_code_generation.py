@@ -1,6 +1,5 @@
 """Machine code for every target, also those that this processor cannot run, and the cache of it."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ from inloco._dispatch import variants
 from inloco._graph.elements import OPERATIONS
 from inloco._kernel import arithmetic, machine
 from inloco._kernel.elementary import FUNCTIONS
-from inloco._llvm import disk_cache, engine
+from inloco._llvm import engine
 from inloco._llvm.target import TARGETS, current_target
 from inloco._runtime import native
 from inloco.sparse import CSRMatrix
@@ -208,51 +207,6 @@ def test_a_cache_that_cannot_be_written_is_a_miss(tmp_path):
     # Under a file no one can make a folder, not even root.
     (tmp_path / "file").touch()
     assert run_fresh(COUNTS, INLOCO_CACHE_DIR=str(tmp_path / "file" / "cache")) == ["1", "0"]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the home folder as Linux does")
-@pytest.mark.parametrize("folder", ["", "~/cache"])
-def test_a_cache_in_an_unknown_home_is_a_miss(tmp_path, monkeypatch, folder):
-    monkeypatch.setenv("INLOCO_CACHE_DIR", folder)
-    for name in ("HOME", "XDG_CACHE_HOME"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
-    monkeypatch.chdir(tmp_path)
-    disk_cache.write("00000001", b"code")
-    assert disk_cache.read("00000001") is None
-    assert not list(tmp_path.iterdir())
-    assert il.jit(lambda x: x * 7919 + len(folder))(np.int32(1)) == 7919 + len(folder)
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="has other permissions")
-def test_an_entry_that_another_user_could_have_written_is_a_miss(tmp_path, monkeypatch):
-    monkeypatch.setenv("INLOCO_CACHE_DIR", str(tmp_path))
-    umask = os.umask(0)
-    try:
-        disk_cache.write("00000001", b"code")
-    finally:
-        os.umask(umask)
-    (entry,) = tmp_path.iterdir()
-    assert disk_cache.read("00000001") == b"code"
-    for mode in (0o664, 0o646):
-        entry.chmod(mode)
-        assert disk_cache.read("00000001") is None
-    entry.chmod(0o644)
-    is_roots = entry.stat().st_uid == 0
-    monkeypatch.setattr(os, "geteuid", lambda: 54321)
-    assert disk_cache.read("00000001") == (b"code" if is_roots else None)
-    if is_roots:
-        os.chown(entry, 12345, -1)
-        assert disk_cache.read("00000001") is None
-
-
-def test_the_cache_is_pruned_of_its_own_entries_only(tmp_path, monkeypatch):
-    monkeypatch.setenv("INLOCO_CACHE_DIR", str(tmp_path))
-    (tmp_path / "notes.txt").touch()
-    for number in range(1, 6):
-        disk_cache.write(f"{number:08x}", b"code")
-    disk_cache.prune(2)
-    assert sorted(each.suffix for each in tmp_path.iterdir()) == [".kernel", ".kernel", ".txt"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

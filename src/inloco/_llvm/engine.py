@@ -13,11 +13,11 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from inloco._artifact import cache as disk_cache
 from inloco._base import counters
 from inloco._base.errors import DeviceError
 from inloco._base.version import __version__
 from inloco._kernel.ir import Kernel
-from inloco._llvm import disk_cache
 from inloco._llvm.passes import optimise
 from inloco._llvm.render import ENTRY, render
 from inloco._llvm.target import Target, links_in_one_block

@@ -1,14 +1,13 @@
 """Kernels to machine code with NVRTC, which needs no driver."""
 
-import hashlib
 from functools import cache
 from typing import Any
 
 from cuda.bindings import nvrtc
 
+from inloco._artifact import cache as disk_cache
 from inloco._base import counters
 from inloco._base.errors import DeviceError
-from inloco._llvm import disk_cache
 from inloco._source.dialects import cuda_text
 from inloco._source.source import Source
 
@@ -50,7 +49,7 @@ def require_support(architecture: int) -> None:
 def cubin(source: Source, architecture: int) -> bytes:
     """From disk, or newly compiled. `architecture` is 90 for compute capability 9.0."""
     text, options = cuda_text(source), (f"--gpu-architecture=sm_{architecture}", *_OPTIONS)
-    key = hashlib.sha256(repr(("NVRTC", _version(), options, text)).encode()).hexdigest()
+    key = disk_cache.key_of("NVRTC", _version(), options, text)
     code = disk_cache.read(key)
     if code is not None:
         counters.count("kernels_from_disk")

@@ -1,0 +1,1 @@
+"""What the compiler makes, as plain data, and the cache that keeps it."""

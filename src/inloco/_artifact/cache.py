@@ -1,0 +1,158 @@
+"""The cache's folder. Any fault in reading or writing is a miss: the cache only saves time.
+
+A file is complete before it gets its name, and from then on is only ever replaced or unlinked.
+"""
+
+import hashlib
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from inloco._base.errors import ArgumentError
+
+KERNEL, PROGRAM, CONSTANTS = "kernel", "program", "constants"
+PUBLIC, PRIVATE = 0o644, 0o600
+
+_OWN_FILE = re.compile(rf"[0-9a-f.]+\.({KERNEL}|{PROGRAM}|{CONSTANTS})")
+_DEFAULT_LIMIT = 4 << 30
+_SEAL_BYTES = 32
+# Listing the folder takes longer than compiling a kernel.
+_PRUNE_ONE_WRITE_IN = 500
+# Those that a model passes through on its way to code, besides NumPy.
+_LIBRARIES = ("llvmlite", "ml_dtypes", "onnx", "tflite")
+_NO_WAIT = getattr(os, "O_NONBLOCK", 0)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+
+def folder() -> Path:
+    """Raises `OSError` if it would lie in an unknown home folder, as for a container's bare user id."""
+    try:
+        if not (name := os.environ.get("INLOCO_CACHE_DIR")):
+            import platformdirs
+
+            name = platformdirs.user_cache_dir("inloco")
+        return Path(name).expanduser()
+    except (RuntimeError, KeyError, ValueError) as error:
+        raise OSError(f"there is no cache folder: {error}") from None
+
+
+def limit() -> int:
+    text = os.environ.get("INLOCO_CACHE_BYTES", "").strip()
+    if text and not (text.isdecimal() and len(text) < 20):
+        raise ArgumentError(f"INLOCO_CACHE_BYTES must be a whole number of bytes, not {text!r}")
+    return int(text) if text else _DEFAULT_LIMIT
+
+
+@cache
+def _installation() -> bytes:
+    """A digest of inloco's source, and of the versions of Python and the libraries."""
+    digest = hashlib.sha256(repr((sys.version_info[:2], np.__version__, _versions())).encode())
+    for parent, folders, names in os.walk(_PACKAGE):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".ll", ".pyc")):
+                with open(os.path.join(parent, name), "rb", buffering=0) as file:
+                    digest.update(os.fsencode(name) + file.read())
+    return digest.digest()
+
+
+def _versions() -> list[str]:
+    """From the names of their records, since `importlib.metadata` takes longer than a warm load."""
+    starts, found = tuple(f"{name}-" for name in _LIBRARIES), []
+    for path in sys.path:
+        with suppress(OSError):
+            found += sorted(each for each in os.listdir(path or ".") if each.startswith(starts))
+    return [each for each in found if each.endswith("-info")]
+
+
+def key_of(*parts: object) -> str:
+    """The name of what this installation makes of the parts. Their `repr` must tell all about them."""
+    return hashlib.sha256(_installation() + ascii(parts).encode()).hexdigest()
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """An entry is run, so whoever could have written it could act as this user."""
+    if sys.platform == "win32":
+        return True
+    is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return stat.S_ISREG(status.st_mode) and status.st_uid in (0, os.geteuid()) and not is_shared
+
+
+def open_entry(key: str, kind: str, mode: int = PUBLIC) -> BinaryIO:
+    """Raises `OSError` unless it can be trusted. It counts as used, and loses permissions beyond `mode`."""
+    path = folder() / f"{key}.{kind}"
+    # Something else under its name may be a pipe, which must not be waited for.
+    file = open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | _NO_WAIT))  # noqa: SIM115
+    status = os.fstat(file.fileno())
+    if not _is_trusted(status):
+        file.close()
+        raise PermissionError(f"another user could have written {path}")
+    with suppress(OSError):
+        if sys.platform != "win32" and stat.S_IMODE(status.st_mode) & ~mode:
+            os.fchmod(file.fileno(), status.st_mode & mode)
+        os.utime(path)
+    return file
+
+
+def put_entry(key: str, kind: str, pieces: Iterable[Any], mode: int = PUBLIC) -> None:
+    """Writes the pieces' bytes, or raises `OSError`."""
+    parent = folder()
+    # A folder that the user names may be meant for others, as in a container.
+    parent.mkdir(0o755 if os.environ.get("INLOCO_CACHE_DIR") else 0o700, parents=True, exist_ok=True)
+    partial = parent / f"{key}.{os.urandom(8).hex()}.{kind}"
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.writelines(pieces)
+        partial.replace(parent / f"{key}.{kind}")
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _seal(key: str, data: bytes | memoryview) -> bytes:
+    # Covers the key too, so that a sound entry under another's name is refused.
+    digest = hashlib.sha256(key.encode())
+    digest.update(data)
+    return digest.digest()
+
+
+def read(key: str, kind: str = KERNEL, mode: int = PUBLIC) -> bytes | None:
+    try:
+        with open_entry(key, kind, mode) as file:
+            entry = file.read()
+    except (OSError, MemoryError):
+        return None
+    data = entry[_SEAL_BYTES:]
+    return data if entry[:_SEAL_BYTES] == _seal(key, data) else None
+
+
+def write(key: str, data: bytes, kind: str = KERNEL, mode: int = PUBLIC) -> None:
+    if len(data) + _SEAL_BYTES > limit():
+        return
+    with suppress(OSError):
+        put_entry(key, kind, (_seal(key, data), data), mode)
+        if kind != KERNEL or int(key[:8], 16) % _PRUNE_ONE_WRITE_IN == 0:
+            prune()
+
+
+def prune() -> None:
+    """Unlinks the files that were used longest ago, until the others fit the limit."""
+    files = []
+    for entry in os.scandir(folder()):
+        if _OWN_FILE.fullmatch(entry.name):
+            with suppress(OSError):
+                status = entry.stat(follow_symlinks=False)
+                files.append((status.st_mtime_ns, status.st_size, entry.path))
+    room = limit()
+    for _, size, path in sorted(files, reverse=True):
+        room -= size
+        if room < 0:
+            with suppress(OSError):
+                os.unlink(path)
