@@ -15,7 +15,10 @@ from onnx.backend.test.loader import load_model_tests
 
 import inloco as il
 from inloco import onnx_backend
+from inloco._base.guards import Guards
 from inloco._onnx.converters import CONVERTERS, EXPANDED, experimental
+from inloco._tracing.trace import NeedsInputs
+from inloco._tracing.traced import trace_function
 from tests.helpers.onnx_cases import all_nodes, arrays, is_claimed, refusal
 
 PASSING = 1955
@@ -66,6 +69,44 @@ def test_claimed_cases_pass(cases, group):
         except Exception as error:
             failures[case.name] = error
     assert not failures
+
+
+class Traced(BaseException):
+    """Ends a call that has its trace, before anything is compiled."""
+
+
+def with_open_sizes(model):
+    """Vectors stay fixed, as they may be lists of settings."""
+    opened = onnx.ModelProto.FromString(model.SerializeToString())
+    for each in opened.graph.input:
+        sizes = each.type.tensor_type.shape.dim
+        for axis, size in enumerate(sizes if len(sizes) > 1 else ()):
+            size.dim_param = f"{each.name}_{axis}"
+    return opened
+
+
+def test_a_trace_leaves_no_arithmetic_to_python(cases, monkeypatch):
+    """A closure could be neither stored nor exported, so what follows from sizes is in the graph."""
+    forms = {
+        (node.op_type, len(node.input), *(each.name for each in node.attribute)): case
+        for case in passing(cases)
+        for node in case.model.graph.node
+        if len(case.model.graph.node) == 1 and node.op_type != "CausalConvWithState"
+    }
+    traces = {}
+
+    def stop(*arguments):
+        if any(isinstance(each, Guards) and each.invented for each in arguments):
+            raise NeedsInputs
+        traces[case.name] = trace_function(*arguments)
+        raise Traced
+
+    monkeypatch.setattr("inloco._dispatch.variants.trace_function", stop)
+    for case in forms.values():
+        with pytest.raises(Traced):
+            il.load(with_open_sizes(case.model))(*arrays(case.data_sets[0][0]))
+    assert len(traces) > 300
+    assert [name for name, each in traces.items() if each.steps or each.scalars] == []
 
 
 def test_other_cases_are_refused(cases):
