@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import first_result, kernels, model_costs, models, sparse
 from benchmarks.cases import CASES
 from benchmarks.contest import Contest, Settings
-from inloco._llvm.target import current_target
+from inloco._base.target import current_target
 from inloco._runtime.threads import thread_count
 
 SECTIONS = (kernels, sparse, first_result, models, model_costs)

@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from inloco._llvm.target import runnable_targets
+from inloco._base.target import runnable_targets
 from inloco._operators.definition import definition_of
 
 pytest.register_assert_rewrite("tests.helpers")

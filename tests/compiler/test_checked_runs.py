@@ -10,9 +10,9 @@ from numpy.testing import assert_array_equal
 from onnx import TensorProto, helper, numpy_helper
 
 import inloco as il
+from inloco._base.target import runnable_targets
 from inloco._graph.interpreter import interpret
 from inloco._llvm import engine
-from inloco._llvm.target import runnable_targets
 from tests.helpers.buffers import scattered
 
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:90").split(":")))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import inloco as il
+from inloco._base.target import runnable_targets
 from inloco._graph.interpreter import interpret
-from inloco._llvm.target import runnable_targets
 from tests.helpers.buffers import scattered
 from tests.helpers.random_programs import namespace_of, random_inputs, random_program, set_surroundings
 

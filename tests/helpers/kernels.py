@@ -1,10 +1,13 @@
 """The text of kernels, also for a target that this processor cannot run."""
 
 import inloco as il
+from inloco._artifact.image import KERNEL_ENTRY, Image
 from inloco._compiler import kernels
 from inloco._dispatch import variants
 from inloco._llvm import engine
 from inloco._llvm.render import render
+
+_NO_CODE = Image(b"\0", {KERNEL_ENTRY: 0}, 1)
 
 
 def kernel_texts(monkeypatch, target, function, *descriptions):
@@ -13,7 +16,6 @@ def kernel_texts(monkeypatch, target, function, *descriptions):
     with monkeypatch.context() as patch:
         patch.setattr(variants, "current_target", lambda: target)
         patch.setattr(kernels, "_recent", type(kernels._recent)())
-        patch.setattr(engine, "load_kernel", lambda kernel, _: texts.append(render(kernel)))
-        patch.setattr(kernels.Launch, "address", 0)
+        patch.setattr(engine, "kernel_image", lambda kernel, _: texts.append(render(kernel)) or _NO_CODE)
         il.jit(function).compile(*descriptions)
     return texts

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import scipy.special
 
+from inloco._base.target import TARGETS, current_target, runnable_targets
 from inloco._kernel.builder import Builder
 from inloco._kernel.elementary import FUNCTIONS
 from inloco._llvm import engine
-from inloco._llvm.render import ENTRY, render
-from inloco._llvm.target import TARGETS, current_target, runnable_targets
+from inloco._llvm.render import render
 from inloco._runtime import native
+from inloco._runtime.code import Code
 
 BINARY = ("arctan2", "power", "fmod")
 EXACT = ("floor", "ceil", "trunc", "rint", "fmod")
@@ -67,7 +68,9 @@ def build(function, arity, dtype, machine, lanes):
 def compiled(name, dtype, target_name, lanes):
     target = current_target() if target_name == "host" else TARGETS[target_name]
     kernel = build(FUNCTIONS[name], 1 + (name in BINARY), dtype, target.machine, lanes)
-    return engine.load_kernel(kernel, target)
+    image = engine.kernel_image(kernel, target)
+    code = Code([image])
+    return code, code.address(image)
 
 
 def run(name, dtype, target, *operands, lanes=LANES):
@@ -76,7 +79,7 @@ def run(name, dtype, target, *operands, lanes=LANES):
     arrays = [np.pad(each.ravel(), (0, -size % lanes)) for each in operands]
     arrays.append(np.empty_like(arrays[0]))
     # A table of one launch on one thread, as `_runtime/executable.py` describes it.
-    launch = [compiled(name, dtype, target, lanes).addresses[ENTRY], size, 1, len(arrays), 1]
+    launch = [compiled(name, dtype, target, lanes)[1], size, 1, len(arrays), 1]
     arguments = [word for array in arrays for word in (0, array.ctypes.data)]
     assert native.runner()(np.array([0, 1, 0, len(arrays), *launch, *arguments], np.int64)) is None
     return arrays[-1][:size]

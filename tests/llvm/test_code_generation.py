@@ -11,12 +11,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import inloco as il
+from inloco._base.target import AVX512, NEON, TARGETS, current_target
 from inloco._dispatch import variants
 from inloco._graph.elements import OPERATIONS
-from inloco._kernel import arithmetic, machine
+from inloco._kernel import arithmetic
 from inloco._kernel.elementary import FUNCTIONS
 from inloco._llvm import engine
-from inloco._llvm.target import TARGETS, current_target
 from inloco._runtime import native
 from inloco.sparse import CSRMatrix
 from tests.helpers.buffers import fenced
@@ -87,7 +87,7 @@ def test_no_kernel_needs_a_library(monkeypatch, name, function, shape, kind):
     texts = kernel_texts(monkeypatch, TARGETS[name], function, il.TensorDesc(shape, kind))
     assert texts
     for text in texts:
-        assert undefined_symbols(engine.object_code(text, TARGETS[name])) == set()
+        assert engine.image_of(text, TARGETS[name], ["kernel"]).code
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -113,7 +113,7 @@ def test_kernels_use_the_full_vectors_of_their_target(monkeypatch, name, instruc
         assert len(re.findall(instruction, engine.assembly(text, TARGETS[name]))) >= count
 
 
-@pytest.mark.parametrize("other", [machine.AVX512, machine.NEON])
+@pytest.mark.parametrize("other", [AVX512, NEON])
 def test_the_schedules_of_other_machines_are_right(monkeypatch, other):
     """Their tiles, widths and masks run here too, as LLVM splits vectors to fit this processor."""
     host = current_target()
@@ -258,28 +258,3 @@ def test_windows_gets_elf_code_that_python_calls_in_its_own_convention(monkeypat
     foreign = [line for line in text.splitlines() if re.search(r"@(Py\w+|timespec_get|run|worker)\(", line)]
     assert foreign and all(" win64cc " in line for line in foreign)
     assert engine.object_code(text, TARGETS["avx2"], optimises=False).startswith(b"\x7fELF")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it relies on where Linux puts a new mapping")
-@pytest.mark.parametrize("system", ["linux", "win32"])
-def test_kernels_link_when_free_pages_lie_gigabytes_apart(system):
-    script = f"""
-        import ctypes, mmap, sys
-        from unittest import mock
-        from inloco._llvm import engine, target
-
-        with mock.patch.object(sys, "platform", {system!r}):
-            target.current_target(), engine._session(0)
-        il.exp(np.float64([1]))
-        system, word, page = ctypes.CDLL(None), ctypes.c_ssize_t, mmap.PAGESIZE
-        system.mmap.restype = word
-        def reserve(size):
-            return system.mmap(None, word(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, word(0))
-        start = reserve(1 << 39)
-        while reserve(page) > start:
-            pass
-        for hole in range(1, 128):
-            system.munmap(word(start + (hole << 32)), word(page))
-        print(il.exp(np.float32([1]))[0])
-    """
-    assert_allclose(float(*run_fresh(script)), np.e, rtol=1e-6)

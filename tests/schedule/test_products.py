@@ -8,10 +8,10 @@ import onnx
 import pytest
 
 import inloco as il
+from inloco._base.target import TARGETS, with_int8_matmul
 from inloco._graph import build
 from inloco._graph.weight import Weight
 from inloco._llvm import engine
-from inloco._llvm.target import TARGETS, with_int8_matmul
 from inloco._operators.convolution import convolve
 from inloco._operators.matmuls import widening_matmul
 from inloco._tracing.operands import constant

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base.dtypes import INT8, INT16, INT32, UINT8, Array, DType
+from inloco._base.target import Machine
 from inloco._compiler.movement import moved, peel
 from inloco._compiler.narrow import BYTES, in_place_of, is_map
 from inloco._compiler.passes import is_constant
@@ -18,7 +19,6 @@ from inloco._compiler.weights import fact_of
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node, axis, beneath_views
-from inloco._kernel.machine import Machine
 
 
 def use_int8_matmul(graph: Graph, machine: Machine) -> Graph:

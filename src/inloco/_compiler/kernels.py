@@ -6,13 +6,13 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from inloco._artifact.image import Image
 from inloco._base import debug
 from inloco._base.symbolic import Integer
-from inloco._kernel import machine
+from inloco._base.target import GPU as GPU_MACHINE
+from inloco._base.target import Target
 from inloco._llvm import engine
-from inloco._llvm.render import ENTRY
 from inloco._llvm.render import render as llvm_text
-from inloco._llvm.target import Target
 from inloco._schedule import cpu
 from inloco._schedule.addresses import STATUS, WORKSPACE, Argument, Pass, Schedule
 from inloco._schedule.stage import Check, Stage, Storage
@@ -21,7 +21,7 @@ from inloco._source.render import render
 from inloco._source.source import Source
 
 # One plan serves every GPU. Each driver compiles the text for its own.
-GPU = Target("gpu", machine.GPU, "", "")
+GPU = Target("gpu", GPU_MACHINE, "", "")
 # Kernels that no program holds are unloaded once this many others have been asked for.
 _RECENT_LIMIT = 256
 
@@ -30,18 +30,13 @@ _RECENT_LIMIT = 256
 class Launch:
     """A `Schedule`, with code for its kernel."""
 
-    code: engine.Library | Source
+    code: Image | Source
     arguments: list[Argument]
     # The kernel runs once for each, in order.
     passes: tuple[Pass, ...]
     # The bytes that `WORKSPACE` must have.
     workspace: Integer
     alternative: Launch | None
-
-    @property
-    def address(self) -> int:
-        assert isinstance(self.code, engine.Library)
-        return self.code.addresses[ENTRY]
 
     @property
     def variants(self) -> list[Launch]:
@@ -105,7 +100,7 @@ def _show(stage: Stage, target: Target, steps: set[str]) -> None:
 
 
 def _compile(made: Schedule, objects: list[Storage | Check], target: Target) -> _Template:
-    code = render(made.kernel) if target.machine.is_gpu else engine.load_kernel(made.kernel, target)
+    code = render(made.kernel) if target.machine.is_gpu else engine.kernel_image(made.kernel, target)
     places = {
         number: objects.index(argument)
         for number, argument in enumerate(made.arguments)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from inloco._base.symbolic import Symbol, extent_of, packed_strides, product
+from inloco._base.target import Machine
 from inloco._compiler.checks import Checker
 from inloco._compiler.fusion import Fusion
 from inloco._compiler.groups import Access, Expansion, Group, Place
@@ -11,7 +12,6 @@ from inloco._graph import nodes
 from inloco._graph.attention import Probe
 from inloco._graph.nodes import Graph, Node, at
 from inloco._graph.origin import Origin
-from inloco._kernel.machine import Machine
 from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, literal, term
 
 

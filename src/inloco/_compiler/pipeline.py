@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from inloco._base import debug
 from inloco._base.symbolic import Shape
+from inloco._base.target import Machine
 from inloco._compiler import passes
 from inloco._compiler.attention import recognise_attention
 from inloco._compiler.int8_matmul import use_int8_matmul
@@ -14,7 +15,6 @@ from inloco._compiler.quantised import use_integer_matmuls
 from inloco._compiler.scales import fold_scales
 from inloco._graph.listing import listing
 from inloco._graph.nodes import Graph
-from inloco._kernel.machine import Machine
 
 
 def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int], machine: Machine) -> Graph:

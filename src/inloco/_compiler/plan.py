@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from inloco._base import counters, guards, progress
 from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape
+from inloco._base.target import Machine, Target
 from inloco._compiler.arena import assign_slots
 from inloco._compiler.fusion import Fusion, fuse
 from inloco._compiler.groups import Place
@@ -20,8 +21,6 @@ from inloco._graph import build, nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from
 from inloco._graph.scan_loop import ScanLoop, ScanResult
-from inloco._kernel.machine import Machine
-from inloco._llvm.target import Target
 from inloco._schedule.stage import Stage, Storage
 
 

@@ -14,6 +14,7 @@ from inloco._base.fingerprint import fingerprint
 from inloco._base.guards import Guards
 from inloco._base.recent import Recent
 from inloco._base.symbolic import Symbol
+from inloco._base.target import Target, current_target
 from inloco._compiler.kernels import GPU
 from inloco._compiler.outputs import has_sums
 from inloco._compiler.plan import Layout, Plan, make_plan
@@ -21,7 +22,6 @@ from inloco._devices.device import AnyArray, Device
 from inloco._dispatch import causes
 from inloco._graph import build
 from inloco._graph.origin import Checking, checked_as
-from inloco._llvm.target import Target, current_target
 from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.scripts import DeviceExecutable
 from inloco._runtime.stride_classes import StrideClass, symbolic_strides, with_open_sizes

@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 from inloco._base.dtypes import BOOL, INT32, INT64, Array, DType, signed_like
+from inloco._base.target import Machine
 from inloco._kernel.ir import (
     REPORT_DETAILS,
     STREAM_BYTES,
@@ -19,7 +20,6 @@ from inloco._kernel.ir import (
     Value,
     Variable,
 )
-from inloco._kernel.machine import Machine
 
 
 class Builder:

@@ -1,7 +1,7 @@
 """Compiling LLVM text and loading the result."""
 
-import hashlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,17 +10,18 @@ from functools import cache, lru_cache
 from itertools import count
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from inloco._artifact import cache as disk_cache
+from inloco._artifact.encoding import dumps, loads
+from inloco._artifact.image import KERNEL_ENTRY, Image
 from inloco._base import counters
 from inloco._base.errors import DeviceError
-from inloco._base.version import __version__
+from inloco._base.target import Target
 from inloco._kernel.ir import Kernel
+from inloco._llvm.linker import link
 from inloco._llvm.passes import optimise
-from inloco._llvm.render import ENTRY, render
-from inloco._llvm.target import Target, links_in_one_block
+from inloco._llvm.render import render
 
 # Held around every use of LLVM, and across a fork so that no child inherits a half-done compile.
 lock = threading.RLock()
@@ -31,7 +32,7 @@ if hasattr(os, "register_at_fork"):
 # then. An old one goes with its last library.
 _LIBRARIES_PER_SESSION = 32
 _library_numbers = count()
-_loaded_kernels: "weakref.WeakValueDictionary[str, Library]" = weakref.WeakValueDictionary()
+_live_kernels: "weakref.WeakValueDictionary[str, Image]" = weakref.WeakValueDictionary()
 # Code whose owner has died. The garbage collector may strike inside LLVM's lock, so it only queues.
 _unused: list[Any] = []
 
@@ -66,7 +67,7 @@ def _session(generation: int) -> Any:
         raise DeviceError(
             f"this system forbids executable memory, which inloco needs to run its kernels ({error.strerror})"
         ) from None
-    return llvm.create_lljit_compiler(use_jit_link=links_in_one_block(), suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
 
 
 @cache
@@ -84,12 +85,11 @@ def _initialise(triple: str) -> None:
 def _target_machine(target: Target, optimises: bool) -> Any:
     _initialise(target.triple)
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.processor,
-        features=target.features,
+        cpu=llvm.get_host_cpu_name() if target.host else target.processor,
+        features=llvm.get_host_cpu_features().flatten() if target.host else target.features,
         opt=2 * optimises,
-        reloc="static" if target.is_scattered else "pic",
-        codemodel="large" if target.is_scattered else "small",
-        jit=True,
+        reloc="pic",
+        codemodel="small",
     )
 
 
@@ -115,34 +115,39 @@ def assembly(text: str, target: Target) -> str:
         return str(machine.emit_assembly(module))
 
 
-def _key(text: str, target: Target) -> str:
-    identity = (__version__, llvmlite.__version__, llvm.llvm_version_info, target, text)
-    return hashlib.sha256(repr(identity).encode()).hexdigest()
+def _cached_image(text: str, target: Target, exports: Sequence[str], optimises: bool) -> tuple[Image, bool]:
+    """The image, and whether it came from disk."""
+    key = disk_cache.key_of(text, target, tuple(exports), optimises)
+    if (data := disk_cache.read(key)) is not None:
+        return loads(data), True
+    image = link(object_code(text, target, optimises), exports)
+    disk_cache.write(key, dumps(image))
+    return image, False
 
 
-def _cached_code(key: str, text: str, target: Target, optimises: bool = True) -> tuple[bytes, bool]:
-    """The object code, and whether it came from disk."""
-    code = disk_cache.read(key)
-    if code is not None:
-        return code, True
-    code = object_code(text, target, optimises)
-    disk_cache.write(key, code)
-    return code, False
+def image_of(text: str, target: Target, exports: Sequence[str], optimises: bool = True) -> Image:
+    """A module that imports nothing, as machine code: from disk, else newly compiled.
+
+    Unoptimised, control code takes a seventh of the time to compile, and costs a call some nanoseconds.
+    """
+    return _cached_image(text, target, exports, optimises)[0]
 
 
 def load_module(text: str, target: Target, exports: Sequence[str], imports: Mapping[str, int]) -> Library:
-    """For control code, unoptimised: that takes a seventh of the time, and costs a call some nanoseconds."""
-    return Library(_cached_code(_key(text, target), text, target, optimises=False)[0], exports, imports)
+    key = disk_cache.key_of(text, target)
+    if (code := disk_cache.read(key)) is None:
+        disk_cache.write(key, code := object_code(text, target, optimises=False))
+    return Library(code, exports, imports)
 
 
-def load_kernel(kernel: Kernel, target: Target) -> Library:
+def kernel_image(kernel: Kernel, target: Target) -> Image:
     """The kernel's code: from memory, else from disk, else newly compiled."""
     text = render(kernel)
-    key = _key(text, target)
+    key = disk_cache.key_of(text, target)
     with lock:
-        library = _loaded_kernels.get(key)
-        if library is None:
-            code, from_disk = _cached_code(key, text, target)
+        image = _live_kernels.get(key)
+        if image is None:
+            image, from_disk = _cached_image(text, target, [KERNEL_ENTRY], True)
             counters.count("kernels_from_disk" if from_disk else "kernels_compiled")
-            library = _loaded_kernels[key] = Library(code, [ENTRY], {})
-        return library
+            _live_kernels[key] = image
+        return image

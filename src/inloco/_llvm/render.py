@@ -9,6 +9,7 @@ from itertools import count
 
 import numpy as np
 
+from inloco._artifact.image import KERNEL_ENTRY
 from inloco._base.dtypes import BOOL, DType
 from inloco._kernel.ir import (
     STREAM_BYTES,
@@ -22,8 +23,6 @@ from inloco._kernel.ir import (
     Variable,
 )
 from inloco._llvm.report import REPORT
-
-ENTRY = "kernel"
 
 # By operation: the spelling for floats, signed integers and unsigned integers.
 _BINARY = {
@@ -329,7 +328,9 @@ def render(kernel: Kernel) -> str:
             )
     renderer.lines += [f"%r{variable.number} = alloca {_type(variable)}" for variable in kernel.variables]
     renderer.block(kernel.body)
-    header = f"define void @{ENTRY}(ptr %arguments, {_typed(kernel.begin)}, {_typed(kernel.end)}) #0 {{"
+    header = (
+        f"define void @{KERNEL_ENTRY}(ptr %arguments, {_typed(kernel.begin)}, {_typed(kernel.end)}) #0 {{"
+    )
     footer = [
         f"attributes #0 = {{ {_ATTRIBUTES} }}",
         '!0 = !{!"branch_weights", i32 1, i32 2000}',

@@ -23,6 +23,7 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.image import Image
 from inloco._base.dtypes import UINT8, Array
 from inloco._base.errors import ShapeError
 from inloco._base.memory import LINE_BYTES, address_of, aligned_empty
@@ -30,6 +31,7 @@ from inloco._base.symbolic import Integer, Symbol, evaluate
 from inloco._compiler.plan import Loop, Plan
 from inloco._compiler.scan_loops import Cursor
 from inloco._runtime.aliasing import Distance
+from inloco._runtime.code import Code
 from inloco._schedule.addresses import PASS, STATUS, Argument
 from inloco._schedule.stage import Check, Storage
 
@@ -110,6 +112,7 @@ class Runnable(ABC):
 class Executable(Runnable):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
+        self._code = Code(each.code for each in plan.launches if isinstance(each.code, Image))
         cursors = [cursor for loop in plan.loops for cursor in loop.cursors]
         self._cursors = {cursor: ~number for number, cursor in enumerate(cursors, len(plan.loops))}
         records: list[_Record] = []
@@ -159,10 +162,12 @@ class Executable(Runnable):
             else:
                 launch = self.plan.launches[number]
                 covered, records = range(number, number + 1), []
+                assert isinstance(launch.code, Image)
+                address = self._code.address(launch.code)
                 for done, run in enumerate(launch.passes, 1):
                     left = len(launch.passes) - done
                     arguments = [left if each is PASS else each for each in launch.arguments]
-                    records.append(_Record(launch.address, run.units, run.work, arguments, turns))
+                    records.append(_Record(address, run.units, run.work, arguments, turns))
             yield covered, records
             number = covered.stop
 

@@ -10,9 +10,9 @@ from string import Template
 
 from inloco._base.dtypes import INT64
 from inloco._base.memory import address_of, aligned_empty
+from inloco._base.target import Target, current_target
 from inloco._kernel.ir import STATUS_WORDS
 from inloco._llvm import engine
-from inloco._llvm.target import Target, current_target
 from inloco._runtime.threads import THREAD_LIMIT
 
 # Longer than the gap between two calls from a Python loop; waking a sleeper takes about 50 µs.

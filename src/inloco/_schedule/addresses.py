@@ -20,10 +20,10 @@ from inloco._base.symbolic import (
     key_of,
     slope,
 )
+from inloco._base.target import Machine
 from inloco._kernel import conversion
 from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Buffer, Kernel, Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.access import Strip, lane_numbers
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Check, Storage, Term, replaced

@@ -10,11 +10,11 @@ from functools import reduce
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.symbolic import Integer, Symbol, extent_of, key_of, product
+from inloco._base.target import Machine
 from inloco._graph.elements import identity_of
 from inloco._graph.origin import INF, NAN
 from inloco._kernel import arithmetic, conversion
 from inloco._kernel.ir import Buffer, Value
-from inloco._kernel.machine import Machine
 from inloco._schedule import cost, reporting
 from inloco._schedule.access import Strip
 from inloco._schedule.accumulator import Accumulator

@@ -9,7 +9,7 @@ import numpy as np
 from inloco._base.dtypes import Array, DType
 from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Integer
-from inloco._kernel.machine import Machine
+from inloco._base.target import Machine
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule, broadcast_index
 from inloco._graph.attention import Attention
 from inloco._graph.nodes import Node
-from inloco._kernel.machine import Machine
 from inloco._schedule.stage import Template, Term, term
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from inloco._base.dtypes import Array
 from inloco._base.symbolic import Integer, Shape, Symbol, clamp, extent_of, is_below
+from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.matmul import with_tile
 from inloco._compiler.opaque.rule import Rule
@@ -16,7 +17,6 @@ from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import fact_of
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Node, beneath_views
-from inloco._kernel.machine import Machine
 from inloco._schedule.stage import Template, Term, plain, substituted, term
 from inloco._schedule.windows import Window, unravelled
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from inloco._base.dtypes import INT32
 from inloco._base.symbolic import Integer, Symbol, extent_of, slope
+from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule, broadcast_index
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import packed_place
 from inloco._graph import nodes
-from inloco._kernel.machine import Machine
 from inloco._schedule.panels import Tile, gpu_tile, tile_for
 from inloco._schedule.stage import Template, Term, plain, term
 

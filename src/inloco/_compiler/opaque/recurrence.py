@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule
 from inloco._graph.nodes import Node
 from inloco._graph.scan_loop import ScanLoop, ScanResult
-from inloco._kernel.machine import Machine
 from inloco._schedule.stage import Template, Term, plain, term
 
 

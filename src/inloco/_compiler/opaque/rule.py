@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inloco._base.symbolic import Symbol
+from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._graph.nodes import Index, Node
-from inloco._kernel.machine import Machine
 from inloco._schedule.stage import Term, term
 
 

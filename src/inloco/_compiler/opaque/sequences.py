@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 from inloco._base.dtypes import FLOAT64, INT64, DType
 from inloco._base.symbolic import Integer, Symbol, dot, extent_of, packed_strides, product, step
+from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule, over_box
 from inloco._graph.nodes import Node, at
 from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan
-from inloco._kernel.machine import Machine
 from inloco._schedule.cpu.ranking import BLOCK
 from inloco._schedule.stage import IndexCheck, Storage, Template, Term, is_lookup, term
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inloco._base.symbolic import Integer, Symbol, dot, packed_strides, product
+from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion, Group
 from inloco._compiler.opaque.rule import Rule, broadcast_index, over_box
 from inloco._graph.nodes import Node
 from inloco._graph.sparse import SampledMatmul, SparseMatmul, SparseSoftmax
-from inloco._kernel.machine import Machine
 from inloco._schedule.stage import Storage, Template, Term, plain, term
 
 

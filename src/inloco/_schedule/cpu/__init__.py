@@ -1,6 +1,6 @@
 """The CPU's schedules, and which of them a stage gets."""
 
-from inloco._kernel.machine import Machine
+from inloco._base.target import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu.accumulation import schedule_accumulation
 from inloco._schedule.cpu.attention import schedule_attention

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from inloco._base.symbolic import Integer, Symbol
+from inloco._base.target import Machine
 from inloco._kernel import arithmetic
-from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import PASS, Pass, Schedule
 from inloco._schedule.cpu import walking

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable
 
 from inloco._base.symbolic import ceiling_divide, extent_of, product
+from inloco._base.target import Machine
 from inloco._graph.attention import HEAD_LIMIT
 from inloco._kernel import arithmetic, conversion
 from inloco._kernel.elementary.floats import inverse_bound
 from inloco._kernel.ir import Buffer, Value, Variable
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope

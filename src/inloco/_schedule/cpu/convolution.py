@@ -20,8 +20,8 @@ from inloco._base.symbolic import (
     slope,
     substitute,
 )
+from inloco._base.target import Machine
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu.left_matrix import Left, Reader, Rows
 from inloco._schedule.cpu.matmul import Product

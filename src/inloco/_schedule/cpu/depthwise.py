@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 from inloco._base.dtypes import UINT64
 from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product
+from inloco._base.target import Machine
 from inloco._kernel import conversion
 from inloco._kernel.ir import Value, Variable
-from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.access import Strip
 from inloco._schedule.addresses import Schedule

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from inloco._base.dtypes import FLOAT64
 from inloco._base.symbolic import extent_of
+from inloco._base.target import Machine
 from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Buffer, Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu import walking
 from inloco._schedule.elimination import Elimination

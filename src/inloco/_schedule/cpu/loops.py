@@ -7,8 +7,8 @@ then the others. One variable of either kind is spread over the vector lanes.
 from collections.abc import Sequence
 
 from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, product, slope, substitute
+from inloco._base.target import Machine
 from inloco._kernel import conversion
-from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.access import SHUFFLE_SPACING, Strip
 from inloco._schedule.addresses import Schedule

@@ -20,10 +20,10 @@ from inloco._base.symbolic import (
     product,
     substitute,
 )
+from inloco._base.target import Machine
 from inloco._graph.origin import NAN
 from inloco._kernel import conversion
 from inloco._kernel.ir import Buffer, Value, Variable
-from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu.epilogue import Epilogue

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from inloco._base.dtypes import BOOL, INT64
 from inloco._base.symbolic import Symbol, extent_of
+from inloco._base.target import Machine
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu import walking

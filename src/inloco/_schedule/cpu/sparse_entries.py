@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from inloco._base.dtypes import INT64
 from inloco._base.symbolic import Integer, ceiling_divide, extent_of, product
+from inloco._base.target import Machine
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from inloco._base.dtypes import INT64
 from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import Symbol, extent_of, loop_variable, product, step
+from inloco._base.target import Machine
 from inloco._graph.sparse import PIECE_ENTRIES
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import PASS, Pass, Schedule
 from inloco._schedule.cpu.sparse_sums import Summing, Sums

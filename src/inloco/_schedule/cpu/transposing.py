@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import Step, Symbol, atoms, ceiling_divide, extent_of, product, slope
+from inloco._base.target import Machine
 from inloco._kernel.ir import Buffer, Value
-from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.emitter import Emitter

@@ -3,7 +3,7 @@
 No result depends on the order in which groups run: there are no atomic sums.
 """
 
-from inloco._kernel.machine import Machine
+from inloco._base.target import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.gpu.attention import schedule_attention
 from inloco._schedule.gpu.determinant import schedule_determinant

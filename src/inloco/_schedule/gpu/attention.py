@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 
 from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product
+from inloco._base.target import Machine
 from inloco._kernel import arithmetic
 from inloco._kernel.elementary.floats import inverse_bound
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, power_of_two
 from inloco._schedule.gpu.matmul import element

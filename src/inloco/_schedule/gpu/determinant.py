@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from inloco._base.dtypes import FLOAT64
 from inloco._base.symbolic import extent_of, product
+from inloco._base.target import Machine
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.elimination import Elimination
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, power_of_two

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from inloco._base.dtypes import INT64, UINT64
 from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, product
+from inloco._base.target import Machine
 from inloco._graph.elements import identity_of
 from inloco._kernel import arithmetic
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import PASS, Pass, Schedule
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Scope

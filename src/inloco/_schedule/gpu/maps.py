@@ -8,9 +8,9 @@ from functools import reduce
 
 from inloco._base.dtypes import BOOL
 from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product, step
+from inloco._base.target import Machine
 from inloco._kernel import conversion
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, group_count

@@ -8,9 +8,9 @@ from functools import partial, reduce
 
 from inloco._base.dtypes import BOOL, UINT64
 from inloco._base.symbolic import Integer, ceiling_divide, extent_of, loop_variable, product, step
+from inloco._base.target import Machine
 from inloco._kernel import conversion
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.gpu.groups import GroupEmitter, extents, group_count
 from inloco._schedule.gpu.strides import by_stride, runs_along

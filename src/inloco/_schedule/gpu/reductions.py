@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from inloco._base.symbolic import product
-from inloco._kernel.machine import Machine
+from inloco._base.target import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.emitter import eager_operands
 from inloco._schedule.gpu.groups import GroupEmitter, extents

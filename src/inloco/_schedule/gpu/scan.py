@@ -7,8 +7,8 @@ code without its stores, to learn the total of each.
 from __future__ import annotations
 
 from inloco._base.symbolic import ceiling_divide, extent_of, product, step
+from inloco._base.target import Machine
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import PASS, WORKSPACE, Schedule
 from inloco._schedule.gpu.groups import GroupEmitter, extents
 from inloco._schedule.gpu.strides import by_stride

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 
 from inloco._base.dtypes import BOOL, INT64
 from inloco._base.symbolic import Integer, Symbol, product, substitute, variables_of
+from inloco._base.target import Machine
 from inloco._kernel import arithmetic
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import WORKSPACE, Schedule
 from inloco._schedule.gpu.groups import GroupEmitter, extents, group_count
 from inloco._schedule.gpu.sorting import Sorter

@@ -17,8 +17,8 @@ from inloco._base.symbolic import (
     step,
     total,
 )
+from inloco._base.target import Machine
 from inloco._kernel.ir import Buffer, Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import PASS, Schedule
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, group_count, power_of_two
 from inloco._schedule.gpu.subgroups import Subgroups

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from inloco._base.dtypes import INT64
 from inloco._base.symbolic import extent_of
+from inloco._base.target import Machine
 from inloco._graph.sparse import PIECE_ENTRIES
 from inloco._kernel.ir import Value
-from inloco._kernel.machine import Machine
 from inloco._schedule.addresses import PASS, Schedule
 from inloco._schedule.emitter import eager_operands
 from inloco._schedule.gpu.groups import GroupEmitter, extents, power_of_two
