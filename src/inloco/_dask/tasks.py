@@ -128,9 +128,7 @@ class _Runner(Dispatcher):
         names = [f"input {number}" for number in range(len(graph.inputs))]
         super().__init__(graph.giving, job.origin.operator, names, Options(device=job.device))
         results = list(range(len(graph.outputs)))
-        traced = Traced(
-            graph, Guards({}), results, True, [], [], [], {}, [], set(), set(), {}, job.origin, {}, None
-        )
+        traced = Traced.of(graph, guards=Guards({}), results=results, is_tuple=True, output_origin=job.origin)
         self._planning = threading.Lock()
         self.graph, self.variants = graph, _OneTrace(traced, self.variants)
 

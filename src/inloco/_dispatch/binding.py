@@ -79,7 +79,7 @@ class Binding:
         """Takes another array in the place of one, if that needs no new plan, table or scratch memory."""
         call, arrays = self._call, self._arrays.copy()
         old, arrays[at] = arrays[at], new
-        is_written = at in call.traced.mutated or at >= len(call.traced.graph.inputs)
+        is_written = at in call.traced.mutated or at >= len(call.traced.inputs)
         if old.shape != new.shape or old.strides != new.strides or (is_written and not new.flags.writeable):
             return False
         for each in call.distances:

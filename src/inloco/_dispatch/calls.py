@@ -147,7 +147,7 @@ def prepare(
     sizes |= symbols_read(traced.input_symbols, arrays) or {}
     # What comes before a graph break has results of its own, and none of the caller's yet.
     outs = outs if traced.continuation is None else None
-    first_output = len(traced.graph.inputs)
+    first_output = len(traced.inputs)
     destinations, fresh = _destinations(traced, outs, sizes, first_output)
     given = dict(enumerate(arrays)) | dict(enumerate(outs or (), first_output))
     label = dict(enumerate(labels)) | {
@@ -213,7 +213,7 @@ def prepare(
         require(made + table.scratch_bytes, "its results and intermediate values")
         run = timing.runner(executable, sizes)
     indices = {argument_symbol(number) for number in numbers}
-    moves = any(symbols_of(size) & indices for node in traced.graph.outputs for size in node.shape)
+    moves = any(symbols_of(size) & indices for node in traced.outputs for size in node.shape)
     fixed = {
         number: value for number, value in numbers.items() if argument_symbol(number) in traced.index_symbols
     }
@@ -262,7 +262,7 @@ def _duplicates(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int,
 def _destinations(
     traced: Traced, outs: Sequence[AnyArray] | None, sizes: Mapping[Symbol, int], first_output: int
 ) -> tuple[list[Destination], list[Allocation]]:
-    outputs = traced.graph.outputs
+    outputs = traced.outputs
     versions = {
         position: len(outputs) - len(traced.mutated) + number
         for number, position in enumerate(traced.mutated)

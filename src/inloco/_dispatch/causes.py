@@ -120,14 +120,14 @@ def unserved(
     """Which condition of `Traced.serves` a call breaks."""
     for element in traced.input_symbols:
         if symbols_read([element], arrays) is None:
-            label = _name(traced, element.position)
+            label = traced.input_names[element.position]
             return f"{label}{list(element.index) or ''} decides a size or a branch, and has changed"
     sizes = {**sizes, **(symbols_read(traced.input_symbols, arrays) or {})}
     if cause := _failed_guard(traced.guards, sizes, traced, names):
         return cause
     for position, values in traced.fixed_inputs.items():
         if arrays[position].tobytes() != values:
-            return f"the values of {_name(traced, position)} were needed while tracing, and have changed"
+            return f"the values of {traced.input_names[position]} were needed while tracing, and have changed"
     if any(layout.is_view(arrays, sizes) is not answer for layout, answer in traced.reshapes.items()):
         return "other strides change whether a reshape is a view"
     numbers = [name for name, each in zip(names, arguments, strict=True) if isinstance(each, int | float)]
@@ -158,7 +158,7 @@ def _layout_differences(traced: Traced, new: Any, old: Any) -> Iterator[str]:
     if destinations != old_destinations:
         yield "out= has another type, or overlaps the arguments in another way"
     for position in sorted({position for position, _ in {*classes} ^ {*old_classes}}):
-        label = _name(traced, position) if position < len(traced.graph.inputs) else "out="
+        label = traced.input_names[position] if position < len(traced.inputs) else "out="
         yield f"{label} has strides of another kind"
 
 
@@ -194,19 +194,14 @@ def _sides(value: Integer) -> tuple[Integer, Integer]:
     return left, left - value
 
 
-def _name(traced: Traced, position: int) -> str:
-    origin = traced.graph.inputs[position].origin
-    return (origin and origin.name) or f"input {position}"
-
-
 def _labels(traced: Traced, names: Sequence[str]) -> dict[Symbol, str]:
     labels = {argument_symbol(number): name for number, name in enumerate(names)}
-    for node in traced.graph.inputs:
-        for axis, size in enumerate(node.shape):
+    for name, each in zip(traced.input_names, traced.inputs, strict=True):
+        for axis, size in enumerate(each.shape):
             if isinstance(size, Symbol):
-                labels.setdefault(size, f"{_name(traced, node.position)}.shape[{axis}]")
+                labels.setdefault(size, f"{name}.shape[{axis}]")
     for element in traced.input_symbols:
         if element.symbol is not None:
-            label = f"{_name(traced, element.position)}{list(element.index) or ''}"
+            label = f"{traced.input_names[element.position]}{list(element.index) or ''}"
             labels[element.symbol] = label if element.factor > 0 else f"abs({label})"
     return labels

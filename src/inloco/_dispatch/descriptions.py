@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.encoding import stored
 from inloco._base import dtypes
 from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, ShapeError
@@ -19,6 +20,7 @@ from inloco._pickles import reduced
 ANY_SHAPE = ("...",)
 
 
+@stored
 @dataclass(frozen=True)
 class Quantization:
     """A stored integer `q` stands for `(q - zero_point) * scale`.
@@ -34,6 +36,7 @@ class Quantization:
         return reduced("Quantization", self.scale, self.zero_point, self.axis)
 
 
+@stored
 @dataclass(frozen=True, init=False, repr=False)
 class TensorDesc:
     """A tensor's shape, element type and, optionally, layout.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from inloco._artifact.encoding import TRANSIENT, stored
 from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.guards import ExamplesMustChange, Guards
@@ -21,6 +22,7 @@ from inloco._tracing.variable import Captures, Variable
 _INVENTED_SIZES = (96, 8, 2)
 
 
+@stored
 @dataclass(frozen=True)
 class Interface:
     """What a front end declares about its function."""
@@ -36,14 +38,15 @@ class Interface:
     # Whether sizes with one name must be equal. Models name sizes too carelessly for that.
     names_bind: bool = True
     # Takes the function's place where that is not called inside another, and may end in a `GraphBreak`.
-    divisible: Callable[..., Any] | None = None
+    divisible: Callable[..., Any] | None = field(default=None, metadata=TRANSIENT)
     # The state that a model keeps from call to call.
-    variables: Mapping[str, Variable] = field(default_factory=dict)
+    variables: Mapping[str, Variable] = field(default_factory=dict, metadata=TRANSIENT)
     # Whether a call may give an input other sizes than the fixed ones that it declares.
     is_resizable: bool = False
     # Inputs that have a default value, and what gives the program that takes some of them after the others.
     optional_inputs: Mapping[str, TensorDesc] = field(default_factory=dict)
-    feeding: Callable[[tuple[str, ...]], Any] | None = None
+    feeding: Callable[[tuple[str, ...]], Any] | None = field(default=None, metadata=TRANSIENT)
+    metadata: Mapping[str, str | bytes] = field(default_factory=dict)
 
     @property
     def arrays(self) -> dict[str, TensorDesc]:
@@ -138,7 +141,7 @@ def describe_outputs(traced: Traced | None, interface: Interface) -> dict[str, T
     )
     outputs = {}
     for name, result in zip(names, traced.results, strict=True):
-        node = traced.graph.outputs[result] if result >= 0 else traced.graph.inputs[~result]
+        node = traced.outputs[result] if result >= 0 else traced.inputs[~result]
         with traced.guards.active():
             shape = [size if isinstance(size, int) else str(size) for size in map(guards.resolve, node.shape)]
         declared = interface.declared_outputs.get(name) or TensorDesc(shape, node.dtype)

@@ -101,6 +101,11 @@ class Program:
         return MappingProxyType(self._interface.variables)
 
     @property
+    def metadata(self) -> Mapping[str, str | bytes]:
+        """The key-value pairs of a model's file. The values are text in ONNX, and bytes in TFLite."""
+        return MappingProxyType(self._interface.metadata)
+
+    @property
     def kernel_count(self) -> int:
         """The kernels of one run, for the shapes and buffers last met. Those of a loop count once."""
         return sum(len(each.plan.launches) for each in self._executables())

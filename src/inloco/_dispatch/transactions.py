@@ -24,7 +24,7 @@ from inloco._graph import nodes
 from inloco._graph.interpreter import interpret, written_index
 from inloco._tracing.input_symbols import inputs_on_host
 from inloco._tracing.protocols import OPERATORS
-from inloco._tracing.traced import Traced
+from inloco._tracing.traced import NO_GRAPH, Traced
 from inloco._tracing.variable import Variable
 
 # The transactions that may be writing now, with their threads.
@@ -190,8 +190,9 @@ def _empty_like(array: AnyArray) -> AnyArray:
 
 
 def _updates(traced: Traced, position: int) -> list[nodes.Update] | None:
-    """All that may write to an input; None if it is replaced as a whole."""
-    graph = traced.graph
+    """All that may write to an input; None if it is replaced as a whole, or that is not known."""
+    if (graph := traced.graph) is NO_GRAPH:
+        return None
     versions: set[nodes.Node] = {graph.inputs[position]}
     updates = []
     for node in graph.nodes:

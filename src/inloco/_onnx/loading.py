@@ -48,6 +48,7 @@ def _program(
         model.declared_outputs,
         variables=start_streams(block),
         optional_inputs=model.optional_inputs,
+        metadata=model.metadata,
     )
     program = program_of(convert, block, interface, options)
     if unknown := [name for name in block.outputs if name not in program.outputs]:

@@ -40,6 +40,7 @@ class Model:
     block: Block
     # Those outputs whose type the file gives, or implies.
     declared_outputs: Mapping[str, TensorDesc]
+    metadata: Mapping[str, str]
 
 
 class Selection:
@@ -159,7 +160,8 @@ def read_model(file: ModelFile, outputs: Sequence[str] | None, fed: Container[st
         selection.outputs,
         {name: (name, releasable(each)) for name, each in weights.items()},
     )
-    return Model(file.title, inputs, optional, block, declared)
+    metadata = {text(each.key): text(each.value) for each in file.proto.metadata_props}
+    return Model(file.title, inputs, optional, block, declared, metadata)
 
 
 def _descriptions(names: Sequence[str], values: Sequence[ValueInfoProto]) -> dict[str, TensorDesc]:

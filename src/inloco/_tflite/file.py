@@ -94,6 +94,7 @@ class ModelFile:
     title: str
     subgraphs: Sequence[Subgraph]
     signatures: Mapping[str, Signature]
+    metadata: Mapping[str, bytes]
     data: bytes
 
 
@@ -162,7 +163,13 @@ class _Reader:
         if not subgraphs:
             raise ModelError("it has no subgraph")
         signatures = self._each(self._root, "SignatureDefs", lambda each: self._signature(each, subgraphs))
-        return ModelFile(title, subgraphs, dict(signatures), self._data)
+        metadata = self._each(self._root, "Metadata", self._metadata)
+        return ModelFile(title, subgraphs, dict(signatures), dict(metadata), self._data)
+
+    def _metadata(self, table: Any) -> tuple[str, bytes]:
+        contents = self._buffers[_index(table.Buffer(), len(self._buffers), "buffer")]
+        self._spend(0 if contents is None else contents.size)
+        return self._text(table.Name()), b"" if contents is None else contents.tobytes()
 
     def _spend(self, amount: int) -> None:
         self._allowance -= amount

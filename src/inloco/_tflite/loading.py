@@ -183,10 +183,13 @@ def _program(
         {name: tensors.description(tensor, name) for name, tensor in records.items()}
         for records in (selection.inputs, selection.outputs)
     )
+    metadata = selection.file.metadata
     stripped = StrippedModel(selection.file.data, selection.flattener, block)
     # Lets the file go before anything is compiled.
     del selection
-    interface = Interface(title, inputs, list(declared), declared, variables=variables, is_resizable=True)
+    interface = Interface(
+        title, inputs, list(declared), declared, variables=variables, is_resizable=True, metadata=metadata
+    )
     program = program_of(convert, block, interface, options)
     program._recipe = lambda: ("TFLite", title, stripped.refilled(), names, signature, options.keywords())
     return program

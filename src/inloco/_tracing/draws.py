@@ -103,7 +103,7 @@ def _streams(traced: Traced, first: int) -> list[tuple[int, Stream]]:
 
 
 def drawing(run: Run, traced: Traced) -> Run:
-    streams = _streams(traced, len(traced.graph.inputs) - len(traced.scalars))
+    streams = _streams(traced, len(traced.inputs) - len(traced.scalars))
     return Drawing(run, streams) if streams else run
 
 

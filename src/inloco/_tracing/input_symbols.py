@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from inloco._artifact.encoding import stored
 from inloco._base.symbolic import Integer, Symbol
 from inloco._devices.device import AnyArray, on_host
 from inloco._graph import nodes
@@ -14,6 +15,7 @@ from inloco._graph import nodes
 _SYMBOL_LIMIT = 1 << 56
 
 
+@stored
 @dataclass(frozen=True)
 class InputSymbol:
     """A symbol is at least 1, so it stands for the magnitude, and each sign is traced by itself."""

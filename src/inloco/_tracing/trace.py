@@ -240,7 +240,7 @@ class Trace:
         if key not in self.input_symbols:
             example = self.examples[node.position]
             if example is None:
-                raise NeedsInputs
+                raise NeedsInputs(node.position)
             element = self.input_symbols[key] = InputSymbol.of(node.position, index, example)
             if element.symbol is not None:
                 self.guards.examples[element.symbol] = abs(int(example[index]))
@@ -279,7 +279,7 @@ class Trace:
     def _fix(self, node: nodes.Input) -> None:
         example = self.examples[node.position]
         if example is None:
-            raise NeedsInputs
+            raise NeedsInputs(node.position)
         if not self._is_small(node):
             raise UnsupportedError(
                 f"a size or axis depends on data: on more than {_SPECIALISED_ELEMENTS} input elements, "
@@ -310,7 +310,10 @@ class OtherNumber(Exception):
 
 
 class NeedsInputs(Exception):
-    """The graph depends on the values of an input, and no call has given any yet."""
+    """The graph depends on the values of an input, and no call has given any yet.
+
+    Its argument is the input's position. It has none if real sizes are what is needed.
+    """
 
 
 class NeedsValues(Exception):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from inloco._artifact.encoding import TRANSIENT, stored
 from inloco._base import counters, dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError
@@ -82,6 +83,7 @@ def frozen(value: Any) -> Any:
     return kind, value
 
 
+@stored
 @dataclass(frozen=True)
 class ArrayType:
     dtype: DType
@@ -98,32 +100,49 @@ class GraphBreak:
     continuation: Any
 
 
-@dataclass
-class Traced:
-    """The graph's outputs are the function's results, then the last versions of the `mutated` inputs."""
+# That of a trace from the cache, which has its plans and what calls need to know, but no nodes.
+NO_GRAPH = Graph((), (), (), ())
+stored(Guards)
 
-    graph: Graph
+
+@stored
+@dataclass(kw_only=True, eq=False)
+class Traced:
+    """The outputs are the function's results, then the last versions of the `mutated` inputs."""
+
+    graph: Graph = field(default=NO_GRAPH, metadata=TRANSIENT)
+    inputs: list[ArrayType]
+    input_names: list[str]
+    outputs: list[ArrayType]
     guards: Guards
-    # For each result: its number among the graph's outputs, or ~position for a mutated input itself.
+    # For each result: its number among the outputs, or ~position for a mutated input itself.
     results: list[int]
     is_tuple: bool
-    mutated: list[int]
-    steps: list[Step]
-    scalars: list[Scalar]
-    fixed_inputs: dict[int, bytes]
-    input_symbols: list[InputSymbol]
-    index_symbols: set[Symbol]
-    late_reads: set[tuple[int, int]]
-    reshapes: dict[Reshaped, bool | None]
     # For the casts into outputs of another type.
     output_origin: Origin
+    mutated: list[int] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    scalars: list[Scalar] = field(default_factory=list)
+    repeats: list[Callable[[Sequence[Any]], None]] = field(default_factory=list)
+    fixed_inputs: dict[int, bytes] = field(default_factory=dict)
+    input_symbols: list[InputSymbol] = field(default_factory=list)
+    index_symbols: set[Symbol] = field(default_factory=set)
+    late_reads: set[tuple[int, int]] = field(default_factory=set)
+    reshapes: dict[Reshaped, bool | None] = field(default_factory=dict)
     # For each result that is a composite: what makes it from the output.
-    finishers: dict[int, Callable[[Array], Any]]
+    finishers: dict[int, Callable[[Array], Any]] = field(default_factory=dict)
     # That of the `GraphBreak`, if the function ended in one.
-    continuation: Any
+    continuation: Any = None
     # Compiled forms, by the layout of the call's arrays.
     plans: dict[Hashable, list[Any]] = field(default_factory=dict)
-    repeats: Sequence[Callable[[Sequence[Any]], None]] = ()
+
+    @staticmethod
+    def of(graph: Graph, **fields: Any) -> Traced:
+        inputs, outputs = (
+            [ArrayType(each.dtype, each.shape) for each in ends] for ends in (graph.inputs, graph.outputs)
+        )
+        names = [(each.origin and each.origin.name) or f"input {each.position}" for each in graph.inputs]
+        return Traced(graph=graph, inputs=inputs, input_names=names, outputs=outputs, **fields)
 
     @cached_property
     def has_numbers(self) -> bool:
@@ -266,21 +285,21 @@ def trace_function(
         outputs += [tensors[position].node for position in mutated]
         trace.check_unused_lookups(outputs)
         graph = Graph.of(trace.inputs, outputs, trace.effects)
-    return Traced(
+    return Traced.of(
         graph,
-        guards,
-        results,
-        is_tuple,
-        mutated,
-        trace.steps,
-        trace.scalars,
-        trace.fixed_inputs,
-        list(trace.input_symbols.values()),
-        trace.index_symbols,
-        late_reads,
-        trace.reshapes,
-        stamped(Origin("cast", call_site())),
-        finishers,
-        continuation,
+        guards=guards,
+        results=results,
+        is_tuple=is_tuple,
+        output_origin=stamped(Origin("cast", call_site())),
+        mutated=mutated,
+        steps=trace.steps,
+        scalars=trace.scalars,
         repeats=trace.repeats,
+        fixed_inputs=trace.fixed_inputs,
+        input_symbols=list(trace.input_symbols.values()),
+        index_symbols=trace.index_symbols,
+        late_reads=late_reads,
+        reshapes=trace.reshapes,
+        finishers=finishers,
+        continuation=continuation,
     )
