@@ -66,7 +66,7 @@ def test_opsets_7_and_8(graph, opset):
         ("y = Crop<border = [0, 3, 0, 0], scale = [2, 2]>(x)", "does not fit"),
         ("y = ImageScaler<bias = [1.0, 2.0, 3.0]>(x)", "bias must have shape"),
         ("y = ScaledTanh<alpha = 1.0>(x)", "'beta' is missing"),
-        ("y = BatchNormalization<spatial = 0>(x, x, x, x, x)", "statistics need shape"),
+        ("y = BatchNormalization<spatial = 0>(x, x, x, x, x)", "statistics must have shape"),
     ],
 )
 def test_invalid_old_nodes(nodes, message):

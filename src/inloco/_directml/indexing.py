@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from inloco._base.dtypes import UINT32
+from inloco._base.dtypes import BOOL, INT64, UINT32
 from inloco._base.errors import ShapeError
+from inloco._base.symbolic import Integer
 from inloco._directml.rows import ALL, INDICES, NUMBERS, Fields, Row
-from inloco._operators import indexing, logic, placing, scattering, views
+from inloco._operators import arithmetic, indexing, joining, logic, placing, scans, scattering, views
+from inloco._operators.formulas import formula, iota
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
@@ -19,9 +21,21 @@ def with_size(sizes: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
     return (*sizes[:axis], size, *sizes[axis + 1 :])
 
 
+def _clamped(indices: Tensor, size: Tensor | int) -> Tensor:
+    """The nearest indices that are in range. Negative ones still count from the end."""
+    return arithmetic.clip(indexing.as_positions(indices), -size, size - 1)
+
+
+def placed_or_dropped(values: Tensor, indices: Tensor, size: Integer) -> Tensor:
+    """A vector of zeros, but for `values` at those of their `indices` that are in range."""
+    given, end = indexing.as_positions(indices), formula(size)
+    places = logic.where((given >= 0) & (given < end), given, end)
+    return indexing.range_along(placing.placed(values, places, size + 1), 0, 0, size)
+
+
 def _gather(fields: Fields) -> Tensor:
     indices = fields.last_axes("IndicesTensor", fields.IndexDimensions, "IndexDimensions")
-    indices = placing.clamp_indices(indices, fields.sizes("InputTensor")[fields.Axis])
+    indices = _clamped(indices, fields.sizes("InputTensor")[fields.Axis])
     return fields.aligned("OutputTensor", indexing.take(fields.InputTensor, indices, fields.Axis))
 
 
@@ -29,7 +43,7 @@ def _gather_elements(fields: Fields) -> Tensor:
     sizes, axis = fields.sizes("InputTensor"), fields.Axis
     fields.require_sizes("IndicesTensor", with_size(sizes, axis, fields.sizes("IndicesTensor")[axis]))
     x: Tensor = fields.InputTensor
-    return indexing.take_along_axis(x, placing.clamp_indices(fields.IndicesTensor, sizes[axis]), axis)
+    return indexing.take_along_axis(x, _clamped(fields.IndicesTensor, sizes[axis]), axis)
 
 
 def _tuples(fields: Fields, batches: int = 0) -> tuple[Tensor, Tensor]:
@@ -49,9 +63,7 @@ def _gather_nd(fields: Fields) -> Tensor:
     batches = fields.values.get("BatchDimensionCount", 0)
     x, indices = _tuples(fields, batches)
     limits = as_tensor(np.array(x.sizes[batches:][: fields.sizes("IndicesTensor")[-1]], np.int64))
-    return fields.aligned(
-        "OutputTensor", scattering.gather_nd(x, placing.clamp_indices(indices, limits), batches)
-    )
+    return fields.aligned("OutputTensor", scattering.gather_nd(x, _clamped(indices, limits), batches))
 
 
 def _scatter_elements(fields: Fields) -> Tensor:
@@ -76,14 +88,19 @@ def _one_hot(fields: Fields) -> Tensor:
     fields.require_sizes("IndicesTensor", with_size(shape, fields.Axis, 1))
     if values.sizes == (1,):
         raise ShapeError("ValuesTensor must have at least two elements: the off value, then the on value")
-    return logic.where(placing.mark_indices(fields.IndicesTensor, shape, fields.Axis), values[1], values[0])
+    is_hot = placing.one_hot(fields.IndicesTensor, shape[fields.Axis], fields.Axis, counts_from_end=True)
+    return logic.where(is_hot, values[1], values[0])
 
 
 def _nonzero(fields: Fields) -> tuple[Tensor, Tensor]:
     x = fields.last_axes(
         "InputTensor", fields.sizes("OutputCoordinatesTensor")[-1], "OutputCoordinatesTensor"
     )
-    count, coordinates = placing.nonzero_coordinates(x)
+    mask = views.ravel(as_tensor(x, BOOL))
+    totals = scans.scan("add", as_tensor(mask, INT64), 0)
+    # There is a row for each element: first the coordinates of those that are not 0, then zeros.
+    flat = placed_or_dropped(iota(mask.sizes), logic.where(mask, totals - 1, -1), mask.sizes[0])
+    count, coordinates = totals[-1], joining.stack(placing.unravel(flat, x.sizes), 1)
     return fields.aligned("OutputCountTensor", count), fields.aligned("OutputCoordinatesTensor", coordinates)
 
 

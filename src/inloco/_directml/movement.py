@@ -1,6 +1,5 @@
 """DirectML's operators that move elements: padding, slices, joins, tiles and casts."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,8 @@ from inloco._base.errors import ArgumentError, ShapeError
 from inloco._directml.indexing import with_size
 from inloco._directml.rows import ALL, UNSIGNED, Fields, Row
 from inloco._operators import blocks, joining, padding, placing, types, views
-from inloco._operators.indexing import range_along
+from inloco._operators.arithmetic import minimum
+from inloco._operators.indexing import as_positions, range_along
 from inloco._tracing.tensor import Tensor
 
 _PADDING_MODES = {"REFLECTION": "reflect"}
@@ -80,8 +80,8 @@ def _part_sizes(fields: Fields, parts: str, whole: str) -> list[int]:
 
 
 def _split(fields: Fields) -> list[Tensor]:
-    bounds = itertools.accumulate(_part_sizes(fields, "OutputTensors", "InputTensor"), initial=0)
-    return [range_along(fields.InputTensor, fields.Axis, *pair) for pair in itertools.pairwise(bounds)]
+    lengths = _part_sizes(fields, "OutputTensors", "InputTensor")
+    return joining.split_into(fields.InputTensor, fields.Axis, lengths)
 
 
 def _join(fields: Fields) -> Tensor:
@@ -118,7 +118,9 @@ def _space_to_depth(fields: Fields) -> Tensor:
 
 def _reverse(fields: Fields) -> Tensor:
     fields.require_sizes("SequenceLengthsTensor", with_size(fields.sizes("InputTensor"), fields.Axis, 1))
-    return placing.reverse_prefixes(fields.InputTensor, fields.SequenceLengthsTensor, fields.Axis)
+    # Too great a length stands for all.
+    lengths = minimum(as_positions(fields.SequenceLengthsTensor), fields.sizes("InputTensor")[fields.Axis])
+    return placing.reverse_prefixes(fields.InputTensor, lengths, fields.Axis)
 
 
 def _moving(function: Callable[[Fields], Any], parameters: str, operator: str = "", **rest: Any) -> Row:

@@ -3,7 +3,7 @@
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._directml.rows import Fields, Row
 from inloco._operators import arithmetic, channel_norms, logic, normalisations, pooling, reductions
-from inloco._operators.windows import as_count
+from inloco._operators.validation import as_count
 from inloco._tracing.tensor import Tensor
 
 

@@ -7,9 +7,12 @@ from typing import Any
 
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.guards import specialise
+from inloco._directml.indexing import placed_or_dropped
 from inloco._directml.rows import ALL, NUMBERS, UNSIGNED, WINDOW, Fields, Row
-from inloco._operators import blocks, placing, pooling, unfolding
-from inloco._operators.windows import WindowAxis, as_count, window_axes
+from inloco._operators import pooling, unfolding
+from inloco._operators.validation import as_count
+from inloco._operators.views import reshape
+from inloco._operators.windows import WindowAxis, window_axes
 from inloco._tracing.tensor import Tensor
 
 _RANKS = (4, 5)
@@ -89,12 +92,13 @@ def _max_pool_with_indices(fields: Fields) -> tuple[Tensor, Tensor | None]:
 
 def _max_unpool(fields: Fields) -> Tensor:
     fields.require_sizes("IndicesTensor", fields.sizes("InputTensor"))
-    return placing.place(fields.InputTensor, fields.IndicesTensor, fields.sizes("OutputTensor"))
+    shape = fields.sizes("OutputTensor")
+    return reshape(placed_or_dropped(fields.InputTensor, fields.IndicesTensor, math.prod(shape)), shape)
 
 
 def _unfold(fields: Fields) -> Tensor:
     found = geometry(fields, "InputTensor", "WindowSizes", fields.WindowSizes)
-    return fields.aligned("OutputTensor", blocks.image_to_columns(fields.InputTensor, found))
+    return fields.aligned("OutputTensor", unfolding.image_to_columns(fields.InputTensor, found))
 
 
 def _fold(fields: Fields) -> Tensor:

@@ -3,20 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from inloco._base.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
+from inloco._base import guards
+from inloco._base.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._directml.pooling import average_pool, geometry, sliding
 from inloco._directml.rows import CONVOLUTION, FLOATS, SIGNED, UNSIGNED, WINDOW, Fields, Row, Types
+from inloco._graph import build, nodes
 from inloco._operators.convolution import convolve
-from inloco._operators.matmuls import widening_matmul
-from inloco._operators.quantisation import (
-    centred,
-    over_blocks,
-    quantize_dynamically,
-    real_values,
-    round_and_shift,
-)
-from inloco._operators.quantised_matmuls import centred_matmul
+from inloco._operators.matmuls import matmul, widening_matmul
+from inloco._operators.quantisation import centred, quantize_dynamically, real_values, round_and_shift
 from inloco._operators.views import reshape
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
@@ -24,6 +19,8 @@ from inloco._tracing.tensor import Tensor
 _BYTES = (INT8, UINT8)
 _INTEGERS = (*SIGNED[:3], *UNSIGNED[:3])
 _ROWS, _COLUMNS, _CHANNELS = -2, -1, 1
+# So many products of 8-bit differences always fit int32.
+_DEPTH_LIMIT = (2**31 - 1) // 255**2
 
 
 def _parameter(fields: Fields, name: str, like: str = "", axis: int = 0) -> Any:
@@ -87,6 +84,15 @@ def _dequantize_linear(fields: Fields) -> Tensor:
     return real_values(fields.InputTensor, fields.ScaleTensor, _or_zero(fields.ZeroPointTensor))
 
 
+def _over_blocks(parameter: Tensor, x: Tensor) -> Tensor:
+    """`parameter`, whose fixed sizes divide those of `x`, with each value spread over its block."""
+    index = [
+        position // (guards.specialise(size) // guards.specialise(count))
+        for position, size, count in zip(nodes.axes(x.ndim), x.sizes, parameter.sizes, strict=True)
+    ]
+    return Tensor(build.view(parameter.node, x.sizes, index))
+
+
 def _block_parameters(fields: Fields, real: str, stored: str) -> tuple[Tensor, Tensor | int]:
     """The scale and zero point of each element. They have the types of the tensors `real` and `stored`."""
     given, count = fields.QuantizationTensors, 1 + (fields.QuantizationType == "SCALE_ZERO_POINT")
@@ -101,7 +107,7 @@ def _block_parameters(fields: Fields, real: str, stored: str) -> tuple[Tensor, T
             raise ShapeError(
                 f"the sizes of {name}, {fields.sizes(name)}, must divide those of InputTensor, {full}"
             )
-    scale, *zero_point = (over_blocks(each, fields.InputTensor) for each in given)
+    scale, *zero_point = (_over_blocks(each, fields.InputTensor) for each in given)
     return scale, zero_point[0] if zero_point else 0
 
 
@@ -143,6 +149,17 @@ def _factors(fields: Fields) -> tuple[Tensor, Tensor | None, Tensor, Tensor | No
     return fields.ATensor, a_zero_point, fields.BTensor, b_zero_point
 
 
+def _centred_matmul(a: Tensor, a_zero_point: Tensor | None, b: Tensor, b_zero_point: Tensor | None) -> Tensor:
+    """`(a - a_zero_point) @ (b - b_zero_point)` as float32, from sums that cannot wrap."""
+    if a.dtype.itemsize == b.dtype.itemsize == 1 and guards.is_at_most(a.sizes[-1], _DEPTH_LIMIT):
+        return as_tensor(widening_matmul(centred(a, a_zero_point), centred(b, b_zero_point)), FLOAT32)
+    left, right = (
+        as_tensor(x, FLOAT64) - as_tensor(0 if zero_point is None else zero_point, FLOAT64)
+        for x, zero_point in ((a, a_zero_point), (b, b_zero_point))
+    )
+    return as_tensor(matmul(left, right), FLOAT32)
+
+
 def _product_unit(fields: Fields) -> Tensor:
     rows: Tensor = _parameter(fields, "AScaleTensor", "ATensor", _ROWS)
     columns: Tensor = _parameter(fields, "BScaleTensor", "BTensor", _COLUMNS)
@@ -156,13 +173,13 @@ def _matmul_integer(fields: Fields) -> Tensor:
 
 def _matmul_to_float(fields: Fields) -> Tensor:
     fields.require_same_type("OutputTensor", "AScaleTensor", "BScaleTensor", "BiasTensor")
-    result = centred_matmul(*_factors(fields)) * _product_unit(fields)
+    result = _centred_matmul(*_factors(fields)) * _product_unit(fields)
     fields.require_sizes("BiasTensor", result.shape)
     return result if fields.BiasTensor is None else result + fields.BiasTensor
 
 
 def _matmul(fields: Fields) -> Tensor:
-    return _stored(fields, centred_matmul(*_factors(fields)), _product_unit(fields), _ROWS)
+    return _stored(fields, _centred_matmul(*_factors(fields)), _product_unit(fields), _ROWS)
 
 
 def _convolution_integer(fields: Fields) -> Tensor:

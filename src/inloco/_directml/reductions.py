@@ -5,8 +5,7 @@ from functools import partial
 
 from inloco._base.errors import DTypeError, ShapeError
 from inloco._directml.rows import FLOATS, INDICES, NUMBERS, UNSIGNED, Fields, Row, Types
-from inloco._operators import arithmetic, functions, padding, pooling, reductions, scans, sorting, views
-from inloco._operators.indexing import range_along
+from inloco._operators import arithmetic, functions, pooling, reductions, scans, sorting
 from inloco._tracing.tensor import Tensor
 
 _SUMMABLE = (*FLOATS, *INDICES)
@@ -47,15 +46,8 @@ def _position(operation: str, fields: Fields) -> Tensor:
 
 
 def _scan(operation: str, flag: str, fields: Fields) -> Tensor:
-    axis, is_reversed = fields.Axis, fields.AxisDirection == "DECREASING"
-    x = views.flip(fields.InputTensor, axis) if is_reversed else fields.InputTensor
-    if fields.values[flag]:
-        amounts = [(int(number == axis), 0) for number in range(x.ndim)]
-        x = range_along(
-            padding.pad(x, amounts, "constant", int(operation == "multiply")), axis, 0, x.sizes[axis]
-        )
-    totals = scans.scan(operation, x, axis)
-    return views.flip(totals, axis) if is_reversed else totals
+    is_reversed = fields.AxisDirection == "DECREASING"
+    return scans.directed_scan(operation, fields.InputTensor, fields.Axis, fields.values[flag], is_reversed)
 
 
 def _top_k(fields: Fields) -> tuple[Tensor, Tensor]:

@@ -11,18 +11,20 @@ from collections.abc import Sequence
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64
 from inloco._base.errors import ModelError, ShapeError
-from inloco._base.symbolic import Integer, packed_strides, product
+from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
 from inloco._models.arguments import checked_axis, chosen, integers, scalar
 from inloco._operators import reductions
-from inloco._operators.arithmetic import maximum, minimum, truncate_divide
+from inloco._operators.arithmetic import maximum, minimum
+from inloco._operators.formulas import formula, iota
 from inloco._operators.indexing import range_along, take, take_along_axis
 from inloco._operators.joining import concatenate, stack
 from inloco._operators.logic import isnan, where
+from inloco._operators.placing import placed, unravel
 from inloco._operators.scan_loop import repeat
 from inloco._operators.scans import cumsum
-from inloco._operators.scattering import scatter
 from inloco._operators.sorting import argsort, ranking
+from inloco._operators.validation import has_shape
 from inloco._operators.views import moveaxis, ravel
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
@@ -33,41 +35,21 @@ def _once(x: Tensor) -> Tensor:
     return Tensor(current_trace().carried(x.node))
 
 
-def _counting(size: Integer) -> Tensor:
-    return Tensor(build.formula((size,), nodes.axis(0)))
-
-
-def _number(value: Integer) -> Tensor:
-    return Tensor(build.formula((), value))
-
-
-def _placed(values: Tensor, places: Tensor, size: Integer) -> Tensor:
-    return scatter(Tensor(build.full((size,), 0, INT64)), [places.node], values)
-
-
 def _true_positions(mask: Tensor) -> Tensor:
     """Those of a mask with one axis, in order."""
     count = 0 if build.is_empty(mask.sizes) else integers(reductions.sum(mask))[0]
     if count == 0:
-        return _counting(0)
+        return iota([0])
     # All the other positions go to one place past the end.
-    places = where(mask, cumsum(mask) - 1, _number(count))
-    return range_along(_placed(_counting(mask.sizes[0]), places, count + 1), 0, 0, count)
-
-
-def _coordinates(flat: Tensor, shape: Sequence[Integer]) -> list[Tensor]:
-    coordinates = []
-    for stride in packed_strides(tuple(shape))[:-1]:
-        coordinates.append(truncate_divide(flat, _number(stride)))
-        flat = flat - coordinates[-1] * _number(stride)
-    return [*coordinates, flat]
+    places = where(mask, cumsum(mask) - 1, formula(count))
+    return range_along(placed(iota([mask.sizes[0]]), places, count + 1), 0, 0, count)
 
 
 def non_zero(x: Tensor) -> Tensor:
     flat = _true_positions(_once(ravel(as_tensor(x, BOOL))))
     if not x.ndim:
         return Tensor(nodes.Blank(INT64, (0, *flat.sizes), ()))
-    result: Tensor = stack(_coordinates(flat, x.sizes))
+    result: Tensor = stack(unravel(flat, x.sizes))
     return result
 
 
@@ -89,30 +71,30 @@ def _row_order(rows: Tensor) -> Tensor:
     def step(order: Tensor, column: Tensor) -> list[Tensor]:
         return [take(order, argsort(take(column, order)))]
 
-    return repeat(columns, step, [_counting(count)], [(rows.T, -1)])[0]
+    return repeat(columns, step, [iota([count])], [(rows.T, -1)])[0]
 
 
 def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
     x, axis = (ravel(x), 0) if axis is None else (x, checked_axis(axis, x.ndim))
     size, width = x.sizes[axis], product(x.sizes[:axis] + x.sizes[axis + 1 :])
     if size == 0:
-        return [x, *[_counting(0)] * 3]
+        return [x, *[iota([0])] * 3]
     rows = Tensor(build.reshape(moveaxis(x, axis, 0).node, (size, width)))
     order = _once(_row_order(rows))
-    here, before = (take(rows, take(order, maximum(_counting(size) - back, 0)), 0) for back in (0, 1))
+    here, before = (take(rows, take(order, maximum(iota([size]) - back, 0)), 0) for back in (0, 1))
     differs = here != before
     if dtypes.is_float(x.dtype):
         differs = differs & ~(isnan(here) & isnan(before))
-    is_new = _once(reductions.any(differs, 1) | (_counting(size) == 0))
+    is_new = _once(reductions.any(differs, 1) | (iota([size]) == 0))
     starts = _true_positions(is_new)
     (count,) = starts.sizes
-    ends = concatenate([range_along(starts, 0, 1, count), _number(size)[None]])
+    ends = concatenate([range_along(starts, 0, 1, count), formula(size)[None]])
     firsts, counts, groups = take(order, starts), ends - starts, cumsum(is_new) - 1
     if not sorted:
         by_appearance = argsort(firsts)
         firsts, counts = take(firsts, by_appearance), take(counts, by_appearance)
-        groups = take(_placed(_counting(count), by_appearance, count), groups)
-    return [take(x, firsts, axis), firsts, _placed(groups, order, size), counts]
+        groups = take(placed(iota([count]), by_appearance, count), groups)
+    return [take(x, firsts, axis), firsts, placed(groups, order, size), counts]
 
 
 def _extents(boxes: Tensor, is_centred: bool) -> list[tuple[Tensor, Tensor]]:
@@ -140,11 +122,11 @@ def _greedy(
 
     The candidates lie along the last axis, the best first. `edges` are low, high, low and high.
     """
-    (*_, count), places = alive.sizes, _counting(alive.sizes[-1])
+    (*_, count), places = alive.sizes, iota([alive.sizes[-1]])
 
     def step(alive: Tensor) -> list[Tensor]:
-        taken = reductions.min(where(alive, places, _number(count)), -1, keepdims=True)
-        own = [take_along_axis(each, minimum(taken, _number(count - 1))) for each in edges]
+        taken = reductions.min(where(alive, places, formula(count)), -1, keepdims=True)
+        own = [take_along_axis(each, minimum(taken, formula(count - 1))) for each in edges]
         overlap = intersection_over_union(own, edges)
         covers = overlap >= threshold if is_inclusive else (overlap > 0) & (overlap > threshold)
         return [alive & (places != taken) & ~covers, taken[..., 0]]
@@ -164,11 +146,7 @@ def suppress(
 ) -> Tensor:
     """With `is_inclusive`, an overlap that equals the threshold suppresses a box too."""
     is_centred = chosen("center_point_box", center_point_box, {0: False, 1: True})
-    if (
-        scores.ndim != 3
-        or boxes.ndim != 3
-        or not all(map(guards.must_equal, boxes.sizes, (*scores.sizes[::2], 4)))
-    ):
+    if scores.ndim != 3 or not has_shape(boxes, (*scores.sizes[::2], 4)):
         raise ShapeError(
             f"boxes {guards.spell(boxes.sizes)} do not fit scores of shape {guards.spell(scores.sizes)}"
         )
@@ -196,7 +174,7 @@ def suppress(
     taken = _once(
         moveaxis(_greedy(edges, take_along_axis(is_candidate, order), steps, threshold, is_inclusive), 0, 2)
     )
-    found = _true_positions(ravel(taken < _number(count)))
-    chosen_boxes = take_along_axis(order, minimum(taken, _number(count - 1)))
-    result: Tensor = stack([*_coordinates(found, taken.sizes)[:2], take(chosen_boxes, found)], 1)
+    found = _true_positions(ravel(taken < formula(count)))
+    chosen_boxes = take_along_axis(order, minimum(taken, formula(count - 1)))
+    result: Tensor = stack([*unravel(found, taken.sizes)[:2], take(chosen_boxes, found)], 1)
     return result

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from inloco._base.symbolic import product
 from inloco._graph import build
-from inloco._operators.windows import WindowAxis, windows
 from inloco._tracing.tensor import Tensor
 
 
@@ -31,11 +27,3 @@ def space_to_depth(x: Tensor, block: int, channels_first: bool) -> Tensor:
     blocks = build.reshape(x.node, (batch, channels, height, block, width, block))
     moved = build.transpose(blocks, _order(channels_first))
     return Tensor(build.reshape(moved, (batch, channels * block**2, height, width)))
-
-
-def image_to_columns(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
-    """(batch, channels, *space) as (batch, channels * taps, windows), with zeros for padding."""
-    seen = windows(x, geometry, 0)
-    moved = build.transpose(seen.node, [0, 1, *range(x.ndim, seen.ndim), *range(2, x.ndim)])
-    taps, count = product(seen.sizes[x.ndim :]), product(seen.sizes[2 : x.ndim])
-    return Tensor(build.reshape(moved, (x.sizes[0], x.sizes[1] * taps, count)))

@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from inloco._base import guards
-from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Shape
 from inloco._operators import normalisations, reductions
 from inloco._operators.arithmetic import clip, sqrt
@@ -17,6 +15,7 @@ from inloco._operators.functions import sigmoid
 from inloco._operators.joining import concatenate
 from inloco._operators.matmuls import matmul
 from inloco._operators.scan_loop import repeat
+from inloco._operators.validation import check_shape
 from inloco._operators.views import reshape
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
@@ -34,10 +33,10 @@ class Gate(NamedTuple):
 
     def from_input(self, x: Tensor, h: Tensor, cells: Shape) -> Tensor:
         """The part that needs no state, for all steps at once."""
-        _check_shape("input weights", self.weights, (*cells, x.sizes[-1]))
-        _check_shape("recurrent weights", self.recurrent, (*cells, h.sizes[-1]))
+        check_shape("input weights", self.weights, (*cells, x.sizes[-1]))
+        check_shape("recurrent weights", self.recurrent, (*cells, h.sizes[-1]))
         for name, vector in (("a bias", self.bias), ("a peephole", self.peephole), ("a norm", self.norm)):
-            _check_shape(name, vector, cells)
+            check_shape(name, vector, cells)
         sums = matmul(x, self.weights.T)
         return sums + self.bias if self.norm is None else sums
 
@@ -50,11 +49,6 @@ class Gate(NamedTuple):
         deviation = sqrt(reductions.mean(centred * centred, -1, keepdims=True) + _VARIANCE_FLOOR)
         result: Tensor = centred / deviation * self.norm + self.bias
         return result
-
-
-def _check_shape(name: str, x: Tensor | None, shape: Shape) -> None:
-    if x is not None and not (x.ndim == len(shape) and all(map(guards.must_equal, x.sizes, shape))):
-        raise ShapeError(f"{name} must have shape {guards.spell(shape)}, not {guards.spell(x.sizes)}")
 
 
 def _limited(x: Tensor, limit: float) -> Tensor:
@@ -86,8 +80,8 @@ def projected_lstm(
     `limits`, where positive, bound the cell state and the projection.
     """
     (entry, forget, cell, leave), (weights, bias) = gates, projection
-    _check_shape("the projection", weights, (h.sizes[1], c.sizes[1]))
-    _check_shape("the projection's bias", bias, h.sizes[1:])
+    check_shape("the projection", weights, (h.sizes[1], c.sizes[1]))
+    check_shape("the projection's bias", bias, h.sizes[1:])
 
     def step(h: Tensor, c: Tensor, *parts: Tensor) -> list[Tensor]:
         kept = sigmoid(forget.completed(parts[-3], h, c))
@@ -107,8 +101,8 @@ def projected_lstm(
 
 def filter_bank_step(x: Tensor, memory: Tensor, features: Tensor, taps: Tensor, rank: int) -> list[Tensor]:
     """One step of an SVDF layer: its sums, and the memory (batch, filters, taps) moved on."""
-    _check_shape("the time weights", taps, memory.sizes[1:])
-    _check_shape("the feature weights", features, (memory.sizes[1], x.sizes[1]))
+    check_shape("the time weights", taps, memory.sizes[1:])
+    check_shape("the feature weights", features, (memory.sizes[1], x.sizes[1]))
     memory = concatenate([memory[..., 1:], matmul(x, features.T)[..., None]], -1)
     sums = reductions.sum(memory * taps, -1)
     return [reductions.sum(reshape(sums, (x.shape[0], -1, rank)), -1), memory]

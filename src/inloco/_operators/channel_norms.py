@@ -11,7 +11,8 @@ from inloco._operators.arithmetic import power, sqrt, square
 from inloco._operators.definition import float_operator
 from inloco._operators.normalisations import layer_norm
 from inloco._operators.reductions import reduce
-from inloco._operators.windows import WindowAxis, as_count, per_channel, windows
+from inloco._operators.validation import as_count
+from inloco._operators.windows import WindowAxis, per_channel, windows
 from inloco._tracing.operands import Operand, as_tensor
 from inloco._tracing.tensor import Tensor
 

@@ -18,7 +18,8 @@ from inloco._graph.nodes import Node
 from inloco._graph.origin import forbidden_now
 from inloco._operators.definition import operator
 from inloco._operators.phases import Phases
-from inloco._operators.windows import as_count, explicit_pads, per_axis, per_channel, space_of, window_axes
+from inloco._operators.validation import as_count, per_axis
+from inloco._operators.windows import explicit_pads, per_channel, space_of, window_axes
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import as_sequence, as_tensor, float_type, type_of
 from inloco._tracing.tensor import Tensor

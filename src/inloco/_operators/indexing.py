@@ -12,7 +12,7 @@ from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, Shape, ceiling_divide
 from inloco._graph import build, nodes
-from inloco._graph.interpreter import index_error
+from inloco._graph.interpreter import NO_WRAP, index_error
 from inloco._graph.nodes import Node
 from inloco._graph.origin import current_origin
 from inloco._operators.arithmetic import minimum
@@ -72,6 +72,12 @@ def as_positions(indices: Tensor) -> Tensor:
         raise DTypeError(f"indices must be integers, not {indices.dtype}")
     # Wrapped round, a huge unsigned index would pass for a negative one.
     return as_tensor(minimum(indices, 2**63 - 1) if indices.dtype == UINT64 else indices, INT64)
+
+
+def from_start(indices: Tensor) -> Tensor:
+    """Positions that do not count from the end: a look-up at a negative one fails."""
+    positions = as_positions(indices)
+    return where(positions < 0, positions + NO_WRAP, positions)
 
 
 def gather_along(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:

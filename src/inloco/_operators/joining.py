@@ -13,6 +13,7 @@ from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._operators.definition import operator
 from inloco._operators.indexing import range_along
+from inloco._operators.validation import has_shape
 from inloco._operators.views import expand_dims, ravel
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import Operand, as_tensor, one_axis, type_of
@@ -80,7 +81,7 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
     dtype = type_of(arrays)
     tensors, axis = [as_tensor(each, dtype) for each in arrays], as_int(axis)
     for first, other in pairwise(tensors):
-        if first.ndim != other.ndim or not all(map(guards.must_equal, first.sizes, other.sizes)):
+        if not has_shape(first, other.sizes):
             raise ShapeError(f"shapes {guards.spell(first.sizes)} and {guards.spell(other.sizes)} differ")
     result: Tensor = concatenate([expand_dims(each, axis) for each in tensors], axis)
     return result
@@ -102,3 +103,14 @@ def split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> tuple[Tensor, .
         )
     part = size // count
     return tuple(range_along(x, axis, part * number, part * (number + 1)) for number in range(count))
+
+
+def split_into(x: Tensor, axis: int, lengths: Sequence[Integer]) -> list[Tensor]:
+    """Views of the given lengths, which must fill the axis."""
+    if any(guards.is_less(each, 0) for each in lengths) or not guards.must_equal(
+        total(lengths), x.sizes[axis]
+    ):
+        raise ShapeError(
+            f"axis {axis} of shape {guards.spell(x.sizes)} does not split into {guards.spell(lengths)}"
+        )
+    return [range_along(x, axis, start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]

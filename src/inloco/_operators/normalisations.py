@@ -10,9 +10,10 @@ from inloco._base.dtypes import DType
 from inloco._graph import build
 from inloco._operators.arithmetic import clip, sqrt, square
 from inloco._operators.definition import float_operator
+from inloco._operators.formulas import flat_positions
 from inloco._operators.functions import exp, log1p
 from inloco._operators.logic import isfinite, where
-from inloco._operators.reductions import element_count, flat_positions, mean, position_of_extreme, reduce
+from inloco._operators.reductions import element_count, mean, position_of_extreme, reduce
 from inloco._tracing.operands import Operand, apply, as_tensor, one_axis, some_axes
 from inloco._tracing.tensor import Tensor
 
@@ -45,7 +46,7 @@ def hardmax(x: Tensor, axis: Any = -1) -> Tensor:
     axes = some_axes(axis, x.ndim)
     if build.is_empty(x.sizes):
         return Tensor(x.node)
-    return as_tensor(flat_positions(x, axes) == position_of_extreme("maximum", x, axes), x.dtype)
+    return as_tensor(flat_positions(x.sizes, axes) == position_of_extreme("maximum", x, axes), x.dtype)
 
 
 def trailing_axes(x: Tensor, axis: int) -> list[int]:

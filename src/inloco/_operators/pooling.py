@@ -13,9 +13,11 @@ from inloco._graph import build, nodes
 from inloco._graph.elements import identity_of
 from inloco._operators.arithmetic import absolute, maximum, minimum, power, sqrt
 from inloco._operators.definition import float_operator, operator
+from inloco._operators.formulas import formula
 from inloco._operators.logic import isnan, where
 from inloco._operators.reductions import reduce
-from inloco._operators.windows import WindowAxis, as_flag, space_of, window_axes, window_positions, windows
+from inloco._operators.validation import as_flag
+from inloco._operators.windows import WindowAxis, space_of, window_axes, window_positions, windows
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
@@ -79,14 +81,10 @@ def positions_of_maxima(
     if is_column_major:
         found = as_tensor(0)
         for number, (size, stride) in enumerate(zip(space, packed_strides(space), strict=True)):
-            along = first // _number(stride) % _number(size)
-            found = found + along * _number(product(space[:number]))
+            along = first // formula(stride) % formula(size)
+            found = found + along * formula(product(space[:number]))
     plane = build.formula(peaks.sizes, dot(nodes.axes(2), packed_strides(x.sizes)[:2]))
     return where(first == nowhere, -1, found + Tensor(plane))
-
-
-def _number(value: Integer) -> Tensor:
-    return Tensor(build.formula((), value))
 
 
 def _taps_within(slide: WindowAxis, low: Integer, high: Integer, trailing: int) -> Tensor | int:
@@ -94,9 +92,7 @@ def _taps_within(slide: WindowAxis, low: Integer, high: Integer, trailing: int) 
     if is_nonnegative(-slide.before - low) and is_nonnegative(high - slide.size - slide.overhang):
         return slide.length
     start, shape = slide.position(nodes.axis(0), 0), (slide.count, *[1] * trailing)
-    first, stop = (
-        Tensor(build.formula(shape, ceiling_divide(bound - start, slide.dilation))) for bound in (low, high)
-    )
+    first, stop = (formula(ceiling_divide(bound - start, slide.dilation), shape) for bound in (low, high))
     # A window that is all padding has the average 0.
     return maximum(minimum(stop, slide.length) - maximum(first, 0), 1)
 

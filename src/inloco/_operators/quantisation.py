@@ -16,6 +16,7 @@ from inloco._operators.arithmetic import maximum, rint
 from inloco._operators.definition import Operator, operator
 from inloco._operators.logic import isinf, where
 from inloco._operators.reductions import reduce
+from inloco._operators.validation import has_shape
 from inloco._operators.views import expand_dims, reshape
 from inloco._runtime.arrays import as_input
 from inloco._tracing.number import as_int, lift
@@ -60,7 +61,7 @@ def _in_blocks(x: Tensor, axis: int, block_size: int, **parameters: Tensor) -> l
     blocks, index = list(x.sizes), list(nodes.axes(x.ndim))
     blocks[axis], index[axis] = ceiling_divide(blocks[axis], block_size), index[axis] // block_size
     for name, each in parameters.items():
-        if each.ndim and not (each.ndim == x.ndim and all(map(guards.must_equal, each.sizes, blocks))):
+        if each.ndim and not has_shape(each, blocks):
             raise ShapeError(
                 f"for blocks of {block_size} along axis {axis} of shape {guards.spell(x.sizes)}, "
                 f"{name} must be of shape {guards.spell(blocks)}, not {guards.spell(each.sizes)}"
@@ -68,15 +69,6 @@ def _in_blocks(x: Tensor, axis: int, block_size: int, **parameters: Tensor) -> l
     return [
         Tensor(build.view(each.node, x.sizes, index)) if each.ndim else each for each in parameters.values()
     ]
-
-
-def over_blocks(parameter: Tensor, x: Tensor) -> Tensor:
-    """`parameter`, whose fixed sizes divide those of `x`, with each value spread over its block."""
-    index = [
-        position // (guards.specialise(size) // guards.specialise(count))
-        for position, size, count in zip(nodes.axes(x.ndim), x.sizes, parameter.sizes, strict=True)
-    ]
-    return Tensor(build.view(parameter.node, x.sizes, index))
 
 
 def _visible(value: Any, name: str) -> Any:

@@ -10,8 +10,9 @@ import math
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from inloco._base.symbolic import Shape, dot, packed_strides
-from inloco._graph import build, nodes
+from inloco._graph import nodes
 from inloco._operators.arithmetic import sqrt
+from inloco._operators.formulas import formula
 from inloco._operators.functions import cos, log1p
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
@@ -33,9 +34,9 @@ def key_at(seed: int, count: Tensor) -> Tensor:
 
 def uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
     """From 0 up to but not including 1, in the finest even steps that the type has."""
-    positions = build.formula(shape, dot(nodes.axes(len(shape)), packed_strides(shape)) + 1)
+    positions = formula(dot(nodes.axes(len(shape)), packed_strides(shape)) + 1, shape, UINT64)
     digits = {FLOAT64: 53, FLOAT32: 24, FLOAT16: 11}.get(dtype, 8)
-    bits = _mixed(as_tensor(Tensor(positions), UINT64) * _INCREMENT + key) >> (64 - digits)
+    bits = _mixed(positions * _INCREMENT + key) >> (64 - digits)
     return as_tensor(as_tensor(bits, INT64 if dtype == FLOAT64 else INT32), dtype) * 2.0**-digits
 
 

@@ -14,17 +14,18 @@ from numbers import Real
 from inloco._base import dtypes, guards
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer
-from inloco._graph import build, nodes
+from inloco._graph import build
 from inloco._operators import activations as library
 from inloco._operators import arithmetic, functions
 from inloco._operators.definition import operator
-from inloco._operators.indexing import range_along, take
+from inloco._operators.formulas import iota
+from inloco._operators.indexing import from_start, range_along, take
 from inloco._operators.joining import stack
 from inloco._operators.logic import where
 from inloco._operators.matmuls import matmul
 from inloco._operators.scan_loop import repeat
+from inloco._operators.validation import as_flag, check_shape
 from inloco._operators.views import transpose
-from inloco._operators.windows import as_flag
 from inloco._tracing.operands import as_tensor, float_type, type_of
 from inloco._tracing.tensor import Tensor
 
@@ -127,18 +128,11 @@ def _activations(
     return found
 
 
-def _check_shape(name: str, x: Tensor | None, *shape: Integer) -> None:
-    if x is not None and (x.ndim != len(shape) or not all(map(guards.must_equal, x.sizes, shape))):
-        raise ShapeError(f"{name} must have shape {guards.spell(shape)}, not {guards.spell(x.sizes)}")
-
-
 def _checked_lengths(lengths: Tensor, steps: Integer) -> Tensor:
     if not dtypes.is_integer(lengths.dtype):
         raise DTypeError(f"sequence_lens must be integers, not {lengths.dtype}")
-    # A look-up fails the run on a length beyond the last step. A negative one must not count from the end.
-    positions = as_tensor(lengths, dtypes.INT64)
-    positions = where(positions < 0, -(1 << 63), positions)
-    return take(Tensor(build.formula((steps + 1,), nodes.axis(0))), positions)
+    # A look-up fails the run on a length that is out of range.
+    return take(iota([steps + 1]), from_start(lengths))
 
 
 def _direction(
@@ -148,7 +142,7 @@ def _direction(
     steps = projected.sizes[0]
     sequences = [(projected, way)]
     if lengths is not None:
-        sequences.append((Tensor(build.formula((steps, 1, 1), nodes.axis(0))) < lengths[:, None], way))
+        sequences.append((iota((steps, 1, 1)) < lengths[:, None], way))
 
     def step(*values: Tensor) -> list[Tensor]:
         old, (entry, *masks) = values[: len(states)], values[len(states) :]
@@ -190,13 +184,13 @@ def _layer(
     x = as_tensor(transpose(x, (1, 0, 2)) if layout else x, wide)
     (steps, batch, features), hidden, count = x.sizes, r.sizes[2], len(ways)
     width = kind.gates * hidden
-    _check_shape("w", w, count, width, features)
-    _check_shape("r", r, count, width, hidden)
-    _check_shape("b", b, count, 2 * width)
-    _check_shape("p", p, count, 3 * hidden)
-    _check_shape("sequence_lens", lengths, batch)
+    check_shape("w", w, (count, width, features))
+    check_shape("r", r, (count, width, hidden))
+    check_shape("b", b, (count, 2 * width))
+    check_shape("p", p, (count, 3 * hidden))
+    check_shape("sequence_lens", lengths, [batch])
     for name, state in initial.items():
-        _check_shape(name, state, *((batch, count) if layout else (count, batch)), hidden)
+        check_shape(name, state, (batch, count, hidden) if layout else (count, batch, hidden))
     lengths = None if lengths is None else _checked_lengths(lengths, steps)
     names, alphas, betas = activations
     each_way = len(kind.activations)

@@ -7,10 +7,11 @@ from typing import Any
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, UINT64, DType
 from inloco._base.errors import ArgumentError, ShapeError
-from inloco._base.symbolic import dot, packed_strides, product
-from inloco._graph import build, nodes
+from inloco._base.symbolic import product
+from inloco._graph import build
 from inloco._operators.arithmetic import maximum, sqrt, square
 from inloco._operators.definition import float_operator, operator
+from inloco._operators.formulas import flat_positions, formula
 from inloco._operators.functions import exp, log
 from inloco._operators.logic import isfinite, isnan, where
 from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes
@@ -88,7 +89,7 @@ def all(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 def element_count(x: Tensor, axes: list[int]) -> Tensor:
     count = product(x.sizes[number] for number in axes)
-    return as_tensor(count if isinstance(count, int) else Tensor(build.formula((), count)), x.dtype)
+    return as_tensor(count if isinstance(count, int) else formula(count), x.dtype)
 
 
 def _for_averaging(x: Tensor, dtype: Any) -> tuple[Tensor, DType]:
@@ -131,13 +132,6 @@ def logsumexp(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return _finish(log(reduce("add", exp(x - shift), axes)) + shift, axes, keepdims)
 
 
-def flat_positions(x: Tensor, axes: list[int]) -> Tensor:
-    """Each element's row-major position within the given axes."""
-    axes = sorted(axes)
-    strides = packed_strides(tuple(x.sizes[number] for number in axes))
-    return Tensor(build.formula(x.sizes, dot(map(nodes.axis, axes), strides)))
-
-
 def position_of_extreme(
     operation: str, x: Tensor, axes: list[int], keepdims: bool = True, is_last: bool = False
 ) -> Tensor:
@@ -145,7 +139,7 @@ def position_of_extreme(
     is_extreme = (x == reduce(operation, x, _occupied_axes(x, axes))) | isnan(x)
     # Narrow positions fill twice the lanes, and have a minimum instruction of their own.
     is_short = guards.is_less(product(x.sizes[number] for number in axes), 2**31)
-    positions = as_tensor(flat_positions(x, axes), INT32 if is_short else INT64)
+    positions = as_tensor(flat_positions(x.sizes, axes), INT32 if is_short else INT64)
     candidates = where(is_extreme, positions, -1 if is_last else dtypes.integer_range(positions.dtype)[1])
     return as_tensor(reduce("maximum" if is_last else "minimum", candidates, axes, keepdims), INT64)
 

@@ -16,9 +16,10 @@ from inloco._base.dtypes import INT64
 from inloco._base.symbolic import Integer
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import absolute, ceil, clip, floor, maximum
+from inloco._operators.formulas import flat_positions
 from inloco._operators.joining import stack
 from inloco._operators.logic import isnan, where
-from inloco._operators.reductions import flat_positions, reduce
+from inloco._operators.reductions import reduce
 from inloco._operators.regions import by_region, counting, greatest_count, image_indices
 from inloco._operators.resizing import weighted
 from inloco._operators.sampling import Tap, index_of, interpolate
@@ -153,7 +154,7 @@ class RegionGradients:
         if sampling.takes_maximum:
             assert x is not None
             values, peaks = grid.peaks(x, sampling.outside)
-            order, nowhere = flat_positions(values, list(_SAMPLE_AXES)), dtypes.integer_range(INT64)[1]
+            order, nowhere = flat_positions(values.sizes, _SAMPLE_AXES), dtypes.integer_range(INT64)[1]
             winners = where(grid.is_inside & ((values == peaks) | isnan(values)), order, nowhere)
             self._shares = where(order == reduce("minimum", winners, _SAMPLE_AXES), incoming, 0)
         else:

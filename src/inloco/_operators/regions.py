@@ -10,9 +10,12 @@ from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import add, ceil, clip, floor, maximum, round_away
+from inloco._operators.formulas import formula, iota
+from inloco._operators.indexing import from_start
 from inloco._operators.logic import where
 from inloco._operators.reductions import reduce
-from inloco._operators.sampling import Tap, index_of, interpolate, number
+from inloco._operators.sampling import Tap, index_of, interpolate
+from inloco._operators.validation import has_shape
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
@@ -34,13 +37,11 @@ def by_region(values: Tensor) -> Tensor:
 
 
 def counting(axis: int, count: Integer, like: Tensor) -> Tensor:
-    return number(nodes.axis(0), like.dtype, (count, *[1] * (5 - axis)))
+    return iota((count, *[1] * (5 - axis)), 0, like.dtype)
 
 
 def image_indices(indices: Tensor) -> Tensor:
-    """Batch indices do not count from the end, so a negative one is put out of range."""
-    indices = as_tensor(indices, INT64)
-    return by_region(where(indices < 0, dtypes.integer_range(INT64)[0], indices))
+    return by_region(from_start(as_tensor(indices, INT64)))
 
 
 def greatest_count(counts: Tensor, limit: Integer) -> Integer:
@@ -61,7 +62,7 @@ def roi_align(
 ) -> Tensor:
     """The average, or the greatest weighted neighbour, of a grid of bilinear samples in each bin."""
     shape = _result_shape(x, rois, 4, bins)
-    if batch_indices.ndim != 1 or not guards.must_equal(batch_indices.sizes[0], shape[0]):
+    if not has_shape(batch_indices, shape[:1]):
         raise ShapeError(
             f"it needs a batch index for each region, not shape {guards.spell(batch_indices.sizes)}"
         )
@@ -81,9 +82,9 @@ def roi_align(
         sample, spread = counting(4 + axis, samples[-1], start), maximum(count, 1)
         if not sampling_ratio:
             skipped = floor((-1 - start) * spread / maximum(pitch, 1)) - 2
-            sample = sample + clip(skipped, 0, maximum(count - number(limit, start.dtype), 0))
+            sample = sample + clip(skipped, 0, maximum(count - formula(limit, (), start.dtype), 0))
             masks.append(sample < count)
-        place, last = start + (sample + 0.5) * pitch / spread, number(size - 1, start.dtype)
+        place, last = start + (sample + 0.5) * pitch / spread, formula(size - 1, (), start.dtype)
         is_inside, place = (place >= -1) & (place <= last + 1), clip(place, 0, last)
         part = place - floor(place)
         taps.append(
@@ -123,7 +124,7 @@ def max_roi_pool(x: Tensor, rois: Tensor, bins: Sequence[int], spatial_scale: fl
         start, end = by_region(corners[:, 2 - axis]), by_region(corners[:, 4 - axis])
         pitch, place = maximum(end - start + 1, 1) / bins[axis], counting(2 + axis, bins[axis], start)
         first, stop = (
-            clip(start + bound, 0, number(size, start.dtype))
+            clip(start + bound, 0, formula(size, (), start.dtype))
             for bound in (floor(place * pitch), ceil((place + 1) * pitch))
         )
         samples.append(greatest_count(stop - first, size))

@@ -19,10 +19,11 @@ from inloco._base.symbolic import Integer, ceiling_divide, clamp, is_below, loop
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import absolute, add, ceil, clip, floor, maximum, rint
 from inloco._operators.definition import operator
+from inloco._operators.formulas import formula
 from inloco._operators.indexing import gather_along
 from inloco._operators.logic import where
 from inloco._operators.reductions import reduce
-from inloco._operators.windows import as_flag, check_choice
+from inloco._operators.validation import as_flag, check_choice
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import Operand, as_sequence, as_tensor, some_axes
 from inloco._tracing.tensor import Tensor
@@ -139,22 +140,18 @@ def _resized_axes(x: Tensor, scales: Any, sizes: Any, axes: Any, policy: str = "
     return found if policy == "stretch" or not found else _at_one_scale(found, policy)
 
 
-def _number(value: Integer, dtype: DType, shape: Sequence[Integer] = ()) -> Tensor:
-    return as_tensor(Tensor(build.formula(shape, value)), dtype)
-
-
 def _coordinates(axis: _Axis, transformation: str, dtype: DType) -> tuple[Tensor, Tensor]:
     """Their whole parts and their fractions. Apart, they stay precise along any axis without float64."""
     numerator, divisor = axis.source(nodes.axis(0), transformation)
-    fractions = _number(numerator % divisor, dtype, [axis.new]) / _number(divisor, dtype)
-    return _number(numerator // divisor, INT64, [axis.new]), fractions
+    fractions = formula(numerator % divisor, [axis.new], dtype) / formula(divisor, (), dtype)
+    return formula(numerator // divisor, [axis.new]), fractions
 
 
 def _cropped(axis: _Axis, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
     """The coordinates in a region, and whether each lies outside the input."""
     position, steps = (1, 2) if guards.is_equal(axis.new, 1) else (nodes.axis(0), axis.new - 1)
-    after, before = (_number(each, start.dtype, [axis.new]) for each in (position, steps - position))
-    last, divisor = _number(axis.old - 1, start.dtype), _number(steps, start.dtype)
+    after, before = (formula(each, [axis.new], start.dtype) for each in (position, steps - position))
+    last, divisor = formula(axis.old - 1, (), start.dtype), formula(steps, (), start.dtype)
     numerators = (start * before + end * after) * last
     # Compared before the division, an end of exactly 1 cannot be rounded past the edge.
     return numerators / divisor, (numerators < 0) | (numerators > divisor * last)
@@ -166,7 +163,7 @@ def _along(values: Tensor, x: Tensor, axis: _Axis) -> Tensor:
 
 
 def _picked(x: Tensor, axis: _Axis, places: Tensor) -> Tensor:
-    positions = clip(as_tensor(places, INT64), 0, Tensor(build.formula((), axis.old - 1)))
+    positions = clip(as_tensor(places, INT64), 0, formula(axis.old - 1))
     return gather_along(x, {axis.number: positions}, axis.number)
 
 
@@ -206,19 +203,19 @@ class _Filter:
         is_wide = self.antialiases and guards.is_less(axis.up, axis.down)
         up, down = (axis.up, axis.down) if is_wide else (1, 1)
         reach = ceiling_divide(_SUPPORTS[self.mode] * down, up)
-        taps, dtype = _number(nodes.axis(0) + 1 - reach, INT64, (2 * reach, 1)), fractions.dtype
+        taps, dtype = formula(nodes.axis(0) + 1 - reach, (2 * reach, 1)), fractions.dtype
         places, distance = (
             wholes + as_tensor(taps, wholes.dtype),
             absolute(as_tensor(taps, dtype) - fractions),
         )
-        distance = distance * _number(up, dtype) / _number(down, dtype) if is_wide else distance
+        distance = distance * formula(up, (), dtype) / formula(down, (), dtype) if is_wide else distance
         weights = (
             maximum(1 - distance, 0)
             if self.mode == "linear"
             else cubic_weight(distance, self.cubic_coefficient)
         )
         if self.excludes_outside:
-            weights = where((places >= 0) & (places < _number(axis.old, places.dtype)), weights, 0)
+            weights = where((places >= 0) & (places < formula(axis.old, (), places.dtype)), weights, 0)
         if self.excludes_outside or is_wide:
             total = reduce("add", weights, 0)
             weights = weights / where(total == 0, 1, total)
@@ -328,7 +325,7 @@ def resize(
             x = _repeated(x, axis, transformation, nearest_mode)
         else:
             places = axis.nearest(nodes.axis(0), transformation, nearest_mode)
-            x = _picked(x, axis, _number(places, INT64, [axis.new]))
+            x = _picked(x, axis, formula(places, [axis.new]))
     x = rounded_to(x, dtype)
     for mask in outside:
         x = where(mask, rounded_to(as_tensor(extrapolation_value), dtype), x)

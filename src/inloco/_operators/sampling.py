@@ -15,9 +15,11 @@ from inloco._graph import build, nodes
 from inloco._operators.arithmetic import absolute, add, clip, floor, minimum, remainder, rint
 from inloco._operators.convolution import conv
 from inloco._operators.definition import operator
+from inloco._operators.formulas import formula
 from inloco._operators.logic import logical_and, where
 from inloco._operators.resizing import cubic_weight, interpolated_type, rounded_to
-from inloco._operators.windows import WindowAxis, as_count, as_flag, check_choice, space_of
+from inloco._operators.validation import as_count, as_flag, check_choice, check_shape, has_shape
+from inloco._operators.windows import WindowAxis, space_of
 from inloco._tracing.operands import as_tensor, stretch
 from inloco._tracing.tensor import Tensor
 
@@ -34,14 +36,9 @@ class Tap:
     is_inside: Tensor | None = None
 
 
-def number(value: Integer, dtype: DType, shape: Sequence[Integer] = ()) -> Tensor:
-    """A size, or a formula of the position, as a tensor."""
-    return as_tensor(Tensor(build.formula(shape, value)), dtype)
-
-
 def index_of(place: Tensor, size: Integer) -> Tensor:
     """The nearest valid index, also for a NaN."""
-    return clip(as_tensor(place, INT64), 0, number(size - 1, INT64))
+    return clip(as_tensor(place, INT64), 0, formula(size - 1))
 
 
 def interpolate(
@@ -74,7 +71,7 @@ def _mirrored(place: Tensor, size: Integer, align_corners: bool) -> Tensor:
     """Whole positions folded into the axis, about its outer pixels' centres or else about its edges."""
     if align_corners and guards.is_equal(size, 1):
         return place
-    period = number(2 * (size - align_corners), place.dtype)
+    period = formula(2 * (size - align_corners), (), place.dtype)
     phase = remainder(place, period)
     return minimum(phase, period - (not align_corners) - phase)
 
@@ -82,7 +79,7 @@ def _mirrored(place: Tensor, size: Integer, align_corners: bool) -> Tensor:
 def _taps(
     place: Tensor, size: Integer, mode: str, padding: str, align_corners: bool, dtype: DType
 ) -> list[Tap]:
-    last = number(size - 1, place.dtype)
+    last = formula(size - 1, (), place.dtype)
     if padding != "reflection":
         # From here on every neighbour is outside, and an infinite place would spoil the weights.
         place = clip(place, -3, last + 3)
@@ -134,7 +131,7 @@ def grid_sample(
     points, taps = as_tensor(grid, dtypes.widened(grid.dtype))[:, None], []
     for axis, size in enumerate(space):
         shifted = points[..., len(space) - 1 - axis] + 1
-        length = number(size - align_corners, points.dtype)
+        length = formula(size - align_corners, (), points.dtype)
         place = shifted / 2 * length if align_corners else (shifted * length - 1) / 2
         taps.append(_taps(place, size, mode, padding_mode, align_corners, source.dtype))
     return rounded_to(interpolate(source, nodes.axes(2), taps, shape), x.dtype)
@@ -143,11 +140,7 @@ def grid_sample(
 def affine_grid(theta: Tensor, shape: Shape, align_corners: bool) -> Tensor:
     """The grid that samples an image of `shape` through the matrices `theta`."""
     rank = len(shape) - 2
-    if (
-        rank not in (2, 3)
-        or theta.ndim != 3
-        or not all(map(guards.must_equal, theta.sizes, (shape[0], rank, rank + 1)))
-    ):
+    if rank not in (2, 3) or not has_shape(theta, (shape[0], rank, rank + 1)):
         raise ShapeError(
             f"theta of shape {guards.spell(theta.sizes)} is no 2-D or 3-D transform "
             f"for size {guards.spell(shape)}"
@@ -157,8 +150,8 @@ def affine_grid(theta: Tensor, shape: Shape, align_corners: bool) -> Tensor:
     for column, size in enumerate(reversed(shape[2:])):
         # From -1 to 1 at the outer pixels' centres, or else at their edges; a lone centre lies at -1.
         is_lone = align_corners and guards.is_equal(size, 1)
-        doubled = number(2 * nodes.axis(0) + 1 - size - is_lone, result.dtype, (size, *[1] * (column + 1)))
-        divisor = number(size - align_corners + is_lone, result.dtype)
+        doubled = formula(2 * nodes.axis(0) + 1 - size - is_lone, (size, *[1] * (column + 1)), result.dtype)
+        divisor = formula(size - align_corners + is_lone, (), result.dtype)
         result = result + matrices[..., column] * (doubled / divisor)
     return as_tensor(result, theta.dtype)
 
@@ -182,17 +175,13 @@ def deform_conv(
     wide = dtypes.widened(x.dtype)
 
     def by_tap(name: str, given: Tensor, parts: int) -> Tensor:
-        wanted = (batch, groups * count * parts, *places)
-        if given.ndim != x.ndim or not all(map(guards.must_equal, given.sizes, wanted)):
-            raise ShapeError(
-                f"{name} must have shape {guards.spell(wanted)}, not {guards.spell(given.sizes)}"
-            )
+        check_shape(name, given, (batch, groups * count * parts, *places))
         return Tensor(build.reshape(as_tensor(given, wide).node, (batch, groups, 1, count, parts, *places)))
 
     offsets, taps = by_tap("offset", offset, rank), []
     for axis, each in enumerate(geometry):
         tap = nodes.axis(0) // math.prod(window[axis + 1 :]) % each.length
-        regular = number(each.position(nodes.axis(1 + axis), tap), wide, (count, *places))
+        regular = formula(each.position(nodes.axis(1 + axis), tap), (count, *places), wide)
         taps.append(_taps(regular + offsets[:, :, :, :, axis], each.size, "linear", "zeros", True, wide))
     grouped = (batch, groups, guards.specialise(channels) // groups)
     source = Tensor(build.reshape(as_tensor(x, wide).node, (*grouped, *x.sizes[2:])))

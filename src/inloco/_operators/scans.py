@@ -7,9 +7,11 @@ from typing import Any
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._graph import build
+from inloco._graph.elements import identity_of
 from inloco._graph.sequences import Scan
 from inloco._operators.definition import operator
-from inloco._operators.views import ravel
+from inloco._operators.padding import pad
+from inloco._operators.views import flip, ravel
 from inloco._tracing.operands import as_tensor, one_axis
 from inloco._tracing.tensor import Tensor
 
@@ -22,6 +24,15 @@ def scan(operation: str, x: Tensor, axis: int) -> Tensor:
         return as_tensor(scan(operation, as_tensor(x, INT64), axis), BOOL)
     wide = as_tensor(x, dtypes.widened(x.dtype))
     return as_tensor(Tensor(Scan(wide.dtype, wide.sizes, (wide.node,), operation, axis)), x.dtype)
+
+
+def directed_scan(operation: str, x: Tensor, axis: int, is_exclusive: bool, is_reversed: bool) -> Tensor:
+    """An exclusive total leaves its own element out. A reversed scan starts at the end."""
+    x = flip(x, axis) if is_reversed else x
+    if is_exclusive and not build.is_empty(x.sizes):
+        x = pad(x, {axis: (1, -1)}, "constant", identity_of(operation, x.dtype))
+    totals = scan(operation, x, axis)
+    return flip(totals, axis) if is_reversed else totals
 
 
 def _accumulate(operation: str, x: Tensor, axis: int | None, dtype: Any) -> Tensor:

@@ -15,6 +15,7 @@ from inloco._graph.sequences import Accumulation
 from inloco._operators.definition import operator
 from inloco._operators.indexing import as_positions
 from inloco._operators.types import ones_like
+from inloco._operators.validation import check_shape, has_shape
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import as_tensor, check_same_kind, one_axis
 from inloco._tracing.tensor import Tensor
@@ -66,10 +67,6 @@ def _mean(x: Tensor, places: Places, updates: Tensor) -> Tensor:
     return scatter(base // counts, places, values // shares, "add") + remainders // counts
 
 
-def _have_shape(x: Tensor, shape: Shape) -> bool:
-    return x.ndim == len(shape) and all(map(guards.must_equal, x.sizes, shape))
-
-
 @operator
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none"
@@ -79,7 +76,7 @@ def scatter_elements(
     axis = one_axis(axis, x.ndim)
     if (
         indices.ndim != x.ndim
-        or not _have_shape(updates, indices.sizes)
+        or not has_shape(updates, indices.sizes)
         or any(guards.is_less(x.sizes[each], indices.sizes[each]) for each in range(x.ndim) if each != axis)
     ):
         raise ShapeError(
@@ -122,8 +119,7 @@ def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
     """`x` with updates to the slices that `gather_nd` would read; `reduction` as for `scatter_elements`."""
     places, shape = _tuple_places(x, indices)
-    if not _have_shape(updates, shape):
-        raise ShapeError(f"updates must have shape {guards.spell(shape)}, not {guards.spell(updates.sizes)}")
+    check_shape("updates", updates, shape)
     if any(isinstance(entry, Node) for entry in places):
         return scatter(x, places, updates, reduction)
     # An empty tuple names the whole, which is the only slice of a new axis.

@@ -13,8 +13,8 @@ from inloco._graph.sequences import Ranking
 from inloco._operators.definition import operator
 from inloco._operators.logic import isnan, where
 from inloco._operators.types import bitcast
+from inloco._operators.validation import as_flag
 from inloco._operators.views import ravel
-from inloco._operators.windows import as_flag
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import as_tensor, one_axis
 from inloco._tracing.tensor import Tensor

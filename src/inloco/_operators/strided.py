@@ -16,6 +16,7 @@ from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer
 from inloco._dispatch.jitted import jit
+from inloco._operators.validation import has_shape
 from inloco._runtime.arrays import as_argument, as_buffer, as_input, is_array_like, is_dask_array
 from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, type_of
@@ -160,9 +161,7 @@ def _write(
         sizes, value = target[key].sizes, as_tensor(value, given)
         if 0 in sizes:
             return
-        if not broadcast and not (
-            value.ndim == len(sizes) and all(map(guards.must_equal, value.sizes, sizes))
-        ):
+        if not broadcast and not has_shape(value, sizes):
             raise ShapeError(
                 f"value has shape {guards.spell(value.sizes)}, but the slice has shape "
                 f"{guards.spell(sizes)}; broadcast=True lets it stretch"

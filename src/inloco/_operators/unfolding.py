@@ -1,18 +1,28 @@
-"""From windows back to the space that they came from."""
+"""Windows laid out as columns, and the way back to the space that they came from."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from inloco._base import dtypes, guards
+from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, Shape, clamp, product, step
 from inloco._graph import build, nodes
-from inloco._operators.logic import where
+from inloco._operators.indexing import from_start
 from inloco._operators.phases import Phases
+from inloco._operators.placing import placed
 from inloco._operators.reductions import reduce
-from inloco._operators.windows import WindowAxis
+from inloco._operators.validation import has_shape
+from inloco._operators.windows import WindowAxis, windows
 from inloco._tracing.tensor import Tensor
+
+
+def image_to_columns(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
+    """(batch, channels, *space) as (batch, channels * taps, windows), with zeros for padding."""
+    seen = windows(x, geometry, 0)
+    moved = build.transpose(seen.node, [0, 1, *range(x.ndim, seen.ndim), *range(2, x.ndim)])
+    taps, count = product(seen.sizes[x.ndim :]), product(seen.sizes[2 : x.ndim])
+    return Tensor(build.reshape(moved, (x.sizes[0], x.sizes[1] * taps, count)))
 
 
 def columns_to_image(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
@@ -53,10 +63,6 @@ def columns_to_image(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
 
 def max_unpool(x: Tensor, indices: Tensor, shape: Shape) -> Tensor:
     """Zeros of `shape`, but for the elements of `x` at their flat `indices`."""
-    if x.ndim != indices.ndim or not all(map(guards.must_equal, x.sizes, indices.sizes)):
+    if not has_shape(x, indices.sizes):
         raise ShapeError(f"indices of shape {guards.spell(indices.sizes)} need shape {guards.spell(x.sizes)}")
-    result = Tensor(build.full([product(shape)], 0, x.dtype))
-    # These do not count from the end.
-    positions = where(indices < 0, dtypes.integer_range(dtypes.INT64)[0], indices)
-    result.scatter(x.node, [positions.node])
-    return Tensor(build.reshape(result.node, shape))
+    return Tensor(build.reshape(placed(x, from_start(indices), product(shape)).node, shape))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,10 @@ from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, product, step
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
-from inloco._tracing.number import as_int
-from inloco._tracing.operands import as_sequence
+from inloco._operators.validation import as_flag, check_choice, check_shape, per_axis
 from inloco._tracing.tensor import Tensor
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-# Keeps every position that a window can reach far inside 64 bits.
-_LIMIT = 1 << 24
 # A larger window must be mostly input, or a tiny model could spend hours on padding.
 _TAP_LIMIT = 1 << 16
 
@@ -48,34 +45,6 @@ class WindowAxis:
         return window * self.stride + tap * self.dilation - self.before
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def as_flag(name: str, value: Any) -> bool:
-    if getattr(value, "ndim", 0) or value not in (False, True):
-        raise ArgumentError(f"{name} must be true or false, not {value!r}")
-    return bool(value)
-
-
-def as_count(name: str, value: Any, low: int = 1, high: int = _LIMIT) -> int:
-    number = as_int(value)
-    if not low <= number <= high:
-        raise ArgumentError(f"{name} must be from {low} to {high}, not {number}")
-    return number
-
-
-def per_axis(name: str, value: Any, count: int, low: int = 1) -> list[int]:
-    """An attribute of `count` entries. A bare number serves for all, and None stands for `low`."""
-    if not isinstance(value, list | tuple | range) and not getattr(value, "ndim", 0):
-        return [as_count(name, low if value is None else value, low)] * count
-    entries = [as_count(name, entry, low) for entry in as_sequence(value)]
-    if len(entries) != count:
-        raise ArgumentError(f"{name} must have {count} entries, not {len(entries)}: {tuple(entries)}")
-    return entries
-
-
 def space_of(x: Tensor) -> Shape:
     if x.ndim < 3:
         raise ShapeError(f"it takes a shape (batch, channels, *space), not {guards.spell(x.sizes)}")
@@ -84,10 +53,7 @@ def space_of(x: Tensor) -> Shape:
 
 def per_channel(name: str, values: Tensor, channels: Integer, rank: int) -> Tensor:
     """A vector, shaped to broadcast along axis 1 of a tensor of `rank`."""
-    if values.ndim != 1 or not guards.must_equal(values.sizes[0], channels):
-        raise ShapeError(
-            f"{name} must have shape {guards.spell([channels])}, not {guards.spell(values.sizes)}"
-        )
+    check_shape(name, values, [channels])
     return Tensor(build.reshape(values.node, (channels, *[1] * (rank - 2))))
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT64, Array
 from inloco._base.errors import ModelError, ShapeError
-from inloco._base.symbolic import Integer, ceiling_divide, product
+from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
 from inloco._graph.weight import Weight
 from inloco._models.arguments import Converter, integers, scalar, scalar_value, size_numbers
 from inloco._onnx.tensors import element_type
 from inloco._operators.arithmetic import ceil
-from inloco._operators.joining import concatenate
+from inloco._operators.formulas import formula, integer_range, iota, size_vector
 from inloco._tracing.operands import as_sizes, as_tensor, constant
 from inloco._tracing.tensor import Tensor
 
@@ -52,24 +52,18 @@ def _constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
 
 
 def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    sizes = x.sizes[start:end]
-    if all(isinstance(size, int) for size in sizes):
-        return constant(np.array(sizes, INT64))
-    result: Tensor = concatenate([Tensor(build.formula((1,), size)) for size in sizes])
-    return result
+    return size_vector(x.sizes[start:end])
 
 
 def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     start, limit, delta = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
     if dtypes.is_float(start.dtype):
         wide = element_type(stash_type) if dtypes.is_half(start.dtype) else start.dtype
-        positions = _sequence(_float_count(start, limit, delta), 0, 1)
-        return as_tensor(as_tensor(positions, wide) * delta + start, start.dtype)
+        return as_tensor(iota([_float_count(start, limit, delta)], 0, wide) * delta + start, start.dtype)
     (low,), (high,), step = integers(start), integers(limit), guards.specialise(integers(delta)[0])
     if not step:
         raise ShapeError("a range in steps of 0 has no end")
-    count = ceiling_divide(high - low if step > 0 else low - high, abs(step))
-    return as_tensor(_sequence(count, low, step), start.dtype)
+    return as_tensor(integer_range(low, high, step), start.dtype)
 
 
 def _float_count(*bounds: Tensor) -> Integer:
@@ -86,14 +80,10 @@ def _float_count(*bounds: Tensor) -> Integer:
     return count
 
 
-def _sequence(count: Integer, first: Integer, step: int) -> Tensor:
-    return Tensor(build.formula((count,), first + nodes.axis(0) * step))
-
-
 CONVERTERS: dict[str, Converter] = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,
     "Shape": _shape,
-    "Size": lambda x: Tensor(build.formula((), product(x.sizes))),
+    "Size": lambda x: formula(product(x.sizes)),
 }

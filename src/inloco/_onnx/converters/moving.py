@@ -1,11 +1,10 @@
 """Operators that rearrange, select or join elements."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 
 from inloco._base import guards
 from inloco._base.errors import ModelError, ShapeError
-from inloco._base.symbolic import Integer, ceiling_divide, product, total
+from inloco._base.symbolic import Integer, ceiling_divide, product
 from inloco._graph import build, nodes
 from inloco._models.arguments import (
     Converter,
@@ -19,6 +18,7 @@ from inloco._models.arguments import (
     size_numbers,
 )
 from inloco._operators import blocks, indexing, joining, logic, padding, views
+from inloco._operators.formulas import diagonals
 from inloco._tracing.operands import as_sizes, as_tensor, broadcast_shape, stretch
 from inloco._tracing.tensor import Tensor
 
@@ -123,11 +123,7 @@ def _split(
         parts = [part] * (output_count - 1) + [
             part if num_outputs is None else size - part * (output_count - 1)
         ]
-    if any(guards.is_less(part, 0) for part in parts) or not guards.must_equal(total(parts), size):
-        raise ShapeError(
-            f"axis {axis} of shape {guards.spell(x.sizes)} does not split into {guards.spell(parts)}"
-        )
-    return [indexing.range_along(x, axis, start, stop) for start, stop in pairwise([0, *accumulate(parts)])]
+    return joining.split_into(x, axis, parts)
 
 
 def _gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
@@ -156,7 +152,7 @@ def _gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 def _triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
     if x.ndim < 2:
         raise ModelError(f"it needs at least 2 axes, not {x.ndim}")
-    diagonal = Tensor(build.formula(x.sizes[-2:], nodes.axis(1) - nodes.axis(0)))
+    diagonal = diagonals(x.sizes[-2:])
     edge = 0 if k is None else scalar(k, "k")
     is_kept = logic.greater_equal(diagonal, edge) if upper else logic.less_equal(diagonal, edge)
     return logic.where(is_kept, x, as_tensor(0, x.dtype))

@@ -1,12 +1,8 @@
 """Scans and top-k."""
 
 from inloco._base import guards
-from inloco._graph import build
-from inloco._graph.elements import identity_of
 from inloco._models.arguments import Converter, checked_axis, one_integer
 from inloco._operators import scans, sorting
-from inloco._operators.padding import pad
-from inloco._operators.views import flip
 from inloco._tracing.number import size_number
 from inloco._tracing.tensor import Tensor
 
@@ -14,11 +10,7 @@ from inloco._tracing.tensor import Tensor
 def _running(operation: str) -> Converter:
     def convert(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
         along = checked_axis(guards.specialise(one_integer(axis, "axis")), x.ndim)
-        x = flip(x, along) if reverse else x
-        if exclusive and not build.is_empty(x.sizes):
-            x = pad(x, {along: (1, -1)}, "constant", identity_of(operation, x.dtype))
-        result = scans.scan(operation, x, along)
-        return flip(result, along) if reverse else result
+        return scans.directed_scan(operation, x, along, bool(exclusive), bool(reverse))
 
     return convert
 

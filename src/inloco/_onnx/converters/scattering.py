@@ -8,11 +8,14 @@ from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._models.arguments import Converter, checked_axis, chosen, one_integer
 from inloco._onnx.tensors import element_type
-from inloco._operators import indexing, scattering
+from inloco._operators import scattering
 from inloco._operators.arithmetic import minimum
+from inloco._operators.formulas import diagonals, formula, iota
 from inloco._operators.logic import where
+from inloco._operators.placing import one_hot, reverse_prefixes
+from inloco._operators.validation import has_shape
 from inloco._operators.views import expand_dims, ravel
-from inloco._tracing.operands import as_tensor, stretch
+from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
 
@@ -34,13 +37,9 @@ def _scatter_tuples(
     return scattering.scatter_nd(x, indices, updates, _reduction(reduction, opset))
 
 
-def _positions_along(x: Tensor, axis: int) -> Tensor:
-    return Tensor(build.formula(x.sizes, nodes.axis(axis)))
-
-
 def _for_each_member(values: Tensor, name: str, x: Tensor, batch_axis: int) -> Tensor:
     """One value for each member of the batch, in the shape of `x`."""
-    if values.ndim != 1 or not guards.must_equal(values.sizes[0], x.sizes[batch_axis]):
+    if not has_shape(values, [x.sizes[batch_axis]]):
         raise ShapeError(
             f"{name} of shape {guards.spell(values.sizes)} does not fit shape {guards.spell(x.sizes)}"
         )
@@ -63,10 +62,10 @@ def _write_cache(
         )
     places: list[Integer | Node] = list(nodes.axes(cache.ndim))
     if starts is not None:
-        length = Tensor(build.formula((), cache.sizes[axis]))
+        length = formula(cache.sizes[axis])
         # A negative start would otherwise count from the end, and a huge one wrap round.
         starts = starts % length if is_circular else where(starts < 0, -1 - length, minimum(starts, length))
-        positions = _for_each_member(starts, "write_indices", update, 0) + _positions_along(update, axis)
+        positions = _for_each_member(starts, "write_indices", update, 0) + iota(update.sizes, axis)
         places[axis] = (positions % length if is_circular else positions).node
     return scattering.scatter(cache, places, update)
 
@@ -74,10 +73,9 @@ def _write_cache(
 def _reverse_sequences(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
     if x.ndim < 2 or {batch_axis, time_axis} != {0, 1}:
         raise ModelError(f"it cannot have batch_axis {batch_axis} and time_axis {time_axis} at rank {x.ndim}")
-    lengths, time = _for_each_member(lengths, "sequence_lens", x, batch_axis), _positions_along(x, time_axis)
-    # A negative length becomes a position that is out of range.
-    unmoved = where(lengths < 0, Tensor(build.formula((), -1 - x.sizes[time_axis])), time)
-    return indexing.take_along_axis(x, where(time < lengths, lengths - 1 - time, unmoved), time_axis)
+    lengths = _for_each_member(lengths, "sequence_lens", x, batch_axis)
+    # A negative length fails the run, as one that is too great does.
+    return reverse_prefixes(x, where(lengths < 0, formula(x.sizes[time_axis] + 1), lengths), time_axis)
 
 
 def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, opset: int) -> Tensor:
@@ -86,19 +84,14 @@ def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, opset
         raise ShapeError(f"depth cannot be {guards.example(count)}")
     if not guards.must_equal(product(values.sizes), 2):
         raise ShapeError(f"values must have two elements, not shape {guards.spell(values.sizes)}")
-    given = as_tensor(indices, INT64) if dtypes.is_float(indices.dtype) else indexing.as_positions(indices)
-    if opset >= 11:
-        given = where(given < 0, given + Tensor(build.formula((), count)), given)
-    shape = build.settle([*indices.sizes[:axis], count, *indices.sizes[axis:]])
-    spread = Tensor(stretch(expand_dims(given, axis), shape))
-    return where(spread == _positions_along(spread, axis), ravel(values)[1], ravel(values)[0])
+    given = expand_dims(as_tensor(indices, INT64) if dtypes.is_float(indices.dtype) else indices, axis)
+    return where(one_hot(given, count, axis, counts_from_end=opset >= 11), ravel(values)[1], ravel(values)[0])
 
 
 def _eye(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
     if x.ndim != 2:
         raise ModelError(f"it needs 2 axes, not {x.ndim}")
-    diagonal = Tensor(build.formula(x.sizes, nodes.axis(1) - nodes.axis(0)))
-    return as_tensor(diagonal == k, x.dtype if dtype is None else element_type(dtype))
+    return as_tensor(diagonals(x.sizes) == k, x.dtype if dtype is None else element_type(dtype))
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -9,6 +9,7 @@ from inloco._models.arguments import Converter, checked_axis, one_integer, scala
 from inloco._onnx.tensors import element_type
 from inloco._operators import fourier
 from inloco._operators.arithmetic import floor_divide, maximum
+from inloco._operators.formulas import formula
 from inloco._operators.functions import expm1, log1p
 from inloco._operators.joining import concatenate
 from inloco._operators.logic import where
@@ -116,7 +117,7 @@ def _mel_weights(
     rate = _positive(one_integer(sample_rate, "sample_rate"), "sample_rate")
 
     def real(value: Integer, *shape: Integer) -> Tensor:
-        return as_tensor(Tensor(build.formula(shape, value)), FLOAT64)
+        return formula(value, shape, FLOAT64)
 
     # The mel scale is this logarithm times a constant, which cancels.
     first, last = (log1p(as_tensor(scalar(each, "an edge"), FLOAT64) / 700) for each in (low, high))

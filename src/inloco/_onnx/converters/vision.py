@@ -29,7 +29,8 @@ from inloco._operators import (
 )
 from inloco._operators.arithmetic import sqrt, square
 from inloco._operators.logic import isfinite, where
-from inloco._operators.windows import as_count, as_flag, explicit_pads, per_axis, space_of, window_axes
+from inloco._operators.validation import as_count, as_flag, check_shape, per_axis
+from inloco._operators.windows import explicit_pads, space_of, window_axes
 from inloco._tracing.operands import as_sizes, as_tensor, stretch
 from inloco._tracing.tensor import Tensor
 
@@ -253,10 +254,7 @@ def _batch_norm(
         as_tensor(channel_norms.batch_norm(deviations, scale, bias, zeros, current[1], epsilon), x.dtype)
     ]
     for old, new in zip((mean, var), current, strict=True):
-        if old.ndim != 1 or not guards.must_equal(old.sizes[0], new.sizes[0]):
-            raise ShapeError(
-                f"its statistics need shape {guards.spell(new.sizes)}, not {guards.spell(old.sizes)}"
-            )
+        check_shape("its statistics", old, new.sizes)
         kept = as_tensor(old, dtypes.widened(old.dtype)) * momentum
         results.append(as_tensor(kept + new * (1 - momentum), old.dtype))
     return results
@@ -265,10 +263,7 @@ def _batch_norm(
 def _batch_norm_of_elements(x: Tensor, statistics: Sequence[Tensor], epsilon: float) -> Tensor:
     """Before opset 9, each element of a member could have statistics of its own."""
     for each in statistics:
-        if each.ndim != x.ndim - 1 or not all(map(guards.must_equal, each.sizes, x.sizes[1:])):
-            raise ShapeError(
-                f"its statistics need shape {guards.spell(x.sizes[1:])}, not {guards.spell(each.sizes)}"
-            )
+        check_shape("its statistics", each, x.sizes[1:])
     count = product(x.sizes[1:])
     rows = Tensor(build.reshape(x.node, (x.sizes[0], count)))
     scale, bias, mean, var = (Tensor(build.reshape(each.node, (count,))) for each in statistics)

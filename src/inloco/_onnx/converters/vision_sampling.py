@@ -9,7 +9,7 @@ from inloco._base.errors import ShapeError
 from inloco._graph import nodes
 from inloco._models.arguments import Converter, chosen, integers, size_numbers
 from inloco._operators import regions, resizing, sampling
-from inloco._operators.windows import as_count, as_flag, per_axis
+from inloco._operators.validation import as_count, as_flag, per_axis
 from inloco._tracing.operands import as_sizes
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace

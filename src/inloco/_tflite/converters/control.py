@@ -12,6 +12,7 @@ from inloco._base.dtypes import BOOL
 from inloco._base.errors import ModelError, UnsupportedError
 from inloco._models.arguments import is_true
 from inloco._models.blocks import Block, Iteration, NeedsDriver
+from inloco._operators.validation import has_shape
 from inloco._tracing.operands import as_tensor, constant
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.variable import Variable
@@ -35,8 +36,7 @@ def _while(condition: Tensor, *states: Tensor, body: Block) -> Sequence[Tensor]:
 
 
 def _assign(value: Tensor, *, variable: Variable) -> Sequence[Tensor]:
-    fits = value.ndim == variable.ndim and all(map(guards.must_equal, value.sizes, variable.shape))
-    if not fits or value.dtype != variable.dtype:
+    if not has_shape(value, variable.shape) or value.dtype != variable.dtype:
         raise UnsupportedError(
             f"a variable of {variable.dtype} {variable.shape} cannot "
             f"become {value.dtype} {guards.spell(value.sizes)}"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from inloco._base.errors import UnsupportedError
-from inloco._graph import build
 from inloco._models import selecting
 from inloco._models.arguments import Converter, scalar_value, size_numbers
+from inloco._operators.formulas import formula
 from inloco._operators.indexing import take
 from inloco._operators.padding import pad
 from inloco._tflite.converters.layers import check_rank, check_real
@@ -24,11 +24,7 @@ def _suppress(boxes: Tensor, scores: Tensor, most: Tensor, overlap: Tensor, leas
         boxes[None], scores[None, None], most, overlap, least, center_point_box=0, is_inclusive=True
     )[:, 2]
     widths = {0: size_numbers([0, length - places.sizes[0]])}
-    return [
-        pad(places, widths),
-        pad(take(scores, places), widths),
-        Tensor(build.formula((), places.sizes[0])),
-    ]
+    return [pad(places, widths), pad(take(scores, places), widths), formula(places.sizes[0])]
 
 
 def _suppress_softly(

@@ -9,25 +9,22 @@ from inloco._base.dtypes import INT64
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, Shape, product
 from inloco._graph import build
-from inloco._graph.interpreter import NO_WRAP
 from inloco._models import selecting
 from inloco._models.arguments import Converter, checked_axis, scalar, size_numbers
 from inloco._operators import reductions
 from inloco._operators.arithmetic import clip
-from inloco._operators.indexing import as_positions, take, take_along_axis
+from inloco._operators.formulas import formula, iota
+from inloco._operators.indexing import from_start, take, take_along_axis
 from inloco._operators.logic import where
+from inloco._operators.placing import reverse_prefixes
 from inloco._operators.scattering import gather_nd, scatter_nd
 from inloco._operators.views import broadcast_to, expand_dims, moveaxis, ravel
 from inloco._tflite.converters.elementwise import check_one_type
 from inloco._tflite.converters.layers import check_rank
-from inloco._tflite.converters.making import counting, sizes_in
+from inloco._tflite.converters.making import sizes_in
 from inloco._tflite.converters.settings import one_size
 from inloco._tracing.operands import as_sizes, as_tensor
 from inloco._tracing.tensor import Tensor
-
-
-def _number(value: Integer) -> Tensor:
-    return Tensor(build.formula((), value))
 
 
 def _integers(indices: Tensor) -> Tensor:
@@ -37,9 +34,7 @@ def _integers(indices: Tensor) -> Tensor:
 
 
 def _positions(indices: Tensor) -> Tensor:
-    """A negative one is out of range."""
-    indices = as_positions(_integers(indices))
-    return where(indices < 0, indices + NO_WRAP, indices)
+    return from_start(_integers(indices))
 
 
 def _shaped(x: Tensor, *shape: Integer) -> Tensor:
@@ -110,8 +105,8 @@ def _update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
     is_inside = as_tensor(True)
     for axis, (size, length) in enumerate(zip(x.sizes, update.sizes, strict=True)):
         if not guards.is_equal(size, length):
-            places = counting(size) - clip(as_tensor(starts[axis], INT64), 0, _number(size - length))
-            nearest = clip(places, 0, _number(length - 1))
+            places = iota([size]) - clip(as_tensor(starts[axis], INT64), 0, formula(size - length))
+            nearest = clip(places, 0, formula(length - 1))
             update = take(update, nearest, axis)
             is_inside = is_inside & (places == nearest)[(..., *[None] * (x.ndim - 1 - axis))]
     return where(is_inside, update, x)
@@ -122,9 +117,8 @@ def _reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: in
     x = moveaxis(x, axes, (0, 1))
     check_rank(1, lengths=_integers(lengths))
     _check_leading(x, lengths.sizes)
-    places, ends = counting(x.sizes[1]), lengths[:, None]
-    sources = expand_dims(where(places < ends, ends - 1 - places, places), list(range(2, x.ndim)))
-    return moveaxis(take_along_axis(x, sources, 1), (0, 1), axes)
+    ends = expand_dims(lengths, list(range(1, x.ndim)))
+    return moveaxis(reverse_prefixes(x, ends, 1), (0, 1), axes)
 
 
 def _unique(x: Tensor) -> list[Tensor]:

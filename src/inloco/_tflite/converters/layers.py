@@ -12,11 +12,12 @@ from inloco._graph import build, nodes
 from inloco._models.arguments import Converter, chosen, size_numbers
 from inloco._operators import arithmetic, pooling
 from inloco._operators.convolution import conv, conv_transpose
+from inloco._operators.formulas import formula
 from inloco._operators.indexing import take
 from inloco._operators.matmuls import matmul, widening_matmul
 from inloco._operators.resizing import resize
+from inloco._operators.validation import as_count
 from inloco._operators.views import moveaxis, ravel, swapaxes, transpose
-from inloco._operators.windows import as_count
 from inloco._tflite.converters.settings import integers
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
@@ -169,7 +170,7 @@ def _resize_nearest(
     x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
     def real(value: Integer, *shape: Integer) -> Tensor:
-        return as_tensor(Tensor(build.formula(shape, value)), FLOAT32)
+        return formula(value, shape, FLOAT32)
 
     for axis, new in enumerate(_new_sizes(x, size), 1):
         old = x.sizes[axis]
@@ -180,7 +181,7 @@ def _resize_nearest(
         less = int(align_corners and guards.is_less(1, new))
         places = (real(nodes.axis(0), new) + 0.5 * half_pixel_centers) * (real(old - less) / real(new - less))
         places = as_tensor(arithmetic.round_away(places) if align_corners else places, INT64)
-        x = take(x, arithmetic.minimum(places, Tensor(build.formula((), old - 1))), axis)
+        x = take(x, arithmetic.minimum(places, formula(old - 1)), axis)
     return x
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 from inloco._base import guards
@@ -64,27 +64,19 @@ def _pack(*operands: Tensor, axis: int = 0) -> Tensor:
 
 def _unpack(x: Tensor, *, axis: int = 0, output_count: int) -> list[Tensor]:
     axis = checked_axis(axis, x.ndim)
-    return [views.squeeze(each, axis) for each in _parts(x, axis, [1] * output_count)]
-
-
-def _parts(x: Tensor, axis: int, parts: Sequence[Integer]) -> list[Tensor]:
-    if any(guards.is_less(part, 0) for part in parts) or not guards.must_equal(total(parts), x.sizes[axis]):
-        raise ShapeError(
-            f"axis {axis} of shape {guards.spell(x.sizes)} does not split into {guards.spell(parts)}"
-        )
-    return [range_along(x, axis, start, stop) for start, stop in pairwise([0, *accumulate(parts)])]
+    return [views.squeeze(each, axis) for each in joining.split_into(x, axis, [1] * output_count)]
 
 
 def _split(axis: Tensor, x: Tensor, *, output_count: int) -> list[Tensor]:
     along = checked_axis(one_integer(axis), x.ndim)
-    return _parts(x, along, [x.sizes[along] // output_count] * output_count)
+    return joining.split_into(x, along, [x.sizes[along] // output_count] * output_count)
 
 
 def _split_unevenly(x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
     along, parts = checked_axis(one_integer(axis), x.ndim), integers(sizes)
     if -1 in parts:
         parts[parts.index(-1)] = x.sizes[along] - total(parts) - 1
-    return _parts(x, along, parts)
+    return joining.split_into(x, along, parts)
 
 
 def _slice(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
@@ -223,7 +215,7 @@ def _batch_to_space(x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
     space = [size * block for size, block in zip(x.sizes[1:], blocks, strict=False)]
     x = _regrouped(x, [*blocks, batch, *x.sizes[1:]], order, [batch, *space, x.sizes[-1]])
     for axis, (before, after) in enumerate(_pairs(crops, rank), 1):
-        x = _parts(x, axis, [before, x.sizes[axis] - before - after, after])[1]
+        x = joining.split_into(x, axis, [before, x.sizes[axis] - before - after, after])[1]
     return x
 
 

@@ -8,15 +8,13 @@ from collections.abc import Callable
 from inloco._base import dtypes, guards
 from inloco._base.errors import ModelError
 from inloco._base.symbolic import product
-from inloco._graph import build
 from inloco._models.arguments import Converter, checked_axis, size_numbers
 from inloco._operators import arithmetic, normalisations, reductions
 from inloco._operators.channel_norms import local_response_norm
-from inloco._operators.indexing import range_along
-from inloco._operators.padding import pad
-from inloco._operators.scans import cumsum
+from inloco._operators.formulas import formula
+from inloco._operators.scans import directed_scan
 from inloco._operators.sorting import top_k
-from inloco._operators.views import flip, moveaxis
+from inloco._operators.views import moveaxis
 from inloco._tflite.converters.layers import check_rank
 from inloco._tflite.converters.settings import fixed_integers, one_integer, one_size
 from inloco._tracing.tensor import Tensor
@@ -35,16 +33,12 @@ def _reduction(function: Callable[..., Tensor]) -> Converter:
 def _mean(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     if dtypes.is_float(x.dtype):
         return reductions.mean(x, axes, keepdims=keepdims)
-    count = Tensor(build.formula((), product([x.sizes[axis] for axis in axes])))
+    count = formula(product([x.sizes[axis] for axis in axes]))
     return arithmetic.truncate_divide(reductions.sum(x, axes, dtypes.INT64, keepdims=keepdims), count)
 
 
 def _cumsum(x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    along = checked_axis(one_integer(axis), x.ndim)
-    sums = cumsum(flip(x, along) if reverse else x, along, x.dtype)
-    if exclusive:
-        sums = range_along(pad(sums, {along: (1, 0)}), along, 0, x.sizes[along])
-    return flip(sums, along) if reverse else sums
+    return directed_scan("add", x, checked_axis(one_integer(axis), x.ndim), exclusive, reverse)
 
 
 def _softmax(x: Tensor, *, beta: float) -> Tensor:

@@ -21,6 +21,7 @@ from inloco._graph import build
 from inloco._models.selecting import intersection_over_union
 from inloco._operators import reductions
 from inloco._operators.arithmetic import maximum
+from inloco._operators.formulas import iota
 from inloco._operators.functions import exp
 from inloco._operators.indexing import take, take_along_axis
 from inloco._operators.joining import stack
@@ -30,7 +31,6 @@ from inloco._operators.scan_loop import repeat
 from inloco._operators.sorting import top_k
 from inloco._operators.views import broadcast_to, reshape
 from inloco._tflite.converters.layers import check_rank, check_real
-from inloco._tflite.converters.making import counting
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
@@ -98,7 +98,7 @@ def _select(
     `scores` has a row for each class. A box suppresses others only within its class, so a step reads one row.
     Of equal scores, the first class wins, and then the first box.
     """
-    classes, places = map(counting, scores.sizes)
+    classes, places = (iota([size]) for size in scores.sizes)
 
     def ranks(alive: Tensor, scores: Tensor) -> Tensor:
         return where(alive, maximum(scores, _LOWEST), _OUT)

@@ -8,9 +8,9 @@ from __future__ import annotations
 from inloco._base.dtypes import UINT32, UINT64
 from inloco._base.symbolic import Shape, ceiling_divide, product
 from inloco._graph import build
+from inloco._operators.formulas import formula, iota
 from inloco._operators.indexing import range_along
 from inloco._operators.joining import stack
-from inloco._operators.patterns import counting
 from inloco._operators.views import ravel
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
@@ -34,8 +34,8 @@ def philox(state: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
     """Random uint32 of `shape`, four for each count, and the state that follows them."""
     entries, size = [ravel(state)[number] for number in range(6)], product(shape)
     counter, key, blocks = entries[:4], entries[4:], ceiling_divide(size, 4)
-    following = stack([*_advanced(counter, Tensor(build.formula((), blocks))), *key])
-    words = _advanced(counter, counting((blocks,)))
+    following = stack([*_advanced(counter, formula(blocks)), *key])
+    words = _advanced(counter, iota([blocks]))
     for _ in range(_ROUNDS):
         first_high, first_low = _halves(as_tensor(words[0], UINT64) * _FACTORS[0])
         second_high, second_low = _halves(as_tensor(words[2], UINT64) * _FACTORS[1])

@@ -1,0 +1,55 @@
+"""Checks of an operator's arguments, with errors that name them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from inloco._base import guards
+from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.symbolic import Integer
+from inloco._tracing.number import as_int
+from inloco._tracing.operands import as_sequence
+from inloco._tracing.tensor import Tensor
+
+# Keeps every position that a window can reach far inside 64 bits.
+_LIMIT = 1 << 24
+
+
+def has_shape(x: Tensor, shape: Sequence[Integer]) -> bool:
+    """For a caller that will fail on False, as with `guards.must_equal`."""
+    return x.ndim == len(shape) and all(map(guards.must_equal, x.sizes, shape))
+
+
+def check_shape(name: str, x: Tensor | None, shape: Sequence[Integer]) -> None:
+    """An operand that is left out passes."""
+    if x is not None and not has_shape(x, shape):
+        raise ShapeError(f"{name} must have shape {guards.spell(shape)}, not {guards.spell(x.sizes)}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if getattr(value, "ndim", 0) or value not in (False, True):
+        raise ArgumentError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
+
+
+def as_count(name: str, value: Any, low: int = 1, high: int = _LIMIT) -> int:
+    number = as_int(value)
+    if not low <= number <= high:
+        raise ArgumentError(f"{name} must be from {low} to {high}, not {number}")
+    return number
+
+
+def per_axis(name: str, value: Any, count: int, low: int = 1) -> list[int]:
+    """An attribute of `count` entries. A bare number serves for all, and None stands for `low`."""
+    if not isinstance(value, list | tuple | range) and not getattr(value, "ndim", 0):
+        return [as_count(name, low if value is None else value, low)] * count
+    entries = [as_count(name, entry, low) for entry in as_sequence(value)]
+    if len(entries) != count:
+        raise ArgumentError(f"{name} must have {count} entries, not {len(entries)}: {tuple(entries)}")
+    return entries
