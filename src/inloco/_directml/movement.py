@@ -41,15 +41,12 @@ def _slice(fields: Fields) -> Tensor:
     return x
 
 
-def _slice_window(fields: Fields) -> Tensor:
-    x: Tensor = fields.InputTensor
-    names = ("InputWindowOffsets", "InputWindowSizes", "InputWindowStrides")
-    fields.require_length(x.ndim, *names)
+def window_starts(fields: Fields, whole: str, part: str) -> list[int]:
+    """Where in the tensor `whole` the first element of the tensor `part` lies, along each axis."""
+    names, starts = ("InputWindowOffsets", "InputWindowSizes", "InputWindowStrides"), []
+    fields.require_length(len(fields.sizes(whole)), *names)
     entries = zip(
-        fields.sizes("InputTensor"),
-        fields.sizes("OutputTensor"),
-        *map(fields.values.__getitem__, names),
-        strict=True,
+        fields.sizes(whole), fields.sizes(part), *(fields.values[name] for name in names), strict=True
     )
     for axis, (size, count, offset, extent, stride) in enumerate(entries):
         if not stride:
@@ -57,11 +54,18 @@ def _slice_window(fields: Fields) -> Tensor:
         if offset + extent > size:
             raise ShapeError(
                 f"InputWindowOffsets and InputWindowSizes end at {offset + extent} on axis {axis}, "
-                f"whose size is {size}"
+                f"where {whole} has size {size}"
             )
         if (count - 1) * abs(stride) >= extent:
-            raise ShapeError(f"OutputTensor's size {count} on axis {axis} is more than the window holds")
-        start = offset if stride > 0 else offset + extent - 1
+            raise ShapeError(f"{part}'s size {count} on axis {axis} is more than the window holds")
+        starts.append(offset if stride > 0 else offset + extent - 1)
+    return starts
+
+
+def _slice_window(fields: Fields) -> Tensor:
+    x: Tensor = fields.InputTensor
+    for axis, start in enumerate(window_starts(fields, "InputTensor", "OutputTensor")):
+        count, stride = fields.sizes("OutputTensor")[axis], fields.InputWindowStrides[axis]
         x = range_along(x, axis, start, start + count * stride, stride)
     return x
 

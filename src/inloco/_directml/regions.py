@@ -5,9 +5,9 @@ from typing import Any
 
 from inloco._base.dtypes import UINT32, UINT64
 from inloco._base.errors import ArgumentError, UnsupportedError
+from inloco._directml.roi_align import RegionGradients, Sampling, sample_regions
 from inloco._directml.rows import Fields, Row
 from inloco._directml.shapes import as_declared, as_shape, last_sizes
-from inloco._operators.region_sampling import RegionGradients, Sampling, sample_regions
 from inloco._operators.regions import max_roi_pool
 from inloco._tracing.tensor import Tensor
 

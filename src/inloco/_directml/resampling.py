@@ -1,26 +1,43 @@
 """DirectML's resampling and image operators."""
 
 import math
+from collections.abc import Callable
+from fractions import Fraction
 
 import numpy as np
 
-from inloco._base.dtypes import INT8, UINT8
+from inloco._base import capacity
+from inloco._base.dtypes import FLOAT32, INT8, INT64, UINT8, Array
 from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
-from inloco._directml.rows import FLOATS, RESAMPLING, Fields, Row
+from inloco._directml.rows import FLOATS, Fields, Row
+from inloco._graph import build, nodes
 from inloco._operators import resizing
-from inloco._operators.offset_resizing import AxisScale
-from inloco._tracing.operands import as_tensor
+from inloco._operators.indexing import gather_along
+from inloco._operators.scattering import scatter
+from inloco._operators.views import expand_dims
+from inloco._tracing.operands import as_tensor, constant
 from inloco._tracing.tensor import Tensor
 
 _LEAST_SCALE = 2.0**-24
 # A wider filter must be mostly input, or a tiny tensor could spend hours on its repeated edge.
 _REACH_LIMIT = 1 << 12
-_ROUNDINGS = {None: "nearest", "INCREASING": "ceil", "DECREASING": "floor"}
+# The most that working out one tap holds at once.
+_WORKING_BYTES = 32
+_ROUNDINGS: dict[str | None, Callable[[Array], Array]] = {
+    None: lambda x: np.floor(x + 0.5),
+    "INCREASING": np.ceil,
+    "DECREASING": np.floor,
+}
 # Without these fields, pixels lie at their centres.
 _OFFSETS = {"InputPixelOffsets": 0.5, "OutputPixelOffsets": -0.5}
+_SCALES = "Scales:float[] InputPixelOffsets:float[] OutputPixelOffsets:float[]"
 
 
-def stretch(fields: Fields, axis: int, old: int, new: int) -> AxisScale:
+def _taps(fields: Fields, axis: int, old: int, new: int) -> tuple[Tensor, Tensor | None] | None:
+    """The input positions of each result and, if it blends them, their weights; None for an axis that stays.
+
+    They are tables of shape (taps, new), by `output = (input + input offset) * scale + output offset`.
+    """
     given, rank = fields.values, len(next(iter(fields.declared.values())).shape)
     fields.require_length(rank, *(name for name in ("Scales", *_OFFSETS) if name in given))
     scale = fields.Scales[axis]
@@ -30,22 +47,61 @@ def stretch(fields: Fields, axis: int, old: int, new: int) -> AxisScale:
     for name, offset in offsets.items():
         if not math.isfinite(offset):
             raise ArgumentError(f"{name}[{axis}] must be finite, not {offset}")
-    mode = "linear" if fields.InterpolationMode == "LINEAR" else _ROUNDINGS[given.get("RoundingDirection")]
-    if mode == "linear" and given.get("Antialiased") and 1 / scale > 2:
+    input_offset, output_offset = offsets.values()
+    if old == new and scale == 1 and input_offset == -output_offset:
+        return None
+    ratio, sharpness = resizing.simplest_ratio(scale), Fraction(1)
+    if fields.InterpolationMode == "LINEAR" and given.get("Antialiased") and 1 / scale > 2:
         if 1 / scale > max(_REACH_LIMIT, 2 * old):
             raise UnsupportedError(f"Scales[{axis}] of {scale} makes a filter far wider than the size, {old}")
-        mode = "antialiased"
-    return AxisScale(old, new, scale, offsets["InputPixelOffsets"], offsets["OutputPixelOffsets"], mode)
+        # The filter widens to cover all that shrinks into one element.
+        sharpness = ratio
+    reach = math.ceil(1 / sharpness)
+    capacity.require(_WORKING_BYTES * 2 * reach * new, f"a filter that gives {new} elements")
+    source = (np.arange(new)[None] - output_offset) * float(ratio.denominator) / float(ratio.numerator)
+    # Beyond this every tap is at the edge; and far out, neighbours would not differ in float64.
+    source = (source - input_offset).clip(-reach, old + reach)
+    if fields.InterpolationMode == "LINEAR":
+        places = np.floor(source) + np.arange(1 - reach, 1 + reach)[:, None]
+        shares = np.maximum(1 - abs(places - source) * float(sharpness), 0)
+        weights = constant((shares if reach == 1 else shares / shares.sum(0)).astype(FLOAT32))
+    else:
+        places, weights = _ROUNDINGS[given.get("RoundingDirection")](source), None
+    return constant(places.clip(0, old - 1).astype(INT64)), weights
 
 
 def _resample(fields: Fields) -> Tensor:
-    x, sizes = fields.InputTensor, zip(fields.sizes("InputTensor"), fields.sizes("OutputTensor"), strict=True)
-    axis_scales = [stretch(fields, axis, *pair) for axis, pair in enumerate(sizes)]
+    x, old, new = fields.InputTensor, fields.sizes("InputTensor"), fields.sizes("OutputTensor")
+    tables = [_taps(fields, axis, old[axis], new[axis]) for axis in range(x.ndim)]
     if fields.InterpolationMode == "LINEAR":
-        x = as_tensor(x, resizing.interpolated_type(x.dtype))
+        x = as_tensor(x, FLOAT32)
     for axis in reversed(range(x.ndim)):
-        x = axis_scales[axis].apply(x, axis)
+        if (taps := tables[axis]) is None:
+            continue
+        places, weights = taps
+        if weights is None:
+            x = gather_along(x, {axis: places[0]}, axis)
+        else:
+            x = resizing.blend(x, axis, places, weights, is_wide=places.shape[0] > 2)
     return resizing.rounded_to(x, fields.OutputTensor.dtype)
+
+
+def _resample_gradient(fields: Fields) -> Tensor:
+    """The transpose of `_resample`."""
+    result: Tensor = fields.InputGradientTensor
+    old, new = fields.sizes("OutputGradientTensor"), fields.sizes("InputGradientTensor")
+    for axis in range(result.ndim):
+        if (taps := _taps(fields, axis, old[axis], new[axis])) is None:
+            continue
+        # The taps get an axis of their own, before the resized one.
+        (places, weights), terms, index = taps, expand_dims(result, axis), nodes.axes(result.ndim + 1)
+        shape, along = (*old[:axis], *places.sizes, *new[axis + 1 :]), index[axis : axis + 2]
+        if weights is not None:
+            terms = resizing.weighted(terms, Tensor(build.view(weights.node, shape, along)))
+        zeros = Tensor(build.full((*old[: axis + 1], *new[axis + 1 :]), 0, terms.dtype))
+        targets = build.view(places.node, shape, along)
+        result = scatter(zeros, [*index[:axis], targets, *index[axis + 2 :]], terms, "add")
+    return result
 
 
 def _upsample(fields: Fields) -> Tensor:
@@ -76,9 +132,18 @@ ROWS: dict[str, Row] = {
         )
         for name, parameters in (
             ("RESAMPLE", "Scales:float[]"),
-            ("RESAMPLE1", RESAMPLING),
-            ("RESAMPLE2", f"RoundingDirection {RESAMPLING}"),
-            ("RESAMPLE3", f"RoundingDirection {RESAMPLING} Antialiased:bool"),
+            ("RESAMPLE1", _SCALES),
+            ("RESAMPLE2", f"RoundingDirection {_SCALES}"),
+            ("RESAMPLE3", f"RoundingDirection {_SCALES} Antialiased:bool"),
+        )
+    },
+    **{
+        name: Row(
+            _resample_gradient, "InputGradientTensor", "OutputGradientTensor", parameters, ranks=range(1, 5)
+        )
+        for name, parameters in (
+            ("RESAMPLE_GRAD", f"InterpolationMode {_SCALES}"),
+            ("RESAMPLE_GRAD1", f"InterpolationMode RoundingDirection {_SCALES}"),
         )
     },
     "UPSAMPLE_2D": Row(

@@ -24,10 +24,9 @@ SIGNED_NUMBERS_32 = SIGNED_NUMBERS[:-1]
 TRUTHS = (UINT8, UINT32)
 INDICES = (*SIGNED[2:], *UNSIGNED[2:])
 
-# The parameters that DirectML's pooling and resampling structs share.
+# The parameters that DirectML's pooling and convolution structs share.
 WINDOW = "Strides:count[] WindowSize:count[] StartPadding:uint[] EndPadding:uint[]"
 CONVOLUTION = "Strides:count[] Dilations:count[] StartPadding:uint[] EndPadding:uint[]"
-RESAMPLING = "Scales:float[] InputPixelOffsets:float[] OutputPixelOffsets:float[]"
 
 _AXIS_DIRECTIONS = "INCREASING DECREASING"
 _REDUCTIONS = "ARGMAX ARGMIN AVERAGE L1 L2 LOG_SUM LOG_SUM_EXP MAX MIN MULTIPLY SUM SUM_SQUARE"

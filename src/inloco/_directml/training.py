@@ -2,23 +2,17 @@
 
 from functools import partial
 
-from inloco._base.dtypes import UINT32
-from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.dtypes import FLOAT64, UINT32
+from inloco._base.errors import ShapeError
+from inloco._directml import gradients
+from inloco._directml.movement import window_starts
 from inloco._directml.pooling import pooling_windows
-from inloco._directml.resampling import stretch
-from inloco._directml.rows import (
-    ALL,
-    FLOATS,
-    NUMBERS,
-    RESAMPLING,
-    SIGNED_NUMBERS_32,
-    WINDOW,
-    Fields,
-    Row,
-    positional,
-)
-from inloco._operators import gradients, training
+from inloco._directml.rows import ALL, FLOATS, NUMBERS, SIGNED_NUMBERS_32, WINDOW, Fields, Row, positional
+from inloco._operators.arithmetic import power, sqrt, square
+from inloco._operators.normalisations import centred
+from inloco._operators.reductions import mean, reduce
 from inloco._operators.windows import WindowAxis
+from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
 _BOTH = "InputTensor InputGradientTensor"
@@ -40,73 +34,63 @@ def _max_pooling(fields: Fields) -> Tensor:
     return gradients.max_pool_gradient(fields.InputTensor, fields.InputGradientTensor, _geometry(fields))
 
 
-def _resample(fields: Fields) -> Tensor:
-    result: Tensor = fields.InputGradientTensor
-    for axis, (old, new) in enumerate(zip(fields.sizes(_OUTGOING), fields.sizes(_INCOMING), strict=True)):
-        result = gradients.resize_gradient(result, axis, stretch(fields, axis, old, new))
-    return result
-
-
 def _slice(fields: Fields) -> Tensor:
-    shape, names = fields.sizes(_OUTGOING), ("InputWindowOffsets", "InputWindowSizes", "InputWindowStrides")
-    fields.require_length(len(shape), *names)
-    starts = []
-    for axis, (offset, span, stride) in enumerate(zip(*(fields.values[name] for name in names), strict=True)):
-        if stride == 0:
-            raise ArgumentError(f"InputWindowStrides[{axis}] cannot be 0")
-        if offset + span > shape[axis]:
-            raise ShapeError(
-                f"InputWindowOffsets and InputWindowSizes reach {offset + span} along axis {axis}, "
-                f"and {_OUTGOING} has shape {shape}"
-            )
-        if fields.sizes(_INCOMING)[axis] > (most := 1 + (span - 1) // abs(stride)):
-            raise ShapeError(
-                f"{_INCOMING} has shape {fields.sizes(_INCOMING)}, "
-                f"and the window holds {most} along axis {axis}"
-            )
-        starts.append(offset if stride > 0 else offset + span - 1)
-    return gradients.slice_gradient(fields.InputGradientTensor, shape, starts, fields.InputWindowStrides)
+    starts = window_starts(fields, _OUTGOING, _INCOMING)
+    return gradients.slice_gradient(
+        fields.InputGradientTensor, fields.sizes(_OUTGOING), starts, fields.InputWindowStrides
+    )
 
 
-def _check_statistics(fields: Fields, *others: str) -> None:
-    """ScaleTensor must broadcast to InputTensor, and `others` have its sizes."""
+def _pooled_axes(fields: Fields, *others: str) -> list[int]:
+    """Statistics are taken over the axes on which ScaleTensor has size 1. `others` must have its sizes."""
     sizes, full = fields.sizes("ScaleTensor"), fields.sizes("InputTensor")
     if any(size not in (1, whole) for size, whole in zip(sizes, full, strict=True)):
         raise ShapeError(f"each size of ScaleTensor, {sizes}, must be 1 or that of InputTensor, {full}")
     for name in others:
         fields.require_sizes(name, sizes)
+    return [axis for axis, size in enumerate(sizes) if size == 1]
 
 
 def _batch_norm(fields: Fields) -> tuple[Tensor, ...]:
-    _check_statistics(fields, "BiasTensor")
+    """The input normalised by its own mean and biased variance, and those two."""
+    x, axes = fields.InputTensor, _pooled_axes(fields, "BiasTensor")
     fields.require_sizes("FusedAddTensor", fields.sizes("InputTensor"))
-    result, *statistics = training.batch_norm_training(
-        fields.InputTensor, fields.ScaleTensor, fields.BiasTensor, fields.Epsilon
-    )
-    return result if fields.FusedAddTensor is None else result + fields.FusedAddTensor, *statistics
+    deviations = centred(x, axes)
+    variance = mean(square(deviations), axes, keepdims=True)
+    result = deviations * (fields.ScaleTensor / sqrt(variance + fields.Epsilon)) + fields.BiasTensor
+    result = result if fields.FusedAddTensor is None else result + fields.FusedAddTensor
+    return result, mean(x, axes, keepdims=True), variance
 
 
 def _batch_norm_gradients(is_training: bool, fields: Fields) -> tuple[Tensor, ...]:
-    _check_statistics(fields, "MeanTensor", "VarianceTensor")
+    """With respect to the input, the scale and the bias. In training, the statistics depend on the input."""
+    axes = _pooled_axes(fields, "MeanTensor", "VarianceTensor")
     fields.require_sizes(_INCOMING, fields.sizes("InputTensor"))
-    return training.batch_norm_gradients(
-        fields.InputTensor,
-        fields.InputGradientTensor,
-        fields.MeanTensor,
-        fields.VarianceTensor,
-        fields.ScaleTensor,
-        fields.Epsilon,
-        is_training,
-    )
+    x, incoming, variance = fields.InputTensor, fields.InputGradientTensor, fields.VarianceTensor
+    deviation = sqrt(variance + fields.Epsilon)
+    of_scale = reduce("add", incoming * (x - fields.MeanTensor), axes) / deviation
+    of_bias = reduce("add", incoming, axes)
+    if is_training:
+        deviations = centred(x, axes)
+        slope = mean(incoming * deviations, axes, keepdims=True) / (variance + fields.Epsilon)
+        incoming = incoming - mean(incoming, axes, keepdims=True) - deviations * slope
+    return incoming * (fields.ScaleTensor / deviation), of_scale, of_bias
 
 
 def _adam(fields: Fields) -> tuple[Tensor, ...]:
+    """The new parameters and moments. Epsilon joins the second moment's root before its correction."""
     shape = fields.sizes("InputParametersTensor")
     for name in fields.declared:
         fields.require_sizes(name, [1] * len(shape) if name == "TrainingStepTensor" else shape)
-    return training.adam_step(
-        *(each for name, each in fields.values.items() if not name.startswith("Output"))
-    )
+    parameters, gradient = fields.InputParametersTensor, fields.GradientTensor
+    first_moment = fields.InputFirstMomentTensor * fields.Beta1 + gradient * (1 - fields.Beta1)
+    second_moment = fields.InputSecondMomentTensor * fields.Beta2 + square(gradient) * (1 - fields.Beta2)
+    # Early on these differences cancel most of float32's digits.
+    step = as_tensor(fields.TrainingStepTensor, FLOAT64)
+    first, second = (1 - power(as_tensor(decay, FLOAT64), step) for decay in (fields.Beta1, fields.Beta2))
+    pace = as_tensor(fields.LearningRate * sqrt(second) / first, parameters.dtype)
+    change = pace * first_moment / (sqrt(second_moment) + fields.Epsilon)
+    return parameters - change, first_moment, second_moment
 
 
 _clip = positional(gradients.clip_gradient)
@@ -126,16 +110,6 @@ ROWS: dict[str, Row] = {
         _average_pooling, _INCOMING, _OUTGOING, f"{WINDOW} IncludePadding:bool", ranks=(4, 5)
     ),
     "MAX_POOLING_GRAD": Row(_max_pooling, _BOTH, _OUTGOING, f"{WINDOW} Dilations:count[]", ranks=(4, 5)),
-    "RESAMPLE_GRAD": Row(
-        _resample, _INCOMING, _OUTGOING, f"InterpolationMode {RESAMPLING}", ranks=range(1, 5)
-    ),
-    "RESAMPLE_GRAD1": Row(
-        _resample,
-        _INCOMING,
-        _OUTGOING,
-        f"InterpolationMode RoundingDirection {RESAMPLING}",
-        ranks=range(1, 5),
-    ),
     "SLICE_GRAD": Row(
         _slice,
         _INCOMING,

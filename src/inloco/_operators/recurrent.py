@@ -24,7 +24,7 @@ from inloco._operators.joining import stack
 from inloco._operators.logic import where
 from inloco._operators.matmuls import matmul
 from inloco._operators.scan_loop import repeat
-from inloco._operators.validation import as_flag, check_shape
+from inloco._operators.validation import as_flag, check_choice, check_shape
 from inloco._operators.views import transpose
 from inloco._tracing.operands import as_tensor, float_type, type_of
 from inloco._tracing.tensor import Tensor
@@ -91,18 +91,37 @@ def _gru_step(cell: _Cell, projected: Tensor, h: Tensor, *, linear_before_reset:
     return [(1 - update) * cell.activate(1, cell.gates(projected, 2) + memory) + update * h]
 
 
+def lstm_cell(
+    gate: Callable[[str, Tensor], Tensor],
+    c: Tensor,
+    activation: _Activation,
+    derived: str = "",
+    limit: float = 0,
+) -> list[Tensor]:
+    """The next hidden and cell states. `gate` gives a gate's activated value, from its name and a cell state.
+
+    The gate named `derived`, "input" or "forget", is 1 less the other. A positive `limit` bounds the cell.
+    """
+    if derived == "input":
+        admitted = 1 - (kept := gate("forget", c))
+    else:
+        admitted = gate("input", c)
+        kept = 1 - admitted if derived else gate("forget", c)
+    c = kept * c + admitted * gate("cell", c)
+    c = arithmetic.clip(c, -limit, limit) if limit > 0 else c
+    return [gate("output", c) * activation(c), c]
+
+
 def _lstm_step(cell: _Cell, projected: Tensor, h: Tensor, c: Tensor, *, input_forget: bool) -> list[Tensor]:
     sums = projected + matmul(h, cell.recurrence)
 
-    def gate(number: int, memory: Tensor) -> Tensor:
-        value = cell.gates(sums, number)
-        if cell.peepholes is not None:
+    def gate(name: str, memory: Tensor) -> Tensor:
+        value = cell.gates(sums, number := ("input", "output", "forget", "cell").index(name))
+        if cell.peepholes is not None and name != "cell":
             value = value + cell.gates(cell.peepholes, number) * memory
-        return cell.activate(0, value)
+        return cell.activate(int(name == "cell"), value)
 
-    admitted = gate(0, c)
-    c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * cell.activate(1, cell.gates(sums, 3))
-    return [gate(1, c) * cell.activations[2](c), c]
+    return lstm_cell(gate, c, cell.activations[2], "forget" if input_forget else "")
 
 
 def _activations(
@@ -168,8 +187,7 @@ def _layer(
     activations: tuple[Sequence[str] | None, Sequence[float], Sequence[float]],
     clip: float | None,
 ) -> tuple[Tensor, ...]:
-    if not isinstance(direction, str) or direction not in _DIRECTIONS:
-        raise ArgumentError(f"direction must be one of {', '.join(_DIRECTIONS)}, not {direction!r}")
+    check_choice("direction", direction, _DIRECTIONS)
     if getattr(layout, "ndim", 0) or layout not in (0, 1):
         raise ArgumentError(f"layout must be 0 or 1, not {layout!r}")
     if clip is not None and not (isinstance(clip, Real) and float(clip) > 0):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import INT64
@@ -10,17 +11,59 @@ from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import add, ceil, clip, floor, maximum, round_away
+from inloco._operators.definition import Operator
 from inloco._operators.formulas import formula, iota
 from inloco._operators.indexing import from_start
 from inloco._operators.logic import where
 from inloco._operators.reductions import reduce
-from inloco._operators.sampling import Tap, index_of, interpolate
+from inloco._operators.resizing import index_of
+from inloco._operators.sampling import Tap, interpolate
 from inloco._operators.validation import has_shape
-from inloco._tracing.operands import as_tensor
+from inloco._tracing.operands import Operand, as_tensor
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 
-_SAMPLE_AXES = (4, 5)
+SAMPLE_AXES = (4, 5)
+
+
+@dataclass(frozen=True)
+class Line:
+    """The samples of each bin along one axis."""
+
+    # How many each bin has, and how many terms there are for them.
+    count: Tensor
+    length: Integer
+    taps: list[Tap]
+    # Which of the terms take part; True for all.
+    is_kept: Tensor | bool
+
+
+class Grid:
+    """The samples of each bin, for a `result` of shape (regions, channels, *bins)."""
+
+    def __init__(self, images: Tensor, result: Sequence[Integer], rows: Line, columns: Line) -> None:
+        self.rows, self.columns = rows, columns
+        self.shape = build.settle((*result, rows.length, columns.length))
+        self.images = by_region(from_start(as_tensor(images, INT64)))
+        self.is_kept = rows.is_kept & columns.is_kept
+        self.count = rows.count * columns.count
+
+    def terms(self, x: Tensor, taps: Sequence[Sequence[Tap]] = (), combine: Operator = add) -> Tensor:
+        taps = taps or (self.rows.taps, self.columns.taps)
+        return interpolate(x, (self.images, nodes.axis(1)), taps, self.shape, combine)
+
+    def kept(self, terms: Tensor, filler: Operand) -> Tensor:
+        return terms if self.is_kept is True else where(self.is_kept, terms, filler)
+
+    def averages(self, x: Tensor) -> Tensor:
+        return reduce("add", self.kept(self.terms(x), 0), SAMPLE_AXES) / self.count
+
+    def greatest_neighbours(self, x: Tensor) -> Tensor:
+        """The kept terms must be the first along each axis. A bin that has none gives 0."""
+        terms = self.terms(x, combine=maximum)
+        if isinstance(self.is_kept, Tensor):
+            terms = self.kept(terms, where(~self.is_kept[..., :1, :1], 0, terms[..., :1, :1]))
+        return reduce("maximum", terms, SAMPLE_AXES)
 
 
 def _result_shape(x: Tensor, rois: Tensor, columns: int, bins: Sequence[int]) -> Shape:
@@ -37,17 +80,27 @@ def by_region(values: Tensor) -> Tensor:
 
 
 def counting(axis: int, count: Integer, like: Tensor) -> Tensor:
+    """The positions along one axis of the terms, in the type of `like`."""
     return iota((count, *[1] * (5 - axis)), 0, like.dtype)
-
-
-def image_indices(indices: Tensor) -> Tensor:
-    return by_region(from_start(as_tensor(indices, INT64)))
 
 
 def greatest_count(counts: Tensor, limit: Integer) -> Integer:
     """The greatest count, from 1 to `limit`: a size that depends on data."""
     greatest = reduce("maximum", index_of(counts - 1, limit), None, keepdims=False) + 1
     return current_trace().integers(greatest.node)[0]
+
+
+def sample_limit(size: Integer) -> Integer:
+    """Adaptive samples lie over half a pixel apart, so however large a bin, few of them meet the image."""
+    return 2 * size + 8
+
+
+def linear_taps(place: Tensor, size: Integer, is_inside: Tensor | None = None) -> list[Tap]:
+    part = place - floor(place)
+    return [
+        Tap(index_of(floor(place) + step, size), weight, is_inside)
+        for step, weight in enumerate((1 - part, part))
+    ]
 
 
 def roi_align(
@@ -70,47 +123,24 @@ def roi_align(
         return Tensor(build.full(shape, 0, x.dtype))
     source = as_tensor(x, dtypes.widened(x.dtype))
     corners = as_tensor(rois, source.dtype) * spatial_scale - 0.5 * is_half_pixel
-    taps, samples, counts, masks = [], [], [], []
+    lines = []
     for axis, size in enumerate(x.sizes[2:]):
         start, end = by_region(corners[:, 1 - axis]), by_region(corners[:, 3 - axis])
         pitch = (end - start if is_half_pixel else maximum(end - start, 1)) / bins[axis]
         start = start + counting(2 + axis, bins[axis], start) * pitch
         count = as_tensor(sampling_ratio, start.dtype) if sampling_ratio else maximum(ceil(pitch), 0)
-        # Adaptive samples lie over half a pixel apart, so however large a bin, few of them meet the image.
-        limit = 2 * size + 8
-        samples.append(sampling_ratio or greatest_count(count, limit))
-        sample, spread = counting(4 + axis, samples[-1], start), maximum(count, 1)
+        limit = sample_limit(size)
+        length = sampling_ratio or greatest_count(count, limit)
+        sample, spread = counting(4 + axis, length, start), maximum(count, 1)
         if not sampling_ratio:
             skipped = floor((-1 - start) * spread / maximum(pitch, 1)) - 2
             sample = sample + clip(skipped, 0, maximum(count - formula(limit, (), start.dtype), 0))
-            masks.append(sample < count)
         place, last = start + (sample + 0.5) * pitch / spread, formula(size - 1, (), start.dtype)
-        is_inside, place = (place >= -1) & (place <= last + 1), clip(place, 0, last)
-        part = place - floor(place)
-        taps.append(
-            [
-                Tap(index_of(floor(place) + step, size), weight, is_inside)
-                for step, weight in enumerate((1 - part, part))
-            ]
-        )
-        counts.append(spread)
-    leading = image_indices(batch_indices), nodes.axis(1)
-    terms = interpolate(
-        source, leading, taps, build.settle((*shape, *samples)), maximum if takes_maximum else add
-    )
-    if takes_maximum:
-        return as_tensor(_greatest(terms, masks), x.dtype)
-    sums = reduce("add", where(masks[0] & masks[1], terms, 0) if masks else terms, _SAMPLE_AXES)
-    return as_tensor(Tensor(build.reshape((sums / (counts[0] * counts[1])).node, shape)), x.dtype)
-
-
-def _greatest(terms: Tensor, masks: Sequence[Tensor]) -> Tensor:
-    """The maximum of the samples that the masks keep, which are the first along each axis; 0 of none."""
-    if masks:
-        is_empty = ~(masks[0][..., :1, :1] & masks[1][..., :1, :1])
-        filler = where(is_empty, 0, terms[..., :1, :1])
-        terms = where(masks[0] & masks[1], terms, filler)
-    return reduce("maximum", terms, _SAMPLE_AXES, keepdims=False)
+        taps = linear_taps(clip(place, 0, last), size, (place >= -1) & (place <= last + 1))
+        lines.append(Line(spread, length, taps, True if sampling_ratio else sample < count))
+    grid = Grid(batch_indices, shape, *lines)
+    pooled = grid.greatest_neighbours(source) if takes_maximum else grid.averages(source)
+    return as_tensor(Tensor(build.reshape(pooled.node, shape)), x.dtype)
 
 
 def max_roi_pool(x: Tensor, rois: Tensor, bins: Sequence[int], spatial_scale: float) -> Tensor:
@@ -119,7 +149,7 @@ def max_roi_pool(x: Tensor, rois: Tensor, bins: Sequence[int], spatial_scale: fl
     if build.is_empty(shape):
         return Tensor(build.full(shape, 0, x.dtype))
     corners = round_away(as_tensor(rois, dtypes.widened(rois.dtype)) * spatial_scale)
-    taps, samples, masks = [], [], []
+    lines = []
     for axis, size in enumerate(x.sizes[2:]):
         start, end = by_region(corners[:, 2 - axis]), by_region(corners[:, 4 - axis])
         pitch, place = maximum(end - start + 1, 1) / bins[axis], counting(2 + axis, bins[axis], start)
@@ -127,9 +157,7 @@ def max_roi_pool(x: Tensor, rois: Tensor, bins: Sequence[int], spatial_scale: fl
             clip(start + bound, 0, formula(size, (), start.dtype))
             for bound in (floor(place * pitch), ceil((place + 1) * pitch))
         )
-        samples.append(greatest_count(stop - first, size))
-        pixel = first + counting(4 + axis, samples[-1], start)
-        taps.append([Tap(index_of(pixel, size), None)])
-        masks.append(pixel < stop)
-    terms = interpolate(x, (image_indices(rois[:, 0]), nodes.axis(1)), taps, build.settle((*shape, *samples)))
-    return _greatest(terms, masks)
+        length = greatest_count(count := stop - first, size)
+        pixel = first + counting(4 + axis, length, start)
+        lines.append(Line(count, length, [Tap(index_of(pixel, size), None)], pixel < stop))
+    return Tensor(build.reshape(Grid(rois[:, 0], shape, *lines).greatest_neighbours(x).node, shape))

@@ -82,14 +82,17 @@ class _Axis:
         return ceiling_divide(numerator, divisor) if is_upward else numerator // divisor
 
 
+def simplest_ratio(scale: float) -> Fraction:
+    """Of those that round to the same float32, so that a third has exact ties."""
+    simpler = (Fraction(scale).limit_denominator(1 << bits) for bits in range(0, 64, 2))
+    return next(each for each in simpler if np.float32(each) == np.float32(scale))
+
+
 def _axis_by_scale(number: int, old: Integer, value: Any) -> _Axis:
     if not isinstance(value, numbers.Real) or not 1 / _SCALE_LIMIT <= float(value) <= _SCALE_LIMIT:
         raise ArgumentError(f"a scale must be a number from 2**-24 to 2**24, not {value!r}")
     scale = np.float32(float(value))
-    exact = Fraction(float(scale))
-    ratio = next(
-        each for bits in range(0, 64, 2) if np.float32(each := exact.limit_denominator(1 << bits)) == scale
-    )
+    exact, ratio = Fraction(float(scale)), simplest_ratio(float(scale))
     up, down = ratio.numerator, ratio.denominator
     # ONNX takes the floor of a float32 product. That is the floor of the ratio's, except for long axes, and
     # where the scale was rounded down so far that a whole product can fall short.
@@ -157,14 +160,18 @@ def _cropped(axis: _Axis, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
     return numerators / divisor, (numerators < 0) | (numerators > divisor * last)
 
 
-def _along(values: Tensor, x: Tensor, axis: _Axis) -> Tensor:
+def _along(values: Tensor, x: Tensor, axis: int) -> Tensor:
     """`values`, shaped to broadcast from the axis on."""
-    return Tensor(build.reshape(values.node, (*values.sizes, *[1] * (x.ndim - axis.number - 1))))
+    return Tensor(build.reshape(values.node, (*values.sizes, *[1] * (x.ndim - axis - 1))))
+
+
+def index_of(place: Tensor, size: Integer) -> Tensor:
+    """The nearest valid index, also for a NaN."""
+    return clip(as_tensor(place, INT64), 0, formula(size - 1))
 
 
 def _picked(x: Tensor, axis: _Axis, places: Tensor) -> Tensor:
-    positions = clip(as_tensor(places, INT64), 0, formula(axis.old - 1))
-    return gather_along(x, {axis.number: positions}, axis.number)
+    return gather_along(x, {axis.number: index_of(places, axis.old)}, axis.number)
 
 
 def _repeated(x: Tensor, axis: _Axis, transformation: str, rounding: str) -> Tensor:
@@ -183,6 +190,15 @@ def weighted(values: Tensor, weights: Tensor) -> Tensor:
     return where(weights == 0, 0, values) * weights
 
 
+def blend(x: Tensor, axis: int, places: Tensor, weights: Tensor, is_wide: bool) -> Tensor:
+    """A sum over neighbours, whose places and weights are small tables of shape (taps, positions)."""
+    terms = weighted(gather_along(x, {axis: places}, axis), _along(weights, x, axis))
+    if is_wide:
+        return reduce("add", terms, axis, keepdims=False)
+    # A few terms written out fuse with what follows, as a reduction would not.
+    return fold(add, (terms[(*[slice(None)] * axis, tap)] for tap in range(places.shape[0])))
+
+
 def cubic_weight(distance: Tensor, a: float) -> Tensor:
     """Keys' kernel, for a distance that is not negative."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
@@ -198,7 +214,6 @@ class _Filter:
     antialiases: bool
 
     def apply(self, x: Tensor, axis: _Axis, wholes: Tensor, fractions: Tensor) -> Tensor:
-        """A sum over neighbours, whose places and weights are small tables of shape (taps, positions)."""
         # Against aliasing, the filter widens to cover all that shrinks into one element.
         is_wide = self.antialiases and guards.is_less(axis.up, axis.down)
         up, down = (axis.up, axis.down) if is_wide else (1, 1)
@@ -219,13 +234,7 @@ class _Filter:
         if self.excludes_outside or is_wide:
             total = reduce("add", weights, 0)
             weights = weights / where(total == 0, 1, total)
-        terms = weighted(_picked(x, axis, places), _along(as_tensor(weights, x.dtype), x, axis))
-        if is_wide:
-            return reduce("add", terms, axis.number, keepdims=False)
-        # A few terms written out fuse with what follows, as a reduction would not.
-        return fold(
-            add, (terms[(*[slice(None)] * axis.number, tap)] for tap in range(2 * _SUPPORTS[self.mode]))
-        )
+        return blend(x, axis.number, index_of(places, axis.old), as_tensor(weights, x.dtype), is_wide)
 
 
 def _finite(name: str, value: Any) -> float:
@@ -313,7 +322,7 @@ def resize(
     for axis, region in sorted(steps, key=lambda each: -each[0].number):
         if region is not None:
             coordinates, is_outside = _cropped(axis, *region)
-            outside.append(_along(is_outside, x, axis))
+            outside.append(_along(is_outside, x, axis.number))
             if mode == "nearest":
                 is_upward, halves = _ROUNDINGS[nearest_mode]
                 x = _picked(x, axis, (ceil if is_upward else floor)(coordinates + halves / 2))

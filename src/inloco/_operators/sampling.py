@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import reduce as fold
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import INT64, DType
+from inloco._base.dtypes import DType
 from inloco._base.errors import DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build, nodes
@@ -17,7 +17,7 @@ from inloco._operators.convolution import conv
 from inloco._operators.definition import operator
 from inloco._operators.formulas import formula
 from inloco._operators.logic import logical_and, where
-from inloco._operators.resizing import cubic_weight, interpolated_type, rounded_to
+from inloco._operators.resizing import cubic_weight, index_of, interpolated_type, rounded_to
 from inloco._operators.validation import as_count, as_flag, check_choice, check_shape, has_shape
 from inloco._operators.windows import WindowAxis, space_of
 from inloco._tracing.operands import as_tensor, stretch
@@ -34,11 +34,6 @@ class Tap:
     position: Tensor
     weight: Tensor | None
     is_inside: Tensor | None = None
-
-
-def index_of(place: Tensor, size: Integer) -> Tensor:
-    """The nearest valid index, also for a NaN."""
-    return clip(as_tensor(place, INT64), 0, formula(size - 1))
 
 
 def interpolate(

@@ -1,20 +1,61 @@
-"""Recurrent layers. After its outputs, each gives the new values of the variable tensors that it reads."""
+"""Recurrent layers. After its outputs, each gives the new values of the variable tensors that it reads.
+
+Weights come gate by gate, as (outputs, inputs). Inside, sequences are (steps, batch, features).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from inloco._base.errors import ModelError, UnsupportedError
+from inloco._base.symbolic import Shape
 from inloco._models.arguments import Converter
-from inloco._operators import cells
+from inloco._operators import reductions
+from inloco._operators.arithmetic import clip, sqrt
+from inloco._operators.functions import sigmoid
 from inloco._operators.joining import concatenate
+from inloco._operators.matmuls import matmul
+from inloco._operators.normalisations import centred
+from inloco._operators.recurrent import lstm_cell
+from inloco._operators.scan_loop import repeat
+from inloco._operators.validation import check_shape
 from inloco._operators.views import reshape, swapaxes
 from inloco._tflite.converters.elementwise import activated
 from inloco._tflite.converters.layers import check_rank, check_real
+from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
 Operands = Sequence[Tensor | None]
+_VARIANCE_FLOOR = 1e-8
+
+
+class _Gate(NamedTuple):
+    weights: Tensor
+    recurrent: Tensor
+    bias: Tensor
+    peephole: Tensor | None = None
+    norm: Tensor | None = None
+
+    def from_input(self, x: Tensor, h: Tensor, cells: Shape) -> Tensor:
+        """The part that needs no state, for all steps at once."""
+        check_shape("input weights", self.weights, (*cells, x.sizes[-1]))
+        check_shape("recurrent weights", self.recurrent, (*cells, h.sizes[-1]))
+        for name, vector in (("a bias", self.bias), ("a peephole", self.peephole), ("a norm", self.norm)):
+            check_shape(name, vector, cells)
+        sums = matmul(x, self.weights.T)
+        return sums + self.bias if self.norm is None else sums
+
+    def completed(self, part: Tensor, h: Tensor, c: Tensor) -> Tensor:
+        sums = part + matmul(h, self.recurrent.T)
+        sums = sums if self.peephole is None else sums + self.peephole * c
+        if self.norm is None:
+            return sums
+        deviations = centred(sums, [sums.ndim - 1])
+        spread = sqrt(reductions.mean(deviations * deviations, -1, keepdims=True) + _VARIANCE_FLOOR)
+        result: Tensor = deviations / spread * self.norm + self.bias
+        return result
 
 
 def _given(operands: Operands) -> list[Tensor]:
@@ -42,27 +83,38 @@ def _lstm_layer(
     limits: tuple[float, float],
     way: int,
 ) -> list[Tensor]:
-    """`weights` are 4 for the input, 4 recurrent, 3 peepholes, 4 biases and 2 for the projection."""
+    """`weights` are 4 for the input, 4 recurrent, 3 peepholes, 4 biases and 2 for the projection.
+
+    `limits`, where positive, bound the cell state and the projection.
+    """
     check_real(x, *weights, *states, *norms)
-    peepholes = (*weights[8:10], None, weights[10])
+    peepholes, (projection, bias) = (*weights[8:10], None, weights[10]), weights[15:]
+    derived, activation, gates = "input" if weights[0] is None else "", partial(activated, code=code), {}
+    for at, name in enumerate(("input", "forget", "cell", "output")):
+        if name != derived:
+            own, recurrent, shift = _given([weights[at], weights[4 + at], weights[11 + at]])
+            gates[name] = _Gate(own, recurrent, shift, peepholes[at], norms[at] if norms else None)
+    stored = _given(states)
+    h, c = (_rows(each, x) for each in stored)
+    check_shape("the projection", projection, (h.sizes[1], c.sizes[1]))
+    check_shape("the projection's bias", bias, h.sizes[1:])
 
-    def gate(at: int) -> cells.Gate:
-        own, recurrent, bias = _given([weights[at], weights[4 + at], weights[11 + at]])
-        return cells.Gate(own, recurrent, bias, peepholes[at], norms[at] if norms else None)
+    def step(h: Tensor, c: Tensor, *parts: Tensor) -> list[Tensor]:
+        def gate(name: str, memory: Tensor) -> Tensor:
+            sums = gates[name].completed(parts[list(gates).index(name)], h, memory)
+            return activation(sums) if name == "cell" else sigmoid(sums)
 
-    gates = (None if weights[0] is None else gate(0), gate(1), gate(2), gate(3))
-    h, c = _given(states)
-    outputs, last_h, last_c = cells.projected_lstm(
-        x,
-        _rows(h, x),
-        _rows(c, x),
-        gates,
-        (weights[15], weights[16]),
-        partial(activated, code=code),
-        limits,
-        way,
-    )
-    return [outputs, reshape(last_h, h.shape), reshape(last_c, c.shape)]
+        output, memory = lstm_cell(gate, c, activation, derived, limits[0])
+        if projection is not None:
+            output = matmul(output, projection.T)
+            output = output if bias is None else output + bias
+            output = clip(output, -limits[1], limits[1]) if limits[1] > 0 else output
+        output = as_tensor(output, h.dtype)
+        return [output, as_tensor(memory, c.dtype), output]
+
+    parts = [(each.from_input(x, h, c.sizes[1:]), way) for each in gates.values()]
+    h, c, outputs = repeat(x.sizes[0], step, [h, c], parts, [way])
+    return [outputs, reshape(h, stored[0].shape), reshape(c, stored[1].shape)]
 
 
 def _sequence_lstm(
@@ -131,10 +183,14 @@ def _bidirectional_lstm(
 
 def _rnn_layer(x: Tensor, operands: Operands, code: int, way: int = 1) -> list[Tensor]:
     check_real(x, *operands)
-    weights, recurrent, bias, h = _given(operands)
-    gate = cells.Gate(weights, recurrent, bias)
-    outputs, last = cells.plain_layer(x, _rows(h, x), gate, partial(activated, code=code), way)
-    return [outputs, reshape(last, h.shape)]
+    weights, recurrent, bias, stored = _given(operands)
+    gate, h = _Gate(weights, recurrent, bias), _rows(stored, x)
+
+    def step(h: Tensor, part: Tensor) -> list[Tensor]:
+        return [as_tensor(activated(gate.completed(part, h, h), code), h.dtype)] * 2
+
+    last, outputs = repeat(x.sizes[0], step, [h], [(gate.from_input(x, h, h.sizes[1:]), way)], [way])
+    return [outputs, reshape(last, stored.shape)]
 
 
 def _rnn(
@@ -171,7 +227,10 @@ def _svdf(
 ) -> list[Tensor]:
     check_rank(2, input=x, weights=taps)
     check_real(x, features, taps, bias, state)
-    sums, memory = cells.filter_bank_step(x, reshape(state, (x.shape[0], *taps.shape)), features, taps, rank)
+    memory = reshape(state, (x.shape[0], *taps.shape))
+    check_shape("the feature weights", features, (taps.sizes[0], x.sizes[1]))
+    memory = concatenate([memory[..., 1:], matmul(x, features.T)[..., None]], -1)
+    sums = reductions.sum(reshape(reductions.sum(memory * taps, -1), (x.shape[0], -1, rank)), -1)
     return [sums if bias is None else sums + bias, reshape(memory, state.shape)]
 
 

@@ -10,12 +10,9 @@ from inloco._graph import build, nodes
 from inloco._operators.arithmetic import maximum, power, square
 from inloco._operators.channel_norms import local_axes, local_sums
 from inloco._operators.logic import where
-from inloco._operators.offset_resizing import AxisScale
 from inloco._operators.pooling import maxima, positions_of_maxima, window_sizes
 from inloco._operators.reductions import reduce
-from inloco._operators.resizing import weighted
 from inloco._operators.scattering import scatter
-from inloco._operators.views import expand_dims
 from inloco._operators.windows import WindowAxis
 from inloco._tracing.tensor import Tensor
 
@@ -57,23 +54,6 @@ def max_pool_gradient(x: Tensor, incoming: Tensor, geometry: Sequence[WindowAxis
     # A window that is all padding has no position.
     sums = scatter(zeros, [maximum(positions, 0).node], where(positions < 0, 0, incoming), "add")
     return Tensor(build.reshape(sums.node, x.sizes))
-
-
-def resize_gradient(incoming: Tensor, axis: int, stretch: AxisScale) -> Tensor:
-    """The transpose of `stretch.apply`."""
-    if stretch.is_identity:
-        return incoming
-    places, weights = stretch.taps(incoming.dtype)
-    # The taps get an axis of their own, before the resized one.
-    terms = expand_dims(incoming, axis)
-    index = nodes.axes(terms.ndim)
-    shape, along = (*terms.sizes[:axis], *places.sizes, *terms.sizes[axis + 2 :]), index[axis : axis + 2]
-    if stretch.blends:
-        terms = weighted(terms, Tensor(build.view(weights.node, shape, along)))
-    zeros = Tensor(build.full((*shape[:axis], stretch.old, *shape[axis + 2 :]), 0, terms.dtype))
-    return scatter(
-        zeros, [*index[:axis], build.view(places.node, shape, along), *index[axis + 2 :]], terms, "add"
-    )
 
 
 def slice_gradient(incoming: Tensor, shape: Shape, starts: Sequence[int], strides: Sequence[int]) -> Tensor:

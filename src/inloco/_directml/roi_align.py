@@ -11,23 +11,30 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inloco._base import dtypes
+from inloco._base import dtypes, guards
 from inloco._base.dtypes import INT64
-from inloco._base.symbolic import Integer
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import absolute, ceil, clip, floor, maximum
 from inloco._operators.formulas import flat_positions
 from inloco._operators.joining import stack
 from inloco._operators.logic import isnan, where
 from inloco._operators.reductions import reduce
-from inloco._operators.regions import by_region, counting, greatest_count, image_indices
-from inloco._operators.resizing import weighted
-from inloco._operators.sampling import Tap, index_of, interpolate
+from inloco._operators.regions import (
+    SAMPLE_AXES,
+    Grid,
+    Line,
+    by_region,
+    counting,
+    greatest_count,
+    linear_taps,
+    sample_limit,
+)
+from inloco._operators.resizing import index_of, weighted
+from inloco._operators.sampling import Tap
 from inloco._operators.scattering import scatter
 from inloco._tracing.operands import as_tensor, stretch
 from inloco._tracing.tensor import Tensor
 
-_SAMPLE_AXES = (4, 5)
 # Up to so many samples, masking the spare ones is cheaper than asking the data how many are needed.
 _FEW_SAMPLES = 2
 
@@ -49,16 +56,11 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class _Line:
-    """The samples along one axis."""
+class _Line(Line):
+    """Samples outside the image are not kept."""
 
-    # How many each bin has, and how many terms there are for them.
-    count: Tensor
-    length: Integer
     # How far each lies from the region's start to its end.
     fraction: Tensor
-    is_inside: Tensor
-    taps: list[Tap]
     # The taps of the derivative with respect to the position.
     slopes: list[Tap]
 
@@ -73,8 +75,7 @@ def _line(rois: Tensor, axis: int, size: int, bins: int, sampling: Sampling) -> 
     if sampling.aligns_corners:
         # A lone sample is at the centre.
         first, intervals = where(intervals == 1, 0.5, first), maximum(intervals - 1, 1)
-    # More than the fewest lie over half a pixel apart, so however large a bin, few of them meet the image.
-    limit = min(sampling.most, max(sampling.fewest, 2 * size + 8))
+    limit = min(sampling.most, max(sampling.fewest, guards.specialise(sample_limit(size))))
     length = limit if limit <= max(sampling.fewest, _FEW_SAMPLES) else greatest_count(count, limit)
     sample = counting(4 + axis, length, start)
     if limit < sampling.most:
@@ -86,38 +87,34 @@ def _line(rois: Tensor, axis: int, size: int, bins: int, sampling: Sampling) -> 
     clipped = where(is_inside, clip(place, 0, size - 1), 0)
     taps, slopes = [Tap(index_of(ceil(clipped - 0.5), size), None)], []
     if sampling.is_linear:
-        lower, upper = (index_of(floor(clipped) + step, size) for step in (0, 1))
-        part, moves = clipped - floor(clipped), as_tensor(place >= 0, place.dtype)
-        taps, slopes = [Tap(lower, 1 - part), Tap(upper, part)], [Tap(lower, -moves), Tap(upper, moves)]
-    return _Line(count, length, (first + sample) / intervals, is_inside, taps, slopes)
+        taps, moves = linear_taps(clipped, size), as_tensor(place >= 0, place.dtype)
+        slopes = [Tap(taps[0].position, -moves), Tap(taps[1].position, moves)]
+    return _Line(count, length, taps, is_inside, (first + sample) / intervals, slopes)
 
 
-class _Grid:
+class _Grid(Grid):
+    rows: _Line
+    columns: _Line
+
     def __init__(
         self, space: Sequence[int], rois: Tensor, images: Tensor, result: Sequence[int], sampling: Sampling
     ) -> None:
-        self.rows, self.columns = (_line(rois, at, space[at], result[2 + at], sampling) for at in (0, 1))
-        self.shape = build.settle((*result, self.rows.length, self.columns.length))
-        self.images = image_indices(images)
-        self.is_inside = self.rows.is_inside & self.columns.is_inside
-        self.count = self.rows.count * self.columns.count
-
-    def read(self, x: Tensor, rows: Sequence[Tap], columns: Sequence[Tap], outside: float) -> Tensor:
-        values = interpolate(x, (self.images, nodes.axis(1)), (rows, columns), self.shape)
-        return where(self.is_inside, values, outside)
+        super().__init__(
+            images, result, *(_line(rois, at, space[at], result[2 + at], sampling) for at in (0, 1))
+        )
 
     def missing(self) -> Tensor:
         """How many of each bin's samples lie outside the image."""
         rows, columns = (
-            reduce("add", as_tensor(line.is_inside, self.count.dtype), _SAMPLE_AXES)
+            reduce("add", as_tensor(line.is_kept, self.count.dtype), SAMPLE_AXES)
             for line in (self.rows, self.columns)
         )
         return self.count - rows * columns
 
     def peaks(self, x: Tensor, outside: float) -> tuple[Tensor, Tensor]:
         """The samples, and the greatest of each bin."""
-        values = self.read(x, self.rows.taps, self.columns.taps, -math.inf)
-        greatest = reduce("maximum", values, _SAMPLE_AXES)
+        values = self.kept(self.terms(x), -math.inf)
+        greatest = reduce("maximum", values, SAMPLE_AXES)
         return values, where(self.missing() > 0, maximum(greatest, outside), greatest)
 
 
@@ -129,7 +126,7 @@ def sample_regions(
     if sampling.takes_maximum:
         _, pooled = grid.peaks(x, sampling.outside)
     else:
-        pooled = reduce("add", grid.read(x, grid.rows.taps, grid.columns.taps, 0), _SAMPLE_AXES) / grid.count
+        pooled = grid.averages(x)
         if sampling.outside != 0:
             missing = grid.missing()
             pooled = pooled + where(missing > 0, missing / grid.count * sampling.outside, 0)
@@ -154,11 +151,11 @@ class RegionGradients:
         if sampling.takes_maximum:
             assert x is not None
             values, peaks = grid.peaks(x, sampling.outside)
-            order, nowhere = flat_positions(values.sizes, _SAMPLE_AXES), dtypes.integer_range(INT64)[1]
-            winners = where(grid.is_inside & ((values == peaks) | isnan(values)), order, nowhere)
-            self._shares = where(order == reduce("minimum", winners, _SAMPLE_AXES), incoming, 0)
+            order, nowhere = flat_positions(values.sizes, SAMPLE_AXES), dtypes.integer_range(INT64)[1]
+            winners = where(grid.is_kept & ((values == peaks) | isnan(values)), order, nowhere)
+            self._shares = where(order == reduce("minimum", winners, SAMPLE_AXES), incoming, 0)
         else:
-            self._shares = where(grid.is_inside, incoming / grid.count, 0)
+            self._shares = grid.kept(incoming / grid.count, 0)
 
     def of_image(self) -> Tensor:
         grid = self._grid
@@ -178,7 +175,10 @@ class RegionGradients:
         if not rows.slopes:
             return Tensor(build.full((grid.shape[0], 4), 0, x.dtype))
         pulls = [
-            (reduce("add", weighted(grid.read(x, *taps, 0), self._shares), 1) * scale, line.fraction)
+            (
+                reduce("add", weighted(grid.kept(grid.terms(x, taps), 0), self._shares), 1) * scale,
+                line.fraction,
+            )
             for taps, line, scale in (
                 ((rows.taps, columns.slopes), columns, self._scales[1]),
                 ((rows.slopes, columns.taps), rows, self._scales[0]),
