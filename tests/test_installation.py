@@ -53,7 +53,7 @@ def test_a_wheel_and_a_git_url_each_install_and_run_a_model(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert {"inloco/py.typed", "inloco/_runtime/native.ll"} <= set(archive.namelist())
+        assert {"inloco/py.typed", "inloco/_compiler/runner/pool.ll"} <= set(archive.namelist())
 
     venv.create(tmp_path / "environment", symlinks=True, with_pip=True)
     scripts = tmp_path / "environment" / "bin"

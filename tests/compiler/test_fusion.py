@@ -109,14 +109,8 @@ def test_like_layers_share_their_kernel_and_their_packed_weights():
             x = il.sin(x @ weights)
         return x
 
-    launches = il.jit(function).compile(il.TensorDesc(("n", 40), "float32"))._executable().plan.launches
-    constants = {
-        id(each)
-        for launch in launches
-        for each in launch.arguments
-        if getattr(each, "constant", None) is not None
-    }
-    assert (len(launches), len({launch.address for launch in launches}), len(constants)) == (10, 1, 1)
+    artifact = il.jit(function).compile(il.TensorDesc(("n", 40), "float32"))._executable().artifact
+    assert (artifact.kernel_count, len(artifact.kernels), len(artifact.constants)) == (10, 1, 1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64"])

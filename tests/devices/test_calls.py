@@ -307,4 +307,4 @@ def test_each_kernel_can_be_timed(device):
         program(x)
         program.bind(x, out=y).dispatch()
     assert_array_equal(y, affine(x))
-    assert [(len(kernel.stages), kernel.threads) for kernel, _, _ in spans] == [(1, 0)] * 2
+    assert [(span.piece, span.threads) for span in spans] == [(0, 0)] * 2

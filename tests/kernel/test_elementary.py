@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import scipy.special
 
+from inloco._artifact.artifact import Artifact
+from inloco._artifact.instructions import Base, Header, Opcode
 from inloco._base.target import TARGETS, current_target, runnable_targets
+from inloco._compiler.assembler import Assembler
+from inloco._compiler.runner import runner_image
 from inloco._kernel.builder import Builder
 from inloco._kernel.elementary import FUNCTIONS
 from inloco._llvm import engine
 from inloco._llvm.render import render
-from inloco._runtime import native
-from inloco._runtime.code import Code
+from inloco._runtime.executable import Executable
 
 BINARY = ("arctan2", "power", "fmod")
 EXACT = ("floor", "ceil", "trunc", "rint", "fmod")
@@ -68,9 +71,7 @@ def build(function, arity, dtype, machine, lanes):
 def compiled(name, dtype, target_name, lanes):
     target = current_target() if target_name == "host" else TARGETS[target_name]
     kernel = build(FUNCTIONS[name], 1 + (name in BINARY), dtype, target.machine, lanes)
-    image = engine.kernel_image(kernel, target)
-    code = Code([image])
-    return code, code.address(image)
+    return engine.kernel_image(kernel, target)
 
 
 def run(name, dtype, target, *operands, lanes=LANES):
@@ -78,10 +79,13 @@ def run(name, dtype, target, *operands, lanes=LANES):
     size = operands[0].size
     arrays = [np.pad(each.ravel(), (0, -size % lanes)) for each in operands]
     arrays.append(np.empty_like(arrays[0]))
-    # A table of one launch on one thread, as `_runtime/executable.py` describes it.
-    launch = [compiled(name, dtype, target, lanes)[1], size, 1, len(arrays), 1]
-    arguments = [word for array in arrays for word in (0, array.ctypes.data)]
-    assert native.runner()(np.array([0, 1, 0, len(arrays), *launch, *arguments], np.int64)) is None
+    assembler = Assembler(1)
+    operands = [(Base.ZERO, Header.WORDS), assembler.operand(size), assembler.operand(0)]
+    operands += [(Base.FIRST_ARRAY + position, Header.ZERO) for position in range(len(arrays))]
+    assembler.emit(Opcode.LAUNCH, 0, operands, 1)
+    kernels, runner = [compiled(name, dtype, target, lanes)], runner_image(current_target())
+    executable = Executable(Artifact(*assembler.finish(), [], {}, kernels, [], [], runner, False, 1, ""))
+    assert executable.run(executable.table({}, 1, ()).words, np.empty(0), *arrays) is None
     return arrays[-1][:size]
 
 

@@ -12,12 +12,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import inloco as il
 from inloco._base.target import AVX512, NEON, TARGETS, current_target
+from inloco._compiler import runner
 from inloco._dispatch import variants
 from inloco._graph.elements import OPERATIONS
 from inloco._kernel import arithmetic
 from inloco._kernel.elementary import FUNCTIONS
 from inloco._llvm import engine
-from inloco._runtime import native
 from inloco.sparse import CSRMatrix
 from tests.helpers.buffers import fenced
 from tests.helpers.kernels import kernel_texts
@@ -91,11 +91,11 @@ def test_no_kernel_needs_a_library(monkeypatch, name, function, shape, kind):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_the_runtime_needs_only_what_it_is_given(name):
+def test_the_runner_imports_no_symbol(name):
     needed = undefined_symbols(
-        engine.object_code(native.source(TARGETS[name]), TARGETS[name], optimises=False)
+        engine.object_code(runner.source(TARGETS[name]), TARGETS[name], optimises=False)
     )
-    assert needed == {*native._PYTHON_FUNCTIONS, "timespec_get", "pool", "None"}
+    assert needed == set()
 
 
 @pytest.mark.parametrize(
@@ -253,8 +253,12 @@ def test_a_large_frame_is_probed_before_any_branch(monkeypatch):
 
 def test_windows_gets_elf_code_that_python_calls_in_its_own_convention(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
-    text = native.source(TARGETS["avx2"])
+    text = runner.source(TARGETS["avx2"])
     monkeypatch.undo()
-    foreign = [line for line in text.splitlines() if re.search(r"@(Py\w+|timespec_get|run|worker)\(", line)]
+    foreign = [
+        line
+        for line in text.splitlines()
+        if re.search(r"(%(?!function)\w+|@(python_\w+|inloco_\w+|worker))\(", line)
+    ]
     assert foreign and all(" win64cc " in line for line in foreign)
     assert engine.object_code(text, TARGETS["avx2"], optimises=False).startswith(b"\x7fELF")

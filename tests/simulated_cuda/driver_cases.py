@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 import inloco as il
+from inloco._artifact.source import Source
 from inloco._devices import cuda, finding
 from inloco._devices.cuda import compiling, gpus
 from inloco._devices.device import Command, DeviceArray
 from inloco._devices.loaded import Loaded
-from inloco._source.source import Source
 from tests.helpers.processes import run_fresh
 from tests.simulated_cuda.lenders import (
     Consumer,

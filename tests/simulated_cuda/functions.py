@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from cuda.bindings import driver as bindings
 
-from inloco._source.source import ENTRY
+from inloco._artifact.source import ENTRY
 from tests.simulated_cuda.hardware import Gpu, Stream, Violation, require
 from tests.simulated_cuda.native import Library
 

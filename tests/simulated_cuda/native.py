@@ -7,8 +7,8 @@ import subprocess
 from ctypes import c_char_p, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
-from inloco._source.dialects import cuda_text
-from inloco._source.source import ENTRY
+from inloco._artifact.dialects import cuda_text
+from inloco._artifact.source import ENTRY
 
 HERE = Path(__file__).parent
 COMPILER = [

@@ -9,6 +9,8 @@ import numpy as np
 from inloco._base.dtypes import Array, DType
 
 LINE_BYTES = 64
+# Up to this many elements apart, whole vectors and a shuffle beat one load per lane.
+SHUFFLE_SPACING = 4
 
 
 def address_of(array: Array) -> int:

@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from inloco._cli.devices import device_name, spell_place
 from inloco._cli.feeds import Wishes, complete_feeds, describe_inputs, inputs_of, print_inputs, sources_of
 from inloco._cli.measuring import repeats
 from inloco._cli.terminal import counted, print_table, showing_progress, spell_time
+from inloco._compiler.profiling import Piece, keeping_plans, pieces_of
 from inloco._load import load
 from inloco._runtime import timing
 from inloco._runtime.threads import thread_count
-from inloco._runtime.timing import Kernel, Span
+from inloco._runtime.timing import Span, Timed
 from inloco._schedule.stage import Stage, plain, walk
 from inloco._tracing.options import OptionKeywords
 
@@ -25,6 +27,7 @@ from inloco._tracing.options import OptionKeywords
 _NAMES_SHOWN = 6
 
 _Stages = tuple[Stage, ...]
+_Timing = tuple[Piece, Span]
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,14 @@ def profile_model(
     runs: int | None,
     trace: Path | None,
 ) -> Profile:
-    with showing_progress(), timing.recording() as spans:
+    @cache
+    def pieces(call: Timed) -> list[Piece]:
+        return pieces_of(plans[call.artifact], call.sizes, call.array_bytes)
+
+    def timed_pieces() -> list[_Timing]:
+        return [(pieces(each.call)[each.piece], each) for each in spans]
+
+    with showing_progress(), timing.recording() as spans, keeping_plans() as plans:
         program = load(model, signature=signature, **options)
         declared = inputs_of(program, model)
         if trace is not None:
@@ -79,19 +89,19 @@ def profile_model(
             program.run(feeds.arrays)
             walls.append(time.perf_counter() - start)
             spent: Counter[_Stages] = Counter()
-            for kernel, began, ended in spans:
-                spent[kernel.stages] += ended - began
+            for piece, span in timed_pieces():
+                spent[piece.stages] += span.end - span.start
             for stages, nanoseconds in spent.items():
                 times[stages].append(nanoseconds)
-    calls_of: dict[_Stages, list[Kernel]] = defaultdict(list)
-    for kernel, _, _ in spans:
-        calls_of[kernel.stages].append(kernel)
+    calls_of: dict[_Stages, list[_Timing]] = defaultdict(list)
+    for piece, span in timed_pieces():
+        calls_of[piece.stages].append((piece, span))
     rows = {
         stages: _row(number, kernels, statistics.median(times[stages]) / 1e9)
         for number, (stages, kernels) in enumerate(calls_of.items(), 1)
     }
     if trace is not None:
-        _write_trace(trace, spans, rows)
+        _write_trace(trace, timed_pieces(), rows)
     threads = thread_count(options.get("threads"))
     inputs = describe_inputs(feeds)
     return Profile(
@@ -99,18 +109,18 @@ def profile_model(
     )
 
 
-def _row(number: int, calls: Sequence[Kernel], seconds: float) -> Row:
-    stages = calls[0].stages
+def _row(number: int, calls: Sequence[_Timing], seconds: float) -> Row:
+    stages, is_loop, _ = calls[0][0]
     origins = dict.fromkeys(origin for stage in stages for origin in stage.origins)
     return Row(
         number,
-        "loop" if calls[0].is_loop else _kind(stages[0]),
+        "loop" if is_loop else _kind(stages[0]),
         [{"name": each.name or each.place, "operator": each.operator} for each in origins],
         len(calls),
-        max(each.threads for each in calls),
+        max(span.threads for _, span in calls),
         seconds,
-        sum(each.tally.operations for each in calls),
-        sum(each.tally.bytes for each in calls),
+        sum(piece.tally.operations for piece, _ in calls),
+        sum(piece.tally.bytes for piece, _ in calls),
     )
 
 
@@ -124,24 +134,24 @@ def _kind(stage: Stage) -> str:
     return next((name for kind, name in names.items() if kind in kinds), "copy")
 
 
-def _write_trace(path: Path, spans: Sequence[Span], rows: dict[_Stages, Row]) -> None:
+def _write_trace(path: Path, timings: Sequence[_Timing], rows: dict[_Stages, Row]) -> None:
     events = [
         {
-            "name": _operators(rows[kernel.stages]) or "copy",
-            "cat": rows[kernel.stages].kind,
+            "name": _operators(rows[piece.stages]) or "copy",
+            "cat": rows[piece.stages].kind,
             "ph": "X",
             "pid": 1,
             "tid": 1,
-            "ts": (began - spans[0][1]) / 1e3,
-            "dur": (ended - began) / 1e3,
+            "ts": (span.start - timings[0][1].start) / 1e3,
+            "dur": (span.end - span.start) / 1e3,
             "args": {
-                "kernel": rows[kernel.stages].number,
-                "nodes": [node["name"] for node in rows[kernel.stages].nodes],
-                "threads": kernel.threads,
-                **kernel.tally._asdict(),
+                "kernel": rows[piece.stages].number,
+                "nodes": [node["name"] for node in rows[piece.stages].nodes],
+                "threads": span.threads,
+                **piece.tally._asdict(),
             },
         }
-        for kernel, began, ended in spans
+        for piece, span in timings
     ]
     with replacing(path) as temporary, temporary.open("x", encoding="ascii") as file:
         json.dump({"traceEvents": events, "displayTimeUnit": "ns"}, file)

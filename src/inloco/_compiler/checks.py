@@ -11,6 +11,7 @@ from functools import reduce
 
 import numpy as np
 
+from inloco._artifact.checks import REPORT_DETAILS, NumericsCheck
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, INT64, UINT8
 from inloco._base.symbolic import Shape, Symbol, dot, packed_strides, product, step
@@ -21,8 +22,7 @@ from inloco._compiler.opaque.rule import over_box
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN
-from inloco._kernel.ir import REPORT_DETAILS
-from inloco._schedule.stage import NumericsCheck, Term, literal, term
+from inloco._schedule.stage import Term, literal, term
 
 # These give a NaN or Inf whenever an operand is one, so the test of the result can stand in for those
 # of the operands, which then run only after a hit. A quotient does so for its numerator alone.

@@ -6,7 +6,10 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from inloco._artifact.checks import Check
+from inloco._artifact.dialects import cuda_text
 from inloco._artifact.image import Image
+from inloco._artifact.source import Source
 from inloco._base import debug
 from inloco._base.symbolic import Integer
 from inloco._base.target import GPU as GPU_MACHINE
@@ -15,10 +18,8 @@ from inloco._llvm import engine
 from inloco._llvm.render import render as llvm_text
 from inloco._schedule import cpu
 from inloco._schedule.addresses import STATUS, WORKSPACE, Argument, Pass, Schedule
-from inloco._schedule.stage import Check, Stage, Storage
-from inloco._source.dialects import cuda_text
+from inloco._schedule.stage import Stage, Storage
 from inloco._source.render import render
-from inloco._source.source import Source
 
 # One plan serves every GPU. Each driver compiles the text for its own.
 GPU = Target("gpu", GPU_MACHINE, "", "")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from inloco._artifact.checks import IndexCheck
 from inloco._base.symbolic import Symbol, extent_of, packed_strides, product
 from inloco._base.target import Machine
 from inloco._compiler.checks import Checker
@@ -12,7 +13,7 @@ from inloco._graph import nodes
 from inloco._graph.attention import Probe
 from inloco._graph.nodes import Graph, Node, at
 from inloco._graph.origin import Origin
-from inloco._schedule.stage import IndexCheck, Stage, Storage, Term, literal, term
+from inloco._schedule.stage import Stage, Storage, Term, literal, term
 
 
 def lower(graph: Graph, fusion: Fusion, machine: Machine) -> list[Stage]:

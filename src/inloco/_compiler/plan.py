@@ -64,6 +64,14 @@ class Plan:
     # An outer loop comes before those inside it.
     loops: list[Loop] = field(default_factory=list)
 
+    def pieces(self) -> list[range]:
+        """The launches of each kernel that is outside loops, and of each outer loop."""
+        ends = {loop.launches.start: loop.launches.stop for loop in reversed(self.loops)}
+        pieces, start = [], 0
+        while start < len(self.launches):
+            pieces.append(range(start, start := ends.get(start, start + 1)))
+        return pieces
+
 
 def make_plan(
     graph: Graph,

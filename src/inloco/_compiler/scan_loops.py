@@ -29,6 +29,10 @@ class Cursor(Storage):
     start: Integer = 0
     stride: Integer = 0
 
+    @property
+    def blocks(self) -> list[Storage]:
+        return [each for each in (self.first, self.odd, self.even) if each]
+
 
 @dataclass(frozen=True)
 class Body:
@@ -45,7 +49,7 @@ class Body:
 
     @property
     def storages(self) -> list[Storage]:
-        return [each for cursor in self.cursors for each in (cursor.first, cursor.odd, cursor.even) if each]
+        return [each for cursor in self.cursors for each in cursor.blocks]
 
 
 def body_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[Node, Place]) -> Body:

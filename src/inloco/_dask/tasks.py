@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.checks import NumericsCheck
 from inloco._base.dtypes import Array
 from inloco._base.errors import DTypeError, InlocoError, ShapeError
 from inloco._base.guards import Guards
@@ -28,7 +29,6 @@ from inloco._graph.origin import Origin, originating_from
 from inloco._graph.scan_loop import ScanLoop
 from inloco._runtime.arrays import as_input
 from inloco._runtime.failures import error_of
-from inloco._schedule.stage import NumericsCheck
 from inloco._tracing.options import Options
 from inloco._tracing.traced import ArrayType, Traced
 

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from inloco._artifact.instructions import DEVICE_ALIGNMENT
+from inloco._artifact.source import Source
 from inloco._base.capacity import allocating
 from inloco._base.dtypes import UINT8, Array, DType
 from inloco._base.memory import reach_of
-from inloco._source.source import Source
 
 # That of every block, in bytes.
-ALIGNMENT = 128
+ALIGNMENT = DEVICE_ALIGNMENT
 
 
 @dataclass(eq=False)

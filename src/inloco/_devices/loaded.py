@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from inloco._source.source import Source
+from inloco._artifact.source import Source
 
 _Kernel = TypeVar("_Kernel")
 # Kernels that no program holds are unloaded once this many others have been asked for.

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any
 
+from inloco._artifact.dialects import opencl_text
+from inloco._artifact.source import ENTRY, Source
 from inloco._base import counters, dtypes
 from inloco._base.dtypes import Array
 from inloco._base.errors import DeviceError, ShapeError
 from inloco._devices.device import Command, Device, DeviceArray, Memory
 from inloco._devices.loaded import Loaded
-from inloco._source.dialects import opencl_text
-from inloco._source.source import ENTRY, Source
 
 _WORD_BYTES = 8
 # Up to here an upload goes from a copy, so that it need not wait for the queue.

@@ -59,7 +59,7 @@ class Binding:
 
     def explain(self) -> str:
         """As `Program.explain`, for these buffers."""
-        return explain(self._call.executable.plan)
+        return explain(self._call.executable.artifact)
 
     def dispatch(self) -> None:
         """Runs the program on what the buffers hold now."""
@@ -109,7 +109,7 @@ class SegmentedBinding(Binding):
         self._arguments, self._outs = _own_views(arguments), _own_views(outs)
 
     def explain(self) -> str:
-        return explain(*(each.plan for each in self._dispatcher.latest))
+        return explain(*(each.artifact for each in self._dispatcher.latest))
 
     def dispatch(self) -> None:
         self._dispatcher(self._arguments, self._outs)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from inloco._base import dtypes
 from inloco._base.capacity import require
 from inloco._base.dtypes import DType
 from inloco._base.errors import AliasingError, ArgumentError, InlocoError, ShapeError
-from inloco._base.guards import Guards
 from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Symbol, evaluate, symbols_of
 from inloco._devices import transfers
@@ -42,7 +42,7 @@ Allocation = tuple[Callable[..., AnyArray], tuple[int, ...], DType]
 _ALIGNED_ELEMENTS = 1 << 14
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     """Serves every call with the same shapes and strides whose arrays overlap in the same way.
 
@@ -56,7 +56,7 @@ class Call:
     executable: Runnable
     # None is the CPU.
     device: Device | None
-    sizes: Mapping[Symbol, int]
+    sizes: dict[Symbol, int]
     # The outputs to allocate, if the caller gave none.
     fresh: list[Allocation]
     # Arguments, by number, whose values went into `words`.
@@ -67,10 +67,8 @@ class Call:
     is_plain: bool
     # Whether it is, besides, one native call that gives one small result, with no scratch memory.
     is_bare: bool
-    # What `at_indices` needs.
-    conditions: Guards
-    threads: int
     distances: Sequence[aliasing.Distance]
+    # Whether the shapes of its results depend on run-time indices.
     has_moving_shapes: bool
     # It cannot fail, and is one native call that keeps the GIL, so neither Ctrl-C nor a fork can split it.
     is_atomic: bool
@@ -83,25 +81,26 @@ class Call:
 
     def at_indices(self, arguments: Sequence[Any]) -> Call | None:
         """This call for other values of its run-time indices; None if they need more than a new table."""
-        fixed = {number: arguments[number] for number in self.fixed_numbers}
-        sizes = {**self.sizes, **{argument_symbol(number): value for number, value in fixed.items()}}
-        if self.has_moving_shapes or not (
-            self.traced.guards.hold_for(sizes) and self.conditions.hold_for(sizes)
-        ):
+        if self.has_moving_shapes:
             return None
-        table = self.executable.table(sizes, self.threads, self.distances)
-        return replace(
-            self,
-            words=table.words,
-            scratch_bytes=table.scratch_bytes,
-            sizes=sizes,
-            fixed_numbers=fixed,
-            is_atomic=table.is_atomic,
-        )
+        fixed, sizes = {}, self.sizes.copy()
+        for number in self.fixed_numbers:
+            fixed[number] = sizes[argument_symbol(number)] = arguments[number]
+        table = self.executable.resized(self.words, sizes)
+        if table is None:
+            return None
+        twin = Call(*_fields_of(self))
+        twin.words, twin.scratch_bytes, twin.is_atomic = table
+        twin.sizes, twin.fixed_numbers = sizes, fixed
+        return twin
 
     def error(self, status: bytes, is_direct: bool = False) -> InlocoError:
         # An operator called on arrays is traced once, for all the lines that call it.
         return error_of(status, self.executable.checks, self.sizes, call_site() if is_direct else None)
+
+
+# `dataclasses.replace` takes longer than all the rest of `at_indices`.
+_fields_of = attrgetter(*Call.__slots__)
 
 
 class MisfitOutput(ShapeError):
@@ -170,7 +169,7 @@ def prepare(
     classes = {position: kind for position, kind in classes.items() if kind != "packed"}
     for position, kind in classes.items():
         sizes |= stride_classes.free_strides(kind, placed[position], position)
-    conditions, executable = executable_for(
+    _, executable = executable_for(
         variants,
         traced,
         [aliases.get(position, position) for position in range(first_output)],
@@ -190,6 +189,7 @@ def prepare(
     ]
     threads = thread_count(threads or variants.options.threads)
     table = executable.table(sizes, threads, distances)
+    assert table is not None
     made = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in fresh) if outs is None else 0
     if isinstance(executable, DeviceExecutable):
         travelling = {position: placed[position] for position in given if type(given[position]) is np.ndarray}
@@ -237,8 +237,6 @@ def prepare(
         [(position, arrays[position].tobytes()) for position in watched],
         is_plain,
         is_plain and is_single and device is None and not table.scratch_bytes,
-        conditions,
-        threads,
         distances,
         moves or bool(traced.reshapes),
         table.is_atomic,

@@ -1,34 +1,13 @@
-"""A plan in words."""
+"""A run in words."""
 
-from collections import Counter
-
-from inloco._compiler.plan import Plan
+from inloco._artifact.artifact import Artifact
 
 
-def explain(*plans: Plan) -> str:
-    """Several plans are the segments of one run."""
-    if len(plans) == 1:
-        return _one(plans[0])
-    count = sum(len(plan.launches) for plan in plans)
-    lines = [f"{count} kernels in {len(plans)} segments, since a size or a branch depends on data"]
-    return "\n".join(lines + [f"segment {number}: {_one(plan)}" for number, plan in enumerate(plans, 1)])
-
-
-def _one(plan: Plan) -> str:
-    count = len(plan.launches)
-    scratch = (
-        f"{len(plan.slots)} scratch buffer{'s' * (len(plan.slots) != 1)}" if plan.slots else "no scratch"
-    )
-    lines = [f"{count} kernel{'s' * (count != 1)}, {scratch}"]
-    for number, report in enumerate(plan.reports, 1):
-        lines += [
-            f"loop of {loop.steps} steps: kernels {number} to {loop.launches.stop}"
-            for loop in plan.loops
-            if loop.launches.start == number - 1
-        ]
-        operators = Counter(origin.operator for origin in report.stage.origins)
-        names = ", ".join(name if uses == 1 else f"{name} x{uses}" for name, uses in operators.items())
-        place = f" (ends at {report.stage.origins[-1].place})" if report.stage.origins else ""
-        lines.append(f"kernel {number}: {names or 'copy'}{place}")
-        lines += [f"  kept {origin or 'a copy'}: {reason}" for origin, reason in report.kept]
+def explain(*artifacts: Artifact) -> str:
+    """Several artifacts are the segments of one run."""
+    if len(artifacts) == 1:
+        return artifacts[0].explanation
+    count = sum(each.kernel_count for each in artifacts)
+    lines = [f"{count} kernels in {len(artifacts)} segments, since a size or a branch depends on data"]
+    lines += [f"segment {number}: {each.explanation}" for number, each in enumerate(artifacts, 1)]
     return "\n".join(lines)

@@ -108,11 +108,11 @@ class Program:
     @property
     def kernel_count(self) -> int:
         """The kernels of one run, for the shapes and buffers last met. Those of a loop count once."""
-        return sum(len(each.plan.launches) for each in self._executables())
+        return sum(each.artifact.kernel_count for each in self._executables())
 
     def explain(self) -> str:
         """What each kernel computes, and why the values between kernels were not fused away."""
-        return explain(*(each.plan for each in self._executables()))
+        return explain(*(each.artifact for each in self._executables()))
 
     def release(self) -> None:
         """Frees the scratch memory that no running call uses. Bindings keep their own."""

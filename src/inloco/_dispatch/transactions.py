@@ -46,7 +46,7 @@ class Transaction:
         self._slices: list[tuple[AnyArray, AnyArray]] = []
         # On a GPU a run is many calls of the driver, and Ctrl-C could come between any two.
         self._is_divisible = call.device is not None
-        self.can_stop = bool(call.executable.checks or call.executable.plan.loops)
+        self.can_stop = call.executable.artifact.can_stop
         if self.can_stop:
             self._find_written(call, variables, outs)
 

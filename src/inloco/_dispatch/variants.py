@@ -15,6 +15,7 @@ from inloco._base.guards import Guards
 from inloco._base.recent import Recent
 from inloco._base.symbolic import Symbol
 from inloco._base.target import Target, current_target
+from inloco._compiler.assembly import assemble
 from inloco._compiler.kernels import GPU
 from inloco._compiler.outputs import has_sums
 from inloco._compiler.plan import Layout, Plan, make_plan
@@ -179,7 +180,8 @@ def executable_for(
     conditions = traced.guards.extended(dict(sizes))
     with log.timed("compiled", variants.title, partial(causes.new_plan, traced, key, variants.names, sizes)):
         plan = _plan(traced, aliases, destinations, classes, conditions, target)
-        executable = Executable(plan) if device is None else DeviceExecutable(plan, device)
+        artifact = assemble(plan, target, [traced.guards, conditions])
+        executable = Executable(artifact) if device is None else DeviceExecutable(artifact, device)
     traced.plans[key] = [(conditions, executable), *traced.plans.get(key, ())][:_VARIANT_LIMIT]
     return conditions, executable
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.checks import index_error
 from inloco._base import dtypes
 from inloco._base.dtypes import Array
-from inloco._base.errors import BoundsError
 from inloco._base.symbolic import Integer, Symbol, evaluate
 from inloco._graph import nodes
 from inloco._graph.elements import OPERATIONS
@@ -44,15 +44,6 @@ def _repeated(node: ScanLoop, operands: list[Array], sizes: Mapping[Symbol, int]
     return [
         np.stack(each[::way]) if way else each[-1] for each, way in zip(columns, node.writing, strict=True)
     ]
-
-
-# A format whose indices do not count from the end adds this to a negative one, which then is in no range.
-NO_WRAP = -(1 << 61)
-
-
-def index_error(value: int, size: int) -> BoundsError:
-    value = value - NO_WRAP if 2 * NO_WRAP < value < NO_WRAP else value
-    return BoundsError(f"index {value} is out of range for an axis of size {size}")
 
 
 def _from_start(positions: Array, size: int) -> Array:

@@ -5,28 +5,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
+from inloco._artifact.checks import Origin as Origin
 from inloco._base.errors import InlocoError, locate
 
 # Kinds of non-finite value, as bits.
 INF, NAN = 1, 2
-
-
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """One use of an operator, at a source line ("net.py:12") or a model's node."""
-
-    operator: str
-    place: str
-    # The bare name of the node, input or weight, if it has one.
-    name: str | None = None
-    # Our name for a foreign operator.
-    alias: str | None = None
-    forbidden: int = 0
-    # What is wrong if one of its lookups fails, where that is no matter of an index.
-    refusal: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.operator} at {self.place}"
 
 
 @dataclass(frozen=True)

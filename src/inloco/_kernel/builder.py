@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import Any
 
+from inloco._artifact.checks import REPORT_DETAILS
 from inloco._base.dtypes import BOOL, INT32, INT64, Array, DType, signed_like
 from inloco._base.target import Machine
 from inloco._kernel.ir import (
-    REPORT_DETAILS,
     STREAM_BYTES,
     Branch,
     Buffer,

@@ -19,10 +19,6 @@ from inloco._base.dtypes import Array, DType
 if TYPE_CHECKING:
     from inloco._kernel.builder import Builder
 
-# A run's status is these words: the site of the first failure (0: none), its index, the bits that all
-# reports of that site have seen, a lock, and the first one's details.
-REPORT_DETAILS = 5
-STATUS_WORDS = 4 + REPORT_DETAILS
 # The size and alignment of a streaming store: no more than NumPy's allocations have.
 STREAM_BYTES = 16
 

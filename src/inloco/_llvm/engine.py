@@ -1,13 +1,11 @@
-"""Compiling LLVM text and loading the result."""
+"""Compiling LLVM text to images of machine code."""
 
 import os
-import sys
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
-from itertools import count
+from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -16,7 +14,6 @@ from inloco._artifact import cache as disk_cache
 from inloco._artifact.encoding import dumps, loads
 from inloco._artifact.image import KERNEL_ENTRY, Image
 from inloco._base import counters
-from inloco._base.errors import DeviceError
 from inloco._base.target import Target
 from inloco._kernel.ir import Kernel
 from inloco._llvm.linker import link
@@ -28,46 +25,7 @@ lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-# A linker session keeps 8 KB for each library it has ever held, so we move on to a new one now and
-# then. An old one goes with its last library.
-_LIBRARIES_PER_SESSION = 32
-_library_numbers = count()
 _live_kernels: "weakref.WeakValueDictionary[str, Image]" = weakref.WeakValueDictionary()
-# Code whose owner has died. The garbage collector may strike inside LLVM's lock, so it only queues.
-_unused: list[Any] = []
-
-
-class Library:
-    """Loaded code, which stays mapped for as long as this object lives."""
-
-    def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> None:
-        with lock:
-            while _unused:
-                tracker, session = _unused.pop()
-                tracker.close()
-            # The linker sees only `imports`, so any other undefined symbol is an error here, not a crash.
-            linker = llvm.JITLibraryBuilder().add_object_img(code)
-            for name, address in imports.items():
-                linker.import_symbol(name, address)
-            for name in exports:
-                linker.export_symbol(name)
-            number = next(_library_numbers)
-            session = _session(number // _LIBRARIES_PER_SESSION)
-            tracker = linker.link(session, f"inloco{number}")
-        self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
-        weakref.finalize(self, _unused.append, (tracker, session)).atexit = False
-
-
-@lru_cache(maxsize=1)
-def _session(generation: int) -> Any:
-    _initialise(llvm.get_process_triple())
-    try:
-        llvm.check_jit_execution()
-    except OSError as error:
-        raise DeviceError(
-            f"this system forbids executable memory, which inloco needs to run its kernels ({error.strerror})"
-        ) from None
-    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
 
 
 @cache
@@ -131,13 +89,6 @@ def image_of(text: str, target: Target, exports: Sequence[str], optimises: bool 
     Unoptimised, control code takes a seventh of the time to compile, and costs a call some nanoseconds.
     """
     return _cached_image(text, target, exports, optimises)[0]
-
-
-def load_module(text: str, target: Target, exports: Sequence[str], imports: Mapping[str, int]) -> Library:
-    key = disk_cache.key_of(text, target)
-    if (code := disk_cache.read(key)) is None:
-        disk_cache.write(key, code := object_code(text, target, optimises=False))
-    return Library(code, exports, imports)
 
 
 def kernel_image(kernel: Kernel, target: Target) -> Image:

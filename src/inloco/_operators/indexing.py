@@ -7,12 +7,12 @@ from typing import Any
 
 from numpy import integer, ndarray
 
+from inloco._artifact.checks import NO_WRAP, index_error
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, Shape, ceiling_divide
 from inloco._graph import build, nodes
-from inloco._graph.interpreter import NO_WRAP, index_error
 from inloco._graph.nodes import Node
 from inloco._graph.origin import current_origin
 from inloco._operators.arithmetic import minimum

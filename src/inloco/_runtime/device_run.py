@@ -16,15 +16,14 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.checks import STATUS_WORDS
 from inloco._base.dtypes import INT64, UINT8, Array
 from inloco._base.memory import reach_of
 from inloco._devices import transfers
 from inloco._devices.device import ALIGNMENT, AnyArray, Command, DeviceArray, Memory
-from inloco._kernel.ir import STATUS_WORDS
 from inloco._runtime.arenas import Arena, Arenas, Replay
-from inloco._runtime.scripts import SCRATCH, Bases, DeviceExecutable, Piece, Script, unrolled
+from inloco._runtime.scripts import SCRATCH, STATUS, Bases, DeviceExecutable, Piece, Script, unrolled
 from inloco._runtime.stride_classes import Shaped
-from inloco._schedule.addresses import STATUS
 
 _STATUS_BYTES = ALIGNMENT
 # In a loop the host waits for the device after so many steps. That bounds the queue, and lets Ctrl-C through.

@@ -6,13 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.checks import (
+    SAW_MINUS_INF,
+    SAW_NAN,
+    SAW_PLUS_INF,
+    Check,
+    IndexCheck,
+    NumericsCheck,
+    Origin,
+    index_error,
+)
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, InlocoError, NumericsError, locate
 from inloco._base.symbolic import Symbol, evaluate
-from inloco._graph.interpreter import index_error
-from inloco._graph.origin import Origin
-from inloco._schedule.reporting import SAW_MINUS_INF, SAW_NAN, SAW_PLUS_INF
-from inloco._schedule.stage import Check, IndexCheck, NumericsCheck
 
 _SPELLINGS = {SAW_MINUS_INF: "-Inf", SAW_PLUS_INF: "+Inf", SAW_NAN: "NaN"}
 # For a run on a part of the caller's arrays: gives an index into the whole, and a remark for the message.

@@ -1,33 +1,32 @@
-"""A plan as launches for a GPU: what `executable.py` is for the CPU."""
+"""An artifact, loaded for a GPU. Its instructions are read here, and become the driver's launches."""
 
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from inloco._base.dtypes import Array
+import numpy as np
+
+from inloco._artifact.artifact import Artifact
+from inloco._artifact.instructions import Base, Header, Instruction, Opcode, Operand, decoded
+from inloco._base.dtypes import INT64, Array
 from inloco._base.memory import address_of
 from inloco._base.symbolic import Symbol
-from inloco._compiler.kernels import Launch
-from inloco._compiler.plan import Loop, Plan
-from inloco._compiler.scan_loops import Cursor
 from inloco._devices import transfers
-from inloco._devices.device import ALIGNMENT, Command, Device, DeviceArray, Memory
+from inloco._devices.device import Command, Device, DeviceArray, Memory
 from inloco._runtime.aliasing import Distance
 from inloco._runtime.executable import Runnable, Table
-from inloco._schedule.addresses import PASS, STATUS, WORKSPACE, Argument
-from inloco._schedule.stage import Check, Storage
-from inloco._source.source import Source
 
 # A block, and an offset into it.
 Pointer = tuple[Memory, int]
-# A base, and an offset from it. A base is an array's position, a cursor, a weight, `STATUS` or `SCRATCH`.
+# A base, and an offset from it. A base is an array's position, a variable, a weight, `STATUS` or `SCRATCH`.
 Reference = tuple[Hashable, int]
 Bases = dict[Hashable, Pointer]
-SCRATCH = "scratch"
+STATUS, SCRATCH = "status", "scratch"
+_NOTHING = (Base.ZERO, Header.ZERO)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +62,7 @@ def _pointer(reference: Reference, bases: Bases, further: int = 0) -> Pointer:
 
 
 class _Aim(NamedTuple):
-    cursor: Cursor
+    cursor: int
     first: Reference | None
     odd: Reference
     even: Reference
@@ -81,7 +80,6 @@ class ScanLoop(NamedTuple):
 class Piece:
     """A kernel's passes, or an outer loop."""
 
-    launches: range
     parts: list[Step | ScanLoop]
     # The positions of the call's arrays that it uses.
     positions: frozenset[int]
@@ -92,7 +90,7 @@ class Piece:
 
 @dataclass(frozen=True, eq=False)
 class Script:
-    """A plan at the sizes of one call."""
+    """An artifact at the sizes of one call."""
 
     pieces: list[Piece]
     scratch_bytes: int
@@ -135,108 +133,67 @@ def _counts(parts: Iterable[Step | ScanLoop]) -> tuple[int, int]:
 class DeviceExecutable(Runnable):
     """Its kernels are loaded, and its weights lie on the device, for as long as it lives."""
 
-    def __init__(self, plan: Plan, device: Device) -> None:
-        super().__init__(plan)
-        self.device = device
-        launches = [each for launch in plan.launches for each in launch.variants]
-        self._kernels = {
-            each.code: device.load(each.code) for each in launches if isinstance(each.code, Source)
-        }
-        storages = _storages(plan, range(len(plan.launches)))
+    def __init__(self, artifact: Artifact, device: Device) -> None:
+        super().__init__(artifact)
+        self.device, self._start = device, np.frombuffer(artifact.table, INT64)
+        sources: Any = artifact.kernels
+        self._kernels = dict(enumerate(map(device.load, sources), Header.WORDS))
         self._weights = {
-            each: _weight(device, each.constant) for each in storages if each.constant is not None
+            word: _weight(device, each)
+            for word, each in enumerate(artifact.constants, Header.WORDS + len(sources))
         }
-        self.weights: Bases = {each: (it.copy.memory, it.copy.offset) for each, it in self._weights.items()}
-        self.positions = _positions(storages)
-        self._positions: dict[range, frozenset[int]] = {}
-        sizes = [
-            each for loop in plan.loops for cursor in loop.cursors for each in (cursor.start, cursor.stride)
-        ]
-        sizes += [loop.steps for loop in plan.loops]
-        for launch in launches:
-            sizes += [launch.workspace, *(each.units for each in launch.passes)]
-            sizes += [
-                each
-                for each in launch.arguments
-                if not isinstance(each, Storage | Check) and each is not PASS
-            ]
-        for each in sizes:
-            self._number(each)
+        self.weights: Bases = {
+            (Base.ZERO, word): (each.copy.memory, each.copy.offset) for word, each in self._weights.items()
+        }
+        words = memoryview(artifact.instructions).cast("i")
+        first = self._start.item(Header.BODY)
+        pieces = [list(decoded(words, first + a, first + b)) for a, b in pairwise(artifact.pieces)]
+        self._pieces = [(each, _positions(each)) for each in pieces]
+        self.positions: frozenset[int] = frozenset().union(*(each for _, each in self._pieces))
 
-    def table(self, sizes: Mapping[Symbol, int], threads: int, distances: Sequence[Distance]) -> Table:
-        plan = self.plan
-        numbered, offsets = self._evaluated(sizes, ALIGNMENT)
-        values = dict(zip(self._expressions, numbered, strict=True))
-
-        def reference(storage: Storage) -> Reference:
-            if storage in self._slot_of or storage is WORKSPACE:
-                return SCRATCH, offsets[self._slot_of.get(storage, -1)]
-            return (
-                storage if storage.position is None or isinstance(storage, Cursor) else storage.position
-            ), 0
-
-        def word(argument: Argument) -> int | Reference:
-            if isinstance(argument, Storage):
-                return reference(argument)
-            return self._sites[argument] if isinstance(argument, Check) else values[argument]
-
-        def steps(launch: Launch) -> Iterator[Step]:
-            assert isinstance(launch.code, Source)
-            for done, run in enumerate(launch.passes, 1):
-                left = len(launch.passes) - done
-                if values[run.units]:
-                    arguments = [left if each is PASS else word(each) for each in launch.arguments]
-                    yield Step(self._kernels[launch.code], values[run.units], arguments)
-            if launch.alternative:
-                yield from steps(launch.alternative)
-
-        def pieces(launches: range, loops: deque[Loop]) -> Iterator[tuple[range, list[Step | ScanLoop]]]:
-            number = launches.start
-            while number < launches.stop:
-                if loops and loops[0].launches.start == number:
-                    loop = loops.popleft()
-                    aims = [
-                        _Aim(
-                            each,
-                            None if each.first is None else reference(each.first),
-                            reference(each.odd),
-                            reference(each.even),
-                            values[each.start],
-                            values[each.stride],
-                        )
-                        for each in loop.cursors
-                    ]
-                    body = [part for _, parts in pieces(loop.launches, loops) for part in parts]
-                    yield loop.launches, [ScanLoop(values[loop.steps], aims, body)]
-                    number = loop.launches.stop
-                else:
-                    yield range(number, number + 1), list(steps(plan.launches[number]))
-                    number += 1
-
-        made, marks = [], 0
-        for launches, parts in pieces(range(len(plan.launches)), deque(plan.loops)):
+    def table(self, sizes: Mapping[Symbol, int], threads: int, distances: Sequence[Distance]) -> Table | None:
+        if (table := self._evaluated(sizes, self._start)) is None:
+            return None
+        pieces, marks = [], 0
+        for instructions, positions in self._pieces:
+            parts = self._parts(iter(instructions), table)
             commands, more = _counts(parts)
-            made.append(Piece(launches, parts, self._positions_in(launches), commands, marks))
+            pieces.append(Piece(parts, positions, commands, marks))
             marks += more
-        size = offsets[-1] + max((values[launch.workspace] for launch in plan.launches), default=0)
-        return Table(Script(made, size, distances, sum(each.commands for each in made), marks), size)
+        size = table[Header.SCRATCH_BYTES]
+        return Table(Script(pieces, size, distances, sum(each.commands for each in pieces), marks), size)
 
-    def _positions_in(self, launches: range) -> frozenset[int]:
-        if launches not in self._positions:
-            self._positions[launches] = _positions(_storages(self.plan, launches))
-        return self._positions[launches]
+    def resized(self, words: Script, sizes: Mapping[Symbol, int]) -> Table | None:
+        return self.table(sizes, 0, words.distances)
+
+    def _parts(self, instructions: Iterator[Instruction], table: Sequence[int]) -> list[Any]:
+        """Takes them up to the end of the loop that they are in."""
+        parts: list[Any] = []
+        for opcode, target, _, operands, _ in instructions:
+            values: list[Any] = [self._value(each, table) for each in operands]
+            if opcode == Opcode.LAUNCH:
+                if values[1]:
+                    parts.append(Step(self._kernels[operands[0][1]], values[1], values[3:]))
+            elif opcode == Opcode.AIM:
+                parts.append(_Aim(target, None if operands[2] == _NOTHING else values[2], *values[3:]))
+            elif opcode == Opcode.LOOP:
+                inner = self._parts(instructions, table)
+                aims = [each for each in inner if isinstance(each, _Aim)]
+                parts.append(ScanLoop(values[0], aims, inner[len(aims) :]))
+            else:
+                assert opcode == Opcode.NEXT
+                break
+        return parts
+
+    def _value(self, operand: Operand, table: Sequence[int]) -> int | Reference:
+        base, word = operand
+        if base == Base.ZERO:
+            return (operand, 0) if word in self._weights else table[word]
+        if base >= Base.FIRST_ARRAY:
+            return base - Base.FIRST_ARRAY, table[word]
+        return {Base.STATUS: STATUS, Base.ARENA: SCRATCH}.get(base, base), table[word]
 
 
-def _storages(plan: Plan, launches: range) -> list[Storage]:
-    """Those that the launches use, and those at which the cursors of their loops are aimed."""
-    used: list[Any] = [each for number in launches for each in plan.launches[number].arguments]
-    for loop in plan.loops:
-        if loop.launches.start in launches:
-            used += [each for cursor in loop.cursors for each in (cursor.first, cursor.odd, cursor.even)]
-    return [each for each in used if isinstance(each, Storage) and each is not STATUS]
-
-
-def _positions(storages: Iterable[Storage]) -> frozenset[int]:
-    return frozenset(
-        each.position for each in storages if each.position is not None and not isinstance(each, Cursor)
-    )
+def _positions(instructions: Iterable[Instruction]) -> frozenset[int]:
+    bases = {base for each in instructions for base, _ in each.operands}
+    return frozenset(base - Base.FIRST_ARRAY for base in bases if base >= Base.FIRST_ARRAY)

@@ -4,11 +4,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from inloco._base import guards
 from inloco._base.dtypes import DType
-from inloco._base.memory import reach_of
+from inloco._base.memory import SHUFFLE_SPACING, reach_of
 from inloco._base.symbolic import Integer, Shape, Symbol, packed_strides
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray, Flags, is_packed
-from inloco._schedule.access import SHUFFLE_SPACING
 
 # For each axis: a stride in bytes; (axis, sign), the whole span of another axis; None, any stride; or
 # "single" for an axis of one element, whose stride means nothing.

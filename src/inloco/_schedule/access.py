@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inloco._base.dtypes import DType
+from inloco._base.memory import SHUFFLE_SPACING
 from inloco._kernel.ir import Buffer, Value
-
-# Up to this many elements apart, whole vectors and a shuffle beat one load per lane.
-SHUFFLE_SPACING = 4
 
 
 @dataclass(frozen=True)

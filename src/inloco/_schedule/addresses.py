@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from inloco._artifact.checks import Check
 from inloco._base.dtypes import INT64, UINT64
 from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import (
@@ -26,7 +27,7 @@ from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Buffer, Kernel, Value
 from inloco._schedule.access import Strip, lane_numbers
 from inloco._schedule.scope import Scope
-from inloco._schedule.stage import Check, Storage, Term, replaced
+from inloco._schedule.stage import Storage, Term, replaced
 from inloco._schedule.stage import term as make_term
 
 # Stands, among a kernel's arguments, for the words in which a run records a failure.

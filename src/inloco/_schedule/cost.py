@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from inloco._base import dtypes
+from inloco._base.memory import SHUFFLE_SPACING
 from inloco._base.symbolic import Integer, Symbol, extent_of, product, slope, total
 from inloco._base.target import Machine
-from inloco._schedule.access import SHUFFLE_SPACING
 from inloco._schedule.gates import gate_of
 from inloco._schedule.stage import Term, is_lookup, plain, typical, walk
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from inloco._artifact.checks import SAW_MINUS_INF, SAW_NAN, SAW_PLUS_INF
 from inloco._base import dtypes
 from inloco._base.dtypes import INT64, UINT8, DType
 from inloco._graph.origin import INF, NAN
 from inloco._kernel import conversion
 from inloco._kernel.ir import Buffer, Value
-
-# What a report says that it has seen, as bits.
-SAW_NAN, SAW_PLUS_INF, SAW_MINUS_INF = 1, 2, 4
 
 
 def is_suspect(value: Value, kinds: int) -> Value:

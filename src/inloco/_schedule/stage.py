@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
+from inloco._artifact.checks import Check
 from inloco._base.dtypes import Array, DType, unsigned_like
 from inloco._base.symbolic import (
     Integer,
     Quotient,
-    Shape,
     Step,
     Symbol,
     key_of,
@@ -40,30 +40,6 @@ class Storage:
     constant: Array | None = None
     size: Integer = 0
     is_input: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Check:
-    """A place where a run can fail. Of several failures, the lowest in `order` is reported."""
-
-    order: int
-    origin: Origin | None
-
-
-@dataclass(frozen=True, eq=False)
-class IndexCheck(Check):
-    size: Integer
-
-
-@dataclass(frozen=True, eq=False)
-class NumericsCheck(Check):
-    # "operator", "input", "constant", or "message" for `check_numerics` itself.
-    role: str
-    kinds: int
-    shape: Shape
-    operand_types: tuple[DType, ...]
-    message: str
-    is_signed: bool
 
 
 @dataclass(frozen=True)

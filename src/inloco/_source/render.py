@@ -8,10 +8,10 @@ import math
 
 import numpy as np
 
+from inloco._artifact.source import Source
 from inloco._base.dtypes import BOOL, FLOAT64, DType, unsigned_like
 from inloco._kernel.ir import Branch, Buffer, Instruction, Kernel, Loop, Statement, Value, Variable
 from inloco._source.report import REPORT
-from inloco._source.source import Source
 
 _OPERATORS = {
     "divide": "/",

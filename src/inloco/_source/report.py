@@ -1,6 +1,6 @@
 """The function through which GPU kernels record a failure in a run's status words."""
 
-from inloco._kernel.ir import REPORT_DETAILS
+from inloco._artifact.checks import REPORT_DETAILS
 
 _DETAILS = ", ".join(f"i64 detail{number}" for number in range(REPORT_DETAILS))
 _STORE_DETAILS = " ".join(f"status[{4 + number}] = detail{number};" for number in range(REPORT_DETAILS))

@@ -9,10 +9,10 @@ import numpy as np
 from numpy import ndarray
 
 from inloco._base.errors import DTypeError
+from inloco._base.memory import SHUFFLE_SPACING
 from inloco._base.symbolic import Integer, Symbol
 from inloco._devices.device import AnyArray, DeviceArray
 from inloco._runtime.arrays import as_argument, is_array_like
-from inloco._schedule.access import SHUFFLE_SPACING
 from inloco._tracing.traced import ArrayType, Static
 from inloco._tracing.variable import Variable
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from inloco._artifact.checks import IndexCheck
 from inloco._base.dtypes import FLOAT64, INT64, DType
 from inloco._base.symbolic import Integer, Symbol, dot, extent_of, packed_strides, product, step
 from inloco._base.target import Machine
@@ -16,7 +17,7 @@ from inloco._compiler.opaque.rule import Rule, over_box
 from inloco._graph.nodes import Node, at
 from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan
 from inloco._schedule.cpu.ranking import BLOCK
-from inloco._schedule.stage import IndexCheck, Storage, Template, Term, is_lookup, term
+from inloco._schedule.stage import Storage, Template, Term, is_lookup, term
 
 
 def _scratch(dtype: DType, count: Integer, offset: Integer = 0) -> Term:

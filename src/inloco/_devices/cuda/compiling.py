@@ -6,10 +6,10 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from inloco._artifact import cache as disk_cache
+from inloco._artifact.dialects import cuda_text
+from inloco._artifact.source import Source
 from inloco._base import counters
 from inloco._base.errors import DeviceError
-from inloco._source.dialects import cuda_text
-from inloco._source.source import Source
 
 # Each operation rounds as IEEE 754 says. NVRTC's own cache would start the driver, and double ours.
 _OPTIONS = ("--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false", "--no-cache")

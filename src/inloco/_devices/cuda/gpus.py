@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from inloco._artifact.source import Source
 from inloco._base.dtypes import Array
 from inloco._base.errors import DeviceError
 from inloco._devices.cuda import compiling, launching, lenders
@@ -17,7 +18,6 @@ from inloco._devices.cuda.pool import Pool
 from inloco._devices.cuda.staging import Uploader
 from inloco._devices.device import Command, Device, DeviceArray, Memory
 from inloco._devices.loaded import Loaded
-from inloco._source.source import Source
 
 # A cubin needs a driver of its own major version or later.
 _LEAST_VERSION, _DRIVER = 13_000, "NVIDIA's driver, release 580 or newer"

@@ -6,10 +6,10 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from inloco._artifact.source import ENTRY, Source
 from inloco._base.errors import ShapeError
 from inloco._devices.cuda.context import QUEUE, Context, call, failure
 from inloco._devices.device import Command
-from inloco._source.source import ENTRY, Source
 
 _MOST_GROUPS = 2**31 - 1
 

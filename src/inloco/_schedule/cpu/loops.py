@@ -6,11 +6,12 @@ then the others. One variable of either kind is spread over the vector lanes.
 
 from collections.abc import Sequence
 
+from inloco._base.memory import SHUFFLE_SPACING
 from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, product, slope, substitute
 from inloco._base.target import Machine
 from inloco._kernel import conversion
 from inloco._schedule import cost
-from inloco._schedule.access import SHUFFLE_SPACING, Strip
+from inloco._schedule.access import Strip
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu.streaming import Streaming
 from inloco._schedule.cpu.transposing import schedule_transposing, transposed_axes

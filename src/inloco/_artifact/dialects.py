@@ -1,6 +1,6 @@
 """What differs between CUDA and OpenCL: some words, and how a kernel takes its arguments."""
 
-from inloco._source.source import ENTRY, Source
+from inloco._artifact.source import ENTRY, Source
 
 # Compile it with --fmad=false, as no product may be contracted with a later sum.
 _CUDA = """\

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from inloco._artifact.encoding import stored
+
 ENTRY = "inloco_kernel"
 
 
+@stored
 @dataclass(frozen=True)
 class Source:
     """It is launched as a row of groups, each of `group_size` threads. Equal kernels are equal objects."""

@@ -1,0 +1,67 @@
+"""The places where a run can fail, and the status words in which kernels record that one has."""
+
+from dataclasses import dataclass
+
+from inloco._artifact.encoding import stored
+from inloco._base.dtypes import DType
+from inloco._base.errors import BoundsError
+from inloco._base.symbolic import Integer, Shape
+
+# A run's status is these words: the site of the first failure (0: none), its index, the bits that all
+# reports of that site have seen, a lock, and the first one's details.
+REPORT_DETAILS = 5
+STATUS_WORDS = 4 + REPORT_DETAILS
+# What a report says that it has seen, as bits.
+SAW_NAN, SAW_PLUS_INF, SAW_MINUS_INF = 1, 2, 4
+# A format whose indices do not count from the end adds this to a negative one, which then is in no range.
+NO_WRAP = -(1 << 61)
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One use of an operator, at a source line ("net.py:12") or a model's node."""
+
+    operator: str
+    place: str
+    # The bare name of the node, input or weight, if it has one.
+    name: str | None = None
+    # Our name for a foreign operator.
+    alias: str | None = None
+    forbidden: int = 0
+    # What is wrong if one of its lookups fails, where that is no matter of an index.
+    refusal: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.operator} at {self.place}"
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """A place where a run can fail. Of several failures, the lowest in `order` is reported."""
+
+    order: int
+    origin: Origin | None
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class IndexCheck(Check):
+    size: Integer
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class NumericsCheck(Check):
+    # "operator", "input", "constant", or "message" for `check_numerics` itself.
+    role: str
+    kinds: int
+    shape: Shape
+    operand_types: tuple[DType, ...]
+    message: str
+    is_signed: bool
+
+
+def index_error(value: int, size: int) -> BoundsError:
+    value = value - NO_WRAP if 2 * NO_WRAP < value < NO_WRAP else value
+    return BoundsError(f"index {value} is out of range for an axis of size {size}")

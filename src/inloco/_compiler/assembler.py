@@ -1,0 +1,117 @@
+"""Writing instructions, and the table that they start from."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+
+from inloco._artifact.instructions import ARITHMETIC, WORD_LIMIT, Base, Header, Opcode, Operand
+from inloco._base.symbolic import Atom, Integer, Quotient, Step
+
+
+class Assembler:
+    """Sizes are named by their words in the table. What is known now is a literal, and the rest is left to
+    the prologue."""
+
+    def __init__(self, addresses: int) -> None:
+        self.table = [0] * (Header.WORDS + addresses)
+        self.parameters: dict[Atom, int] = {}
+        self._prologue: list[int] = []
+        self._body: list[int] = []
+        self._words: dict[Integer, int] = {0: Header.ZERO}
+        self._literals = {Header.ZERO: 0}
+        self._results: dict[tuple[int, int, int], int] = {}
+
+    def word(self, size: Integer) -> int:
+        if size not in self._words:
+            self._words[size] = self._evaluation(size)
+        return self._words[size]
+
+    def operand(self, size: Integer) -> Operand:
+        return Base.ZERO, self.word(size)
+
+    def _evaluation(self, size: Integer) -> int:
+        if isinstance(size, int):
+            return self._literal(size)
+        if isinstance(size, Quotient):
+            return self.apply(Opcode.DIVIDE, *map(self.word, size.parts))
+        if isinstance(size, Step):
+            return self.apply(Opcode.AT_LEAST, self.word(size.parts[0]), Header.ZERO)
+        if isinstance(size, Atom):
+            return self.parameters.setdefault(size, self._new_word())
+        summands = (
+            reduce(partial(self.apply, Opcode.MULTIPLY), [*map(self.word, monomial), self.word(factor)])
+            for monomial, factor in size.terms.items()
+        )
+        return reduce(partial(self.apply, Opcode.ADD), summands)
+
+    def _literal(self, value: int) -> int:
+        if abs(value) > WORD_LIMIT:
+            high, low = map(self.word, divmod(value, 1 << 32))
+            return self.apply(Opcode.ADD, self.apply(Opcode.MULTIPLY, high, self.word(1 << 32)), low)
+        word = self._new_word()
+        self.table[word] = self._literals[word] = value
+        return word
+
+    def _new_word(self) -> int:
+        self.table.append(0)
+        return len(self.table) - 1
+
+    def apply(self, opcode: int, left: int, right: int) -> int:
+        """The word that holds a function of two others."""
+        known = self._literals
+        if (opcode, known.get(right)) in ((Opcode.ADD, 0), (Opcode.MULTIPLY, 1)):
+            return left
+        if left in known and right in known:
+            value = ARITHMETIC[opcode](known[left], known[right])
+            if abs(value) <= WORD_LIMIT:
+                return self.word(value)
+        if (key := (opcode, left, right)) not in self._results:
+            self._results[key] = self._new_word()
+            self._write(self._prologue, opcode, self._results[key], 0, [(0, left), (0, right)])
+        return self._results[key]
+
+    def guard(self, word: int, answer: bool) -> None:
+        self._write(self._prologue, Opcode.GUARD, 0, int(answer), [(0, word)])
+
+    def publish(self, header_word: int, word: int) -> None:
+        self._write(self._prologue, Opcode.ADD, header_word, 0, [(0, word), (0, Header.ZERO)])
+
+    @property
+    def position(self) -> int:
+        return len(self._body)
+
+    def new_variable(self) -> int:
+        self.table[Header.VARIABLES] += 1
+        return -self.table[Header.VARIABLES]
+
+    def emit(self, opcode: int, target: int, operands: Sequence[Operand], immediate: int = 0) -> None:
+        self._write(self._body, opcode, target, immediate, operands)
+
+    @contextmanager
+    def skipping(self, opcode: int, target: int, operand: Operand) -> Iterator[int]:
+        """An instruction that may jump past all that is emitted inside. Gives the position after it."""
+        immediate = len(self._body) + 2
+        self.emit(opcode, target, [operand])
+        start = len(self._body)
+        yield start
+        self._body[immediate] = len(self._body) - start
+
+    def emit_jump_back(self, opcode: int, target: int, operand: Operand, position: int) -> None:
+        immediate = len(self._body) + 2
+        self.emit(opcode, target, [operand])
+        self._body[immediate] = position - len(self._body)
+
+    def _write(
+        self, words: list[int], opcode: int, target: int, immediate: int, operands: Sequence[Operand]
+    ) -> None:
+        words += opcode, target, immediate, len(operands)
+        for operand in operands:
+            words += operand
+        self.table[Header.MOST_OPERANDS] = max(self.table[Header.MOST_OPERANDS], len(operands))
+
+    def finish(self) -> tuple[bytes, bytes]:
+        """The instructions, and the table."""
+        self.table[Header.BODY] = len(self._prologue)
+        self.table[Header.END] = len(self._prologue) + len(self._body)
+        return array("i", self._prologue + self._body).tobytes(), array("q", self.table).tobytes()

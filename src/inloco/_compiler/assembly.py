@@ -1,0 +1,148 @@
+"""The compiler's last step: a plan becomes an artifact."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Any
+
+from inloco._artifact.artifact import Artifact
+from inloco._artifact.checks import Check
+from inloco._artifact.instructions import DEVICE_ALIGNMENT, Base, Header, Opcode, Operand
+from inloco._base.guards import Guards
+from inloco._base.memory import LINE_BYTES
+from inloco._base.symbolic import Integer, total
+from inloco._base.target import Target
+from inloco._compiler import profiling
+from inloco._compiler.assembler import Assembler
+from inloco._compiler.explanation import explanation
+from inloco._compiler.plan import Loop, Plan
+from inloco._compiler.runner import runner_image
+from inloco._schedule.addresses import PASS, STATUS, WORKSPACE, Argument
+from inloco._schedule.stage import Storage
+
+# What a step of a loop costs besides its kernels, in operations on elements.
+_STEP_WORK = 1000
+
+
+def assemble(plan: Plan, target: Target, guards: Sequence[Guards]) -> Artifact:
+    """The artifact serves the sizes for which all the `guards` hold. No code is loaded or run."""
+    artifact = _Assembly(plan, target, guards).artifact
+    profiling.keep(artifact, plan)
+    return artifact
+
+
+class _Assembly:
+    def __init__(self, plan: Plan, target: Target, guards: Sequence[Guards]) -> None:
+        self._plan = plan
+        launches = [each for launch in plan.launches for each in launch.variants]
+        used: list[Any] = [each for launch in launches for each in launch.arguments]
+        used += [each for loop in plan.loops for cursor in loop.cursors for each in cursor.blocks]
+        checks = sorted(dict.fromkeys(each for each in used if isinstance(each, Check)), key=_order)
+        self._sites = {check: site for site, check in enumerate(checks, 1)}
+        lowest = [min(self._sites_in(each.arguments), default=len(checks) + 1) for each in plan.launches]
+        self._lowest_from = list(accumulate(reversed(lowest), min))[::-1]
+        kernels: list[Any] = list(dict.fromkeys(each.code for each in launches))
+        held = (each.constant for each in used if isinstance(each, Storage))
+        constants = list({id(each): each for each in held if each is not None}.values())
+        self._addresses = {
+            key: word for word, key in enumerate([*kernels, *map(id, constants)], Header.WORDS)
+        }
+        self._assembler = assembler = Assembler(len(self._addresses))
+        for each in guards:
+            for opcode, answers in ((Opcode.EQUAL, each.zeros), (Opcode.AT_LEAST, each.signs)):
+                for size, answer in answers.items():
+                    assembler.guard(assembler.apply(opcode, assembler.word(size), Header.ZERO), answer)
+        self._places: dict[Storage, Operand] = {STATUS: (Base.STATUS, Header.ZERO)}
+        self._lay_out_arena(DEVICE_ALIGNMENT if target.machine.is_gpu else LINE_BYTES)
+        self._work: list[Integer] = []
+        self._loops = deque(plan.loops)
+        self._pieces = [0]
+        for covered in plan.pieces():
+            self._emit(covered, 1)
+            self._pieces.append(assembler.position)
+        assembler.publish(Header.WORK, assembler.word(total(self._work)))
+        self.artifact = Artifact(
+            *assembler.finish(),
+            self._pieces,
+            assembler.parameters,
+            kernels,
+            constants,
+            checks,
+            None if target.machine.is_gpu else runner_image(target),
+            bool(checks or plan.loops),
+            len(plan.launches),
+            explanation(plan),
+        )
+
+    def _sites_in(self, arguments: Iterable[Argument]) -> Iterator[int]:
+        return (self._sites[each] for each in arguments if isinstance(each, Check))
+
+    def _lay_out_arena(self, alignment: int) -> None:
+        """Each slot is as long as its longest value. A GPU's workspace comes after them."""
+        apply, word = self._assembler.apply, self._assembler.word
+
+        def largest(sizes: Iterable[Integer]) -> int:
+            return reduce(partial(apply, Opcode.MAXIMUM), map(word, dict.fromkeys(sizes)))
+
+        end = Header.ZERO
+        for slot in self._plan.slots:
+            self._places |= dict.fromkeys(slot, (Base.ARENA, end))
+            padded = apply(Opcode.ADD, largest(each.size for each in slot), word(alignment - 1))
+            lines = apply(Opcode.DIVIDE, padded, word(alignment))
+            end = apply(Opcode.ADD, apply(Opcode.MULTIPLY, lines, word(alignment)), end)
+        self._places[WORKSPACE] = Base.ARENA, end
+        workspace = largest([0, *(each.workspace for each in self._plan.launches)])
+        self._assembler.publish(Header.SCRATCH_BYTES, apply(Opcode.ADD, end, workspace))
+
+    def _emit(self, launches: range, turns: Integer) -> None:
+        """`turns` is how many times they run."""
+        number = launches.start
+        while number < launches.stop:
+            if self._loops and self._loops[0].launches.start == number:
+                loop = self._loops.popleft()
+                self._loop(loop, turns)
+                number = loop.launches.stop
+            else:
+                self._launch(number, turns)
+                number += 1
+
+    def _launch(self, number: int, turns: Integer) -> None:
+        piece = len(self._pieces) - 1
+        for launch in self._plan.launches[number].variants:
+            for done, run in enumerate(launch.passes, 1):
+                arguments = (len(launch.passes) - done if each is PASS else each for each in launch.arguments)
+                operands = [
+                    (Base.ZERO, self._addresses[launch.code]),
+                    *map(self._operand, (run.units, run.work, *arguments)),
+                ]
+                self._assembler.emit(Opcode.LAUNCH, piece, operands, self._lowest_from[number])
+                self._work.append(run.work * turns)
+
+    def _loop(self, loop: Loop, turns: Integer) -> None:
+        assembler = self._assembler
+        counter, steps = assembler.new_variable(), assembler.operand(loop.steps)
+        self._work.append(_STEP_WORK * turns * loop.steps)
+        with assembler.skipping(Opcode.LOOP, counter, steps) as head:
+            for each in loop.cursors:
+                aim = map(self._operand, (each.first or 0, each.odd, each.even, each.start, each.stride))
+                self._places[each] = (variable := assembler.new_variable()), Header.ZERO
+                assembler.emit(Opcode.AIM, variable, [(counter, Header.ZERO), steps, *aim])
+            self._emit(loop.launches, turns * loop.steps)
+            assembler.emit_jump_back(Opcode.NEXT, counter, steps, head)
+
+    def _operand(self, argument: Argument) -> Operand:
+        if isinstance(argument, Check):
+            return self._assembler.operand(self._sites[argument])
+        if not isinstance(argument, Storage):
+            return self._assembler.operand(argument)
+        if argument in self._places:
+            return self._places[argument]
+        if argument.constant is not None:
+            return Base.ZERO, self._addresses[id(argument.constant)]
+        assert argument.position is not None
+        return Base.FIRST_ARRAY + argument.position, Header.ZERO
+
+
+def _order(check: Check) -> int:
+    return check.order

@@ -1,0 +1,58 @@
+"""What a profile needs to know of a plan, and an artifact does not keep."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from inloco._artifact.artifact import Artifact
+from inloco._base.symbolic import Symbol, evaluate, product
+from inloco._compiler.plan import Plan
+from inloco._compiler.tally import Tally, tally
+from inloco._schedule.stage import Stage
+
+_plans: ContextVar[dict[Artifact, Plan] | None] = ContextVar("plans", default=None)
+
+
+@contextmanager
+def keeping_plans() -> Iterator[dict[Artifact, Plan]]:
+    """Gathers the plan of each artifact that is assembled inside."""
+    plans: dict[Artifact, Plan] = {}
+    token = _plans.set(plans)
+    try:
+        yield plans
+    finally:
+        _plans.reset(token)
+
+
+def keep(artifact: Artifact, plan: Plan) -> None:
+    if (plans := _plans.get()) is not None:
+        plans[artifact] = plan
+
+
+class Piece(NamedTuple):
+    """One kernel at the sizes of one call, or all those of an outer loop."""
+
+    stages: tuple[Stage, ...]
+    is_loop: bool
+    tally: Tally
+
+
+def pieces_of(plan: Plan, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]) -> list[Piece]:
+    pieces = []
+    for launches in plan.pieces():
+        tallies = [_tally(plan, number, sizes, array_bytes) for number in launches]
+        stages = tuple(plan.reports[number].stage for number in launches)
+        is_loop = any(launches.start in loop.launches for loop in plan.loops)
+        pieces.append(Piece(stages, is_loop, Tally(*map(sum, zip(*tallies, strict=True)))))
+    return pieces
+
+
+def _tally(plan: Plan, number: int, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]) -> Tally:
+    loops = [loop for loop in plan.loops if number in loop.launches]
+    if loops:
+        # The positions in a body are those of its cursors, whose memory has no stated end.
+        array_bytes = [sys.maxsize] * len(loops[-1].cursors)
+    turns = evaluate(product(loop.steps for loop in loops), sizes)
+    return Tally(*(turns * each for each in tally(plan.reports[number].stage, sizes, array_bytes)))

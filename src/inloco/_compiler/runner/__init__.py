@@ -1,0 +1,53 @@
+"""The native runner, which every artifact for a processor carries. `runner.h` describes its C interface."""
+
+import sys
+from functools import cache
+from pathlib import Path
+from string import Template
+
+from inloco._artifact.checks import STATUS_WORDS
+from inloco._artifact.image import Image
+from inloco._artifact.instructions import BRIEF_WORK, HEAD_WORDS, Base, Header, Opcode, Outcome
+from inloco._base.target import Target
+from inloco._llvm import engine
+
+_FILES = ("pool.ll", "interpreter.ll", "python.ll")
+_EXPORTS = ("inloco_set_sizes", "inloco_run", "python_set_sizes", "python_run", "python_is_interrupted")
+_SETTINGS = {
+    # Longer than the gap between two calls from a Python loop; waking a sleeper takes about 50 µs.
+    "spin_nanoseconds": 300_000,
+    # How often a loop looks for Ctrl-C. Taking the GIL for that may cost 5 ms.
+    "signal_nanoseconds": 200_000_000,
+    # Enough that a thread which falls behind leaves little for the others to wait on.
+    "tasks_per_thread": 16,
+    # Operations on elements that make a thread worth its hand-over: about 5 µs.
+    "work_per_thread": 150_000,
+    "brief_work": BRIEF_WORK,
+    "status_words": STATUS_WORDS,
+    "head_words": HEAD_WORDS,
+    # NumPy's ABI puts an array's data pointer right after the object's header.
+    "data_offset": object.__basicsize__,
+}
+
+
+def source(target: Target) -> str:
+    is_arm = target.name == "neon"
+    text = "\n".join(Path(__file__).with_name(name).read_text("ascii") for name in _FILES)
+    numbers = {
+        f"{group.__name__}_{name}": value
+        for group in (Base, Header, Opcode, Outcome)
+        for name, value in vars(group).items()
+    }
+    return Template(text).substitute(
+        _SETTINGS | numbers,
+        system="win64cc" if sys.platform == "win32" and not is_arm else "ccc",
+        pause_declaration="declare void @llvm.aarch64.hint(i32)"
+        if is_arm
+        else "declare void @llvm.x86.sse2.pause()",
+        pause="call void @llvm.aarch64.hint(i32 1)" if is_arm else "call void @llvm.x86.sse2.pause()",
+    )
+
+
+@cache
+def runner_image(target: Target) -> Image:
+    return engine.image_of(source(target), target, _EXPORTS, optimises=False)

@@ -1,0 +1,110 @@
+; The runner's two functions as Python built-ins. Their `self` is an array that holds the host, whose words
+; from 6 on are these:
+;   6 PyEval_SaveThread     8 PyErr_CheckSignals           10 PyLong_FromLongLong    12 None
+;   7 PyEval_RestoreThread  9 PyBytes_FromStringAndSize    11 Py_IncRef
+
+define internal ptr @data_of(ptr %array) alwaysinline {
+  %field = getelementptr i8, ptr %array, i64 $data_offset
+  %data = load ptr, ptr %field
+  ret ptr %data
+}
+
+; Whether a signal's handler has raised an exception.
+define $system i32 @python_is_interrupted(ptr %host, ptr %state) #0 {
+  %restore = call ptr @pointer_at(ptr %host, i64 7)
+  call $system void %restore(ptr %state)
+  %check = call ptr @pointer_at(ptr %host, i64 8)
+  %answer = call $system i32 %check()
+  %save = call ptr @pointer_at(ptr %host, i64 6)
+  call $system ptr %save()
+  ret i32 %answer
+}
+
+; set_sizes(table) gives the outcome.
+define $system ptr @python_set_sizes(ptr %self, ptr %array) #0 {
+  %host = call ptr @data_of(ptr %self)
+  %table = call ptr @data_of(ptr %array)
+  %outcome = call $system i64 @inloco_set_sizes(ptr %table)
+  %make_int = call ptr @pointer_at(ptr %host, i64 10)
+  %result = call $system ptr %make_int(i64 %outcome)
+  ret ptr %result
+}
+
+; run(table, arena, *arrays) gives None, the status words of a failure, or no bytes if the arrays do not lie as
+; the table's distances expect. Each of those is two arrays by number, least and range, as in `aliasing.py`.
+define $system ptr @python_run(ptr %self, ptr %objects, i64 %object_count) #0 {
+entry:
+  %status = alloca [$status_words x i64], align 64
+  %data = alloca ptr, i64 %object_count
+  %host = call ptr @data_of(ptr %self)
+  br label %collect
+collect:
+  %number = phi i64 [0, %entry], [%next_number, %collect]
+  %object = call ptr @pointer_at(ptr %objects, i64 %number)
+  %address = call ptr @data_of(ptr %object)
+  %slot = getelementptr ptr, ptr %data, i64 %number
+  store ptr %address, ptr %slot
+  %next_number = add i64 %number, 1
+  %has_objects = icmp ult i64 %next_number, %object_count
+  br i1 %has_objects, label %collect, label %collected
+collected:
+  %table = load ptr, ptr %data
+  %arrays = getelementptr ptr, ptr %data, i64 2
+  %first_word = call i64 @read(ptr %table, i64 $Header_DISTANCES)
+  %last_word = call i64 @read(ptr %table, i64 $Header_DISTANCES_END)
+  br label %distances
+distances:
+  %word = phi i64 [%first_word, %collected], [%next_word, %measure]
+  %has_distances = icmp ult i64 %word, %last_word
+  br i1 %has_distances, label %measure, label %decide
+measure:
+  %distance = getelementptr i64, ptr %table, i64 %word
+  %one = load i64, ptr %distance
+  %one_address = call i64 @read(ptr %arrays, i64 %one)
+  %other = call i64 @read(ptr %distance, i64 1)
+  %other_address = call i64 @read(ptr %arrays, i64 %other)
+  %apart = sub i64 %one_address, %other_address
+  %least = call i64 @read(ptr %distance, i64 2)
+  %excess = sub i64 %apart, %least
+  %range = call i64 @read(ptr %distance, i64 3)
+  %next_word = add i64 %word, 4
+  %is_as_planned = icmp ule i64 %excess, %range
+  br i1 %is_as_planned, label %distances, label %report
+decide:
+  %work = call i64 @read(ptr %table, i64 $Header_WORK)
+  %is_brief = icmp slt i64 %work, $brief_work
+  br i1 %is_brief, label %run, label %release
+release:
+  %save = call ptr @pointer_at(ptr %host, i64 6)
+  %saved = call $system ptr %save()
+  br label %run
+run:
+  %state = phi ptr [null, %decide], [%saved, %release]
+  %passed = getelementptr ptr, ptr %data, i64 1
+  %count = sub i64 %object_count, 1
+  %outcome = call $system i64 @inloco_run(ptr %host, ptr %table, ptr %passed, i64 %count, ptr %status, ptr %state)
+  br i1 %is_brief, label %answer, label %reacquire
+reacquire:
+  %restore = call ptr @pointer_at(ptr %host, i64 7)
+  call $system void %restore(ptr %state)
+  br label %answer
+answer:
+  %is_done = icmp eq i64 %outcome, $Outcome_DONE
+  br i1 %is_done, label %succeed, label %fail
+succeed:
+  %none = call ptr @pointer_at(ptr %host, i64 12)
+  %keep = call ptr @pointer_at(ptr %host, i64 11)
+  call $system void %keep(ptr %none)
+  ret ptr %none
+fail:
+  %status_bytes = mul i64 $status_words, 8
+  %has_raised = icmp eq i64 %outcome, $Outcome_INTERRUPTED
+  br i1 %has_raised, label %raise, label %report
+raise:
+  ret ptr null
+report:
+  %length = phi i64 [0, %measure], [%status_bytes, %fail]
+  %make_bytes = call ptr @pointer_at(ptr %host, i64 9)
+  %bytes = call $system ptr %make_bytes(ptr %status, i64 %length)
+  ret ptr %bytes
+}
