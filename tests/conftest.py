@@ -5,6 +5,7 @@ import tempfile
 import pytest
 
 from inloco._base.target import runnable_targets
+from inloco._llvm import codegen
 from inloco._operators.definition import definition_of
 
 pytest.register_assert_rewrite("tests.helpers")
@@ -12,6 +13,7 @@ pytest_plugins = ["tests.helpers.devices"]
 
 # ONNX Runtime would otherwise keep records of its use in the user's cache folder, to send them.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+codegen.verifies = True
 
 
 def pytest_configure(config):

@@ -145,8 +145,10 @@ def test_a_value_with_many_readers_compiles_to_code_of_linear_length(monkeypatch
         return x
 
     x, function = np.full(9, 0.3, np.float32), il.jit(logistic, static="steps", check_numerics=True)
-    lengths, render = [], engine.render
-    monkeypatch.setattr(engine, "render", lambda kernel: lengths.append(len(text := render(kernel))) or text)
+    lengths, add = [], engine.Batch.add
+    monkeypatch.setattr(
+        engine.Batch, "add", lambda batch, text: lengths.append(len(text)) or add(batch, text)
+    )
     for steps in (5, 15):
         assert_array_equal(function(x, steps), logistic(x, steps))
     assert lengths[1] < 4 * lengths[0]

@@ -1,12 +1,14 @@
 """The text of kernels, also for a target that this processor cannot run."""
 
+from types import SimpleNamespace
+
 import inloco as il
 from inloco._artifact.image import KERNEL_ENTRY, Image
 from inloco._compiler import kernels
 from inloco._dispatch import variants
 from inloco._llvm import engine
-from inloco._llvm.render import render
 
+_NO_CACHE = SimpleNamespace(key_of=lambda *_: "", read=lambda *_: None, write=lambda *_: None)
 _NO_CODE = Image(b"\0", {KERNEL_ENTRY: 0}, 1)
 
 
@@ -16,6 +18,9 @@ def kernel_texts(monkeypatch, target, function, *descriptions):
     with monkeypatch.context() as patch:
         patch.setattr(variants, "current_target", lambda: target)
         patch.setattr(kernels, "_recent", type(kernels._recent)())
-        patch.setattr(engine, "kernel_image", lambda kernel, _: texts.append(render(kernel)) or _NO_CODE)
+        patch.setattr(kernels, "cache", _NO_CACHE)
+        patch.setattr(engine.Batch, "add", lambda _, text: texts.append(text) or "")
+        patch.setattr(engine.Batch, "finds", lambda *_: True)
+        patch.setattr(engine.Batch, "image", lambda *_: _NO_CODE)
         il.jit(function).compile(*descriptions)
     return texts

@@ -15,7 +15,7 @@ from inloco._compiler.assembler import Assembler
 from inloco._compiler.runner import runner_image
 from inloco._kernel.builder import Builder
 from inloco._kernel.elementary import FUNCTIONS
-from inloco._llvm import engine
+from inloco._llvm import codegen, engine
 from inloco._llvm.render import render
 from inloco._runtime.executable import Executable
 
@@ -71,7 +71,7 @@ def build(function, arity, dtype, machine, lanes):
 def compiled(name, dtype, target_name, lanes):
     target = current_target() if target_name == "host" else TARGETS[target_name]
     kernel = build(FUNCTIONS[name], 1 + (name in BINARY), dtype, target.machine, lanes)
-    return engine.kernel_image(kernel, target)
+    return engine.image_of(render(kernel), target, ["kernel"])
 
 
 def run(name, dtype, target, *operands, lanes=LANES):
@@ -326,5 +326,5 @@ def test_no_library_is_called(target, dtype):
         return x
 
     kernel = build(chain, 2, dtype, target.machine, target.machine.vector_bytes // dtype.itemsize)
-    mnemonics = {line.split()[0] for line in engine.assembly(render(kernel), target).splitlines() if line}
+    mnemonics = {line.split()[0] for line in codegen.assembly(render(kernel), target).splitlines() if line}
     assert not mnemonics & {"call", "callq", "bl", "blr"}

@@ -17,7 +17,7 @@ from inloco._dispatch import variants
 from inloco._graph.elements import OPERATIONS
 from inloco._kernel import arithmetic
 from inloco._kernel.elementary import FUNCTIONS
-from inloco._llvm import engine
+from inloco._llvm import codegen, engine
 from inloco.sparse import CSRMatrix
 from tests.helpers.buffers import fenced
 from tests.helpers.kernels import kernel_texts
@@ -93,7 +93,7 @@ def test_no_kernel_needs_a_library(monkeypatch, name, function, shape, kind):
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_runner_imports_no_symbol(name):
     needed = undefined_symbols(
-        engine.object_code(runner.source(TARGETS[name]), TARGETS[name], optimises=False)
+        codegen.object_code(runner.source(TARGETS[name]), TARGETS[name], optimises=False)
     )
     assert needed == set()
 
@@ -110,7 +110,7 @@ def test_the_runner_imports_no_symbol(name):
 def test_kernels_use_the_full_vectors_of_their_target(monkeypatch, name, instruction, count):
     for function in (lambda x: x @ WEIGHTS, lambda x: il.exp(x)):
         (text,) = kernel_texts(monkeypatch, TARGETS[name], function, il.TensorDesc(("n", 70), "float32"))
-        assert len(re.findall(instruction, engine.assembly(text, TARGETS[name]))) >= count
+        assert len(re.findall(instruction, codegen.assembly(text, TARGETS[name]))) >= count
 
 
 @pytest.mark.parametrize("other", [AVX512, NEON])
@@ -196,9 +196,10 @@ def test_a_second_process_reuses_the_cache_and_damage_is_a_miss(tmp_path):
     settings = {"INLOCO_CACHE_DIR": str(tmp_path / "cache"), "PATH": ""}
     assert run_fresh(COUNTS, **settings) == ["1", "0"]
     assert run_fresh(COUNTS, **settings) == ["0", "1"]
-    first, second = (tmp_path / "cache").iterdir()
-    first.write_bytes(second.read_bytes())
-    second.write_bytes(second.read_bytes()[:-40])
+    first, *others = (tmp_path / "cache").iterdir()
+    first.write_bytes(others[0].read_bytes())
+    for each in others:
+        each.write_bytes(each.read_bytes()[:-40])
     assert run_fresh(COUNTS, **settings) == ["1", "0"]
     assert run_fresh(COUNTS, **settings) == ["0", "1"]
 
@@ -248,7 +249,7 @@ def test_a_large_frame_is_probed_before_any_branch(monkeypatch):
     (text,) = kernel_texts(
         monkeypatch, target, lambda a, b: a @ b, description, il.TensorDesc((3, "depth", 12), "float32")
     )
-    assert "%rsp" in re.split(r"\sj[a-z]+\s", engine.assembly(text, target))[0]
+    assert "%rsp" in re.split(r"\sj[a-z]+\s", codegen.assembly(text, target))[0]
 
 
 def test_windows_gets_elf_code_that_python_calls_in_its_own_convention(monkeypatch):
@@ -261,4 +262,4 @@ def test_windows_gets_elf_code_that_python_calls_in_its_own_convention(monkeypat
         if re.search(r"(%(?!function)\w+|@(python_\w+|inloco_\w+|worker))\(", line)
     ]
     assert foreign and all(" win64cc " in line for line in foreign)
-    assert engine.object_code(text, TARGETS["avx2"], optimises=False).startswith(b"\x7fELF")
+    assert codegen.object_code(text, TARGETS["avx2"], optimises=False).startswith(b"\x7fELF")

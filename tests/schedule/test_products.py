@@ -11,7 +11,7 @@ import inloco as il
 from inloco._base.target import TARGETS, with_int8_matmul
 from inloco._graph import build
 from inloco._graph.weight import Weight
-from inloco._llvm import engine
+from inloco._llvm import codegen
 from inloco._operators.convolution import convolve
 from inloco._operators.matmuls import widening_matmul
 from inloco._tracing.operands import constant
@@ -116,7 +116,7 @@ def test_each_target_uses_its_dot_product(monkeypatch, target, instruction):
         il.TensorDesc(("rows", 64), "uint8"),
         il.TensorDesc((), "uint8"),
     )
-    assert instruction in engine.assembly(texts[-1], target)
+    assert instruction in codegen.assembly(texts[-1], target)
 
 
 @pytest.mark.parametrize("group", [1, 2, 8])

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
+from inloco._artifact import cache
 from inloco._artifact.checks import Check
 from inloco._artifact.dialects import cuda_text
+from inloco._artifact.encoding import dumps, loads, stored
 from inloco._artifact.image import Image
 from inloco._artifact.source import Source
-from inloco._base import debug
+from inloco._base import debug, progress
 from inloco._base.symbolic import Integer
 from inloco._base.target import GPU as GPU_MACHINE
 from inloco._base.target import Target
 from inloco._llvm import engine
 from inloco._llvm.render import render as llvm_text
-from inloco._schedule import cpu
-from inloco._schedule.addresses import STATUS, WORKSPACE, Argument, Pass, Schedule
+from inloco._runtime.threads import thread_count
+from inloco._schedule.addresses import PASS, STATUS, WORKSPACE, Argument, Pass, Schedule
 from inloco._schedule.stage import Stage, Storage
 from inloco._source.render import render
 
 # One plan serves every GPU. Each driver compiles the text for its own.
 GPU = Target("gpu", GPU_MACHINE, "", "")
-# Kernels that no program holds are unloaded once this many others have been asked for.
 _RECENT_LIMIT = 256
+# Arguments that are known by their identity, which the disk does not keep.
+_PLACEHOLDERS = (STATUS, WORKSPACE, PASS)
 
 
 @dataclass(frozen=True)
@@ -44,47 +47,76 @@ class Launch:
         return [self] if self.alternative is None else [self, self.alternative]
 
 
+@stored
 @dataclass(frozen=True)
 class _Template:
-    """A launch without its storages and checks: `objects` maps arguments to places in a signature's list."""
+    """The launch of every stage with one signature. It has no storages, so it keeps no weights alive."""
 
-    launch: Launch
-    objects: dict[int, int]
+    # For a processor, the key of the image, which stages with other signatures may share.
+    code: str | Source
+    arguments: list[Integer]
+    # By argument: its place among the placeholders and the signature's objects, where it is one of those.
+    places: dict[int, int]
+    passes: tuple[Pass, ...]
+    workspace: Integer
     alternative: _Template | None
 
-    def filled(self, objects: list[Storage | Check]) -> Launch:
+    def filled(self, objects: Sequence[Argument], batch: engine.Batch) -> Launch:
         arguments = [
-            objects[self.objects[number]] if number in self.objects else argument
-            for number, argument in enumerate(self.launch.arguments)
+            objects[self.places[number]] if number in self.places else argument
+            for number, argument in enumerate(self.arguments)
         ]
-        alternative = self.alternative.filled(objects) if self.alternative else None
-        return replace(self.launch, arguments=arguments, alternative=alternative)
+        code = batch.image(self.code) if isinstance(self.code, str) else self.code
+        alternative = self.alternative.filled(objects, batch) if self.alternative else None
+        return Launch(code, arguments, self.passes, self.workspace, alternative)
 
 
 _recent: OrderedDict[Hashable, _Template] = OrderedDict()
 
 
-def launch_of(stage: Stage, target: Target) -> Launch:
+def launches_of(stages: Sequence[Stage], target: Target) -> list[Launch]:
+    with engine.batch(target, min(thread_count(None), len(stages))) as batch:
+        found = [_template_of(stage, target, batch) for stage in progress.over(stages)]
+        return [template.filled(objects, batch) for template, objects in found]
+
+
+def _template_of(stage: Stage, target: Target, batch: engine.Batch) -> tuple[_Template, list[Argument]]:
+    """From memory, else from disk, else by scheduling the stage; and the objects to fill it with."""
     if steps := {"kernels", "asm"}.intersection(debug.steps()):
         _show(stage, target, steps)
-    signature, objects = stage.signature()
-    with engine.lock:
-        template = _recent.pop((target, signature), None) or _compile(
-            _schedule(stage, target), objects, target
-        )
-        _recent[target, signature] = template
-        if len(_recent) > _RECENT_LIMIT:
-            _recent.popitem(last=False)
-    return template.filled(objects)
+    signature, own = stage.signature()
+    objects: list[Argument] = [*_PLACEHOLDERS, *own]
+    template = _recent.pop((target, signature), None)
+    if template is None and (data := cache.read(cache.key_of(signature, target))):
+        template = loads(data)
+    if template is None or (isinstance(template.code, str) and not batch.finds(template.code)):
+        template = _compile(_schedule(stage, target), objects, target, batch)
+        cache.write(cache.key_of(signature, target), dumps(template))
+    _recent[target, signature] = template
+    if len(_recent) > _RECENT_LIMIT:
+        _recent.popitem(last=False)
+    return template, objects
 
 
 def _schedule(stage: Stage, target: Target) -> Schedule:
-    if not target.machine.is_gpu:
-        return cpu.schedule(stage, target.machine)
-    # Most processes never need these, and should not wait for them.
-    from inloco._schedule import gpu
+    # A process whose kernels are on disk needs neither, and should not wait for them.
+    if target.machine.is_gpu:
+        from inloco._schedule.gpu import schedule
+    else:
+        from inloco._schedule.cpu import schedule
+    return schedule(stage, target.machine)
 
-    return gpu.schedule(stage, target.machine)
+
+def _compile(made: Schedule, objects: list[Argument], target: Target, batch: engine.Batch) -> _Template:
+    code = render(made.kernel) if target.machine.is_gpu else batch.add(llvm_text(made.kernel))
+    arguments = [0 if isinstance(each, Storage | Check) else each for each in made.arguments]
+    places = {
+        number: objects.index(each)
+        for number, each in enumerate(made.arguments)
+        if each is PASS or isinstance(each, Storage | Check)
+    }
+    alternative = _compile(made.alternative, objects, target, batch) if made.alternative else None
+    return _Template(code, arguments, places, made.passes, made.workspace, alternative)
 
 
 def _show(stage: Stage, target: Target, steps: set[str]) -> None:
@@ -96,18 +128,7 @@ def _show(stage: Stage, target: Target, steps: set[str]) -> None:
         if "kernels" in steps:
             debug.show(f"kernel for {title}", text)
         if "asm" in steps and not target.machine.is_gpu:
-            debug.show(f"assembly for {title}", engine.assembly(text, target))
+            from inloco._llvm.codegen import assembly
+
+            debug.show(f"assembly for {title}", assembly(text, target))
         made = made.alternative
-
-
-def _compile(made: Schedule, objects: list[Storage | Check], target: Target) -> _Template:
-    code = render(made.kernel) if target.machine.is_gpu else engine.kernel_image(made.kernel, target)
-    places = {
-        number: objects.index(argument)
-        for number, argument in enumerate(made.arguments)
-        if isinstance(argument, Storage | Check) and argument not in (STATUS, WORKSPACE)
-    }
-    # The template must not keep a program's weights alive.
-    arguments = [0 if number in places else argument for number, argument in enumerate(made.arguments)]
-    alternative = _compile(made.alternative, objects, target) if made.alternative else None
-    return _Template(Launch(code, arguments, made.passes, made.workspace, None), places, alternative)

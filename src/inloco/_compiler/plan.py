@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from inloco._base import counters, guards, progress
+from inloco._base import counters, guards
 from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape
 from inloco._base.target import Machine, Target
@@ -11,7 +11,7 @@ from inloco._compiler.arena import assign_slots
 from inloco._compiler.fusion import Fusion, fuse
 from inloco._compiler.groups import Place
 from inloco._compiler.hazards import hazards
-from inloco._compiler.kernels import Launch, launch_of
+from inloco._compiler.kernels import Launch, launches_of
 from inloco._compiler.lowering import lower
 from inloco._compiler.outputs import Outputs
 from inloco._compiler.pipeline import prepared
@@ -86,7 +86,7 @@ def make_plan(
     counters.count("plans")
     plan = Plan([], [], [])
     _add_to(plan, _make_stages(graph, inputs, outputs, mutated, target.machine, origin), target.machine)
-    plan.launches.extend(launch_of(report.stage, target) for report in progress.over(plan.reports))
+    plan.launches.extend(launches_of([report.stage for report in plan.reports], target))
     return plan
 
 

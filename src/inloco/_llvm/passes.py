@@ -1,4 +1,4 @@
-"""Running LLVM's passes, and freeing the two things that llvmlite forgets each time."""
+"""Running LLVM's passes, and freeing what llvmlite forgets each time."""
 
 import ctypes
 import sys
@@ -8,6 +8,8 @@ from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+
+from inloco._llvm import calls
 
 # These give each pass builder 1.5 KB of `PassInstrumentationCallbacks`, and never free them. A release that
 # does would free them twice, so only those that have been measured are listed.
@@ -21,33 +23,31 @@ _LIST_BYTES = 80
 _NEW, _DELETE = "_Znwm", "_ZdlPv"
 
 
-def optimise(module: Any, machine: Any, level: int) -> None:
-    with llvm.create_pipeline_tuning_options(speed_level=level) as options:
-        # Schedules have made these choices already.
-        options.loop_vectorization = options.slp_vectorization = False
-        options.loop_unrolling = options.loop_interleaving = False
-        # A builder cannot be used again, since a run leaves callbacks to dead objects in it.
-        with llvm.create_pass_builder(machine, options) as builder:
-            passes = builder.getModulePassManager()
-            passes.run(module, builder)
-            # llvmlite's own close() resolves to a base class's empty method, and leaks 50 KB.
-            llvm.NewPassManager._dispose(passes)
-            passes.detach()
-            offset = _callbacks_offset(machine)
-            callbacks = offset and _word(_address(builder._ptr) + offset)
+def optimise(module: int, machine: Any, level: int) -> None:
+    offset = _callbacks_offset(machine)
+    # A builder cannot be used again, since a run leaves callbacks to dead objects in it.
+    builder = calls.create_builder(machine, _options(level))
+    pipeline = calls.create_pipeline(builder, level, 0)
+    calls.run_pipeline(pipeline, module, builder)
+    calls.dispose_pipeline(pipeline)
+    callbacks = offset and _word(builder + offset)
+    calls.dispose_builder(builder)
     if callbacks:
-        _library()[_DELETE](ctypes.c_void_p(callbacks))
+        calls.library[_DELETE](ctypes.c_void_p(callbacks))
 
 
 @cache
-def _library() -> ctypes.CDLL:
-    """Its symbols include those of the C++ library that it is linked to."""
-    return ctypes.CDLL(llvm.ffi.lib._name)
+def _options(level: int) -> Any:
+    options = llvm.create_pipeline_tuning_options(speed_level=level)
+    # Schedules have made these choices already.
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    return options
 
 
 def _has_own_allocator() -> bool:
     """False if the process replaces `new`, since llvmlite may then be bound to either allocator."""
-    own, shared = (getattr(each, _NEW, None) for each in (_library(), ctypes.pythonapi))
+    own, shared = (getattr(each, _NEW, None) for each in (calls.library, ctypes.pythonapi))
     return own is not None and (shared is None or _address(shared) == _address(own))
 
 

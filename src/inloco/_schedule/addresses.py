@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from inloco._artifact.checks import Check
+from inloco._artifact.encoding import stored
 from inloco._base.dtypes import INT64, UINT64
 from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import (
@@ -43,6 +44,7 @@ PASS = Symbol("passes to come", 0)
 Argument = Storage | Check | Integer
 
 
+@stored
 @dataclass(frozen=True)
 class Pass:
     """One run of a kernel: how many independent pieces it has, and its operations in all."""

@@ -230,7 +230,10 @@ class Stage:
         return list(dict.fromkeys(each.detail for each in walk(self.stores) if each.kind == kind))
 
     def signature(self) -> tuple[Hashable, list[Storage | Check]]:
-        """A key that stages with the same code share, and the objects that it leaves out, in order."""
+        """A key that stages with the same code share, and the objects that it leaves out, in order.
+
+        Its repr names a kernel on disk, so it must hold all that a schedule reads, alike in every process.
+        """
         objects: dict[Storage | Check, int] = {}
         numbers: dict[Term, int] = {}
         entries = []
@@ -244,9 +247,8 @@ class Stage:
                     getattr(detail, "operand_types", None),
                 )
             operands = tuple(numbers[operand] for operand in each.operands)
-            entries.append(
-                (each.kind, each.dtype, operands, detail, tuple(map(key_of, each.integers + each.bound)))
-            )
+            integers, bound = tuple(map(key_of, each.integers)), tuple(map(key_of, each.bound))
+            entries.append((each.kind, each.dtype, operands, detail, integers, bound))
         return (tuple(map(key_of, self.variables)), tuple(entries)), list(objects)
 
 
