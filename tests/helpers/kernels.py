@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import inloco as il
 from inloco._artifact.image import KERNEL_ENTRY, Image
-from inloco._compiler import kernels
+from inloco._base.target import current_target
+from inloco._compiler import assembly, kernels
+from inloco._compiler.runner import runner_image
 from inloco._dispatch import variants
 from inloco._llvm import engine
 
@@ -22,5 +24,7 @@ def kernel_texts(monkeypatch, target, function, *descriptions):
         patch.setattr(engine.Batch, "add", lambda _, text: texts.append(text) or "")
         patch.setattr(engine.Batch, "finds", lambda *_: True)
         patch.setattr(engine.Batch, "image", lambda *_: _NO_CODE)
+        # The first runner to be loaded serves the process, so it must not be another processor's.
+        patch.setattr(assembly, "runner_image", lambda _: runner_image(current_target()))
         il.jit(function).compile(*descriptions)
     return texts
