@@ -305,3 +305,13 @@ def test_offsets_are_64_bit():
     wide[:, -3:] = np.arange(15).reshape(5, 3)
     assert_array_equal(il.jit(lambda x: x[:, -3:] + 1)(wide), np.arange(1, 16).reshape(5, 3))
     assert il.take(wide, [5 * (1 << 30) - 1]).tolist() == [14]
+
+
+def test_a_stretched_size_leaves_no_mark_on_later_bits():
+    """A sum of one element is a copy, which keeps the sign of a zero, if the size is known to be 1."""
+    x, results = np.float32([-0.0]), set()
+    for first in (1, 5):
+        function = il.jit(lambda x, y: (x + y, x.sum()))
+        function(x, np.ones(first, "f4"))
+        results.add(function(x, np.ones(1, "f4"))[1].tobytes())
+    assert len(results) == 1

@@ -59,9 +59,7 @@ _LAYER = f"""
     turned@ = Transpose<perm=[0,1,3,2]>(present_key@) raw@ = MatMul(query@, turned@)
     value_shape@ = Shape(present_value@) depth@ = Gather(value_shape@, rest) real@ = Cast<to=1>(depth@)
     root@ = Pow(real@, half) scores@ = Div(raw@, root@)
-    {_size("asking@", "query@", 2)} {_size("known@", "present_key@", 2)} first@ = Sub(known@s, asking@s)
-    rows@ = Slice(causal, first@, known@s, two) allowed@ = Slice(rows@, zero, known@s, three)
-    masked@ = Where(allowed@, scores@, least) padded@ = Add(masked@, padding)
+    MASKING
     weights@ = Softmax<axis=-1>(padded@) mixed@ = MatMul(weights@, present_value@)
     back@ = Transpose<perm=[0,2,1,3]>(mixed@) {_size("back_b@", "back@", 0)} {_size("back_n@", "back@", 1)}
     merged_shape@ = Concat<axis=0>(back_b@s, back_n@s, width) merged@ = Reshape(back@, merged_shape@)
@@ -70,6 +68,29 @@ _LAYER = f"""
     halved@ = Mul(wide@, half) cubed@ = Pow(wide@, cube) bent@ = Mul(cubed@, bend) sum@ = Add(wide@, bent@)
     scaled@ = Mul(sum@, gain) tanh@ = Tanh(scaled@) gate@ = Add(tanh@, unit) gelu@ = Mul(halved@, gate@)
     {_linear("narrow@", "gelu@", "width4", "width")} y@ = Add(middle@, narrow@)"""
+
+# The two ways to hide later tokens: nodes at the start, and nodes in each layer.
+_MASKS = {
+    "sliced": (
+        "",
+        f"""
+        {_size("asking@", "query@", 2)} {_size("known@", "present_key@", 2)} first@ = Sub(known@s, asking@s)
+        rows@ = Slice(causal, first@, known@s, two) allowed@ = Slice(rows@, zero, known@s, three)
+        masked@ = Where(allowed@, scores@, least) padded@ = Add(masked@, padding)""",
+    ),
+    "filled": (
+        """
+        square = Concat<axis=0>(lengths, lengths) zeros = ConstantOfShape(square) lows = Add(zeros, least)
+        columns = Range(at0, length, at1) next = Add(columns, at1) limits = Unsqueeze(next, one)
+        is_seen = Less(columns, limits) triangle = Where(is_seen, zeros, lows)
+        before = Concat<axis=0>(lengths, pasts) open = ConstantOfShape(before)
+        widened = Concat<axis=-1>(open, triangle) totals = Unsqueeze(total, zero)
+        full = Concat<axis=0>(batchs, one, lengths, totals) is_rest = Equal(full, rest)
+        wanted = Where(is_rest, one, full) repeated = Expand(widened, wanted)
+        is_padding = Cast<to=9>(absent) hidden = Where(is_padding, least, repeated)""",
+        "padded@ = Add(scores@, hidden)",
+    ),
+}
 
 _START = f"""
     {_size("batch", "input_ids", 0)} {_size("length", "input_ids", 1)} {_size("past", "past_key0", 2)}
@@ -94,6 +115,8 @@ class Decoder:
     depth: int = 16
     vocabulary: int = 50
     positions: int = 128
+    # "sliced" from a table, or "filled" anew in each call.
+    mask: str = "sliced"
 
     @property
     def pasts(self):
@@ -102,14 +125,16 @@ class Decoder:
     def model(self):
         pasts = [f"float[batch,{self.heads},past,{self.depth}] {name}" for name in self.pasts]
         presents = [each.replace(",past,", ",total,").replace("past_", "present_") for each in pasts]
+        start, masking = _MASKS[self.mask]
+        body = _LAYER.replace("MASKING", masking)
         layers = " ".join(
-            f"{_LAYER.replace('@', str(layer))} x{layer + 1} = Identity(y{layer})"
+            f"{body.replace('@', str(layer))} x{layer + 1} = Identity(y{layer})"
             for layer in range(self.layers)
         )
         model = parse(f"""
             (int64[batch,length] input_ids, int64[batch,total] attention_mask, {", ".join(pasts)})
             => (float[batch,length,{self.vocabulary}] logits, {", ".join(presents)})
-            {{ {_START} {layers} {_norm("last", f"x{self.layers}")} logits = MatMul(last, head) }}""")
+            {{ {_START} {start} {layers} {_norm("last", f"x{self.layers}")} logits = MatMul(last, head) }}""")
         model.graph.initializer.extend(
             numpy_helper.from_array(np.asarray(array), name) for name, array in self._weights().items()
         )

@@ -6,12 +6,26 @@ traced, and the answer is recorded. The resulting code serves every call that gi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import chain, combinations, islice
 
-from inloco._base.symbolic import Expression, Integer, Symbol, evaluate, is_nonnegative, slope, substitute
+from inloco._base.symbolic import (
+    Expression,
+    Integer,
+    Symbol,
+    evaluate,
+    is_nonnegative,
+    slope,
+    substitute,
+    symbols_of,
+)
+
+# The greatest size that is tried for an invented example.
+_INVENTION_LIMIT = 1024
 
 
 class ExamplesMustChange(Exception):
@@ -99,7 +113,7 @@ def is_equal(left: Integer, right: Integer) -> bool:
         return difference == 0
     if is_nonnegative(difference - 1) or is_nonnegative(-1 - difference):
         return False
-    guards = _active.get()
+    guards, difference = _active.get(), _lowest_terms(difference)
     answer = guards.zeros[difference] = example(difference) == 0
     solution = _solve(difference) if answer else None
     if solution is not None:
@@ -116,10 +130,20 @@ def must_equal(left: Integer, right: Integer) -> bool:
         return True
     difference = resolve(left - right)
     if isinstance(difference, Expression) and _active.get().invented:
-        solution = _solve(difference)
+        solution = _solve(difference := _lowest_terms(difference))
         if solution is not None and example(solution[1]) > 0:
             raise ExamplesMustChange(solution[0], example(solution[1]))
+        if changes := list(_nearest_roots(difference)):
+            raise ExamplesMustChange(*min(changes, key=lambda change: abs(change[1] - example(change[0]))))
     return False
+
+
+def equate_namesakes(left: Integer, right: Integer) -> None:
+    """Asks whether the sizes in the two that a model gives one name are equal, as they nearly always are."""
+    known = [each for each in examples() if each in symbols_of(left) | symbols_of(right)]
+    for first, second in combinations(known, 2):
+        if first.name.rstrip("'") == second.name.rstrip("'"):
+            is_equal(first, second)
 
 
 def specialise(value: Integer) -> int:
@@ -129,10 +153,33 @@ def specialise(value: Integer) -> int:
     return number
 
 
+def _lowest_terms(difference: Expression) -> Expression:
+    """One spelling for all the multiples of an equation, so that they make one guard."""
+    leading = next(factor for monomial, factor in difference.terms.items() if monomial)
+    lowest = (difference if leading > 0 else -difference) // math.gcd(*difference.terms.values())
+    assert isinstance(lowest, Expression)
+    return lowest
+
+
 def _solve(difference: Expression) -> tuple[Symbol, Integer] | None:
     # The latest symbol goes, so that sizes keep the names of the first input that has them.
-    for symbol in reversed(_active.get().examples):
-        rate = slope(difference, symbol)
-        if rate in (1, -1):
-            return symbol, symbol - difference * rate
-    return None
+    solutions = [
+        (symbol, symbol - difference * rate)
+        for symbol in reversed(_active.get().examples)
+        if (rate := slope(difference, symbol)) in (1, -1)
+    ]
+    # But a sum is better than a difference, whose sign would need guards.
+    sums = (each for each in solutions if each[0].low is None or is_nonnegative(each[1] - each[0].low))
+    return next(chain(sums, solutions), None)
+
+
+def _nearest_roots(difference: Expression) -> Iterator[tuple[Symbol, int]]:
+    """For each size, the least change that makes `difference` 0 and keeps the other answers."""
+    guards = _active.get()
+    met = {value: True for value, answer in guards.zeros.items() if answer}
+    wanted = Guards({}, signs=guards.signs, zeros={difference: True, **met})
+    for symbol, now in guards.examples.items():
+        if symbol in difference.symbols and symbol.low is not None:
+            nearest = sorted(range(1, _INVENTION_LIMIT + 1), key=lambda size: abs(size - now))
+            roots = (size for size in nearest if wanted.hold_for({**guards.examples, symbol: size}))
+            yield from ((symbol, size) for size in islice(roots, 1))

@@ -27,6 +27,8 @@ def resolve_sizes(graph: Graph) -> Graph:
     """Gives sizes that tracing found to be equal one spelling."""
 
     def rule(node: Node) -> Node:
+        if isinstance(node, nodes.Update) and 0 in node.operands[1].shape:
+            return node.operands[0]
         changes = {
             name: guards.resolve(old) if name in _FORMULAS else tuple(map(guards.resolve, old))
             for name in (*_FORMULAS, *_TUPLES)

@@ -93,7 +93,7 @@ class LiveOuts:
         shapes = [
             tuple(
                 size if isinstance(size, int) else symbols.setdefault(size, Symbol(f"size {len(symbols)}"))
-                for size in build.shape_of(node)
+                for size in build.settle(node.shape)
             )
             for node in self._nodes
         ]

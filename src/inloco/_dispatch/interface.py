@@ -43,6 +43,8 @@ class Interface:
     variables: Mapping[str, Variable] = field(default_factory=dict, metadata=TRANSIENT)
     # Whether a call may give an input other sizes than the fixed ones that it declares.
     is_resizable: bool = False
+    # The axis of each input that may be empty without a trace of its own. Its symbol's least value is 0.
+    pasts: Mapping[str, int] = field(default_factory=dict)
     # Inputs that have a default value, and what gives the program that takes some of them after the others.
     optional_inputs: Mapping[str, TensorDesc] = field(default_factory=dict)
     feeding: Callable[[tuple[str, ...]], Any] | None = field(default=None, metadata=TRANSIENT)
@@ -73,19 +75,27 @@ class Interface:
                     for axis, size in enumerate(shape)
                 )
             shapes.append(shape)
-        return _symbolic(shapes, self.names_bind)
+        return self.symbolic(shapes)
 
+    def symbolic(self, shapes: Iterable[Sequence[int | str]]) -> list[Shape]:
+        """The shapes of the arrays, with symbols for the named sizes."""
+        used: set[str] = set()
 
-def _symbolic(shapes: Iterable[Sequence[int | str]], names_bind: bool) -> list[Shape]:
-    used: set[str] = set()
+        def symbol(name: str, is_past: bool) -> Symbol:
+            while name in used and not self.names_bind:
+                name += "'"
+            used.add(name)
+            return Symbol(name, 0 if is_past else 1)
 
-    def symbol(name: str) -> Symbol:
-        while name in used and not names_bind:
-            name += "'"
-        used.add(name)
-        return Symbol(name)
-
-    return [tuple(symbol(size) if isinstance(size, str) else size for size in shape) for shape in shapes]
+        return [
+            tuple(
+                symbol(size, self.pasts.get(name) in (axis, axis - len(shape)))
+                if isinstance(size, str)
+                else size
+                for axis, size in enumerate(shape)
+            )
+            for name, shape in zip(self.arrays, shapes, strict=True)
+        ]
 
 
 def trace_ahead(dispatcher: Dispatcher, interface: Interface) -> Traced | None:
@@ -93,7 +103,7 @@ def trace_ahead(dispatcher: Dispatcher, interface: Interface) -> Traced | None:
     if any(map(interface.is_unranked, interface.arrays.values())):
         return None
     numbers = interface.numbers
-    shapes = _symbolic((each.shape for each in interface.arrays.values()), interface.names_bind)
+    shapes = interface.symbolic(each.shape for each in interface.arrays.values())
     arguments = [numbers.get(name) for name in interface.inputs]
     types = [
         ArrayType(each.dtype, shape) for each, shape in zip(interface.arrays.values(), shapes, strict=True)

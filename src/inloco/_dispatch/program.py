@@ -330,15 +330,15 @@ class Program:
                 raise ShapeError(
                     f"input {name!r} must have shape {description.shape}{known}, not {array.shape}"
                 )
-        # A symbol is at least 1, so an empty axis is a variant of its own.
+        # A symbol is at least 1, but for that of a past, so an empty axis is a variant of its own.
+        sizes = {symbol: size for symbol, size in sizes.items() if size or symbol.low == 0}
         types = [
             ArrayType(
-                array.dtype,
-                tuple(size if actual else 0 for size, actual in zip(shape, array.shape, strict=True)),
+                array.dtype, tuple(size if isinstance(size, int) or size in sizes else 0 for size in shape)
             )
             for shape, array in zip(shapes, arrays, strict=True)
         ]
-        return types, {symbol: size for symbol, size in sizes.items() if size}
+        return types, sizes
 
     def _inline(self, values: Sequence[Any]) -> Any:
         with operating(self._interface.title):

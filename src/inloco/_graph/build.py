@@ -9,7 +9,17 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64, Array, DType
 from inloco._base.errors import BoundsError, ShapeError
-from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, dot, packed_strides, product, step
+from inloco._base.symbolic import (
+    Integer,
+    Shape,
+    Symbol,
+    ceiling_divide,
+    clamp,
+    dot,
+    packed_strides,
+    product,
+    step,
+)
 from inloco._graph import nodes
 from inloco._graph.elements import COMPARISONS, identity_of
 from inloco._graph.nodes import Index, Node, axes, axis
@@ -34,13 +44,21 @@ def is_empty(shape: Shape) -> bool:
 
 def settle(shape: Sequence[Integer]) -> Shape:
     """A new shape in which every size is either the int 0 or, under a guard, positive."""
+    return within_limits(tuple(guards.resolve(size) if guards.is_less(0, size) else 0 for size in shape))
+
+
+def within_limits(shape: Shape) -> Shape:
     if len(shape) > RANK_LIMIT:
         raise ShapeError(f"rank {len(shape)} is above the limit of {RANK_LIMIT}")
-    settled = tuple(guards.resolve(size) if guards.is_less(0, size) else 0 for size in shape)
-    examples = tuple(map(guards.example, settled))
+    examples = tuple(map(guards.example, shape))
     if math.prod(size or 1 for size in examples) > _ELEMENT_LIMIT:
         raise ShapeError(f"shape {examples} has more than 2**56 elements")
-    return settled
+    return shape
+
+
+def may_be_zero(size: Integer) -> bool:
+    """Whether it is the length of a past. A node of that size may only be the value of an update."""
+    return isinstance(size, Symbol) and size.low == 0
 
 
 def constant(values: Array | Weight) -> Node:

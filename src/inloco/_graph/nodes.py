@@ -1,7 +1,8 @@
 """The primitives. Nodes are immutable; `build` makes them, and `interpreter` defines their meaning.
 
 Every size of a node that is not the int 0 is at least 1 in every call that passes the guards, and
-every index that a node computes lies inside its operand. No back end has to think about either.
+every index that a node computes lies inside its operand. No back end has to think about either. Only the
+value of an update may turn out empty, as a decoder's past does, and then its launch has no units.
 """
 
 from __future__ import annotations

@@ -49,6 +49,7 @@ def _program(
         variables=start_streams(block),
         optional_inputs=model.optional_inputs,
         metadata=model.metadata,
+        pasts=model.pasts,
     )
     program = program_of(convert, block, interface, options)
     if unknown := [name for name in block.outputs if name not in program.outputs]:

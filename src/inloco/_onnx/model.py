@@ -18,6 +18,7 @@ from inloco._onnx import tensors
 from inloco._onnx.files import ModelFile, text
 from inloco._onnx.inference import inferred_values
 from inloco._onnx.nodes import Reader, missing_features
+from inloco._onnx.pasts import pasts_of, with_blocks_marked
 from inloco._onnx.structure import (
     OWN_DOMAIN,
     in_order,
@@ -41,6 +42,8 @@ class Model:
     # Those outputs whose type the file gives, or implies.
     declared_outputs: Mapping[str, TensorDesc]
     metadata: Mapping[str, str]
+    # The axis of each input that is a decoder's past.
+    pasts: Mapping[str, int]
 
 
 class Selection:
@@ -155,13 +158,14 @@ def read_model(file: ModelFile, outputs: Sequence[str] | None, fed: Container[st
         declared |= _descriptions(unranked, inferred)
     declared = {name: declared[name] for name in selection.outputs if name in declared}
     block = Block(
-        nodes,
+        with_blocks_marked(nodes, selection.outputs),
         list(inputs),
         selection.outputs,
         {name: (name, releasable(each)) for name, each in weights.items()},
     )
     metadata = {text(each.key): text(each.value) for each in file.proto.metadata_props}
-    return Model(file.title, inputs, optional, block, declared, metadata)
+    pasts = pasts_of(nodes, list(inputs), selection.outputs)
+    return Model(file.title, inputs, optional, block, declared, metadata, pasts)
 
 
 def _descriptions(names: Sequence[str], values: Sequence[ValueInfoProto]) -> dict[str, TensorDesc]:

@@ -49,7 +49,7 @@ def concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
     shape = build.settle(
         [*first.sizes[:axis], total(each.sizes[axis] for each in tensors), *first.sizes[axis + 1 :]]
     )
-    pieces = [each.node for each in tensors if not build.is_empty(each.sizes)]
+    pieces = [each.node for each in tensors if not build.is_empty((*each.sizes, *shape))]
     starts = list(accumulate((piece.shape[axis] for piece in pieces), initial=0))
     position = nodes.axes(len(shape))
 
@@ -65,9 +65,9 @@ def concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
         return build.choose(step(position[axis] - starts[middle]), chosen(middle, high), chosen(low, middle))
 
     elements = product(shape)
-    if pieces and (
-        len(pieces) <= _FUSED_PIECES or (isinstance(elements, int) and elements <= _SHAPE_ELEMENTS)
-    ):
+    is_small = len(pieces) <= _FUSED_PIECES or (isinstance(elements, int) and elements <= _SHAPE_ELEMENTS)
+    # A fused piece is read at the nearest index, which an empty one lacks.
+    if pieces and is_small and not any(build.may_be_zero(piece.shape[axis]) for piece in pieces):
         return Tensor(chosen(0, len(pieces)))
     result: Node = nodes.Blank(dtype, shape, ())
     for piece, start in zip(pieces, starts, strict=False):

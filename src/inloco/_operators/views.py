@@ -26,6 +26,8 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
         rest = product(sizes[:axis] + sizes[axis + 1 :])
         if guards.is_equal(rest, 0):
             raise error
+        if guards.resolve(product(x.sizes) % guards.resolve(rest)) != 0:
+            guards.equate_namesakes(product(x.sizes), rest)
         sizes[axis] = product(x.sizes) // guards.resolve(rest)
     if not guards.must_equal(product(sizes), product(x.sizes)):
         raise error

@@ -119,6 +119,15 @@ def as_tensor(operand: Any, dtype: DType | None = None) -> Tensor:
     return Tensor(Constant(dtype, (), (), values, has_overflowed), refusal="it is a number")
 
 
+def _stretches(size: Integer, wanted: Integer) -> bool:
+    """Whether `size` is 1 and `wanted` is not. Two sizes of 1 always count as equal, whichever call came
+    first, since a trace for a stretched size may sum in another order."""
+    is_likely = guards.example(size) == 1 != guards.example(wanted)
+    # A length that Dask does not know has no calls to tell apart, and must not be asked about.
+    is_unknown = current_trace().guards.invented
+    return is_likely and guards.is_equal(size, 1) and (is_unknown or not guards.is_equal(wanted, 1))
+
+
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     result: list[Integer] = []
     for offset in range(-max(map(len, shapes)), 0):
@@ -126,13 +135,9 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
         for other in (shape[offset] for shape in shapes if len(shape) >= -offset):
             if size == 1 or other == 1:
                 size = other if size == 1 else size
-            elif guards.example(size) != guards.example(other) and 1 in (
-                guards.example(size),
-                guards.example(other),
-            ):
-                stretched, size = (size, other) if guards.example(size) == 1 else (other, size)
-                guards.specialise(stretched)
-            elif not guards.must_equal(size, other):
+            elif _stretches(size, other):
+                size = other
+            elif not _stretches(other, size) and not guards.must_equal(size, other):
                 raise ShapeError(f"shapes {' and '.join(map(guards.spell, shapes))} do not broadcast")
         result.append(size)
     return tuple(map(guards.resolve, result))
@@ -144,9 +149,7 @@ def stretch(tensor: Tensor, shape: Shape) -> Node:
     index: list[Integer] = []
     for number, size in enumerate(tensor.sizes if added >= 0 else ()):
         wanted = shape[added + number]
-        if size == 1 or (
-            guards.example(wanted) != 1 and guards.example(size) == 1 and guards.is_equal(size, 1)
-        ):
+        if size == 1 or _stretches(size, wanted):
             index.append(0)
         elif guards.must_equal(size, wanted):
             index.append(axis(added + number))

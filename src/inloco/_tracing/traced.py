@@ -239,7 +239,7 @@ def trace_function(
             Tensor(
                 trace.new_input(
                     dtypes.as_dtype(kind.dtype),
-                    build.settle(kind.shape),
+                    build.within_limits(kind.shape),
                     arguments[number],
                     names[number],
                     *((NAN, "constant") if kind.is_captured else ()),

@@ -44,11 +44,21 @@ def _constant(**attributes: Any) -> Tensor:
     return constant(constant_value(**attributes))
 
 
-def _constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
+def _constant_of_shape(
+    shape: Tensor, *, value: Array | None = None, joined_along: int | None = None
+) -> Tensor:
+    """If only a Concat reads it, it may be as long as a past along that node's axis."""
     value = np.zeros((), FLOAT32) if value is None else value
     if value.size != 1:
         raise ModelError(f"attribute 'value' must have one element, and has {value.size}")
-    return Tensor(build.broadcast(build.constant(value.reshape(())), as_sizes(size_numbers(integers(shape)))))
+    sizes, source = integers(shape), build.constant(value.reshape(()))
+    for axis, length in enumerate(sizes):
+        if joined_along in (axis, axis - len(sizes)) and build.may_be_zero(length):
+            before, after = (as_sizes(size_numbers(each)) for each in (sizes[:axis], sizes[axis + 1 :]))
+            return Tensor(
+                nodes.View(source.dtype, build.within_limits((*before, length, *after)), (source,), ())
+            )
+    return Tensor(build.broadcast(source, as_sizes(size_numbers(sizes))))
 
 
 def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:

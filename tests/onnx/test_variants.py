@@ -1,0 +1,90 @@
+"""Models whose sizes change from call to call within one trace and one plan."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import inloco as il
+from tests.helpers.decoder import Decoder
+from tests.helpers.onnx_models import assert_matches_reference, parse, random_feeds
+
+
+@contextmanager
+def building(traces, plans):
+    before = il.stats()
+    yield
+    assert [il.stats()[name] - before[name] for name in ("traces", "plans")] == [traces, plans]
+
+
+@pytest.mark.parametrize("mask", ["sliced", "filled"])
+def test_a_decoder_has_one_trace_and_one_plan(mask):
+    decoder = Decoder(layers=1, mask=mask)
+    model = decoder.model()
+    with building(1, 2):
+        program = il.load(model)
+        for sizes in [(1, 7, 0), (1, 1, 7), (2, 5, 3), (1, 1, 0), (3, 1, 127), (2, 128, 0), (2, 1, 1)]:
+            assert_matches_reference(model, program, decoder.feeds(*sizes))
+
+
+PAST = """(float[b,2,p,4] past, float[b,2,n,4] new) => (float[b,2,t,4] present, float[b,2,4] sums)
+    <int64[1] axes = {2}> {
+        twice = Add(new, new) present = Concat<axis=-2>(past, twice)
+        sums = ReduceSum<keepdims=0>(present, axes)
+    }"""
+
+
+def assert_serves_any_past(model, program, lengths=(0, 3, 0, 1, 2000)):
+    for length in lengths:
+        feeds = {name: np.rint(each) for name, each in random_feeds(program, b=2, p=length, n=3).items()}
+        assert_matches_reference(model, program, feeds)
+
+
+@pytest.mark.parametrize("options", [{}, {"check_numerics": True}])
+def test_an_empty_past_is_no_variant(options):
+    model = parse(PAST)
+    with building(1, 1):
+        assert_serves_any_past(model, il.load(model, **options))
+
+
+def test_an_empty_past_is_no_variant_on_a_gpu(device):
+    model = parse(PAST)
+    with building(1, 1):
+        assert_serves_any_past(model, il.load(model, device=device))
+
+
+@pytest.mark.parametrize("lengths", [(0, 2), (2, 0)])
+@pytest.mark.parametrize(
+    ("output", "nodes"),
+    [
+        ("float[b,2,p,4] y", "y = Neg(past)"),
+        ("float[p] y", "s = Shape<start=2, end=3>(past) y = ConstantOfShape(s)"),
+        ("bool[1] y", "s = Shape<start=2, end=3>(past) y = Equal(s, zero)"),
+        (
+            "float[k] y",
+            "s = Shape<start=2, end=3>(past) e = Equal(s, zero) k = Where(e, axes, s) y = ConstantOfShape(k)",
+        ),
+        ("int64[4,k] y", "y = NonZero(new)"),
+    ],
+)
+def test_an_empty_past_may_have_other_uses(output, nodes, lengths):
+    model = parse(f"""(float[b,2,p,4] past, float[b,2,n,4] new) => ({output}, float[b,2,t,4] present)
+        <int64[1] axes = {{2}}, int64[1] zero = {{0}}> {{ {nodes} present = Concat<axis=2>(past, new) }}""")
+    assert_serves_any_past(model, il.load(model), lengths)
+
+
+def test_two_pasts_may_both_be_empty():
+    model = parse("(float[p,3] a, float[n,3] b) => (float[t,3] y) { y = Concat<axis=0>(a, b) }")
+    program = il.load(model)
+    for first, second in [(0, 0), (0, 2), (2, 0), (0, 0), (3, 4)]:
+        assert_matches_reference(model, program, random_feeds(program, p=first, n=second))
+
+
+def test_the_trace_at_load_finds_a_height_that_the_model_takes():
+    model = parse("""(float[b,1,h,w] x) => (float[b,1,v] y) <int64[1] axes = {2}> {
+        pooled = MaxPool<kernel_shape=[30,2], strides=[30,2]>(x) y = Squeeze(pooled, axes)
+    }""")
+    with building(1, 0):
+        program = il.load(model)
+    with building(0, 1):
+        assert_matches_reference(model, program, random_feeds(program, b=2, h=48, w=10))
