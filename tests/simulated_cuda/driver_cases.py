@@ -15,10 +15,10 @@ import pytest
 
 import inloco as il
 from inloco._artifact.source import Source
+from inloco._base.recent import Recent
 from inloco._devices import cuda, finding
 from inloco._devices.cuda import compiling, gpus
 from inloco._devices.device import Command, DeviceArray
-from inloco._devices.loaded import Loaded
 from tests.helpers.processes import run_fresh
 from tests.simulated_cuda.lenders import (
     Consumer,
@@ -183,7 +183,7 @@ def test_a_recording_is_one_graph_launch_and_keeps_what_it_uses(gpu, affine, dri
 
 
 def test_a_kernel_is_unloaded_only_after_its_last_launch(gpu, affine, driver, monkeypatch):
-    monkeypatch.setattr(gpu, "_kernels", Loaded())
+    monkeypatch.setattr(gpu, "_kernels", Recent(1))
     array = placed(gpu, VALUES)
     gpu.launch([affine(start(array), start(array))._replace(kernel=gpu.load(AFFINE))])
     count = driver.count("module")

@@ -1,4 +1,4 @@
-"""A cache for what is costly to make again from a pickle."""
+"""A cache for what is costly to make again. Unlike `functools.lru_cache`, it never holds two for one key."""
 
 import os
 import threading

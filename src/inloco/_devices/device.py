@@ -17,6 +17,8 @@ from inloco._base.capacity import allocating
 from inloco._base.dtypes import UINT8, Array, DType
 from inloco._base.memory import reach_of
 
+# Kernels that no program holds are unloaded once this many others have been asked for.
+KEPT_KERNELS = 256
 # That of every block, in bytes.
 ALIGNMENT = DEVICE_ALIGNMENT
 

@@ -18,8 +18,8 @@ from inloco._artifact.source import ENTRY, Source
 from inloco._base import counters, dtypes
 from inloco._base.dtypes import Array
 from inloco._base.errors import DeviceError, ShapeError
-from inloco._devices.device import Command, Device, DeviceArray, Memory
-from inloco._devices.loaded import Loaded
+from inloco._base.recent import Recent
+from inloco._devices.device import KEPT_KERNELS, Command, Device, DeviceArray, Memory
 
 _WORD_BYTES = 8
 # Up to here an upload goes from a copy, so that it need not wait for the queue.
@@ -160,7 +160,7 @@ class OpenCLDevice(Device):
         self.name = f"opencl:{_hardware().index(whole)}"
         self.context, self._hardware = context, hardware
         self.queue = _pyopencl()[0].CommandQueue(context, hardware)
-        self._kernels: Loaded[_Kernel] = Loaded()
+        self._kernels: Recent[_Kernel] = Recent(KEPT_KERNELS)
         # A kernel object holds its arguments, so threads take turns.
         self._lock = threading.Lock()
         # The latest uploads' events. Each holds its copy, and dropping one waits for it.
@@ -199,7 +199,7 @@ class OpenCLDevice(Device):
 
     def load(self, source: Source) -> _Kernel:
         with _driver:
-            return self._kernels.kernel(source, self._build)
+            return self._kernels.get(source, lambda: self._build(source))
 
     def _build(self, source: Source) -> _Kernel:
         cl, hardware = _pyopencl()[0], self._hardware

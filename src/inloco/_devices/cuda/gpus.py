@@ -11,13 +11,13 @@ from cuda.bindings import driver
 from inloco._artifact.source import Source
 from inloco._base.dtypes import Array
 from inloco._base.errors import DeviceError
+from inloco._base.recent import Recent
 from inloco._devices.cuda import compiling, launching, lenders
 from inloco._devices.cuda.arrays import CudaArray, unwrapped
 from inloco._devices.cuda.context import FORKED, Context, call, failure, refuse_if_forked, watch_for_forks
 from inloco._devices.cuda.pool import Pool
 from inloco._devices.cuda.staging import Uploader
-from inloco._devices.device import Command, Device, DeviceArray, Memory
-from inloco._devices.loaded import Loaded
+from inloco._devices.device import KEPT_KERNELS, Command, Device, DeviceArray, Memory
 
 # A cubin needs a driver of its own major version or later.
 _LEAST_VERSION, _DRIVER = 13_000, "NVIDIA's driver, release 580 or newer"
@@ -92,7 +92,7 @@ class _Gpu(Device):
         self._context = Context(gpu)
         self._pool = Pool(self._context, number, call(driver.cuDeviceTotalMem, gpu))
         self._uploader = Uploader(self._context)
-        self._kernels: Loaded[launching.Kernel] = Loaded()
+        self._kernels: Recent[launching.Kernel] = Recent(KEPT_KERNELS)
 
     def allocate(self, size: int) -> Memory:
         return self._pool.allocate(self, size)
@@ -113,7 +113,7 @@ class _Gpu(Device):
     def load(self, source: Source) -> launching.Kernel:
         # Before the lock, which a thread that the fork left behind may hold.
         refuse_if_forked()
-        return self._kernels.kernel(source, self._load)
+        return self._kernels.get(source, lambda: self._load(source))
 
     def _load(self, source: Source) -> launching.Kernel:
         return launching.Kernel(self._context, source, compiling.cubin(source, self._architecture))
