@@ -26,14 +26,21 @@ def check_destination(path: Path, suffix: str, sources: Iterable[Path]) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which becomes `path` only if all goes well."""
+def temporary_beside(path: Path) -> Iterator[Path]:
+    """A file to write. It is removed afterwards, unless it has been moved to `path`."""
     temporary = path.with_name(f".inloco-{secrets.token_hex(8)}.tmp")
     try:
         yield temporary
-        temporary.replace(path)
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which becomes `path` only if all goes well."""
+    with temporary_beside(path) as temporary:
+        yield temporary
+        temporary.replace(path)

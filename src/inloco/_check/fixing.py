@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -39,10 +38,6 @@ _POSITIVE_MASK = 1e8
 
 class _Unmet(Exception):
     """No model can be written, for the reason given."""
-
-
-class _Missed(Exception):
-    """The draft is not to be kept."""
 
 
 class Fixer:
@@ -99,8 +94,8 @@ class Fixer:
             return Fix(None, f"Nothing was written: the model cannot be converted, as {reason}.")
         try:
             for wide, widened, chosen in self._candidates():
-                with suppress(_Missed):
-                    return self._written(wide, widened, chosen)
+                if fix := self._written(wide, widened, chosen):
+                    return fix
             failure = "the tolerance cannot be met, even with every node in float32"
         except _Unmet as unmet:
             failure = str(unmet)
@@ -211,7 +206,10 @@ class Fixer:
                 )
         return kept
 
-    def _written(self, wide: Collection[Node], widened: Mapping[Node, str], chosen: Collection[Node]) -> Fix:
+    def _written(
+        self, wide: Collection[Node], widened: Mapping[Node, str], chosen: Collection[Node]
+    ) -> Fix | None:
+        """None if the model misses the tolerance."""
         narrow = self._tidied(set(self._nodes).difference(wide))
         with drafting(self._path) as draft:
             mixer = Mixer(self._outline, replace(self._mixture, narrow=narrow), draft.store)
@@ -220,7 +218,8 @@ class Fixer:
             if (objection := draft.objection()) and not self._unconverted[0]:
                 raise _Unmet(f"onnx.checker refuses the converted model with {objection!r}")
             if (error := self._error_of(draft)) > self._examination.tolerance:
-                raise _Missed
+                return None
+            draft.keep()
         clamped = [
             ClampedConstant(entry.name, entry.scope, before, math.copysign(bound, before))
             for name, bound in self._precisions.clamps.items()
@@ -261,11 +260,9 @@ class Fixer:
     @cached_property
     def _unconverted(self) -> tuple[str | None, float]:
         """What the checker has against the model with every node in float32, and the error that it has."""
-        with suppress(_Missed), drafting(self._path) as draft:
+        with drafting(self._path) as draft:
             draft.write(Mixer(self._outline, self._mixture, draft.store).model())
-            found = draft.objection(), self._error_of(draft)
-            raise _Missed
-        return found
+            return draft.objection(), self._error_of(draft)
 
     def _kept(
         self, narrow: Collection[Node], widened: Mapping[Node, str], chosen: Collection[Node]

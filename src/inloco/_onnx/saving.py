@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from inloco._base.destinations import replacing
+from inloco._base.destinations import temporary_beside
 from inloco._base.dtypes import Array
 from inloco._onnx.files import ModelFile
 from inloco._onnx.structure import subgraphs, with_nested
@@ -45,8 +45,10 @@ def files_of(file: ModelFile) -> list[Path]:
 class Draft:
     """A model on its way to a destination, in the folder where it will lie."""
 
-    def __init__(self, path: Path, data: Path) -> None:
-        self.path, self._data, self._room = path, data, _INLINE_BYTES
+    def __init__(self, path: Path, destination: Path) -> None:
+        self.path, self._destination, self._room, self._is_kept = path, destination, _INLINE_BYTES, False
+        # A new name each time, so that the model that is being replaced keeps its own data until it is gone.
+        self._data = destination.with_name(f"{destination.name}.{secrets.token_hex(4)}.data")
 
     def store(self, array: Array, name: str) -> TensorProto:
         tensor = numpy_helper.from_array(array, name)
@@ -73,16 +75,19 @@ class Draft:
             return " ".join(str(error).split())
         return None
 
+    def keep(self) -> None:
+        """Puts it in the destination's place."""
+        self._is_kept = True
+        self.path.replace(self._destination)
+
+    def close(self) -> None:
+        if not self._is_kept or self.path.exists():
+            with suppress(OSError):
+                self._data.unlink()
+
 
 @contextmanager
 def drafting(destination: Path) -> Iterator[Draft]:
-    """The draft takes the destination's place if no error is raised. Otherwise nothing has changed."""
-    # A new name each time, so that the model that is being replaced keeps its own data until it is gone.
-    data = destination.with_name(f"{destination.name}.{secrets.token_hex(4)}.data")
-    try:
-        with replacing(destination) as path:
-            yield Draft(path, data)
-    except BaseException:
-        with suppress(OSError):
-            data.unlink()
-        raise
+    """Unless the draft is kept, nothing has changed afterwards."""
+    with temporary_beside(destination) as path, closing(Draft(path, destination)) as draft:
+        yield draft
