@@ -46,7 +46,7 @@ ONNX_GROUPS = {
     "Movement": converters.moving,
     "Scatters and masks": converters.scattering,
     "Reductions, norms and products": converters.reducing,
-    "Scans and top-k": converters.ordering,
+    "Scans and top-k": converters.scanning,
     "Images": converters.vision,
     "Quantisation": converters.quantised,
     "Control flow, and sizes that depend on data": converters.control,

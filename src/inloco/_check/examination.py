@@ -10,7 +10,7 @@ from typing import Any
 from inloco._base.dtypes import Array, DType
 from inloco._check.findings import Judge
 from inloco._check.meter import Meter
-from inloco._check.outputs import OutputTally
+from inloco._check.output_tally import OutputTally
 from inloco._check.results import CheckResult
 from inloco._check.stepping import rounded_names
 from inloco._check.steps import Steps

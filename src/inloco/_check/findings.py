@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from inloco._base.dtypes import FLOAT32, DType, is_float
 from inloco._check.meter import extreme_of, limits_of
-from inloco._check.outputs import OutputTally
+from inloco._check.output_tally import OutputTally
 from inloco._check.results import Finding, TensorRecord, Trouble, Verdict
 from inloco._check.tallies import Tally
 from inloco._models.outline import Entry

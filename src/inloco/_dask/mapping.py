@@ -20,7 +20,7 @@ from dask.task_spec import DataNode
 from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Shape, Symbol, key_of
 from inloco._dask import proof
-from inloco._dask.formulas import symbols_in
+from inloco._dask.node_fields import symbols_in
 from inloco._dask.payload import Payload, pack
 from inloco._dask.split import Split
 from inloco._dask.tasks import Job, pick

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from inloco._base.symbolic import Integer, Shape, Symbol, is_below, loop_variable, slope, symbols_of
-from inloco._dask.formulas import own_fields, substituted, symbols_in
+from inloco._dask.node_fields import own_fields, substituted, symbols_in
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Index, Node

@@ -21,7 +21,7 @@ from inloco._base.symbolic import (
     symbols_of,
 )
 from inloco._dask import proof
-from inloco._dask.formulas import substituted, symbols_in
+from inloco._dask.node_fields import substituted, symbols_in
 from inloco._graph.nodes import Node
 from inloco._graph.origin import Origin, current_origin, originating_from
 from inloco._tracing.trace import call_site

@@ -16,7 +16,7 @@ from inloco._base.errors import DTypeError, InlocoError, ShapeError
 from inloco._base.guards import Guards
 from inloco._base.recent import Recent
 from inloco._base.symbolic import Shape, Symbol, evaluate
-from inloco._dask.formulas import substituted
+from inloco._dask.node_fields import substituted
 from inloco._dask.payload import Payload, unpack
 from inloco._dask.proof import prove
 from inloco._dask.threads import threads_for

@@ -17,8 +17,8 @@ from inloco._base.symbolic import (
     Symbol,
     substitute,
 )
-from inloco._dask.arithmetic import simplified
-from inloco._dask.formulas import substituted
+from inloco._dask.index_formulas import simplified
+from inloco._dask.node_fields import substituted
 from inloco._dask.split import COMPUTE_SIZES, Chunked, ChunkedAxis, Questions, Split, check_split
 from inloco._dispatch.dispatcher import Dispatcher
 from inloco._graph.origin import Checking, checked_as, originating_from

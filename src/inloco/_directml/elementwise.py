@@ -84,10 +84,6 @@ def _sign(x: Tensor) -> Tensor:
     return logic.where(logic.isnan(x), 0, arithmetic.sign(x))
 
 
-def _divide(a: Tensor, b: Tensor) -> Tensor:
-    return (arithmetic.divide if dtypes.is_float(a.dtype) else arithmetic.truncate_divide)(a, b)
-
-
 def _power(x: Tensor, exponent: Tensor) -> Tensor:
     if dtypes.is_integer(x.dtype) and dtypes.is_float(exponent.dtype):
         # A whole result that came out a few ULP short must not be truncated to the integer below.
@@ -160,7 +156,7 @@ _ELEMENT_WISE = {
     "ADD1": _binary(arithmetic.add, FLOATS, optional=("FusedActivation",)),
     "SUBTRACT": _binary(arithmetic.subtract),
     "MULTIPLY": _binary(arithmetic.multiply),
-    "DIVIDE": _binary(_divide, operators=("divide", "truncate_divide")),
+    "DIVIDE": _binary(arithmetic.divide_in_type, operators=("divide", "truncate_divide")),
     "MAX": _binary(arithmetic.maximum),
     "MIN": _binary(arithmetic.minimum),
     "MEAN": _binary(arithmetic.midpoint, (*FLOATS, INT32, UINT32)),

@@ -11,7 +11,7 @@ from inloco._operators.definition import SHORTCUT_EXPONENTS, Exponent, operator
 from inloco._operators.logic import bitwise_and, bitwise_or, invert, nearest_in_range, where
 from inloco._operators.types import copy
 from inloco._tracing.number import Number, as_int, lift
-from inloco._tracing.operands import Operand, apply, apply_in, as_tensor, float_type, type_of
+from inloco._tracing.operands import Operand, apply, apply_in, as_tensor, float_type, type_of, widened
 from inloco._tracing.tensor import Tensor
 
 
@@ -112,7 +112,7 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
 
 def _shortcut_power(base: Tensor, exponent: float) -> Tensor:
     if exponent == 3:
-        wide = as_tensor(base, dtypes.widened(base.dtype))
+        wide = widened(base)
         return as_tensor(wide * wide * wide, base.dtype)
     return {2: square, 1: copy, 0.5: sqrt, -1: reciprocal}[exponent](base)
 
@@ -274,3 +274,8 @@ def round_away(x: Tensor) -> Tensor:
         return copy(x)
     whole = trunc(x)
     return where(abs(x - whole) >= 0.5, whole + copysign(1, x), whole)
+
+
+def divide_in_type(a: Tensor, b: Tensor) -> Tensor:
+    """Division as model formats have it: integers stay integers, and are truncated."""
+    return (divide if dtypes.is_float(a.dtype) else truncate_divide)(a, b)

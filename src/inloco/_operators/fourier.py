@@ -21,6 +21,8 @@ from inloco._tracing.tensor import Tensor
 
 # The longest transform that is one product, and the longest that is one if it has no factors.
 _DIRECT_LENGTH, _PRIME_LENGTH = 64, 256
+# A transform keeps tables of about its own length, which are made when it is traced.
+LENGTH_LIMIT = 1 << 22
 
 
 def _turns(numerators: Array, denominator: int) -> Array:

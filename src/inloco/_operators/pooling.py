@@ -18,7 +18,7 @@ from inloco._operators.logic import isnan, where
 from inloco._operators.reductions import reduce
 from inloco._operators.validation import as_flag
 from inloco._operators.windows import WindowAxis, space_of, window_axes, window_positions, windows
-from inloco._tracing.operands import as_tensor
+from inloco._tracing.operands import as_tensor, widened
 from inloco._tracing.tensor import Tensor
 
 
@@ -129,7 +129,7 @@ def averages(x: Tensor, geometry: Sequence[WindowAxis], counts_pads: bool) -> Te
 def p_norm(x: Tensor, p: int, axes: Sequence[int], keepdims: bool = True) -> Tensor:
     if not 1 <= p <= 1 << 16:
         raise ArgumentError(f"p must be from 1 to {1 << 16}, not {p}")
-    total = reduce("add", power(absolute(as_tensor(x, dtypes.widened(x.dtype))), p), axes, keepdims)
+    total = reduce("add", power(absolute(widened(x)), p), axes, keepdims)
     return total if p == 1 else sqrt(total) if p == 2 else power(total, 1 / p)
 
 

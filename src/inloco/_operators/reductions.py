@@ -14,7 +14,7 @@ from inloco._operators.definition import float_operator, operator
 from inloco._operators.formulas import flat_positions, formula
 from inloco._operators.functions import exp, log
 from inloco._operators.logic import isfinite, isnan, where
-from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes
+from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes, widened
 from inloco._tracing.tensor import Tensor
 
 
@@ -24,7 +24,7 @@ def reduce(operation: str, x: Tensor, axis: Any, keepdims: bool = True) -> Tenso
     if x.dtype == BOOL:
         logical = {"add": "maximum", "multiply": "minimum"}.get(operation, operation)
         return as_tensor(reduce(logical, as_tensor(x, UINT8), axes, keepdims), BOOL)
-    result = Tensor(build.reduce(operation, as_tensor(x, dtypes.widened(x.dtype)).node, axes))
+    result = Tensor(build.reduce(operation, widened(x).node, axes))
     return as_tensor(_finish(result, axes, keepdims), x.dtype)
 
 

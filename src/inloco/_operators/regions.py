@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inloco._base import dtypes, guards
+from inloco._base import guards
 from inloco._base.dtypes import INT64
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, Shape
@@ -19,7 +19,7 @@ from inloco._operators.reductions import reduce
 from inloco._operators.resizing import index_of
 from inloco._operators.sampling import Tap, interpolate
 from inloco._operators.validation import has_shape
-from inloco._tracing.operands import Operand, as_tensor
+from inloco._tracing.operands import Operand, as_tensor, widened
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 
@@ -121,7 +121,7 @@ def roi_align(
         )
     if build.is_empty(shape):
         return Tensor(build.full(shape, 0, x.dtype))
-    source = as_tensor(x, dtypes.widened(x.dtype))
+    source = widened(x)
     corners = as_tensor(rois, source.dtype) * spatial_scale - 0.5 * is_half_pixel
     lines = []
     for axis, size in enumerate(x.sizes[2:]):
@@ -148,7 +148,7 @@ def max_roi_pool(x: Tensor, rois: Tensor, bins: Sequence[int], spatial_scale: fl
     shape = _result_shape(x, rois, 5, bins)
     if build.is_empty(shape):
         return Tensor(build.full(shape, 0, x.dtype))
-    corners = round_away(as_tensor(rois, dtypes.widened(rois.dtype)) * spatial_scale)
+    corners = round_away(widened(rois) * spatial_scale)
     lines = []
     for axis, size in enumerate(x.sizes[2:]):
         start, end = by_region(corners[:, 2 - axis]), by_region(corners[:, 4 - axis])

@@ -20,7 +20,7 @@ from inloco._operators.logic import logical_and, where
 from inloco._operators.resizing import cubic_weight, index_of, interpolated_type, rounded_to
 from inloco._operators.validation import as_count, as_flag, check_choice, check_shape, has_shape
 from inloco._operators.windows import WindowAxis, space_of
-from inloco._tracing.operands import as_tensor, stretch
+from inloco._tracing.operands import as_tensor, stretch, widened
 from inloco._tracing.tensor import Tensor
 
 # Each neighbour is a term of the kernel's code.
@@ -123,7 +123,7 @@ def grid_sample(
     if build.is_empty(space):
         raise ShapeError(f"shape {guards.spell(x.sizes)} has no pixel to sample")
     source = x if mode == "nearest" else as_tensor(x, interpolated_type(x.dtype))
-    points, taps = as_tensor(grid, dtypes.widened(grid.dtype))[:, None], []
+    points, taps = widened(grid)[:, None], []
     for axis, size in enumerate(space):
         shifted = points[..., len(space) - 1 - axis] + 1
         length = formula(size - align_corners, (), points.dtype)
@@ -140,7 +140,7 @@ def affine_grid(theta: Tensor, shape: Shape, align_corners: bool) -> Tensor:
             f"theta of shape {guards.spell(theta.sizes)} is no 2-D or 3-D transform "
             f"for size {guards.spell(shape)}"
         )
-    matrices = as_tensor(theta, dtypes.widened(theta.dtype))[:, *[None] * rank]
+    matrices = widened(theta)[:, *[None] * rank]
     result = matrices[..., rank]
     for column, size in enumerate(reversed(shape[2:])):
         # From -1 to 1 at the outer pixels' centres, or else at their edges; a lone centre lies at -1.

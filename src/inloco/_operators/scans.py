@@ -12,7 +12,7 @@ from inloco._graph.sequences import Scan
 from inloco._operators.definition import operator
 from inloco._operators.padding import pad
 from inloco._operators.views import flip, ravel
-from inloco._tracing.operands import as_tensor, one_axis
+from inloco._tracing.operands import as_tensor, one_axis, widened
 from inloco._tracing.tensor import Tensor
 
 
@@ -22,7 +22,7 @@ def scan(operation: str, x: Tensor, axis: int) -> Tensor:
         return Tensor(build.apply("copy", x.node))
     if x.dtype == BOOL:
         return as_tensor(scan(operation, as_tensor(x, INT64), axis), BOOL)
-    wide = as_tensor(x, dtypes.widened(x.dtype))
+    wide = widened(x)
     return as_tensor(Tensor(Scan(wide.dtype, wide.sizes, (wide.node,), operation, axis)), x.dtype)
 
 

@@ -16,7 +16,7 @@ from inloco._operators.types import bitcast
 from inloco._operators.validation import as_flag
 from inloco._operators.views import ravel
 from inloco._tracing.number import as_size
-from inloco._tracing.operands import as_tensor, one_axis
+from inloco._tracing.operands import as_tensor, one_axis, widened
 from inloco._tracing.tensor import Tensor
 
 
@@ -24,7 +24,7 @@ def _keys(x: Tensor) -> Tensor:
     """Unsigned integers in the order of `x`."""
     if x.dtype.kind in "bu":
         return x
-    x = as_tensor(x, dtypes.widened(x.dtype))
+    x = widened(x)
     bits = bitcast(x, dtypes.unsigned_like(x.dtype))
     sign = 1 << (8 * x.dtype.itemsize - 1)
     if not dtypes.is_float(x.dtype):

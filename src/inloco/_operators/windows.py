@@ -15,7 +15,7 @@ from inloco._graph.nodes import Node
 from inloco._operators.validation import as_flag, check_choice, check_shape, per_axis
 from inloco._tracing.tensor import Tensor
 
-AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 # A larger window must be mostly input, or a tiny model could spend hours on padding.
 _TAP_LIMIT = 1 << 16
 
@@ -58,7 +58,7 @@ def per_channel(name: str, values: Tensor, channels: Integer, rank: int) -> Tens
 
 
 def explicit_pads(pads: Any, auto_pad: str, rank: int) -> list[tuple[int, int]]:
-    check_choice("auto_pad", auto_pad, AUTO_PADS)
+    check_choice("auto_pad", auto_pad, _AUTO_PADS)
     amounts = per_axis("pads", pads, 2 * rank, 0)
     if auto_pad != "NOTSET" and any(amounts):
         raise ArgumentError(f"pads {tuple(amounts)} cannot be combined with auto_pad {auto_pad}")
@@ -109,10 +109,6 @@ def window_axes(
     return found
 
 
-def result_shape(x: Tensor, geometry: Sequence[WindowAxis]) -> Shape:
-    return build.settle((*x.sizes[:2], *(each.count for each in geometry)))
-
-
 def window_positions(geometry: Sequence[WindowAxis]) -> list[Integer]:
     """Where each element of (batch, channels, *windows, *taps) lies along each axis of the space."""
     rank = len(geometry)
@@ -124,7 +120,9 @@ def window_positions(geometry: Sequence[WindowAxis]) -> list[Integer]:
 
 def windows(x: Tensor, geometry: Sequence[WindowAxis], border: float | None) -> Tensor:
     """`x` seen as (batch, channels, *windows, *taps), with `border` outside it; None repeats the edge."""
-    shape = build.settle((*result_shape(x, geometry), *(each.length for each in geometry)))
+    shape = build.settle(
+        (*x.sizes[:2], *(each.count for each in geometry), *(each.length for each in geometry))
+    )
     if build.is_empty(x.sizes):
         return Tensor(build.full(shape, border or 0, x.dtype))
     taps = math.prod(each.length for each in geometry)

@@ -6,13 +6,13 @@ import numpy as np
 
 from inloco._base.dtypes import FLOAT64, Array
 from inloco._base.errors import ArgumentError, BoundsError, ShapeError, UnsupportedError
-from inloco._sparse.arguments import copied_indices, first_outside
 from inloco._sparse.assembly import assembled
 from inloco._sparse.conversions import of_member
 from inloco._sparse.matrix import CSRMatrix
 from inloco._sparse.pattern import Pattern, index_type
 from inloco._sparse.structure import broadcast
 from inloco._sparse.triangle import check_is_square, lower_entries
+from inloco._sparse.validation import copied_indices, first_outside
 from inloco._tracing.trace import operating
 
 # A singular matrix seldom gives a pivot of exactly 0. For each row, rounding may leave this share of

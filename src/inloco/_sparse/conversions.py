@@ -8,7 +8,9 @@ import numpy as np
 
 from inloco._base.dtypes import INT64, Array
 from inloco._base.errors import ArgumentError, BoundsError, ShapeError
-from inloco._sparse.arguments import (
+from inloco._sparse.assembly import Parts, assembled
+from inloco._sparse.pattern import Pattern, running_total
+from inloco._sparse.validation import (
     as_numbers,
     as_shape,
     check_is_vector,
@@ -17,8 +19,6 @@ from inloco._sparse.arguments import (
     first_outside,
     stored_type,
 )
-from inloco._sparse.assembly import Parts, assembled
-from inloco._sparse.pattern import Pattern, running_total
 
 
 def _positions(indices: Any, shape: tuple[int, ...]) -> Array:

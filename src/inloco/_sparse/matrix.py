@@ -10,9 +10,9 @@ from inloco._base.dtypes import INT32, Array, DType
 from inloco._base.errors import BoundsError, DTypeError
 from inloco._pickles import reduced
 from inloco._sparse import conversions, scipy_formats
-from inloco._sparse.arguments import as_shape, as_value_type
 from inloco._sparse.pattern import Pattern, index_type
 from inloco._sparse.spellings import Sparse
+from inloco._sparse.validation import as_shape, as_value_type
 from inloco._tracing.trace import operating
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base.dtypes import INT32, INT64, Array, DType
-from inloco._sparse.arguments import as_shape
+from inloco._sparse.validation import as_shape
 
 
 def index_type(largest: int) -> DType:

@@ -10,9 +10,9 @@ import numpy as np
 from inloco._base.dtypes import Array
 from inloco._base.errors import DTypeError, InlocoError, ShapeError
 from inloco._sparse import conversions
-from inloco._sparse.arguments import as_numbers, as_shape, check_is_vector, copied_indices, copied_values
 from inloco._sparse.assembly import Parts
 from inloco._sparse.pattern import running_total
+from inloco._sparse.validation import as_numbers, as_shape, check_is_vector, copied_indices, copied_values
 
 Components = tuple[Array, Array, Array]
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import DTypeError, ShapeError
-from inloco._sparse.arguments import as_numbers, as_shape
 from inloco._sparse.assembly import assembled
 from inloco._sparse.matrix import CSRMatrix
 from inloco._sparse.pattern import Pattern, index_type
+from inloco._sparse.validation import as_numbers, as_shape
 
 
 def transposed(a: CSRMatrix, conjugate: bool) -> CSRMatrix:

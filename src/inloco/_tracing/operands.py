@@ -128,6 +128,11 @@ def _stretches(size: Integer, wanted: Integer) -> bool:
     return is_likely and guards.is_equal(size, 1) and (is_unknown or not guards.is_equal(wanted, 1))
 
 
+def widened(x: Tensor) -> Tensor:
+    """16-bit floats in float32, in which they are computed."""
+    return as_tensor(x, dtypes.widened(x.dtype))
+
+
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     result: list[Integer] = []
     for offset in range(-max(map(len, shapes)), 0):

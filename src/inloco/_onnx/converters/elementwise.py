@@ -26,10 +26,6 @@ def _mean(*operands: Tensor) -> Tensor:
     return as_tensor(total / len(operands), dtype)
 
 
-def _divide(a: Tensor, b: Tensor) -> Tensor:
-    return arithmetic.divide(a, b) if dtypes.is_float(a.dtype) else arithmetic.truncate_divide(a, b)
-
-
 def _modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     return chosen("fmod", fmod, {0: arithmetic.remainder, 1: arithmetic.fmod})(a, b)
 
@@ -83,7 +79,7 @@ CONVERTERS: dict[str, Converter] = {
     "Add": arithmetic.add,
     "Ceil": arithmetic.ceil,
     "Clip": _clip,
-    "Div": _divide,
+    "Div": arithmetic.divide_in_type,
     "Floor": arithmetic.floor,
     "Max": _variadic(arithmetic.maximum),
     "Mean": _mean,

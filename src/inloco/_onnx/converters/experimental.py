@@ -4,18 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inloco._base import dtypes, guards
+from inloco._base import guards
 from inloco._base.errors import ModelError, ShapeError
 from inloco._models.arguments import Converter
 from inloco._onnx.converters import moving
 from inloco._operators import activations, functions, indexing
 from inloco._operators.windows import per_channel
-from inloco._tracing.operands import as_tensor, constant
+from inloco._tracing.operands import as_tensor, constant, widened
 from inloco._tracing.tensor import Tensor
-
-
-def _wide(x: Tensor) -> Tensor:
-    return as_tensor(x, dtypes.widened(x.dtype))
 
 
 def _check_image(x: Tensor) -> None:
@@ -25,7 +21,7 @@ def _check_image(x: Tensor) -> None:
 
 def _scale_image(x: Tensor, *, scale: float, bias: Sequence[float] = ()) -> Tensor:
     _check_image(x)
-    result = _wide(x) * scale
+    result = widened(x) * scale
     if bias:
         result = result + per_channel("bias", constant(np.array(bias, result.dtype)), x.sizes[1], x.ndim)
     return as_tensor(result, x.dtype)
@@ -46,13 +42,13 @@ def _crop(x: Tensor, *, border: Sequence[int] = (), scale: Sequence[int] = ()) -
 
 
 CONVERTERS: dict[str, Converter] = {
-    "Affine": lambda x, alpha, beta: as_tensor(_wide(x) * alpha + beta, x.dtype),
+    "Affine": lambda x, alpha, beta: as_tensor(widened(x) * alpha + beta, x.dtype),
     "Crop": _crop,
     "DynamicSlice": moving.CONVERTERS["Slice"],
     "ImageScaler": _scale_image,
     "ParametricSoftplus": lambda x, alpha, beta: as_tensor(
-        activations.softplus(_wide(x) * beta) * alpha, x.dtype
+        activations.softplus(widened(x) * beta) * alpha, x.dtype
     ),
-    "Scale": lambda x, scale: as_tensor(_wide(x) * scale, x.dtype),
-    "ScaledTanh": lambda x, alpha, beta: as_tensor(functions.tanh(_wide(x) * beta) * alpha, x.dtype),
+    "Scale": lambda x, scale: as_tensor(widened(x) * scale, x.dtype),
+    "ScaledTanh": lambda x, alpha, beta: as_tensor(functions.tanh(widened(x) * beta) * alpha, x.dtype),
 }

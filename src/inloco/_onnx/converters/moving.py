@@ -17,7 +17,7 @@ from inloco._models.arguments import (
     scalar,
     size_numbers,
 )
-from inloco._operators import blocks, indexing, joining, logic, padding, views
+from inloco._operators import indexing, joining, logic, padding, pixel_shuffle, views
 from inloco._operators.formulas import diagonals
 from inloco._tracing.operands import as_sizes, as_tensor, broadcast_shape, stretch
 from inloco._tracing.tensor import Tensor
@@ -173,14 +173,14 @@ def _check_multiple(x: Tensor, axis: int, divisor: int) -> None:
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     channels_first = _channels_lead(x, blocksize, mode)
     _check_multiple(x, 1, blocksize**2)
-    return blocks.depth_to_space(x, blocksize, channels_first)
+    return pixel_shuffle.depth_to_space(x, blocksize, channels_first)
 
 
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     channels_first = _channels_lead(x, blocksize, mode)
     for axis in (2, 3):
         _check_multiple(x, axis, blocksize)
-    return blocks.space_to_depth(x, blocksize, channels_first)
+    return pixel_shuffle.space_to_depth(x, blocksize, channels_first)
 
 
 CONVERTERS: dict[str, Converter] = {

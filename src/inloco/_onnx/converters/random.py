@@ -17,7 +17,7 @@ from inloco._onnx.tensors import element_type
 from inloco._operators import random, reductions, scans, types
 from inloco._operators.functions import exp
 from inloco._tracing.draws import Stream
-from inloco._tracing.operands import as_sizes, as_tensor
+from inloco._tracing.operands import as_sizes, as_tensor, widened
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.variable import Variable
 
@@ -111,7 +111,7 @@ def _dropout(
     if not share:
         return x, types.ones_like(x, BOOL if opset >= 10 else x.dtype)
     is_kept = random.uniform(_key(seed), x.sizes, FLOAT32) >= share
-    return as_tensor(as_tensor(x, dtypes.widened(x.dtype)) * is_kept / (1 - share), x.dtype), is_kept
+    return as_tensor(widened(x) * is_kept / (1 - share), x.dtype), is_kept
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -16,14 +16,10 @@ from inloco._operators.arithmetic import absolute, sqrt, square
 from inloco._operators.definition import Operator
 from inloco._operators.einsum import einsum
 from inloco._operators.functions import log
-from inloco._tracing.operands import as_tensor, stretch
+from inloco._tracing.operands import as_tensor, stretch, widened
 from inloco._tracing.tensor import Tensor
 
 _sum = partial(reductions.reduce, "add")
-
-
-def _wide(x: Tensor) -> Tensor:
-    return as_tensor(x, dtypes.widened(x.dtype))
 
 
 def _real(x: Tensor) -> Tensor:
@@ -37,7 +33,7 @@ def _reduction(reduce: Callable[..., Tensor]) -> Converter:
         reduced = [] if axes is None else checked_axes(axes, x.ndim)
         if not reduced and not noop_with_empty_axes:
             reduced = list(range(x.ndim))
-        return as_tensor(reduce(_wide(x), reduced, keepdims=bool(keepdims)), x.dtype)
+        return as_tensor(reduce(widened(x), reduced, keepdims=bool(keepdims)), x.dtype)
 
     return convert
 
@@ -77,12 +73,12 @@ def _layer_norm(
     axis = checked_axis(axis, x.ndim)
     shift = None if bias is None else _fitted(bias, x)
     result = as_tensor(
-        normalisations.layer_norm(_wide(x), _fitted(scale, x), shift, axis, epsilon), scale.dtype
+        normalisations.layer_norm(widened(x), _fitted(scale, x), shift, axis, epsilon), scale.dtype
     )
     if output_count == 1:
         return [result]
     axes = normalisations.trailing_axes(x, axis)
-    mean = reductions.mean(_wide(x), axes, keepdims=True)
+    mean = reductions.mean(widened(x), axes, keepdims=True)
     inverse_deviation = normalisations.inverse_root_mean_square(x - mean, axes, epsilon)
     return [result, *(as_tensor(each, element_type(stash_type)) for each in (mean, inverse_deviation))]
 
@@ -91,11 +87,11 @@ def _rms_norm(
     x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int, output_count: int
 ) -> list[Tensor]:
     axis = checked_axis(axis, x.ndim)
-    result = as_tensor(normalisations.rms_norm(_wide(x), _fitted(scale, x), axis, epsilon), scale.dtype)
+    result = as_tensor(normalisations.rms_norm(widened(x), _fitted(scale, x), axis, epsilon), scale.dtype)
     if output_count == 1:
         return [result]
     inverse = normalisations.inverse_root_mean_square(
-        _wide(x), normalisations.trailing_axes(x, axis), epsilon
+        widened(x), normalisations.trailing_axes(x, axis), epsilon
     )
     return [result, as_tensor(inverse, element_type(stash_type))]
 
@@ -113,10 +109,10 @@ def _gemm(
 ) -> Tensor:
     if b.ndim != 2 or not (a.ndim >= 1 if opset >= 29 else a.ndim == 2):
         raise ModelError(f"it cannot multiply tensors of rank {a.ndim} and {b.ndim} in this opset")
-    result = matmuls.matmul(_wide(a.mT if transA and a.ndim > 1 else a), _wide(b.T if transB else b))
+    result = matmuls.matmul(widened(a.mT if transA and a.ndim > 1 else a), widened(b.T if transB else b))
     result = _scaled(result, alpha)
     if c is not None and beta != 0:
-        result = result + _fitted(_scaled(_wide(c), beta), result)
+        result = result + _fitted(_scaled(widened(c), beta), result)
     return as_tensor(result, a.dtype)
 
 
@@ -129,7 +125,7 @@ def _determinant(x: Tensor) -> Tensor:
         raise ShapeError(f"it needs square matrices, not shape {guards.spell(x.sizes)}")
     if build.is_empty(x.sizes):
         return Tensor(build.full(x.sizes[:-2], 1, x.dtype))
-    wide = _wide(x)
+    wide = widened(x)
     return as_tensor(Tensor(Determinant(wide.dtype, x.sizes[:-2], (wide.node,))), x.dtype)
 
 

@@ -18,9 +18,6 @@ from inloco._operators.views import flip, moveaxis
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
-# A transform keeps tables of about its own length, which are made when the model is traced.
-_LENGTH_LIMIT = 1 << 22
-
 
 def _positive(value: Integer, name: str) -> Integer:
     if guards.is_less(value, 1):
@@ -30,8 +27,8 @@ def _positive(value: Integer, name: str) -> Integer:
 
 def _fixed_length(value: Integer) -> int:
     length = guards.specialise(_positive(value, "the length of a transform"))
-    if length > _LENGTH_LIMIT:
-        raise UnsupportedError(f"a transform of length {length} is above the limit of {_LENGTH_LIMIT}")
+    if length > fourier.LENGTH_LIMIT:
+        raise UnsupportedError(f"a transform of length {length} is above the limit of {fourier.LENGTH_LIMIT}")
     return length
 
 

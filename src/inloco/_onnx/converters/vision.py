@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from inloco._base import dtypes, guards
+from inloco._base import guards
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
 from inloco._base.symbolic import product
 from inloco._graph import build
@@ -31,7 +31,7 @@ from inloco._operators.arithmetic import sqrt, square
 from inloco._operators.logic import isfinite, where
 from inloco._operators.validation import as_count, as_flag, check_shape, per_axis
 from inloco._operators.windows import explicit_pads, space_of, window_axes
-from inloco._tracing.operands import as_sizes, as_tensor, stretch
+from inloco._tracing.operands import as_sizes, as_tensor, stretch, widened
 from inloco._tracing.tensor import Tensor
 
 Ints = Sequence[int] | None
@@ -246,7 +246,7 @@ def _batch_norm(
         if not as_flag("spatial", spatial):
             return [_batch_norm_of_elements(x, [scale, bias, mean, var], epsilon)]
         return [as_tensor(channel_norms.batch_norm(x, scale, bias, mean, var, epsilon), x.dtype)]
-    wide, others = as_tensor(x, dtypes.widened(x.dtype)), [each for each in range(x.ndim) if each != 1]
+    wide, others = widened(x), [each for each in range(x.ndim) if each != 1]
     deviations = normalisations.centred(wide, others)
     current = [reductions.mean(each, others).reshape(-1) for each in (wide, square(deviations))]
     zeros = Tensor(build.full(current[0].sizes, 0, wide.dtype))
@@ -255,7 +255,7 @@ def _batch_norm(
     ]
     for old, new in zip((mean, var), current, strict=True):
         check_shape("its statistics", old, new.sizes)
-        kept = as_tensor(old, dtypes.widened(old.dtype)) * momentum
+        kept = widened(old) * momentum
         results.append(as_tensor(kept + new * (1 - momentum), old.dtype))
     return results
 
@@ -305,7 +305,7 @@ def _mean_variance_norm(
 ) -> Tensor:
     if opset < 9:
         axes = [axis for axis in range(x.ndim) if across_channels or axis != 1]
-    wide, reduced = as_tensor(x, dtypes.widened(x.dtype)), checked_axes(axes or range(x.ndim), x.ndim)
+    wide, reduced = widened(x), checked_axes(axes or range(x.ndim), x.ndim)
     result = normalisations.centred(wide, reduced)
     if normalize_variance:
         # ONNX adds its epsilon to the deviation here, and not to the variance.
@@ -314,7 +314,7 @@ def _mean_variance_norm(
 
 
 def _lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
-    axes, wide = [checked_axis(axis, x.ndim)], as_tensor(x, dtypes.widened(x.dtype))
+    axes, wide = [checked_axis(axis, x.ndim)], widened(x)
     # Brought near 1 first, the powers neither overflow nor vanish.
     peak = reductions.reduce("maximum", abs(wide), axes)
     scaled = wide / where((peak > 0) & isfinite(peak), peak, 1)
@@ -323,7 +323,7 @@ def _lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
 
 
 def _lrn(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
-    wide = as_tensor(x, dtypes.widened(x.dtype))
+    wide = widened(x)
     return as_tensor(channel_norms.local_response_norm(wide, size, alpha, beta, bias), x.dtype)
 
 

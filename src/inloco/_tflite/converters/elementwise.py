@@ -55,10 +55,6 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
     return convert
 
 
-def _divide(a: Tensor, b: Tensor) -> Tensor:
-    return (arithmetic.divide if dtypes.is_float(a.dtype) else arithmetic.truncate_divide)(a, b)
-
-
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     """For floats it is the floor of the float64 quotient."""
     if dtypes.is_float(a.dtype):
@@ -183,7 +179,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "ADD": arithmetic.add,
     "ATAN2": functions.arctan2,
     "BITWISE_XOR": logic.bitwise_xor,
-    "DIV": _divide,
+    "DIV": arithmetic.divide_in_type,
     "EQUAL": logic.equal,
     "FLOOR_DIV": _floor_divide,
     "FLOOR_MOD": arithmetic.remainder,

@@ -13,6 +13,7 @@ from inloco._dispatch.descriptions import Quantization
 from inloco._models.arguments import Converter, checked_axes, checked_axis, chosen, scalar, size_numbers
 from inloco._operators import joining, padding, views
 from inloco._operators.indexing import range_along
+from inloco._operators.pixel_shuffle import depth_to_space, space_to_depth
 from inloco._operators.strided import strided_slice
 from inloco._tflite.converters.elementwise import check_one_type
 from inloco._tflite.converters.layers import check_rank
@@ -172,21 +173,15 @@ def _divided(x: Tensor, axis: int, divisor: int) -> Integer:
 
 def _depth_to_space(x: Tensor, *, block_size: int) -> Tensor:
     check_rank(4, input=x)
-    (batch, height, width, _), depth = x.sizes, _divided(x, 3, block_size * abs(block_size))
-    parts = (batch, height, width, block_size, block_size, depth)
-    return _regrouped(x, parts, (0, 1, 3, 2, 4, 5), (batch, height * block_size, width * block_size, depth))
+    _divided(x, 3, block_size * abs(block_size))
+    return views.moveaxis(depth_to_space(views.moveaxis(x, -1, 1), block_size, channels_first=False), 1, -1)
 
 
 def _space_to_depth(x: Tensor, *, block_size: int) -> Tensor:
     check_rank(4, input=x)
-    batch, height, width, depth = (
-        x.sizes[0],
-        _divided(x, 1, block_size),
-        _divided(x, 2, block_size),
-        x.sizes[3],
-    )
-    parts = (batch, height, block_size, width, block_size, depth)
-    return _regrouped(x, parts, (0, 1, 3, 2, 4, 5), (batch, height, width, depth * block_size**2))
+    for axis in (1, 2):
+        _divided(x, axis, block_size)
+    return views.moveaxis(space_to_depth(views.moveaxis(x, -1, 1), block_size, channels_first=False), 1, -1)
 
 
 def _blocks(x: Tensor, block_shape: Tensor) -> list[int]:

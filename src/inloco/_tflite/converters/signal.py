@@ -18,9 +18,6 @@ from inloco._tflite.converters.settings import fixed_integers
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
-# A transform keeps tables of about its own length.
-_LENGTH_LIMIT = 1 << 22
-
 
 def _transformed(x: Tensor, length: int) -> Tensor:
     """Along the last axis before the parts, which is cut or padded to `length`."""
@@ -34,8 +31,8 @@ def _transformed(x: Tensor, length: int) -> Tensor:
 def _real_transform(x: Tensor, fft_length: Tensor) -> Tensor:
     check_real(x)
     lengths = fixed_integers(fft_length)
-    if x.ndim < 2 or len(lengths) != 2 or not all(1 <= each <= _LENGTH_LIMIT for each in lengths):
-        raise ModelError(f"it needs 2 axes or more, and two lengths from 1 to {_LENGTH_LIMIT}")
+    if x.ndim < 2 or len(lengths) != 2 or not all(1 <= each <= fourier.LENGTH_LIMIT for each in lengths):
+        raise ModelError(f"it needs 2 axes or more, and two lengths from 1 to {fourier.LENGTH_LIMIT}")
     rows = _transformed(as_tensor(x, FLOAT64)[..., None], lengths[1])[..., : lengths[1] // 2 + 1, :]
     parts = as_tensor(swapaxes(_transformed(swapaxes(rows, -2, -3), lengths[0]), -2, -3), FLOAT32)
     bits = as_tensor(bitcast(parts, UINT32), UINT64)

@@ -6,7 +6,7 @@ from typing import Any
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._directml.indexing import with_size
 from inloco._directml.rows import ALL, UNSIGNED, Fields, Row
-from inloco._operators import blocks, joining, padding, placing, types, views
+from inloco._operators import joining, padding, pixel_shuffle, placing, types, views
 from inloco._operators.arithmetic import minimum
 from inloco._operators.indexing import as_positions, range_along
 from inloco._tracing.tensor import Tensor
@@ -110,14 +110,18 @@ def _depth_to_space(fields: Fields) -> Tensor:
         raise ShapeError(
             f"the square of BlockSize {block} must divide the {channels} channels of InputTensor"
         )
-    return blocks.depth_to_space(fields.InputTensor, block, fields.values.get("Order") == "COLUMN_ROW_DEPTH")
+    return pixel_shuffle.depth_to_space(
+        fields.InputTensor, block, fields.values.get("Order") == "COLUMN_ROW_DEPTH"
+    )
 
 
 def _space_to_depth(fields: Fields) -> Tensor:
     block, space = fields.BlockSize, fields.sizes("InputTensor")[2:]
     if any(size % block for size in space):
         raise ShapeError(f"BlockSize {block} must divide the height and width of InputTensor, {space}")
-    return blocks.space_to_depth(fields.InputTensor, block, fields.values.get("Order") == "COLUMN_ROW_DEPTH")
+    return pixel_shuffle.space_to_depth(
+        fields.InputTensor, block, fields.values.get("Order") == "COLUMN_ROW_DEPTH"
+    )
 
 
 def _reverse(fields: Fields) -> Tensor:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from inloco._base.dtypes import INT64
 from inloco._base.symbolic import Integer, Symbol, evaluate, is_below, loop_variable, terms_of
-from inloco._dask.formulas import substituted
+from inloco._dask.node_fields import substituted
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Index, Node
 
