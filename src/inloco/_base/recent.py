@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
 
@@ -17,12 +17,8 @@ class Recent(Generic[_Value]):
         self._count = count
         self._alive: weakref.WeakValueDictionary[Hashable, _Value] = weakref.WeakValueDictionary()
         self._kept: OrderedDict[Hashable, _Value] = OrderedDict()
-        self._renew_lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._renew_lock)
-
-    def _renew_lock(self) -> None:
         self._lock = threading.RLock()
+        _caches.add(self)
 
     def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         """Threads that ask at once wait for one of them to make it."""
@@ -35,3 +31,13 @@ class Recent(Generic[_Value]):
             if len(self._kept) > self._count:
                 self._kept.popitem(last=False)
             return value
+
+
+def _renew_locks() -> None:
+    for each in _caches:
+        each._lock = threading.RLock()
+
+
+_caches: weakref.WeakSet[Recent[Any]] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
