@@ -10,7 +10,7 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
 from inloco._compiler.movement import moved, peel, source_index, varies_along
-from inloco._compiler.passes import constant_values, is_constant, is_fixed
+from inloco._compiler.passes import constant_values, is_constant
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node, beneath_views
@@ -28,17 +28,6 @@ def is_map(node: Node, operation: str) -> bool:
 def in_place_of(node: Node) -> dict[str, Any]:
     """The origin and order for a tree of nodes that replaces this one."""
     return {"origin": node.origin, "number": node.number}
-
-
-def is_static(node: Node, depth: int = 12) -> bool:
-    """Whether it is computed from constants alone, in a few steps that need no sizes."""
-    level = {node}
-    for _ in range(depth):
-        level = {each for each in level if not isinstance(each, nodes.Constant)}
-        if not all(isinstance(each, nodes.View | nodes.Map) and is_fixed(each) for each in level):
-            return False
-        level = {operand for each in level for operand in each.operands}
-    return not level
 
 
 def keep_weights_narrow(graph: Graph) -> Graph:
@@ -69,7 +58,11 @@ def _with_stored_integers(product: Node) -> Node:
     views, weights = peel(product.operands[1])
     wide, zero = weights.operands if is_map(weights, "subtract") else (weights, None)
     is_widened = is_map(wide, "cast") and wide.operands[0].dtype in BYTES
-    if product.operands[0].dtype != INT16 or not is_widened or not (zero is None or is_static(zero)):
+    if (
+        product.operands[0].dtype != INT16
+        or not is_widened
+        or not (zero is None or is_constant(zero, or_computed=True))
+    ):
         return product
     (stored,) = wide.operands
     raw = _with_weights(product, moved(views, stored))
@@ -160,5 +153,5 @@ def _is_decoded(table: Node, depth: int) -> bool:
         isinstance(stored, nodes.Constant)
         and any(size != 1 for size in stored.shape)
         and stored.dtype.itemsize < table.dtype.itemsize
-        and is_static(table)
+        and is_constant(table, or_computed=True)
     )

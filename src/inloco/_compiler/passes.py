@@ -21,6 +21,8 @@ from inloco._graph.origin import NAN
 # The fields of nodes that hold one integer, and those that hold several.
 _FORMULAS = ("value", "condition")
 _TUPLES = ("shape", "index", "inverse", "limits", "pads", "support", "destination", "final_sizes")
+# Exporters of trained quantisation leave float weights, which the model quantises and dequantises.
+_CONSTANT_STEPS = 32
 
 
 def resolve_sizes(graph: Graph) -> Graph:
@@ -49,11 +51,19 @@ def is_fixed(node: Node) -> bool:
     )
 
 
-def is_constant(node: Node) -> bool:
-    """Whether this is a constant, or a view of one that is the same in every call."""
-    while isinstance(node, nodes.View) and is_fixed(node):
-        node = node.operands[0]
-    return isinstance(node, nodes.Constant)
+def is_constant(node: Node, or_computed: bool = False) -> bool:
+    """Whether this is a constant, or a view of one that is the same in every call.
+
+    With `or_computed`, the result of a few element-wise steps over such ones counts too.
+    """
+    pending, steps = [node], _CONSTANT_STEPS * or_computed
+    while pending:
+        if not isinstance(each := pending.pop(), nodes.Constant):
+            steps -= isinstance(each, nodes.Map)
+            if steps < 0 or not (isinstance(each, nodes.View | nodes.Map) and is_fixed(each)):
+                return False
+            pending += each.operands
+    return True
 
 
 def constant_values(node: Node) -> Array:

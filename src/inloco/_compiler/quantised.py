@@ -10,8 +10,8 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT16, INT32, Array
 from inloco._compiler.movement import moved, peel, source_index, varies_along
-from inloco._compiler.narrow import BYTES, column_index, in_place_of, is_map, is_static, keep_weights_narrow
-from inloco._compiler.passes import constant_values
+from inloco._compiler.narrow import BYTES, column_index, in_place_of, is_map, keep_weights_narrow
+from inloco._compiler.passes import constant_values, is_constant
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node
@@ -54,7 +54,7 @@ def _dequantised(node: Node, pads: bool) -> _Dequantised | None:
     reach = max(-low, high)
     if zero is not None:
         views, point = peel(zero)
-        if is_static(point):
+        if is_constant(point, or_computed=True):
             values = constant_values(point)
             if not np.array_equal(values, np.clip(np.rint(values), low, high)):
                 return None
@@ -78,12 +78,15 @@ def _in_integers(product: Node) -> Node:
     if weights.dtype != FLOAT32 or (left := _dequantised(source, pads=True)) is None:
         return product
     right = _dequantised(weights, pads=False)
-    if right is None or any(size != 1 for size in left.scale.shape) or not _is_constant_weight(weights):
+    if right is None or any(size != 1 for size in left.scale.shape):
+        return product
+    if not is_constant(weights, or_computed=True):
         return product
     depth = guards.example(weights.shape[-2])
     if varies_along(right.moves, weights, -2) or depth * left.reach * right.reach >= 1 << 31:
         return product
-    scales = [constant_values(each.scale).astype(FLOAT64) for each in (left, right) if is_static(each.scale)]
+    known = [each.scale for each in (left, right) if is_constant(each.scale, or_computed=True)]
+    scales = [constant_values(each).astype(FLOAT64) for each in known]
     # If only the weights' scale is known, its square is tested, which leaves room for the sums.
     with np.errstate(all="ignore"):
         if not all(map(_is_ordinary, [*scales, scales[0] * scales[-1]])):
@@ -102,11 +105,6 @@ def _in_integers(product: Node) -> Node:
         return times(real, times(right.scale, left.scale, first), columns)
     # The product of the two scales might leave the range of floats, unseen.
     return times(times(real, right.scale, columns), left.scale, first)
-
-
-def _is_constant_weight(weights: Node) -> bool:
-    # Exporters of trained quantisation leave float weights, which the model quantises and dequantises.
-    return is_static(weights, depth=32)
 
 
 def _is_ordinary(scale: Array) -> bool:

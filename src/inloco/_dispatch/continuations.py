@@ -20,7 +20,7 @@ from inloco._devices.device import AnyArray
 from inloco._dispatch.calls import Call
 from inloco._dispatch.dispatcher import Dispatcher, RunState
 from inloco._graph import build, nodes
-from inloco._graph.known import is_constant
+from inloco._graph.known import is_foldable
 from inloco._graph.nodes import Node
 from inloco._graph.weight import Weight
 from inloco._tracing.trace import current_trace
@@ -59,7 +59,7 @@ def fixed(node: Node, is_asked_for: bool = False) -> Fixed | None:
         is_small = not isinstance(stored, Weight) and stored.nbytes <= _COMPARED_BYTES
         contents = node.values.tobytes() if is_small else id(stored)
         return Fixed(node, (node.dtype, node.shape, contents))
-    return Fixed(node, node) if is_constant(node, is_asked_for) else None
+    return Fixed(node, node) if is_foldable(node, is_asked_for) else None
 
 
 class LiveOuts:

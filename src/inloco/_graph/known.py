@@ -65,7 +65,7 @@ def known_values(node: Node, reader: Reader | None = None) -> list[Integer] | No
         try:
             return _element(node, index, read)
         except _Unknown:
-            if not (isinstance(node, nodes.Map) and is_constant(node, briefly=True)):
+            if not (isinstance(node, nodes.Map) and is_foldable(node, briefly=True)):
                 raise
         # Arithmetic that we do not follow, such as a root, may still give a fixed whole number.
         try:
@@ -210,7 +210,7 @@ def is_brief(node: Node) -> bool:
     return isinstance(node, nodes.Constant) or (is_small and not isinstance(node, ScanLoop))
 
 
-def is_constant(node: Node, briefly: bool = False) -> bool:
+def is_foldable(node: Node, briefly: bool = False) -> bool:
     """Whether a few nodes make this one from constants alone."""
     pending, budget = [node], _CONSTANT_NODES
     while pending:
