@@ -99,7 +99,7 @@ def scaled(a: TracedMatrix, factor: Operand, divides: bool) -> TracedMatrix:
         return TracedMatrix(
             pattern, combine(a.values, Tensor(build.reshape(factor.node, factor.sizes[:2]))), True
         )
-    # A sampled product of depth 1 brings each entry its member's factor.
+    # A sampled matmul of depth 1 brings each entry its member's factor.
     dtype, count = type_of([a.values, factor]), factor.sizes[0]
     left = build.broadcast(as_tensor(factor, dtype).node, (count, guards.resolve(pattern.rows), 1))
     right = build.full((pattern.width, 1), 1, dtype)

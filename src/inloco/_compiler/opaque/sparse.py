@@ -59,7 +59,7 @@ def _lower_product(
         "opaque",
         node.dtype,
         [*plain(operands), partial],
-        Template("sparse product"),
+        Template("sparse matmul"),
         [pieces, access.index[-1] if node.has_width else 0],
         (*expansion.bound, slot),
     )
@@ -93,7 +93,7 @@ def _expand_sampled(node: SampledMatmul, access: Access) -> Expansion:
 def _lower_sampled(
     node: SampledMatmul, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
 ) -> Term:
-    template = Template("sampled product")
+    template = Template("sampled matmul")
     return term("opaque", node.dtype, plain(operands), template, access.index[-1:], expansion.bound)
 
 

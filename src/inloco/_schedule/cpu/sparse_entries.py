@@ -1,4 +1,4 @@
-"""The CPU schedules for results on a sparse pattern: the sampled product and softmax."""
+"""The CPU schedules for results on a sparse pattern: the sampled matmul and softmax."""
 
 from __future__ import annotations
 

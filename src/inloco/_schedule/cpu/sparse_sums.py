@@ -1,4 +1,4 @@
-"""The inner loops of a sparse product: the sums over a row's entries, for some columns or for a vector."""
+"""The inner loops of a sparse matmul: the sums over a row's entries, for some columns or for a vector."""
 
 from __future__ import annotations
 

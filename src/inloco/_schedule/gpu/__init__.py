@@ -25,9 +25,9 @@ TEMPLATES = {
     "determinant": schedule_determinant,
     "matmul": schedule_matmul,
     "ranking": schedule_ranking,
-    "sampled product": schedule_sampled,
+    "sampled matmul": schedule_sampled,
     "scan": schedule_scan,
-    "sparse product": schedule_sparse_matmul,
+    "sparse matmul": schedule_sparse_matmul,
     "sparse softmax": schedule_softmax,
 }
 

@@ -1,4 +1,4 @@
-"""The GPU schedules for sparse products and softmax."""
+"""The GPU schedules for sparse matmuls and softmax."""
 
 from __future__ import annotations
 
