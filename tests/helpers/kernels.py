@@ -15,14 +15,15 @@ _NO_CODE = Image(b"\0", {KERNEL_ENTRY: 0}, 1)
 
 
 def kernel_texts(monkeypatch, target, function, *descriptions):
-    """The LLVM text of each kernel that `function` has on `target`."""
+    """The LLVM text of each kernel that `function` has on `target`, each followed by its routines."""
     texts = []
     with monkeypatch.context() as patch:
         patch.setattr(variants, "current_target", lambda: target)
         patch.setattr(kernels, "_recent", type(kernels._recent)())
+        patch.setattr(kernels, "joined", lambda *_: _NO_CODE)
         patch.setattr(kernels, "cache", _NO_CACHE)
-        patch.setattr(engine.Batch, "add", lambda _, text: texts.append(text) or "")
-        patch.setattr(engine.Batch, "finds", lambda *_: True)
+        patch.setattr(engine.Batch, "add", lambda _, text, *__, **___: texts.append(text) or "")
+        patch.setattr(engine.Batch, "finds", lambda *_, **__: True)
         patch.setattr(engine.Batch, "image", lambda *_: _NO_CODE)
         # The first runner to be loaded serves the process, so it must not be another processor's.
         patch.setattr(assembly, "runner_image", lambda _: runner_image(current_target()))

@@ -109,7 +109,7 @@ def test_the_runner_imports_no_symbol(name):
 )
 def test_kernels_use_the_full_vectors_of_their_target(monkeypatch, name, instruction, count):
     for function in (lambda x: x @ WEIGHTS, lambda x: il.exp(x)):
-        (text,) = kernel_texts(monkeypatch, TARGETS[name], function, il.TensorDesc(("n", 70), "float32"))
+        *_, text = kernel_texts(monkeypatch, TARGETS[name], function, il.TensorDesc(("n", 70), "float32"))
         assert len(re.findall(instruction, codegen.assembly(text, TARGETS[name]))) >= count
 
 

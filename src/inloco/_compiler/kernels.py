@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from inloco._artifact import cache
 from inloco._artifact.checks import Check
@@ -17,6 +18,7 @@ from inloco._base.symbolic import Integer
 from inloco._base.target import GPU as GPU_MACHINE
 from inloco._base.target import Target
 from inloco._llvm import engine
+from inloco._llvm.linker import joined
 from inloco._llvm.render import render as llvm_text
 from inloco._runtime.threads import thread_count
 from inloco._schedule.addresses import PASS, STATUS, WORKSPACE, Argument, Pass, Schedule
@@ -54,6 +56,7 @@ class _Template:
 
     # For a processor, the key of the image, which stages with other signatures may share.
     code: str | Source
+    routines: tuple[str, ...]
     arguments: list[Integer]
     # By argument: its place among the placeholders and the signature's objects, where it is one of those.
     places: dict[int, int]
@@ -61,17 +64,25 @@ class _Template:
     workspace: Integer
     alternative: _Template | None
 
+    def has_code(self, batch: engine.Batch) -> bool:
+        return not isinstance(self.code, str) or (
+            batch.finds(self.code) and all(batch.finds(key, is_routine=True) for key in self.routines)
+        )
+
     def filled(self, objects: Sequence[Argument], batch: engine.Batch) -> Launch:
         arguments = [
             objects[self.places[number]] if number in self.places else argument
             for number, argument in enumerate(self.arguments)
         ]
         code = batch.image(self.code) if isinstance(self.code, str) else self.code
+        if isinstance(code, Image) and self.routines:
+            code = joined(code, *map(batch.image, self.routines))
         alternative = self.alternative.filled(objects, batch) if self.alternative else None
         return Launch(code, arguments, self.passes, self.workspace, alternative)
 
 
 _recent: OrderedDict[Hashable, _Template] = OrderedDict()
+_routine_text = lru_cache(maxsize=64)(llvm_text)
 
 
 def launches_of(stages: Sequence[Stage], target: Target) -> list[Launch]:
@@ -89,7 +100,7 @@ def _template_of(stage: Stage, target: Target, batch: engine.Batch) -> tuple[_Te
     template = _recent.pop((target, signature), None)
     if template is None and (data := cache.read(cache.key_of(signature, target))):
         template = loads(data)
-    if template is None or (isinstance(template.code, str) and not batch.finds(template.code)):
+    if template is None or not template.has_code(batch):
         template = _compile(_schedule(stage, target), objects, target, batch)
         cache.write(cache.key_of(signature, target), dumps(template))
     _recent[target, signature] = template
@@ -108,15 +119,18 @@ def _schedule(stage: Stage, target: Target) -> Schedule:
 
 
 def _compile(made: Schedule, objects: list[Argument], target: Target, batch: engine.Batch) -> _Template:
-    code = render(made.kernel) if target.machine.is_gpu else batch.add(llvm_text(made.kernel))
+    kernel = made.kernel
+    code = render(kernel) if target.machine.is_gpu else batch.add(llvm_text(kernel), bool(kernel.routines))
+    routines = tuple(batch.add(_routine_text(each), is_routine=True) for each in kernel.routines)
     arguments = [0 if isinstance(each, Storage | Check) else each for each in made.arguments]
+    numbers = {each: number for number, each in enumerate(objects)}
     places = {
-        number: objects.index(each)
+        number: numbers[each]
         for number, each in enumerate(made.arguments)
         if each is PASS or isinstance(each, Storage | Check)
     }
     alternative = _compile(made.alternative, objects, target, batch) if made.alternative else None
-    return _Template(code, arguments, places, made.passes, made.workspace, alternative)
+    return _Template(code, routines, arguments, places, made.passes, made.workspace, alternative)
 
 
 def _show(stage: Stage, target: Target, steps: set[str]) -> None:
@@ -124,11 +138,12 @@ def _show(stage: Stage, target: Target, steps: set[str]) -> None:
     title = ", ".join(dict.fromkeys(map(str, stage.origins))) or "a copy"
     made: Schedule | None = _schedule(stage, target)
     while made:
-        text = cuda_text(render(made.kernel)) if target.machine.is_gpu else llvm_text(made.kernel)
-        if "kernels" in steps:
-            debug.show(f"kernel for {title}", text)
-        if "asm" in steps and not target.machine.is_gpu:
-            from inloco._llvm.codegen import assembly
+        for kernel in (made.kernel, *made.kernel.routines):
+            text = cuda_text(render(kernel)) if target.machine.is_gpu else llvm_text(kernel)
+            if "kernels" in steps:
+                debug.show(f"{'routine' if kernel.is_routine else 'kernel'} for {title}", text)
+            if "asm" in steps and not target.machine.is_gpu:
+                from inloco._llvm.codegen import assembly
 
-            debug.show(f"assembly for {title}", assembly(text, target))
+                debug.show(f"assembly for {title}", assembly(text, target))
         made = made.alternative

@@ -23,10 +23,10 @@ from inloco._kernel.ir import (
 
 
 class Builder:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, is_routine: bool = False) -> None:
         self.machine = machine
         self._numbers = count()
-        self.kernel = Kernel(self._fresh(INT64, 1), self._fresh(INT64, 1))
+        self.kernel = Kernel(self._fresh(INT64, 1), self._fresh(INT64, 1), is_routine=is_routine)
         self._block = self.kernel.body
 
     def _fresh(self, dtype: DType, lanes: int, constant: Any = None) -> Value:
@@ -100,7 +100,24 @@ class Builder:
 
     def binary(self, operation: str, left: Operand, right: Operand) -> Value:
         left, right = self.align(left, right)
+        if left.dtype == INT64 and (folded := self._folded(operation, left, right)) is not None:
+            return folded
         return self.emit(operation, left.dtype, left.lanes, left, right)
+
+    def _folded(self, operation: str, left: Value, right: Value) -> Value | None:
+        """Addresses are full of zeros and ones, which are cheaper to drop here than to print and parse."""
+        if operation not in ("add", "multiply"):
+            return None
+        if isinstance(left.constant, int):
+            left, right = right, left
+        if not isinstance(right.constant, int):
+            return None
+        if isinstance(left.constant, int):
+            result = left.constant + right.constant if operation == "add" else left.constant * right.constant
+            return self.constant(result, INT64, left.lanes) if abs(result) < 1 << 63 else None
+        if operation == "multiply" and right.constant == 0:
+            return right
+        return left if right.constant == (operation == "multiply") else None
 
     def compare(self, operation: str, left: Operand, right: Operand) -> Value:
         left, right = self.align(left, right)
@@ -319,6 +336,13 @@ class Builder:
         self.effect("synchronise", detail=all_memory)
 
     # Control
+
+    def call(self, routine: Kernel, arguments: Sequence[Buffer | Value]) -> None:
+        """On a processor only. The call may overwrite every register."""
+        assert list(map(type, arguments)) == list(map(type, routine.parameters))
+        if routine not in self.kernel.routines:
+            self.kernel.routines.append(routine)
+        self.effect("call", detail=(self.kernel.routines.index(routine), arguments))
 
     @contextmanager
     def _inside(self, block: list[Statement]) -> Iterator[None]:

@@ -193,3 +193,6 @@ class Kernel:
     variables: list[Variable] = field(default_factory=list)
     group_size: int = 1
     body: list[Statement] = field(default_factory=list)
+    # A routine is called by kernels, and has no units of work. It is compiled once for them all.
+    is_routine: bool = False
+    routines: list[Kernel] = field(default_factory=list)

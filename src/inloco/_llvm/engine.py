@@ -15,7 +15,7 @@ from inloco._artifact.encoding import dumps, loads
 from inloco._artifact.image import KERNEL_ENTRY, Image
 from inloco._base import counters
 from inloco._base.target import Target
-from inloco._llvm.linker import link
+from inloco._llvm.linker import ROUTINES, link
 from inloco._llvm.workers import Workers
 
 # Held for a whole batch, and across a fork so that no child inherits a half-done compile.
@@ -56,17 +56,21 @@ class Batch:
         self._target, self._workers = target, workers
         self._ready: dict[str, Image] = {}
         self._started: dict[str, Callable[[], Image]] = {}
+        self._routines: set[str] = set()
 
-    def add(self, text: str) -> str:
+    def add(self, text: str, has_routines: bool = False, is_routine: bool = False) -> str:
         key = cache.key_of(text, self._target)
-        if not self.finds(key):
-            self._started[key] = self._workers.start(_job(text, self._target, [KERNEL_ENTRY], True))
+        if not self.finds(key, is_routine):
+            exports = [KERNEL_ENTRY, ROUTINES] if has_routines else [KERNEL_ENTRY]
+            self._started[key] = self._workers.start(_job(text, self._target, exports, True))
             if len(self._started) > _BACKLOG:
                 self.image(next(iter(self._started)))
         return key
 
-    def finds(self, key: str) -> bool:
+    def finds(self, key: str, is_routine: bool = False) -> bool:
         """Whether `image` can give this kernel without its text."""
+        if is_routine:
+            self._routines.add(key)
         if key in self._ready or key in self._started:
             return True
         if image := _live.get(key):
@@ -82,7 +86,8 @@ class Batch:
         return self._ready[key]
 
     def _keep(self, key: str, image: Image, counter: str) -> None:
-        counters.count(counter)
+        if key not in self._routines:
+            counters.count(counter)
         _live[key] = self._ready[key] = image
         _kept.append(image)
 

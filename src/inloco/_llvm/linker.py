@@ -2,10 +2,13 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from inloco._artifact.image import Image
+from inloco._artifact.image import KERNEL_ENTRY, Image
 
+# A kernel's table of the distance to each of its routines, which `joined` fills.
+ROUTINES = "routines"
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4
 _IS_WRITTEN, _IS_LOADED = 1, 2
 _X86_64, _AARCH64 = 62, 183
@@ -120,6 +123,17 @@ def link(data: bytes, exports: Sequence[str]) -> Image:
     if alignment > 1 << _PAGE_BITS:
         raise LinkError(f"the code needs an alignment of {alignment} bytes, more than a page's")
     return Image(bytes(code), {name: place_of(names.index(name)) for name in exports}, alignment)
+
+
+@lru_cache(maxsize=256)
+def joined(kernel: Image, *routines: Image) -> Image:
+    """The kernel followed by its routines. Launches that share those share the result."""
+    code, start = bytearray(kernel.code), kernel.entries[ROUTINES]
+    for number, routine in enumerate(routines):
+        code += bytes(-len(code) % routine.alignment)
+        struct.pack_into("<i", code, start + 4 * number, len(code) + routine.entries[KERNEL_ENTRY] - start)
+        code += routine.code
+    return Image(bytes(code), kernel.entries, max(each.alignment for each in (kernel, *routines)))
 
 
 def _relocate(code: bytearray, place: int, target: int, field: _Field) -> None:

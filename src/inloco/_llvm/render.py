@@ -22,7 +22,11 @@ from inloco._kernel.ir import (
     Value,
     Variable,
 )
+from inloco._llvm.linker import ROUTINES
 from inloco._llvm.report import REPORT
+
+# All arguments travel in registers, and the routine saves none.
+_ROUTINE_CONVENTION = "preserve_nonecc"
 
 # By operation: the spelling for floats, signed integers and unsigned integers.
 _BINARY = {
@@ -104,6 +108,10 @@ def _typed(value: Value) -> str:
 
 def _base(buffer: Buffer) -> str:
     return f"%b{buffer.number}" if buffer.table is None else f"@table{buffer.number}"
+
+
+def _passed(argument: Buffer | Value) -> str:
+    return f"ptr {_base(argument)}" if isinstance(argument, Buffer) else _typed(argument)
 
 
 class _Renderer:
@@ -201,6 +209,12 @@ class _Renderer:
                 text = self.call(
                     "void", "prefetch.p0", pointer, ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")
                 )
+            case "call":
+                number, arguments = detail
+                slot = f"getelementptr (i32, ptr @{ROUTINES}, i64 {number})"
+                distance = self.temporary(f"load volatile i32, ptr {slot}")
+                routine = self.temporary(f"getelementptr i8, ptr @{ROUTINES}, i32 {distance}")
+                text = f"call {_ROUTINE_CONVENTION} void {routine}({', '.join(map(_passed, arguments))})"
             case "report":
                 self.declarations[REPORT] = None
                 text = f"call void @report(ptr {_base(detail)}, {', '.join(map(_typed, operands))})"
@@ -307,10 +321,12 @@ class _Renderer:
 
 
 def render(kernel: Kernel) -> str:
-    """A module that defines `void kernel(i64 *arguments, i64 begin, i64 end)`."""
+    """A module that defines `void kernel(i64 *arguments, i64 begin, i64 end)`, or a routine by that name."""
     renderer = _Renderer()
     tables = []
-    for position, parameter in enumerate(kernel.parameters):
+    if kernel.routines:
+        tables.append(f"@{ROUTINES} = dso_local constant [{len(kernel.routines)} x i32] zeroinitializer")
+    for position, parameter in enumerate(() if kernel.is_routine else kernel.parameters):
         slot = renderer.temporary(f"getelementptr i64, ptr %arguments, i64 {position}")
         if isinstance(parameter, Buffer):
             renderer.lines.append(f"{_base(parameter)} = load ptr, ptr {slot}")
@@ -331,6 +347,9 @@ def render(kernel: Kernel) -> str:
     header = (
         f"define void @{KERNEL_ENTRY}(ptr %arguments, {_typed(kernel.begin)}, {_typed(kernel.end)}) #0 {{"
     )
+    if kernel.is_routine:
+        parameters = ", ".join(map(_passed, kernel.parameters))
+        header = f"define {_ROUTINE_CONVENTION} void @{KERNEL_ENTRY}({parameters}) #0 {{"
     footer = [
         f"attributes #0 = {{ {_ATTRIBUTES} }}",
         '!0 = !{!"branch_weights", i32 1, i32 2000}',

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 from inloco._artifact.checks import Check
@@ -14,13 +14,17 @@ from inloco._base.dtypes import INT64, UINT64
 from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import (
     Atom,
+    Expression,
     Integer,
     Quotient,
     Step,
     Symbol,
     is_nonnegative,
     key_of,
+    product,
     slope,
+    total,
+    variables_of,
 )
 from inloco._base.target import Machine
 from inloco._kernel import conversion
@@ -42,6 +46,8 @@ PASS = Symbol("passes to come", 0)
 
 
 Argument = Storage | Check | Integer
+# Up to this, a factor is part of an addressing mode, and costs nothing as a constant.
+_LARGEST_SCALE = 8
 
 
 @stored
@@ -64,15 +70,32 @@ class Schedule:
     alternative: Schedule | None = None
 
 
+@lru_cache(maxsize=1024)
+def _by_variables(expression: Expression) -> dict[tuple[Atom, ...], Integer]:
+    """For each product of the atoms that move with a loop, its factor, which is fixed for the launch."""
+    parts: dict[tuple[Atom, ...], list[Integer]] = {}
+    for monomial, coefficient in expression.terms.items():
+        moving = tuple(atom for atom in monomial if variables_of([atom]))
+        parts.setdefault(moving, []).append(
+            product(atom for atom in monomial if atom not in moving) * coefficient
+        )
+    return {
+        moving: total(parts[moving]) for moving in sorted(parts, key=lambda atoms: list(map(key_of, atoms)))
+    }
+
+
 class Addresses:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, shares_sizes: bool = False) -> None:
+        """If it `shares_sizes`, fixed sizes and strides are arguments too: like layers get one text."""
         self.builder = Builder(machine)
         self.machine = machine
-        self._parameters: dict[Argument, Any] = {}
+        self._shares_sizes = shares_sizes
+        self._arguments: list[Argument] = []
+        self._parameters: dict[Hashable, Any] = {}
         self._local: dict[Storage, Buffer] = {}
 
     def finish(self, units: Integer, work: Integer, *earlier: Pass) -> Schedule:
-        return Schedule(self.builder.kernel, list(self._parameters), (*earlier, Pass(units, work)))
+        return Schedule(self.builder.kernel, self._arguments, (*earlier, Pass(units, work)))
 
     def reading(self, roots: Sequence[Term], opaque: Term, buffer: Buffer, offset: Integer) -> list[Term]:
         """`roots`, for which the values of `opaque` wait in the kernel's own `buffer`."""
@@ -87,6 +110,7 @@ class Addresses:
             return self._local[storage]
         if storage not in self._parameters:
             self._parameters[storage] = self.builder.buffer_parameter()
+            self._arguments.append(storage)
         buffer: Buffer = self._parameters[storage]
         return buffer
 
@@ -94,10 +118,21 @@ class Addresses:
         """A number that is fixed for the launch."""
         if isinstance(argument, int):
             return self.builder.constant(argument)
-        if argument not in self._parameters:
-            self._parameters[argument] = self.builder.integer_parameter()
-        value: Value = self._parameters[argument]
+        return self._argument(argument, argument)
+
+    def _argument(self, argument: Integer | Check, role: Hashable) -> Value:
+        if role not in self._parameters:
+            self._parameters[role] = self.builder.integer_parameter()
+            self._arguments.append(argument)
+        value: Value = self._parameters[role]
         return value
+
+    def size(self, expression: Integer, scope: Scope | None = None) -> Value:
+        """A length or stride that the code gains little by knowing."""
+        if self._shares_sizes and expression not in (0, 1) and not variables_of([expression]):
+            # Sizes that happen to be equal stay apart, or that would show in the text.
+            return self._argument(expression, object())
+        return self.integer(expression, scope or Scope())
 
     def integer(self, expression: Integer, scope: Scope) -> Value:
         if isinstance(expression, int) or all(symbol.extent is None for symbol in expression.symbols):
@@ -110,16 +145,20 @@ class Addresses:
             )
         return scope.values[expression]
 
-    def _polynomial(self, expression: Any, scope: Scope) -> Value:
-        summands = [
-            reduce(
-                lambda left, right: left * right,
-                [*(self.integer(atom, scope) for atom in monomial), self.builder.constant(factor)],
+    def _polynomial(self, expression: Expression, scope: Scope) -> Value:
+        summands = []
+        for moving, factor in _by_variables(expression).items():
+            values = [self.integer(atom, scope) for atom in moving]
+            is_kept = isinstance(factor, int) and (
+                abs(factor) <= _LARGEST_SCALE or any(value.lanes > 1 for value in values)
             )
-            for monomial, factor in expression.terms.items()
-        ]
+            is_shared = self._shares_sizes and not is_kept
+            values.append(
+                self._argument(factor, (expression, moving)) if is_shared else self.parameter(factor)
+            )
+            summands.append(reduce(Value.__mul__, values))
         # Scalars first, so that as little as possible is vector work.
-        return reduce(lambda left, right: left + right, sorted(summands, key=lambda summand: summand.lanes))
+        return reduce(Value.__add__, sorted(summands, key=lambda summand: summand.lanes))
 
     def _atom(self, atom: Atom, scope: Scope) -> Value:
         if isinstance(atom, Step):
@@ -185,7 +224,7 @@ class Addresses:
         if len(extents) == 1:
             yield [], kernel.begin, kernel.end
             return
-        *outer, length = (self.parameter(extent) for extent in extents)
+        *outer, length = map(self.size, extents)
         with builder.loop(kernel.begin / length, (kernel.end - 1) / length + 1) as row:
             position, rest = [], row
             for extent in reversed(outer[1:]):

@@ -41,8 +41,8 @@ def _is_load(key: object) -> bool:
 
 
 class Emitter(Addresses):
-    def __init__(self, machine: Machine) -> None:
-        super().__init__(machine)
+    def __init__(self, machine: Machine, shares_sizes: bool = False) -> None:
+        super().__init__(machine, shares_sizes)
         self._rows: dict[Term, Buffer] = {}
 
     # Terms
@@ -340,8 +340,8 @@ class Emitter(Addresses):
         builder = self.builder
         self.hoist(roots, scope)
         for segment in segments(roots, variable, scope.known):
-            starts = [self.integer(bound, scope) for bound in segment.starts]
-            stops = [self.integer(bound, scope) for bound in segment.stops]
+            starts = [self.size(bound, scope) for bound in segment.starts]
+            stops = [self.size(bound, scope) for bound in segment.stops]
             if span is not None:
                 starts, stops = [*starts, span[0]], [*stops, span[1]]
             start, stop = reduce(builder.greater, starts), reduce(builder.lesser, stops)

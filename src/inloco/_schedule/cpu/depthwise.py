@@ -19,7 +19,7 @@ from inloco._schedule import cost
 from inloco._schedule.access import Strip
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu.convolution import rate_along
-from inloco._schedule.cpu.matmul import MOST_ROWS
+from inloco._schedule.cpu.left_matrix import MOST_ROWS
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term, typical, variable_or_unit

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import (
     extent_of,
     loop_variable,
@@ -12,7 +11,7 @@ from inloco._base.symbolic import (
 )
 from inloco._kernel.ir import Buffer, Value
 from inloco._schedule import cost
-from inloco._schedule.cpu.left_matrix import Rows
+from inloco._schedule.cpu.microkernel import STREAM_BYTES, Entries
 from inloco._schedule.cpu.packing import by_columns
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.loop_splitting import segments
@@ -30,25 +29,23 @@ class Epilogue:
         self.stores, self.opaque, self.dtype = stores, opaque, opaque.dtype
         self.row_bytes = tile.columns * self.dtype.itemsize
 
-    def prefetch(self, scope: Scope, rows: Rows, is_due: Value) -> None:
-        """Its lines would otherwise all be missed at once, with no arithmetic to hide the wait."""
-        builder, loops = self.builder, self.loops
-        known = scope.known | {loops.row}
+    def streams(self, scope: Scope, sums: Buffer, is_due: Value) -> Entries:
+        """The rows that it loads or stores, from the scope's row and column on; none unless it `is_due`."""
+        emitter, builder, loops = self.emitter, self.builder, self.loops
         accesses = [
-            each
+            (each, rate)
             for each in walk(plain(self.stores), lambda each: each.kind != "opaque")
             if each.kind in ("load", "store")
-            and {loops.row, loops.column} <= each.free <= known
+            and {loops.row, loops.column} <= each.free <= scope.known
             and cost.spacing(each, loops.column) == 1
-            and slope(each.integers[0], loops.row) is not None
+            and (rate := slope(each.integers[0], loops.row)) is not None
         ]
-        with builder.when(is_due):
-            for line in range(self.tile.rows):
-                row = scope.having(loops.row, rows.first + line)
-                for each in accesses:
-                    self.emitter.prefetch_lines(
-                        each, row, -(-self.tile.columns * each.dtype.itemsize // LINE_BYTES)
-                    )
+        entries = builder.scratch(STREAM_BYTES * max(len(accesses), 1))
+        for number, (each, rate) in enumerate(accesses):
+            first = builder.address(emitter.buffer(each.detail)) + emitter.integer(each.integers[0], scope)
+            builder.store(entries, number * STREAM_BYTES, first - builder.address(sums))
+            builder.store(entries, number * STREAM_BYTES + 8, emitter.size(rate, scope))
+        return Entries(entries, builder.select(is_due, builder.constant(STREAM_BYTES * len(accesses)), 0))
 
     def emit(
         self, scope: Scope, sums: Buffer, first_column: Value, width: Value, first_row: Value, last_row: Value

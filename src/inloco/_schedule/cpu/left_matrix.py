@@ -1,72 +1,99 @@
-"""How a product reads its left matrix: where it lies, a few rows at a time."""
+"""How a matmul reads its left matrix: where it lies, a few rows at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from typing import Literal
 
-from inloco._base.symbolic import (
-    Integer,
-    extent_of,
-    slope,
-    substitute,
-)
+from inloco._base.symbolic import Integer, extent_of, loop_variable, slope, substitute, variables_of
 from inloco._kernel.ir import Buffer, Value
+from inloco._schedule.cpu.microkernel import LONGEST_PIECE, ROW_BYTES, RUN_BYTES, Entries
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Term, typical
 from inloco._schedule.windows import Loops
 
-# Gives one row's element, or pair of them, at a step of the present run.
-Reader = Callable[[Value], Value]
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The `count` rows of one tile from `first` on, `skipped` rows into their block."""
-
-    first: Value
-    count: Value
-    skipped: Value
-
-    def line(self, number: int) -> Value:
-        """A tile that is too high computes its last row twice."""
-        return self.count.builder.lesser(self.count - 1, number)
+# The most rows in a block.
+MOST_ROWS = 144
+# Of a matrix that is copied.
+COPIED_ROWS = 24
 
 
 class Left:
     """The left matrix. Its depth is `runs` runs of `length` evenly spaced elements; here, just one."""
 
     def __init__(self, emitter: Emitter, opaque: Term, loops: Loops, tile: Tile) -> None:
-        self.emitter, self.term, self.loops, self.tile = emitter, opaque.operands[0], loops, tile
-        self.runs: int = 1
-        self.may_be_one_row = True
-        self.length: Integer = extent_of(loops.depth)
+        self.emitter, self.builder, self.term = emitter, emitter.builder, opaque.operands[0]
+        self.loops, self.tile = loops, tile
+        self.runs, self.length = 1, extent_of(loops.depth)
         # The bytes that a row adds to what its block reads.
         self.row_bytes = typical(self.length) * self.term.dtype.itemsize
+        self.filler, self.is_padded = 0, False
+        # An element lies at the sum of its row's offset, its run's, and a stride for each step of the run.
+        self.row_offset = substitute(self.term.integers[0], {loops.depth: 0})
+        self.tap = loop_variable("tap", 1)
+        self.tap_offset: Integer = 0
+        rate = slope(self.term.integers[0], loops.depth)
+        # Where no stride does that, each piece of a block is first copied onto the stack.
+        self.is_copied = rate is None or loops.row in variables_of([rate])
+        self.stride = self.term.dtype.itemsize if rate is None or self.is_copied else rate
+        self.may_be_one_row = True
 
-    def begin_block(self, scope: Scope, first_row: Value, last_row: Value, most_rows: int) -> None:
-        pass
+    @property
+    def rows(self) -> Literal["even", "listed", "padded"]:
+        if self.is_padded:
+            return "padded"
+        return "even" if self.is_copied or slope(self.row_offset, self.loops.row) is not None else "listed"
 
-    def readers(self, scope: Scope, rows: Rows, height: int, run: Value) -> list[Reader]:
-        emitter, loops, offset = self.emitter, self.loops, self.term.integers[0]
-        lines = [scope.having(loops.row, rows.first + rows.line(number)) for number in range(height)]
-        rate = slope(offset, loops.depth)
-        if rate is None:
-            return [
-                partial(lambda at, step: emitter.value(self.term, at.having(loops.depth, step)), each)
-                for each in lines
-            ]
-        start, buffer = substitute(offset, {loops.depth: 0}), emitter.buffer(self.term.detail)
-        return [
-            self.reader(
-                emitter.builder.moved(buffer, emitter.integer(start, each)), emitter.integer(rate, each)
-            )
-            for each in lines
-        ]
+    def inside(self, row: Scope) -> Value:
+        """A bit for each of a padded row's runs that lies inside the input."""
+        raise NotImplementedError
 
-    def reader(self, line: Buffer, stride: Value) -> Reader:
-        builder, dtype, steps = self.emitter.builder, self.term.dtype, self.tile.steps
-        return lambda step: builder.load(line, step * stride * steps, dtype, steps)
+    def list_rows(self, scope: Scope, first_row: Value, last_row: Value) -> None:
+        if self.rows == "even":
+            return
+        builder = self.builder
+        self._rows = builder.scratch(ROW_BYTES * MOST_ROWS)
+        with builder.loop(first_row, last_row) as row:
+            inner, place = scope.having(self.loops.row, row), (row - first_row) * ROW_BYTES
+            builder.store(self._rows, place, self.emitter.integer(self.row_offset, inner))
+            if self.is_padded:
+                builder.store(self._rows, place + 8, self.inside(inner))
+
+    def list_runs(self, scope: Scope, start: Value, stop: Value) -> Entries:
+        """Those that hold the steps from `start` to `stop`."""
+        emitter, builder = self.emitter, self.builder
+        if self.runs == 1:
+            return Entries(emitter.buffer(self.term.detail), builder.constant(0))
+        entries = builder.scratch(RUN_BYTES * min(self.runs, LONGEST_PIECE + 1))
+        length = emitter.size(self.length // self.tile.steps)
+        first, last = start / length, (stop + length - 1) / length
+        with builder.loop(first, last) as run:
+            entry, passed = builder.moved(entries, (run - first) * RUN_BYTES), run * length
+            skipped = builder.greater(start - passed, 0)
+            offset = emitter.integer(self.tap_offset, scope.having(self.tap, run))
+            builder.store(entry, 0, offset + skipped * emitter.integer(self.stride * self.tile.steps, scope))
+            builder.store(entry, 8, builder.lesser(stop - passed, length) - skipped)
+            builder.store(entry, 16, builder.constant(1) << (run & 63))
+        return Entries(entries, (last - first) * RUN_BYTES)
+
+    def place(
+        self, scope: Scope, first_row: Value, last_row: Value, start: Value, stop: Value
+    ) -> tuple[Buffer, Value | Buffer]:
+        """The matrix for one piece of a block, and the distance between its rows or else their entries."""
+        emitter, builder, loops = self.emitter, self.builder, self.loops
+        if self.is_copied:
+            size = self.term.dtype.itemsize
+            copy = builder.scratch(COPIED_ROWS * LONGEST_PIECE * size)
+            with builder.loop(first_row, last_row) as row, builder.loop(start, stop) as step:
+                value = emitter.value(self.term, scope.having_all([loops.row, loops.depth], [row, step]))
+                builder.store(copy, ((row - first_row) * LONGEST_PIECE + step - start) * size, value)
+            return copy, builder.constant(LONGEST_PIECE * size)
+        source, rate = emitter.buffer(self.term.detail), slope(self.row_offset, loops.row)
+        if self.runs == 1:
+            source = builder.moved(source, start * emitter.integer(self.stride * self.tile.steps, scope))
+        if rate is None or self.is_padded:
+            return source, self._rows
+        distance = emitter.size(rate, scope)
+        corner = emitter.size(substitute(self.row_offset, {loops.row: 0}), scope)
+        return builder.moved(source, corner + first_row * distance), distance

@@ -26,8 +26,6 @@ class Piece:
     start: Value
     stop: Value
     buffer: Buffer
-    # The bytes of the next piece that each tile fetches for each step.
-    pace: Value
 
 
 def by_columns(

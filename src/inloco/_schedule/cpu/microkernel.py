@@ -1,0 +1,276 @@
+"""The inner loops of a matmul or convolution: a block of rows times one piece of a panel.
+
+They are most of such a kernel's code, and know no size. So they are a routine, which layers share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from inloco._base.dtypes import INT16, INT64, DType
+from inloco._base.memory import LINE_BYTES
+from inloco._base.target import Machine
+from inloco._kernel import conversion
+from inloco._kernel.builder import Builder
+from inloco._kernel.ir import Buffer, Kernel, Value, Variable
+from inloco._schedule.panels import Tile
+
+# The most steps of the depth in one piece.
+LONGEST_PIECE = 512
+# A run is evenly spaced steps of the left matrix. Its entry has their offset, their count and its tap's bit.
+RUN_BYTES = 24
+# A listed row's entry has its offset, and a bit for each tap that lies inside the input.
+ROW_BYTES = 16
+# A stream is rows that the epilogue will touch. Its entry has their offset from the sums, and their stride.
+STREAM_BYTES = 16
+# A run up to this length is unrolled whole.
+SHORT_RUN = 12
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    machine: Machine
+    tile: Tile
+    dtype: DType
+    left_type: DType
+    right_type: DType
+    # A tile has the lowest of these heights that covers its rows, and computes the last twice to fill it.
+    heights: tuple[int, ...]
+    # Whether rows lie evenly or are listed, and whether a listed row may have taps outside the input.
+    rows: Literal["even", "listed", "padded"]
+    # What such a tap reads.
+    filler: int
+    # Whether the depth is several runs, and whether the steps of a run are adjacent.
+    has_runs: bool
+    is_contiguous: bool
+    # The length of every run, if that is short; else 0.
+    short_run: int
+    # Several panels at once, for a matrix of one row.
+    panels: int = 1
+
+
+class Entries(NamedTuple):
+    buffer: Buffer
+    size: Value
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What a microkernel is called with."""
+
+    left: Buffer
+    # The distance between even rows, or the entries of listed ones.
+    rows: Value | Buffer
+    row_count: Value
+    # The distance between the steps of a run.
+    stride: Value
+    runs: Entries
+    # The panel, at the piece's first step.
+    right: Buffer
+    steps: Value
+    sums: Buffer
+    # Whether `sums` holds those of earlier pieces: above 0 if so.
+    start: Value
+    streams: Entries
+    # For one panel, the bytes of the next piece that a tile fetches with each step. For several, the
+    # distance between steps, and that between panels.
+    pace: Value
+    across: Value
+
+    def flat(self) -> list[Buffer | Value]:
+        return [
+            part for each in vars(self).values() for part in (each if isinstance(each, Entries) else [each])
+        ]
+
+
+def call(builder: Builder, microkernel: Microkernel, operands: Operands) -> None:
+    builder.call(_routine(microkernel), operands.flat())
+
+
+@lru_cache(maxsize=64)
+def _routine(kind: Microkernel) -> Kernel:
+    builder = Builder(kind.machine, is_routine=True)
+    buffer, integer = builder.buffer_parameter, builder.integer_parameter
+    operands = Operands(
+        left=buffer(),
+        rows=integer() if kind.rows == "even" else buffer(),
+        row_count=integer(),
+        stride=integer(),
+        runs=Entries(buffer(), integer()),
+        right=buffer(),
+        steps=integer(),
+        sums=buffer(),
+        start=integer(),
+        streams=Entries(buffer(), integer()),
+        pace=integer(),
+        across=integer(),
+    )
+    _Writer(builder, kind, operands).block()
+    return builder.kernel
+
+
+class _Writer:
+    def __init__(self, builder: Builder, kind: Microkernel, operands: Operands) -> None:
+        self.builder, self.kind, self.operands = builder, kind, operands
+        self.tile, self.dtype = kind.tile, kind.dtype
+        self.row_bytes = self.tile.columns * self.dtype.itemsize
+        self.step_bytes = self.tile.columns * self.tile.steps * kind.right_type.itemsize
+        if kind.rows == "padded":
+            self.filling = builder.table(
+                np.full(LONGEST_PIECE * self.tile.steps, kind.filler, kind.left_type)
+            )
+
+    def block(self) -> None:
+        builder, operands = self.builder, self.operands
+        tallest, *others = self.kind.heights
+        # While it works, each tile fetches its share of the next piece, at an even pace.
+        ahead, done = (
+            builder.variable(operands.steps * self.step_bytes),
+            builder.variable(builder.constant(0)),
+        )
+        with builder.loop(0, operands.row_count - max(others, default=0), tallest) as first:
+            self._tile(first, tallest, ahead.get())
+            ahead.set(ahead.get() + operands.steps * operands.pace)
+            done.set(first + tallest)
+        rest = operands.row_count - done.get()
+        for height, lower in zip(others, [*others[1:], 0], strict=False):
+            with builder.when((rest > lower) & (rest <= height)):
+                self._tile(done.get(), height, ahead.get())
+
+    def _tile(self, first: Value, height: int, ahead: Value) -> None:
+        builder, kind, operands, tile = self.builder, self.kind, self.operands, self.tile
+        self._prefetch_streams(first, height)
+        totals = [
+            [builder.variable(builder.constant(0, self.dtype, tile.lanes)) for _ in range(width)]
+            for width in [tile.vectors * kind.panels] * height
+        ]
+        rows = [first, *(builder.lesser(operands.row_count - 1, first + each) for each in range(1, height))]
+        with self._each_run() as (source, passed, length, tap):
+            lines = [self._line(source, row, tap) for row in rows]
+            self._run(lines, totals, passed, length, builder.moved(operands.right, ahead))
+        sums = builder.moved(operands.sums, first * self.row_bytes)
+        places = {
+            number * tile.lanes * self.dtype.itemsize: total
+            for number, total in enumerate(chain.from_iterable(totals))
+        }
+        with builder.when(operands.start > 0):
+            for place, total in places.items():
+                total.set(total.get() + builder.load(sums, place, self.dtype, tile.lanes))
+        for place, total in places.items():
+            builder.store(sums, place, total.get())
+
+    def _prefetch_streams(self, first: Value, height: int) -> None:
+        """The epilogue's lines would otherwise all be missed at once, with no arithmetic to hide the wait."""
+        builder, streams = self.builder, self.operands.streams
+        if height < self.tile.rows:
+            return
+        with builder.loop(0, streams.size, STREAM_BYTES) as place:
+            offset, stride = (builder.load(streams.buffer, place + each, INT64) for each in (0, 8))
+            row = builder.moved(self.operands.sums, offset + first * stride)
+            for _ in range(height):
+                for line in range(0, self.row_bytes, LINE_BYTES):
+                    builder.prefetch(row, builder.constant(line))
+                row = builder.moved(row, stride)
+
+    @contextmanager
+    def _each_run(self) -> Iterator[tuple[Buffer, Value, Value, Value]]:
+        """The left matrix at the run, the steps before it, its own, and its tap's bit."""
+        builder, operands = self.builder, self.operands
+        if not self.kind.has_runs:
+            yield operands.left, builder.constant(0), operands.steps, builder.constant(1)
+            return
+        passed = builder.variable(builder.constant(0))
+        with builder.loop(0, operands.runs.size, RUN_BYTES) as run:
+            entry = builder.moved(operands.runs.buffer, run)
+            offset, length, tap = (builder.load(entry, place, INT64) for place in range(0, RUN_BYTES, 8))
+            yield builder.moved(operands.left, offset), passed.get(), length, tap
+            passed.set(passed.get() + length)
+
+    def _line(self, source: Buffer, row: Value, tap: Value) -> tuple[Buffer, Value]:
+        """Where a row's run starts, and the distance between its steps."""
+        builder, kind, rows = self.builder, self.kind, self.operands.rows
+        stride = builder.constant(kind.left_type.itemsize) if kind.is_contiguous else self.operands.stride
+        if isinstance(rows, Value):
+            return builder.moved(source, row * rows), stride * self.tile.steps
+        entry = builder.moved(rows, row * ROW_BYTES)
+        line = builder.moved(source, builder.load(entry, 0, INT64))
+        if kind.rows == "padded":
+            is_inside = (builder.load(entry, 8, INT64) & tap).differs(0)
+            line = builder.either(is_inside, line, self.filling)
+            stride = stride if kind.is_contiguous else builder.select(is_inside, stride, 0)
+        return line, stride * self.tile.steps
+
+    def _run(
+        self,
+        lines: Sequence[tuple[Buffer, Value]],
+        totals: Sequence[Sequence[Variable]],
+        passed: Value,
+        length: Value,
+        ahead: Buffer,
+    ) -> None:
+        builder, kind, operands, tile = self.builder, self.kind, self.operands, self.tile
+        step_bytes = self.step_bytes if kind.panels == 1 else operands.pace
+        first = builder.moved(operands.right, passed * step_bytes)
+        panels = [builder.moved(first, operands.across * each) for each in range(kind.panels)]
+        ahead = builder.moved(ahead, passed * operands.pace)
+
+        def advance(step: Value, count: int, fetches: bool) -> None:
+            for extra in range(count if fetches and tile.is_packed and kind.panels == 1 else 0):
+                builder.prefetch(ahead, (step + extra) * operands.pace, level=2)
+            rights = [builder.moved(panel, step * step_bytes) for panel in panels]
+            lefts = [(builder.moved(line, step * stride), stride) for line, stride in lines]
+            for extra in range(count):
+                right = [each for row in rights for each in self._panel_row(row, step_bytes * extra)]
+                for (line, stride), sums in zip(lefts, totals, strict=True):
+                    left = self._spread(builder.load(line, stride * extra, kind.left_type, tile.steps))
+                    for total, vector in zip(sums, right, strict=True):
+                        total.set(self._accumulate(left, vector, total.get()))
+
+        # LLVM would regroup unrolled sums of integers, and run out of registers.
+        if len(lines) < tile.rows or self.dtype.kind != "f":
+            with builder.loop(0, length) as step:
+                advance(step, 1, True)
+        elif kind.short_run:
+            advance(builder.constant(0), kind.short_run, False)
+        else:
+            middle = length & -_UNROLL
+            with builder.loop(0, middle, _UNROLL) as step:
+                advance(step, _UNROLL, True)
+            with builder.loop(middle, length) as step:
+                advance(step, 1, False)
+
+    def _panel_row(self, row: Buffer, offset: Value | int) -> list[Value]:
+        tile, dtype = self.tile, self.kind.right_type
+        count, stored = tile.lanes * tile.steps, conversion.memory_type(dtype)
+        return [
+            conversion.cast(
+                conversion.from_memory(
+                    self.builder.load(row, offset + number * count * stored.itemsize, stored, count), dtype
+                ),
+                dtype,
+                {1: self.dtype, 2: INT16, 4: dtype}[tile.steps],
+            )
+            for number in range(tile.vectors)
+        ]
+
+    def _spread(self, value: Value) -> Value:
+        builder, tile = self.builder, self.tile
+        if tile.steps == 1:
+            return builder.coerce(value.convert(self.dtype), self.dtype, tile.lanes)
+        word = builder.reinterpret(value, self.dtype)
+        return builder.reinterpret(builder.coerce(word, self.dtype, tile.lanes), value.dtype)
+
+    def _accumulate(self, left: Value, right: Value, total: Value) -> Value:
+        if self.tile.steps == 1:
+            return self.builder.fma(left, right, total)
+        if self.tile.steps == 4:
+            return self.builder.int8_matmul(left, right, total)
+        return total + self.builder.pair_products(left, right)
