@@ -246,7 +246,7 @@ def test_compiling_works_where_new_does_not_give_blocks_of_malloc(tmp_path):
 
 def test_a_large_frame_is_probed_before_any_branch(monkeypatch):
     target, description = TARGETS["avx2"], il.TensorDesc((3, "rows", "depth"), "float32")
-    (text,) = kernel_texts(
+    text, *_ = kernel_texts(
         monkeypatch, target, lambda a, b: a @ b, description, il.TensorDesc((3, "depth", 12), "float32")
     )
     assert "%rsp" in re.split(r"\sj[a-z]+\s", codegen.assembly(text, target))[0]
