@@ -118,20 +118,20 @@ class Addresses:
         """A number that is fixed for the launch."""
         if isinstance(argument, int):
             return self.builder.constant(argument)
-        return self._argument(argument, argument)
+        return self._parameter(argument, argument)
 
-    def _argument(self, argument: Integer | Check, role: Hashable) -> Value:
+    def _parameter(self, argument: Integer | Check, role: Hashable) -> Value:
         if role not in self._parameters:
             self._parameters[role] = self.builder.integer_parameter()
             self._arguments.append(argument)
         value: Value = self._parameters[role]
         return value
 
-    def size(self, expression: Integer, scope: Scope | None = None) -> Value:
+    def argument(self, expression: Integer, scope: Scope | None = None) -> Value:
         """A length or stride that the code gains little by knowing."""
         if self._shares_sizes and expression not in (0, 1) and not variables_of([expression]):
             # Sizes that happen to be equal stay apart, or that would show in the text.
-            return self._argument(expression, object())
+            return self._parameter(expression, object())
         return self.integer(expression, scope or Scope())
 
     def integer(self, expression: Integer, scope: Scope) -> Value:
@@ -154,7 +154,7 @@ class Addresses:
             )
             is_shared = self._shares_sizes and not is_kept
             values.append(
-                self._argument(factor, (expression, moving)) if is_shared else self.parameter(factor)
+                self._parameter(factor, (expression, moving)) if is_shared else self.parameter(factor)
             )
             summands.append(reduce(Value.__mul__, values))
         # Scalars first, so that as little as possible is vector work.
@@ -224,7 +224,7 @@ class Addresses:
         if len(extents) == 1:
             yield [], kernel.begin, kernel.end
             return
-        *outer, length = map(self.size, extents)
+        *outer, length = map(self.argument, extents)
         with builder.loop(kernel.begin / length, (kernel.end - 1) / length + 1) as row:
             position, rest = [], row
             for extent in reversed(outer[1:]):

@@ -340,8 +340,8 @@ class Emitter(Addresses):
         builder = self.builder
         self.hoist(roots, scope)
         for segment in segments(roots, variable, scope.known):
-            starts = [self.size(bound, scope) for bound in segment.starts]
-            stops = [self.size(bound, scope) for bound in segment.stops]
+            starts = [self.argument(bound, scope) for bound in segment.starts]
+            stops = [self.argument(bound, scope) for bound in segment.stops]
             if span is not None:
                 starts, stops = [*starts, span[0]], [*stops, span[1]]
             start, stop = reduce(builder.greater, starts), reduce(builder.lesser, stops)

@@ -81,7 +81,7 @@ class _Patches(Left):
         """A bit for each tap that lies inside the input along one axis."""
         emitter, builder, window = self.emitter, self.emitter.builder, self.window
         corner = emitter.integer(self.corner[number], pixel)
-        size = emitter.size(extent_of(self.positions[number])).bitcast(UINT64)
+        size = emitter.argument(extent_of(self.positions[number])).bitcast(UINT64)
         taps = np.indices(window.lengths)[number].ravel()
         mask = builder.constant(0)
         for tap in range(window.lengths[number]):

@@ -44,7 +44,7 @@ class Epilogue:
         for number, (each, rate) in enumerate(accesses):
             first = builder.address(emitter.buffer(each.detail)) + emitter.integer(each.integers[0], scope)
             builder.store(entries, number * STREAM_BYTES, first - builder.address(sums))
-            builder.store(entries, number * STREAM_BYTES + 8, emitter.size(rate, scope))
+            builder.store(entries, number * STREAM_BYTES + 8, emitter.argument(rate, scope))
         return Entries(entries, builder.select(is_due, builder.constant(STREAM_BYTES * len(accesses)), 0))
 
     def emit(

@@ -66,7 +66,7 @@ class Left:
         if self.runs == 1:
             return Entries(emitter.buffer(self.term.detail), builder.constant(0))
         entries = builder.scratch(RUN_BYTES * min(self.runs, LONGEST_PIECE + 1))
-        length = emitter.size(self.length // self.tile.steps)
+        length = emitter.argument(self.length // self.tile.steps)
         first, last = start / length, (stop + length - 1) / length
         with builder.loop(first, last) as run:
             entry, passed = builder.moved(entries, (run - first) * RUN_BYTES), run * length
@@ -94,6 +94,6 @@ class Left:
             source = builder.moved(source, start * emitter.integer(self.stride * self.tile.steps, scope))
         if rate is None or self.is_padded:
             return source, self._rows
-        distance = emitter.size(rate, scope)
-        corner = emitter.size(substitute(self.row_offset, {loops.row: 0}), scope)
+        distance = emitter.argument(rate, scope)
+        corner = emitter.argument(substitute(self.row_offset, {loops.row: 0}), scope)
         return builder.moved(source, corner + first_row * distance), distance

@@ -72,9 +72,9 @@ class Product:
         panels = ceiling_divide(extent_of(loops.column), tile.columns)
         units = panels + is_vector * (ceiling_divide(panels, wide) - panels)
         extents = [*map(extent_of, loops.batch), blocks, units]
-        row_count, columns = emitter.size(rows), emitter.size(extent_of(loops.column))
-        tiles, block_count = emitter.size(ceiling_divide(rows, tile.rows)), emitter.size(blocks)
-        span = emitter.size(1 + is_vector * (wide - 1))
+        row_count, columns = emitter.argument(rows), emitter.argument(extent_of(loops.column))
+        tiles, block_count = emitter.argument(ceiling_divide(rows, tile.rows)), emitter.argument(blocks)
+        span = emitter.argument(1 + is_vector * (wide - 1))
         # The block's sums wait here between pieces, and for the epilogue.
         self.sums = builder.scratch(MOST_ROWS * self.row_bytes)
         with emitter.work_units(extents) as ((*position, block), start, stop):
@@ -83,7 +83,7 @@ class Product:
             first_row = block * tiles / block_count * tile.rows
             last_row = builder.lesser((block + 1) * tiles / block_count * tile.rows, row_count)
             self.left.list_rows(scope, first_row, last_row)
-            with builder.loop(start * span, builder.lesser(stop * span, emitter.size(panels))) as panel:
+            with builder.loop(start * span, builder.lesser(stop * span, emitter.argument(panels))) as panel:
                 first_column = panel * tile.columns
                 width, sums = builder.lesser(columns - first_column, tile.columns), self.sums
                 if is_vector == 0:
@@ -160,8 +160,8 @@ class Product:
         offset = substitute(self.right.integers[0], {loops.column: number * width})
         head = substitute(offset, {loops.depth: 0})
         rates = slope(head, number), self.step_bytes if self.tile.is_packed else slope(offset, loops.depth)
-        across, down = (emitter.size(rate, scope) for rate in rates if rate is not None)
-        corner = emitter.size(substitute(head, {number: 0}), scope) + panel * across + start * down
+        across, down = (emitter.argument(rate, scope) for rate in rates if rate is not None)
+        corner = emitter.argument(substitute(head, {number: 0}), scope) + panel * across + start * down
         return self.builder.moved(emitter.buffer(self.right.detail), corner), across, down
 
     def _panel(
@@ -175,8 +175,8 @@ class Product:
     ) -> None:
         """Sums a block of rows. Where it `is_wide`, that is one row, and the next panels are summed too."""
         emitter, builder, tile, loops, left = self.emitter, self.builder, self.tile, self.loops, self.left
-        depth, first_column = emitter.size(self.run * left.runs), panel * tile.columns
-        steps, kind = emitter.size(self.piece_steps), self._microkernel()
+        depth, first_column = emitter.argument(self.run * left.runs), panel * tile.columns
+        steps, kind = emitter.argument(self.piece_steps), self._microkernel()
         tiles = (last_row - first_row + (tile.rows - 1)) / tile.rows
         pace = (tiles + (self.step_bytes - 1)) / tiles if tile.is_packed else builder.constant(0)
         with builder.loop(0, depth, steps) as start:
