@@ -15,7 +15,6 @@ from inloco._graph.nodes import Blank, Opaque
 HEAD_LIMIT = 256
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Probe(Blank):
     """Stands, in a checked run, for a softmax that is never stored: NaN where that made a row of them."""
 

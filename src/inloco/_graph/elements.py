@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, UINT32, Array, DType
 
 
-@dataclass(frozen=True)
-class Operation:
+class Operation(NamedTuple):
     meaning: Callable[..., Any]
     # In vector instructions.
     cost: int = 1

@@ -66,7 +66,6 @@ class Constant(Node):
         return self.stored.values() if isinstance(self.stored, Weight) else self.stored
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Blank(Node):
     """Memory that updates will fill entirely before anything reads it."""
 
@@ -139,7 +138,6 @@ class Reduce(Node):
     axes: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Opaque(Node):
     """A primitive with a schedule of its own, which takes element-wise work as an epilogue."""
 
@@ -152,7 +150,6 @@ class Opaque(Node):
         raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Opaque):
     """A product over the last two axes. Leading axes that are missing or of size 1 broadcast."""
 

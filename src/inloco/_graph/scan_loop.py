@@ -12,7 +12,6 @@ from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import current_origin
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Placeholder(Node):
     """While a step is traced: a value that differs from step to step. No finished graph has one."""
 

@@ -62,7 +62,6 @@ class Accumulation(Opaque):
         return result
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Determinant(Opaque):
     """Of each matrix in the last two axes, by elimination with row pivoting in float64."""
 

@@ -51,7 +51,6 @@ class SparseMatmul(Opaque):
         return result.reshape(shape)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class SampledMatmul(Opaque):
     """For each entry, its row of the left matrix times its row of the right: ([copies], entries).
 
@@ -71,7 +70,6 @@ class SampledMatmul(Opaque):
         return sums if len(self.shape) == 2 else sums[0]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class SparseSoftmax(Opaque):
     """The softmax of each row's entries: ([copies], entries).
 

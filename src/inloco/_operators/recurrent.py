@@ -7,9 +7,9 @@ batch comes first in both. Weights and biases have one entry for each direction.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from numbers import Real
+from typing import NamedTuple
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
@@ -47,8 +47,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 _DIRECTIONS = {"forward": (1,), "reverse": (-1,), "bidirectional": (1, -1)}
 
 
-@dataclass(frozen=True)
-class _Cell:
+class _Cell(NamedTuple):
     """What the steps of one direction share."""
 
     hidden: Integer
@@ -67,8 +66,7 @@ class _Cell:
         return self.activations[number](x if self.clip is None else arithmetic.clip(x, -self.clip, self.clip))
 
 
-@dataclass(frozen=True)
-class _Kind:
+class _Kind(NamedTuple):
     gates: int
     activations: Sequence[str]
     # From the cell, the projected input and the states to the next states.

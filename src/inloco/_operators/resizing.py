@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce as fold
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,8 +49,7 @@ _SUPPORTS = {"linear": 1, "cubic": 2}
 _SCALE_LIMIT = 1 << 24
 
 
-@dataclass(frozen=True)
-class _Axis:
+class _Axis(NamedTuple):
     """An axis that goes from size `old` to `new`, at the scale `up / down`."""
 
     number: int
@@ -206,8 +204,7 @@ def cubic_weight(distance: Tensor, a: float) -> Tensor:
     return where(distance <= 1, near, where(distance >= 2, 0, far))
 
 
-@dataclass(frozen=True)
-class _Filter:
+class _Filter(NamedTuple):
     mode: str
     cubic_coefficient: float
     excludes_outside: bool

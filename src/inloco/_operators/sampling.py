@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import reduce as fold
+from typing import NamedTuple
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import DType
@@ -27,8 +27,7 @@ from inloco._tracing.tensor import Tensor
 _NEIGHBOUR_LIMIT = 256
 
 
-@dataclass(frozen=True)
-class Tap:
+class Tap(NamedTuple):
     """A neighbour along one axis. `position` is always in range; where `is_inside` is false it reads 0."""
 
     position: Tensor

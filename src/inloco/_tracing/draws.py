@@ -5,7 +5,7 @@ It is filled in just before the kernels run, so that tracing, planning and bindi
 
 from __future__ import annotations
 
-import secrets
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -36,7 +36,7 @@ class Stream:
 
     def take(self) -> int:
         if self.count is None:
-            return secrets.randbits(64)
+            return int.from_bytes(os.urandom(8))
         with self.count._residence.lock:
             self.count._residence.move_to(None)
             number = int(self.count._array)

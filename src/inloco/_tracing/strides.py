@@ -45,7 +45,7 @@ class Placed(NamedTuple):
         return sorted(long, key=lambda axis: -abs(strides[axis]))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Layout:
     """By itself, that of a packed array."""
 
@@ -59,7 +59,7 @@ class Layout:
         return _packed(shape, range(len(shape)))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Given(Layout):
     """That of the input at a position, or of a NumPy array that the function holds."""
 
@@ -74,7 +74,7 @@ class Given(Layout):
         return super().strides(shape, sources, call) if array is None else Placed.of(array).strides
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Viewed(Layout):
     index: nodes.Index
 
@@ -94,7 +94,7 @@ class Viewed(Layout):
         return [offset(axis) - offset(None) for axis in range(len(shape))]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Reshaped(Viewed):
     """`reshape` copies only if no strides can show the elements, and `ravel` unless they are packed."""
 
@@ -127,7 +127,7 @@ class Reshaped(Viewed):
         return self._shows(placed[self.sources[0]], placed[self].shape)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Made(Layout):
     """That of a new array which was computed from `sources`."""
 

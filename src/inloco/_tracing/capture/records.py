@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from types import BuiltinMethodType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -157,8 +157,7 @@ class History:
         return read in self.varying
 
 
-@dataclass(frozen=True)
-class Extra:
+class Extra(NamedTuple):
     """Something from outside that each call passes after the function's own arguments."""
 
     read: Read
