@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
 from inloco._artifact.artifact import Artifact
 from inloco._artifact.checks import Check
-from inloco._artifact.instructions import DEVICE_ALIGNMENT, Base, Header, Opcode, Operand
+from inloco._artifact.instructions import BRIEF_WORK, DEVICE_ALIGNMENT, Base, Header, Opcode, Operand
 from inloco._base.guards import Guards
 from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import Integer, total
@@ -38,6 +39,7 @@ class _Assembly:
         launches = [each for launch in plan.launches for each in launch.variants]
         used: list[Any] = [each for launch in launches for each in launch.arguments]
         used += [each for loop in plan.loops for cursor in loop.cursors for each in cursor.blocks]
+        used += [loop.flag for loop in plan.loops]
         checks = sorted(dict.fromkeys(each for each in used if isinstance(each, Check)), key=_order)
         self._sites = {check: site for site, check in enumerate(checks, 1)}
         lowest = [min(self._sites_in(each.arguments), default=len(checks) + 1) for each in plan.launches]
@@ -122,14 +124,27 @@ class _Assembly:
     def _loop(self, loop: Loop, turns: Integer) -> None:
         assembler = self._assembler
         counter, steps = assembler.new_variable(), assembler.operand(loop.steps)
-        self._work.append(_STEP_WORK * turns * loop.steps)
-        with assembler.skipping(Opcode.LOOP, counter, steps) as head:
+        # A while loop may take any time, so it must let other threads run, and Ctrl-C through.
+        inner_turns = turns if loop.moving_states else turns * loop.steps
+        self._work.append(BRIEF_WORK if loop.moving_states else _STEP_WORK * inner_turns)
+        with ExitStack() as ends:
+            if loop.flag is not None:
+                ends.enter_context(assembler.skipping(Opcode.BRANCH, 0, self._read(loop.flag)))
+            head = ends.enter_context(assembler.skipping(Opcode.LOOP, counter, steps))
             for each in loop.cursors:
                 aim = map(self._operand, (each.first or 0, each.odd, each.even, each.start, each.stride))
                 self._places[each] = (variable := assembler.new_variable()), Header.ZERO
                 assembler.emit(Opcode.AIM, variable, [(counter, Header.ZERO), steps, *aim])
-            self._emit(loop.launches, turns * loop.steps)
+            self._emit(loop.launches, inner_turns)
+            if loop.moving_states:
+                ends.enter_context(assembler.skipping(Opcode.WHILE, 0, self._read(loop.moving_states[0])))
             assembler.emit_jump_back(Opcode.NEXT, counter, steps, head)
+        self._places |= {each.odd: self._places[each] for each in loop.moving_states}
+
+    def _read(self, storage: Storage) -> Operand:
+        variable = self._assembler.new_variable()
+        self._assembler.emit(Opcode.READ, variable, [self._operand(storage)])
+        return variable, Header.ZERO
 
     def _operand(self, argument: Argument) -> Operand:
         if isinstance(argument, Check):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from inloco._compiler.plan import Plan
+from inloco._compiler.plan import Loop, Plan
 
 
 def explanation(plan: Plan) -> str:
@@ -13,7 +13,7 @@ def explanation(plan: Plan) -> str:
     lines = [f"{count} kernel{'s' * (count != 1)}, {scratch}"]
     for number, report in enumerate(plan.reports, 1):
         lines += [
-            f"loop of {loop.steps} steps: kernels {number} to {loop.launches.stop}"
+            f"{_heading(loop)}: kernels {number} to {loop.launches.stop}"
             for loop in plan.loops
             if loop.launches.start == number - 1
         ]
@@ -23,3 +23,9 @@ def explanation(plan: Plan) -> str:
         lines.append(f"kernel {number}: {names or 'copy'}{place}")
         lines += [f"  kept {origin or 'a copy'}: {reason}" for origin, reason in report.kept]
     return "\n".join(lines)
+
+
+def _heading(loop: Loop) -> str:
+    if loop.flag is not None:
+        return "branch on data"
+    return "loop that data ends" if loop.moving_states else f"loop of {loop.steps} steps"

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from inloco._base import guards
 from inloco._base.dtypes import Array, unsigned_like
+from inloco._base.errors import BoundsError
 from inloco._base.symbolic import dot, evaluate, packed_strides, slope, symbols_of
 from inloco._compiler.faults import is_checked, kinds_in
 from inloco._graph import nodes
@@ -111,7 +112,11 @@ def fold_constants(graph: Graph) -> Graph:
             return node
         if _elements(node) > sum(_elements(beneath_views(operand)) for operand in node.operands):
             return node
-        values = np.array(constant_values(node), order="C")
+        try:
+            values = np.array(constant_values(node), order="C")
+        except BoundsError:
+            # It may lie in a branch that is never taken, so the kernel is left to report it.
+            return node
         if keeps_faults and (kinds := kinds_in(values)):
             # A checked run must see who made a NaN or Inf; only a mask's own may pass.
             given = [kinds_in(constant_values(beneath_views(operand))) for operand in node.operands]

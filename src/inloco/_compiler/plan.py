@@ -54,6 +54,9 @@ class Loop:
     launches: range
     steps: Integer
     cursors: list[Cursor]
+    # As in `Body`.
+    flag: Storage | None
+    moving_states: list[Cursor]
 
 
 @dataclass(frozen=True)
@@ -92,20 +95,24 @@ def make_plan(
 
 def _add_to(plan: Plan, parts: Sequence[Report | Body], machine: Machine) -> None:
     uses = []
+    # The last state of a while loop lies in either of two blocks, so both must last as long as it is read.
+    spares: dict[Storage, Storage] = {}
     for part in parts:
         if isinstance(part, Report):
             plan.reports.append(part)
             uses.append(part.stage.storages("load") + part.stage.storages("store"))
             continue
         uses.append(part.storages)
+        spares |= {each.odd: each.even for each in part.moving_states}
         inputs, outputs = (
             [Layout(cursor.position or 0, strides, cursor) for cursor, strides in each]
             for each in (part.inputs, part.outputs)
         )
         first, place = len(plan.reports), len(plan.loops)
         _add_to(plan, _make_stages(part.graph, inputs, outputs, (), machine), machine)
-        plan.loops.insert(place, Loop(range(first, len(plan.reports)), part.steps, part.cursors))
-    plan.slots.extend(assign_slots(uses))
+        launches = range(first, len(plan.reports))
+        plan.loops.insert(place, Loop(launches, part.steps, part.cursors, part.flag, part.moving_states))
+    plan.slots.extend(assign_slots([[*used, *filter(None, map(spares.get, used))] for used in uses]))
 
 
 def _make_stages(

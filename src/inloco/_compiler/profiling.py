@@ -51,6 +51,9 @@ def pieces_of(plan: Plan, sizes: Mapping[Symbol, int], array_bytes: Sequence[int
 
 def _tally(plan: Plan, number: int, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]) -> Tally:
     loops = [loop for loop in plan.loops if number in loop.launches]
+    if any(loop.moving_states for loop in loops):
+        # Nothing counts its steps.
+        return Tally(0, 0)
     if loops:
         # The positions in a body are those of its cursors, whose memory has no stated end.
         array_bytes = [sys.maxsize] * len(loops[-1].cursors)

@@ -11,7 +11,7 @@ from inloco._compiler.groups import Place
 from inloco._graph import nodes
 from inloco._graph.build import shape_of
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.scan_loop import ScanLoop, ScanResult
+from inloco._graph.scan_loop import Branch, ScanLoop, ScanResult, WhileLoop
 from inloco._schedule.stage import Storage
 
 
@@ -42,6 +42,11 @@ class Body:
     steps: Integer
     inputs: list[tuple[Cursor, Shape]]
     outputs: list[tuple[Cursor, Shape]]
+    # For a branch, the word that says whether it is taken.
+    flag: Storage | None
+    # For a while loop, the cursors of its states, of which the first says whether it goes on. Since it may
+    # end at any step, their last values lie wherever these were last aimed.
+    moving_states: list[Cursor]
 
     @property
     def cursors(self) -> list[Cursor]:
@@ -49,13 +54,15 @@ class Body:
 
     @property
     def storages(self) -> list[Storage]:
-        return [each for cursor in self.cursors for each in cursor.blocks]
+        blocks = [each for cursor in self.cursors for each in cursor.blocks]
+        return blocks if self.flag is None else [self.flag, *blocks]
 
 
 def body_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[Node, Place]) -> Body:
     """`scan_results` are those that something reads; the rest of the body is dropped."""
     results = {each.which: places[each].storage for each in scan_results}
-    graph, given, wanted = _pruned(node, set(results))
+    is_while = isinstance(node, WhileLoop)
+    graph, given, wanted = _pruned(node, {0, *results} if is_while else set(results))
     steps = guards.resolve(node.steps)
     spares: dict[int, Storage] = {}
     outputs = []
@@ -80,7 +87,8 @@ def body_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[Node
             cursor = _moving(position, storage, strides[0] if way else 0, way, steps)
         cursor.is_input = True
         inputs.append((cursor, strides[abs(way) :]))
-    return Body(graph, steps, inputs, outputs)
+    flag = _memory(node.operands[0], places)[0] if isinstance(node, Branch) else None
+    return Body(graph, steps, inputs, outputs, flag, [each for each, _ in outputs[: len(spares) * is_while]])
 
 
 def _moving(position: int, storage: Storage, stride: Integer, way: int, steps: Integer) -> Cursor:

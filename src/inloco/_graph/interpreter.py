@@ -13,7 +13,7 @@ from inloco._graph import nodes
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.nodes import Node
 from inloco._graph.origin import originating_from
-from inloco._graph.scan_loop import ScanLoop, ScanResult
+from inloco._graph.scan_loop import Branch, ScanLoop, ScanResult, WhileLoop
 
 
 def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array]:
@@ -25,7 +25,8 @@ def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbo
         elif isinstance(node, ScanLoop):
             scan_results[node] = _repeated(node, [values[operand] for operand in node.operands], sizes)
         elif isinstance(node, ScanResult):
-            values[node] = scan_results[node.operands[0]][node.which]
+            shape = [evaluate(size, sizes) for size in node.shape]
+            values[node] = np.broadcast_to(scan_results[node.operands[0]][node.which], shape)
         else:
             with np.errstate(all="ignore"), originating_from(node.origin):
                 result = _meaning(node, [values[operand] for operand in node.operands], sizes)
@@ -35,11 +36,16 @@ def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbo
 
 
 def _repeated(node: ScanLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
-    history = []
-    for step in range(evaluate(node.steps, sizes)):
+    history, steps = [], evaluate(node.steps, sizes)
+    if isinstance(node, Branch) and not operands[0]:
+        return [np.zeros((), each.dtype) for each in node.body.outputs]
+    for step in range(steps):
         seen = [each[::way][step] if way else each for each, way in zip(operands, node.reading, strict=True)]
         history.append(interpret(node.body.outputs, seen, sizes))
         operands[: node.states] = history[-1][: node.states]
+        if isinstance(node, WhileLoop) and not operands[0]:
+            history += history[-1:] * (steps - len(history) if any(node.writing) else 0)
+            break
     columns = zip(*history, strict=True)
     return [
         np.stack(each[::way]) if way else each[-1] for each, way in zip(columns, node.writing, strict=True)

@@ -35,6 +35,22 @@ class ScanLoop(nodes.Opaque):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class WhileLoop(ScanLoop):
+    """Its first state is a single int64, and the step that makes that 0 is the last.
+
+    The entries of a stack that no step has reached are undefined.
+    """
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Branch(ScanLoop):
+    """One step without states, taken unless its first operand, a single int64, is 0.
+
+    Otherwise its results are undefined.
+    """
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class ScanResult(nodes.Opaque):
     """For output `which` of a scan loop's body: the last value of a state, or the stack of all values."""
 
@@ -46,7 +62,10 @@ def placeholder(dtype: DType, shape: Shape) -> Node:
 
 
 def repeat(
-    steps: Integer, inputs: Sequence[tuple[Node, Node, int]], outputs: Sequence[tuple[Node, int]]
+    steps: Integer,
+    inputs: Sequence[tuple[Node, Node, int]],
+    outputs: Sequence[tuple[Node, int]],
+    kind: type[ScanLoop] = ScanLoop,
 ) -> list[Node]:
     """The outcome for each output, which comes with its direction as in `ScanLoop.writing`.
 
@@ -61,16 +80,14 @@ def repeat(
         return results
     roots, writing = zip(*(outputs[number] for number in filled), strict=True)
     inputs = [each for each in inputs if isinstance(each[0], Placeholder)]
-    body, captured = _body([each[0] for each in inputs], roots)
+    body, captured = _body([each[0] for each in inputs], roots, hoists=kind is not Branch)
     operands = [_stored(operand) if way else _packed(operand) for _, operand, way in inputs]
     operands += map(_stored, captured)
     reading = (*(way for *_, way in inputs), *[0] * len(captured))
     # The body has its own checks. What it lets pass is thereby tolerated in all that follows.
     origin = current_origin()
     origin = origin and replace(origin, forbidden=0)
-    whole = ScanLoop(
-        BOOL, (), tuple(operands), body, steps, writing.count(0), reading, writing, origin=origin
-    )
+    whole = kind(BOOL, (), tuple(operands), body, steps, writing.count(0), reading, writing, origin=origin)
     scan_results = [
         ScanResult(results[number].dtype, shapes[number], (whole,), which, origin=origin)
         for which, number in enumerate(filled)
@@ -97,8 +114,11 @@ def tested(node: Node) -> Node:
     return build.apply("copy", node) if is_due else node
 
 
-def _body(placeholders: Sequence[Node], roots: Sequence[Node]) -> tuple[Graph, list[Node]]:
-    """The part of the graph that differs from step to step, and the values that it needs from outside."""
+def _body(placeholders: Sequence[Node], roots: Sequence[Node], hoists: bool) -> tuple[Graph, list[Node]]:
+    """What was made after the placeholders, and the values that it needs from outside.
+
+    If it `hoists`, whatever is the same in every step stays outside.
+    """
     inputs: list[nodes.Input] = []
     inner: dict[Node, Node] = {}
     captured: list[Node] = []
@@ -127,7 +147,7 @@ def _body(placeholders: Sequence[Node], roots: Sequence[Node]) -> tuple[Graph, l
     varying = set(placeholders)
     first = min((node.number for node in placeholders), default=None)
     for node in () if first is None else _made_after(first, roots):
-        if not varying.isdisjoint(node.operands):
+        if not varying.isdisjoint(node.operands) if hoists else node.operands:
             varying.add(node)
             inner[node] = replace(node, operands=tuple(map(seen_inside, node.operands)))
     outputs = [seen_inside(root) for root in roots]

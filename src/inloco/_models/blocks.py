@@ -106,7 +106,7 @@ class Iteration:
     # The axis and the direction of each sequence, and of each stacked output.
     sequences: Sequence[tuple[int, int]]
     stacks: Sequence[tuple[int, int]]
-    # The shapes in which a Loop's body takes its counter, and a condition that is left out.
+    # The shapes in which a Loop's body takes its counter, and its condition.
     counter_shape: tuple[int, ...] = ()
     condition_shape: tuple[int, ...] = ()
     # Whether only the trip count ends a Loop. Its body is then always given a true condition.

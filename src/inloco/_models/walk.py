@@ -49,10 +49,12 @@ class Walk:
         self.give(block.inputs, inputs)
         # Each iteration is a use of its own of every operator, which checked runs tell apart by identity.
         outer, self._origins = self._origins, {}
+        trace = current_trace()
+        asked = trace.inquiries, trace.answers
         try:
             results = self.run([self.enter(block)])
         finally:
-            self._origins = outer
+            self._origins, (trace.inquiries, trace.answers) = outer, asked
         if isinstance(results, Stop):
             raise NeedsValues
         return results
@@ -98,7 +100,7 @@ def trace_whole(convert: Convert, block: Block, *inputs: Tensor) -> Tensor | tup
         last = results.frames[-1]
         with originating_from(last.block.nodes[last.number].origin):
             raise UnsupportedError(
-                "its iterations depend on data, or change shapes. "
+                "its iterations draw or change shapes, or stack outputs without a bound. "
                 "A model can run so by itself, but not inside a jitted function"
             )
     return as_returned(results)

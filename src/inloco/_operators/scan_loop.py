@@ -24,8 +24,12 @@ def repeat(
     states: Sequence[Tensor],
     sequences: Sequence[tuple[Tensor, int]] = (),
     stacking: Sequence[int] = (),
+    may_end_early: bool = False,
 ) -> list[Tensor]:
-    """The last states, then the stacks. Sequences and stacks run along axis 0, in direction 1 or -1."""
+    """The last states, then the stacks. Sequences and stacks run along axis 0, in direction 1 or -1.
+
+    If it `may_end_early`, the first state is as for a `WhileLoop`, unless the step hands it on unchanged.
+    """
     steps = guards.resolve(steps) if guards.is_less(0, steps) else 0
     if steps == 1:
         entries = [Tensor(build.reshape(each.node, each.sizes[1:])) for each, _ in sequences]
@@ -47,4 +51,5 @@ def repeat(
                 f"a state of shape {guards.spell(old.sizes)} becomes {guards.spell(new.sizes)}"
             )
     outputs = list(zip((each.node for each in results), [*[0] * len(states), *stacking], strict=True))
-    return [Tensor(each) for each in scan_loop.repeat(steps, inputs, outputs)]
+    kind = scan_loop.WhileLoop if may_end_early and outputs[0][0] is not inputs[0][0] else scan_loop.ScanLoop
+    return [Tensor(each) for each in scan_loop.repeat(steps, inputs, outputs, kind)]

@@ -9,9 +9,9 @@ so that a later step cannot take the blame from an earlier one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from inloco._base.memory import reach_of
 from inloco._devices import transfers
 from inloco._devices.device import ALIGNMENT, AnyArray, Command, DeviceArray, Memory
 from inloco._runtime.arenas import Arena, Arenas, Replay
-from inloco._runtime.scripts import SCRATCH, STATUS, Bases, DeviceExecutable, Piece, Script, unrolled
+from inloco._runtime.scripts import SCRATCH, STATUS, Bases, DeviceExecutable, Piece, Script, Test, unrolled
 from inloco._runtime.stride_classes import Shaped
 
 _STATUS_BYTES = ALIGNMENT
@@ -86,8 +86,9 @@ class DeviceRun:
         sends = any(each not in fixed for each in (*self._small, *self._large))
         if not sends:
             self._send(arena.memory, status, arrays)
-        (whole,) = self._replays(script, self._bases(script, arena, arrays), frozenset(), 0) or [[]]
-        launch = partial(self._follow, script, arena, arrays, [whole]) if isinstance(whole, list) else whole
+        replays = self._replays(script, self._bases(script, arena, arrays), frozenset(), 0)
+        whole = replays[0] if len(replays) == 1 else None
+        launch = whole if callable(whole) else partial(self._follow, script, arena, arrays, replays)
         return partial(self._run, arena, status, arrays, sends, launch)
 
     def _status_bytes(self, script: Script) -> int:
@@ -152,10 +153,15 @@ class DeviceRun:
         if script.marks > _BATCH_STEPS or (script.marks and script.commands > _MOST_RECORDED):
             return [script.pieces]
         replays: list[Replay] = []
-        for is_fixed, group in groupby(script.pieces, lambda piece: moving.isdisjoint(piece.positions)):
+        stretches = groupby(
+            script.pieces, lambda each: moving.isdisjoint(each.positions) and not each.is_dynamic
+        )
+        for is_fixed, group in stretches:
             pieces = list(group)
             if is_fixed and sum(piece.commands for piece in pieces) >= least:
-                replays.append(self.device.record(list(chain(*self._batches(pieces, bases)))))
+                (commands,) = self._batches(pieces, bases)
+                assert isinstance(commands, list)
+                replays.append(self.device.record(commands))
             else:
                 replays.append(pieces)
         return replays
@@ -171,33 +177,40 @@ class DeviceRun:
             else:
                 replay()
 
-    def _launch_pieces(self, script: Script, arena: Arena, pieces: Iterable[Piece], bases: Bases) -> bool:
+    def _launch_pieces(self, script: Script, arena: Arena, pieces: Sequence[Piece], bases: Bases) -> bool:
         """False if it has stopped early, in a long loop that failed."""
-        batches, status = self._batches(pieces, bases), self._status_bytes(script)
-        self.device.launch(next(batches))
-        for batch in batches:
-            if not status:
+        status = self._status_bytes(script)
+        for batch in self._batches(pieces, bases):
+            if isinstance(batch, list):
+                self.device.launch(batch)
+            elif batch is not None:
+                word = np.empty(8, UINT8)
+                self.device.download(*batch.pointer, word)
+                batch.holds = bool(word.any())
+            elif not status:
                 self.device.finish()
-            elif _blocks(arena, status)[1:, 0].any():
+            # What a failure before it has left might keep a while loop going for ever.
+            elif _blocks(arena, status)[0 if any(each.is_dynamic for each in pieces) else 1 :, 0].any():
                 return False
-            self.device.launch(batch)
         return True
 
-    def _batches(self, pieces: Iterable[Piece], bases: Bases) -> Iterator[list[Command]]:
-        """Each batch after the first uses the steps' blocks of status words again."""
-        memory, batch = bases[SCRATCH][0], []
+    def _batches(self, pieces: Sequence[Piece], bases: Bases) -> Iterator[list[Command] | Test | None]:
+        """After each None, the steps' blocks of status words are used again."""
+        memory, marks = bases[SCRATCH][0], pieces[0].earlier_marks if pieces else 0
+        batch: list[Command] = []
         for piece in pieces:
-            marks, bases[STATUS] = piece.earlier_marks, (memory, 0)
-            for command in unrolled(piece.parts, bases):
-                if command is not None:
-                    batch.append(command)
+            bases[STATUS] = memory, 0
+            for each in unrolled(piece.parts, bases):
+                if isinstance(each, Command):
+                    batch.append(each)
                     continue
-                if marks and not marks % _BATCH_STEPS:
-                    yield batch
+                if each is not None or (marks and not marks % _BATCH_STEPS):
+                    yield from (batch, each)
                     batch = []
-                if self.executable.checks:
-                    bases[STATUS] = memory, (1 + marks % _BATCH_STEPS) * _STATUS_BYTES
-                marks += 1
+                if each is None:
+                    if self.executable.checks:
+                        bases[STATUS] = memory, (1 + marks % _BATCH_STEPS) * _STATUS_BYTES
+                    marks += 1
         yield batch
 
 

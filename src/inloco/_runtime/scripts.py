@@ -73,16 +73,36 @@ class _Aim(NamedTuple):
 class ScanLoop(NamedTuple):
     steps: int
     aims: list[_Aim]
-    body: list[Step | ScanLoop]
+    body: list[Part]
+    # For a while loop, the word that says after each step whether it goes on.
+    going: Reference | None
+
+
+class Branch(NamedTuple):
+    flag: Reference
+    body: list[Part]
+
+
+Part = Step | ScanLoop | Branch
+
+
+@dataclass
+class Test:
+    """A word that the host must read, once all that comes before has been launched."""
+
+    pointer: Pointer
+    holds: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
     """A kernel's passes, or an outer loop."""
 
-    parts: list[Step | ScanLoop]
+    parts: list[Part]
     # The positions of the call's arrays that it uses.
     positions: frozenset[int]
+    # Whether its commands depend on data.
+    is_dynamic: bool
     # How many commands it unrolls to, and how many marks come before it in the script.
     commands: int
     earlier_marks: int
@@ -99,34 +119,45 @@ class Script:
     marks: int
 
 
-def unrolled(parts: Iterable[Step | ScanLoop], bases: Bases) -> Iterator[Command | None]:
+def unrolled(parts: Iterable[Part], bases: Bases) -> Iterator[Command | Test | None]:
     """A mark, None, comes before each step of a loop and after its last. `bases` is read at each command."""
     for part in parts:
         if isinstance(part, Step):
             yield part.command(bases)
-            continue
-        for step in range(part.steps):
+        elif isinstance(part, Branch):
+            yield (test := Test(_pointer(part.flag, bases)))
+            yield from unrolled(part.body if test.holds else (), bases)
+        else:
+            yield from _steps(part, bases)
             yield None
-            for cursor, first, odd, even, start, stride in part.aims:
-                block = odd if (part.steps - step) % 2 else even
-                bases[cursor] = (
-                    _pointer(first, bases)
-                    if first and not step
-                    else _pointer(block, bases, start + step * stride)
-                )
-            yield from unrolled(part.body, bases)
+
+
+def _steps(loop: ScanLoop, bases: Bases) -> Iterator[Command | Test | None]:
+    for step in range(loop.steps):
         yield None
+        for cursor, first, odd, even, start, stride in loop.aims:
+            block = odd if (loop.steps - step) % 2 else even
+            bases[cursor] = (
+                _pointer(first, bases)
+                if first and not step
+                else _pointer(block, bases, start + step * stride)
+            )
+        yield from unrolled(loop.body, bases)
+        if loop.going:
+            yield (test := Test(_pointer(loop.going, bases)))
+            if not test.holds:
+                return
 
 
-def _counts(parts: Iterable[Step | ScanLoop]) -> tuple[int, int]:
-    """How many commands `unrolled` gives, and how many marks."""
+def _counts(parts: Iterable[Part]) -> tuple[int, int]:
+    """The most commands that `unrolled` gives, and the most marks."""
     commands = marks = 0
     for part in parts:
         if isinstance(part, Step):
             commands += 1
         else:
-            inner = _counts(part.body)
-            commands, marks = commands + part.steps * inner[0], marks + part.steps * (inner[1] + 1) + 1
+            steps, inner = part.steps if isinstance(part, ScanLoop) else 1, _counts(part.body)
+            commands, marks = commands + steps * inner[0], marks + steps * (inner[1] + 1) + 1
     return commands, marks
 
 
@@ -148,17 +179,17 @@ class DeviceExecutable(Runnable):
         words = memoryview(artifact.instructions).cast("i")
         first = self._start.item(Header.BODY)
         pieces = [list(decoded(words, first + a, first + b)) for a, b in pairwise(artifact.pieces)]
-        self._pieces = [(each, _positions(each)) for each in pieces]
-        self.positions: frozenset[int] = frozenset().union(*(each for _, each in self._pieces))
+        self._pieces = [(each, _positions(each), _is_dynamic(each)) for each in pieces]
+        self.positions: frozenset[int] = frozenset().union(*(each for _, each, _ in self._pieces))
 
     def table(self, sizes: Mapping[Symbol, int], threads: int, distances: Sequence[Distance]) -> Table | None:
         if (table := self._evaluated(sizes, self._start)) is None:
             return None
         pieces, marks = [], 0
-        for instructions, positions in self._pieces:
+        for instructions, positions, is_dynamic in self._pieces:
             parts = self._parts(iter(instructions), table)
             commands, more = _counts(parts)
-            pieces.append(Piece(parts, positions, commands, marks))
+            pieces.append(Piece(parts, positions, is_dynamic, commands, marks))
             marks += more
         size = table[Header.SCRATCH_BYTES]
         return Table(Script(pieces, size, distances, sum(each.commands for each in pieces), marks), size)
@@ -167,22 +198,26 @@ class DeviceExecutable(Runnable):
         return self.table(sizes, 0, words.distances)
 
     def _parts(self, instructions: Iterator[Instruction], table: Sequence[int]) -> list[Any]:
-        """Takes them up to the end of the loop that they are in."""
+        """Takes them up to the end of the loop that they are in, whose aims come first and its test last."""
         parts: list[Any] = []
+        flag = None
         for opcode, target, _, operands, _ in instructions:
             values: list[Any] = [self._value(each, table) for each in operands]
-            if opcode == Opcode.LAUNCH:
-                if values[1]:
-                    parts.append(Step(self._kernels[operands[0][1]], values[1], values[3:]))
+            if opcode == Opcode.LAUNCH and values[1]:
+                parts.append(Step(self._kernels[operands[0][1]], values[1], values[3:]))
             elif opcode == Opcode.AIM:
                 parts.append(_Aim(target, None if operands[2] == _NOTHING else values[2], *values[3:]))
+            elif opcode == Opcode.READ:
+                # It is for the `WHILE` before a loop's end, or for a `BRANCH` around a loop of one step.
+                flag = values[0]
             elif opcode == Opcode.LOOP:
                 inner = self._parts(instructions, table)
                 aims = [each for each in inner if isinstance(each, _Aim)]
-                parts.append(ScanLoop(values[0], aims, inner[len(aims) :]))
-            else:
-                assert opcode == Opcode.NEXT
-                break
+                loop = ScanLoop(values[0], aims, inner[len(aims) : -1], inner[-1])
+                parts.append(Branch(flag, [loop]) if flag else loop)
+                flag = None
+            elif opcode == Opcode.NEXT:
+                return [*parts, flag]
         return parts
 
     def _value(self, operand: Operand, table: Sequence[int]) -> int | Reference:
@@ -197,3 +232,9 @@ class DeviceExecutable(Runnable):
 def _positions(instructions: Iterable[Instruction]) -> frozenset[int]:
     bases = {base for each in instructions for base, _ in each.operands}
     return frozenset(base - Base.FIRST_ARRAY for base in bases if base >= Base.FIRST_ARRAY)
+
+
+def _is_dynamic(piece: Sequence[Instruction]) -> bool:
+    """Whether it tests data, or follows a cursor that an earlier while loop has left."""
+    own = {each.target for each in piece if each.opcode in (Opcode.AIM, Opcode.LOOP)}
+    return any(base < 0 and base not in own for each in piece for base, _ in each.operands)

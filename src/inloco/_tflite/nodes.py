@@ -161,7 +161,8 @@ def _as_declared(result: Tensor, kind: Kind, is_real: bool) -> Tensor:
 def convert(node: Node, operands: list[Tensor | None], scope: Scope) -> Sequence[Tensor] | Block:
     """Most operators see real numbers. The compiler takes products of dequantised bytes back to integers."""
     if not node.output_kinds:
-        plain = control.CONVERTERS[node.operator](*operands, **node.options)
+        inner = {"scope": scope} if node.blocks else {}
+        plain = control.CONVERTERS[node.operator](*operands, **node.options, **inner)
         return plain if isinstance(plain, Block | Sequence) else [plain]
     first, quantizations = node.output_kinds[0], _input_quantizations(node)
     is_unscaled = first.quantization is None and first.dtype is not None and dtypes.is_integer(first.dtype)

@@ -8,7 +8,7 @@ from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule
 from inloco._graph.nodes import Node
-from inloco._graph.scan_loop import ScanLoop, ScanResult
+from inloco._graph.scan_loop import Branch, ScanLoop, ScanResult, WhileLoop
 from inloco._schedule.stage import Template, Term, plain, term
 
 
@@ -23,4 +23,6 @@ def _lower(node: Node, _: Access, expansion: Expansion, operands: Sequence[Term]
     return term("opaque", node.dtype, plain(operands), Template("scan loop"), bound=expansion.bound)
 
 
-RULES: dict[type[Node], Rule] = {ScanLoop: Rule(_expand, _lower), ScanResult: Rule(_expand, _lower)}
+RULES: dict[type[Node], Rule] = dict.fromkeys(
+    (ScanLoop, WhileLoop, Branch, ScanResult), Rule(_expand, _lower)
+)

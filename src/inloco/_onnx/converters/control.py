@@ -8,21 +8,22 @@ from typing import Any
 
 from inloco._base import guards
 from inloco._base.errors import ModelError
-from inloco._models import selecting
+from inloco._models import control_flow, selecting
 from inloco._models.arguments import Converter, is_true
-from inloco._models.blocks import Block
+from inloco._models.blocks import Block, Scope
 from inloco._onnx.converters import loops
 from inloco._operators import recurrent
 from inloco._operators.definition import Operator
 from inloco._tracing.tensor import Tensor
 
 
-def _if(condition: Tensor, *, then_branch: Block, else_branch: Block, output_count: int) -> Any:
-    """The walk goes on in the block that is returned."""
+def _if(condition: Tensor, *, then_branch: Block, else_branch: Block, output_count: int, scope: Scope) -> Any:
     for branch in (then_branch, else_branch):
         if branch.inputs or len(branch.outputs) != output_count:
             raise ModelError(f"each branch must have no inputs and {output_count} outputs")
-    return then_branch if is_true(condition) else else_branch
+    if loops.draws(then_branch) or loops.draws(else_branch):
+        return then_branch if is_true(condition) else else_branch
+    return control_flow.branch(condition, then_branch, else_branch, scope)
 
 
 def _recurrent(layer: Operator) -> Converter:

@@ -1,7 +1,7 @@
 """Loop and Scan.
 
-If the number of iterations and all shapes are known beforehand, the body is planned once and repeated by the
-native runner. Failing that, a few iterations are unrolled, and any others are run one by one.
+If its shapes are the same in all iterations, the body is planned once and repeated by the native
+runner. Failing that, a few iterations are unrolled, and any others are run one by one.
 
 A Loop with a trip count and no condition is a for loop: ONNX ignores the condition that its body gives.
 """
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ import numpy as np
 from inloco._base import guards
 from inloco._base.dtypes import BOOL, INT64
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
-from inloco._base.symbolic import Integer, product
+from inloco._base.symbolic import Integer
 from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
 from inloco._graph import build, nodes, scan_loop
 from inloco._models.arguments import Converter, checked_axis, chosen, integers, scalar
 from inloco._models.blocks import Block, Iteration, NeedsDriver, Scope, check_state_types
+from inloco._models.control_flow import ENDLESS, goes_on, is_data, loop, loop_if, trimmed
 from inloco._operators.arithmetic import maximum, minimum
 from inloco._operators.indexing import take
 from inloco._operators.joining import stack
@@ -39,11 +41,9 @@ DRAWING = frozenset(
     ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 )
 _WAYS = {0: 1, 1: -1}
-# Stands for a missing trip count.
-_ENDLESS = 2**63 - 1
 
 
-def _draws(body: Block) -> bool:
+def draws(body: Block) -> bool:
     return any(
         node.operator in DRAWING or (node.operator == "Dropout" and any(node.inputs[2:]))
         for node in body.all_nodes
@@ -55,15 +55,6 @@ def _check_counts(body: Block, inputs: int, states: int, hidden: int, output_cou
         raise ModelError(f"its body has {len(body.inputs)} inputs, and must have {inputs}")
     if len(body.outputs) < hidden + max(states, output_count):
         raise ModelError(f"its body has {len(body.outputs)} outputs, which are too few")
-
-
-def _goes_on(condition: Tensor) -> bool:
-    if condition.dtype != BOOL or not guards.must_equal(product(condition.sizes), 1):
-        raise ModelError("the condition that its body gives must be a single bool")
-    known = current_trace().known(condition.node)
-    if known is None:
-        raise NeedsValues
-    return known[0] != 0
 
 
 def _single_shape(declared: TensorDesc | None, otherwise: int) -> tuple[int, ...]:
@@ -82,41 +73,42 @@ def _loop(
     scope: Scope,
 ) -> Sequence[Tensor]:
     _check_counts(body, 2 + len(states), len(states), 1, output_count)
-    (steps,) = [_ENDLESS] if count is None else integers(scalar(count, "the trip count"))
-    if condition is not None and integers(scalar(condition, "the condition")) == [0]:
-        steps = 0
     counter = _single_shape(body.declared_inputs[0], 0)
-    zero = constant(np.zeros(counter, INT64))
-    rank = 0 if condition is None else condition.ndim
-    true = constant(np.ones(_single_shape(body.declared_inputs[1], rank), BOOL))
+    flag = _single_shape(body.declared_inputs[1], 0 if condition is None else condition.ndim)
+    zero, true = constant(np.zeros(counter, INT64)), constant(np.ones(flag, BOOL))
     stacks = len(body.outputs) - 1 - len(states)
     is_for_loop = count is not None and condition is None
+    whole = Iteration(
+        body, True, count is not None, 1 + len(states), (), [(0, 1)] * stacks, counter, flag, is_for_loop
+    )
+    # Without the scan outputs that the node leaves out.
+    iteration = replace(whole, stacks=whole.stacks[: max(0, output_count - len(states))])
+    can_repeat = not draws(body)
+    if can_repeat and not iteration.stacks and (is_data(count) or is_data(condition)):
+        with suppress(NeedsValues):
+            return loop_if(scope, iteration, count, condition, states)
+    (steps,) = [ENDLESS] if count is None else integers(scalar(count, "the trip count"))
+    if condition is not None and integers(scalar(condition, "the condition")) == [0]:
+        steps = 0
     # Without iterations the body's faults must stay hidden, so invented sizes cannot tell that it has any.
     if current_trace().guards.invented and not isinstance(steps, int):
         raise NeedsInputs
     if guards.is_at_most(steps, 0):
         return [*states, *_empty_stacks(scope, body, [zero, true, *states], stacks)]
-
-    def step(number: Tensor, *old: Tensor) -> list[Tensor]:
-        going, *results = scope.call(body, [number, true, *old])
-        check_state_types(old, results)
-        if not is_for_loop and not _goes_on(going):
-            raise NeedsValues
-        return [number + 1, *results]
-
-    if not _draws(body):
-        with suppress(NeedsValues, StateChanges):
+    is_flat = not any(node.operator in CONVERTERS for node in body.all_nodes)
+    if can_repeat and isinstance(steps, int) and steps <= (_UNROLL_LIMIT if is_flat else 1):
+        with suppress(NeedsValues):
             if steps != 1:
-                return repeat(steps, step, [zero, *states], (), [1] * stacks)[1:]
-        is_flat = not any(node.operator in CONVERTERS for node in body.all_nodes)
-        if isinstance(steps, int) and steps <= (_UNROLL_LIMIT if is_flat else 1):
-            with suppress(NeedsValues):
-                return _unrolled(scope, body, steps, counter, true, states, is_for_loop)
-    rows = [(0, 1)] * stacks
-    iteration = Iteration(
-        body, True, count is not None, 1 + len(states), (), rows, counter, ignores_condition=is_for_loop
-    )
-    raise NeedsDriver(iteration, [*([] if count is None else [count]), true, *states])
+                return loop(scope, iteration, steps, states, may_end_early=False)[0]
+        with suppress(NeedsValues):
+            return _unrolled(scope, body, steps, counter, true, states, is_for_loop)
+    results = done = None
+    with suppress(NeedsValues):
+        if can_repeat and steps != 1:
+            results, done = loop(scope, iteration, steps, states)
+    if results is None:
+        raise NeedsDriver(whole, [*([] if count is None else [count]), true, *states])
+    return results if done is None else trimmed(results, len(states), done)
 
 
 def _unrolled(
@@ -134,7 +126,9 @@ def _unrolled(
         check_state_types(states, results)
         states = results[: len(states)]
         rows.append(results[len(states) :])
-        if number + 1 < steps and not is_for_loop and not _goes_on(going):
+        if number + 1 < steps and not is_for_loop and not (again := goes_on(going)):
+            if again is None:
+                raise NeedsValues
             break
     return [*states, *map(stack, zip(*rows, strict=True))]
 
@@ -206,7 +200,7 @@ def _scan(
     if lengths[0] == 0:
         entries = [Tensor(scan_loop.placeholder(x.dtype, x.sizes[1:])) for x, _ in sequences]
         results = [*states, *_empty_stacks(scope, body, [*states, *entries], len(stacks))]
-    elif not _draws(body):
+    elif not draws(body):
         with suppress(NeedsValues, StateChanges):
             results = repeat(lengths[0], step, states, sequences, [way for _, way in stacks])
     if results is None:
@@ -258,7 +252,7 @@ def _scan_batch(
 
         return repeat(steps, step, operands[: len(states)], [*sequences, (times, 1)], [1] * stacks)
 
-    if not _draws(body):
+    if not draws(body):
         with suppress(NeedsValues, StateChanges):
             members = [(x, 1) for x in (lengths, *states, *scanned)]
             return repeat(batch, member, (), members, [1] * len(body.outputs))

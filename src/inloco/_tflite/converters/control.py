@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,28 +11,35 @@ import numpy as np
 from inloco._base import guards
 from inloco._base.dtypes import BOOL
 from inloco._base.errors import ModelError, UnsupportedError
+from inloco._models import control_flow
 from inloco._models.arguments import is_true
-from inloco._models.blocks import Block, Iteration, NeedsDriver
+from inloco._models.blocks import Block, Iteration, NeedsDriver, Scope
 from inloco._operators.validation import has_shape
 from inloco._tracing.operands import as_tensor, constant
 from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import NeedsValues
 from inloco._tracing.variable import Variable
 
 
-def _holds(condition: Tensor) -> bool:
+def _checked(condition: Tensor) -> Tensor:
     if condition.dtype != BOOL:
         raise ModelError(f"its condition must be a bool, not {condition.dtype}")
-    return is_true(condition)
+    return condition
 
 
-def _if(condition: Tensor, *, then_branch: Block, else_branch: Block) -> Block:
-    return then_branch if _holds(condition) else else_branch
+def _if(condition: Tensor, *, then_branch: Block, else_branch: Block, scope: Scope) -> Block | list[Tensor]:
+    return control_flow.branch(_checked(condition), then_branch, else_branch, scope)
 
 
-def _while(condition: Tensor, *states: Tensor, body: Block) -> Sequence[Tensor]:
-    if not _holds(condition):
-        return states
+def _while(condition: Tensor, *states: Tensor, body: Block, scope: Scope) -> Sequence[Tensor]:
     iteration = Iteration(body, True, False, 1 + len(states), (), ())
+    if control_flow.is_data(_checked(condition)):
+        with suppress(NeedsValues):
+            return control_flow.loop_if(scope, iteration, None, condition, states)
+    if not is_true(condition):
+        return states
+    with suppress(NeedsValues):
+        return control_flow.loop(scope, iteration, control_flow.ENDLESS, states)[0]
     raise NeedsDriver(iteration, [constant(np.array(True)), *states])
 
 

@@ -1,0 +1,137 @@
+"""A model's branches and loops, planned whole where their shapes allow it, even if data decides their course.
+
+`NeedsValues` says that they do not. The model is then cut, or the loop is driven from Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import numpy as np
+
+from inloco._artifact.instructions import WORD_LIMIT
+from inloco._base import guards
+from inloco._base.dtypes import BOOL, INT64
+from inloco._base.errors import InlocoError, ModelError
+from inloco._base.guards import ExamplesMustChange
+from inloco._base.symbolic import Integer, product, total
+from inloco._graph import build, nodes
+from inloco._graph.scan_loop import Placeholder
+from inloco._models.arguments import integers, is_true, scalar
+from inloco._models.blocks import Block, Iteration, Scope, check_state_types
+from inloco._operators.control_flow import cond
+from inloco._operators.scan_loop import StateChanges, repeat
+from inloco._tracing.operands import as_tensor, constant
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import NeedsInputs, NeedsValues, current_trace
+
+# Stands for a missing trip count.
+ENDLESS = WORD_LIMIT
+# A loop that may end early gets room for the scan outputs of its whole trip count, which are copied once.
+# Past this size, that would cost more than driving a few dozen iterations.
+_STACKED_BYTES = 1 << 22
+
+
+def is_data(value: Tensor | None) -> bool:
+    """Whether kernels must compute it. After a graph break for its sake, they have."""
+    trace = current_trace()
+    if value is None or trace.answers or trace.known(value.node) is not None:
+        return False
+    return any(isinstance(each, nodes.Input | Placeholder) for each in nodes.ancestors([value.node]))
+
+
+def branch(condition: Tensor, then_branch: Block, else_branch: Block, scope: Scope) -> Block | list[Tensor]:
+    """The outputs, or the block in which the walk is to go on."""
+    if is_data(flag := scalar(condition, "the condition")):
+        with suppress(NeedsValues), _speculating():
+            cases = (partial(scope.call, each, ()) for each in (then_branch, else_branch))
+            return cond(as_tensor(flag, BOOL), *cases)
+    return then_branch if is_true(condition) else else_branch
+
+
+@contextmanager
+def _speculating() -> Iterator[None]:
+    """For tracing what may never run. A fault in it is left for a call that does run it."""
+    try:
+        yield
+    except ExamplesMustChange:
+        raise NeedsInputs from None
+    except InlocoError:
+        raise NeedsValues from None
+
+
+def goes_on(condition: Tensor) -> bool | None:
+    """None if data decides it."""
+    if condition.dtype != BOOL or not guards.must_equal(product(condition.sizes), 1):
+        raise ModelError("the condition that its body gives must be a single bool")
+    known = current_trace().known(condition.node)
+    return None if known is None else known[0] != 0
+
+
+def loop_if(
+    scope: Scope,
+    iteration: Iteration,
+    count: Tensor | None,
+    condition: Tensor | None,
+    states: Sequence[Tensor],
+) -> list[Tensor]:
+    """The last states of a Loop for which data decides whether it has any iterations."""
+    count = count if count is None else scalar(count, "the trip count")
+    starts = constant(np.array(True)) if count is None else count > 0
+    if condition is not None:
+        starts = starts & as_tensor(scalar(condition, "the condition"), BOOL)
+    with _speculating():
+        return cond(starts, lambda: loop(scope, iteration, ENDLESS, states, count)[0], lambda: states)
+
+
+def loop(
+    scope: Scope,
+    iteration: Iteration,
+    steps: Integer,
+    states: Sequence[Tensor],
+    count: Tensor | None = None,
+    may_end_early: bool = True,
+) -> tuple[list[Tensor], Tensor | None]:
+    """The outputs of a Loop with at least one iteration, and no more than `steps` or `count`.
+
+    If they need to be `trimmed`, it gives the number of its iterations too.
+    """
+    true, ends_early = constant(np.ones(iteration.condition_shape, BOOL)), False
+
+    def step(always: Tensor, number: Tensor, *old: Tensor) -> list[Tensor]:
+        nonlocal ends_early
+        going, *results = scope.call(iteration.body, [number, true, *old])
+        check_state_types(old, results)
+        results, number = results[: len(old) + len(iteration.stacks)], number + 1
+        tests = [] if iteration.ignores_condition or goes_on(going) else [going]
+        tests += [] if count is None else [number < count]
+        if not tests:
+            return [always, number, *results]
+        ends_early = True
+        size = total(product(each.sizes) * each.dtype.itemsize for each in results[len(old) :])
+        if not (may_end_early and guards.is_at_most(size * steps, _STACKED_BYTES)):
+            raise NeedsValues
+        again = scalar(tests[0], "the condition") & scalar(tests[-1], "the condition")
+        return [as_tensor(again, INT64), number, *results]
+
+    first = [constant(np.ones((), INT64)), constant(np.zeros(iteration.counter_shape, INT64)), *states]
+    try:
+        _, done, *results = repeat(steps, step, first, (), [1] * len(iteration.stacks), may_end_early=True)
+    except StateChanges:
+        raise NeedsValues from None
+    return results, done if ends_early and iteration.stacks else None
+
+
+def trimmed(results: Sequence[Tensor], states: int, done: Tensor) -> list[Tensor]:
+    """The outputs of a loop that may have ended early. Their shapes come from data, so the model is cut."""
+    results = [Tensor(current_trace().carried(each.node)) for each in results]
+    (length,) = integers(done)
+    # Every index must be known to lie inside its operand.
+    guards.is_at_most(length, results[-1].sizes[0])
+    stacks = [
+        Tensor(build.view(each.node, (length, *each.sizes[1:]), nodes.axes(each.ndim)))
+        for each in results[states:]
+    ]
+    return [*results[:states], *stacks]

@@ -1,0 +1,148 @@
+"""Branches and loops whose course data decides, and which still run as one artifact."""
+
+import _thread
+import signal
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import inloco as il
+from tests.helpers import random_control_flow
+from tests.helpers.devices import absence
+from tests.helpers.onnx_models import assert_matches_reference, parse, reference
+
+
+@pytest.fixture(params=["cpu", "opencl", "cuda"])
+def place(request):
+    if request.param != "cpu" and (reason := absence(request.param)):
+        pytest.skip(reason)
+    return request.param
+
+
+def check_random_model(seed, **options):
+    model = parse(random_control_flow.model_text(seed))
+    program = il.load(model, **options)
+    for feeds in random_control_flow.feeds(seed, 12):
+        assert_matches_reference(model, program, feeds)
+        assert "segments" not in program.explain()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_control_flow_matches_onnx_runtime(seed):
+    check_random_model(seed)
+
+
+def test_random_control_flow_on_a_device(device):
+    check_random_model(1, device=device)
+
+
+DOUBLING = """(float[N] x, float limit) => (float[?] y) <bool go = {1}> {
+    z = Loop("", go, x) <body = g (int64 i, bool c, float[?] s) => (bool d, float[?] t) {
+        [double] t = Add(s, s) m = ReduceMin<keepdims=0>(t) d = Less(m, limit) }>
+    y = Neg(z)
+}"""
+
+
+def test_a_while_loop_runs_inside_jit_and_in_a_binding(place):
+    model, x, limit = parse(DOUBLING), np.linspace(1, 2, 100, dtype=np.float32), np.zeros((), np.float32)
+    program, y = il.load(model, device=place), np.empty_like(x)
+    jitted, binding = (
+        il.jit(lambda x, limit: program(x, limit) + 1, device=place),
+        program.bind(x, limit, out=y),
+    )
+    jitted(x, limit)
+    before = il.stats()["traces"]
+    for limit[()] in (0, 3, 5, 1e6, 2e6):
+        expected = reference(model, {"x": x, "limit": limit})["y"]
+        binding.dispatch()
+        assert_array_equal(y, expected)
+        assert_array_equal(jitted(x, limit), expected + 1)
+    assert il.stats()["traces"] == before
+    assert "loop that data ends" in program.explain()
+
+
+def test_a_failed_check_ends_a_loop_that_would_go_on_for_ever(place):
+    program = il.load(parse(DOUBLING), check_numerics=True, device=place)
+    with pytest.raises(il.NumericsError) as caught:
+        program(np.float32([0, 1, 3]), 1.0)
+    assert (caught.value.origin, caught.value.index, caught.value.kind) == ("double", (2,), "inf")
+    assert program(np.float32([1, 3]), 5.0).tolist() == [-8, -24]
+
+
+def test_ctrl_c_stops_a_while_loop(place):
+    program = il.load(parse(DOUBLING), device=place)
+    assert program(np.float32([1]), 5.0).tolist() == [-8]
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, _thread.interrupt_main).start()
+            program(np.float32([0]), 5.0)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert program(np.float32([1]), 9.0).tolist() == [-16]
+
+
+GUARDED = """(float[N] x) => (float[?] y) <float zero = {0}, int64 far = {9}, float[2] pair = {1,2}> {
+    m = ReduceMin<keepdims=0>(x)
+    c = Less(m, zero)
+    y = If(c) <then_branch = g () => (float[?] t) { THEN }, else_branch = g () => (float[?] t) { t = Neg(x) }>
+}"""
+
+
+@pytest.mark.parametrize(
+    ("faulty", "error"),
+    [
+        ("n = Abs(x) p = Neg(n) [bad] t = Sqrt(p)", il.NumericsError),
+        ("p = Sub(zero, zero) [bad] q = Div(p, p) t = Add(x, q)", il.NumericsError),
+        ("[bad] p = Gather(x, far) t = Add(x, p)", il.BoundsError),
+        ("k = Add(far, far) [bad] p = Gather(pair, k) t = Add(x, p)", il.BoundsError),
+        ("[bad] t = Add(x, pair)", il.ShapeError),
+        ("[bad] t = Softmax<axis=5>(x)", il.ModelError),
+    ],
+)
+def test_a_branch_fails_only_when_data_takes_it(faulty, error):
+    program = il.load(parse(GUARDED.replace("THEN", faulty)), check_numerics=True)
+    for _ in range(2):
+        assert program(np.float32([1, 2, 3])).tolist() == [-1, -2, -3]
+        with pytest.raises(error, match="'bad'"):
+            program(np.float32([1, -2, 3]))
+
+
+def test_a_branch_on_data_runs_inside_jit():
+    model = parse(GUARDED.replace("THEN", "t = Mul(x, m)"))
+    program = il.load(model)
+    jitted = il.jit(lambda x: program(x) * 2)
+    for shift in (0, -5, 3, -7):
+        x = np.arange(100, dtype=np.float32) + shift
+        assert_array_equal(jitted(x), reference(model, {"x": x})["y"] * 2)
+
+
+def test_the_body_of_a_loop_that_data_skips_cannot_fail():
+    text = """(float[N] x) => (float[?] y) <int64 far = {9}> {
+        m = ReduceMin<keepdims=0>(x) n = Cast<to=7>(m)
+        y = Loop(n, "", x) <body = g (int64 i, bool c, float[?] s) => (bool d, float[?] t) {
+            d = Identity(c) [pick] p = Gather(x, far) t = Add(s, p) }>
+    }"""
+    model = parse(text)
+    program = il.load(model)
+    for x in (np.arange(3.0), np.arange(-2.0, 1), np.arange(4.0, 20), np.arange(1.0, 20)):
+        assert_matches_reference(model, program, {"x": x.astype(np.float32)})
+    assert "segments" not in program.explain()
+    with pytest.raises(il.BoundsError, match=r"'pick'.*index 9"):
+        program(np.float32([2, 3]))
+
+
+def test_scan_outputs_within_a_bound_need_one_cut_and_no_driver():
+    text = """(float[2] x, int64 n, float limit) => (float[2] y, float[?,2] rows) <bool go = {1}> {
+        y, rows = Loop(n, go, x) <body = g (int64 i, bool c, float[2] s) => (bool d, float[2] t, float[2] r) {
+            t = Add(s, x) m = ReduceMax<keepdims=0>(t) d = Less(m, limit) r = Neg(s) }>
+    }"""
+    model = parse(text)
+    program = il.load(model)
+    for count, limit in [(50, 9), (50, 0), (50, 1000), (7, 16), (10**15, 30), (40, 33)]:
+        feeds = {"x": np.float32([1, 2]), "n": np.array(count), "limit": np.array(limit, np.float32)}
+        assert_matches_reference(model, program, feeds)
+        is_native = "in 2 segments" in program.explain() and "loop that data ends" in program.explain()
+        assert is_native == (count < 100)
