@@ -23,11 +23,15 @@ def random_feeds(program, **sizes):
     }
 
 
-def reference(model, feeds):
+def session_for(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def reference(model, feeds):
+    session = session_for(model)
     return dict(zip((each.name for each in session.get_outputs()), session.run(None, feeds), strict=True))
 
 

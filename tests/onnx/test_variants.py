@@ -7,7 +7,7 @@ import pytest
 
 import inloco as il
 from tests.helpers.decoder import Decoder
-from tests.helpers.onnx_models import assert_matches_reference, parse, random_feeds
+from tests.helpers.onnx_models import assert_matches_reference, parse, random_feeds, session_for
 
 
 @contextmanager
@@ -88,3 +88,59 @@ def test_the_trace_at_load_finds_a_height_that_the_model_takes():
         program = il.load(model)
     with building(0, 1):
         assert_matches_reference(model, program, random_feeds(program, b=2, h=48, w=10))
+
+
+def sized_by(nodes, constant, kind="float"):
+    """`y` has the length that the nodes make of `f`, which is the length of `x` as a float."""
+    code = {"float": 1, "double": 11}[kind]
+    return parse(f"""(bool[n] x) => (bool[k] y) <{kind} c = {{{constant}}}, {kind} half = {{0.5}}> {{
+        s = Shape(x) f = Cast<to={code}>(s) {nodes} k = Cast<to=7>(r)
+        y = ConstantOfShape<value=bool[1] {{1}}>(k)
+    }}""")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constant", "kind"),
+    [
+        ("p = Mul(f, c) r = Floor(p)", 0.7, "float"),
+        ("p = Mul(f, c) r = Floor(p)", 0.7, "double"),
+        ("r = Mul(c, f)", 0.70710678, "float"),
+        ("p = Mul(f, c) r = Ceil(p)", 0.3, "float"),
+        ("p = Mul(f, c) r = Round(p)", 0.3, "float"),
+        ("p = Mul(f, c) r = Add(p, half)", 0.35, "double"),
+        ("p = Div(f, c) r = Ceil(p)", 3, "float"),
+        ("d = Sub(f, half) p = Div(d, c) q = Floor(p) r = Mul(q, c)", 1.5, "float"),
+        ("i = Div(half, c) p = Mul(f, i) r = Floor(p)", 0.9, "float"),
+    ],
+)
+def test_a_size_may_pass_through_floats(nodes, constant, kind):
+    model = sized_by(nodes, constant, kind)
+    session = session_for(model)
+    with building(1, 1):
+        program = il.load(model)
+        for length in [*range(4, 200), *np.random.default_rng(0).integers(20, 100_000, 60) * 10]:
+            x = np.zeros(length, bool)
+            assert program(x).shape == session.run(None, {"x": x})[0].shape, length
+
+
+@pytest.mark.parametrize("nodes", ["r = Sqrt(f)", "q = Mul(f, f) p = Add(f, c) r = Div(q, p)"])
+def test_kernels_compute_a_size_that_has_no_exact_expression(nodes):
+    model = sized_by(nodes, 0.7)
+    program = il.load(model)
+    program(np.zeros(9, bool))
+    with building(0, 0):
+        for length in (3, 15, 16, 17, 1000, 4095, 4096):
+            assert_matches_reference(model, program, {"x": np.zeros(length, bool)})
+
+
+@pytest.mark.parametrize("scale", [0.7, 0.82, 0.70710678, 1.3])
+def test_resize_takes_any_fractional_scale(scale):
+    model = parse(f"""(float[1,1,2,w] x) => (float[1,1,2,v] y) <float[4] scales = {{1, 1, 1, {scale}}}> {{
+        y = Resize<mode="linear">(x, "", scales)
+    }}""")
+    session = session_for(model)
+    with building(1, 1):
+        program = il.load(model)
+        for width in [*range(5, 160), 1450, 5000, 29_400, 80_782]:
+            x = np.linspace(0, 1, 2 * width, dtype="f4").reshape(1, 1, 2, width)
+            np.testing.assert_allclose(program(x), session.run(None, {"x": x})[0], atol=1e-5, strict=True)

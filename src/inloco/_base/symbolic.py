@@ -402,6 +402,8 @@ def _prove(value: Integer, budget: list[int]) -> bool:
         return False
     factor, rest = parts
     if isinstance(atom, Step):
+        if isinstance(factor, int):
+            return _prove(rest + min(factor, 0), budget)
         return _prove(rest, budget) and _prove(rest + factor, budget)
     rises = _prove(factor, budget)
     if not rises and not _prove(-factor, budget):

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from functools import cache
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import BoundsError
-from inloco._base.symbolic import Expression, Integer, Symbol, ceiling_divide
-from inloco._graph import nodes
+from inloco._base.symbolic import Expression, Integer, Symbol
+from inloco._graph import nodes, reals
 from inloco._graph.elements import COMPARISONS
 from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Node
+from inloco._graph.reals import Real
 from inloco._graph.scan_loop import Placeholder, ScanLoop
 
 # Real shape arithmetic is a few dozen nodes deep; this keeps well inside Python's own limit.
@@ -34,7 +36,9 @@ _FOLLOWED = (
 # Gives an element of an input, or None. The flag says that it would go into a reduction or pick a
 # position, where each new value could bring new guards.
 Reader = Callable[[nodes.Input, tuple[int, ...], bool], Integer | None]
-_Read = Callable[[Node, tuple[int, ...]], Integer]
+# An element: a whole number, or on the way to one a fractional constant or a float made of a size.
+_Value = Integer | float | Real
+_Read = Callable[[Node, tuple[int, ...]], _Value]
 
 
 class _Unknown(Exception):
@@ -49,7 +53,7 @@ def known_values(node: Node, reader: Reader | None = None) -> list[Integer] | No
         return None
 
     @cache
-    def element(node: Node, index: tuple[int, ...], depth: int, is_data: bool) -> Integer:
+    def element(node: Node, index: tuple[int, ...], depth: int, is_data: bool) -> _Value:
         if depth > _DEPTH_LIMIT:
             raise _Unknown
         if isinstance(node, nodes.Input):
@@ -58,7 +62,7 @@ def known_values(node: Node, reader: Reader | None = None) -> list[Integer] | No
                 raise _Unknown
             return value
 
-        def read(operand: Node, position: tuple[int, ...]) -> Integer:
+        def read(operand: Node, position: tuple[int, ...]) -> _Value:
             picks = isinstance(node, nodes.Gather) and operand in node.operands[1:]
             return element(operand, position, depth + 1, is_data or picks or isinstance(node, nodes.Reduce))
 
@@ -75,15 +79,22 @@ def known_values(node: Node, reader: Reader | None = None) -> list[Integer] | No
         return _element(nodes.Constant(node.dtype, node.shape, (), folded), index, read)
 
     try:
-        return [guards.resolve(element(node, index, 0, False)) for index in np.ndindex(*sizes)]
+        return [guards.resolve(_whole(element(node, index, 0, False))) for index in np.ndindex(*sizes)]
     except _Unknown:
         return None
 
 
-def _element(node: Node, index: tuple[int, ...], read: _Read) -> Integer:
+def _whole(value: _Value) -> Integer:
+    if isinstance(value, float | Real):
+        raise _Unknown
+    return value
+
+
+def _element(node: Node, index: tuple[int, ...], read: _Read) -> _Value:
     match node:
-        case nodes.Constant() if not dtypes.is_float(node.dtype) or float(node.values[index]).is_integer():
-            return int(node.values[index])
+        case nodes.Constant():
+            is_whole = not dtypes.is_float(node.dtype) or float(node.values[index]).is_integer()
+            return int(node.values[index]) if is_whole else float(node.values[index])
         case nodes.Formula():
             return nodes.at([node.value], index)[0]
         case nodes.View():
@@ -94,7 +105,10 @@ def _element(node: Node, index: tuple[int, ...], read: _Read) -> Integer:
             source = node.operands[0]
             position = list(map(guards.specialise, nodes.at(node.index, index)))
             for axis, operand in zip(node.looked_up, node.operands[1:], strict=True):
-                value, size = guards.specialise(read(operand, index)), guards.specialise(source.shape[axis])
+                value, size = (
+                    guards.specialise(_whole(read(operand, index))),
+                    guards.specialise(source.shape[axis]),
+                )
                 if not -size <= value < size:
                     raise _Unknown
                 position[axis] = value % size
@@ -108,52 +122,30 @@ def _element(node: Node, index: tuple[int, ...], read: _Read) -> Integer:
             if len(counts) < len(sizes) or np.prod(counts) > _SMALL_ELEMENTS:
                 raise _Unknown
             first, *others = (
-                read(node.operands[0], tuple(map(operator.add, index, each))) for each in np.ndindex(*counts)
+                _whole(read(node.operands[0], tuple(map(operator.add, index, each))))
+                for each in np.ndindex(*counts)
             )
             for other in others:
                 first = _combine(node.operation, [first, other])
             return _fitted(first, node)
-        case nodes.Map() if _rounds_a_ratio(node):
-            return _fitted(_rounded_ratio(node, index, read), node)
         case nodes.Map(operation="not") if node.dtype == dtypes.BOOL:
-            return 1 - read(node.operands[0], index)
+            return 1 - _whole(read(node.operands[0], index))
         case nodes.Map() if node.operation in _FOLLOWED:
-            return _fitted(
-                _combine(node.operation, [read(operand, index) for operand in node.operands]), node
-            )
+            return _mapped(node, [read(operand, index) for operand in node.operands])
     raise _Unknown
 
 
-def _rounds_a_ratio(node: nodes.Map) -> bool:
-    source = node.operands[0]
-    rounds = node.operation in ("floor", "ceil", "trunc") or (
-        node.operation == "cast" and dtypes.is_integer(node.dtype)
-    )
-    is_ratio = isinstance(source, nodes.Map) and source.operation in ("multiply", "divide")
-    return rounds and is_ratio and dtypes.is_float(source.dtype)
-
-
-def _rounded_ratio(node: nodes.Map, index: tuple[int, ...], read: _Read) -> Integer:
-    """Exporters write `size // 2` as `floor(size / 2.0)` or `floor(size * 0.5)`."""
-    ratio = node.operands[0]
-    assert isinstance(ratio, nodes.Map)
-    numerator, factor, position = read(ratio.operands[0], index), ratio.operands[1], index
-    while isinstance(factor, nodes.View):
-        position = tuple(map(guards.specialise, nodes.at(factor.index, position)))
-        factor = factor.operands[0]
-    divisor: Integer = 1
-    if ratio.operation == "divide":
-        divisor = read(factor, position)
-    elif isinstance(factor, nodes.Constant) and math.isfinite(value := float(factor.values[position])):
-        multiplier, divisor = value.as_integer_ratio()
-        numerator = numerator * multiplier
-    else:
-        numerator = numerator * read(factor, position)
-    if not (isinstance(divisor, int) and divisor > 0 and guards.is_at_most(0, numerator)):
-        raise _Unknown
-    # In this range the ratio cannot be rounded to the next whole number.
-    _fitted(2 * (numerator + divisor), ratio)
-    return ceiling_divide(numerator, divisor) if node.operation == "ceil" else numerator // divisor
+def _mapped(node: nodes.Map, values: list[_Value]) -> _Value:
+    operation, first = node.operation, values[0]
+    with suppress(_Unknown):
+        return _fitted(_combine(operation, list(map(_whole, values))), node)
+    truncates = operation == "cast" and dtypes.is_integer(node.dtype)
+    if isinstance(first, Real) and (truncates or operation in reals.ROUNDINGS):
+        if (whole := reals.rounded(first, "trunc" if truncates else operation)) is not None:
+            return _fitted(whole, node)
+    elif (real := reals.combined(operation, node.dtype, values)) and not is_foldable(node, briefly=True):
+        return real
+    raise _Unknown
 
 
 def _fitted(value: Integer, node: Node) -> Integer:

@@ -15,7 +15,7 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT32, INT64, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, ceiling_divide, clamp, is_below, loop_variable
-from inloco._graph import build, nodes
+from inloco._graph import build, nodes, reals
 from inloco._operators.arithmetic import absolute, add, ceil, clip, floor, maximum, rint
 from inloco._operators.definition import operator
 from inloco._operators.formulas import formula
@@ -89,17 +89,12 @@ def simplest_ratio(scale: float) -> Fraction:
 def _axis_by_scale(number: int, old: Integer, value: Any) -> _Axis:
     if not isinstance(value, numbers.Real) or not 1 / _SCALE_LIMIT <= float(value) <= _SCALE_LIMIT:
         raise ArgumentError(f"a scale must be a number from 2**-24 to 2**24, not {value!r}")
-    scale = np.float32(float(value))
-    exact, ratio = Fraction(float(scale)), simplest_ratio(float(scale))
+    scale = float(np.float32(float(value)))
+    ratio = simplest_ratio(scale)
     up, down = ratio.numerator, ratio.denominator
-    # ONNX takes the floor of a float32 product. That is the floor of the ratio's, except for long axes, and
-    # where the scale was rounded down so far that a whole product can fall short.
-    may_fall_short = ratio - exact >= ratio / (1 << 25)
-    if ratio != exact and (
-        guards.is_less(1 << 22, old * up) or (may_fall_short and guards.is_equal(old % down, 0))
-    ):
-        return _Axis(number, old, int(np.float32(guards.specialise(old)) * scale), up, down)
-    return _Axis(number, old, old * up // down, up, down)
+    # ONNX takes the floor of a float32 product, which may fall short of the ratio's.
+    new = old * up // down if ratio == scale else reals.scaled(old, scale, FLOAT32)
+    return _Axis(number, old, new, up, down)
 
 
 def _axis_by_size(number: int, old: Integer, new: Integer) -> _Axis:

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from inloco._base import guards
-from inloco._base.dtypes import DType
+from inloco._base.dtypes import FLOAT64, DType
 from inloco._base.errors import ArgumentError, NumericsError
 from inloco._base.symbolic import Integer, Symbol, evaluate, is_nonnegative, symbols_of
+from inloco._graph import reals
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now
 from inloco._runtime.arrays import refuse_lazy
@@ -59,6 +60,8 @@ class Number:
         self.is_captured = False
         # Whether it comes from `len` or `math`, whose callers may need a plain number, and then get one.
         self.is_length = False
+        # For a float that is linear in a size: what makes it, so that rounding gives a size again.
+        self.real: reals.Real | None = None
 
     @property
     def is_visible(self) -> bool:
@@ -131,7 +134,7 @@ class Number:
         return lift(abs, self)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return lift(lambda value: round(value, digits), self)
+        return lift(round if digits is None else lambda value: round(value, digits), self)
 
     def __invert__(self) -> Any:
         return lift(operator.invert, self)
@@ -173,6 +176,8 @@ class Number:
 
 
 _NAMES = {operator.add: "add", operator.sub: "subtract", operator.mul: "multiply", operator.truediv: "divide"}
+_LINEAR: dict[Any, str] = {**_NAMES, float: "cast"}
+ROUNDINGS = {int: "trunc", math.trunc: "trunc", math.floor: "floor", math.ceil: "ceil", round: "rint"}
 _SIZE_COMPARISONS: dict[Any, Callable[[Integer, Integer], bool]] = {
     operator.lt: guards.is_less,
     operator.le: guards.is_at_most,
@@ -229,6 +234,10 @@ def _checked(function: Callable[..., Any], origin: Origin | None, *operands: Any
 def lift(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of Python numbers, evaluated anew in each call if any of them is a `Number`."""
     numbers = [each for each in operands if isinstance(each, Number)]
+    real = numbers[0].real if len(operands) == len(numbers) == 1 else None
+    if real and function in ROUNDINGS and (whole := reals.rounded(real, ROUNDINGS[function])) is not None:
+        return as_length(size_number(whole))
+    name = _LINEAR.get(function)
     if forbidden_now():
         function = partial(_checked, function, _origin_of(function))
     if not numbers:
@@ -249,6 +258,12 @@ def lift(function: Callable[..., Any], *operands: Any) -> Any:
     result = Number(example, None, symbols, all(each.is_size for each in numbers), slot)
     result.is_length = result.is_size and _has_length(*numbers)
     result.is_captured = not result.is_size and all(each.is_visible for each in numbers)
+    if name and result.is_size and type(example) is float:
+        parts: list[Any] = [
+            (each.real or each.symbolic) if isinstance(each, Number) else each for each in operands
+        ]
+        if not any(each is None for each in parts):
+            result.real = reals.combined(name, FLOAT64, parts)
     return result
 
 

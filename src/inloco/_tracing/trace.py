@@ -264,7 +264,9 @@ class Trace:
             if is_plain and not is_slight and node in inputs:
                 raise UnsupportedError(f"a setting has more than {_SPECIALISED_ELEMENTS} entries")
         else:
-            is_slight = not symbols or not any(symbols_of(size) for each in behind for size in each.shape)
+            # A size that kernels compute is a symbol after the break, where one fixed here serves one call.
+            is_open = any(symbols_of(size) for each in behind for size in each.shape)
+            is_slight = not symbols or (takes_inputs and not is_open)
         is_slight = is_slight and all(map(is_brief, behind))
         cuts = self.may_break and not is_slight and node not in self.answers
         if cuts or any(isinstance(each, Placeholder) for each in behind):

@@ -15,7 +15,15 @@ from inloco._tracing.capture import kinds
 from inloco._tracing.capture.exposure import Exposure, draw_refusal
 from inloco._tracing.capture.kinds import MUTABLE, contents
 from inloco._tracing.capture.outside import Outside
-from inloco._tracing.number import Number, as_length, check_finite, is_typed, lift, refuse_placeholder
+from inloco._tracing.number import (
+    ROUNDINGS,
+    Number,
+    as_length,
+    check_finite,
+    is_typed,
+    lift,
+    refuse_placeholder,
+)
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.protocols import call_numpy
 from inloco._tracing.tensor import Tensor
@@ -54,6 +62,8 @@ class External:
         values = [self.exposure.exposed(each, is_traced) for each in given]
         if function is len and isinstance(values[0], Tensor) and values[0].ndim:
             return as_length(values[0].shape[0])
+        if len(values) == 1 and isinstance(values[0], Number) and values[0].real and function in ROUNDINGS:
+            return as_length(lift(function, *values))
         stand_ins = list(kinds.stand_ins_in(values))
         if (
             stand_ins
