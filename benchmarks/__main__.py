@@ -13,7 +13,7 @@ from benchmarks import first_result, kernels, model_costs, models, sparse
 from benchmarks.cases import CASES
 from benchmarks.contest import Contest, Settings
 from inloco._base.target import current_target
-from inloco._runtime.threads import thread_count
+from inloco._base.threads import thread_count
 
 SECTIONS = (kernels, sparse, first_result, models, model_costs)
 ROWS = [*(case.name for case in CASES), *sparse.ROWS, *first_result.ROWS, *models.ROWS, *model_costs.ROWS]

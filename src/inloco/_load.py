@@ -1,21 +1,29 @@
-"""`load`, which leaves importing a front end, and its heavy parser, until a model is opened."""
+"""`load`, which imports a front end, and its heavy parser, only for a model that is not in the cache."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Unpack
 
+from inloco._base import debug
 from inloco._base.errors import ArgumentError
+from inloco._base.target import Target, current_target
+from inloco._dispatch.entries import Entry
+from inloco._dispatch.model_files import HashedFile
+from inloco._dispatch.models import Model
 from inloco._dispatch.program import Program
 from inloco._tflite.identify import is_tflite
 from inloco._tracing.options import OptionKeywords, Options
+from inloco._tracing.variable import Variable
 
 if TYPE_CHECKING:
-    from inloco._onnx.files import Source
+    import os
+
+    import onnx
 
 
 def load(
-    source: Source,
+    source: str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto,
     *,
     outputs: Iterable[str] | None = None,
     signature: str | None = None,
@@ -27,12 +35,51 @@ def load(
     `signature` picks one of a TFLite model's entry points, which then names the inputs and outputs.
     The other options are those of `jit`; `unchecked` takes the names of nodes and weights too.
     """
-    if is_tflite(source):
-        from inloco._tflite.loading import load_tflite
+    settings, names = Options.of(options), None if outputs is None else _names(outputs)
+    program, _ = cached_program(source, names, signature, settings, current_target())
+    program._prepare_fixed()
+    return program
 
-        return load_tflite(cast(Any, source), outputs, signature, Options.of(options))
+
+def _names(outputs: Iterable[str]) -> list[str]:
+    names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"outputs= must be a list of one or more tensor names, not {outputs!r}")
+    return list(map(str, names))
+
+
+def cached_program(
+    source: Any, outputs: list[str] | None, signature: str | None, options: Options, target: Target
+) -> tuple[Program, Entry | None]:
+    """With the entry that keeps what it compiles for `target`, if `source` names an ordinary file."""
+    # What comes from the cache has no steps to show.
+    file = None if debug.steps() else HashedFile.open(source)
+    if file is None:
+        return read_model(source, outputs, signature, options).program(), None
+    with file:
+        entry = Entry(file, (outputs, signature, options.check_numerics, options.unchecked), target)
+        found = entry.find(options, _reopened)
+        return found or entry.start(read_model(file, outputs, signature, options)), entry
+
+
+def read_model(source: Any, outputs: list[str] | None, signature: str | None, options: Options) -> Model:
+    if is_tflite(source):
+        from inloco._tflite.loading import read_tflite
+
+        return read_tflite(source, outputs, signature, options)
     if signature is not None:
         raise ArgumentError("signature= is for TFLite models, and this is not one")
-    from inloco._onnx.loading import load_onnx
+    from inloco._onnx.loading import read_onnx
 
-    return load_onnx(source, outputs, Options.of(options))
+    return read_onnx(source, outputs, options)
+
+
+def _reopened(recipe: tuple[Any, ...], variables: Mapping[str, Variable]) -> Model:
+    kind, *fields = recipe
+    if kind == "TFLite":
+        from inloco._tflite.loading import reopen_tflite
+
+        return reopen_tflite(variables, *fields)
+    from inloco._onnx.loading import reopen_onnx
+
+    return reopen_onnx(*fields)

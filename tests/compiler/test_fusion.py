@@ -109,7 +109,7 @@ def test_like_layers_share_their_kernel_and_their_packed_weights():
             x = il.sin(x @ weights)
         return x
 
-    artifact = il.jit(function).compile(il.TensorDesc(("n", 40), "float32"))._executable().artifact
+    artifact = il.jit(function).compile(il.TensorDesc(("n", 40), "float32"))._executables()[0].artifact
     assert (artifact.kernel_count, len(artifact.kernels), len(artifact.constants)) == (10, 1, 1)
 
 

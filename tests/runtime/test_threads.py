@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import inloco as il
-from inloco._runtime.threads import thread_count, usable_cores
+from inloco._base.threads import thread_count, usable_cores
 from tests.helpers.processes import run_fresh
 
 

@@ -10,9 +10,9 @@ import stat
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +22,11 @@ KERNEL, PROGRAM, CONSTANTS = "kernel", "program", "constants"
 PUBLIC, PRIVATE = 0o644, 0o600
 
 _OWN_FILE = re.compile(rf"[0-9a-f.]+\.({KERNEL}|{PROGRAM}|{CONSTANTS})")
-_DEFAULT_LIMIT = 4 << 30
+_DEFAULT_LIMIT = 8 << 30
 _SEAL_BYTES = 32
-# Listing the folder takes longer than compiling a kernel.
-_PRUNE_ONE_WRITE_IN = 500
+# Listing a large folder takes longer than compiling a kernel. So one kernel's write for each megabyte of the
+# limit goes without, which overshoots it by about a hundredth.
+_SLACK_BYTES, _MOST_UNSEEN_WRITES = 1 << 20, 500
 # Those that a model passes through on its way to code, besides NumPy.
 _LIBRARIES = ("llvmlite", "ml_dtypes", "onnx", "tflite")
 _NO_WAIT = getattr(os, "O_NONBLOCK", 0)
@@ -51,7 +52,6 @@ def limit() -> int:
     return int(text) if text else _DEFAULT_LIMIT
 
 
-@cache
 def _installation() -> bytes:
     """A digest of inloco's source, and of the versions of Python and the libraries."""
     digest = hashlib.sha256(repr((sys.version_info[:2], np.__version__, _versions())).encode())
@@ -73,9 +73,13 @@ def _versions() -> list[str]:
     return [each for each in found if each.endswith("-info")]
 
 
+# Taken now, since an upgrade may replace the files while this process runs.
+_INSTALLATION = _installation()
+
+
 def key_of(*parts: object) -> str:
     """The name of what this installation makes of the parts. Their `repr` must tell all about them."""
-    return hashlib.sha256(_installation() + ascii(parts).encode()).hexdigest()
+    return hashlib.sha256(_INSTALLATION + ascii(parts).encode()).hexdigest()
 
 
 def _is_trusted(status: os.stat_result) -> bool:
@@ -86,11 +90,11 @@ def _is_trusted(status: os.stat_result) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_uid in (0, os.geteuid()) and not is_shared
 
 
-def open_entry(key: str, kind: str, mode: int = PUBLIC) -> BinaryIO:
+def open_entry(key: str, kind: str, mode: int = PUBLIC) -> BufferedReader:
     """Raises `OSError` unless it can be trusted. It counts as used, and loses permissions beyond `mode`."""
     path = folder() / f"{key}.{kind}"
     # Something else under its name may be a pipe, which must not be waited for.
-    file = open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | _NO_WAIT))  # noqa: SIM115
+    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | _NO_WAIT))  # noqa: SIM115
     status = os.fstat(file.fileno())
     if not _is_trusted(status):
         file.close()
@@ -98,8 +102,18 @@ def open_entry(key: str, kind: str, mode: int = PUBLIC) -> BinaryIO:
     with suppress(OSError):
         if sys.platform != "win32" and stat.S_IMODE(status.st_mode) & ~mode:
             os.fchmod(file.fileno(), status.st_mode & mode)
-        os.utime(path)
+    touch(key, kind)
     return file
+
+
+def touch(key: str, kind: str) -> bool:
+    """Counts an entry as used, if that is permitted. False if it is gone."""
+    path = folder() / f"{key}.{kind}"
+    try:
+        os.utime(path)
+    except OSError:
+        return path.exists()
+    return True
 
 
 def put_entry(key: str, kind: str, pieces: Iterable[Any], mode: int = PUBLIC) -> None:
@@ -133,13 +147,23 @@ def read(key: str, kind: str = KERNEL, mode: int = PUBLIC) -> bytes | None:
     return data if entry[:_SEAL_BYTES] == _seal(key, data) else None
 
 
-def write(key: str, data: bytes, kind: str = KERNEL, mode: int = PUBLIC) -> None:
-    if len(data) + _SEAL_BYTES > limit():
-        return
+def write(key: str, data: bytes) -> None:
+    """Keeps a kernel, if it can."""
     with suppress(OSError):
-        put_entry(key, kind, (_seal(key, data), data), mode)
-        if kind != KERNEL or int(key[:8], 16) % _PRUNE_ONE_WRITE_IN == 0:
-            prune()
+        write_sealed(key, data, KERNEL, PUBLIC)
+
+
+def write_sealed(key: str, data: bytes, kind: str, mode: int) -> None:
+    """For `read`. It raises `OSError` if it cannot."""
+    require_room(len(data) + _SEAL_BYTES)
+    put_entry(key, kind, (_seal(key, data), data), mode)
+    if kind != KERNEL or int(key[:8], 16) % (1 + min(limit() // _SLACK_BYTES, _MOST_UNSEEN_WRITES)) == 0:
+        prune()
+
+
+def require_room(size: int) -> None:
+    if size > limit():
+        raise OSError(f"it takes {size} bytes, and INLOCO_CACHE_BYTES allows {limit()}")
 
 
 def prune() -> None:

@@ -46,21 +46,20 @@ def _field_names(kind: Any) -> tuple[str, ...]:
     return tuple(each.name for each in dataclasses.fields(kind) if each.init and each.metadata != TRANSIENT)
 
 
-def bytes_of(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(UINT8)
-
-
 def dumps(value: Any, place: Callable[[Array], Any] = lambda _: None) -> bytes:
-    """`place` may keep an array's bytes elsewhere, and then gives JSON's data that says where."""
+    """`place` may keep some bytes elsewhere, and then gives JSON's data that says where."""
     contents = bytearray()
+    spans: dict[bytes, list[int]] = {}
     # Holds the objects, so that no identity is used twice.
     numbers: dict[Hashable, tuple[int, Any]] = {}
 
-    def appended(data: Any) -> list[int]:
-        contents.extend(bytes(-len(contents) % LINE_BYTES))
-        start = len(contents)
-        contents.extend(data)
-        return [start, len(contents)]
+    def located(memory: Array) -> list[Any]:
+        if (elsewhere := place(memory)) is not None:
+            return [elsewhere]
+        if (data := memory.tobytes()) not in spans:
+            contents.extend(bytes(-len(contents) % LINE_BYTES) + data)
+            spans[data] = [len(contents) - len(data), len(contents)]
+        return spans[data]
 
     def encoded(each: Any) -> Any:
         if type(each) in _ATOMS:
@@ -75,7 +74,7 @@ def dumps(value: Any, place: Callable[[Array], Any] = lambda _: None) -> bytes:
         return {tag: payload}
 
     def tagged(each: Any) -> tuple[str, Any]:
-        kind = type(each)
+        kind: Any = type(each)
         if kind in _CONTAINERS.values():
             return kind.__name__, list(map(encoded, each))
         if kind is dict:
@@ -83,13 +82,12 @@ def dumps(value: Any, place: Callable[[Array], Any] = lambda _: None) -> bytes:
         if kind is range:
             return "range", [each.start, each.stop, each.step]
         if kind is bytes:
-            return "bytes", appended(each)
+            return "bytes", located(np.frombuffer(each, UINT8))
         if isinstance(each, np.dtype):
             return "dtype", each.name
         if kind is np.ndarray:
-            elsewhere = place(each)
-            where = appended(bytes_of(each).data) if elsewhere is None else [elsewhere]
-            return "array", [encoded(each.dtype), each.shape, *where]
+            memory = np.ascontiguousarray(each).reshape(-1).view(UINT8)
+            return "array", [encoded(each.dtype), each.shape, located(memory)]
         if isinstance(each, symbolic.Expression):
             return "expression", [kind.__name__, *map(encoded, each.__reduce__()[1])]
         if _name(kind) not in _types:
@@ -108,17 +106,16 @@ def loads(data: bytes | memoryview, fetch: Callable[[Any], Array] | None = None)
     contents.flags.writeable = False
     made: list[Any] = []
 
-    def array(dtype: dtypes.DType, shape: list[int], *where: Any) -> Array:
-        memory = fetch(*where) if fetch and len(where) == 1 else contents[slice(*where)]
-        return np.ndarray(shape, dtype, memory)
+    def memory(where: list[Any]) -> Array:
+        return fetch(*where) if fetch and len(where) == 1 else contents[slice(*where)]
 
     makers: dict[str, Callable[[Any], Any]] = {
         **_CONTAINERS,
         "dict": dict,
         "range": lambda bounds: range(*bounds),
-        "bytes": lambda bounds: contents[slice(*bounds)].tobytes(),
+        "bytes": lambda where: memory(where).tobytes(),
         "dtype": dtypes.as_dtype,
-        "array": lambda fields: array(*fields),
+        "array": lambda fields: np.ndarray(fields[1], fields[0], memory(fields[2])),
         "expression": lambda parts: getattr(symbolic, parts[0])(*parts[1:]),
     }
 

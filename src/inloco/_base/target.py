@@ -65,6 +65,8 @@ TARGETS = {
     "baseline": Target("baseline", SSE2, _X86, "x86-64"),
     "neon": Target("neon", NEON, _ARM, "generic", _ARM_FEATURES),
 }
+# One plan serves every GPU. Each driver compiles the text for its own.
+GPU_TARGET = Target("gpu", GPU, "", "")
 _AVX2_FEATURES = {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _NEEDED_FEATURES = {
     "avx512": _AVX2_FEATURES | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},

@@ -20,7 +20,7 @@ from inloco._check.search import Outcome, Search
 from inloco._check.stepping import rounded_names
 from inloco._check.trial import Precisions
 from inloco._models.blocks import Node
-from inloco._onnx.loading import load_onnx
+from inloco._onnx.loading import read_onnx
 from inloco._onnx.mixing import Mixer, Mixture
 from inloco._onnx.model import fixed_initializers
 from inloco._onnx.outline import OnnxOutline
@@ -244,7 +244,7 @@ class Fixer:
         """From loading the file and running it as any other model."""
         worst = 0.0
         try:
-            program = load_onnx(draft.path, None, self._examination.options)
+            program = read_onnx(draft.path, None, self._examination.options).program()
             for number in range(len(self._expected)):
                 self._progress("verifying", number, len(self._expected))
                 # What is expected came from each seed's first draw.

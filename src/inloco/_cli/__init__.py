@@ -90,7 +90,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run, check, inspect and time ONNX and TFLite models."""
+    """Run, compile, check, inspect and time ONNX and TFLite models."""
 
 
 def _command(error_status: int = 1) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -267,6 +267,34 @@ def profile(
         print_json(result)
     else:
         print_tables(result, rows, in_order)
+
+
+@_command()
+def compile(
+    model: ModelPath,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shape",
+            "-s",
+            metavar="NAME=1:8x3x32:960x32:960",
+            help="An input's sizes, each a number, FIRST:LAST or FIRST:LAST:STEP.",
+        ),
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="avx512, avx2, baseline or neon, for any processor that has it."),
+    ] = None,
+    signature: Signature = None,
+    check_numerics: CheckNumerics = False,
+    check_nan: CheckNan = False,
+    unchecked: Unchecked = None,
+) -> None:
+    """Compile a model into the cache, so that later runs start at once."""
+    from inloco._cli.compile import compile_model
+
+    options = _load_options("cpu", None, check_numerics, check_nan, unchecked)
+    compile_model(model, signature, shapes or [], target, options)
 
 
 @_command()

@@ -11,6 +11,7 @@ import numpy as np
 
 from inloco._base.counters import stats
 from inloco._base.dtypes import Array
+from inloco._base.threads import thread_count
 from inloco._cli import peer
 from inloco._cli.devices import device_name, spell_place
 from inloco._cli.feeds import Feeds, Wishes, complete_feeds, describe_inputs, inputs_of, print_inputs
@@ -18,7 +19,6 @@ from inloco._cli.measuring import Figures, Run, measure
 from inloco._cli.terminal import counted, print_table, showing_progress, spell_shape, spell_time
 from inloco._dispatch.program import Program
 from inloco._load import load
-from inloco._runtime.threads import thread_count
 from inloco._tflite.identify import is_tflite
 from inloco._tracing.options import OptionKeywords
 

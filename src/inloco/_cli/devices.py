@@ -1,9 +1,9 @@
 """`inloco devices`, and naming the device of another command."""
 
 from inloco._base.target import current_target
+from inloco._base.threads import thread_count
 from inloco._cli.terminal import counted, print_table, printable
 from inloco._devices.finding import device_named, list_devices
-from inloco._runtime.threads import thread_count
 from inloco._tracing.options import OptionKeywords
 
 

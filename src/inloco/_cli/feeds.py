@@ -183,15 +183,15 @@ def complete_feeds(wishes: Wishes, inputs: ModelInputs) -> Feeds:
 
 
 def _shapes_of(wishes: Wishes, inputs: ModelInputs) -> dict[str, tuple[int, ...]]:
-    texts = _by_input(wishes.shapes, inputs, "--shape", "1x3x224x224")
+    texts = by_input(wishes.shapes, inputs, "--shape", "1x3x224x224")
     return {name: _parse_shape(name, text) for name, text in texts.items()}
 
 
 def _fills_of(wishes: Wishes, inputs: ModelInputs) -> dict[str, str]:
-    return _by_input(wishes.fills, inputs, "--fill", "1")
+    return by_input(wishes.fills, inputs, "--fill", "1")
 
 
-def _by_input(arguments: Sequence[str], inputs: ModelInputs, option: str, example: str) -> dict[str, str]:
+def by_input(arguments: Sequence[str], inputs: ModelInputs, option: str, example: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for argument in arguments:
         name, text = _split(argument, inputs)

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from inloco._base.destinations import check_destination, replacing
+from inloco._base.threads import thread_count
 from inloco._cli.devices import device_name, spell_place
 from inloco._cli.feeds import Wishes, complete_feeds, describe_inputs, inputs_of, print_inputs, sources_of
 from inloco._cli.measuring import repeats
 from inloco._cli.terminal import counted, print_table, showing_progress, spell_time
 from inloco._compiler.profiling import Piece, keeping_plans, pieces_of
-from inloco._load import load
+from inloco._load import read_model
 from inloco._runtime import timing
-from inloco._runtime.threads import thread_count
 from inloco._runtime.timing import Span, Timed
 from inloco._schedule.stage import Stage, plain, walk
-from inloco._tracing.options import OptionKeywords
+from inloco._tracing.options import OptionKeywords, Options
 
 # Longer lists of operators and nodes are cut short in the table.
 _NAMES_SHOWN = 6
@@ -72,7 +72,8 @@ def profile_model(
         return [(pieces(each.call)[each.piece], each) for each in spans]
 
     with showing_progress(), timing.recording() as spans, keeping_plans() as plans:
-        program = load(model, signature=signature, **options)
+        # Past the cache, which keeps no plans.
+        program = read_model(model, None, signature, Options.of(options)).program()
         declared = inputs_of(program, model)
         if trace is not None:
             files = (path for _, path in sources_of(wishes.inputs, declared))

@@ -18,7 +18,7 @@ from inloco._graph import nodes
 from inloco._graph.attention import Attention, Probe
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.origin import INF, NAN, Origin
+from inloco._graph.origin import INF, NAN, Origin, kinds_in
 from inloco._graph.weight import remembered
 
 # These give a NaN or an Inf only if they are given one, and never a larger magnitude.
@@ -59,12 +59,6 @@ class _Range:
     tolerated: int = 0
     # Whether a NaN or Inf may have been made since the operator began.
     is_risky: bool = False
-
-
-def kinds_in(values: Array) -> int:
-    if not dtypes.is_float(values.dtype) or np.isfinite(values).all():
-        return 0
-    return NAN * bool(np.isnan(values).any()) | INF * bool(np.isinf(values).any())
 
 
 def is_checked(graph: Graph) -> bool:

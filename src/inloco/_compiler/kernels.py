@@ -15,18 +15,15 @@ from inloco._artifact.image import Image
 from inloco._artifact.source import Source
 from inloco._base import debug, progress
 from inloco._base.symbolic import Integer
-from inloco._base.target import GPU as GPU_MACHINE
 from inloco._base.target import Target
+from inloco._base.threads import thread_count
 from inloco._llvm import engine
 from inloco._llvm.linker import joined
 from inloco._llvm.render import render as llvm_text
-from inloco._runtime.threads import thread_count
 from inloco._schedule.addresses import PASS, STATUS, WORKSPACE, Argument, Pass, Schedule
 from inloco._schedule.stage import Stage, Storage
 from inloco._source.render import render
 
-# One plan serves every GPU. Each driver compiles the text for its own.
-GPU = Target("gpu", GPU_MACHINE, "", "")
 _RECENT_LIMIT = 256
 # Arguments that are known by their identity, which the disk does not keep.
 _PLACEHOLDERS = (STATUS, WORKSPACE, PASS)

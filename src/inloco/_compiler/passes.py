@@ -12,12 +12,12 @@ from inloco._base import guards
 from inloco._base.dtypes import Array, unsigned_like
 from inloco._base.errors import BoundsError
 from inloco._base.symbolic import dot, evaluate, packed_strides, slope, symbols_of
-from inloco._compiler.faults import is_checked, kinds_in
+from inloco._compiler.faults import is_checked
 from inloco._graph import nodes
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Graph, Node, beneath_views
-from inloco._graph.origin import NAN
+from inloco._graph.origin import NAN, kinds_in
 
 # The fields of nodes that hold one integer, and those that hold several.
 _FORMULAS = ("value", "condition")

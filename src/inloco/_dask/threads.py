@@ -10,7 +10,7 @@ from typing import Any
 import dask.config
 import dask.system
 
-from inloco._runtime.threads import thread_count
+from inloco._base.threads import thread_count
 
 # Workers come and go, so the scheduler is asked again after this long.
 _RECOUNT_SECONDS = 10

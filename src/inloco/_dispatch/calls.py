@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -15,19 +15,22 @@ from inloco._base import dtypes
 from inloco._base.capacity import require
 from inloco._base.dtypes import DType
 from inloco._base.errors import AliasingError, ArgumentError, InlocoError, ShapeError
+from inloco._base.guards import Guards
 from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Symbol, evaluate, symbols_of
+from inloco._base.target import GPU_TARGET, current_target
+from inloco._base.threads import thread_count
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray
 from inloco._dispatch.placement import Placement
-from inloco._dispatch.variants import Destination, Variants, executable_for
+from inloco._dispatch.plans import Destination, PlanKey
+from inloco._dispatch.variants import Variants
 from inloco._runtime import aliasing, native, stride_classes, timing
 from inloco._runtime.aliasing import Overlap
 from inloco._runtime.arrays import check_writable
 from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.failures import error_of
 from inloco._runtime.scripts import DeviceExecutable
-from inloco._runtime.threads import thread_count
 from inloco._tracing.draws import drawing
 from inloco._tracing.input_symbols import symbols_read
 from inloco._tracing.operands import check_same_kind
@@ -121,9 +124,10 @@ def prepare(
     describe: Describe,
     arguments: Sequence[Any],
     captured: Sequence[Variable],
-    outs: Sequence[AnyArray] | None,
+    given_outs: Sequence[AnyArray] | None,
     placement: Placement,
     threads: int | None = None,
+    needs_graph: bool = False,
 ) -> Call:
     """`arguments` end with the arrays of the `captured` variables. Nothing is written."""
     arrays = [each for each in arguments if isinstance(each, np.ndarray | DeviceArray)]
@@ -138,17 +142,21 @@ def prepare(
     types += [ArrayType(each.dtype, each.shape) for each in captured]
     numbers = {number: each for number, each in enumerate(arguments) if type(each) is int}
     sizes |= {argument_symbol(number): value for number, value in numbers.items()}
-    traced = variants.traced(arguments, arrays, types, sizes, {}, captured)
+    traced = variants.traced(arguments, arrays, types, Guards(dict(sizes)), {}, captured, needs_graph)
     if duplicates := _duplicates(arrays, traced.mutated):
         for position in traced.mutated:
             check_writable(arrays[position], labels[position])
-        traced = variants.traced(arguments, arrays, types, sizes, duplicates, captured)
+        traced = variants.traced(
+            arguments, arrays, types, Guards(dict(sizes)), duplicates, captured, needs_graph
+        )
     sizes |= symbols_read(traced.input_symbols, arrays) or {}
     # What comes before a graph break has results of its own, and none of the caller's yet.
-    outs = outs if traced.continuation is None else None
+    outs = given_outs if traced.continuation is None else None
     first_output = len(traced.inputs)
     destinations, fresh = _destinations(traced, outs, sizes, first_output)
-    given = dict(enumerate(arrays)) | dict(enumerate(outs or (), first_output))
+    loose = _loose(arrays, traced) if variants.packs_inputs and device is None else []
+    given = {position: each for position, each in enumerate(arrays) if position not in loose}
+    given |= dict(enumerate(outs or (), first_output))
     label = dict(enumerate(labels)) | {
         first_output + number: f"output {number}" for number in range(len(outs or ()))
     }
@@ -169,15 +177,17 @@ def prepare(
     classes = {position: kind for position, kind in classes.items() if kind != "packed"}
     for position, kind in classes.items():
         sizes |= stride_classes.free_strides(kind, placed[position], position)
-    _, executable = executable_for(
-        variants,
-        traced,
-        [aliases.get(position, position) for position in range(first_output)],
-        [replace(each, position=aliases.get(each.position, each.position)) for each in destinations],
-        classes,
-        sizes,
-        device,
+    target = current_target() if device is None else GPU_TARGET
+    key = PlanKey(
+        tuple(aliases.get(position, position) for position in range(first_output)),
+        tuple(each._replace(position=aliases.get(each.position, each.position)) for each in destinations),
+        tuple(classes.items()),
+        target.name,
     )
+    compiled = variants.compiled(traced, key, sizes, target, device)
+    if compiled is None:
+        return prepare(variants, describe, arguments, captured, given_outs, placement, threads, True)
+    executable = compiled.on(device)
     distances = [
         aliasing.distance(given, one, other)
         for number, one in enumerate(written)
@@ -210,15 +220,16 @@ def prepare(
         run: native.Run = timing.device_runner(executable, sizes, travelling, first_output, targets)
     else:
         assert isinstance(executable, Executable)
+        made += sum(arrays[position].nbytes for position in loose)
         require(made + table.scratch_bytes, "its results and intermediate values")
         run = timing.runner(executable, sizes)
+        run = partial(_run_packed, run, loose) if loose else run
     indices = {argument_symbol(number) for number in numbers}
     moves = any(symbols_of(size) & indices for node in traced.outputs for size in node.shape)
     fixed = {
         number: value for number, value in numbers.items() if argument_symbol(number) in traced.index_symbols
     }
-    watched = sorted({*traced.fixed_inputs, *(each.position for each in traced.input_symbols)})
-    is_plain = not (fixed or watched or traced.mutated)
+    is_plain = not (fixed or traced.watched or traced.mutated)
     is_single = (
         traced.results == [0]
         and not (traced.is_tuple or traced.has_numbers or traced.finishers or traced.continuation)
@@ -234,13 +245,21 @@ def prepare(
         sizes,
         fresh,
         fixed,
-        [(position, arrays[position].tobytes()) for position in watched],
+        [(position, arrays[position].tobytes()) for position in traced.watched],
         is_plain,
         is_plain and is_single and device is None and not table.scratch_bytes,
         distances,
         moves or bool(traced.reshapes),
         table.is_atomic,
     )
+
+
+def _loose(arrays: Sequence[AnyArray], traced: Traced) -> list[int]:
+    return [at for at, each in enumerate(arrays) if not each.flags.c_contiguous and at not in traced.mutated]
+
+
+def _run_packed(run: native.Run, loose: Sequence[int], words: Any, arena: Any, *arrays: Any) -> bytes | None:
+    return run(words, arena, *(each.copy() if at in loose else each for at, each in enumerate(arrays)))
 
 
 def _duplicates(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int, int]:

@@ -11,7 +11,9 @@ import numpy as np
 
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Expression, Integer, Symbol, substitute, terms_of
+from inloco._base.target import GPU_TARGET
 from inloco._devices.device import AnyArray
+from inloco._dispatch.plans import PlanKey
 from inloco._tracing.capture.reads import Check, Read, reader
 from inloco._tracing.input_symbols import symbols_read
 from inloco._tracing.traced import ArrayType, Static, Traced, argument_symbol
@@ -134,30 +136,25 @@ def unserved(
     return f"the trace relied on a number from {' or '.join(numbers) or 'its sizes'}, which has changed"
 
 
-def new_plan(traced: Traced, key: Any, names: Sequence[str], sizes: Mapping[Symbol, int]) -> str:
-    """`key` is the one that `executable_for` makes."""
+def new_plan(traced: Traced, key: PlanKey, names: Sequence[str], sizes: Mapping[Symbol, int]) -> str:
     if not traced.plans:
         return "a new trace"
-    for conditions, _ in traced.plans.get(key, ()):
-        if cause := _failed_guard(conditions, sizes, traced, names):
+    for compiled in traced.plans.get(key, ()):
+        if cause := _failed_guard(compiled.guards, sizes, traced, names):
             return cause
     differences = (list(_layout_differences(traced, key, each)) for each in reversed(list(traced.plans)))
     fewest = min(differences, key=len)
     return "; ".join(fewest)
 
 
-def _layout_differences(traced: Traced, new: Any, old: Any) -> Iterator[str]:
-    (aliases, destinations, classes, *place), (old_aliases, old_destinations, old_classes, *old_place) = (
-        new,
-        old,
-    )
-    if place != old_place:
-        yield f"it now runs on {'a GPU' if place[1] else place[0]}"
-    if aliases != old_aliases:
+def _layout_differences(traced: Traced, new: PlanKey, old: Any) -> Iterator[str]:
+    if new.target != old.target:
+        yield f"it now runs on {'a GPU' if new.target == GPU_TARGET.name else new.target}"
+    if new.aliases != old.aliases:
         yield "its arguments overlap in another way"
-    if destinations != old_destinations:
+    if new.destinations != old.destinations:
         yield "out= has another type, or overlaps the arguments in another way"
-    for position in sorted({position for position, _ in {*classes} ^ {*old_classes}}):
+    for position in sorted({position for position, _ in {*new.classes} ^ {*old.classes}}):
         label = traced.input_names[position] if position < len(traced.inputs) else "out="
         yield f"{label} has strides of another kind"
 

@@ -9,16 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from inloco._artifact.encoding import TRANSIENT, stored
 from inloco._base import dtypes
 from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape, Symbol, symbols_of
 from inloco._devices.device import AnyArray
 from inloco._dispatch.calls import Call
-from inloco._dispatch.dispatcher import Dispatcher, RunState
+from inloco._dispatch.dispatcher import Adapted, Dispatcher, NotStored, RunState
+from inloco._dispatch.variants import Traces
 from inloco._graph import build, nodes
 from inloco._graph.known import is_foldable
 from inloco._graph.nodes import Node
@@ -33,6 +35,7 @@ _COMPARED_BYTES = 1024
 _COMPUTED = "a computed value"
 
 
+@stored
 @dataclass(frozen=True)
 class Slot:
     """An array that a segment is given. A size is an int or a symbol, which slots may share."""
@@ -120,7 +123,9 @@ class LiveOuts:
 class Segment(Dispatcher):
     """A call gives the continuation in which its trace ended, and the results followed by the arguments."""
 
-    def __init__(self, function: Callable[..., Any], slots: Sequence[Slot], start: Dispatcher) -> None:
+    def __init__(
+        self, function: Callable[..., Any], slots: Sequence[Slot], start: Dispatcher, traces: Traces
+    ) -> None:
         sizes = {size for slot in slots for size in slot.shape}
         hints = {
             (position, index): hint
@@ -137,6 +142,8 @@ class Segment(Dispatcher):
         options = replace(options, unchecked=(*options.unchecked, _COMPUTED))
         super().__init__(hinted, start.title, [slot.label for slot in slots], options, self._types)
         self.variants.cause = "a graph break leads to a new segment"
+        self.variants.traces, self.variants.entry = dict(traces), start.variants.entry
+        self.variants.packs_inputs = start.variants.packs_inputs
         self._slots, self._arenas, self._device_arenas = slots, start._arenas, start._device_arenas
 
     def _types(self, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
@@ -150,9 +157,17 @@ class Segment(Dispatcher):
         return types, sizes
 
     def _go_on(
-        self, call: Call, values: list[AnyArray], outs: Sequence[AnyArray] | None, out: Any, exports: bool
+        self,
+        call: Call,
+        values: list[AnyArray],
+        outs: Sequence[Any] | None,
+        out: Any,
+        adapted: Adapted | None,
     ) -> Any:
         return call, values
+
+    def save(self) -> None:
+        """That is left to the end of the whole call."""
 
     def run(self, arrays: Sequence[AnyArray], run_state: RunState) -> tuple[Any, list[AnyArray]]:
         call, values = (
@@ -160,6 +175,72 @@ class Segment(Dispatcher):
         )
         run_state.executables[call.executable] = None
         return call.traced.continuation, values
+
+
+@stored
+class End(NamedTuple):
+    """The continuation of a segment that has finished its block: the outputs' places and shapes."""
+
+    sources: Sequence[int]
+    shapes: Sequence[Shape]
+
+    @property
+    def live_outs(self) -> object:
+        return self
+
+    def inheriting(self, _: End) -> End:
+        return self
+
+
+@stored
+@dataclass(eq=False)
+class Continuation:
+    """Leads from a graph break to the next segment. This class serves one from the cache."""
+
+    # For each slot, its place among the results followed by the call's arrays.
+    sources: Sequence[int]
+    slots: Sequence[Slot]
+    # The node at which the graph breaks.
+    place: str
+    # Those that the cache has for the segment.
+    traces: Traces
+    _next: Segment | None = field(default=None, metadata=TRANSIENT)
+    is_storable: ClassVar[bool] = True
+
+    @property
+    def live_outs(self) -> object:
+        return self.sources, self.slots, self.place
+
+    def inheriting(self, stored: Continuation) -> Continuation:
+        self.traces = stored.traces
+        return self
+
+    def all_traces(self) -> Traces:
+        return self.traces if self._next is None else self._next.variants.traces
+
+    def __call__(self, values: list[AnyArray], run_state: RunState) -> list[AnyArray]:
+        """The model's outputs."""
+        return finish(self, values, run_state)[0]
+
+    def advance(self, values: list[AnyArray], run_state: RunState) -> tuple[Any, list[AnyArray]]:
+        self._next = self._next or self._segment(run_state)
+        return self._next.run([values[each] for each in self.sources], run_state)
+
+    def _segment(self, run_state: RunState) -> Segment:
+        def untraceable(*_: Any) -> None:
+            raise NotStored
+
+        segment = Segment(untraceable, self.slots, run_state.start, self.traces)
+        segment.variants.follows_stored_breaks = True
+        return segment
+
+
+def finish(
+    continuation: Continuation | End, values: list[AnyArray], run_state: RunState
+) -> tuple[list[AnyArray], End]:
+    while isinstance(continuation, Continuation):
+        continuation, values = continuation.advance(values, run_state)
+    return [values[each] for each in continuation.sources], continuation
 
 
 def _indices(slot: Slot) -> Iterable[tuple[int, ...]]:

@@ -15,6 +15,7 @@ from inloco._base.errors import ArgumentError, ShapeError
 from inloco._devices.device import AnyArray, DeviceArray
 from inloco._graph.build import RANK_LIMIT
 from inloco._pickles import reduced
+from inloco._runtime.stride_classes import Outline
 
 # The shape of a model's tensor whose rank is not declared.
 ANY_SHAPE = ("...",)
@@ -108,13 +109,17 @@ def buffer_length(description: TensorDesc) -> int:
     )
 
 
+def layout_of(description: TensorDesc) -> Outline:
+    assert description.strides is not None
+    itemsize = description.dtype.itemsize
+    return Outline(
+        _fixed_shape(description), tuple(each * itemsize for each in description.strides), itemsize
+    )
+
+
 def strided_view(buffer: AnyArray, description: TensorDesc, name: str) -> AnyArray:
     """The tensor that a description with strides finds in `buffer`."""
-    assert description.strides is not None
-    shape, strides = (
-        _fixed_shape(description),
-        tuple(stride * buffer.itemsize for stride in description.strides),
-    )
+    shape, strides, _ = layout_of(description)
     if (buffer.shape, buffer.strides) == (shape, strides):
         return buffer
     if not buffer.flags.c_contiguous:

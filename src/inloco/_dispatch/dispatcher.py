@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
+from mmap import PAGESIZE
 from typing import Any, NamedTuple
 
 from numpy import empty, ndarray
@@ -44,6 +46,7 @@ _USUAL_KINDS = PLAIN_KINDS | {ndarray}
 _NEVER_ADOPTED = (ndarray, DeviceArray, Variable, Composite, int, float)
 # An operator has no `release`, so it keeps only enough for its status words and its numbers.
 _DIRECT_ARENAS = Arenas(most_bytes=1 << 16)
+_NOTHING_TO_RESTORE = nullcontext()
 NO_SCRATCH = empty(0, UINT8)
 
 
@@ -63,6 +66,10 @@ class RunState(NamedTuple):
     start: Dispatcher
     executables: dict[Runnable, None]
     device: Device | None
+
+
+class NotStored(Exception):
+    """A segment from the cache lacks what a call needs. The call starts over, and traces its way there."""
 
 
 class Dispatcher:
@@ -158,12 +165,11 @@ class Dispatcher:
             assert outputs is not None
         traced = call.traced
         if traced.continuation is not None:
-            exports = bool(adapted and adapted.placement.exports)
-            if not (adapted and outs):
-                return self._go_on(call, outputs + arrays, outs, out, exports)
-            # The last copy fits the caller's own objects, so that no segment runs twice. It may refuse them.
-            with restoring(adapted.captured):
-                return self._go_on(call, outputs + arrays, adapted.outs, out, exports)
+            try:
+                return self._go_on(call, outputs + arrays, outs, out, adapted)
+            except NotStored:
+                self.variants.follows_stored_breaks, self._calls = False, {}
+            return self(arguments, out, adapted)
         if out is not None:
             return out
         if call.device is not None or len(outputs) != len(traced.results) or traced.finishers:
@@ -171,19 +177,27 @@ class Dispatcher:
         return tuple(outputs) if traced.is_tuple else outputs[0] if outputs else None
 
     def _go_on(
-        self, call: Call, values: list[AnyArray], outs: Sequence[AnyArray] | None, out: Any, exports: bool
+        self,
+        call: Call,
+        values: list[AnyArray],
+        outs: Sequence[Any] | None,
+        out: Any,
+        adapted: Adapted | None,
     ) -> Any:
         """Runs what follows a graph break. `values` are the call's results, then its arrays."""
         run_state = RunState(self, {call.executable: None}, call.device)
-        results = call.traced.continuation(values, run_state)
-        self.latest = list(run_state.executables)
-        if outs is None:
-            results = [for_caller(each, exports) for each in results]
-            return results[0] if len(results) == 1 else tuple(results)
-        if self._copier is None:
-            names = [f"result {number}" for number in range(len(results))]
-            self._copier = Dispatcher(lambda *arrays: arrays, self.title, names)
-        self._copier(results, outs)
+        # The last copy fits the caller's own objects, so that no segment runs twice. It may refuse them.
+        with restoring(adapted.captured) if adapted and outs else _NOTHING_TO_RESTORE:
+            results = call.traced.continuation(values, run_state)
+            self.latest = list(run_state.executables)
+            self.save()
+            if outs is None:
+                results = [for_caller(each, bool(adapted and adapted.placement.exports)) for each in results]
+                return results[0] if len(results) == 1 else tuple(results)
+            if self._copier is None:
+                names = [f"result {number}" for number in range(len(results))]
+                self._copier = Dispatcher(lambda *arrays: arrays, self.title, names)
+            self._copier(results, adapted.outs if adapted and outs else outs)
         return out
 
     def adapt(
@@ -317,7 +331,19 @@ class Dispatcher:
         with operating(self.title):
             call = prepare(self.variants, self.describe, arguments, adapted.captured, outs, adapted.placement)
         self.latest = [call.executable]
+        self.save()
         return call
+
+    def save(self) -> None:
+        """Brings the cache's entry up to date, if there is one."""
+        if self.variants.entry is not None:
+            self.variants.entry.save(self)
+
+    def reserve(self, size: int) -> None:
+        """Makes an arena now, and has the system back it, so that no call waits for that."""
+        arena = self._take_arena(size)
+        arena[::PAGESIZE] = 0
+        self._arenas.append(arena)
 
     def _serving(self, call: Call, arguments: Sequence[Any], arrays: Sequence[AnyArray]) -> Any:
         """`call`, or a twin of it for other run-time indices; None if it cannot serve."""

@@ -11,8 +11,14 @@ from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.guards import ExamplesMustChange, Guards
 from inloco._base.symbolic import Integer, Shape, Symbol
-from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
+from inloco._base.target import GPU_TARGET, Target, current_target
+from inloco._devices.device import Device
+from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc, layout_of
 from inloco._dispatch.dispatcher import Dispatcher
+from inloco._dispatch.placement import place
+from inloco._dispatch.plans import Compiled, Destination, PlanKey
+from inloco._runtime.stride_classes import classify, free_strides
+from inloco._tracing.input_symbols import symbols_read
 from inloco._tracing.trace import NeedsInputs
 from inloco._tracing.traced import ArrayType, Traced, argument_symbol
 from inloco._tracing.variable import Captures, Variable
@@ -48,6 +54,8 @@ class Interface:
     # Inputs that have a default value, and what gives the program that takes some of them after the others.
     optional_inputs: Mapping[str, TensorDesc] = field(default_factory=dict)
     feeding: Callable[[tuple[str, ...]], Any] | None = field(default=None, metadata=TRANSIENT)
+    # Whether host arrays with gaps are copied, and so never compile anything.
+    packs_inputs: bool = False
     metadata: Mapping[str, str | bytes] = field(default_factory=dict)
 
     @property
@@ -117,14 +125,9 @@ def trace_ahead(dispatcher: Dispatcher, interface: Interface) -> Traced | None:
         examples = dict.fromkeys(symbols, invented) | indices
         try:
             for _ in range(2 * len(symbols) + 3):
-                captured = dispatcher.captured
                 try:
-                    traced = dispatcher.variants.trace(
-                        arguments + [None] * len(captured),
-                        types + [ArrayType(each.dtype, each.shape) for each in captured],
-                        Guards(dict(examples), True),
-                        {},
-                        captured,
+                    traced = _traced(
+                        dispatcher, interface, [None] * len(types), types, Guards(dict(examples), True)
                     )
                     return traced if traced.continuation is None else None
                 except Captures as found:
@@ -140,6 +143,68 @@ def trace_ahead(dispatcher: Dispatcher, interface: Interface) -> Traced | None:
     if symbols and interface.declared_outputs:
         return None
     raise errors[0]
+
+
+def _traced(
+    dispatcher: Dispatcher,
+    interface: Interface,
+    examples: Sequence[Any],
+    types: Sequence[ArrayType],
+    guards: Guards,
+    needs_graph: bool = False,
+) -> Traced:
+    captured, numbers, given = dispatcher.captured, interface.numbers, iter(examples)
+    arguments = [numbers[name] if name in numbers else next(given) for name in interface.inputs]
+    unknown: list[Any] = [None] * len(captured)
+    types = [*types, *(ArrayType(each.dtype, each.shape) for each in captured)]
+    return dispatcher.variants.traced(
+        [*arguments, *unknown], [*examples, *unknown], types, guards, {}, captured, needs_graph
+    )
+
+
+def plan_ahead(
+    dispatcher: Dispatcher,
+    interface: Interface,
+    examples: Sequence[Any],
+    types: Sequence[ArrayType],
+    guards: Guards,
+    target: Target | None = None,
+) -> tuple[Traced, Compiled]:
+    """For a call on separate arrays that lie as declared. An example is None unless its values matter.
+
+    Without a `target`, it is for the device that such a call runs on.
+    """
+    sizes = dict(guards.examples)
+    device = None if target else device_of(dispatcher)
+    target = target or (current_target() if device is None else GPU_TARGET)
+    for needs_graph in (False, True):
+        traced = _traced(dispatcher, interface, examples, types, guards, needs_graph)
+        first, count = len(traced.inputs), len(traced.outputs) - len(traced.mutated)
+        positions = [*range(first, first + count), *traced.mutated]
+        destinations = (Destination(at, each, traced.outputs[at].dtype) for at, each in enumerate(positions))
+        layouts = {
+            position: layout_of(each)
+            for position, each in (
+                *enumerate(interface.arrays.values()),
+                *enumerate(interface.declared_outputs.values(), first),
+            )
+            if each.strides is not None
+        }
+        classes = {
+            position: kind for position, each in layouts.items() if (kind := classify(each)) != "packed"
+        }
+        known = sizes | (symbols_read(traced.input_symbols, examples) or {})
+        for position, kind in classes.items():
+            known |= free_strides(kind, layouts[position], position)
+        key = PlanKey(tuple(range(first)), tuple(destinations), tuple(classes.items()), target.name)
+        if compiled := dispatcher.variants.compiled(traced, key, known, target, device):
+            return traced, compiled
+    raise AssertionError("a trace with a graph can be compiled")
+
+
+def device_of(dispatcher: Dispatcher) -> Device | None:
+    """That of a call on host arrays."""
+    return place(dispatcher.variants.options.device, dispatcher.captured, ()).device
 
 
 def describe_outputs(traced: Traced | None, interface: Interface) -> dict[str, TensorDesc]:

@@ -11,10 +11,14 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes, guards
+from inloco._base.capacity import require
 from inloco._base.dtypes import Array
 from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.fingerprint import fingerprint
+from inloco._base.guards import Guards
 from inloco._base.symbolic import Integer, Symbol
+from inloco._base.target import Target
+from inloco._base.threads import thread_count
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray
 from inloco._dispatch.binding import Binding, SegmentedBinding, following
@@ -23,9 +27,8 @@ from inloco._dispatch.descriptions import TensorDesc, buffer_length, strided_vie
 from inloco._dispatch.dispatcher import Adapted, Dispatcher
 from inloco._dispatch.explain import explain
 from inloco._dispatch.interface import Interface as Interface
-from inloco._dispatch.interface import describe_outputs, trace_ahead
-from inloco._dispatch.placement import place
-from inloco._dispatch.variants import Destination, executable_for
+from inloco._dispatch.interface import describe_outputs, device_of, plan_ahead, trace_ahead
+from inloco._dispatch.preparing import Largest, Preparation, Shapes
 from inloco._graph.origin import checked_as
 from inloco._pickles import reduced
 from inloco._runtime.arrays import as_argument, as_buffer, as_input, for_caller, is_dask_array
@@ -63,7 +66,14 @@ class Program:
     # That of the recipe, unless it holds the user's function, whose captured objects may change.
     _digest: str | None = None
 
-    def __init__(self, function: Callable[..., Any], interface: Interface, options: Options) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        interface: Interface,
+        options: Options,
+        outputs: dict[str, TensorDesc] | None = None,
+    ) -> None:
+        """Unless the `outputs` are known, it traces the function to find them."""
         self._function, self._interface = function, interface
         self._arrays = interface.arrays
         # The programs that take optional inputs too, by their names; and the one that took the last call.
@@ -72,8 +82,9 @@ class Program:
         self._dispatcher = (_StatefulDispatcher if interface.variables else Dispatcher)(
             interface.divisible or function, interface.title, list(interface.inputs), options, self._describe
         )
-        self._first = trace_ahead(self._dispatcher, interface)
-        self._outputs = describe_outputs(self._first, interface)
+        self._dispatcher.variants.packs_inputs = interface.packs_inputs
+        self._first = trace_ahead(self._dispatcher, interface) if outputs is None else None
+        self._outputs = describe_outputs(self._first, interface) if outputs is None else outputs
         self._is_strided = any(
             each.strides is not None for each in (*self._arrays.values(), *self._outputs.values())
         )
@@ -113,6 +124,45 @@ class Program:
     def explain(self) -> str:
         """What each kernel computes, and why the values between kernels were not fused away."""
         return explain(*(each.artifact for each in self._executables()))
+
+    def prepare(self, shapes: Shapes | None = None) -> Program:
+        """Compiles now all that calls with these shapes need, and gives the program.
+
+        `shapes` maps an input's name to a tuple of ints and ranges. Inputs that it leaves out follow from
+        their declarations. `UnsupportedError` names what cannot be built ahead; the rest has been by then.
+        """
+        device = device_of(self._dispatcher)
+        with operating(self._interface.title):
+            program, largest = self._prepared(shapes, None)
+            threads = thread_count(program._dispatcher.variants.options.threads)
+            loaded = [(compiled.on(device), sizes) for compiled, sizes in largest]
+            tables = [each.table(sizes, threads, ()) for each, sizes in loaded if sizes is not None]
+            size = max((each.scratch_bytes for each in tables if each and device is None), default=0)
+            require(size, "the intermediate values of its largest call")
+            program._dispatcher.reserve(size)
+        return self
+
+    def _prepared(self, shapes: Shapes | None, target: Target | None) -> tuple[Program, list[Largest]]:
+        """Also gives the program that takes the optional inputs among the `shapes`."""
+        shapes = {} if shapes is None else shapes
+        if not isinstance(shapes, Mapping):
+            raise ArgumentError(f"shapes must be given as a dict by name, not as a {type(shapes).__name__}")
+        program = self._extended_by(shapes)
+        if unknown := [name for name in shapes if name not in program._arrays]:
+            names = ", ".join(map(repr, program._arrays))
+            raise ArgumentError(f"there is no input {unknown[0]!r} (the inputs are {names})")
+        try:
+            return program, Preparation(program._dispatcher, program._interface, shapes, target).run()
+        finally:
+            program._dispatcher.save()
+
+    def _prepare_fixed(self) -> None:
+        """Makes a program whose shapes are all fixed ready for its first call."""
+        sizes = (size for each in self._arrays.values() for size in each.shape)
+        if self._first is not None and all(isinstance(size, int) for size in sizes):
+            with operating(self._interface.title):
+                self._executables()
+        self._dispatcher.save()
 
     def release(self) -> None:
         """Frees the scratch memory that no running call uses. Bindings keep their own."""
@@ -373,9 +423,6 @@ class Program:
         with checked_as(self._dispatcher.variants.options.checking):
             return self._function(*operands.values())
 
-    def _executable(self) -> Runnable:
-        return self._executables()[0]
-
     def _executables(self) -> Sequence[Runnable]:
         if self._latest is not None:
             return self._latest._executables()
@@ -385,22 +432,11 @@ class Program:
                 raise UnsupportedError(
                     "this program is compiled when it meets its first inputs; run it once first"
                 )
-            outputs, first = traced.graph.outputs, len(traced.graph.inputs)
-            positions = [*range(first, first + len(outputs) - len(traced.mutated)), *traced.mutated]
-            destinations = [
-                Destination(number, position, outputs[number].dtype)
-                for number, position in enumerate(positions)
-            ]
-            _, executable = executable_for(
-                dispatcher.variants,
-                traced,
-                range(first),
-                destinations,
-                {},
-                traced.guards.examples,
-                place(dispatcher.variants.options.device, dispatcher.captured, ()).device,
+            count, guards = len(self._arrays), Guards(dict(traced.guards.examples), True)
+            _, compiled = plan_ahead(
+                dispatcher, self._interface, [None] * count, traced.inputs[:count], guards
             )
-            dispatcher.latest = [executable]
+            dispatcher.latest = [compiled.on(device_of(dispatcher))]
         return dispatcher.latest
 
 

@@ -5,44 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
-from inloco._base import guards, log
+from inloco._base import log
 from inloco._base.capacity import allocating
-from inloco._base.dtypes import DType
 from inloco._base.fingerprint import fingerprint
 from inloco._base.guards import Guards
 from inloco._base.recent import Recent
 from inloco._base.symbolic import Symbol
-from inloco._base.target import Target, current_target
-from inloco._compiler.assembly import assemble
-from inloco._compiler.kernels import GPU
-from inloco._compiler.outputs import has_sums
-from inloco._compiler.plan import Layout, Plan, make_plan
+from inloco._base.target import Target
 from inloco._devices.device import AnyArray, Device
 from inloco._dispatch import causes
-from inloco._graph import build
+from inloco._dispatch.plans import Compiled, PlanKey, compile_trace
 from inloco._graph.origin import Checking, checked_as
-from inloco._runtime.executable import Executable, Runnable
-from inloco._runtime.scripts import DeviceExecutable
-from inloco._runtime.stride_classes import StrideClass, symbolic_strides, with_open_sizes
 from inloco._tracing.draws import has_seeds
 from inloco._tracing.options import Options
-from inloco._tracing.traced import ArrayType, Static, Traced, trace_function
+from inloco._tracing.traced import NO_GRAPH, ArrayType, Static, Traced, trace_function
 from inloco._tracing.variable import Variable
 
 # Bounds the memory of a function that specialises on ever new sizes or values.
-_VARIANT_LIMIT = 64
+VARIANT_LIMIT = 64
 _SIGNATURE_LIMIT = 256
 
-
-@dataclass(frozen=True)
-class Destination:
-    """Where one of the graph's outputs goes."""
-
-    graph_output: int
-    position: int
-    dtype: DType
+# By the types of the arguments, the latest first. Threads replace a list, and never change it.
+Traces: TypeAlias = dict[Hashable, list[Traced]]
 
 
 @dataclass(frozen=True)
@@ -55,15 +41,18 @@ class Copied:
         return self.function(*arguments)
 
 
-class _Traces(dict[Hashable, list[Traced]]):
-    def add(self, key: Hashable, traced: Traced) -> None:
-        if len(self) >= _SIGNATURE_LIMIT:
-            self.clear()
-        self[key] = [traced, *self.get(key, ())][:_VARIANT_LIMIT]
+def _add(traces: Traces, key: Hashable, traced: Traced) -> None:
+    if len(traces) >= _SIGNATURE_LIMIT:
+        traces.clear()
+    traces[key] = [traced, *traces.get(key, ())][:VARIANT_LIMIT]
+
+
+class _SharedTraces(Traces):
+    """Unlike a dict, it can be referred to weakly."""
 
 
 # Those of copied functions, by all that a function could read when it was traced.
-_shared: Recent[_Traces] = Recent(16)
+_shared: Recent[_SharedTraces] = Recent(16)
 
 
 class Variants:
@@ -75,9 +64,16 @@ class Variants:
         self.function, self.title, self.names, self.options = function, title, names, options
         # For the log: why its latest trace was needed, or its first will be.
         self.cause = causes.FIRST_CALL
-        self._traces = _Traces()
+        self.traces: Traces = {}
         # Whether a trace uses variables or seeds that it was not passed.
         self.has_state = False
+        # Whether host arrays with gaps are copied, so that no layout needs a plan of its own.
+        self.packs_inputs = False
+        # The `Entry` of the cache that keeps these.
+        self.entry: Any = None
+        # A stored trace that ends in a graph break leads only to stored segments, which cannot be traced.
+        # So once one of those has lacked something, each break is traced again when it is first met.
+        self.follows_stored_breaks = False
 
     def names_with(self, captured: Sequence[Variable]) -> Sequence[str]:
         return [*self.names, *(each._label for each in captured)] if captured else self.names
@@ -87,23 +83,28 @@ class Variants:
         arguments: Sequence[Any],
         arrays: Sequence[AnyArray],
         types: Sequence[ArrayType],
-        sizes: dict[Symbol, int],
+        guards: Guards,
         duplicates: Mapping[int, int],
         captured: Sequence[Variable],
+        needs_graph: bool = False,
     ) -> Traced:
-        for traced in self._traces.get(_signature(arguments, types, duplicates), ()):
-            if traced.serves(arguments, arrays, sizes):
+        """One that serves the call. `guards` have its sizes for examples, and take a new trace's answers."""
+        for traced in self.traces.get(_signature(arguments, types, duplicates), ()):
+            is_enough = traced.graph is not NO_GRAPH or (
+                not needs_graph and (traced.continuation is None or self.follows_stored_breaks)
+            )
+            if is_enough and traced.serves(arguments, arrays, guards.examples):
                 return traced
-        return self.trace(arguments, types, Guards(dict(sizes)), duplicates, captured, arrays)
+        return self._trace(arguments, arrays, types, guards, duplicates, captured)
 
-    def trace(
+    def _trace(
         self,
         arguments: Sequence[Any],
+        arrays: Sequence[AnyArray],
         types: Sequence[ArrayType],
         guards: Guards,
         duplicates: Mapping[int, int],
         captured: Sequence[Variable],
-        arrays: Sequence[AnyArray] = (),
     ) -> Traced:
         key, shared = _signature(arguments, types, duplicates), None
         if isinstance(self.function, Copied) and not captured:
@@ -111,7 +112,7 @@ class Variants:
             likeness = fingerprint(
                 (self.function.function, self.names, self.options, statics, guards.invented)
             )
-            shared = None if likeness is None else _shared.get(likeness, _Traces)
+            shared = None if likeness is None else _shared.get(likeness, _SharedTraces)
         # The statics are in the likeness, which tells copies of one object to be equal.
         kinds = _signature(
             [None if isinstance(each, Static) else each for each in arguments], types, duplicates
@@ -131,10 +132,38 @@ class Variants:
                 traced.input_symbols or traced.fixed_inputs or traced.reshapes or has_seeds(traced)
             )
             if shared is not None and is_general:
-                shared.add(kinds, traced)
+                _add(shared, kinds, traced)
         self.has_state |= bool(captured) or has_seeds(traced)
-        self._traces.add(key, traced)
+        for twin in self.traces.get(key, ()):
+            if twin.graph is NO_GRAPH and twin.adopt(traced):
+                return twin
+        _add(self.traces, key, traced)
+        self._note_change()
         return traced
+
+    def compiled(
+        self, traced: Traced, key: PlanKey, sizes: dict[Symbol, int], target: Target, device: Device | None
+    ) -> Compiled | None:
+        """None if it has to be compiled, and the trace has no graph."""
+        found: Sequence[Compiled] = traced.plans.get(key, ())
+        for compiled in found:
+            if compiled.guards.hold_for(sizes):
+                return compiled
+        if traced.graph is NO_GRAPH:
+            return None
+        conditions = traced.guards.extended(dict(sizes))
+        with log.timed("compiled", self.title, partial(causes.new_plan, traced, key, self.names, sizes)):
+            compiled = Compiled(conditions, compile_trace(traced, key, conditions, target))
+            if device is not None:
+                # The driver compiles too.
+                compiled.on(device)
+        traced.plans[key] = [compiled, *traced.plans.get(key, ())][:VARIANT_LIMIT]
+        self._note_change()
+        return compiled
+
+    def _note_change(self) -> None:
+        if self.entry is not None:
+            self.entry.is_stale = True
 
     def _why(
         self,
@@ -144,10 +173,12 @@ class Variants:
         arrays: Sequence[AnyArray],
         guards: Guards,
     ) -> str:
-        traces = dict(self._traces)
+        traces = dict(self.traces)
         if guards.invented:
             return "a new program"
-        if key in traces:
+        if any(each.serves(arguments, arrays, guards.examples) for each in traces.get(key, ())):
+            self.cause = "the cache lacks something that this call needs"
+        elif key in traces:
             self.cause = causes.unserved(traces[key][0], arguments, names, arrays, guards.examples)
         elif traces:
             self.cause = causes.new_signature(key, reversed(traces), arguments, names, guards.examples)
@@ -160,75 +191,3 @@ def _signature(arguments: Sequence[Any], types: Sequence[ArrayType], duplicates:
         for each in arguments
     )
     return kinds, tuple(types), tuple(duplicates.items())
-
-
-def executable_for(
-    variants: Variants,
-    traced: Traced,
-    aliases: Sequence[int],
-    destinations: Sequence[Destination],
-    classes: Mapping[int, StrideClass],
-    sizes: dict[Symbol, int],
-    device: Device | None,
-) -> tuple[Guards, Runnable]:
-    """`aliases` gives each input the position of its array; `classes` has the strides at each position."""
-    target = current_target() if device is None else GPU
-    key = (tuple(aliases), tuple(destinations), tuple(classes.items()), target.name, device)
-    for conditions, executable in traced.plans.get(key, ()):
-        if conditions.hold_for(sizes):
-            return conditions, executable
-    conditions = traced.guards.extended(dict(sizes))
-    with log.timed("compiled", variants.title, partial(causes.new_plan, traced, key, variants.names, sizes)):
-        plan = _plan(traced, aliases, destinations, classes, conditions, target)
-        artifact = assemble(plan, target, [traced.guards, conditions])
-        executable = Executable(artifact) if device is None else DeviceExecutable(artifact, device)
-    traced.plans[key] = [(conditions, executable), *traced.plans.get(key, ())][:_VARIANT_LIMIT]
-    return conditions, executable
-
-
-def _plan(
-    traced: Traced,
-    aliases: Sequence[int],
-    destinations: Sequence[Destination],
-    classes: Mapping[int, StrideClass],
-    conditions: Guards,
-    target: Target,
-) -> Plan:
-    inputs = traced.graph.inputs
-    with conditions.active(), allocating("its constants"):
-        outputs = [traced.graph.outputs[each.graph_output] for each in destinations]
-        placed = [
-            *((node, alias, node.dtype) for node, alias in zip(inputs, aliases, strict=True)),
-            *((node, each.position, each.dtype) for node, each in zip(outputs, destinations, strict=True)),
-        ]
-        if has_sums(traced.graph):
-            # A size that became known through `out=` could change the order of a sum.
-            read = {alias for node, alias in zip(inputs, aliases, strict=True) if node in traced.graph.nodes}
-            classes = {
-                position: kind if position in read else with_open_sizes(kind)
-                for position, kind in classes.items()
-            }
-        else:
-            # Tensors in one array must spell its sizes alike, or their offsets could not be compared.
-            for node, position, _ in placed:
-                if position < len(inputs):
-                    for size, other in zip(node.shape, inputs[position].shape, strict=True):
-                        guards.is_equal(size, other)
-        layouts = [
-            Layout(
-                position,
-                symbolic_strides(
-                    classes.get(position, "packed"), build.shape_of(node), dtype.itemsize, position
-                ),
-                dtype=dtype,
-            )
-            for node, position, dtype in placed
-        ]
-        return make_plan(
-            traced.graph.giving(outputs),
-            layouts[: len(inputs)],
-            layouts[len(inputs) :],
-            traced.mutated,
-            target,
-            traced.output_origin,
-        )

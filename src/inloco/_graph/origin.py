@@ -5,7 +5,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from inloco._artifact.checks import Origin as Origin
+from inloco._base import dtypes
+from inloco._base.dtypes import Array
 from inloco._base.errors import InlocoError, locate
 
 # Kinds of non-finite value, as bits.
@@ -21,6 +25,12 @@ class Checking:
 
 _current: ContextVar[Origin | None] = ContextVar("origin", default=None)
 _checking: ContextVar[Checking | None] = ContextVar("checking", default=None)
+
+
+def kinds_in(values: Array) -> int:
+    if not dtypes.is_float(values.dtype) or np.isfinite(values).all():
+        return 0
+    return NAN * bool(np.isnan(values).any()) | INF * bool(np.isinf(values).any())
 
 
 def current_origin() -> Origin | None:

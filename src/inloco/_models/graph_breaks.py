@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from inloco._base.symbolic import Shape
 from inloco._devices.device import AnyArray
-from inloco._dispatch.continuations import Fixed, LiveOuts, Segment, Slot, fixed
+from inloco._dispatch.continuations import Continuation, End, Fixed, LiveOuts, Segment, Slot, finish, fixed
 from inloco._dispatch.dispatcher import RunState
+from inloco._dispatch.variants import Traces
 from inloco._graph.origin import originating_from
 from inloco._graph.scan_loop import tested
 from inloco._models.blocks import Block, Convert, Iteration, NeedsDriver
@@ -50,13 +51,6 @@ class _Entry:
         return replace(self, slots=(*self.slots, *slots), values=(*self.values, *added))
 
 
-class _End(NamedTuple):
-    """The continuation of a segment that has finished its block: the outputs' places and shapes."""
-
-    sources: Sequence[int]
-    shapes: Sequence[Shape]
-
-
 class Segments:
     """Those of one program."""
 
@@ -71,12 +65,13 @@ class Segments:
         results = walk.run([walk.enter(self._block)])
         return self._cut(walk, results) if isinstance(results, Stop) else as_returned(results)
 
-    def segment(self, entry: _Entry, run_state: RunState) -> Segment:
+    def segment(self, entry: _Entry, run_state: RunState, stored: Traces | None = None) -> Segment:
         found = self._segments.get(entry)
         if found is None:
             if len(self._segments) >= _SEGMENT_LIMIT:
                 self._segments = {}
-            found = self._segments[entry] = Segment(partial(self._later, entry), entry.slots, run_state.start)
+            found = Segment(partial(self._later, entry), entry.slots, run_state.start, stored or {})
+            self._segments[entry] = found
         return found
 
     def _later(self, entry: _Entry, *inputs: Tensor) -> GraphBreak:
@@ -94,12 +89,12 @@ class Segments:
         shapes = [each.sizes for each in results]
         if entry.frames[0].block is self._block:
             # The caller gets arrays of their own.
-            return GraphBreak([Tensor(each.node) for each in results], _End(range(len(results)), shapes))
+            return GraphBreak([Tensor(each.node) for each in results], End(range(len(results)), shapes))
         live_outs = LiveOuts()
         numbers = [live_outs.add(each.node) for each in results]
         sources = live_outs.sources()
         return GraphBreak(
-            list(map(Tensor, live_outs.results())), _End([sources[each] for each in numbers], shapes)
+            list(map(Tensor, live_outs.results())), End([sources[each] for each in numbers], shapes)
         )
 
     def _cut(self, walk: Walk, stop: Stop) -> GraphBreak:
@@ -134,30 +129,20 @@ def _needed(frames: Sequence[Frame]) -> list[str]:
     return list(names)
 
 
-def _finish(
-    continuation: _Continuation | _End, values: list[AnyArray], run_state: RunState
-) -> tuple[list[AnyArray], _End]:
-    while isinstance(continuation, _Continuation):
-        continuation, values = continuation.advance(values, run_state)
-    return [values[each] for each in continuation.sources], continuation
-
-
-class _Continuation:
+class _Continuation(Continuation):
     def __init__(self, segments: Segments, entry: _Entry, sources: Sequence[int]) -> None:
-        self._segments, self._entry, self._sources = segments, entry, sources
-        self._next: Segment | None = None
+        block, number = entry.frames[-1]
+        super().__init__(sources, entry.slots, str(block.nodes[number].origin), {})
+        self._segments, self._entry = segments, entry
 
-    def __call__(self, values: list[AnyArray], run_state: RunState) -> list[AnyArray]:
-        """The model's outputs."""
-        return _finish(self, values, run_state)[0]
-
-    def advance(self, values: list[AnyArray], run_state: RunState) -> tuple[Any, list[AnyArray]]:
-        self._next = self._next or self._segments.segment(self._entry, run_state)
-        return self._next.run([values[each] for each in self._sources], run_state)
+    def _segment(self, run_state: RunState) -> Segment:
+        return self._segments.segment(self._entry, run_state, self.traces)
 
 
 class _Driven(_Continuation):
     """Starts with a Loop or a Scan whose body is called once for each iteration."""
+
+    is_storable = False
 
     def __init__(
         self,
@@ -175,7 +160,7 @@ class _Driven(_Continuation):
         self._after = entry.narrowed(after, set(_needed(after)))
 
     def advance(self, values: list[AnyArray], run_state: RunState) -> tuple[Any, list[AnyArray]]:
-        arrays = [kept_on(run_state.device, values[each]) for each in self._sources]
+        arrays = [kept_on(run_state.device, values[each]) for each in self.sources]
         (body, captured), (after, kept) = self._body, self._after
         outer = [arrays[number] for number in captured]
 
@@ -183,7 +168,7 @@ class _Driven(_Continuation):
             segment = self._segments.segment(body.extended(self._iteration.body.inputs, slots), run_state)
 
             def run(inputs: list[AnyArray]) -> tuple[list[AnyArray], Sequence[Shape]]:
-                results, end = _finish(*segment.run(outer + inputs, run_state), run_state)
+                results, end = finish(*segment.run(outer + inputs, run_state), run_state)
                 return results, end.shapes
 
             return run

@@ -1,4 +1,4 @@
-"""From a block of nodes to a `Program`."""
+"""From a block of nodes to a `Model`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from inloco._base import guards
 from inloco._base.errors import (
     ArgumentError,
     BoundsError,
-    DTypeError,
     ModelError,
     ShapeError,
     UnsupportedError,
 )
 from inloco._dispatch.interface import Interface
+from inloco._dispatch.models import Model
 from inloco._dispatch.program import Program
 from inloco._models.blocks import Block, Convert, Node
 from inloco._models.graph_breaks import Segments
@@ -25,20 +25,17 @@ from inloco._tracing.options import Options
 from inloco._tracing.tensor import Tensor
 
 
-def program_of(convert: Convert, block: Block, interface: Interface, options: Options) -> Program:
+def model_of(convert: Convert, block: Block, interface: Interface, options: Options) -> Model:
     whole, first = partial(trace_whole, convert, block), Segments(convert, block).first
     declared = replace(
         interface,
         names_bind=False,
+        packs_inputs=True,
         divisible=partial(_explaining_resizes, first, interface),
         feeding=partial(_feeding, convert, block, interface, options),
     )
     options = _with_exemptions(options, block, [*interface.inputs, *interface.optional_inputs])
-    try:
-        return Program(partial(_explaining_resizes, whole, interface), declared, options)
-    except (ArgumentError, BoundsError, DTypeError, ShapeError) as error:
-        # No caller's array has been seen yet, so the fault is the model's own.
-        raise ModelError(str(error)) from None
+    return Model(partial(_explaining_resizes, whole, interface), declared, options)
 
 
 def _feeding(
@@ -48,9 +45,8 @@ def _feeding(
     optional = interface.optional_inputs
     inputs = {**interface.inputs, **{name: optional[name] for name in names}}
     rest = {name: each for name, each in optional.items() if name not in inputs}
-    return program_of(
-        convert, block.taking(names), replace(interface, inputs=inputs, optional_inputs=rest), options
-    )
+    interface = replace(interface, inputs=inputs, optional_inputs=rest)
+    return model_of(convert, block.taking(names), interface, options).program()
 
 
 def _explaining_resizes(trace: Callable[..., Any], interface: Interface, *inputs: Tensor) -> Any:
@@ -91,10 +87,3 @@ def _with_exemptions(options: Options, block: Block, inputs: Iterable[str]) -> O
     exempt = [node for node in block.all_nodes if not _spellings(node).isdisjoint(options.unchecked)]
     inside = (each.origin.name or "" for node in exempt for inner in node.blocks for each in inner.all_nodes)
     return replace(options, unchecked=(*options.unchecked, *inside))
-
-
-def output_names(outputs: Iterable[str]) -> list[str]:
-    names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ArgumentError(f"outputs= must be a list of one or more tensor names, not {outputs!r}")
-    return names

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, ModelError
+from inloco._dispatch.model_files import HashedFile, opened
 from inloco._onnx import wire
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
@@ -26,6 +27,8 @@ class ModelFile:
     path: Path | None
     # The bytes of large tensors, by the key that the proto has in place of their `raw_data`.
     contents: Mapping[bytes, Array]
+    # If the cache is to keep it, this must be told of the external data that is read.
+    hashed: HashedFile | None = None
 
     @property
     def title(self) -> str:
@@ -41,12 +44,13 @@ def open_model(source: Source) -> ModelFile:
         raise ArgumentError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}")
     path = Path(os.fsdecode(source))
     try:
-        with path.open("rb") as stream:
-            return _parsed(stream if stream.seekable() else io.BytesIO(stream.read()), path)
+        with opened(source) as stream:
+            file = _parsed(stream if stream.seekable() else io.BytesIO(stream.read()), path)
     except ModelError:
         raise
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    return replace(file, hashed=source) if isinstance(source, HashedFile) else file
 
 
 def _parsed(stream: BinaryIO, path: Path | None) -> ModelFile:
@@ -68,22 +72,3 @@ def _checked(proto: onnx.ModelProto, path: Path | None, contents: Mapping[bytes,
 def text(value: str | bytes) -> str:
     """Protobuf hands over a damaged name as bytes."""
     return value if isinstance(value, str) else value.decode(errors="backslashreplace")
-
-
-def external_file(location: str, model: Path | None) -> Path:
-    """The file that a tensor's `location` names, which must lie in the model's folder."""
-    if model is None:
-        raise ModelError(f"its data is in the file {location!r}; load the model by its path, to locate that")
-    try:
-        found = (model.parent / location).resolve()
-        # Download caches link both the model and its data into one store, so that counts as its folder too.
-        is_inside = found.is_relative_to(model.parent.resolve()) or found.parent == model.resolve().parent
-        if Path(location).anchor or ".." in Path(location).parts or not is_inside:
-            raise ModelError(f"its data file {location!r} is outside the model's folder")
-        if not found.is_file():
-            raise ModelError(f"its data file {location!r} is missing from {model.absolute().parent}")
-    except ModelError:
-        raise
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ModelError(f"cannot find its data file {location!r}: {error}") from None
-    return found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,8 +12,9 @@ from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, Array, DType
 from inloco._base.errors import ModelError, UnsupportedError
 from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
+from inloco._dispatch.model_files import external_file
 from inloco._graph.build import RANK_LIMIT
-from inloco._onnx.files import ModelFile, external_file, text
+from inloco._onnx.files import ModelFile, text
 
 _TYPES: dict[int, str] = {
     TensorProto.BOOL: "bool",
@@ -90,7 +90,7 @@ def to_array(tensor: TensorProto, file: ModelFile | None) -> Array:
         raise ModelError(f"{shape} is not a valid shape")
     contents: Array | None = None
     if tensor.data_location == TensorProto.EXTERNAL:
-        contents = _external_bytes(tensor, file.path if file else None, math.prod(shape) * dtype.itemsize)
+        contents = _external_bytes(tensor, file, math.prod(shape) * dtype.itemsize)
     elif tensor.HasField("raw_data"):
         contents = _raw_bytes(tensor.raw_data, file)
     try:
@@ -112,10 +112,10 @@ def _raw_bytes(data: bytes, file: ModelFile | None) -> Array:
     return np.frombuffer(data, np.uint8)
 
 
-def _external_bytes(tensor: TensorProto, model: Path | None, needed: int) -> Array:
+def _external_bytes(tensor: TensorProto, file: ModelFile | None, needed: int) -> Array:
     entries = external_entries(tensor)
     location = entries.get("location", "")
-    path = external_file(location, model)
+    path = external_file(location, file.path if file else None)
     try:
         offset, length = (int(entries.get(key) or 0) for key in ("offset", "length"))
     except ValueError:
@@ -127,6 +127,9 @@ def _external_bytes(tensor: TensorProto, model: Path | None, needed: int) -> Arr
         size = path.stat().st_size
         if not 0 <= offset <= size - needed:
             raise ModelError(f"it needs {needed} bytes at offset {offset} of {location!r}, which has {size}")
-        return np.fromfile(path, np.uint8, needed, offset=offset)
+        contents = np.fromfile(path, np.uint8, needed, offset=offset)
+        if file and file.hashed:
+            file.hashed.note_external(location, path, offset, contents)
+        return contents
     except OSError as error:
         raise ModelError(f"cannot read its data file {location!r}: {error.strerror}") from None

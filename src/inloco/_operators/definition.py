@@ -15,10 +15,9 @@ from numpy import ndarray
 
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, DTypeError, InlocoError
-from inloco._compiler.faults import kinds_in
 from inloco._devices.device import on_host
 from inloco._dispatch.dispatcher import Dispatcher
-from inloco._graph.origin import current_origin, forbidden_now
+from inloco._graph.origin import current_origin, forbidden_now, kinds_in
 from inloco._runtime.arrays import as_argument, as_buffer, is_dask_array, is_on_device
 from inloco._tracing.arguments import is_dynamic
 from inloco._tracing.operands import Operand, as_operand, as_tensor, float_type, is_traced, type_of, write_out

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from inloco._artifact.image import Image
 from inloco._base.dtypes import INT64, Array
 from inloco._base.memory import aligned_empty
+from inloco._base.threads import THREAD_LIMIT
 from inloco._runtime.code import Code
-from inloco._runtime.threads import THREAD_LIMIT
 
 _METH_O, _METH_FASTCALL = 0x8, 0x80
 # The host's functions are in the order of `runner.h`, and the others in that of `python.ll`.

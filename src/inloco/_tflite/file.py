@@ -19,6 +19,7 @@ from flatbuffers.number_types import Int32Flags
 from inloco._base.dtypes import Array
 from inloco._base.errors import InlocoError, ModelError, UnsupportedError
 from inloco._dispatch.descriptions import Quantization
+from inloco._dispatch.model_files import opened
 from inloco._graph.build import RANK_LIMIT
 from inloco._tflite.identify import IDENTIFIER
 
@@ -113,7 +114,8 @@ def open_model(source: Source) -> ModelFile:
     else:
         path = Path(os.fsdecode(source))
         try:
-            title, label, data = path.name, str(path), _Bytes(path.read_bytes())
+            with opened(source) as stream:
+                title, label, data = path.name, str(path), _Bytes(stream.read())
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if not data.startswith(IDENTIFIER, 4):

@@ -1,10 +1,10 @@
-"""From a model to a `Program`."""
+"""From a TFLite file to a `Model`."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,11 @@ from inloco._base import capacity
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, BoundsError, ModelError, ShapeError, UnsupportedError
 from inloco._dispatch.interface import Interface
+from inloco._dispatch.models import Model
 from inloco._dispatch.program import Program
 from inloco._graph.origin import Origin
 from inloco._models.blocks import Block
-from inloco._models.programs import output_names, program_of, refuse
+from inloco._models.programs import model_of, refuse
 from inloco._tflite import tensors
 from inloco._tflite.file import ModelFile, Signature, Source, Subgraph, TensorRecord, open_model
 from inloco._tflite.flattening import Flattener, Versions, needed
@@ -134,7 +135,7 @@ def initial_values(selection: Selection, options: Options) -> dict[str, Array]:
         block = Block(needed(nodes, versions.values()), [], list(versions.values()), {})
         refuse(title, _missing_from(block))
         block, interface = completed(block, flattener), Interface(title, {}, list(versions))
-        results = program_of(convert, block, interface, Options(threads=options.threads))()
+        results = model_of(convert, block, interface, Options(threads=options.threads)).program()()
         values.update(zip(versions, results if len(versions) > 1 else [results], strict=True))
     return values
 
@@ -155,27 +156,39 @@ def _with_state(selection: Selection, variables: Mapping[str, Variable]) -> Bloc
     return Block([*reads, *block.nodes, *writes], block.inputs, selection.results, {})
 
 
-def load_tflite(
-    source: Source, outputs: Iterable[str] | None, signature: str | None, options: Options
-) -> Program:
-    names = None if outputs is None else output_names(outputs)
-    return _program(lambda: open_model(source), names, signature, options)
+def read_tflite(source: Source, outputs: list[str] | None, signature: str | None, options: Options) -> Model:
+    return _model(open_model(source), outputs, signature, options)
 
 
-def restore_tflite(
-    title: str, data: bytes, outputs: list[str] | None, signature: str | None, options: dict[str, Any]
-) -> Program:
-    return _program(lambda: replace(open_model(data), title=title), outputs, signature, Options(**options))
+def reopen_tflite(
+    variables: Mapping[str, Variable] | None,
+    title: str,
+    data: bytes,
+    outputs: list[str] | None,
+    signature: str | None,
+    options: dict[str, Any],
+) -> Model:
+    return _model(replace(open_model(data), title=title), outputs, signature, Options(**options), variables)
 
 
-def _program(
-    open_file: Callable[[], ModelFile], names: list[str] | None, signature: str | None, options: Options
-) -> Program:
+def restore_tflite(*fields: Any) -> Program:
+    return reopen_tflite(None, *fields).program()
+
+
+def _model(
+    file: ModelFile,
+    names: list[str] | None,
+    signature: str | None,
+    options: Options,
+    variables: Mapping[str, Variable] | None = None,
+) -> Model:
+    title = file.title
     try:
-        selection = Selection(open_file(), names, signature)
-        title = selection.file.title
+        selection = Selection(file, names, signature)
         refuse(title, selection.missing())
-        variables = {name: Variable(each) for name, each in initial_values(selection, options).items()}
+        if variables is None:
+            values = initial_values(selection, options)
+            variables = {name: Variable._of_model(name, each) for name, each in values.items()}
         block = completed(_with_state(selection, variables), selection.flattener)
     except (BoundsError, ShapeError) as error:
         raise ModelError(str(error)) from None
@@ -183,13 +196,17 @@ def _program(
         {name: tensors.description(tensor, name) for name, tensor in records.items()}
         for records in (selection.inputs, selection.outputs)
     )
-    metadata = selection.file.metadata
-    stripped = StrippedModel(selection.file.data, selection.flattener, block)
-    # Lets the file go before anything is compiled.
-    del selection
+    stripped = StrippedModel(file.data, selection.flattener, block)
     interface = Interface(
-        title, inputs, list(declared), declared, variables=variables, is_resizable=True, metadata=metadata
+        title,
+        inputs,
+        list(declared),
+        declared,
+        variables=variables,
+        is_resizable=True,
+        metadata=file.metadata,
     )
-    program = program_of(convert, block, interface, options)
-    program._recipe = lambda: ("TFLite", title, stripped.refilled(), names, signature, options.keywords())
-    return program
+    return replace(
+        model_of(convert, block, interface, options),
+        recipe=lambda: ("TFLite", title, stripped.refilled(), names, signature, options.keywords()),
+    )

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict
 
 from inloco._base.errors import ArgumentError
+from inloco._base.threads import check_threads
 from inloco._devices.finding import device_named
 from inloco._graph.origin import INF, NAN, Checking, checked_as
-from inloco._runtime.threads import check_threads
 from inloco._tracing.protocols import OPERATORS
 
 # Where a call runs if it names no device and its arrays are on the host. Read when a call is prepared.

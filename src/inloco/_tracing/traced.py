@@ -134,7 +134,7 @@ class Traced:
     # That of the `GraphBreak`, if the function ended in one.
     continuation: Any = None
     # Compiled forms, by the layout of the call's arrays.
-    plans: dict[Hashable, list[Any]] = field(default_factory=dict)
+    plans: dict[Any, list[Any]] = field(default_factory=dict)
 
     @staticmethod
     def of(graph: Graph, **fields: Any) -> Traced:
@@ -144,6 +144,24 @@ class Traced:
         names = [(each.origin and each.origin.name) or f"input {each.position}" for each in graph.inputs]
         return Traced(graph=graph, inputs=inputs, input_names=names, outputs=outputs, **fields)
 
+    def adopt(self, fresh: Traced) -> bool:
+        """Gives a trace from the cache the graph of a new one, if that took the same path."""
+        if self._path() != fresh._path():
+            return False
+        if self.continuation is not None:
+            self.continuation = fresh.continuation.inheriting(self.continuation)
+        self.graph = fresh.graph
+        return True
+
+    def _path(self) -> tuple[Any, ...]:
+        conditions = self.guards.signs, self.guards.zeros, self.input_symbols, self.fixed_inputs
+        return conditions, self.outputs, self.results, self.continuation and self.continuation.live_outs
+
+    @cached_property
+    def watched(self) -> list[int]:
+        """The positions of the inputs whose values it relies on."""
+        return sorted({*self.fixed_inputs, *(each.position for each in self.input_symbols)})
+
     @cached_property
     def has_numbers(self) -> bool:
         """Whether each call must do something with Python numbers."""
@@ -152,6 +170,8 @@ class Traced:
     def serves(
         self, arguments: Sequence[Any], arrays: Sequence[AnyArray], sizes: Mapping[Symbol, int]
     ) -> bool:
+        if any(arrays[position] is None for position in self.watched):
+            return False
         if self.input_symbols:
             if (symbols := symbols_read(self.input_symbols, arrays)) is None:
                 return False

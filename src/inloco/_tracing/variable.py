@@ -51,6 +51,12 @@ class Variable(Arithmetic):
         # What messages call it where it is captured, and so has no parameter's name.
         self._label = f"the Variable made at {call_site()}"
 
+    @staticmethod
+    def _of_model(name: str, initial: Array) -> Variable:
+        variable = Variable(initial)
+        variable._label = name
+        return variable
+
     def _showing(self, view: Array) -> Variable:
         """A variable for a part of this one's memory."""
         part = object.__new__(Variable)

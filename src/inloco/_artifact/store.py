@@ -1,0 +1,115 @@
+"""The constant store: a program's large arrays in files that are mapped, so that processes share them."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inloco._artifact import cache, encoding
+from inloco._artifact.digests import crc32, digest_of, digest_of_spans
+from inloco._base.dtypes import UINT8, Array
+from inloco._base.memory import LINE_BYTES, address_of
+
+# A smaller array stays with the data that holds it. So most new plans need no new file.
+_LARGE_BYTES = 1 << 16
+
+
+@encoding.stored
+class Segment(NamedTuple):
+    """One file of the store."""
+
+    key: str
+    # Each array's offset and length, and its checksum.
+    spans: list[Sequence[int]]
+    checksums: list[bytes]
+
+
+class ConstantStore:
+    """It holds each content once. `owner` tells its files from those of other models.
+
+    It raises `OSError` for a file that is missing or damaged, or that cannot be written.
+    """
+
+    def __init__(self, owner: str, mode: int, segments: Sequence[Segment] = ()) -> None:
+        self._owner, self._mode = owner, mode
+        self._mapped = [(each, self._open(each, is_verified=True)) for each in segments]
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [segment for segment, _ in self._mapped]
+
+    def _open(self, segment: Segment, is_verified: bool) -> Array:
+        with cache.open_entry(segment.key, cache.CONSTANTS, self._mode) as file:
+            if is_verified and digest_of_spans(file, segment.spans, crc32) != b"".join(segment.checksums):
+                raise OSError("a file of constants is damaged")
+            try:
+                return np.frombuffer(
+                    mmap.mmap(file.fileno(), sum(segment.spans[-1]), access=mmap.ACCESS_READ), UINT8
+                )
+            except ValueError as error:
+                raise OSError(error) from None
+
+    def loads(self, data: bytes) -> Any:
+        return encoding.loads(data, lambda place: self._contents(*place))
+
+    def _contents(self, segment_number: int, number: int) -> Array:
+        segment, memory = self._mapped[segment_number]
+        offset, length = segment.spans[number]
+        return memory[offset : offset + length]
+
+    def dumps(self, value: Any) -> bytes:
+        """Writes the large arrays that are new. One thread at a time may call it."""
+        held = {
+            (index, number): (checksum, self._contents(index, number))
+            for index, segment in enumerate(self.segments)
+            for number, checksum in enumerate(segment.checksums)
+        }
+        by_address = {(address_of(each), len(each)): place for place, (_, each) in held.items()}
+        by_checksum = {checksum: place for place, (checksum, _) in held.items()}
+        new: list[tuple[bytes, Array]] = []
+
+        def place_of(contents: Array) -> tuple[int, int] | None:
+            if len(contents) < _LARGE_BYTES:
+                return None
+            if place := by_address.get((address_of(contents), len(contents))):
+                return place
+            place = by_checksum.get(checksum := digest_of(contents.data, crc32))
+            if place is None or not _is_equal(held[place][1], contents):
+                place = by_checksum[checksum] = len(self._mapped), len(new)
+                held[place] = checksum, contents
+                new.append(held[place])
+            return place
+
+        data = encoding.dumps(value, place_of)
+        cache.require_room(sum(len(each) for _, each in held.values()) + len(data))
+        for segment, memory in self._mapped:
+            if not cache.touch(segment.key, cache.CONSTANTS):
+                cache.put_entry(segment.key, cache.CONSTANTS, [memory.data], self._mode)
+        if new:
+            self._append(new)
+        return data
+
+    def _append(self, arrays: Sequence[tuple[bytes, Array]]) -> None:
+        spans: list[Sequence[int]] = []
+        pieces: list[Any] = []
+        end = 0
+        for _, contents in arrays:
+            pieces += [bytes(-end % LINE_BYTES), contents.data]
+            spans.append([end + len(pieces[-2]), len(contents)])
+            end = sum(spans[-1])
+        checksums = [checksum for checksum, _ in arrays]
+        # By content, so that programs of one model with other options, or in other processes, share it.
+        segment = Segment(cache.key_of(self._owner, spans, checksums), spans, checksums)
+        cache.put_entry(segment.key, cache.CONSTANTS, pieces, self._mode)
+        self._mapped = [*self._mapped, (segment, self._open(segment, is_verified=False))]
+
+
+def _is_equal(one: Array, other: Array) -> bool:
+    # In pieces, since a comparison makes an array of its own.
+    return len(one) == len(other) and all(
+        np.array_equal(one[start : start + _LARGE_BYTES], other[start : start + _LARGE_BYTES])
+        for start in range(0, len(one), _LARGE_BYTES)
+    )

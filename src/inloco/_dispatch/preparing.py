@@ -1,0 +1,227 @@
+"""Building, before any call, the variants that the calls within given ranges of shapes need.
+
+It keeps points, combinations of sizes, that no variant is known to serve. It builds the variant of one point,
+drops all those for which its guards hold, and goes on until none is left. A trace that fails has guards too,
+and rules out its points in the same way.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inloco._base.dtypes import Array, integer_range, is_integer
+from inloco._base.errors import ArgumentError, BoundsError, ModelError, ShapeError, UnsupportedError
+from inloco._base.guards import Guards
+from inloco._base.symbolic import Symbol
+from inloco._base.target import Target
+from inloco._dispatch.descriptions import TensorDesc
+from inloco._dispatch.dispatcher import Dispatcher
+from inloco._dispatch.interface import Interface, plan_ahead
+from inloco._dispatch.plans import Compiled
+from inloco._dispatch.points import Dimension, Points, Region
+from inloco._dispatch.variants import VARIANT_LIMIT
+from inloco._tracing.input_symbols import InputSymbol
+from inloco._tracing.trace import NeedsInputs
+from inloco._tracing.traced import ArrayType, Traced, argument_symbol
+from inloco._tracing.variable import Captures
+
+Shapes = Mapping[str, Sequence[int | range]]
+# Stand for any size, and for any value of an input that steers the program.
+_ANY_SIZE, _ANY_VALUE = range(1, 4097), range(-(1 << 20), 1 << 20)
+_SIZE_LIMIT = 1 << 40
+# Variants and refusals together.
+_REGION_LIMIT = 4 * VARIANT_LIMIT
+# After so many variants that each serve one size of an axis, the other sizes are taken to need their own too.
+_FEW_SINGLES = 4
+
+
+class Largest(NamedTuple):
+    """A variant, and the sizes of the largest call that it is to serve; None if there is no largest."""
+
+    compiled: Compiled
+    sizes: dict[Symbol, int] | None
+
+
+class Preparation:
+    """`target` is None for the one on which the program runs."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, interface: Interface, shapes: Shapes, target: Target | None
+    ) -> None:
+        self._dispatcher, self._interface, self._target = dispatcher, interface, target
+        self._dimensions: list[Dimension] = []
+        # For each array, the dimension of each axis; and the dimension of its value, if that steers.
+        self._axes = self._axes_for(shapes)
+        self._values: dict[int, int] = {}
+        for end in (0, -1):
+            dispatcher.describe(self._arrays([each.values[end] for each in self._dimensions]))
+
+    def _axes_for(self, shapes: Shapes) -> list[list[int]]:
+        interface, axes = self._interface, {}
+        named: dict[str, list[int]] = defaultdict(list)
+        for name, description in sorted(interface.arrays.items(), key=lambda each: each[0] not in shapes):
+            ranges = _ranges(name, shapes[name]) if name in shapes else None
+            declared = description.shape
+            if ranges is None and interface.is_unranked(description):
+                raise ArgumentError(f"input {name!r} has no declared rank, so its shape must be given")
+            if ranges is not None and len(ranges) != len(declared):
+                declared = (0,) * len(ranges)
+            numbers = axes[name] = list[int]()
+            for axis, size in enumerate(declared):
+                values = ranges[axis] if ranges else range(size, size + 1) if isinstance(size, int) else None
+                # Sizes of one name are equal, unless a model shows that it does not mean so.
+                alike = (
+                    each
+                    for each in named.get(str(size), ())
+                    if (interface.names_bind or each not in numbers)
+                    and values in (None, self._dimensions[each].values)
+                )
+                numbers.append(next(alike, len(self._dimensions)))
+                if numbers[-1] == len(self._dimensions):
+                    label = f"{name}.shape[{axis}]"
+                    self._dimensions.append(Dimension(label, values or _ANY_SIZE, is_open=values is None))
+                    if isinstance(size, str):
+                        named[size].append(numbers[-1])
+        return [axes[name] for name in interface.arrays]
+
+    def _arrays(self, point: Sequence[int]) -> list[Array]:
+        """Stand-ins that take no memory."""
+        arrays = []
+        for position, (description, axes) in enumerate(self._described()):
+            value = point[self._values[position]] if position in self._values else 0
+            try:
+                arrays.append(np.broadcast_to(np.array(value, description.dtype), [point[at] for at in axes]))
+            except ValueError:
+                raise ShapeError(f"no array can have shape {tuple(point[at] for at in axes)}") from None
+        return arrays
+
+    def _described(self) -> list[tuple[TensorDesc, list[int]]]:
+        return list(zip(self._interface.arrays.values(), self._axes, strict=True))
+
+    def run(self) -> list[Largest]:
+        while True:
+            try:
+                return self._cover()
+            except Captures as found:
+                self._dispatcher.capture(found)
+            except NeedsInputs as need:
+                self._explore(*need.args)
+
+    def _explore(self, position: int) -> None:
+        """Makes a dimension of the value of an input."""
+        name, (description, axes) = list(self._interface.arrays)[position], self._described()[position]
+        dtype = description.dtype
+        if any(self._dimensions[each].values != range(1, 2) for each in axes) or dtype.kind not in "biu":
+            raise UnsupportedError(f"it cannot cover input {name!r}, whose values decide a size or a branch")
+        least, most = integer_range(dtype) if is_integer(dtype) else (0, 1)
+        values = range(max(least, _ANY_VALUE.start), min(most + 1, _ANY_VALUE.stop))
+        self._values[position] = len(self._dimensions)
+        self._dimensions.append(Dimension(f"the value of input {name!r}", values, is_open=True))
+
+    def _cover(self) -> list[Largest]:
+        points, largest = Points(self._dimensions), []
+        errors: list[Exception] = []
+        breaks: list[str] = []
+        singles: dict[int, set[int]] = defaultdict(set)
+        is_served = False
+        for _ in range(_REGION_LIMIT):
+            if (point := points.typical()) is None:
+                break
+            arrays = self._arrays(point)
+            types, sizes = self._dispatcher.describe(arrays)
+            region = self._region(point, arrays, types)
+            guards = Guards(sizes | region.constants)
+            try:
+                traced, compiled = self._build(arrays, types, guards)
+            except (ArgumentError, BoundsError, ModelError, ShapeError) as error:
+                errors.append(error)
+                points.remove(region := region._replace(guards=[guards]), point)
+                self._refuse_singles(region, points, singles)
+                continue
+            is_served, region = True, region._replace(guards=[traced.guards, compiled.guards])
+            region.equal.update(
+                (self._values[each], point[self._values[each]]) for each in traced.fixed_inputs
+            )
+            served = points.remove(region, point)
+            if traced.continuation is not None:
+                breaks.append(traced.continuation.place)
+            largest.append(Largest(compiled, self._largest(region, served, traced)))
+            self._refuse_singles(region, points, singles)
+        else:
+            raise UnsupportedError(f"these shapes fall into more than {_REGION_LIMIT} kinds; give fewer")
+        if not is_served:
+            raise errors[0]
+        if breaks:
+            raise UnsupportedError(
+                f"it cannot cover what follows {breaks[0]}, where a size or a branch comes from data"
+            )
+        return largest
+
+    def _region(self, point: Sequence[int], arrays: Sequence[Array], types: Sequence[ArrayType]) -> Region:
+        """The points whose calls have the same types, and whose values are of the same kinds."""
+        interface = self._interface
+        constants = {
+            argument_symbol(number): value
+            for number, name in enumerate(interface.inputs)
+            if type(value := interface.numbers.get(name)) is int
+        }
+        region = Region({}, constants, {}, set(), [])
+        for (description, axes), kind in zip(self._described(), types, strict=True):
+            for axis, (dimension, size) in enumerate(zip(axes, kind.shape, strict=True)):
+                if not isinstance(size, Symbol):
+                    region.equal[dimension] = point[dimension]
+                    continue
+                region.symbols[size] = dimension, 1
+                if interface.is_resizable and isinstance(declared := description.shape[axis], int):
+                    region.unequal.add((dimension, declared))
+        for position, dimension in self._values.items():
+            element = InputSymbol.of(position, (0,) * arrays[position].ndim, arrays[position])
+            if element.symbol is None:
+                region.equal[dimension] = element.factor
+            else:
+                region.symbols[element.symbol] = dimension, element.factor
+        return region
+
+    def _build(self, arrays: list[Array], types: list[ArrayType], guards: Guards) -> tuple[Traced, Compiled]:
+        given = [each if position in self._values else None for position, each in enumerate(arrays)]
+        return plan_ahead(self._dispatcher, self._interface, given, types, guards, self._target)
+
+    def _largest(self, region: Region, served: Array, traced: Traced) -> dict[Symbol, int] | None:
+        for symbol, (dimension, _) in region.symbols.items():
+            is_free = symbol not in traced.guards.solved and np.ptp(served[dimension])
+            if is_free and self._dimensions[dimension].is_open and dimension not in self._values.values():
+                return None
+        point = served[:, np.log1p(abs(served)).sum(0).argmax()].tolist()
+        return region.bindings(point)
+
+    def _refuse_singles(self, region: Region, points: Points, singles: dict[int, set[int]]) -> None:
+        """Stops early where each size, or each value, turns out to need a variant of its own."""
+        fixed = {
+            (dimension, factor * value)
+            for symbol, (dimension, factor) in region.symbols.items()
+            if isinstance(value := region.guards[0].solved.get(symbol), int)
+        }
+        for dimension, value in (*fixed, *region.equal.items()):
+            singles[dimension].add(value)
+            if len(singles[dimension]) > _FEW_SINGLES and points.count_values(dimension) > VARIANT_LIMIT:
+                label = self._dimensions[dimension].label
+                raise UnsupportedError(f"it cannot cover {label}, as each needs a variant of its own")
+
+
+def _ranges(name: str, shape: Any) -> list[range]:
+    if not isinstance(shape, tuple | list):
+        raise ArgumentError(f"the shape of input {name!r} must be a tuple of ints and ranges, not {shape!r}")
+    ranges = []
+    for size in shape:
+        is_int = isinstance(size, int | np.integer) and not isinstance(size, bool)
+        values = range(size, int(size) + 1) if is_int else size
+        if not (
+            isinstance(values, range) and values and all(0 <= values[end] < _SIZE_LIMIT for end in (0, -1))
+        ):
+            raise ArgumentError(f"in the shape of input {name!r}, {size!r} is no size, nor a range of sizes")
+        ranges.append(values if values.step > 0 else values[::-1])
+    return ranges
