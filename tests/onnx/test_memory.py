@@ -30,7 +30,7 @@ def test_weights_are_held_once(kind, as_nodes, tmp_path):
     path, size = tmp_path / "model.onnx", sum(each.nbytes for each in arrays)
     onnx.save(model, path)
     # Leaves compiling, and what it caches, out of the count.
-    il.load(path)(x)
+    il.load(model)(x)
     gc.collect()
     tracemalloc.start()
     try:
@@ -66,7 +66,7 @@ def test_a_new_plan_restores_no_weight(kind, check_numerics):
     program = il.load(model, check_numerics=check_numerics)
     expected, plans = program(x), il.stats()["plans"]
     with mock.patch.object(weights, "unpack", side_effect=AssertionError):
-        result = program(np.repeat(x, 2, -1)[..., ::2])
+        result = program(x, out=np.zeros_like(expected, order="F"))
     assert il.stats()["plans"] > plans
     np.testing.assert_allclose(result, expected, atol=1e-5 * np.ptp(expected))
 
