@@ -259,7 +259,7 @@ def test_a_file_that_changes_between_hashing_and_parsing_is_not_kept(tmp_path, m
 
 
 def test_digests_of_a_file_are_those_of_its_bytes(tmp_path):
-    data = np.random.default_rng(0).bytes(5 * digests.CHUNK_BYTES + 7)
+    data = np.random.default_rng(0).bytes(20 * digests.CHUNK_BYTES + 7)
     spans = [(3, len(data) - 3), (0, 0), (9, 1)]
     (path := tmp_path / "file").write_bytes(data)
     with path.open("rb") as file:

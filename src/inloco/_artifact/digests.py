@@ -9,8 +9,8 @@ from io import BufferedReader
 
 from inloco._base.threads import thread_count
 
-CHUNK_BYTES = 1 << 20
-_CHUNKS_PER_THREAD = 2
+CHUNK_BYTES = 1 << 18
+_BYTES_PER_THREAD = 1 << 21
 # Reading is serial, and keeps up with no more.
 _MOST_THREADS = 6
 
@@ -53,7 +53,7 @@ def digest_of_spans(file: BufferedReader, spans: Sequence[Sequence[int]], digest
                     digests[number] = digest(buffer[:length])
 
     size = sum(length for _, length in spans)
-    count = min(size // (CHUNK_BYTES * _CHUNKS_PER_THREAD), thread_count(None), _MOST_THREADS)
+    count = min(size // _BYTES_PER_THREAD, thread_count(None), _MOST_THREADS)
     together(*[work] * max(count, 1))
     if not all(digests):
         raise OSError("the file is cut short, or cannot be read")

@@ -1,10 +1,9 @@
-"""Constant matrices in the panel layout of the product schedules, packed once for all plans."""
+"""Constant matrices in the panel layout of the matmul schedules, packed once for all plans."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -23,14 +22,9 @@ from inloco._schedule.stage import Storage
 
 _Fact = TypeVar("_Fact")
 
-
-@dataclass(eq=False)
-class _Packed(Storage):
-    # Once this is dead, something else may have the identity under which the panels are filed.
-    source: weakref.ref[Array | Weight] | None = None
-
-
-_packed: weakref.WeakValueDictionary[Hashable, _Packed] = weakref.WeakValueDictionary()
+# Panels are filed under the identity of their source, which something else may have once that is dead.
+_panels: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+_sources: weakref.WeakValueDictionary[Hashable, Array | Weight] = weakref.WeakValueDictionary()
 
 
 def fact_of(matrix: nodes.Node, question: Callable[[Array], _Fact]) -> _Fact:
@@ -54,20 +48,19 @@ def packed_place(matrix: nodes.Node, tile: Tile, scales: Array | None = None) ->
     assert isinstance(source, nodes.Constant)
     layout = (_spelling(views), tile.columns, tile.steps)
     key = (id(source.stored), layout, None if scales is None else scales.tobytes())
-    storage = _packed.get(key)
-    if storage is None or storage.source is None or storage.source() is not source.stored:
+    panels = _panels.get(key)
+    if panels is None or _sources.get(key) is not source.stored:
         values = constant_values(matrix)
         scaled = values if scales is None else values * scales
-        panels = pack(scaled, tile)
-        storage = _packed[key] = _Packed(constant=panels, source=weakref.ref(source.stored))
+        panels = _panels[key] = pack(scaled, tile)
+        _sources[key] = source.stored
         inverses = [(each.operands[0].shape, way) for each in views if (way := _inverse(each)) is not None]
         if isinstance(source.stored, Weight) and len(inverses) == len(views):
             unscaling = None if scales is None else _Unscaling(values, scaled, scales)
             source.stored.release(partial(_restored, panels, values.shape[-1], unscaling, inverses))
-    assert storage.constant is not None
     *batch, depth, column = nodes.axes(len(matrix.shape))
     index = (*batch, column // tile.columns, depth // tile.steps, column % tile.columns, depth % tile.steps)
-    return Place(storage, dot(index, packed_strides(storage.constant.shape, matrix.dtype.itemsize)))
+    return Place(Storage(constant=panels), dot(index, packed_strides(panels.shape, matrix.dtype.itemsize)))
 
 
 class _Unscaling:

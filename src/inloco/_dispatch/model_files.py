@@ -29,7 +29,8 @@ class HashedFile(io.RawIOBase):
         # The permissions of what the cache keeps of it.
         self.mode = _mode_for(path)
         self.is_intact = True
-        self._chunk = -1, memoryview(b"")
+        # The one that was read last.
+        self._chunk_number, self._chunk = -1, memoryview(b"")
         self._external: dict[str, dict[tuple[int, int], bytes]] = {}
 
     @staticmethod
@@ -52,7 +53,7 @@ class HashedFile(io.RawIOBase):
         return str(self.path)
 
     def close(self) -> None:
-        self._chunk = -1, memoryview(b"")
+        self._chunk = memoryview(b"")
         self._file.close()
         super().close()
 
@@ -75,15 +76,17 @@ class HashedFile(io.RawIOBase):
                 break
             target[count : count + len(piece)] = piece
             count, self._position = count + len(piece), self._position + len(piece)
+            piece.release()
         return count
 
     def _chunk_at(self, number: int) -> memoryview:
-        if self._chunk[0] != number:
+        if self._chunk_number != number:
+            self._chunk_number, self._chunk = -1, memoryview(b"")
             self._file.seek(number * CHUNK_BYTES)
-            self._chunk = number, memoryview(self._file.read(CHUNK_BYTES))
-            digest = sha256(self._chunk[1])
+            self._chunk_number, self._chunk = number, memoryview(self._file.read(CHUNK_BYTES))
+            digest = sha256(self._chunk)
             self.is_intact &= self._digests.startswith(digest, number * len(digest))
-        return self._chunk[1]
+        return self._chunk
 
     def note_external(self, location: str, path: Path, offset: int, contents: Array) -> None:
         """For the front end to report each span of external data that it has read."""
