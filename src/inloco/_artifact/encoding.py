@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import json
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -48,54 +48,63 @@ def _field_names(kind: Any) -> tuple[str, ...]:
 
 def dumps(value: Any, place: Callable[[Array], Any] = lambda _: None) -> bytes:
     """`place` may keep some bytes elsewhere, and then gives JSON's data that says where."""
-    contents = bytearray()
-    spans: dict[bytes, list[int]] = {}
-    # Holds the objects, so that no identity is used twice.
-    numbers: dict[Hashable, tuple[int, Any]] = {}
+    encoder = _Encoder(place)
+    text = json.dumps(encoder.encoded(value), separators=(",", ":")).encode()
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text + encoder.contents
 
-    def located(memory: Array) -> list[Any]:
-        if (elsewhere := place(memory)) is not None:
-            return [elsewhere]
-        if (data := memory.tobytes()) not in spans:
-            contents.extend(bytes(-len(contents) % LINE_BYTES) + data)
-            spans[data] = [len(contents) - len(data), len(contents)]
-        return spans[data]
 
-    def encoded(each: Any) -> Any:
-        if type(each) in _ATOMS:
-            return each
-        if type(each) is list:
-            return list(map(encoded, each))
-        key = each if isinstance(each, symbolic.Expression) else id(each)
-        if key in numbers:
-            return {"again": numbers[key][0]}
-        tag, payload = tagged(each)
-        numbers[key] = len(numbers), each
+class _Encoder:
+    """Whatever JSON lacks becomes `{tag: payload}`, and `{"again": number}` when it is met again."""
+
+    def __init__(self, place: Callable[[Array], Any]) -> None:
+        self._place, self.contents = place, bytearray()
+        self._spans: dict[bytes, list[int]] = {}
+        # Holds the objects, so that no identity is used twice.
+        self._numbers: dict[Hashable, tuple[int, Any]] = {}
+
+    def encoded(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if type(value) is list:
+            return self._each(value)
+        key = value if isinstance(value, symbolic.Expression) else id(value)
+        if key in self._numbers:
+            return {"again": self._numbers[key][0]}
+        tag, payload = self._tagged(value)
+        self._numbers[key] = len(self._numbers), value
         return {tag: payload}
 
-    def tagged(each: Any) -> tuple[str, Any]:
-        kind: Any = type(each)
+    def _each(self, values: Iterable[Any]) -> list[Any]:
+        return list(map(self.encoded, values))
+
+    def _tagged(self, value: Any) -> tuple[str, Any]:
+        kind: Any = type(value)
         if kind in _CONTAINERS.values():
-            return kind.__name__, list(map(encoded, each))
+            return kind.__name__, self._each(value)
         if kind is dict:
-            return "dict", [[encoded(key), encoded(value)] for key, value in each.items()]
+            return "dict", list(map(self._each, value.items()))
         if kind is range:
-            return "range", [each.start, each.stop, each.step]
+            return "range", [value.start, value.stop, value.step]
         if kind is bytes:
-            return "bytes", located(np.frombuffer(each, UINT8))
-        if isinstance(each, np.dtype):
-            return "dtype", each.name
+            return "bytes", self._located(np.frombuffer(value, UINT8))
         if kind is np.ndarray:
-            memory = np.ascontiguousarray(each).reshape(-1).view(UINT8)
-            return "array", [encoded(each.dtype), each.shape, located(memory)]
-        if isinstance(each, symbolic.Expression):
-            return "expression", [kind.__name__, *map(encoded, each.__reduce__()[1])]
+            memory = np.ascontiguousarray(value).reshape(-1).view(UINT8)
+            return "array", [value.shape, self.encoded(value.dtype), self._located(memory)]
+        if isinstance(value, np.dtype):
+            return "dtype", value.name
+        if isinstance(value, symbolic.Expression):
+            return "expression", [kind.__name__, *self._each(value.__reduce__()[1])]
         if _name(kind) not in _types:
             raise NotStorable(f"a {kind.__qualname__} cannot be stored")
-        return _name(kind), [encoded(getattr(each, name)) for name in _field_names(kind)]
+        return _name(kind), self._each(getattr(value, name) for name in _field_names(kind))
 
-    text = json.dumps(encoded(value), separators=(",", ":")).encode()
-    return len(text).to_bytes(_LENGTH_BYTES, "little") + text + contents
+    def _located(self, memory: Array) -> list[Any]:
+        if (elsewhere := self._place(memory)) is not None:
+            return [elsewhere]
+        if (data := memory.tobytes()) not in self._spans:
+            self.contents += bytes(-len(self.contents) % LINE_BYTES) + data
+            self._spans[data] = [len(self.contents) - len(data), len(self.contents)]
+        return self._spans[data]
 
 
 def loads(data: bytes | memoryview, fetch: Callable[[Any], Array] | None = None) -> Any:
@@ -115,7 +124,7 @@ def loads(data: bytes | memoryview, fetch: Callable[[Any], Array] | None = None)
         "range": lambda bounds: range(*bounds),
         "bytes": lambda where: memory(where).tobytes(),
         "dtype": dtypes.as_dtype,
-        "array": lambda fields: np.ndarray(fields[1], fields[0], memory(fields[2])),
+        "array": lambda fields: np.ndarray(fields[0], fields[1], memory(fields[2])),
         "expression": lambda parts: getattr(symbolic, parts[0])(*parts[1:]),
     }
 
