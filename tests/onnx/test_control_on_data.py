@@ -146,3 +146,23 @@ def test_scan_outputs_within_a_bound_need_one_cut_and_no_driver():
         assert_matches_reference(model, program, feeds)
         is_native = "in 2 segments" in program.explain() and "loop that data ends" in program.explain()
         assert is_native == (count < 100)
+
+
+def test_a_state_that_is_handed_on_unchanged_is_not_copied():
+    text = """(float[2] x, float[N] big) => (float[2] y, float[?] same) <bool go = {1}, float end = {20}> {
+        y, same = Loop("", go, x, big) <
+        body = g (int64 i, bool c, float[2] s, float[?] b) => (bool d, float[2] t, float[?] k) {
+            p = Gather(b, i) t = Add(s, p) m = ReduceMax<keepdims=0>(t) d = Less(m, end) k = Identity(b) }>
+    }"""
+    model, feeds = parse(text), {"x": np.float32([1, 2]), "big": np.arange(10_000, dtype=np.float32)}
+    program = il.load(model)
+    assert_matches_reference(model, program, feeds)
+    assert program.bind(feeds, out=program.run(feeds)).scratch_bytes < feeds["big"].nbytes
+
+
+def test_a_branch_with_large_results_is_cut_so_that_they_fuse():
+    model = parse(GUARDED.replace("THEN", "t = Mul(x, m)"))
+    program = il.load(model)
+    for size in (100, 100_000):
+        assert_matches_reference(model, program, {"x": np.linspace(-1, 1, size, dtype=np.float32)})
+        assert ("segments" in program.explain()) == (size > 100)

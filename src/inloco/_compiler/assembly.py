@@ -39,7 +39,7 @@ class _Assembly:
         launches = [each for launch in plan.launches for each in launch.variants]
         used: list[Any] = [each for launch in launches for each in launch.arguments]
         used += [each for loop in plan.loops for cursor in loop.cursors for each in cursor.blocks]
-        used += [loop.flag for loop in plan.loops]
+        used += [loop.flag.storage for loop in plan.loops if loop.flag]
         checks = sorted(dict.fromkeys(each for each in used if isinstance(each, Check)), key=_order)
         self._sites = {check: site for site, check in enumerate(checks, 1)}
         lowest = [min(self._sites_in(each.arguments), default=len(checks) + 1) for each in plan.launches]
@@ -129,7 +129,10 @@ class _Assembly:
         self._work.append(BRIEF_WORK if loop.moving_states else _STEP_WORK * inner_turns)
         with ExitStack() as ends:
             if loop.flag is not None:
-                ends.enter_context(assembler.skipping(Opcode.BRANCH, 0, self._read(loop.flag)))
+                word = self._read(loop.flag.storage)
+                if not loop.flag.truth:
+                    assembler.emit(Opcode.EQUAL, word[0], [word, assembler.operand(0)])
+                ends.enter_context(assembler.skipping(Opcode.BRANCH, 0, word))
             head = ends.enter_context(assembler.skipping(Opcode.LOOP, counter, steps))
             for each in loop.cursors:
                 aim = map(self._operand, (each.first or 0, each.odd, each.even, each.start, each.stride))

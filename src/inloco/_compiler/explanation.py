@@ -27,5 +27,5 @@ def explanation(plan: Plan) -> str:
 
 def _heading(loop: Loop) -> str:
     if loop.flag is not None:
-        return "branch on data"
+        return "if data says so" if loop.flag.truth else "otherwise"
     return "loop that data ends" if loop.moving_states else f"loop of {loop.steps} steps"

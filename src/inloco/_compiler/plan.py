@@ -16,7 +16,7 @@ from inloco._compiler.lowering import lower
 from inloco._compiler.outputs import Outputs
 from inloco._compiler.pipeline import prepared
 from inloco._compiler.policy import Policy
-from inloco._compiler.scan_loops import Body, Cursor, body_of
+from inloco._compiler.scan_loops import Body, Cursor, Flag, bodies_of
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from
@@ -55,7 +55,7 @@ class Loop:
     steps: Integer
     cursors: list[Cursor]
     # As in `Body`.
-    flag: Storage | None
+    flag: Flag | None
     moving_states: list[Cursor]
 
 
@@ -167,7 +167,7 @@ def _parts(fusion: Fusion, stages: Sequence[Stage]) -> list[Report | Body]:
     parts: list[Report | Body] = []
     for stage, group in zip(stages, fusion.groups, strict=True):
         if isinstance(group.leader, ScanLoop):
-            parts.append(body_of(group.leader, scan_results[group.leader], fusion.places))
+            parts.extend(bodies_of(group.leader, scan_results[group.leader], fusion.places))
         elif not isinstance(group.leader, ScanResult):
             kept = tuple(
                 (node.origin, reasons[storage])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from inloco._base import guards
 from inloco._base.symbolic import Integer, Shape, packed_strides, product, slope
@@ -34,6 +35,13 @@ class Cursor(Storage):
         return [each for each in (self.first, self.odd, self.even) if each]
 
 
+class Flag(NamedTuple):
+    """One side of a branch is taken if the word in `storage` has this truth."""
+
+    storage: Storage
+    truth: bool
+
+
 @dataclass(frozen=True)
 class Body:
     """What is needed of a scan loop's body, with a cursor and strides for each input and output."""
@@ -42,8 +50,7 @@ class Body:
     steps: Integer
     inputs: list[tuple[Cursor, Shape]]
     outputs: list[tuple[Cursor, Shape]]
-    # For a branch, the word that says whether it is taken.
-    flag: Storage | None
+    flag: Flag | None
     # For a while loop, the cursors of its states, of which the first says whether it goes on. Since it may
     # end at any step, their last values lie wherever these were last aimed.
     moving_states: list[Cursor]
@@ -55,12 +62,22 @@ class Body:
     @property
     def storages(self) -> list[Storage]:
         blocks = [each for cursor in self.cursors for each in cursor.blocks]
-        return blocks if self.flag is None else [self.flag, *blocks]
+        return blocks if self.flag is None else [self.flag.storage, *blocks]
 
 
-def body_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[Node, Place]) -> Body:
+def bodies_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[Node, Place]) -> list[Body]:
     """`scan_results` are those that something reads; the rest of the body is dropped."""
     results = {each.which: places[each].storage for each in scan_results}
+    if not isinstance(node, Branch):
+        return [_body(node, results, places, None)]
+    word, half = _memory(node.operands[0], places)[0], len(node.body.outputs) // 2
+    others = {half + which: storage for which, storage in results.items()}
+    return [_body(node, results, places, Flag(word, True)), _body(node, others, places, Flag(word, False))]
+
+
+def _body(
+    node: ScanLoop, results: dict[int, Storage], places: Mapping[Node, Place], flag: Flag | None
+) -> Body:
     is_while = isinstance(node, WhileLoop)
     graph, given, wanted = _pruned(node, {0, *results} if is_while else set(results))
     steps = guards.resolve(node.steps)
@@ -87,7 +104,6 @@ def body_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[Node
             cursor = _moving(position, storage, strides[0] if way else 0, way, steps)
         cursor.is_input = True
         inputs.append((cursor, strides[abs(way) :]))
-    flag = _memory(node.operands[0], places)[0] if isinstance(node, Branch) else None
     return Body(graph, steps, inputs, outputs, flag, [each for each, _ in outputs[: len(spares) * is_while]])
 
 

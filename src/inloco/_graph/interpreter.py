@@ -25,8 +25,7 @@ def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbo
         elif isinstance(node, ScanLoop):
             scan_results[node] = _repeated(node, [values[operand] for operand in node.operands], sizes)
         elif isinstance(node, ScanResult):
-            shape = [evaluate(size, sizes) for size in node.shape]
-            values[node] = np.broadcast_to(scan_results[node.operands[0]][node.which], shape)
+            values[node] = scan_results[node.operands[0]][node.which]
         else:
             with np.errstate(all="ignore"), originating_from(node.origin):
                 result = _meaning(node, [values[operand] for operand in node.operands], sizes)
@@ -37,8 +36,10 @@ def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbo
 
 def _repeated(node: ScanLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
     history, steps = [], evaluate(node.steps, sizes)
-    if isinstance(node, Branch) and not operands[0]:
-        return [np.zeros((), each.dtype) for each in node.body.outputs]
+    if isinstance(node, Branch):
+        half = len(node.body.outputs) // 2
+        taken = node.body.outputs[:half] if operands[0] else node.body.outputs[half:]
+        return [each[None] for each in interpret(taken, operands, sizes)]
     for step in range(steps):
         seen = [each[::way][step] if way else each for each, way in zip(operands, node.reading, strict=True)]
         history.append(interpret(node.body.outputs, seen, sizes))

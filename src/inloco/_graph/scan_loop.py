@@ -44,10 +44,8 @@ class WhileLoop(ScanLoop):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Branch(ScanLoop):
-    """One step without states, taken unless its first operand, a single int64, is 0.
-
-    Otherwise its results are undefined.
-    """
+    """One step without states. Its results are the first half of the body's outputs, or the second half if
+    its first operand, a single int64, is 0. Only what that half needs is computed."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,13 +79,14 @@ def repeat(
     roots, writing = zip(*(outputs[number] for number in filled), strict=True)
     inputs = [each for each in inputs if isinstance(each[0], Placeholder)]
     body, captured = _body([each[0] for each in inputs], roots, hoists=kind is not Branch)
-    operands = [_stored(operand) if way else _packed(operand) for _, operand, way in inputs]
+    states = writing.count(0)
+    operands = [_packed(each[1]) if at < states else _stored(each[1]) for at, each in enumerate(inputs)]
     operands += map(_stored, captured)
     reading = (*(way for *_, way in inputs), *[0] * len(captured))
     # The body has its own checks. What it lets pass is thereby tolerated in all that follows.
     origin = current_origin()
     origin = origin and replace(origin, forbidden=0)
-    whole = kind(BOOL, (), tuple(operands), body, steps, writing.count(0), reading, writing, origin=origin)
+    whole = kind(BOOL, (), tuple(operands), body, steps, states, reading, writing, origin=origin)
     scan_results = [
         ScanResult(results[number].dtype, shapes[number], (whole,), which, origin=origin)
         for which, number in enumerate(filled)

@@ -32,6 +32,9 @@ ENDLESS = WORD_LIMIT
 # A loop that may end early gets room for the scan outputs of its whole trip count, which are copied once.
 # Past this size, that would cost more than driving a few dozen iterations.
 _STACKED_BYTES = 1 << 22
+# The results of a branch pass through memory. Past this size a graph break costs less, since it lets
+# them fuse with what follows.
+_BRANCH_BYTES = 1 << 17
 
 
 def is_data(value: Tensor | None) -> bool:
@@ -47,8 +50,14 @@ def branch(condition: Tensor, then_branch: Block, else_branch: Block, scope: Sco
     if is_data(flag := scalar(condition, "the condition")):
         with suppress(NeedsValues), _speculating():
             cases = (partial(scope.call, each, ()) for each in (then_branch, else_branch))
-            return cond(as_tensor(flag, BOOL), *cases)
+            results = cond(as_tensor(flag, BOOL), *cases)
+            if not scope.can_cut or guards.is_at_most(_bytes_of(results), _BRANCH_BYTES):
+                return results
     return then_branch if is_true(condition) else else_branch
+
+
+def _bytes_of(tensors: Sequence[Tensor]) -> Integer:
+    return total(product(each.sizes) * each.dtype.itemsize for each in tensors)
 
 
 @contextmanager
@@ -110,8 +119,7 @@ def loop(
         if not tests:
             return [always, number, *results]
         ends_early = True
-        size = total(product(each.sizes) * each.dtype.itemsize for each in results[len(old) :])
-        if not (may_end_early and guards.is_at_most(size * steps, _STACKED_BYTES)):
+        if not (may_end_early and guards.is_at_most(_bytes_of(results[len(old) :]) * steps, _STACKED_BYTES)):
             raise NeedsValues
         again = scalar(tests[0], "the condition") & scalar(tests[-1], "the condition")
         return [as_tensor(again, INT64), number, *results]

@@ -50,6 +50,11 @@ def repeat(
             raise StateChanges(
                 f"a state of shape {guards.spell(old.sizes)} becomes {guards.spell(new.sizes)}"
             )
-    outputs = list(zip((each.node for each in results), [*[0] * len(states), *stacking], strict=True))
-    kind = scan_loop.WhileLoop if may_end_early and outputs[0][0] is not inputs[0][0] else scan_loop.ScanLoop
-    return [Tensor(each) for each in scan_loop.repeat(steps, inputs, outputs, kind)]
+    # A state that a step hands on unchanged is only read, and need not be copied from step to step.
+    steady = {at for at in range(len(states)) if results[at].node is inputs[at][0]}
+    ways = [*[0] * len(states), *stacking]
+    outputs = [(each.node, ways[at]) for at, each in enumerate(results) if at not in steady]
+    inputs = [inputs[at] for at in sorted(range(len(inputs)), key=steady.__contains__)]
+    kind = scan_loop.WhileLoop if may_end_early and 0 not in steady else scan_loop.ScanLoop
+    made = iter(scan_loop.repeat(steps, inputs, outputs, kind))
+    return [Tensor(states[at].node if at in steady else next(made)) for at in range(len(results))]

@@ -80,6 +80,8 @@ class ScanLoop(NamedTuple):
 
 class Branch(NamedTuple):
     flag: Reference
+    # That at which it is taken.
+    truth: bool
     body: list[Part]
 
 
@@ -126,7 +128,7 @@ def unrolled(parts: Iterable[Part], bases: Bases) -> Iterator[Command | Test | N
             yield part.command(bases)
         elif isinstance(part, Branch):
             yield (test := Test(_pointer(part.flag, bases)))
-            yield from unrolled(part.body if test.holds else (), bases)
+            yield from unrolled(part.body if test.holds == part.truth else (), bases)
         else:
             yield from _steps(part, bases)
             yield None
@@ -200,7 +202,7 @@ class DeviceExecutable(Runnable):
     def _parts(self, instructions: Iterator[Instruction], table: Sequence[int]) -> list[Any]:
         """Takes them up to the end of the loop that they are in, whose aims come first and its test last."""
         parts: list[Any] = []
-        flag = None
+        flag, truth = None, True
         for opcode, target, _, operands, _ in instructions:
             values: list[Any] = [self._value(each, table) for each in operands]
             if opcode == Opcode.LAUNCH and values[1]:
@@ -209,12 +211,14 @@ class DeviceExecutable(Runnable):
                 parts.append(_Aim(target, None if operands[2] == _NOTHING else values[2], *values[3:]))
             elif opcode == Opcode.READ:
                 # It is for the `WHILE` before a loop's end, or for a `BRANCH` around a loop of one step.
-                flag = values[0]
+                flag, truth = values[0], True
+            elif opcode == Opcode.EQUAL:
+                truth = False
             elif opcode == Opcode.LOOP:
                 inner = self._parts(instructions, table)
                 aims = [each for each in inner if isinstance(each, _Aim)]
                 loop = ScanLoop(values[0], aims, inner[len(aims) : -1], inner[-1])
-                parts.append(Branch(flag, [loop]) if flag else loop)
+                parts.append(Branch(flag, truth, [loop]) if flag else loop)
                 flag = None
             elif opcode == Opcode.NEXT:
                 return [*parts, flag]
