@@ -10,10 +10,10 @@ from numpy.testing import assert_array_equal
 from onnx import TensorProto, helper, numpy_helper
 
 import inloco as il
-from inloco._base.target import runnable_targets
+from inloco._base.target import current_target, runnable_targets
 from inloco._graph.interpreter import interpret
-from inloco._llvm import engine
 from tests.helpers.buffers import scattered
+from tests.helpers.kernels import kernel_texts
 
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:90").split(":")))
 
@@ -137,21 +137,15 @@ def test_a_constant_that_overflows_is_not_folded_out_of_sight():
     assert (*blame(error), error.operands) == ("cast", (1,), "inf", (70000.0,))
 
 
-@pytest.mark.cpu_only
-def test_a_value_with_many_readers_compiles_to_code_of_linear_length(monkeypatch):
+def test_a_value_with_many_readers_is_blamed_once():
     def logistic(x, steps):
         for _ in range(steps):
             x = 3.5 * x * (1 - x)
         return x
 
     x, function = np.full(9, 0.3, np.float32), il.jit(logistic, static="steps", check_numerics=True)
-    lengths, add = [], engine.Batch.add
-    monkeypatch.setattr(
-        engine.Batch, "add", lambda batch, text: lengths.append(len(text)) or add(batch, text)
-    )
     for steps in (5, 15):
         assert_array_equal(function(x, steps), logistic(x, steps))
-    assert lengths[1] < 4 * lengths[0]
     x[4] = 3
     with pytest.raises(il.NumericsError) as caught:
         function(x, 15)
@@ -371,3 +365,75 @@ def test_a_constant_that_can_carry_the_largest_float_over_is_tested(kind):
 def test_a_quotient_hides_no_overflow(function):
     with pytest.raises(il.NumericsError, match=r"exp at .* index \(37,\)"):
         il.jit(function, check_numerics=True)(np.where(np.arange(50) == 37, 100, 1).astype(np.float32))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("length", [40, 300])
+@pytest.mark.parametrize("mode", [True, "nan"])
+def test_checks_add_little_code_to_a_chain(monkeypatch, length, mode):
+    def chain(x):
+        for number in range(length // 4):
+            x = il.tanh(x * (2.0 + number) * (1 - x))
+        return x
+
+    def lines(**options):
+        texts = kernel_texts(
+            monkeypatch, current_target(), chain, il.TensorDesc(("n",), "float32"), **options
+        )
+        return sum(text.count("\n") for text in texts)
+
+    assert lines(check_numerics=mode) < 2 * lines() + 600
+
+
+# NumPy rounds these as inloco does, so it can judge a chain of any length.
+EXACT = {
+    "add": (il.add, np.add),
+    "subtract": (il.subtract, np.subtract),
+    "multiply": (il.multiply, np.multiply),
+    "divide": (il.divide, np.divide),
+    "maximum": (il.maximum, np.maximum),
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS[::6])
+def test_a_fault_in_a_long_chain_is_reported_as_numpy_finds_it(seed, use_target):
+    random, targets = Random(seed), runnable_targets()
+    use_target(random.choice(targets))
+    dtype, mode = random.choice([np.float16, np.float32, np.float64]), random.choice([True, "nan"])
+    shape = (3, random.choice([1, 7, 45]))
+    # Each step takes the last value and one of the inputs, whose second is exempt half of the time.
+    steps = [(random.choice(sorted(EXACT)), random.randrange(3)) for _ in range(random.randint(20, 50))]
+    is_exempt = random.random() < 0.5
+
+    def chain(first, second, third):
+        value = first
+        for name, number in steps:
+            value = EXACT[name][0](value, (first, second, third)[number])
+        return value
+
+    def expected(inputs):
+        value = inputs[0]
+        for name, number in steps:
+            operands = np.broadcast_arrays(value, inputs[number])
+            value = EXACT[name][1](*operands)
+            is_made = np.isnan(value) & ~np.isnan(operands).any(0)
+            if mode is True:
+                is_made |= np.isinf(value) & np.isfinite(operands).all(0)
+            if is_made.any():
+                index = tuple(map(int, np.argwhere(is_made)[0]))
+                return name, index, tuple(float(each[index]) for each in operands)
+        return value
+
+    checked = il.jit(chain, check_numerics=mode, unchecked=["second"] * is_exempt)
+    for planted in (1, 0, np.finfo(dtype).max, -np.finfo(dtype).max, *[np.inf, np.nan] * is_exempt):
+        inputs = list(np.random.default_rng(seed).uniform(0.9, 1.1, (3, *shape)).astype(dtype))
+        inputs[2] = inputs[2][:, :1]
+        inputs[1][random.randrange(3), random.randrange(shape[1])] = planted
+        with np.errstate(all="ignore"):
+            wanted = expected(inputs)
+        if isinstance(wanted, np.ndarray):
+            assert_array_equal(checked(*inputs), wanted)
+            continue
+        with pytest.raises(il.NumericsError) as caught:
+            checked(*inputs)
+        assert (caught.value.operator, caught.value.index, caught.value.operands) == wanted

@@ -14,7 +14,7 @@ _NO_CACHE = SimpleNamespace(key_of=lambda *_: "", read=lambda *_: None, write=la
 _NO_CODE = Image(b"\0", {KERNEL_ENTRY: 0}, 1)
 
 
-def kernel_texts(monkeypatch, target, function, *descriptions):
+def kernel_texts(monkeypatch, target, function, *descriptions, **options):
     """The LLVM text of each kernel that `function` has on `target`, each followed by its routines."""
     texts = []
     with monkeypatch.context() as patch:
@@ -27,5 +27,5 @@ def kernel_texts(monkeypatch, target, function, *descriptions):
         patch.setattr(engine.Batch, "image", lambda *_: _NO_CODE)
         # The first runner to be loaded serves the process, so it must not be another processor's.
         patch.setattr(assembly, "runner_image", lambda _: runner_image(current_target()))
-        il.jit(function).compile(*descriptions)
+        il.jit(function, **options).compile(*descriptions)
     return texts

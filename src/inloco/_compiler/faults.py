@@ -115,7 +115,9 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
         is_risky = makes or any(ranges[each].is_risky for each in node.operands if each.origin is node.origin)
         if node.origin not in sweeping:
             if is_risky and forbidden and node in results:
-                tests[node].append(Test(forbidden, results[node], "operator" if tolerated else None, True))
+                # An Inf among the operands excuses no NaN.
+                compares_with = "operator" if tolerated & (forbidden | NAN) else None
+                tests[node].append(Test(forbidden, results[node], compares_with, True))
         else:
             if is_risky and forbidden & ~tolerated and node in results:
                 tests[node].append(Test(forbidden & ~tolerated, results[node]))

@@ -52,6 +52,12 @@ class Builder:
         self.kernel.parameters.append(buffer)
         return buffer
 
+    def arguments(self) -> Buffer:
+        """The words of all parameters. On a processor only."""
+        result = Buffer(next(self._numbers))
+        self.effect("arguments", detail=result)
+        return result
+
     def scratch(self, size: int) -> Buffer:
         """`size` bytes on the thread's stack, aligned to 64."""
         self.kernel.local_buffers.append(Buffer(next(self._numbers), scratch_bytes=size))

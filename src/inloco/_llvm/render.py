@@ -186,6 +186,8 @@ class _Renderer:
                 text = f"store {_typed(operands[1])}, ptr {address}, align {STREAM_BYTES}, !nontemporal !1"
             case "move":
                 text = f"{_base(detail[1])} = getelementptr i8, ptr {_base(detail[0])}, {_typed(operands[0])}"
+            case "arguments":
+                text = f"{_base(detail)} = getelementptr i8, ptr %arguments, i64 0"
             case "either":
                 first, second, chosen = map(_base, detail)
                 text = f"{chosen} = select {_typed(operands[0])}, ptr {first}, ptr {second}"
@@ -338,7 +340,7 @@ def render(kernel: Kernel) -> str:
             # This keeps the prologue first. LLVM would move it down, where its stack probe ruins a register.
             renderer.lines.append(f"store volatile i8 0, ptr {_base(buffer)}")
         else:
-            contents = "".join(f"\\{byte:02X}" for byte in buffer.table.tobytes())
+            contents = "\\" + buffer.table.tobytes().hex("\\")
             tables.append(
                 f'{_base(buffer)} = private constant [{buffer.table.nbytes} x i8] c"{contents}", align 64'
             )

@@ -89,9 +89,10 @@ class Addresses:
         """If it `shares_sizes`, fixed sizes and strides are arguments too: like layers get one text."""
         self.builder = Builder(machine)
         self.machine = machine
-        self._shares_sizes = shares_sizes
+        self.shares_sizes = shares_sizes
         self._arguments: list[Argument] = []
         self._parameters: dict[Hashable, Any] = {}
+        self._numbers: dict[Check, int] = {}
         self._local: dict[Storage, Buffer] = {}
 
     def finish(self, units: Integer, work: Integer, *earlier: Pass) -> Schedule:
@@ -127,9 +128,16 @@ class Addresses:
         value: Value = self._parameters[role]
         return value
 
+    def argument_number(self, site: Check) -> int:
+        """For code that finds an argument by itself."""
+        if site not in self._numbers:
+            self._numbers[site] = len(self._arguments)
+            self._parameter(site, object())
+        return self._numbers[site]
+
     def argument(self, expression: Integer, scope: Scope | None = None) -> Value:
         """A length or stride that the code gains little by knowing."""
-        if self._shares_sizes and expression not in (0, 1) and not variables_of([expression]):
+        if self.shares_sizes and expression not in (0, 1) and not variables_of([expression]):
             # Sizes that happen to be equal stay apart, or that would show in the text.
             return self._parameter(expression, object())
         return self.integer(expression, scope or Scope())
@@ -152,7 +160,7 @@ class Addresses:
             is_kept = isinstance(factor, int) and (
                 abs(factor) <= _LARGEST_SCALE or any(value.lanes > 1 for value in values)
             )
-            is_shared = self._shares_sizes and not is_kept
+            is_shared = self.shares_sizes and not is_kept
             values.append(
                 self._parameter(factor, (expression, moving)) if is_shared else self.parameter(factor)
             )

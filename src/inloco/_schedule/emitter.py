@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import reduce
 
 from inloco._base import dtypes
-from inloco._base.dtypes import BOOL, INT64, UINT64
+from inloco._base.dtypes import BOOL, FLOAT32, INT64, UINT32, UINT64
 from inloco._base.symbolic import Integer, Symbol, extent_of, key_of, product
 from inloco._base.target import Machine
 from inloco._graph.elements import identity_of
 from inloco._graph.origin import INF, NAN
 from inloco._kernel import arithmetic, conversion
 from inloco._kernel.ir import Buffer, Value
-from inloco._schedule import cost, reporting
+from inloco._schedule import cost, replay, reporting
 from inloco._schedule.access import Strip
 from inloco._schedule.accumulator import Accumulator
 from inloco._schedule.addresses import STATUS, Addresses
@@ -44,15 +44,27 @@ class Emitter(Addresses):
     def __init__(self, machine: Machine, shares_sizes: bool = False) -> None:
         super().__init__(machine, shares_sizes)
         self._rows: dict[Term, Buffer] = {}
+        self._tables: dict[bytes, Buffer] = {}
 
     # Terms
 
     def value(self, root: Term, scope: Scope) -> Value:
-        for term in walk(
+        if root in scope.values:
+            return scope.values[root]
+        terms = walk(
             [root], lambda each: each.kind in ("map", "check") and each not in scope.values, eager_operands
-        ):
-            if term not in scope.values:
+        )
+        may_defer = root.plain is not root and not self.machine.is_gpu
+        run, probe = replay.Run(terms if may_defer else (), scope.values), replay.Probe()
+        for term in terms:
+            if term in run.deferred:
+                value = scope.values[term] = scope.values[term.operands[0]]
+                probe.take(conversion.widen(value, term.dtype), term.detail.kinds)
+            elif term not in scope.values:
                 scope.values[term] = self._compute(term, scope)
+        if run.deferred:
+            with self.builder.when(probe.is_hit(), rare=True):
+                self._replay(run.replay(self.argument_number), self._rereading(scope))
         return scope.values[root]
 
     def padded(self, root: Term, scope: Scope, filler: float) -> Value:
@@ -114,7 +126,7 @@ class Emitter(Addresses):
                     self._rows[term.operands[0]], term.integers[0] * term.dtype.itemsize, term, scope
                 )
             case "map":
-                operands = [scope.values[operand] for operand in term.operands]
+                operands = [self._operand(term, number, scope) for number in range(len(term.operands))]
                 return arithmetic.compute(term.detail, operands, term.operands[-1].dtype, term.dtype)
             case "check":
                 return self._check(term, scope)
@@ -129,6 +141,14 @@ class Emitter(Addresses):
             case "row":
                 return self._fill_row(term, scope)
         raise AssertionError(f"a {term.kind} term needs a schedule of its own")
+
+    def _operand(self, term: Term, number: int, scope: Scope) -> Value:
+        """Like layers may differ in their numbers, and a sum or product gains nothing by knowing them."""
+        operand = term.operands[number]
+        is_free = term.detail in ("add", "subtract", "multiply") and operand.dtype == FLOAT32
+        if not (self.shares_sizes and is_free and operand.kind == "literal"):
+            return scope.values[operand]
+        return self._parameter(operand.detail, (term.plain, number)).convert(UINT32).bitcast(FLOAT32)
 
     def _load(self, buffer: Buffer, offset: Integer, term: Term, scope: Scope) -> Value:
         place, stored = self.strip(buffer, offset, scope), conversion.memory_type(term.dtype)
@@ -178,36 +198,44 @@ class Emitter(Addresses):
             return mask
         return mask & self.builder.first_lanes(scope.lanes.active, mask.lanes, INT64)
 
+    def _rereading(self, scope: Scope) -> Scope:
+        """For a rare path. Loading again, behind a barrier, frees registers on the common one."""
+        self.builder.barrier()
+        return replace(scope, values={key: each for key, each in scope.values.items() if not _is_load(key)})
+
+    def _untested(self, term: Term, scope: Scope) -> Value:
+        return self.value(term.plain if _is_load(term) else term, scope)
+
     def _check(self, term: Term, scope: Scope) -> Value:
-        builder, (checked, worst, *others) = self.builder, term.operands
+        checked, worst, *others = term.operands
         shown, covered = others[: len(term.detail.operand_types)], others[len(term.detail.operand_types) :]
-        value = conversion.widen(scope.values[checked], term.dtype)
+        value, kinds = conversion.widen(scope.values[checked], term.dtype), term.detail.kinds
         status, site = self.buffer(STATUS), self.parameter(term.detail)
-        kinds = term.detail.kinds
-        with builder.when(reporting.is_suspect(value, kinds or NAN | INF), rare=True):
-            # Reading operands again, behind a barrier that stops LLVM from reusing the first read, frees
-            # their registers on the common path.
-            builder.barrier()
-            inner = replace(
-                scope, values={key: each for key, each in scope.values.items() if not _is_load(key)}
-            )
+        with self.builder.when(reporting.is_suspect(value, kinds or NAN | INF), rare=True):
+            inner = self._rereading(scope)
             for each in covered:
                 self.value(each, inner)
-            # Once something earlier is to blame, all that follows is spoilt, and not worth a look.
-            blamed = builder.load(status, 0, INT64)
-            with builder.when(blamed.equals(0) | (blamed >= site) | (kinds == 0)):
-                wrong = self._live(reporting.is_made(value, self.value(worst, inner), kinds), scope)
-
-                def values() -> list[Value]:
-                    position = self.integer(term.integers[0], inner)
-                    return [
-                        position,
-                        value,
-                        *(self.value(each.plain if _is_load(each) else each, inner) for each in shown),
-                    ]
-
-                reporting.report_lanes(status, site, wrong, values, reporting.numerics_words)
+            reporting.examine(
+                status,
+                site,
+                kinds,
+                value,
+                lambda: self.value(worst, inner),
+                lambda wrong: self._live(wrong, scope),
+                lambda: [
+                    self.integer(term.integers[0], inner),
+                    *(self._untested(each, inner) for each in shown),
+                ],
+            )
         return scope.values[checked]
+
+    def _replay(self, made: replay.Replay, scope: Scope) -> None:
+        values = [self._untested(each, scope) for each in made.given]
+        lanes, key = max(each.lanes for each in values), made.table.tobytes()
+        active = scope.lanes.active if scope.lanes and lanes > 1 else None
+        if key not in self._tables:
+            self._tables[key] = self.builder.table(made.table)
+        replay.run(made, self._tables[key], self.buffer(STATUS), values, lanes, active)
 
     def _fill_row(self, row: Term, scope: Scope) -> Value:
         (variable,), size = row.bound, row.dtype.itemsize

@@ -22,7 +22,7 @@ def is_suspect(value: Value, kinds: int) -> Value:
     return builder.any((value - value).bitcast(dtypes.signed_like(value.dtype)).differs(0))
 
 
-def is_made(value: Value, worst_given: Value, kinds: int) -> Value:
+def _is_made(value: Value, worst_given: Value, kinds: int) -> Value:
     """The lanes that are of a forbidden kind which no operand had."""
     made = value.builder.constant(False, dtypes.BOOL)
     if kinds & NAN:
@@ -30,6 +30,28 @@ def is_made(value: Value, worst_given: Value, kinds: int) -> Value:
     if kinds & INF:
         made = made | (abs(value).equals(float("inf")) & worst_given.equals(0))
     return made
+
+
+def examine(
+    status: Buffer,
+    site: Value,
+    kinds: int,
+    value: Value,
+    worst_given: Callable[[], Value],
+    live: Callable[[Value], Value],
+    details: Callable[[], Sequence[Value]],
+) -> None:
+    """The rare path of a check. `live` clears idle lanes; `details` are the position and the operands."""
+    builder = site.builder
+
+    def values() -> list[Value]:
+        position, *operands = details()
+        return [position, value, *operands]
+
+    # Once something earlier is to blame, all that follows is spoilt, and not worth a look.
+    blamed = builder.load(status, 0, INT64)
+    with builder.when(blamed.equals(0) | (blamed >= site) | (kinds == 0)):
+        report_lanes(status, site, live(_is_made(value, worst_given(), kinds)), values, _numerics_words)
 
 
 def report_lanes(
@@ -47,7 +69,7 @@ def report_lanes(
             builder.report(status, site, *words(*(builder.extract(vector, lane) for vector in vectors)))
 
 
-def numerics_words(position: Value, value: Value, *operands: Value) -> list[Value]:
+def _numerics_words(position: Value, value: Value, *operands: Value) -> list[Value]:
     builder = value.builder
     infinite = builder.select(value > 0, builder.constant(SAW_PLUS_INF), SAW_MINUS_INF)
     seen = builder.select(value.differs(value), SAW_NAN, infinite)
