@@ -9,18 +9,27 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import first_result, kernels, model_costs, models, sparse
+from benchmarks import first_result, kernels, model_costs, models, sparse, start_up
 from benchmarks.cases import CASES
 from benchmarks.contest import Contest, Settings
 from inloco._base.target import current_target
 from inloco._base.threads import thread_count
 
-SECTIONS = (kernels, sparse, first_result, models, model_costs)
-ROWS = [*(case.name for case in CASES), *sparse.ROWS, *first_result.ROWS, *models.ROWS, *model_costs.ROWS]
+SECTIONS = (kernels, sparse, first_result, models, start_up, model_costs)
+ROWS = [
+    *(case.name for case in CASES),
+    *sparse.ROWS,
+    *first_result.ROWS,
+    *models.ROWS,
+    *start_up.ROWS,
+    *model_costs.ROWS,
+]
 GROUPS = {
     "models": models.ROWS,
     "tflite": [model.name for model in models.TFLITE.models],
-    "model-costs": model_costs.ROWS,
+    "start-up": start_up.ROWS,
+    "new-shapes": model_costs.SHAPE_ROWS,
+    "checked": model_costs.CHECKED_ROWS,
 }
 PACKAGES = (
     "inloco",
@@ -62,6 +71,9 @@ def parse_arguments() -> tuple[list[str], Settings]:
         metavar="NAME=VALUE",
         help="also time inloco with this option of jit and load, and show what it costs",
     )
+    parser.add_argument(
+        "--baseline", type=Path, metavar="SRC", help="another checkout's src folder, to compare starts with"
+    )
     arguments = parser.parse_args()
     rows = [row for name in arguments.rows for row in GROUPS.get(name, [name])]
     if unknown := [name for name in rows if name not in ROWS]:
@@ -69,7 +81,9 @@ def parse_arguments() -> tuple[list[str], Settings]:
     rounds = (1 if arguments.quick else 7) if arguments.rounds is None else arguments.rounds
     if not all(value > 0 for value in (arguments.threads, rounds, arguments.size)):
         parser.error("--threads, --rounds and --size must be above 0")
-    settings = Settings(arguments.threads, rounds, arguments.size, arguments.quick, dict(arguments.option))
+    settings = Settings(
+        arguments.threads, rounds, arguments.size, arguments.quick, dict(arguments.option), arguments.baseline
+    )
     return rows or ROWS, settings
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import distributions
+from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks import jobs
@@ -37,6 +38,7 @@ class Settings:
     size: float
     quick: bool
     options: Mapping[str, Any]
+    baseline: Path | None = None
 
 
 @dataclass(frozen=True)

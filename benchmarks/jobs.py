@@ -3,18 +3,22 @@
 import re
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from benchmarks.libraries import Feeds, Forms, ModelTask, Task
+from benchmarks.published.ranges import Ranges
 
 TURN_SECONDS = 0.025
 BATCHES = 3
 
 _prepared: dict[str, Forms] = {}
+_held: list[object] = []
 
 
 def _library(name: str) -> ModuleType:
@@ -56,42 +60,56 @@ def run_once(library: str, path: str, feeds: Feeds) -> Feeds:
     return _library(library).load(path, {})(feeds)
 
 
-def _memory(field: str) -> float:
-    """Bytes, on Linux only: `getrusage` would report the peak of the parent if that is higher."""
-    status = Path("/proc/self/status")
-    match = status.exists() and re.search(rf"{field}:\s*(\d+) kB", status.read_text())
-    return int(match[1]) * 1024 if match else float("nan")
+def import_library(library: str) -> None:
+    _library(library)
 
 
-def start_model(library: str, task: ModelTask) -> tuple[float, float]:
-    """Seconds from loading to the first result, and the peak bytes above those of the imports."""
-    load = _library(library).load
-    for name in _library(library).IMPORTED_ON_LOAD:
-        import_module(name)
-    resident, start = _memory("VmRSS"), time.perf_counter()
-    result = load(task.path, task.options)(task.feeds)
-    figures = time.perf_counter() - start, _memory("VmHWM") - resident
-    task.check(result)
-    return figures
+def hold_model(library: str, task: ModelTask) -> None:
+    run = _library(library).load(task.path, {})
+    task.check(run(task.feeds))
+    _held.append(run)
+
+
+def proportional_memory() -> int:
+    """Bytes, with each page divided among the processes that share it. Only Linux tells."""
+    match = re.search(r"Pss:\s*(\d+) kB", Path("/proc/self/smaps_rollup").read_text())
+    assert match
+    return int(match[1]) * 1024
+
+
+def compile_chain(length: int, is_checked: bool) -> float:
+    """Seconds for the first call of a chain of element-wise operators, once the compiler is imported."""
+    import inloco as il
+
+    def chain(x: Any) -> Any:
+        for number in range(length // 3):
+            x = abs(x * 0.75 - number / length)
+        return x
+
+    x = np.linspace(-4, 4, 1024, dtype=np.float32)
+    il.jit(lambda x: x + 1, check_numerics=is_checked)(x)
+    start = time.perf_counter()
+    result = il.jit(chain, check_numerics=is_checked)(x)
+    seconds = time.perf_counter() - start
+    np.testing.assert_array_equal(result, chain(x))
+    return seconds
 
 
 def run_new_shapes(
-    library: str, path: str, options: Mapping[str, Any], batches: Sequence[Feeds]
-) -> tuple[float, int]:
-    """After the first batch: the median of a first run's time over a repeat's, and the kernels compiled."""
-    from inloco import stats
+    path: str, ranges: Ranges, calls: Sequence[Sequence[int]]
+) -> tuple[list[list[float]], int]:
+    """After `prepare`: the seconds of each call's first run and of a repeat, and how much the calls built."""
+    import inloco as il
 
-    run = _library(library).load(path, options)
+    program, random = il.load(path).prepare(ranges.shapes), np.random.default_rng(0)
 
     def seconds(feeds: Feeds) -> float:
         start = time.perf_counter()
-        run(feeds)
+        program.run(feeds)
         return time.perf_counter() - start
 
-    def kernels() -> int:
-        return stats()["kernels_compiled"] + stats()["kernels_from_disk"]
-
-    run(batches[0])
-    before = kernels()
-    ratios = [seconds(feeds) / statistics.median(seconds(feeds) for _ in range(3)) for feeds in batches[1:]]
-    return statistics.median(ratios), kernels() - before
+    before, times = sum(il.stats().values()), []
+    for sizes in calls:
+        feeds = ranges.feeds(random, *sizes)
+        times.append([seconds(feeds), seconds(feeds)])
+    return times, sum(il.stats().values()) - before

@@ -1,7 +1,7 @@
-"""What a model costs besides its runs: loading, memory, a new shape, and checking."""
+"""What a model costs besides its plain, repeated runs: a shape that is new, and checking."""
 
-import math
-from collections import defaultdict
+import itertools
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -9,101 +9,62 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks import jobs
-from benchmarks.contest import INLOCO, Contest, Contestant, alternating, best
+from benchmarks.contest import INLOCO, Contest, best
 from benchmarks.libraries import ModelTask
-from benchmarks.models import FAMILIES, Family, can_run, spell, task_for
-from benchmarks.published.catalogue import MINILM, Model
-from benchmarks.tables import MISSING, cost, figure, table, verdict
+from benchmarks.models import FAMILIES, ONNX, can_run, spell, task_for
+from benchmarks.published.fetching import cached
+from benchmarks.published.ranges import DECODER, RANGES
+from benchmarks.tables import cost, figure, table, verdict
 from benchmarks.worker import Worker
 
-ROWS = tuple(f"{model.name}-costs" for family in FAMILIES for model in family.models)
+SHAPE_ROWS = tuple(f"{name}-shapes" for name in RANGES)
+CHECKED_ROWS = tuple(f"{model.name}-checked" for family in FAMILIES for model in family.models)
+ROWS = (*SHAPE_ROWS, *CHECKED_ROWS)
 CHECKED = replace(INLOCO, name="checked", options={"check_numerics": True})
-# The most that inloco may take, as a multiple of the peer's figure or of a plain, repeated run.
-# The limits on starting and on a new shape are MiniLM's alone.
-START_LIMITS = {"empty": 25, "warm": 5}
+SHAPE_COUNT = 200
+# The most that inloco may take, as a multiple of a plain, repeated run.
 NEW_SHAPE_LIMIT = 1.3
-MEMORY_LIMIT = 1
 CHECKED_LIMIT = 1.05
 
 Line = dict[str, str]
 
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
+    names = [name for name in RANGES if f"{name}-shapes" in rows]
+    if names and can_run(ONNX, contest):
+        yield table("New shapes, after prepare", [_new_shape_line(name, contest) for name in names])
     for family in FAMILIES:
-        models = [model for model in family.models if f"{model.name}-costs" in rows]
+        models = [model for model in family.models if f"{model.name}-checked" in rows]
         if models and can_run(family, contest):
-            yield from _report(family, models, contest)
+            lines = [
+                {"Model": model.title, "Input": spell(model.timed[0])}
+                | _checked_line(task_for(model, model.timed[0], family.peer, contest), contest)
+                for model in models
+            ]
+            yield table(f"A checked run: {family.title} models", lines)
 
 
-def _report(family: Family, models: Sequence[Model], contest: Contest) -> Iterator[str]:
-    peer = family.peer
-    tables: dict[str, list[Line]] = defaultdict(list)
-    for model in models:
-        task = task_for(model, model.timed[0], peer, contest)
-        label = {"Model": model.title, "Input": spell(model.timed[0])}
-        seconds, peaks = _starts(task, peer, contest)
-        tables["Load to first result, imports aside"].append(label | _start_line(model, seconds, peer))
-        if math.isnan(peaks[peer.name]):
-            contest.note("Peak memory is left out: it is measured on Linux only.")
-        else:
-            tables["Peak memory, above that of the imports"].append(label | _memory_line(peaks, peer))
-        if model.rising:
-            tables["A shape not seen before"].append(label | _new_shape_line(model, task, contest))
-        tables["A checked run"].append(label | _checked_line(task, contest))
-    for title, lines in tables.items():
-        yield table(f"{title}: {family.title} models", lines)
-
-
-def _starts(task: ModelTask, peer: Contestant, contest: Contest) -> list[dict[str, float]]:
-    """Seconds and peak bytes, for the peer and for each state of inloco's cache."""
-    samples = defaultdict(list)
-    for contestant in alternating([INLOCO, peer], min(contest.settings.rounds, 3)):
-        # The second process finds the cache that the first one filled.
-        environment = contest.environment()
-        for cache in START_LIMITS if contestant is INLOCO else [peer.name]:
-            with closing(Worker(environment)) as worker:
-                samples[cache].append(worker.call(jobs.start_model, contestant.library, task))
-    return [
-        {name: float(np.median(figures, axis=0)[column]) for name, figures in samples.items()}
-        for column in range(2)
-    ]
-
-
-def _by_cache(figures: dict[str, float], peer: Contestant, scale: float, unit: str) -> Line:
-    theirs = figures[peer.name]
+def _new_shape_line(name: str, contest: Contest) -> Line:
+    """Each round is a new process. A first run cannot be repeated, so the best round counts, for both."""
+    model = next((each for each in ONNX.models if each.name == name), None)
+    path = model.fetch() if model else cached("decoder.onnx", lambda _: DECODER.model().SerializeToString())
+    ranges, environment, rounds, built = RANGES[name], contest.environment(), [], 0
+    calls = random.Random(0).sample(list(itertools.product(*ranges.free)), SHAPE_COUNT)
+    for _ in range(min(contest.settings.rounds, 3)):
+        with closing(Worker(environment)) as worker:
+            times, count = worker.call(jobs.run_new_shapes, path, ranges, calls)
+        rounds.append(times)
+        built += count
+    first, repeated = np.min(rounds, axis=0).T
+    multiples = first / repeated
     return {
-        f"inloco, {cache} cache": f"{figure(figures[cache] * scale, unit)} ({figures[cache] / theirs:.2f}x)"
-        for cache in START_LIMITS
-    } | {peer.name: figure(theirs * scale, unit)}
-
-
-def _judged(target: str, is_met: bool, applies: bool = True) -> Line:
-    return {"Target": target if applies else MISSING, "Met": verdict(is_met) if applies else MISSING}
-
-
-def _start_line(model: Model, seconds: dict[str, float], peer: Contestant) -> Line:
-    target = "at most " + ", ".join(f"{limit}x {cache}" for cache, limit in START_LIMITS.items())
-    is_met = all(seconds[cache] <= limit * seconds[peer.name] for cache, limit in START_LIMITS.items())
-    return _by_cache(seconds, peer, 1, "s") | _judged(target, is_met, model is MINILM)
-
-
-def _memory_line(peaks: dict[str, float], peer: Contestant) -> Line:
-    is_met = all(peaks[cache] <= MEMORY_LIMIT * peaks[peer.name] for cache in START_LIMITS)
-    return _by_cache(peaks, peer, 2**-20, "MiB") | _judged(f"at most {MEMORY_LIMIT}x", is_met)
-
-
-def _new_shape_line(model: Model, task: ModelTask, contest: Contest) -> Line:
-    sizes = model.rising[: 2 * contest.settings.rounds + 1]
-    batches = [model.feeds(*each) for each in sizes]
-    with closing(Worker(contest.environment())) as worker:
-        multiple, kernels = worker.call(jobs.run_new_shapes, INLOCO.library, task.path, {}, batches)
-    return {
-        "Input": f"{spell(sizes[1])} to {spell(sizes[-1])}",
-        "First run over a repeated one": f"{multiple:.2f}x",
-        f"Kernels compiled for {len(sizes) - 1} shapes": str(kernels),
-    } | _judged(
-        f"at most {NEW_SHAPE_LIMIT}x, and 0", multiple <= NEW_SHAPE_LIMIT and not kernels, model is MINILM
-    )
+        "Model": model.title if model else "A decoder with a past",
+        "First run over a repeated one": f"{np.median(multiples):.2f}x",
+        f"The worst of {SHAPE_COUNT}": f"{multiples.max():.2f}x at {spell(calls[multiples.argmax()])}",
+        "Traces, plans and kernels": str(built),
+        "Target": f"at most {NEW_SHAPE_LIMIT}x, and 0",
+        "Met": verdict(multiples.max() <= NEW_SHAPE_LIMIT and not built),
+    }
 
 
 def _checked_line(task: ModelTask, contest: Contest) -> Line:
@@ -113,4 +74,6 @@ def _checked_line(task: ModelTask, contest: Contest) -> Line:
         "Plain": figure(plain * 1e3, "ms"),
         "Checked": figure(checked * 1e3, "ms"),
         "Cost": cost(checked, plain),
-    } | _judged(f"at most {CHECKED_LIMIT - 1:+.0%}", checked <= CHECKED_LIMIT * plain)
+        "Target": f"at most {CHECKED_LIMIT - 1:+.0%}",
+        "Met": verdict(checked <= CHECKED_LIMIT * plain),
+    }

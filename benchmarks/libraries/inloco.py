@@ -10,7 +10,6 @@ from benchmarks import constants
 from benchmarks.constants import ALPHA, BETA, BIAS, HIGHEST, LOWEST, PADDING, SCALE, SLOPE
 from benchmarks.libraries import Feeds, Forms, ModelTask, Spellings, Task, placed
 
-IMPORTED_ON_LOAD = ("inloco._onnx.loading", "inloco._tflite.loading", "llvmlite.binding", "ml_dtypes", "onnx")
 MEANS, SCALES = np.float32(constants.CHANNEL_MEANS), np.float32(constants.CHANNEL_SCALES)
 
 

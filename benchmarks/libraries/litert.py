@@ -10,8 +10,6 @@ from ai_edge_litert.options import CpuOptions, Options
 
 from benchmarks.libraries import Feeds, Forms, ModelTask
 
-IMPORTED_ON_LOAD = ()
-
 
 def _threads() -> int:
     # It reads no variable itself; this is the one that sets the other peers' threads.

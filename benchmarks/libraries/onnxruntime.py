@@ -8,8 +8,6 @@ import onnxruntime
 
 from benchmarks.libraries import Feeds, Forms, ModelTask
 
-IMPORTED_ON_LOAD = ()
-
 
 def open_session(path: str) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()

@@ -21,11 +21,8 @@ class Model:
     fetch: Callable[[], str]
     # Takes the sizes of the main input.
     feeds: Callable[..., Feeds]
-    # The sizes to time. Costs are measured at the first.
+    # The sizes to time. Starting and checking are measured at the first.
     timed: Sequence[Sizes]
-    # Other sizes, in the hard order: each needs more scratch memory than any before it.
-    # Empty if the model has one size only.
-    rising: Sequence[Sizes]
     # For a quantised model, the float model that it was made from.
     original: "Model | None" = None
 
@@ -50,7 +47,6 @@ def ocr_file(name: str, digest: str) -> Callable[[], str]:
 
 
 _TOKENS = ((1, 128), (1, 16), (8, 64))
-_LENGTHS = [(1, 96 + 3 * step) for step in range(15)]
 
 MINILM = Model(
     "minilm",
@@ -58,7 +54,6 @@ MINILM = Model(
     partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     _text,
     _TOKENS,
-    _LENGTHS,
 )
 MINILM_INT8 = Model(
     "minilm-int8",
@@ -66,7 +61,6 @@ MINILM_INT8 = Model(
     partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     _text,
     _TOKENS,
-    _LENGTHS,
     MINILM,
 )
 DETECTOR = Model(
@@ -75,7 +69,6 @@ DETECTOR = Model(
     ocr_file("ch_PP-OCRv4_det_infer.onnx", "d2a7720d45a54257208b1e13e36a8479"),
     _images("x", inputs.pages),
     [(1, 3, 480, 640)],
-    [(1, 3, 352 + step // 2 * 32, 512 + (step + 1) // 2 * 32) for step in range(15)],
 )
 RECOGNISER = Model(
     "ocr-recogniser",
@@ -83,7 +76,6 @@ RECOGNISER = Model(
     ocr_file("ch_PP-OCRv4_rec_infer.onnx", "48fc40f24f6d2a207a2b1091d3437eb3"),
     _images("x", inputs.text_lines),
     [(1, 3, 48, 320)],
-    [(1, 3, 48, 256 + 11 * step) for step in range(15)],
 )
 SILERO = Model(
     "silero",
@@ -93,7 +85,6 @@ SILERO = Model(
     ),
     _voices,
     [(1, 576)],
-    [(batch, 576) for batch in range(1, 16)],
 )
 RESNET = Model(
     "resnet18",
@@ -101,7 +92,6 @@ RESNET = Model(
     resnet.fetch,
     _images("image", inputs.photographs),
     [(1, 3, 224, 224)],
-    [(1, 3, 192 + 5 * step, 192 + 7 * step) for step in range(15)],
 )
 MODELS = (MINILM, MINILM_INT8, DETECTOR, RECOGNISER, SILERO, RESNET)
 
@@ -111,7 +101,6 @@ BLAZEFACE = Model(
     partial(mediapipe.fetch, "face_detection_short_range"),
     lambda _, height, width, __: {"input": inputs.portrait(height, width) * 2 - 1},
     [(1, 128, 128, 3)],
-    [],
 )
 HAND_LANDMARKS = Model(
     "hand-landmarks",
@@ -119,6 +108,5 @@ HAND_LANDMARKS = Model(
     partial(mediapipe.fetch, "hand_landmark_full"),
     lambda _, height, width, __: {"input_1": inputs.hand(height, width)},
     [(1, 224, 224, 3)],
-    [],
 )
 TFLITE_MODELS = (BLAZEFACE, HAND_LANDMARKS)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import inloco as il
-from tests.helpers.decoder import Decoder
+from benchmarks.published.decoder import Decoder
 from tests.helpers.onnx_models import assert_matches_reference, parse
 from tests.helpers.tflite_models import new_graph
 

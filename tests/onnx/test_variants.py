@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import inloco as il
-from tests.helpers.decoder import Decoder
+from benchmarks.published.decoder import Decoder
 from tests.helpers.onnx_models import assert_matches_reference, parse, random_feeds, session_for
 
 

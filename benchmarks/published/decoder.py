@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import numpy_helper
-
-from tests.helpers.onnx_models import parse
+from onnx import numpy_helper, parser
 
 _CONSTANTS = {
     **{f"at{axis}": np.int64(axis) for axis in range(3)},
@@ -131,7 +129,8 @@ class Decoder:
             f"{body.replace('@', str(layer))} x{layer + 1} = Identity(y{layer})"
             for layer in range(self.layers)
         )
-        model = parse(f"""
+        model = parser.parse_model(f"""
+            <ir_version: 10, opset_import: ["" : 18]> decoder
             (int64[batch,length] input_ids, int64[batch,total] attention_mask, {", ".join(pasts)})
             => (float[batch,length,{self.vocabulary}] logits, {", ".join(presents)})
             {{ {_START} {start} {layers} {_norm("last", f"x{self.layers}")} logits = MatMul(last, head) }}""")
