@@ -57,10 +57,6 @@ def recording() -> Iterator[list[Span]]:
         _spans.reset(token)
 
 
-def is_recording() -> bool:
-    return _spans.get() is not None
-
-
 def runner(executable: Executable, sizes: Mapping[Symbol, int]) -> native.Run:
     """The native runner, or during a recording a timed one."""
     spans = _spans.get()

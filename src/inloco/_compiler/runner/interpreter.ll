@@ -105,13 +105,11 @@ define internal void @record_time(ptr %host, i64 %times, i64 %piece, i64 %thread
 }
 
 ; Returns an outcome. Words %part and %part + 1 of the header say where the instructions start and end.
-define internal i64 @interpret(ptr %host, ptr %table, ptr %variables, ptr %status, ptr %context, i64 %part) #0 {
+define internal i64 @interpret(
+    ptr %host, ptr %table, ptr %variables, ptr %operands, ptr %status, ptr %context, i64 %part) #0 {
 entry:
   %since = alloca i64
   store i64 0, ptr %since
-  %most_operands = call i64 @read(ptr %table, i64 $Header_MOST_OPERANDS)
-  %room = add i64 %most_operands, 1
-  %operands = alloca i64, i64 %room
   %code = call ptr @pointer_at(ptr %table, i64 $Header_INSTRUCTIONS)
   %first_word = call i64 @read(ptr %table, i64 %part)
   %next_part = add i64 %part, 1
@@ -227,33 +225,49 @@ finish:
 }
 
 define $system i64 @inloco_set_sizes(ptr %table) #0 {
-  ; The table's first word is zero, so it can also stand for a status with no failure.
-  %outcome = call i64 @interpret(ptr null, ptr %table, ptr %table, ptr %table, ptr null, i64 $Header_ZERO)
+  %operands = alloca [2 x i64]
+  ; The table's first word is zero: where the prologue starts, and a status with no failure.
+  %outcome = call i64 @interpret(ptr null, ptr %table, ptr %table, ptr %operands, ptr %table, ptr null, i64 0)
   ret i64 %outcome
 }
 
-define $system i64 @inloco_run(ptr %host, ptr %table, ptr %arrays, i64 %count, ptr %status, ptr %context) #0 {
-entry:
+; A run's frame holds operands, then the variables. These are its words before the arena's variable.
+define internal i64 @frame_head(ptr %table) alwaysinline {
+  %operands = call i64 @read(ptr %table, i64 $Header_MOST_OPERANDS)
+  %variables = call i64 @read(ptr %table, i64 $Header_VARIABLES)
+  %below = add i64 %operands, %variables
+  %words = add i64 %below, $Base_ARENA
+  ret i64 %words
+}
+
+; %arrays is the place in the frame from which it holds the addresses of the arena and the arrays.
+define internal i64 @run_in(ptr %frame, ptr %arrays, ptr %host, ptr %table, ptr %status, ptr %context) alwaysinline {
   store [$status_words x i64] zeroinitializer, ptr %status
-  %below = call i64 @read(ptr %table, i64 $Header_VARIABLES)
-  %above = add i64 %count, $Base_ARENA
-  %room = add i64 %below, %above
-  %all_variables = alloca i64, i64 %room
-  %variables = getelementptr i64, ptr %all_variables, i64 %below
+  %variables = getelementptr i64, ptr %arrays, i64 -$Base_ARENA
   store i64 0, ptr %variables
   %status_variable = getelementptr ptr, ptr %variables, i64 $Base_STATUS
   store ptr %status, ptr %status_variable
-  %array_variables = getelementptr i64, ptr %variables, i64 $Base_ARENA
+  %outcome = call i64 @interpret(
+      ptr %host, ptr %table, ptr %variables, ptr %frame, ptr %status, ptr %context, i64 $Header_BODY)
+  ret i64 %outcome
+}
+
+define $system i64 @inloco_run(ptr %host, ptr %table, ptr %given, i64 %count, ptr %status, ptr %context) #0 {
+entry:
+  %head = call i64 @frame_head(ptr %table)
+  %words = add i64 %head, %count
+  %frame = alloca i64, i64 %words
+  %arrays = getelementptr i64, ptr %frame, i64 %head
   br label %copy
 copy:
   %number = phi i64 [0, %entry], [%next_number, %copy]
-  %address = call i64 @read(ptr %arrays, i64 %number)
-  call void @write(ptr %array_variables, i64 %number, i64 %address)
+  %address = call i64 @read(ptr %given, i64 %number)
+  call void @write(ptr %arrays, i64 %number, i64 %address)
   %next_number = add i64 %number, 1
   %has_more = icmp ult i64 %next_number, %count
   br i1 %has_more, label %copy, label %run
 run:
-  %outcome = call i64 @interpret(ptr %host, ptr %table, ptr %variables, ptr %status, ptr %context, i64 $Header_BODY)
+  %outcome = call i64 @run_in(ptr %frame, ptr %arrays, ptr %host, ptr %table, ptr %status, ptr %context)
   ret i64 %outcome
 }
 

@@ -35,21 +35,26 @@ define $system ptr @python_set_sizes(ptr %self, ptr %array) #0 {
 define $system ptr @python_run(ptr %self, ptr %objects, i64 %object_count) #0 {
 entry:
   %status = alloca [$status_words x i64], align 64
-  %data = alloca ptr, i64 %object_count
   %host = call ptr @data_of(ptr %self)
+  %table_object = load ptr, ptr %objects
+  %table = call ptr @data_of(ptr %table_object)
+  %head = call i64 @frame_head(ptr %table)
+  %words = add i64 %head, %object_count
+  %frame = alloca i64, i64 %words
+  %arena = getelementptr i64, ptr %frame, i64 %head
   br label %collect
 collect:
-  %number = phi i64 [0, %entry], [%next_number, %collect]
+  %number = phi i64 [1, %entry], [%next_number, %collect]
+  %slot = phi ptr [%arena, %entry], [%next_slot, %collect]
   %object = call ptr @pointer_at(ptr %objects, i64 %number)
   %address = call ptr @data_of(ptr %object)
-  %slot = getelementptr ptr, ptr %data, i64 %number
   store ptr %address, ptr %slot
+  %next_slot = getelementptr ptr, ptr %slot, i64 1
   %next_number = add i64 %number, 1
   %has_objects = icmp ult i64 %next_number, %object_count
   br i1 %has_objects, label %collect, label %collected
 collected:
-  %table = load ptr, ptr %data
-  %arrays = getelementptr ptr, ptr %data, i64 2
+  %arrays = getelementptr ptr, ptr %arena, i64 1
   %first_word = call i64 @read(ptr %table, i64 $Header_DISTANCES)
   %last_word = call i64 @read(ptr %table, i64 $Header_DISTANCES_END)
   br label %distances
@@ -80,9 +85,7 @@ release:
   br label %run
 run:
   %state = phi ptr [null, %decide], [%saved, %release]
-  %passed = getelementptr ptr, ptr %data, i64 1
-  %count = sub i64 %object_count, 1
-  %outcome = call $system i64 @inloco_run(ptr %host, ptr %table, ptr %passed, i64 %count, ptr %status, ptr %state)
+  %outcome = call i64 @run_in(ptr %frame, ptr %arena, ptr %host, ptr %table, ptr %status, ptr %state)
   br i1 %is_brief, label %answer, label %reacquire
 reacquire:
   %restore = call ptr @pointer_at(ptr %host, i64 7)
