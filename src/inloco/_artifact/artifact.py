@@ -7,7 +7,7 @@ from inloco._artifact.encoding import stored
 from inloco._artifact.image import Image
 from inloco._artifact.source import Source
 from inloco._base.dtypes import Array
-from inloco._base.symbolic import Atom
+from inloco._base.symbolic import Symbol
 
 
 @stored
@@ -22,7 +22,7 @@ class Artifact:
     # Where each piece starts in the body, and where the last ends. A piece is a kernel, or an outer loop.
     pieces: list[int]
     # The sizes, strides and indices that a call gives, with the word of the table that takes each.
-    parameters: dict[Atom, int]
+    parameters: dict[Symbol, int]
     # The words after the table's header take the addresses of the kernels, then those of the constants.
     kernels: list[Image] | list[Source]
     constants: list[Array]

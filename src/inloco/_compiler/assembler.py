@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial, reduce
 
 from inloco._artifact.instructions import ARITHMETIC, WORD_LIMIT, Base, Header, Opcode, Operand
-from inloco._base.symbolic import Atom, Integer, Quotient, Step
+from inloco._base.symbolic import Integer, Quotient, Step, Symbol
 
 
 class Assembler:
@@ -15,7 +15,7 @@ class Assembler:
 
     def __init__(self, addresses: int) -> None:
         self.table = [0] * (Header.WORDS + addresses)
-        self.parameters: dict[Atom, int] = {}
+        self.parameters: dict[Symbol, int] = {}
         self._prologue: list[int] = []
         self._body: list[int] = []
         self._words: dict[Integer, int] = {0: Header.ZERO}
@@ -37,7 +37,7 @@ class Assembler:
             return self.apply(Opcode.DIVIDE, *map(self.word, size.parts))
         if isinstance(size, Step):
             return self.apply(Opcode.AT_LEAST, self.word(size.parts[0]), Header.ZERO)
-        if isinstance(size, Atom):
+        if isinstance(size, Symbol):
             return self.parameters.setdefault(size, self._new_word())
         summands = (
             reduce(partial(self.apply, Opcode.MULTIPLY), [*map(self.word, monomial), self.word(factor)])

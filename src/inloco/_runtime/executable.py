@@ -19,7 +19,7 @@ from inloco._artifact.instructions import (
 from inloco._base.dtypes import INT32, INT64, UINT8, Array
 from inloco._base.errors import ShapeError
 from inloco._base.memory import address_of, aligned_empty
-from inloco._base.symbolic import Symbol, evaluate
+from inloco._base.symbolic import Symbol
 from inloco._runtime import native
 from inloco._runtime.aliasing import Distance
 from inloco._runtime.code import Code
@@ -62,7 +62,7 @@ class Runnable(ABC):
         """The table after the prologue, by Python's arithmetic, which never overflows."""
         table = start.tolist()
         for parameter, word in self.artifact.parameters.items():
-            table[word] = int(evaluate(parameter, sizes))
+            table[word] = int(sizes[parameter])
         prologue = decoded(memoryview(self.artifact.instructions).cast("i"), 0, table[Header.BODY])
         for opcode, target, immediate, operands, _ in prologue:
             values = [table[word] for _, word in operands]
@@ -104,7 +104,7 @@ class Executable(Runnable):
         words = words.copy()
         view = words.data
         for parameter, word in self.artifact.parameters.items():
-            value = evaluate(parameter, sizes)
+            value = sizes[parameter]
             if abs(value) > WORD_LIMIT:
                 outcome = Outcome.OVERFLOW
                 break
