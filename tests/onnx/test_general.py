@@ -115,6 +115,15 @@ def test_blocks_move_in_old_opsets_too(node):
         assert_matches_reference(model, program, {"x": noise(1, 8, size, 9).astype("float32")})
 
 
+def test_sequences_are_reversed_up_to_lengths_that_fit():
+    model = parse("(float[t,b,2] x, int64[b] n) => (float[t,b,2] y) { y = ReverseSequence(x, n) }")
+    program, x = il.load(model), noise(4, 3, 2).astype("float32")
+    assert_matches_reference(model, program, {"x": x, "n": np.array([4, 0, 2])})
+    for length in (-1, 5, -(2**63), 2**63 - 1):
+        with pytest.raises(il.BoundsError):
+            program(x, np.array([4, length, 2]))
+
+
 @pytest.mark.parametrize("start", [-1, 3, 2**63 - 1])
 def test_a_cache_is_not_written_outside(start):
     graph = "(float[1,4,2] c, float[1,2,2] u, int64[1] s) => (float[1,4,2] y) { y = TensorScatter(c, u, s) }"

@@ -258,7 +258,7 @@ def test_max_unpool_puts_the_maxima_back():
     check("MaxUnpool", feeds, **window)
     for wrong in (-1, x.size):
         feeds["indices"][1, 1, 1, 1] = wrong
-        with pytest.raises(il.BoundsError):
+        with pytest.raises(il.BoundsError, match=f"index {wrong} is out of range"):
             il.load(one_node("MaxUnpool", feeds, **window)).run(feeds)
 
 

@@ -241,6 +241,7 @@ CASES = [
     case("RANGE", [one(9), Fed(one(-2)), one(-3)], gives="int32"),
     case("RANGE", [one(0.5), Fed(one(3.1)), one(0.25)]),
     case("ONE_HOT", [whole(-1, 5, 2, 3), one(4), one(2.0), one(-1.0)], "OneHot", axis=1),
+    case("ONE_HOT", [whole(-4, 5, 6), one(4), one(2.0), one(-1.0)], "OneHot", axis=-1),
     case("MATRIX_DIAG", [real(2, 3)]),
     case("MATRIX_SET_DIAG", [real(2, 4, 3), real(2, 3)]),
     # Indexing
