@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import inloco as il
 from inloco._artifact.image import KERNEL_ENTRY, Image
+from inloco._base.recent import Recent
 from inloco._base.target import current_target
 from inloco._compiler import assembly, kernels
 from inloco._compiler.runner import runner_image
@@ -19,7 +20,7 @@ def kernel_texts(monkeypatch, target, function, *descriptions, **options):
     texts = []
     with monkeypatch.context() as patch:
         patch.setattr(variants, "current_target", lambda: target)
-        patch.setattr(kernels, "_recent", type(kernels._recent)())
+        patch.setattr(kernels, "_recent", Recent(256))
         patch.setattr(kernels, "joined", lambda *_: _NO_CODE)
         patch.setattr(kernels, "cache", _NO_CACHE)
         patch.setattr(engine.Batch, "add", lambda _, text, *__, **___: texts.append(text) or "")

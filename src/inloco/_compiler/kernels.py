@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,6 +13,7 @@ from inloco._artifact.encoding import dumps, loads, stored
 from inloco._artifact.image import Image
 from inloco._artifact.source import Source
 from inloco._base import debug, progress
+from inloco._base.recent import Recent
 from inloco._base.symbolic import Integer
 from inloco._base.target import Target
 from inloco._base.threads import thread_count
@@ -24,7 +24,6 @@ from inloco._schedule.addresses import PASS, STATUS, WORKSPACE, Argument, Pass, 
 from inloco._schedule.stage import Stage, Storage
 from inloco._source.render import render
 
-_RECENT_LIMIT = 256
 # Arguments that are known by their identity, which the disk does not keep.
 _PLACEHOLDERS = (STATUS, WORKSPACE, PASS)
 
@@ -78,7 +77,7 @@ class _Template:
         return Launch(code, arguments, self.passes, self.workspace, alternative)
 
 
-_recent: OrderedDict[Hashable, _Template] = OrderedDict()
+_recent: Recent[_Template] = Recent(256)
 _routine_text = lru_cache(maxsize=64)(llvm_text)
 
 
@@ -94,16 +93,18 @@ def _template_of(stage: Stage, target: Target, batch: engine.Batch) -> tuple[_Te
         _show(stage, target, steps)
     signature, own = stage.signature()
     objects: list[Argument] = [*_PLACEHOLDERS, *own]
-    template = _recent.pop((target, signature), None)
-    if template is None and (data := cache.read(cache.key_of(signature, target))):
-        template = loads(data)
-    if template is None or not template.has_code(batch):
+
+    def compiled() -> _Template:
         template = _compile(_schedule(stage, target), objects, target, batch)
         cache.write(cache.key_of(signature, target), dumps(template))
-    _recent[target, signature] = template
-    if len(_recent) > _RECENT_LIMIT:
-        _recent.popitem(last=False)
-    return template, objects
+        return template
+
+    def from_disk() -> _Template:
+        data = cache.read(cache.key_of(signature, target))
+        return loads(data) if data else compiled()
+
+    template = _recent.get((target, signature), from_disk)
+    return template if template.has_code(batch) else compiled(), objects
 
 
 def _schedule(stage: Stage, target: Target) -> Schedule:
