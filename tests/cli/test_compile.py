@@ -59,11 +59,13 @@ def test_what_root_compiled_serves_another_user(inloco, monkeypatch):
         ("model.onnx --shape y=1x3", "no input 'y'"),
         ("model.onnx --target mips", "the target must be one of"),
         ("none.onnx", "cannot read none.onnx"),
-        ("random.onnx", "the cache cannot keep random.onnx: the model draws random numbers"),
+        ("random.onnx", "the cache cannot keep random.onnx: it has random operators with a seed"),
+        ("optional.onnx --shape b=2", "optional inputs"),
     ],
 )
 def test_faults_take_one_line(inloco, arguments, message):
-    save(parse("(float[4] x) => (float[4] y) { y = RandomUniformLike(x) }"), "random.onnx")
+    save(parse("(float[4] x) => (float[4] y) { y = RandomUniformLike<seed=1.0>(x) }"), "random.onnx")
+    save(parse("(float[2] b) => (float[2] y) <float[2] b = {1, 2}> { y = Neg(b) }"), "optional.onnx")
     status, output, errors = inloco(f"compile {arguments}")
     assert (status, output, errors.count("\n")) == (1, "", 1)
     assert message in errors

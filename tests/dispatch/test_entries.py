@@ -7,7 +7,7 @@ import stat
 import sys
 import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -350,7 +350,9 @@ def test_a_warm_model_starts_from_its_first_state_and_keeps_one_state(tmp_path):
 def test_draws_are_the_same_with_a_warm_cache(tmp_path, seed):
     model = parse(f"(float[4] x) => (float[4] y) {{ y = RandomUniformLike{seed}(x) }}")
     onnx.save(model, path := tmp_path / "model.onnx")
-    programs = [il.load(path) for _ in range(2)]
+    programs = [il.load(path)]
+    with nullcontext() if seed else warm():
+        programs.append(il.load(path))
     draws = [each(X[0, :4]).tobytes() for each in programs for _ in range(2)]
     assert len(set(draws)) == (2 if seed else 4)
 

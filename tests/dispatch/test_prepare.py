@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 
 import inloco as il
 from benchmarks.published.decoder import Decoder
+from inloco._dispatch import dispatcher
 from tests.helpers.onnx_models import assert_matches_reference, parse
 from tests.helpers.tflite_models import new_graph
 
@@ -71,6 +73,29 @@ def test_every_branch_on_sizes_is_found(shapes):
                 for size, each in zip(shape, (shapes or {"x": [range(1, 9999)] * 2})["x"], strict=True)
             ):
                 np.testing.assert_array_equal(program(x := numbers(*shape)), branching(x))
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_new_shapes_take_the_short_way_to_the_same_bits(is_declared):
+    def function(x, y):
+        return il.softmax(x[::2] + y, -1), branching(x).sum(0)
+
+    def made():
+        shapes = il.TensorDesc(("rows", "columns"), "float32"), il.TensorDesc(("columns",), "float32")
+        return il.jit(function).compile(*shapes) if is_declared else il.jit(function)
+
+    shapes = np.random.default_rng(0).integers((0, 1), (30, 40), (80, 2)).tolist()
+    calls = [(numbers(rows, columns), numbers(columns)) for rows, columns in shapes]
+    short, long = made(), made()
+    with mock.patch.object(dispatcher, "prepare", wraps=dispatcher.prepare) as prepare:
+        results = [short(*each) for each in calls]
+    assert prepare.call_count < len(calls) / 3
+    with mock.patch.object(dispatcher.Pattern, "suits", return_value=False):
+        for arguments, result in zip(calls[::-1], results[::-1], strict=True):
+            for ours, expected in zip(result, long(*arguments), strict=True):
+                np.testing.assert_array_equal(ours, expected, strict=True)
+    with pytest.raises(il.ShapeError):
+        short(numbers(8, 20), numbers(21))
 
 
 def test_strided_inputs_of_a_model_compile_nothing_and_give_the_bits_of_packed_ones():

@@ -85,6 +85,8 @@ class _Encoder:
             return "dict", list(map(self._each, value.items()))
         if kind is range:
             return "range", [value.start, value.stop, value.step]
+        if value is int:
+            return "int", None
         if kind is bytes:
             return "bytes", self._located(np.frombuffer(value, UINT8))
         if kind is np.ndarray:
@@ -121,6 +123,7 @@ def loads(data: bytes | memoryview, fetch: Callable[[Any], Array] | None = None)
     makers: dict[str, Callable[[Any], Any]] = {
         **_CONTAINERS,
         "dict": dict,
+        "int": lambda _: int,
         "range": lambda bounds: range(*bounds),
         "bytes": lambda where: memory(where).tobytes(),
         "dtype": dtypes.as_dtype,

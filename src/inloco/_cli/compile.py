@@ -25,6 +25,8 @@ def compile_model(
         if entry is None:
             raise ArgumentError("the cache keeps only ordinary files, and none under INLOCO_DEBUG")
         texts = by_input(shapes, inputs_of(program, model), "--shape", _EXAMPLE)
+        if not program.optional_inputs.keys().isdisjoint(texts):
+            raise ArgumentError("the cache keeps no program for calls that give optional inputs")
         _, variants = program._prepared({each: _ranges(each, text) for each, text in texts.items()}, target)
     if entry.fault:
         raise InlocoError(f"the cache cannot keep {model.name}: {entry.fault}")

@@ -140,6 +140,7 @@ class _Runner(Dispatcher):
         # Threads that start together would each make the plan, and pack its weights.
         with self._planning:
             call = prepare(self.variants, lambda _: (types, sizes), arrays, (), None, placement, threads)
+        assert isinstance(call, Call), "nothing is written, so nothing needs a copy"
         try:
             results = self._run(call, arrays, arrays, None, None)
         except _Failure as failure:

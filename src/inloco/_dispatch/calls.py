@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,13 +68,13 @@ class Call:
     fixed_arrays: list[tuple[int, bytes]]
     # Whether there is more to check or convert than the key of the call covers.
     is_plain: bool
-    # Whether it is, besides, one native call that gives one small result, with no scratch memory.
-    is_bare: bool
     distances: Sequence[aliasing.Distance]
     # Whether the shapes of its results depend on run-time indices.
     has_moving_shapes: bool
     # It cannot fail, and is one native call that keeps the GIL, so neither Ctrl-C nor a fork can split it.
     is_atomic: bool
+    # Whether it is plain, and one native call that gives one small result, with no scratch memory.
+    is_bare: bool = False
 
     def has_values_of(self, arrays: Sequence[AnyArray]) -> bool:
         for position, values in self.fixed_arrays:  # noqa: SIM110 - a generator costs 0.3 µs a call
@@ -89,13 +89,31 @@ class Call:
         fixed, sizes = {}, self.sizes.copy()
         for number in self.fixed_numbers:
             fixed[number] = sizes[argument_symbol(number)] = arguments[number]
+        if twin := self.resized(sizes):
+            twin.fixed_numbers = fixed
+        return twin
+
+    def resized(self, sizes: dict[Symbol, int]) -> Call | None:
+        """A copy with the table for other sizes; None if a guard does not hold for them."""
         table = self.executable.resized(self.words, sizes)
         if table is None:
             return None
         twin = Call(*_fields_of(self))
         twin.words, twin.scratch_bytes, twin.is_atomic = table
-        twin.sizes, twin.fixed_numbers = sizes, fixed
+        twin.sizes = sizes
         return twin
+
+    def settle(self) -> None:
+        """Sets `is_bare` from the other fields."""
+        traced = self.traced
+        self.is_bare = (
+            self.is_plain
+            and self.device is None
+            and not self.scratch_bytes
+            and traced.results == [0]
+            and not (traced.is_tuple or traced.has_numbers or traced.finishers or traced.continuation)
+            and all(allocate is np.empty for allocate, _, _ in self.fresh)
+        )
 
     def error(self, status: bytes, is_direct: bool = False) -> InlocoError:
         # An operator called on arrays is traced once, for all the lines that call it.
@@ -112,11 +130,11 @@ class MisfitOutput(ShapeError):
     shapes: Sequence[tuple[int, ...]] = ()
 
 
-class NeedsCopies(Exception):
+class NeedsCopies(NamedTuple):
     """These inputs overlap something that is written, in a way that no plan can serve."""
 
-    def __init__(self, positions: set[int], reason: str) -> None:
-        self.positions, self.reason = positions, reason
+    positions: set[int]
+    reason: str
 
 
 def prepare(
@@ -128,7 +146,7 @@ def prepare(
     placement: Placement,
     threads: int | None = None,
     needs_graph: bool = False,
-) -> Call:
+) -> Call | NeedsCopies:
     """`arguments` end with the arrays of the `captured` variables. Nothing is written."""
     arrays = [each for each in arguments if isinstance(each, np.ndarray | DeviceArray)]
     names = variants.names_with(captured)
@@ -164,6 +182,8 @@ def prepare(
     for position in written:
         check_writable(given[position], label[position])
     aliases = _aliases(given, label, written, duplicates, traced)
+    if isinstance(aliases, NeedsCopies):
+        return aliases
     placed: Mapping[int, stride_classes.Shaped] = (
         given
         if device is None
@@ -229,13 +249,7 @@ def prepare(
     fixed = {
         number: value for number, value in numbers.items() if argument_symbol(number) in traced.index_symbols
     }
-    is_plain = not (fixed or traced.watched or traced.mutated)
-    is_single = (
-        traced.results == [0]
-        and not (traced.is_tuple or traced.has_numbers or traced.finishers or traced.continuation)
-        and all(allocate is np.empty for allocate, _, _ in fresh)
-    )
-    return Call(
+    call = Call(
         drawing(run, traced),
         table.words,
         table.scratch_bytes,
@@ -246,12 +260,17 @@ def prepare(
         fresh,
         fixed,
         [(position, arrays[position].tobytes()) for position in traced.watched],
-        is_plain,
-        is_plain and is_single and device is None and not table.scratch_bytes,
+        not (fixed or traced.watched or traced.mutated),
         distances,
         moves or bool(traced.reshapes),
         table.is_atomic,
     )
+    call.settle()
+    return call
+
+
+def allocation(shape: tuple[int, ...], dtype: DType) -> Allocation:
+    return np.empty if math.prod(shape) < _ALIGNED_ELEMENTS else aligned_empty, shape, dtype
 
 
 def _loose(arrays: Sequence[AnyArray], traced: Traced) -> list[int]:
@@ -298,7 +317,7 @@ def _destinations(
         node = outputs[graph_output]
         dtype = node.dtype
         if outs is None:
-            fresh.append((np.empty if math.prod(shape) < _ALIGNED_ELEMENTS else aligned_empty, shape, dtype))
+            fresh.append(allocation(shape, dtype))
         else:
             dtype = dtypes.as_dtype(outs[number].dtype)
             check_same_kind(node.dtype, dtype)
@@ -321,7 +340,7 @@ def _aliases(
     written: Sequence[int],
     duplicates: Mapping[int, int],
     traced: Traced,
-) -> dict[int, int]:
+) -> dict[int, int] | NeedsCopies:
     """Maps each array that is exactly an earlier one, and is or becomes written, to that one."""
     aliases: dict[int, int] = {}
     copies: set[int] = set()
@@ -348,5 +367,5 @@ def _aliases(
             else:
                 aliases[other] = aliases.setdefault(one, other)
     if copies:
-        raise NeedsCopies(copies, reason)
+        return NeedsCopies(copies, reason)
     return {position: alias for position, alias in aliases.items() if position != alias}

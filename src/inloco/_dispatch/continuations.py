@@ -143,6 +143,7 @@ class Segment(Dispatcher):
         super().__init__(hinted, start.title, [slot.label for slot in slots], options, self._types)
         self.variants.cause = "a graph break leads to a new segment"
         self.variants.traces, self.variants.entry = dict(traces), start.variants.entry
+        self.has_declared_shapes = True
         self.variants.packs_inputs = start.variants.packs_inputs
         self._slots, self._arenas, self._device_arenas = slots, start._arenas, start._device_arenas
 

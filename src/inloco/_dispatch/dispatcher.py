@@ -18,9 +18,10 @@ from inloco._base.symbolic import Shape
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
 from inloco._dispatch.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
+from inloco._dispatch.new_shapes import Pattern
 from inloco._dispatch.placement import Placement, place, settled
 from inloco._dispatch.transactions import Transaction, restoring
-from inloco._dispatch.variants import Variants
+from inloco._dispatch.variants import VARIANT_LIMIT, Variants
 from inloco._runtime.arenas import Arenas
 from inloco._runtime.arrays import adopted, as_buffer, for_caller, is_dask_array
 from inloco._runtime.executable import Runnable, new_arena
@@ -92,6 +93,9 @@ class Dispatcher:
         self.captured: tuple[Variable, ...] = ()
         self.describe, self._is_direct = describe, is_direct
         self._calls: dict[Hashable, list[Call]] = {}
+        self._patterns: dict[Runnable, Pattern] = {}
+        # Whether an axis is a symbol or a fixed size whatever the call, unless it is empty.
+        self.has_declared_shapes = False
         # Idle arenas. Taking and returning one are single steps under the GIL, so callers need no lock.
         self._arenas: list[Array] = []
         self._device_arenas = _DIRECT_ARENAS if is_direct else Arenas()
@@ -135,6 +139,7 @@ class Dispatcher:
                 key.append((array.shape, array.strides, array.dtype, array.flags.writeable))
         if adapted and not adapted.placement.is_usual:
             key.append((adapted.placement, *map(type, arrays), *map(type, outs or ())))
+        call: Any
         for call in self._calls.get(tuple(key), ()):
             if call.is_bare and adapted is None:
                 # `_run`, without all that such a call does not need.
@@ -153,11 +158,11 @@ class Dispatcher:
                     break
         else:
             if adapted is None:
-                return self.adapt(arguments, out, self)
-            try:
-                call = self.prepare(arguments, outs, adapted)
-            except NeedsCopies as need:
-                return self(_with_copies(arguments, need.positions), out, adapted)
+                call = self._from_pattern(arrays) if out is None and len(arrays) == len(arguments) else None
+                if call is None:
+                    return self.adapt(arguments, out, self)
+            elif isinstance(call := self.prepare(arguments, outs, adapted), NeedsCopies):
+                return self(_with_copies(arguments, call.positions), out, adapted)
             if len(self._calls) >= _CALL_LIMIT:
                 self._calls = {}
             self._calls[tuple(key)] = [call, *self._calls.get(tuple(key), ())][:_CALLS_PER_KEY]
@@ -168,7 +173,7 @@ class Dispatcher:
             try:
                 return self._go_on(call, outputs + arrays, outs, out, adapted)
             except NotStored:
-                self.variants.follows_stored_breaks, self._calls = False, {}
+                self.variants.follows_stored_breaks, self._calls, self._patterns = False, {}, {}
             return self(arguments, out, adapted)
         if out is not None:
             return out
@@ -327,12 +332,28 @@ class Dispatcher:
         with operating(self.title):
             return [each._array if isinstance(each, Variable) else as_buffer(each, "out=") for each in outs]
 
-    def prepare(self, arguments: Sequence[Any], outs: Sequence[AnyArray] | None, adapted: Adapted) -> Call:
+    def prepare(
+        self, arguments: Sequence[Any], outs: Sequence[AnyArray] | None, adapted: Adapted
+    ) -> Call | NeedsCopies:
         with operating(self.title):
             call = prepare(self.variants, self.describe, arguments, adapted.captured, outs, adapted.placement)
+        if isinstance(call, NeedsCopies):
+            return call
+        if not (outs or adapted.variables or call.executable in self._patterns) and Pattern.suits(
+            call, arguments
+        ):
+            pattern = Pattern(call, arguments, None if self.has_declared_shapes else self.describe)
+            self._patterns = dict([(call.executable, pattern), *self._patterns.items()][:VARIANT_LIMIT])
         self.latest = [call.executable]
         self.save()
         return call
+
+    def _from_pattern(self, arrays: Sequence[Any]) -> Call | None:
+        for executable, pattern in self._patterns.items():
+            if call := pattern.call_for(arrays):
+                self.latest = [executable]
+                return call
+        return None
 
     def save(self) -> None:
         """Brings the cache's entry up to date, if there is one."""

@@ -34,7 +34,6 @@ from inloco._tracing.variable import Variable
 
 # Reads the model of a recipe, with these variables for its state.
 Reopen = Callable[[tuple[Any, ...], Mapping[str, Variable]], Model]
-_DRAWS = "the model draws random numbers"
 
 
 @encoding.stored
@@ -136,7 +135,11 @@ class Entry:
     def start(self, model: Model) -> Program:
         """The program of a model that was not found. It keeps its traces and artifacts here, if it can."""
         if model.has_seeds or not self._file.is_intact:
-            self.fault = _DRAWS if model.has_seeds else "the file changed while it was being read"
+            self.fault = (
+                "it has random operators with a seed"
+                if model.has_seeds
+                else "the file changed while it was being read"
+            )
             return model.program()
         programs, recipes = list[Program](), list[bytes]()
         together(
@@ -192,8 +195,6 @@ class Entry:
         encoded = self._store.dumps(contents)
         data = encoding.dumps((self._store.segments, encoded))
         cache.write_sealed(self._key(self._target), data, cache.PROGRAM, self._file.mode)
-        if any(each.has_numbers for each in copier.copies):
-            self.fault = _DRAWS
 
 
 class _Copier:
@@ -204,21 +205,19 @@ class _Copier:
 
     def __init__(self, targets: set[str], takes_breaks: bool) -> None:
         self._targets, self._takes_breaks = targets, takes_breaks
-        self.copies: dict[Traced, Traced | None] = {}
+        self._copies: dict[Traced, Traced | None] = {}
 
     def traces(self, traces: Traces) -> Traces:
         copies = {key: [*filter(None, map(self.trace, found))] for key, found in list(traces.items())}
         return {key: found for key, found in copies.items() if found}
 
     def trace(self, traced: Traced) -> Traced | None:
-        if traced not in self.copies:
-            self.copies[traced] = self._copy(traced)
-        return self.copies[traced]
+        if traced not in self._copies:
+            self._copies[traced] = self._copy(traced)
+        return self._copies[traced]
 
     def _copy(self, traced: Traced) -> Traced | None:
         after = traced.continuation
-        if traced.has_numbers or traced.reshapes:
-            return None
         if isinstance(after, Continuation):
             if not (self._takes_breaks and after.is_storable):
                 return None

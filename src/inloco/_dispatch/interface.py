@@ -62,6 +62,11 @@ class Interface:
     def arrays(self) -> dict[str, TensorDesc]:
         return {name: each for name, each in self.inputs.items() if name not in self.numbers}
 
+    def arguments(self, arrays: Iterable[Any]) -> list[Any]:
+        """The arrays, with the examples of the numbers among them."""
+        given = iter(arrays)
+        return [self.numbers[name] if name in self.numbers else next(given) for name in self.inputs]
+
     def is_unranked(self, description: TensorDesc) -> bool:
         return description.shape == ANY_SHAPE and not self.names_bind
 
@@ -153,8 +158,7 @@ def _traced(
     guards: Guards,
     needs_graph: bool = False,
 ) -> Traced:
-    captured, numbers, given = dispatcher.captured, interface.numbers, iter(examples)
-    arguments = [numbers[name] if name in numbers else next(given) for name in interface.inputs]
+    captured, arguments = dispatcher.captured, interface.arguments(examples)
     unknown: list[Any] = [None] * len(captured)
     types = [*types, *(ArrayType(each.dtype, each.shape) for each in captured)]
     return dispatcher.variants.traced(

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from inloco._base.capacity import require
 from inloco._base.dtypes import Array, integer_range, is_integer
 from inloco._base.errors import ArgumentError, BoundsError, ModelError, ShapeError, UnsupportedError
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Symbol
 from inloco._base.target import Target
+from inloco._dispatch.calls import Call
 from inloco._dispatch.descriptions import TensorDesc
 from inloco._dispatch.dispatcher import Dispatcher
 from inloco._dispatch.interface import Interface, plan_ahead
@@ -39,11 +41,24 @@ _REGION_LIMIT = 4 * VARIANT_LIMIT
 _FEW_SINGLES = 4
 
 
-class Largest(NamedTuple):
-    """A variant, and the sizes of the largest call that it is to serve; None if there is no largest."""
-
+class Variant(NamedTuple):
     compiled: Compiled
-    sizes: dict[Symbol, int] | None
+    # Stand-ins for the arrays of the smallest call that it is to serve.
+    smallest: list[Array]
+    # The sizes of the largest; None if there is no such call.
+    largest: dict[Symbol, int] | None
+
+
+def start_up(dispatcher: Dispatcher, interface: Interface, variants: Sequence[Variant]) -> None:
+    """Does what the first calls of these variants would do before they run."""
+    most = 0
+    for _, smallest, largest in variants:
+        arguments = interface.arguments([each.copy() for each in smallest])
+        call: Call = dispatcher.adapt(arguments, None, dispatcher.prepare)
+        if call.device is None and largest and (twin := call.resized(largest)):
+            most = max(most, twin.scratch_bytes)
+    require(most, "the intermediate values of its largest call")
+    dispatcher.reserve(most)
 
 
 class Preparation:
@@ -102,7 +117,7 @@ class Preparation:
     def _described(self) -> list[tuple[TensorDesc, list[int]]]:
         return list(zip(self._interface.arrays.values(), self._axes, strict=True))
 
-    def run(self) -> list[Largest]:
+    def run(self) -> list[Variant]:
         while True:
             try:
                 return self._cover()
@@ -122,12 +137,11 @@ class Preparation:
         self._values[position] = len(self._dimensions)
         self._dimensions.append(Dimension(f"the value of input {name!r}", values, is_open=True))
 
-    def _cover(self) -> list[Largest]:
-        points, largest = Points(self._dimensions), []
+    def _cover(self) -> list[Variant]:
+        points, variants = Points(self._dimensions), []
         errors: list[Exception] = []
         breaks: list[str] = []
         singles: dict[int, set[int]] = defaultdict(set)
-        is_served = False
         for _ in range(_REGION_LIMIT):
             if (point := points.typical()) is None:
                 break
@@ -142,24 +156,27 @@ class Preparation:
                 points.remove(region := region._replace(guards=[guards]), point)
                 self._refuse_singles(region, points, singles)
                 continue
-            is_served, region = True, region._replace(guards=[traced.guards, compiled.guards])
+            region = region._replace(guards=[traced.guards, compiled.guards])
             region.equal.update(
                 (self._values[each], point[self._values[each]]) for each in traced.fixed_inputs
             )
             served = points.remove(region, point)
             if traced.continuation is not None:
                 breaks.append(traced.continuation.place)
-            largest.append(Largest(compiled, self._largest(region, served, traced)))
+            volumes = np.log1p(abs(served)).sum(0)
+            smallest, largest = (served[:, each].tolist() for each in (volumes.argmin(), volumes.argmax()))
+            sizes_at_most = region.bindings(largest) if self._is_bounded(region, served, traced) else None
+            variants.append(Variant(compiled, self._arrays(smallest), sizes_at_most))
             self._refuse_singles(region, points, singles)
         else:
             raise UnsupportedError(f"these shapes fall into more than {_REGION_LIMIT} kinds; give fewer")
-        if not is_served:
+        if not variants:
             raise errors[0]
         if breaks:
             raise UnsupportedError(
                 f"it cannot cover what follows {breaks[0]}, where a size or a branch comes from data"
             )
-        return largest
+        return variants
 
     def _region(self, point: Sequence[int], arrays: Sequence[Array], types: Sequence[ArrayType]) -> Region:
         """The points whose calls have the same types, and whose values are of the same kinds."""
@@ -190,13 +207,15 @@ class Preparation:
         given = [each if position in self._values else None for position, each in enumerate(arrays)]
         return plan_ahead(self._dispatcher, self._interface, given, types, guards, self._target)
 
-    def _largest(self, region: Region, served: Array, traced: Traced) -> dict[Symbol, int] | None:
-        for symbol, (dimension, _) in region.symbols.items():
-            is_free = symbol not in traced.guards.solved and np.ptp(served[dimension])
-            if is_free and self._dimensions[dimension].is_open and dimension not in self._values.values():
-                return None
-        point = served[:, np.log1p(abs(served)).sum(0).argmax()].tolist()
-        return region.bindings(point)
+    def _is_bounded(self, region: Region, served: Array, traced: Traced) -> bool:
+        """Whether the sizes that were left open follow from those that were given."""
+        return not any(
+            self._dimensions[dimension].is_open
+            and dimension not in self._values.values()
+            and symbol not in traced.guards.solved
+            and np.ptp(served[dimension])
+            for symbol, (dimension, _) in region.symbols.items()
+        )
 
     def _refuse_singles(self, region: Region, points: Points, singles: dict[int, set[int]]) -> None:
         """Stops early where each size, or each value, turns out to need a variant of its own."""

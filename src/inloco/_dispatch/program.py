@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.capacity import require
 from inloco._base.dtypes import Array
 from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.fingerprint import fingerprint
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Integer, Symbol
 from inloco._base.target import Target
-from inloco._base.threads import thread_count
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray
 from inloco._dispatch.binding import Binding, SegmentedBinding, following
@@ -28,7 +26,7 @@ from inloco._dispatch.dispatcher import Adapted, Dispatcher
 from inloco._dispatch.explain import explain
 from inloco._dispatch.interface import Interface as Interface
 from inloco._dispatch.interface import describe_outputs, device_of, plan_ahead, trace_ahead
-from inloco._dispatch.preparing import Largest, Preparation, Shapes
+from inloco._dispatch.preparing import Preparation, Shapes, Variant, start_up
 from inloco._graph.origin import checked_as
 from inloco._pickles import reduced
 from inloco._runtime.arrays import as_argument, as_buffer, as_input, for_caller, is_dask_array
@@ -83,6 +81,9 @@ class Program:
             interface.divisible or function, interface.title, list(interface.inputs), options, self._describe
         )
         self._dispatcher.variants.packs_inputs = interface.packs_inputs
+        self._dispatcher.has_declared_shapes = not (
+            interface.is_resizable or any(map(interface.is_unranked, self._arrays.values()))
+        )
         self._first = trace_ahead(self._dispatcher, interface) if outputs is None else None
         self._outputs = describe_outputs(self._first, interface) if outputs is None else outputs
         self._is_strided = any(
@@ -131,18 +132,13 @@ class Program:
         `shapes` maps an input's name to a tuple of ints and ranges. Inputs that it leaves out follow from
         their declarations. `UnsupportedError` names what cannot be built ahead; the rest has been by then.
         """
-        device = device_of(self._dispatcher)
         with operating(self._interface.title):
-            program, largest = self._prepared(shapes, None)
-            threads = thread_count(program._dispatcher.variants.options.threads)
-            loaded = [(compiled.on(device), sizes) for compiled, sizes in largest]
-            tables = [each.table(sizes, threads, ()) for each, sizes in loaded if sizes is not None]
-            size = max((each.scratch_bytes for each in tables if each and device is None), default=0)
-            require(size, "the intermediate values of its largest call")
-            program._dispatcher.reserve(size)
+            program, variants = self._prepared(shapes, None)
+            if not program._is_strided:
+                start_up(program._dispatcher, program._interface, variants)
         return self
 
-    def _prepared(self, shapes: Shapes | None, target: Target | None) -> tuple[Program, list[Largest]]:
+    def _prepared(self, shapes: Shapes | None, target: Target | None) -> tuple[Program, list[Variant]]:
         """Also gives the program that takes the optional inputs among the `shapes`."""
         shapes = {} if shapes is None else shapes
         if not isinstance(shapes, Mapping):
@@ -269,10 +265,9 @@ class Program:
             return self._dispatcher.adapt(arguments, self._checked_outputs(out), self._bound)  # type: ignore[no-any-return]
 
     def _bound(self, arguments: Sequence[Any], outs: Sequence[AnyArray] | None, adapted: Adapted) -> Binding:
-        try:
-            call = self._dispatcher.prepare(arguments, outs, adapted)
-        except NeedsCopies as need:
-            raise AliasingError(need.reason) from None
+        call = self._dispatcher.prepare(arguments, outs, adapted)
+        if isinstance(call, NeedsCopies):
+            raise AliasingError(call.reason)
         if outs is None and (call.fresh or call.traced.continuation):
             raise ArgumentError("bind needs out=, the buffers for the outputs")
         if call.traced.continuation:

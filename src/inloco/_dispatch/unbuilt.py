@@ -33,10 +33,10 @@ class Unbuilt(Program):
         if name.startswith("__") or not name.startswith("_"):
             raise AttributeError(f"a Program has no attribute {name!r}")
         with self._building:
-            if type(self) is Unbuilt:
+            if "_contents" in vars(self):
                 # Its first use may be inside a trace, which must not see its variables being made.
                 Context().run(self._build)
-        return getattr(self, name)
+        return object.__getattribute__(self, name)
 
     def _build(self) -> None:
         recipe, state = self._contents
@@ -53,5 +53,4 @@ class Unbuilt(Program):
         for name, values in state.items():
             built.variables[name].assign(values)
         vars(self).update(vars(built), _built=built, _digest=self._digest)
-        self.__class__ = Program  # type: ignore[assignment]
         del self._contents

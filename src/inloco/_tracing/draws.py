@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from inloco._artifact.encoding import stored
 from inloco._base.dtypes import UINT64, Array
 from inloco._graph.nodes import Node
 from inloco._runtime.native import Run
@@ -21,6 +22,7 @@ from inloco._tracing.traced import Traced
 from inloco._tracing.variable import Variable
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class Stream:
     """The draws of one operator. `count` says how many there have been; without it they are unpredictable."""
@@ -28,9 +30,13 @@ class Stream:
     seed: int = 0
     count: Variable | None = None
 
+    def __call__(self, *_: Any) -> int:
+        """As a step of a trace, it only holds the place of the draw's number."""
+        return 0
+
     def hidden_count(self) -> Node:
         trace = current_trace()
-        node = trace.scalar_input(trace.new_step(lambda *_: 0), 0, UINT64)
+        node = trace.scalar_input(trace.new_step(self), 0, UINT64)
         trace.scalars[-1] = replace(trace.scalars[-1], stream=self)
         return node
 

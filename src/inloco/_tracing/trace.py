@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.encoding import stored
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT32, Array, DType, integer_range, is_float, is_integer
 from inloco._base.errors import ArgumentError, UnsupportedError
@@ -37,6 +38,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 Step = Callable[[Sequence[Any], Mapping[Symbol, int]], Any]
 
 
+@stored
 @dataclass(frozen=True)
 class Scalar:
     """A hidden input: the number at `slot`, converted for each call."""
