@@ -1,6 +1,7 @@
 """`prepare`, after which no call within its ranges builds anything."""
 
 import itertools
+import math
 from contextlib import contextmanager
 from unittest import mock
 
@@ -165,6 +166,12 @@ def test_variables_numbers_and_optional_inputs_are_prepared():
 def test_what_cannot_be_covered_is_named(graph, message):
     with pytest.raises(il.UnsupportedError, match=message):
         il.load(parse(graph)).prepare()
+
+
+def test_a_number_that_python_needs_is_named():
+    program = il.jit(lambda x: x * math.log(len(x) ** 0.3)).compile(il.TensorDesc(("n",), "float32"))
+    with pytest.raises(il.UnsupportedError, match="cannot cover"):
+        program.prepare({"x": (range(1, 500),)})
 
 
 def test_a_size_that_is_always_specialised_is_named_early():

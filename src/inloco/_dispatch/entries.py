@@ -170,7 +170,7 @@ class Entry:
     def _attempt(self, writing: Callable[[], None]) -> None:
         try:
             writing()
-        except (OSError, MemoryError, RecursionError) as error:
+        except (OSError, MemoryError, RecursionError, encoding.NotStorable) as error:
             self.fault = str(error) or "there is not enough memory"
 
     def save(self, dispatcher: Dispatcher) -> None:

@@ -39,6 +39,7 @@ _SIZE_LIMIT = 1 << 40
 _REGION_LIMIT = 4 * VARIANT_LIMIT
 # After so many variants that each serve one size of an axis, the other sizes are taken to need their own too.
 _FEW_SINGLES = 4
+_TRIED_POINTS = 256
 
 
 class Variant(NamedTuple):
@@ -140,7 +141,7 @@ class Preparation:
     def _cover(self) -> list[Variant]:
         points, variants = Points(self._dimensions), []
         errors: list[Exception] = []
-        breaks: list[str] = []
+        gaps: list[str] = []
         singles: dict[int, set[int]] = defaultdict(set)
         for _ in range(_REGION_LIMIT):
             if (point := points.typical()) is None:
@@ -162,7 +163,11 @@ class Preparation:
             )
             served = points.remove(region, point)
             if traced.continuation is not None:
-                breaks.append(traced.continuation.place)
+                gaps.append(
+                    f"what follows {traced.continuation.place}, where a size or a branch comes from data"
+                )
+            if traced.steps and not self._has_same_numbers(traced, region, served):
+                gaps.append("a number that the function computes from sizes, and whose value it then needs")
             volumes = np.log1p(abs(served)).sum(0)
             smallest, largest = (served[:, each].tolist() for each in (volumes.argmin(), volumes.argmax()))
             sizes_at_most = region.bindings(largest) if self._is_bounded(region, served, traced) else None
@@ -172,10 +177,8 @@ class Preparation:
             raise UnsupportedError(f"these shapes fall into more than {_REGION_LIMIT} kinds; give fewer")
         if not variants:
             raise errors[0]
-        if breaks:
-            raise UnsupportedError(
-                f"it cannot cover what follows {breaks[0]}, where a size or a branch comes from data"
-            )
+        if gaps:
+            raise UnsupportedError(f"it cannot cover {gaps[0]}")
         return variants
 
     def _region(self, point: Sequence[int], arrays: Sequence[Array], types: Sequence[ArrayType]) -> Region:
@@ -206,6 +209,14 @@ class Preparation:
     def _build(self, arrays: list[Array], types: list[ArrayType], guards: Guards) -> tuple[Traced, Compiled]:
         given = [each if position in self._values else None for position, each in enumerate(arrays)]
         return plan_ahead(self._dispatcher, self._interface, given, types, guards, self._target)
+
+    def _has_same_numbers(self, traced: Traced, region: Region, served: Array) -> bool:
+        """Python's own arithmetic has no guards, so this tries some of the points."""
+        arguments = self._interface.arguments([None] * len(self._axes)) + [None] * len(
+            self._dispatcher.captured
+        )
+        some = served[:, :: served.shape[1] // _TRIED_POINTS + 1].T.tolist()
+        return all(traced.scalar_arrays(arguments, region.bindings(each)) is not None for each in some)
 
     def _is_bounded(self, region: Region, served: Array, traced: Traced) -> bool:
         """Whether the sizes that were left open follow from those that were given."""
