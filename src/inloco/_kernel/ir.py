@@ -196,3 +196,6 @@ class Kernel:
     # A routine is called by kernels, and has no units of work. It is compiled once for them all.
     is_routine: bool = False
     routines: list[Kernel] = field(default_factory=list)
+    # Whether its time goes to routines, or to blocks that the schedule has unrolled, so that work on its
+    # loops would only make it slower to compile.
+    needs_few_passes: bool = False

@@ -6,6 +6,7 @@ busy thread. Here there is no lock, and only the long calls give up the GIL.
 
 import ctypes
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from functools import cache
 from typing import Any
 
 from llvmlite.binding import ffi
@@ -23,6 +24,12 @@ def _long(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((f"LLVMPY_{name}", library))
 
 
+@cache
+def adder_of(name: str) -> Any:
+    """The function that adds this pass to a pipeline."""
+    return _brief(f"module_Add{name}Pass", None, c_void_p)
+
+
 create_context = _brief("ContextCreate", c_void_p)
 dispose_context = _brief("ContextDispose", None, c_void_p)
 parse = _brief("ParseAssembly", c_void_p, c_void_p, c_char_p, _Message)
@@ -30,7 +37,8 @@ verify = _brief("VerifyModule", c_int, c_void_p, _Message)
 create_builder = _brief("CreatePassBuilder", c_void_p, c_void_p, c_void_p)
 dispose_builder = _brief("DisposePassBuilder", None, c_void_p)
 # Newer releases ignore the last argument, the level of optimisation for size.
-create_pipeline = _brief("buildPerModuleDefaultPipeline", c_void_p, c_void_p, c_int, c_int)
+standard_pipeline = _brief("buildPerModuleDefaultPipeline", c_void_p, c_void_p, c_int, c_int)
+create_pipeline = _brief("CreateNewModulePassManager", c_void_p)
 run_pipeline = _long("RunNewModulePassManager", None, c_void_p, c_void_p, c_void_p)
 dispose_pipeline = _brief("DisposeNewModulePassManger", None, c_void_p)
 emit = _long("TargetMachineEmitToMemory", c_void_p, c_void_p, c_void_p, c_int, _Message)

@@ -11,6 +11,18 @@ import llvmlite.binding as llvm
 
 from inloco._llvm import calls
 
+# These take a quarter of the time of -O1. They leave loops as they are, which slows a general kernel.
+_FEW_PASSES = (
+    "SROA",
+    "InstCombine",
+    "SCCP",
+    "SimplifyCFG",
+    "Reassociate",
+    "InstCombine",
+    "SimplifyCFG",
+    "ADCE",
+)
+
 # These give each pass builder 1.5 KB of `PassInstrumentationCallbacks`, and never free them. A release that
 # does would free them twice, so only those that have been measured are listed.
 _LEAKING_RELEASES = ("0.45.0", "0.45.1", "0.46.0", "0.47.0", "0.48.0", "0.49.0", "0.50.0")
@@ -23,11 +35,13 @@ _LIST_BYTES = 80
 _NEW, _DELETE = "_Znwm", "_ZdlPv"
 
 
-def optimise(module: int, machine: Any, level: int) -> None:
+def optimise(module: int, machine: Any, level: int, has_few_passes: bool) -> None:
     offset = _callbacks_offset(machine)
     # A builder cannot be used again, since a run leaves callbacks to dead objects in it.
     builder = calls.create_builder(machine, _options(level))
-    pipeline = calls.create_pipeline(builder, level, 0)
+    pipeline = calls.create_pipeline() if has_few_passes else calls.standard_pipeline(builder, level, 0)
+    for name in _FEW_PASSES if has_few_passes else ():
+        calls.adder_of(name)(pipeline)
     calls.run_pipeline(pipeline, module, builder)
     calls.dispose_pipeline(pipeline)
     callbacks = offset and _word(builder + offset)

@@ -25,6 +25,8 @@ from inloco._kernel.ir import (
 from inloco._llvm.linker import ROUTINES
 from inloco._llvm.report import REPORT
 
+# The first line of a kernel that `needs_few_passes`.
+FEW_PASSES = "; few passes\n"
 # All arguments travel in registers, and the routine saves none.
 _ROUTINE_CONVENTION = "preserve_nonecc"
 
@@ -357,6 +359,6 @@ def render(kernel: Kernel) -> str:
         '!0 = !{!"branch_weights", i32 1, i32 2000}',
         "!1 = !{i32 1}",
     ]
-    return "\n".join(
+    return FEW_PASSES * kernel.needs_few_passes + "\n".join(
         [*tables, header, "entry:", *renderer.lines, "ret void", "}", *renderer.declarations, *footer, ""]
     )

@@ -95,4 +95,5 @@ class _Patches(Left):
 def schedule_convolution(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     stores, opaque, loops = as_product(stage, opaque)
     left = _Patches(Emitter(machine, shares_sizes=True), opaque, loops, opaque.detail.settings)
+    left.emitter.builder.kernel.needs_few_passes = True
     return Product(stores, opaque, loops, left.tile, left).schedule()

@@ -33,6 +33,7 @@ _CHUNK_CHANNELS = 64
 class _Depthwise:
     def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
         self.emitter = Emitter(machine)
+        self.emitter.builder.kernel.needs_few_passes = True
         self.builder, self.stage, self.opaque, self.dtype = self.emitter.builder, stage, opaque, opaque.dtype
         self.window: Window = opaque.detail.settings
         self.source, self.weights = opaque.operands
