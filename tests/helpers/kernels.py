@@ -8,18 +8,21 @@ from inloco._base.recent import Recent
 from inloco._base.target import current_target
 from inloco._compiler import assembly, kernels
 from inloco._compiler.runner import runner_image
-from inloco._dispatch import variants
 from inloco._llvm import engine
 
 _NO_CACHE = SimpleNamespace(key_of=lambda *_: "", read=lambda *_: None, write=lambda *_: None)
 _NO_CODE = Image(b"\0", {KERNEL_ENTRY: 0}, 1)
 
 
+def pretend_target(monkeypatch, target):
+    monkeypatch.setattr("inloco._base.target._host_target", lambda _: target)
+
+
 def kernel_texts(monkeypatch, target, function, *descriptions, **options):
     """The LLVM text of each kernel that `function` has on `target`, each followed by its routines."""
-    texts = []
+    texts, host = [], current_target()
     with monkeypatch.context() as patch:
-        patch.setattr(variants, "current_target", lambda: target)
+        pretend_target(patch, target)
         patch.setattr(kernels, "_recent", Recent(256))
         patch.setattr(kernels, "joined", lambda *_: _NO_CODE)
         patch.setattr(kernels, "cache", _NO_CACHE)
@@ -27,6 +30,6 @@ def kernel_texts(monkeypatch, target, function, *descriptions, **options):
         patch.setattr(engine.Batch, "finds", lambda *_, **__: True)
         patch.setattr(engine.Batch, "image", lambda *_: _NO_CODE)
         # The first runner to be loaded serves the process, so it must not be another processor's.
-        patch.setattr(assembly, "runner_image", lambda _: runner_image(current_target()))
+        patch.setattr(assembly, "runner_image", lambda _: runner_image(host))
         il.jit(function, **options).compile(*descriptions)
     return texts

@@ -13,14 +13,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 import inloco as il
 from inloco._base.target import AVX512, NEON, TARGETS, current_target
 from inloco._compiler import runner
-from inloco._dispatch import variants
 from inloco._graph.elements import OPERATIONS
 from inloco._kernel import arithmetic
 from inloco._kernel.elementary import FUNCTIONS
 from inloco._llvm import codegen, engine
 from inloco.sparse import CSRMatrix
 from tests.helpers.buffers import fenced
-from tests.helpers.kernels import kernel_texts
+from tests.helpers.kernels import kernel_texts, pretend_target
 from tests.helpers.processes import run_fresh
 
 WEIGHTS = np.linspace(-1, 1, 70 * 75, dtype=np.float32).reshape(70, 75)
@@ -125,7 +124,7 @@ def test_the_schedules_of_other_machines_are_right(monkeypatch, other):
     )
     x = fenced(np.random.default_rng(0).standard_normal((45, 70)).astype(np.float32))
     expected, layered = il.jit(network)(x), il.jit(layers)(x)
-    monkeypatch.setattr(variants, "current_target", lambda: replace(host, name="other", machine=shape))
+    pretend_target(monkeypatch, replace(host, name="other", machine=shape))
     for one, wanted in zip(il.jit(network)(x), expected, strict=True):
         assert_allclose(one, wanted, rtol=1e-5, atol=1e-30)
     for one, wanted in zip(il.jit(layers)(x), layered, strict=True):
@@ -169,7 +168,7 @@ def test_no_product_passes_the_end_of_a_buffer(target):
 def test_streamed_stores_are_right_at_any_alignment_and_in_place(monkeypatch, target, kind):
     host = current_target()
     eager = replace(host, name="eager", machine=replace(host.machine, streaming_bytes=1))
-    monkeypatch.setattr(variants, "current_target", lambda: eager)
+    pretend_target(monkeypatch, eager)
     function = il.jit(lambda x: (np.pad(x, 3, mode="edge") + 1, x * 2))
     for length in (300_000, 300_001, 300_010):
         x = fenced((np.arange(length) % 100).astype(kind))
