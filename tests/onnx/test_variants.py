@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import inloco as il
 from benchmarks.published.decoder import Decoder
@@ -144,3 +145,26 @@ def test_resize_takes_any_fractional_scale(scale):
         for width in [*range(5, 160), 1450, 5000, 29_400, 80_782]:
             x = np.linspace(0, 1, 2 * width, dtype="f4").reshape(1, 1, 2, width)
             np.testing.assert_allclose(program(x), session.run(None, {"x": x})[0], atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = InstanceNormalization(x, gain, gain)",
+        "c = Conv(x, weights) y = InstanceNormalization(c, gain, gain)",
+        "c = Conv(x, weights) p = GlobalAveragePool(c) y = Mul(c, p)",
+        "s = Shape(x) g = Reshape(x, planes) n = InstanceNormalization(g, gain, gain) y = Reshape(n, s)",
+    ],
+)
+@pytest.mark.cpu_only
+def test_growing_images_keep_their_plan(nodes):
+    model = parse(
+        f"(float[b,16,h,w] x) => (float[b,16,h,w] y) <int64[3] planes = {{0, 16, -1}}> {{ {nodes} }}"
+    )
+    for name, shape in (("gain", 16), ("weights", (16, 16, 1, 1))):
+        values = np.random.default_rng(1).uniform(-0.3, 0.3, shape).astype("f4")
+        model.graph.initializer.append(numpy_helper.from_array(values, name))
+    with building(1, 1):
+        program = il.load(model)
+        for batch, height, width in [(2, 9, 7), (1, 1, 3), (1, 200, 190), (1, 70, 600), (1, 2500, 17)]:
+            assert_matches_reference(model, program, random_feeds(program, b=batch, h=height, w=width))

@@ -10,6 +10,7 @@ from inloco._base.target import Machine
 from inloco._compiler import passes
 from inloco._compiler.attention import recognise_attention
 from inloco._compiler.int8_matmul import use_int8_matmul
+from inloco._compiler.long_reductions import split_long_reductions
 from inloco._compiler.memory_formats import arrange_operands
 from inloco._compiler.quantised import use_integer_matmuls
 from inloco._compiler.scales import fold_scales
@@ -25,6 +26,7 @@ def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int
         (fold_scales,),
         (use_int8_matmul, machine),
         (recognise_attention,),
+        (split_long_reductions, input_strides, machine),
         (arrange_operands, input_strides),
         (passes.fold_constants,),
         (passes.copy_on_write, mutated),

@@ -22,9 +22,9 @@ from inloco._base.symbolic import (
 )
 from inloco._compiler.attention import suits_attention
 from inloco._compiler.groups import Access
+from inloco._compiler.long_reductions import SERIAL_ELEMENTS, is_split
 from inloco._compiler.passes import is_constant
 from inloco._graph import nodes
-from inloco._graph.build import SERIAL_ELEMENTS
 from inloco._graph.convolution import Convolution
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.nodes import Graph, Node, beneath_views
@@ -77,6 +77,17 @@ def _why_convolution_illegal(node: Node, access: Access) -> str | None:
     if isinstance(node, Convolution) and is_elsewhere and node.shape[1] != 1:
         return "it ends a convolution, and is read in another layout"
     return None
+
+
+def _why_rows_too_long(reduction: Node, access: Access) -> str | None:
+    assert isinstance(reduction, nodes.Reduce)
+    variables = variables_of(access.index)
+    rest = product(extent_of(each) for each in access.group.variables if each not in variables)
+    # One thread has a row of the reduction's own length anyway. One in pieces is taken to be long.
+    is_short = rest == product(reduction.operands[0].shape[axis] for axis in reduction.axes) or (
+        (isinstance(rest, int) or not is_split(reduction)) and guards.is_at_most(rest, SERIAL_ELEMENTS)
+    )
+    return None if is_short else "its reader's rows are too long for one thread"
 
 
 class Policy:
@@ -223,20 +234,18 @@ class Policy:
         size = math.prod(map(typical, node.shape))
         if isinstance(node, nodes.Reduce):
             variables = variables_of(accesses[0].index)
-            rest = product(extent_of(each) for each in group.variables if each not in variables)
             if math.prod(typical(extent_of(each)) for each in variables) > 1.5 * size:
                 return "it is a reduction that would be repeated"
-            return (
-                None
-                if guards.is_at_most(rest, SERIAL_ELEMENTS)
-                else "its reader's rows are too long for one thread"
-            )
+            return _why_rows_too_long(node, accesses[0])
         distinct = list({(access.group, access.index): access for access in accesses}.values())
         if node in self._tied:
             anchor = self._anchor[node]
             if isinstance(anchor, nodes.Opaque):
                 return self._why_matmul_illegal(anchor, node, accesses)
-            return self._why_reduction_illegal(accesses)
+            is_last_step = is_split(anchor) and node.shape == anchor.shape
+            return self._why_reduction_illegal(accesses) or (
+                _why_rows_too_long(anchor, accesses[0]) if is_last_step else None
+            )
         if len(distinct) > 8 and len(distinct) > len({access.group for access in accesses}):
             return "it is read at many different indices"
         if (

@@ -13,7 +13,6 @@ from inloco._base.symbolic import (
     Integer,
     Shape,
     Symbol,
-    ceiling_divide,
     clamp,
     dot,
     packed_strides,
@@ -22,16 +21,12 @@ from inloco._base.symbolic import (
 )
 from inloco._graph import nodes
 from inloco._graph.elements import COMPARISONS, identity_of
-from inloco._graph.nodes import Index, Node, axes, axis
+from inloco._graph.nodes import Index, Node, axis
 from inloco._graph.weight import Weight
 
 RANK_LIMIT = 32
 # Leaves room for byte offsets in 64 bits.
 _ELEMENT_LIMIT = 1 << 56
-# A longer reduction is done in pieces, which threads can share and which keep the rounding error low.
-# The pieces depend on the sizes alone, so the result is the same on any number of threads.
-SERIAL_ELEMENTS = 1 << 15
-_PIECE_ELEMENTS = 1 << 13
 
 
 def shape_of(node: Node) -> Shape:
@@ -198,27 +193,7 @@ def reduce(operation: str, source: Node, reduced: Sequence[int]) -> Node:
     reduced = sorted(number for number in reduced if shape[number] != 1)
     if not reduced:
         return apply("copy", source)
-    if guards.is_at_most(product(shape[number] for number in reduced), SERIAL_ELEMENTS):
-        return nodes.Reduce(source.dtype, result, (source,), operation, tuple(reduced))
-    first, *others = reduced
-    inner = product(shape[number] for number in others)
-    if guards.is_at_most(_PIECE_ELEMENTS // 16, inner):
-        return reduce(operation, reduce(operation, source, others), [first])
-    rows = _PIECE_ELEMENTS // inner if isinstance(inner, int) else 32
-    pieces = ceiling_divide(shape[first], rows)
-    before, after = shape[:first], shape[first + 1 :]
-    filler = full((*before, pieces * rows, *after), identity_of(operation, source.dtype), source.dtype)
-    padded = embed(source, [0] * len(shape), filler)
-    every = axes(len(shape) + 1)
-    split = view(
-        padded,
-        (*before, pieces, rows, *after),
-        (*every[:first], every[first] * rows + every[first + 1], *every[first + 2 :]),
-    )
-    within = tuple(number + 1 for number in reduced)
-    partial_shape = tuple(1 if number in within else size for number, size in enumerate(split.shape))
-    partial = nodes.Reduce(source.dtype, partial_shape, (split,), operation, within)
-    return reshape(reduce(operation, partial, [first]), result)
+    return nodes.Reduce(source.dtype, result, (source,), operation, tuple(reduced))
 
 
 def matmul(left: Node, right: Node, shape: Shape, widens: bool = False) -> Node:

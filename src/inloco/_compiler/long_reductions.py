@@ -1,0 +1,100 @@
+"""Doing a long reduction in pieces, which threads can share.
+
+The pieces depend on the sizes alone, so the result is the same on any number of threads. An image is not
+asked for its size where one form suits all, since each answer is a plan of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from inloco._base import guards
+from inloco._base.symbolic import Shape, ceiling_divide, product, terms_of
+from inloco._base.target import Machine
+from inloco._compiler.memory_formats import innermost_axes
+from inloco._graph import build, nodes
+from inloco._graph.elements import identity_of
+from inloco._graph.nodes import Graph, Node
+from inloco._graph.origin import originating_from
+
+# The most elements that one thread takes, where it may be the only one with work.
+SERIAL_ELEMENTS = 1 << 15
+_PIECE_ELEMENTS = 1 << 13
+# This many planes keep a processor's threads busy, each with all the sweeps over its own.
+_MANY_PLANES = 16
+
+
+def split_long_reductions(graph: Graph, input_strides: Sequence[Shape], machine: Machine) -> Graph:
+    if not any(isinstance(node, nodes.Reduce) for node in graph.nodes):
+        return graph
+    # Rewriting keeps numbers, so they identify a node before and after.
+    innermost = {node.number: axis for node, axis in innermost_axes(graph).items()}
+    has_planes = not machine.is_gpu and all(
+        strides[-1:] in ((), (node.dtype.itemsize,))
+        for node, strides in zip(graph.inputs, input_strides, strict=True)
+    )
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, nodes.Reduce):
+            return node
+        (source,), last = node.operands, len(node.shape) - 1
+        open_axes = [axis for axis in node.axes if not isinstance(source.shape[axis], int)]
+        is_area = any(len(each) > 1 for each in terms_of(product(source.shape[axis] for axis in open_axes)))
+        lanes_cross_planes = innermost.get(source.number, last) not in node.axes
+        planes = math.prod(size for size in node.shape if isinstance(size, int))
+        if is_area and has_planes and not lanes_cross_planes and planes >= _MANY_PLANES:
+            return node
+        first = nodes.next_number()
+        with originating_from(node.origin):
+            if len(open_axes) > 1 and lanes_cross_planes and source.number in innermost:
+                result = _by_lines(node.operation, source, node.axes)
+            else:
+                result = _in_pieces(node.operation, source, node.axes)
+        return _numbered(result, first, node.number)
+
+    return graph.rewritten(rule)
+
+
+def is_split(node: Node) -> bool:
+    """Whether it joins the pieces of a reduction."""
+    return isinstance(node.operands[0], nodes.Reduce) and node.operands[0].number == node.number
+
+
+def _by_lines(operation: str, source: Node, reduced: Sequence[int]) -> Node:
+    for axis in reversed(reduced):
+        source = _in_pieces(operation, source, [axis])
+    return source
+
+
+def _in_pieces(operation: str, source: Node, reduced: Sequence[int]) -> Node:
+    shape = source.shape
+    if guards.is_at_most(product(shape[axis] for axis in reduced), SERIAL_ELEMENTS):
+        return build.reduce(operation, source, reduced)
+    first, *others = reduced
+    inner = product(shape[axis] for axis in others)
+    if not guards.is_at_most(inner, _PIECE_ELEMENTS // 16 - 1 if isinstance(inner, int) else SERIAL_ELEMENTS):
+        return _in_pieces(operation, _in_pieces(operation, source, others), [first])
+    rows = _PIECE_ELEMENTS // inner if isinstance(inner, int) else ceiling_divide(_PIECE_ELEMENTS, inner)
+    pieces = ceiling_divide(shape[first], rows)
+    before, after = shape[:first], shape[first + 1 :]
+    filler = build.full((*before, pieces * rows, *after), identity_of(operation, source.dtype), source.dtype)
+    padded = build.embed(source, [0] * len(shape), filler)
+    every = nodes.axes(len(shape) + 1)
+    split = build.view(
+        padded,
+        (*before, pieces, rows, *after),
+        (*every[:first], every[first] * rows + every[first + 1], *every[first + 2 :]),
+    )
+    partial = build.reduce(operation, split, [axis + 1 for axis in reduced])
+    result = tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
+    return build.reshape(_in_pieces(operation, partial, [first]), result)
+
+
+def _numbered(node: Node, first: int, number: int) -> Node:
+    """With the nodes made since `first` at that place in program order."""
+    if node.number < first:
+        return node
+    operands = tuple(_numbered(each, first, number) for each in node.operands)
+    return replace(node, operands=operands, number=number)
