@@ -56,7 +56,7 @@ def test_branch_on_data_writes_a_variable_on_one_side():
     graph.gives(y, graph.add("READ_VARIABLE", [handle(graph)], graph.tensor(shape=(3,))))
     program = assert_matches(graph, *([np.float32([each, 1, 0])] for each in (2, -4, 3, 1, -2)))
 
-    # Such a model finds the shapes of its results only at the end, when it has written its variables.
+    assert "segments" not in program.explain()
     total, x = program.variables["total"].assign(0), np.ones(3, np.float32)
     with pytest.raises(il.ShapeError):
         program(x, out=(np.empty(3, np.float32), np.empty(4, np.float32)))
@@ -93,7 +93,8 @@ def test_while_runs_until_its_condition_fails(has_state):
     graph.gives(*results[:2])
     if has_state:
         graph.gives(results[1], graph.add("READ_VARIABLE", [handle(graph)], graph.tensor(shape=(3,))))
-    assert_matches(graph, *([np.array(count, np.int32), weights(1, 3)] for count in (3, 0, 1, 20)))
+    program = assert_matches(graph, *([np.array(count, np.int32), weights(1, 3)] for count in (3, 0, 1, 20)))
+    assert "loop that data ends" in program.explain() and "segments" not in program.explain()
 
 
 def composite(graph, number, x):
