@@ -166,3 +166,20 @@ def test_a_branch_with_large_results_is_cut_so_that_they_fuse():
     for size in (100, 100_000):
         assert_matches_reference(model, program, {"x": np.linspace(-1, 1, size, dtype=np.float32)})
         assert ("segments" in program.explain()) == (size > 100)
+
+
+@pytest.mark.parametrize("last", ["Identity(b)", "Add(b, extra)"])
+def test_an_input_is_tested_only_if_something_reads_it(last):
+    text = """(float[N] x, float[N] extra) => (float[?] y) <float zero = {0}> {
+        m = ReduceMin<keepdims=0>(x) c = Less(m, zero)
+        b = If(c) <then_branch = g () => (float[?] t) { t = Add(x, extra) },
+                   else_branch = g () => (float[?] t) { t = Neg(x) }>
+        y = LAST
+    }"""
+    program, extra = il.load(parse(text.replace("LAST", last)), check_numerics=True), np.float32([1, np.nan])
+    for x in (np.float32([1, 2]), np.float32([1, -2])):
+        if x.min() < 0 or "extra" in last:
+            with pytest.raises(il.NumericsError, match=r"input 'extra' holds NaN at index \(1,\)"):
+                program(x, extra)
+        else:
+            assert_array_equal(program(x, extra), -x)

@@ -81,7 +81,9 @@ def repeat(
     body, captured = _body([each[0] for each in inputs], roots, hoists=kind is not Branch)
     states = writing.count(0)
     operands = [_packed(each[1]) if at < states else _stored(each[1]) for at, each in enumerate(inputs)]
-    operands += map(_stored, captured)
+    operands += (
+        each if kind is Branch and isinstance(each, nodes.Input) else _stored(each) for each in captured
+    )
     reading = (*(way for *_, way in inputs), *[0] * len(captured))
     # The body has its own checks. What it lets pass is thereby tolerated in all that follows.
     origin = current_origin()
@@ -123,7 +125,9 @@ def _body(placeholders: Sequence[Node], roots: Sequence[Node], hoists: bool) -> 
     captured: list[Node] = []
 
     def new_input(node: Node) -> Node:
-        inputs.append(nodes.Input(node.dtype, node.shape, (), len(inputs), origin=None, number=node.number))
+        # A branch tests the inputs that it reads by itself, so that one which is not taken tests none.
+        origin = node.origin if isinstance(node, nodes.Input) and not hoists else None
+        inputs.append(nodes.Input(node.dtype, node.shape, (), len(inputs), origin=origin, number=node.number))
         return inputs[-1]
 
     def seen_inside(node: Node) -> Node:

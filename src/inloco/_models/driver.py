@@ -1,4 +1,4 @@
-"""Running a Loop or a Scan one iteration at a time. Its body is compiled; this only hands arrays on."""
+"""Running a Loop or a Scan that cannot be planned whole. Its body is compiled; this only hands arrays on."""
 
 from __future__ import annotations
 
