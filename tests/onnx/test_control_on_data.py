@@ -9,6 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import inloco as il
+from inloco._base import guards
+from inloco._graph.interpreter import interpret
 from tests.helpers import random_control_flow
 from tests.helpers.devices import absence
 from tests.helpers.onnx_models import assert_matches_reference, parse, reference
@@ -183,3 +185,19 @@ def test_an_input_is_tested_only_if_something_reads_it(last):
                 program(x, extra)
         else:
             assert_array_equal(program(x, extra), -x)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_interpreter_gives_branches_and_loops_the_same_meaning(seed):
+    model = parse(random_control_flow.model_text(seed))
+    program, (feeds,) = il.load(model), random_control_flow.feeds(seed, 1)
+    found = []
+
+    def interpreted(x, n):
+        results = [each.node for each in program(x, n)]
+        found.extend(interpret(results, list(feeds.values()), guards.examples()))
+        return x
+
+    il.jit(interpreted)(*feeds.values())
+    for result, expected in zip(found, reference(model, feeds).values(), strict=True):
+        assert_array_equal(result, expected)
