@@ -1,7 +1,6 @@
 """`prepare`, after which no call within its ranges builds anything."""
 
 import itertools
-import math
 from contextlib import contextmanager
 from unittest import mock
 
@@ -169,7 +168,9 @@ def test_what_cannot_be_covered_is_named(graph, message):
 
 
 def test_a_number_that_python_needs_is_named():
-    program = il.jit(lambda x: x * math.log(len(x) ** 0.3)).compile(il.TensorDesc(("n",), "float32"))
+    program = il.jit(lambda x: x + 1 if len(x) ** 0.3 > 4.5 else x - 1).compile(
+        il.TensorDesc(("n",), "float32")
+    )
     with pytest.raises(il.UnsupportedError, match="cannot cover"):
         program.prepare({"x": (range(1, 500),)})
 
