@@ -17,6 +17,9 @@ from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node, at
 from inloco._schedule.stage import Storage
 
+# Of one kernel. With more, pointers no longer fit in registers, and compiling takes more than linear time.
+_STORE_LIMIT = 32
+
 
 @dataclass
 class Fusion:
@@ -149,6 +152,8 @@ class _Fuser:
         else:
             return None
         if group.shape != node.shape or isinstance(group.leader, nodes.Update):
+            return None
+        if len(group.stored) >= _STORE_LIMIT:
             return None
         return None if self.policy.refusal(node, [group.whole()]) else group
 

@@ -44,18 +44,20 @@ class Emitter(Addresses):
     def __init__(self, machine: Machine, shares_sizes: bool = False) -> None:
         super().__init__(machine, shares_sizes)
         self._rows: dict[Term, Buffer] = {}
+        self._rare_paths = 0
         self._tables: dict[bytes, Buffer] = {}
 
     # Terms
 
     def value(self, root: Term, scope: Scope) -> Value:
-        if root in scope.values:
-            return scope.values[root]
+        return scope.values[root] if root in scope.values else self.values([root], scope)[0]
+
+    def values(self, roots: Sequence[Term], scope: Scope) -> list[Value]:
         terms = walk(
-            [root], lambda each: each.kind in ("map", "check") and each not in scope.values, eager_operands
+            roots, lambda each: each.kind in ("map", "check") and each not in scope.values, eager_operands
         )
-        may_defer = root.plain is not root and not self.machine.is_gpu
-        run, probe = replay.Run(terms if may_defer else (), scope.values), replay.Probe()
+        may_defer = not self.machine.is_gpu and any(root.plain is not root for root in roots)
+        run, probe = replay.Run(terms if may_defer else (), scope.values, self._rare_paths), replay.Probe()
         for term in terms:
             if term in run.deferred:
                 value = scope.values[term] = scope.values[term.operands[0]]
@@ -65,7 +67,7 @@ class Emitter(Addresses):
         if run.deferred:
             with self.builder.when(probe.is_hit(), rare=True):
                 self._replay(run.replay(self.argument_number), self._rereading(scope))
-        return scope.values[root]
+        return [scope.values[root] for root in roots]
 
     def padded(self, root: Term, scope: Scope, filler: float) -> Value:
         """A value for every lane of the scope, with `filler` in the idle ones."""
@@ -107,9 +109,7 @@ class Emitter(Addresses):
         def is_open(term: Term) -> bool:
             return not is_ready(term) and term not in scope.values and term is not awaited
 
-        for term in walk(roots, is_open, eager_operands):
-            if is_ready(term):
-                self.value(term, scope)
+        self.values(list(filter(is_ready, walk(roots, is_open, eager_operands))), scope)
 
     def _compute(self, term: Term, scope: Scope) -> Value:
         match term.kind:
@@ -156,8 +156,9 @@ class Emitter(Addresses):
         return conversion.from_memory(value, term.dtype)
 
     def store(self, scope: Scope, stores: Sequence[Term]) -> None:
-        values = [[self.value(operand, scope) for operand in each.operands] for each in stores]
-        for each, (value, *positions) in zip(stores, values, strict=True):
+        self.values([operand for each in stores for operand in each.operands], scope)
+        for each in stores:
+            value, *positions = (scope.values[operand] for operand in each.operands)
             for variable, position in zip(each.bound, positions, strict=True):
                 scope = scope.having(variable, position)
             if each.kind == "store":
@@ -211,6 +212,7 @@ class Emitter(Addresses):
         shown, covered = others[: len(term.detail.operand_types)], others[len(term.detail.operand_types) :]
         value, kinds = conversion.widen(scope.values[checked], term.dtype), term.detail.kinds
         status, site = self.buffer(STATUS), self.parameter(term.detail)
+        self._rare_paths += 1
         with self.builder.when(reporting.is_suspect(value, kinds or NAN | INF), rare=True):
             inner = self._rereading(scope)
             for each in covered:

@@ -29,6 +29,8 @@ from inloco._schedule.stage import Term, term, walk
 _FEW = 3
 # Where a NaN or Inf is tolerated a hit need not be rare, and a path of its own is the quicker.
 _FEW_TOLERANT = 16
+# A kernel may have that many in each of a few loops.
+_LOOPS = 3
 _WORD_BYTES = 4
 
 
@@ -55,7 +57,8 @@ class Replay:
 class Run:
     """The `terms` that are about to be computed, operands first, given those that are `known`."""
 
-    def __init__(self, terms: Sequence[Term], known: Container[Term]) -> None:
+    def __init__(self, terms: Sequence[Term], known: Container[Term], rare_paths: int) -> None:
+        """The kernel has so many `rare_paths` already."""
         self._inner = {each for each in terms if each.kind in ("map", "check") and each not in known}
         self._outer = set(terms) - self._inner
         self._is_at_hand: dict[Term, bool] = {}
@@ -66,9 +69,9 @@ class Run:
         every = [
             one for each in checks for one in (each, *each.operands[2 + len(each.detail.operand_types) :])
         ]
-        is_tolerant = any(each.operands[1].kind != "literal" for each in every)
+        few = _FEW_TOLERANT if any(each.operands[1].kind != "literal" for each in every) else _FEW
         # The checks that are left to the replay.
-        self.deferred = dict.fromkeys(checks if len(every) > (_FEW_TOLERANT if is_tolerant else _FEW) else ())
+        self.deferred = dict.fromkeys(checks if len(every) > few or rare_paths >= _LOOPS * few else ())
         self._outer |= {each for each in self._is_at_hand if each in known}
 
     def _suits(self, check: Term) -> bool:
