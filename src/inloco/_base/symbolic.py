@@ -374,7 +374,42 @@ def is_below(value: Integer, limit: Integer) -> bool:
 @lru_cache(maxsize=8192)
 def is_nonnegative(value: Integer) -> bool:
     """Whether `value >= 0` can be proved from the bounds of its symbols. False means only "unknown"."""
-    return _prove(value, [_PROOF_STEPS])
+    # Most questions have the answer no, and a proof takes long to fail.
+    corners = ((size, is_last) for size in (0, _LARGE_SIZE) for is_last in (False, True))
+    is_refuted = not isinstance(value, int) and any(_is_negative_at(value, *each) for each in corners)
+    return not is_refuted and _prove(value, [_PROOF_STEPS])
+
+
+_LARGE_SIZE = 10_007
+
+
+def _is_negative_at(value: Integer, size: int, is_last: bool) -> bool:
+    """With every size so far above its least, and every loop at its first or its last step."""
+    numbers: dict[str, int] = {}
+
+    def number_of(value: Integer) -> int:
+        if isinstance(value, int):
+            return value
+        if value.key not in numbers:
+            numbers[value.key] = computed(value)
+        return numbers[value.key]
+
+    def computed(value: Expression) -> int:
+        if isinstance(value, Step):
+            return int(number_of(value.parts[0]) >= 0)
+        if isinstance(value, Quotient):
+            return number_of(value.parts[0]) // max(number_of(value.parts[1]), 0)
+        if not isinstance(value, Symbol):
+            return sum(math.prod(map(number_of, each), start=factor) for each, factor in value.terms.items())
+        if value.extent is None:
+            return (value.low or 0) + size
+        return (-1 if is_last else 0) % max(number_of(value.extent), 0)
+
+    try:
+        return number_of(value) < 0
+    except ZeroDivisionError:
+        # No call has an empty loop or such a divisor.
+        return False
 
 
 # A proof branches at every step atom; past this budget we give up, which costs speed and not truth.
