@@ -44,6 +44,45 @@ def test_random_shapes_and_masks(seed, target):
     assert seed % 2 == 0 or program.kernel_count == 1
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("seed", range(4))
+def test_a_single_query_shares_the_kernel_of_many(seed, target):
+    generator = np.random.default_rng(seed)
+    depth, width = generator.choice([5, 16, 20, 64, 70, 256], 2)
+    dtype, tolerance = [("float32", 1e-5), ("float64", 1e-13), ("float16", 5e-3)][seed % 3]
+    function = il.jit(lambda q, k, v, mask: attend(q, k, v, mask[:, None, None]))
+    before = il.stats()["plans"]
+    for queries, keys in [(1, 5), (9, 40), (1, 64), (1, 2100)]:
+        q, k, v = operands(generator, queries, keys, depth, width, dtype)
+        q, k = q * q.dtype.type(0.25), k.mT.copy().mT if seed % 2 else k
+        mask = np.where(generator.random((2, keys)) < 0.5, -np.inf, 0).astype(dtype)
+        mask[0, ..., :2048], mask[..., -1] = -np.inf, 0
+        left, right = wide(q, k)
+        result = expected(left @ right.mT * 0.25 + mask[:, None, None], v)
+        np.testing.assert_allclose(function(q, k, v, mask), result, rtol=0, atol=tolerance)
+    assert il.stats()["plans"] == before + 1
+
+
+@pytest.mark.parametrize("drops_nan", [False, True])
+def test_a_fixed_single_query_without_a_finite_peak(drops_nan):
+    q, k, v = operands(np.random.default_rng(1), 1, 150, 8, 8, batch=(5,))
+    v[4] = np.float32(3e38)
+    mask = np.zeros((5, 1, 150), np.float32)
+    mask[1], mask[2, 0, 140], mask[3, 0, 2] = -np.inf, np.inf, np.nan
+
+    def function(q, k, v, mask):
+        weights = il.softmax(q @ k.mT + mask)
+        return (il.where(il.isnan(weights), 0, weights) if drops_nan else weights) @ v
+
+    result = expected(q.astype(float) @ k.mT + mask, v)
+    np.testing.assert_allclose(
+        il.jit(function).compile(q, k, v, mask)(q, k, v, mask),
+        np.nan_to_num(result) if drops_nan else result,
+        rtol=1e-5,
+        atol=1e-5,
+    )
+
+
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 3e38), ("float32", 1e-33), ("float64", 1e308)])
 @pytest.mark.parametrize("keys", [2, 64, 1000])
 def test_values_at_the_ends_of_their_range(dtype, size, keys):
@@ -137,10 +176,11 @@ def test_a_product_that_is_gathered_or_read_along_its_diagonal_is_stored():
     np.testing.assert_allclose(diagonal(q, k, v), expected(np.einsum("iij->ij", scores), v[0]), atol=1e-5)
 
 
-def test_checked_runs_name_each_step():
-    q, k, v = operands(np.random.default_rng(4), 20, 150, 8, 8)
+@pytest.mark.parametrize(("queries", "row"), [(20, 17), (1, 0)])
+def test_checked_runs_name_each_step(queries, row):
+    q, k, v = operands(np.random.default_rng(4), queries, 150, 8, 8)
     mask = np.where(np.arange(150) < 140, 0, -np.inf).astype(np.float32)
-    hidden = np.where(np.arange(20)[:, None] == 18, -np.inf, mask)
+    hidden = np.where(np.arange(queries)[:, None] == row, -np.inf, mask)
 
     def blamed(mask, *arrays):
         with pytest.raises(il.NumericsError) as caught:
@@ -154,7 +194,7 @@ def test_checked_runs_name_each_step():
 
     checked = il.jit(lambda q, k, v: attend(q, k, v, mask), check_numerics=True)
     np.testing.assert_array_equal(checked(q, k, v), il.jit(lambda q, k, v: attend(q, k, v, mask))(q, k, v))
-    index = (1, 2, 17, 5)
+    index = (1, 2, row, 5)
     for number in range(3):
         arrays = [
             with_value(each, index, np.nan) if place == number else each
@@ -163,6 +203,6 @@ def test_checked_runs_name_each_step():
         assert blamed(mask, *arrays) == ("input", index)
     assert blamed(mask, with_value(q, index, 1e30), with_value(k, (1, 2, 135, 5), 1e30), v) == (
         "matmul",
-        (1, 2, 17, 135),
+        (1, 2, row, 135),
     )
-    assert blamed(hidden, q, k, v) == ("softmax", (0, 0, 18, 0))
+    assert blamed(hidden, q, k, v) == ("softmax", (0, 0, row, 0))

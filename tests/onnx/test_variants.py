@@ -18,11 +18,12 @@ def building(traces, plans):
     assert [il.stats()[name] - before[name] for name in ("traces", "plans")] == [traces, plans]
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("mask", ["sliced", "filled"])
 def test_a_decoder_has_one_trace_and_one_plan(mask):
     decoder = Decoder(layers=1, mask=mask)
     model = decoder.model()
-    with building(1, 2):
+    with building(1, 1):
         program = il.load(model)
         for sizes in [(1, 7, 0), (1, 1, 7), (2, 5, 3), (1, 1, 0), (3, 1, 127), (2, 128, 0), (2, 1, 1)]:
             assert_matches_reference(model, program, decoder.feeds(*sizes))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from inloco._base import dtypes, guards
+from inloco._base.target import Machine
 from inloco._graph import nodes
 from inloco._graph.attention import HEAD_LIMIT, Attention, Probe
 from inloco._graph.nodes import Graph, Node, beneath_views
@@ -13,7 +14,7 @@ from inloco._graph.nodes import Graph, Node, beneath_views
 _STEP_LIMIT = 16
 
 
-def recognise_attention(graph: Graph) -> Graph:
+def recognise_attention(graph: Graph, machine: Machine) -> Graph:
     if not any(isinstance(node, nodes.Reduce) for node in graph.nodes):
         return graph
     # Rewriting keeps numbers, so they identify a node before and after.
@@ -30,8 +31,11 @@ def recognise_attention(graph: Graph) -> Graph:
             return node
         product = _product_behind(scores)
         queries, keys = scores.shape[-2:]
-        # Lanes run across the queries. One query among many keys, as in decoding, stores only a row anyway.
-        if product is None or (queries != keys and guards.is_equal(queries, 1)):
+        if product is None:
+            return node
+        # One query, as in decoding, suits no GPU's tiles, and gives threads only the heads to share.
+        has_heads = any(size != 1 for size in product.operands[1].shape[:-2])
+        if (machine.is_gpu or not has_heads) and queries != keys and guards.is_equal(queries, 1):
             return node
         if not (suits_attention(product) and guards.is_at_most(node.shape[-1], HEAD_LIMIT)):
             return node

@@ -50,6 +50,8 @@ def split_long_reductions(graph: Graph, input_strides: Sequence[Shape], machine:
         with originating_from(node.origin):
             if len(open_axes) > 1 and lanes_cross_planes and source.number in innermost:
                 result = _by_lines(node.operation, source, node.axes)
+            elif _is_short(source, node.axes):
+                return node
             else:
                 result = _in_pieces(node.operation, source, node.axes)
         return _numbered(result, first, node.number)
@@ -62,6 +64,10 @@ def is_split(node: Node) -> bool:
     return isinstance(node.operands[0], nodes.Reduce) and node.operands[0].number == node.number
 
 
+def _is_short(source: Node, reduced: Sequence[int]) -> bool:
+    return guards.is_at_most(product(source.shape[axis] for axis in reduced), SERIAL_ELEMENTS)
+
+
 def _by_lines(operation: str, source: Node, reduced: Sequence[int]) -> Node:
     for axis in reversed(reduced):
         source = _in_pieces(operation, source, [axis])
@@ -70,7 +76,7 @@ def _by_lines(operation: str, source: Node, reduced: Sequence[int]) -> Node:
 
 def _in_pieces(operation: str, source: Node, reduced: Sequence[int]) -> Node:
     shape = source.shape
-    if guards.is_at_most(product(shape[axis] for axis in reduced), SERIAL_ELEMENTS):
+    if _is_short(source, reduced):
         return build.reduce(operation, source, reduced)
     first, *others = reduced
     inner = product(shape[axis] for axis in others)

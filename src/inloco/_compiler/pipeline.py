@@ -25,7 +25,7 @@ def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int
         (passes.fold_constants,),
         (fold_scales,),
         (use_int8_matmul, machine),
-        (recognise_attention,),
+        (recognise_attention, machine),
         (split_long_reductions, input_strides, machine),
         (arrange_operands, input_strides),
         (passes.fold_constants,),

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
-from inloco._base.symbolic import ceiling_divide, extent_of, product
+from inloco._base.symbolic import ceiling_divide, extent_of, product, step
 from inloco._base.target import Machine
 from inloco._graph.attention import HEAD_LIMIT
 from inloco._kernel import arithmetic, conversion
 from inloco._kernel.elementary.floats import inverse_bound
 from inloco._kernel.ir import Buffer, Value, Variable
 from inloco._schedule.addresses import Schedule
+from inloco._schedule.cpu.single_query import SingleQuery
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term, variable_or_unit, walk
@@ -43,12 +45,22 @@ class _Attention:
         emitter, builder = self.emitter, self.builder
         batch = [each for each in self.stage.variables if each not in (self.query, self.column)]
         extents = [*map(extent_of, batch), ceiling_divide(extent_of(self.query), self.width)]
+        queries = extent_of(self.query)
+        # With as many keys as queries, one query is no work to speak of.
+        is_single = 0 if queries == extent_of(self.key) else step(1 - queries)
         with emitter.work_units(extents) as (position, start, stop), builder.loop(start, stop) as block:
-            first = block * self.width
-            count = builder.lesser(emitter.parameter(extent_of(self.query)) - first, self.width)
-            self._block(Scope().having_all(batch, position), Lanes(self.query, first, self.width, count))
+            scope, first = Scope().having_all(batch, position), block * self.width
+            count = builder.lesser(emitter.parameter(queries) - first, self.width)
+            if is_single != 0:
+                with builder.when(emitter.parameter(queries).equals(1)):
+                    single = SingleQuery(emitter, self.stage, self.opaque, self.product, self.column)
+                    single.emit(scope.having(self.query, first))
+            if is_single != 1:
+                with builder.otherwise() if is_single != 0 else nullcontext():
+                    self._block(scope, Lanes(self.query, first, self.width, count))
         depth = extent_of(self.product.bound[0]) if self.product else 0
-        scores = product(extents) * self.width * extent_of(self.key)
+        # A single query waits for memory, and so costs as much as two.
+        scores = product(extents) * (self.width + (2 - self.width) * is_single) * extent_of(self.key)
         return emitter.finish(product(extents), scores * (depth + extent_of(self.column) + 30))
 
     def _line(self, buffer: Buffer, number: Value) -> Value:
@@ -111,10 +123,10 @@ class _Attention:
         """`height` sums of the lines of a buffer, each times an element that `read` gives."""
         builder = self.builder
         totals = [builder.variable(self._filled(0)) for _ in range(height)]
-        with builder.loop(0, steps) as step:
-            line = self._line(lines, step)
+        with builder.loop(0, steps) as along:
+            line = self._line(lines, along)
             for number, total in enumerate(totals):
-                total.set(builder.fma(read(number, step), line, total.get()))
+                total.set(builder.fma(read(number, along), line, total.get()))
         return totals
 
     def _element(self, term: Term, scope: Scope) -> Value:
@@ -132,7 +144,7 @@ class _Attention:
                 self.queries,
                 self.emitter.parameter(extent_of(depth)),
                 _TILE_ROWS,
-                lambda number, step: self._element(right, keys[number].having(depth, step)),
+                lambda number, along: self._element(right, keys[number].having(depth, along)),
             )
             for number, total in enumerate(totals):
                 builder.store(self.weights, (done + number) * self.line_bytes, total.get())
