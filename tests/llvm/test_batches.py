@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from dataclasses import fields, is_dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -178,6 +179,8 @@ def test_a_schedule_reads_only_what_the_signature_holds(monkeypatch, target):
     with monkeypatch.context() as patch:
         patch.setattr(kernels, "_schedule", lambda stage, on: stages.append(stage) or schedule(stage, on))
         descriptions = il.TensorDesc(("n", 40), "float32"), il.TensorDesc((5,), "int64")
+        if target.machine.is_gpu:
+            patch.setattr("inloco._dispatch.plans.Executable", lambda each: SimpleNamespace(artifact=each))
         kernel_texts(patch, target, function, *descriptions, check_numerics=True)
     text_of = render if target.machine.is_gpu else kernels.llvm_text
     details = {each.detail for stage in stages for each in walk(stage.stores)}

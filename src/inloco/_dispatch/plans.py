@@ -11,6 +11,7 @@ from inloco._artifact.encoding import TRANSIENT, stored
 from inloco._base import guards
 from inloco._base.capacity import allocating
 from inloco._base.dtypes import DType
+from inloco._base.forks import no_fork
 from inloco._base.guards import Guards
 from inloco._base.target import Target
 from inloco._devices.device import Device
@@ -60,9 +61,10 @@ class Compiled:
 def compile_trace(traced: Traced, key: PlanKey, conditions: Guards, target: Target) -> Artifact:
     """What it must assume of the sizes goes into `conditions`."""
     # A process that finds all its programs in the cache never loads these.
-    from inloco._compiler.assembly import assemble
-    from inloco._compiler.outputs import has_sums
-    from inloco._compiler.plan import Layout, make_plan
+    with no_fork:
+        from inloco._compiler.assembly import assemble
+        from inloco._compiler.outputs import has_sums
+        from inloco._compiler.plan import Layout, make_plan
 
     aliases, destinations, classes = key.aliases, key.destinations, dict(key.classes)
     inputs = traced.graph.inputs

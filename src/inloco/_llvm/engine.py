@@ -3,8 +3,6 @@
 LLVM is loaded only when something must be compiled.
 """
 
-import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +12,10 @@ from inloco._artifact import cache
 from inloco._artifact.encoding import dumps, loads
 from inloco._artifact.image import KERNEL_ENTRY, Image
 from inloco._base import counters
+from inloco._base.forks import no_fork
 from inloco._base.target import Target
 from inloco._llvm.linker import ROUTINES, link
 from inloco._llvm.workers import Workers
-
-# Held for a whole batch, and across a fork so that no child inherits a half-done compile.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 # How far scheduling may run ahead of LLVM. The kernels before these are on disk, should the process end.
 _BACKLOG = 24
@@ -42,7 +36,7 @@ def image_of(text: str, target: Target, exports: Sequence[str], optimises: bool 
     Unoptimised, control code takes a seventh of the time to compile, and costs a call some nanoseconds.
     """
     key = cache.key_of(text, target, tuple(exports), optimises)
-    with lock:
+    with no_fork:
         if (data := cache.read(key)) is None:
             cache.write(key, data := dumps(_job(text, target, exports, optimises)()))
     image: Image = loads(data)
@@ -94,5 +88,6 @@ class Batch:
 
 @contextmanager
 def batch(target: Target, threads: int) -> Iterator[Batch]:
-    with lock, Workers(threads) as workers:
+    """One at a time, so that two threads never compile the same kernel."""
+    with no_fork, Workers(threads) as workers:
         yield Batch(target, workers)

@@ -30,6 +30,8 @@ from inloco._graph.origin import Origin
 
 # The longest row that a kernel keeps beside it: 16 KB of float32, half of a small L1 cache.
 ROW_ELEMENTS = 4096
+# Keys that a ranking makes and tests at once. A multiple of the lanes of any register.
+RANKING_BLOCK = 64
 
 
 @dataclass(eq=False)

@@ -16,8 +16,7 @@ from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule, over_box
 from inloco._graph.nodes import Node, at
 from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan
-from inloco._schedule.cpu.ranking import BLOCK
-from inloco._schedule.stage import Storage, Template, Term, is_lookup, term
+from inloco._schedule.stage import RANKING_BLOCK, Storage, Template, Term, is_lookup, term
 
 
 def _scratch(dtype: DType, count: Integer, offset: Integer = 0) -> Term:
@@ -48,7 +47,7 @@ def _lower_ranking(
     node: Ranking, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
     (keys,), count = node.operands, node.shape[node.axis]
-    length, enough = keys.shape[node.axis], 2 * count + BLOCK
+    length, enough = keys.shape[node.axis], 2 * count + RANKING_BLOCK
     is_whole = count == length or machine.is_gpu
     capacity = length if is_whole else length - (length - enough) * step(length - enough)
     rows = product(size for number, size in enumerate(node.shape) if number != node.axis)

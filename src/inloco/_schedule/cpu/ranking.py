@@ -15,10 +15,7 @@ from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu import walking
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import Stage, Term
-
-# Keys that are made and tested at once. A multiple of the lanes of any register.
-BLOCK = 64
+from inloco._schedule.stage import RANKING_BLOCK, Stage, Term
 
 
 class _Ranking:
@@ -34,7 +31,7 @@ class _Ranking:
         self.dtype, self.size = self.key.dtype, self.key.dtype.itemsize
         self.record = 2 * self.size
         self.lanes = machine.vector_bytes // self.size
-        self.block = self.builder.scratch(BLOCK * self.size)
+        self.block = self.builder.scratch(RANKING_BLOCK * self.size)
         self.list_bytes = self.emitter.parameter(opaque.integers[-1] * self.record)
         # All rows of a task use the lists of its first, which stay in the cache.
         own = self.builder.kernel.begin * self.list_bytes * 2
@@ -47,8 +44,8 @@ class _Ranking:
         start, end = (builder.variable(builder.constant(0)) for _ in range(2))
         bar = builder.variable(builder.constant(0, self.dtype))
         is_open = builder.variable(builder.constant(True, BOOL))
-        with builder.loop(0, length, BLOCK) as first:
-            last = builder.lesser(first + BLOCK, length)
+        with builder.loop(0, length, RANKING_BLOCK) as first:
+            last = builder.lesser(first + RANKING_BLOCK, length)
             with (
                 builder.when(self._make_keys(scope, first, last, bar.get()) | is_open.get()),
                 builder.loop(first, last) as position,
