@@ -201,3 +201,56 @@ def test_the_interpreter_gives_branches_and_loops_the_same_meaning(seed):
     il.jit(interpreted)(*feeds.values())
     for result, expected in zip(found, reference(model, feeds).values(), strict=True):
         assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_an_input_that_only_a_branch_in_a_loop_reads_is_tested_there(depth):
+    body = """m = ReduceMin<keepdims=0>(s0) c = Less(m, zero)
+        t0 = If(c) <then_branch = g () => (float[?] t) { t = Add(s0, extra) },
+                    else_branch = g () => (float[?] t) { t = Add(s0, s0) }>"""
+    for at in range(depth):
+        body = f"""t{at + 1} = Loop(three, "", s{at + 1}) <body = g (int64 i{at}, bool c{at}, float[?] s{at})
+            => (bool d{at}, float[?] t{at}) {{ d{at} = Identity(c{at}) {body} }}>"""
+    head = f"(float[N] s{depth}, float[N] extra) => (float[?] t{depth}) <float zero = {{0}}, int64 three = {{3}}>"
+    program, extra = il.load(parse(f"{head} {{ {body} }}"), check_numerics=True), np.float32([1, np.nan])
+    assert_array_equal(program(np.float32([1, 2]), extra), np.float32([1, 2]) * 2**3**depth)
+    with pytest.raises(il.NumericsError, match=r"input 'extra' holds NaN at index \(1,\)"):
+        program(np.float32([1, -2]), extra)
+    assert "segments" not in program.explain()
+
+
+SQUARE = "a = Unsqueeze(x, last) b = Mul(a, x) e = CumSum(b, first) RESULT = ReduceMax<keepdims=0>(e)"
+TWICE = """RESULT = Loop(COUNT, "", m) <body = g (int64 i, bool on, float s) => (bool d, float u) {
+    d = Identity(on) BODY }>"""
+SQUARE_IF = f"""RESULT = If(c) <then_branch = g () => (float t) {{ {SQUARE.replace("RESULT", "t")} }},
+    else_branch = g () => (float t) {{ t = Neg(m) }}>"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SQUARE_IF,
+        TWICE.replace("COUNT", "two").replace("BODY", SQUARE_IF.replace("RESULT", "v") + " u = Add(s, v)"),
+        TWICE.replace("COUNT", "n").replace("BODY", SQUARE.replace("RESULT", "v") + " u = Add(s, v)"),
+    ],
+    ids=["branch", "branch in a loop", "loop"],
+)
+def test_what_data_skips_needs_no_memory(text):
+    head = "(float[N] x) => (float y) <float zero = {0}, int64 first = {0}, int64 two = {2}, int64[1] last = {1}>"
+    start = "m = ReduceMin<keepdims=0>(x) c = Less(m, zero) k = Neg(m) n = Cast<to=7>(k)"
+    model = parse(f"{head} {{ {start} {text.replace('RESULT', 'y')} }}")
+    program = il.load(model)
+    assert_matches_reference(model, program, {"x": np.float32([1, -2, 3])})
+    assert "segments" not in program.explain()
+    assert_matches_reference(model, program, {"x": np.ones(2_000_000, np.float32)})
+
+
+def test_empty_scan_outputs_need_no_room_for_the_trip_count():
+    text = """(float[N] x, int64 n, float limit) => (float[?,?] rows) <bool go = {1}> {
+        rows = Loop(n, go) <body = g (int64 i, bool c) => (bool d, float[?] r) {
+            r = Neg(x) k = Cast<to=1>(i) d = Less(k, limit) }>
+    }"""
+    model = parse(text)
+    for count in (9, 2**63 - 1):
+        feeds = {"x": np.float32([]), "n": np.array(count), "limit": np.array(5, np.float32)}
+        assert_matches_reference(model, il.load(model), feeds)

@@ -24,9 +24,9 @@ from inloco._dispatch.calls import Call, prepare
 from inloco._dispatch.dispatcher import Dispatcher
 from inloco._dispatch.placement import place
 from inloco._dispatch.variants import Variants
-from inloco._graph.nodes import Graph, Node
+from inloco._graph.nodes import Graph
 from inloco._graph.origin import Origin, originating_from
-from inloco._graph.scan_loop import ScanLoop
+from inloco._graph.scan_loop import with_bodies
 from inloco._runtime.arrays import as_input
 from inloco._runtime.failures import error_of
 from inloco._tracing.options import Options
@@ -156,11 +156,6 @@ class _Runner(Dispatcher):
 _runners: Recent[_Runner] = Recent(4)
 
 
-def _all_nodes(graph: Graph) -> list[Node]:
-    inner = [each for node in graph.nodes if isinstance(node, ScanLoop) for each in _all_nodes(node.body)]
-    return [*graph.nodes, *inner]
-
-
 def _in_whole(
     graph: Graph,
     sizes: Mapping[Symbol, int],
@@ -173,7 +168,7 @@ def _in_whole(
     index, remark, shape = list(position), "", _evaluated(check.shape, sizes)
     # Passes may have replaced the node that was tested, but not the shape in which the user knows it.
     node = max(
-        (node for node in _all_nodes(graph) if _evaluated(node.shape, sizes) == shape),
+        (node for node in with_bodies(graph.nodes) if _evaluated(node.shape, sizes) == shape),
         key=lambda node: (node.shape == check.shape, node.origin is check.origin, node.number == check.order),
         default=None,
     )

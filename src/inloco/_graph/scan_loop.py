@@ -55,6 +55,12 @@ class ScanResult(nodes.Opaque):
     which: int
 
 
+def with_bodies(listed: Sequence[Node]) -> list[Node]:
+    """The nodes, and all those inside the loops and branches among them."""
+    inner = [each for node in listed if isinstance(node, ScanLoop) for each in with_bodies(node.body.nodes)]
+    return [*listed, *inner]
+
+
 def placeholder(dtype: DType, shape: Shape) -> Node:
     return (nodes.Blank if build.is_empty(shape) else Placeholder)(dtype, shape, ())
 
@@ -81,8 +87,14 @@ def repeat(
     body, captured = _body([each[0] for each in inputs], roots, hoists=kind is not Branch)
     states = writing.count(0)
     operands = [_packed(each[1]) if at < states else _stored(each[1]) for at, each in enumerate(inputs)]
+    # A branch tests the inputs that it reads, so a loop must not test those that it only hands on to one.
+    read = {
+        *body.outputs,
+        *(each for node in body.nodes if not isinstance(node, ScanLoop) for each in node.operands),
+    }
     operands += (
-        each if kind is Branch and isinstance(each, nodes.Input) else _stored(each) for each in captured
+        each if isinstance(each, nodes.Input) and (kind is Branch or inner not in read) else _stored(each)
+        for each, inner in zip(captured, body.inputs[len(inputs) :], strict=True)
     )
     reading = (*(way for *_, way in inputs), *[0] * len(captured))
     # The body has its own checks. What it lets pass is thereby tolerated in all that follows.
@@ -149,7 +161,7 @@ def _body(placeholders: Sequence[Node], roots: Sequence[Node], hoists: bool) -> 
     inner.update((node, new_input(node)) for node in placeholders)
     varying = set(placeholders)
     first = min((node.number for node in placeholders), default=None)
-    for node in () if first is None else _made_after(first, roots):
+    for node in () if first is None else made_after(first, roots):
         if not varying.isdisjoint(node.operands) if hoists else node.operands:
             varying.add(node)
             inner[node] = replace(node, operands=tuple(map(seen_inside, node.operands)))
@@ -157,7 +169,7 @@ def _body(placeholders: Sequence[Node], roots: Sequence[Node], hoists: bool) -> 
     return Graph.of(inputs, outputs, ()), captured
 
 
-def _made_after(number: int, roots: Sequence[Node]) -> list[Node]:
+def made_after(number: int, roots: Sequence[Node]) -> list[Node]:
     found: dict[Node, None] = {}
     pending = list(roots)
     while pending:

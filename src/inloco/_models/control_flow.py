@@ -5,8 +5,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -18,10 +18,10 @@ from inloco._base.errors import InlocoError, ModelError
 from inloco._base.guards import ExamplesMustChange
 from inloco._base.symbolic import Integer, product, total
 from inloco._graph import build, nodes
-from inloco._graph.scan_loop import Placeholder
+from inloco._graph.scan_loop import Placeholder, made_after, with_bodies
 from inloco._models.arguments import integers, is_true, scalar
 from inloco._models.blocks import Block, Iteration, Scope, check_state_types
-from inloco._operators.control_flow import cond
+from inloco._operators.control_flow import Case, cond
 from inloco._operators.scan_loop import StateChanges, repeat
 from inloco._tracing.operands import as_tensor, constant
 from inloco._tracing.tensor import Tensor
@@ -35,6 +35,8 @@ _STACKED_BYTES = 1 << 22
 # The results of a branch pass through memory. Past this size a graph break costs less, since it lets
 # them fuse with what follows.
 _BRANCH_BYTES = 1 << 17
+# Both sides of a branch get their memory beforehand. Past this size, only the one that is taken should.
+_RESERVED_BYTES = 1 << 26
 
 
 def is_data(value: Tensor | None) -> bool:
@@ -48,11 +50,9 @@ def is_data(value: Tensor | None) -> bool:
 def branch(condition: Tensor, then_branch: Block, else_branch: Block, scope: Scope) -> Block | list[Tensor]:
     """The outputs, or the block in which the walk is to go on."""
     if is_data(flag := scalar(condition, "the condition")):
-        with suppress(NeedsValues), _speculating():
+        with suppress(NeedsValues):
             cases = (partial(scope.call, each, ()) for each in (then_branch, else_branch))
-            results = cond(as_tensor(flag, BOOL), *cases)
-            if not scope.can_cut or guards.is_at_most(_bytes_of(results), _BRANCH_BYTES):
-                return results
+            return _either(scope, as_tensor(flag, BOOL), *cases)
     return then_branch if is_true(condition) else else_branch
 
 
@@ -60,15 +60,24 @@ def _bytes_of(tensors: Sequence[Tensor]) -> Integer:
     return total(product(each.sizes) * each.dtype.itemsize for each in tensors)
 
 
-@contextmanager
-def _speculating() -> Iterator[None]:
-    """For tracing what may never run. A fault in it is left for a call that does run it."""
+def _either(scope: Scope, flag: Tensor, if_true: Case, if_false: Case) -> list[Tensor]:
+    """It traces what may never run. A fault in that is left for a call that does run it."""
+    start = nodes.next_number()
     try:
-        yield
+        results = cond(flag, if_true, if_false)
     except ExamplesMustChange:
         raise NeedsInputs from None
     except InlocoError:
         raise NeedsValues from None
+    if scope.can_cut and not guards.is_at_most(_bytes_of(results), _BRANCH_BYTES):
+        raise NeedsValues
+    if current_trace().may_break:
+        made = with_bodies(made_after(start, [each.node for each in results]))
+        computed = (each for each in made if each.operands and not isinstance(each, nodes.View))
+        sizes = dict.fromkeys(product(each.shape) * each.dtype.itemsize for each in computed)
+        if not guards.is_at_most(total(sizes), _RESERVED_BYTES):
+            raise NeedsValues
+    return results
 
 
 def goes_on(condition: Tensor) -> bool | None:
@@ -91,8 +100,7 @@ def loop_if(
     starts = constant(np.array(True)) if count is None else count > 0
     if condition is not None:
         starts = starts & as_tensor(scalar(condition, "the condition"), BOOL)
-    with _speculating():
-        return cond(starts, lambda: loop(scope, iteration, ENDLESS, states, count)[0], lambda: states)
+    return _either(scope, starts, lambda: loop(scope, iteration, ENDLESS, states, count)[0], lambda: states)
 
 
 def loop(
@@ -119,7 +127,9 @@ def loop(
         if not tests:
             return [always, number, *results]
         ends_early = True
-        if not (may_end_early and guards.is_at_most(_bytes_of(results[len(old) :]) * steps, _STACKED_BYTES)):
+        # Even an empty stack cannot have any number of rows.
+        row = _bytes_of(results[len(old) :]) + len(iteration.stacks)
+        if not (may_end_early and guards.is_at_most(row * steps, _STACKED_BYTES)):
             raise NeedsValues
         again = scalar(tests[0], "the condition") & scalar(tests[-1], "the condition")
         return [as_tensor(again, INT64), number, *results]
