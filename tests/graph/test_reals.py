@@ -51,6 +51,7 @@ def test_a_form_is_exact_wherever_its_guards_hold(seed):
         lambda x: x[: math.ceil(len(x) / 3)] * 2,
         lambda x: x[: round(len(x) * RATIO)] * 2,
         lambda x: x[math.floor(float(x.size) * 0.9) - 1] * x[: max(1, int(len(x) * 0.3))],
+        lambda x: x[: math.ceil(len(x) * 7 / (len(x) + 9))] * 2,
         lambda x: x * int(len(x) * 0.7),
     ],
 )

@@ -112,6 +112,10 @@ def sized_by(nodes, constant, kind="float"):
         ("p = Mul(f, c) r = Add(p, half)", 0.35, "double"),
         ("p = Div(f, c) r = Ceil(p)", 3, "float"),
         ("d = Sub(f, half) p = Div(d, c) q = Floor(p) r = Mul(q, c)", 1.5, "float"),
+        ("m = Neg(f) p = Div(m, c) q = Floor(p) r = Abs(q)", 1.3, "float"),
+        ("q = Mul(f, c) p = Add(f, c) d = Div(q, p) r = Ceil(d)", 7, "float"),
+        ("m = Neg(s) d = Cast<to=7>(c) q = Div(m, d) r = Neg(q)", 3, "float"),
+        ("d = Cast<to=7>(c) m = Mod(s, d) e = Sub(d, m) p = Mod(e, d) r = Add(s, p)", 7, "float"),
         ("i = Div(half, c) p = Mul(f, i) r = Floor(p)", 0.9, "float"),
     ],
 )
@@ -169,3 +173,14 @@ def test_growing_images_keep_their_plan(nodes):
         program = il.load(model)
         for batch, height, width in [(2, 9, 7), (1, 1, 3), (1, 200, 190), (1, 70, 600), (1, 2500, 17)]:
             assert_matches_reference(model, program, random_feeds(program, b=batch, h=height, w=width))
+
+
+def test_padding_to_a_multiple_may_add_nothing():
+    model = parse("""(float[h,w] x) => (float[p,q] y) <int64[1] window = {7}, int64[2] zeros = {0, 0}> {
+        s = Shape(x) over = Mod(s, window) lack = Sub(window, over) ends = Mod(lack, window)
+        pads = Concat<axis=0>(zeros, ends) y = Pad(x, pads)
+    }""")
+    with building(1, 1):
+        program = il.load(model)
+        for height, width in [(7, 14), (8, 14), (21, 1), (13, 30)]:
+            assert_matches_reference(model, program, random_feeds(program, h=height, w=width))

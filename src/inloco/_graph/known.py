@@ -28,7 +28,7 @@ _FOLLOWED = (
     frozenset(
         ("copy", "cast", "floor", "ceil", "trunc", "rint", "where", "and", "or", "xor", "maximum", "minimum")
     )
-    | {"add", "subtract", "multiply", "negative", "divide", "truncating_divide", "fmod"}
+    | {"add", "subtract", "multiply", "negative", "absolute", "divide", "truncating_divide", "fmod"}
     | set(COMPARISONS)
 )
 
@@ -130,6 +130,9 @@ def _element(node: Node, index: tuple[int, ...], read: _Read) -> _Value:
             return _fitted(first, node)
         case nodes.Map(operation="not") if node.dtype == dtypes.BOOL:
             return 1 - _whole(read(node.operands[0], index))
+        # Flooring division asks whether the remainder is 0 only if the signs differ. That would be a guard.
+        case nodes.Map(operation="and") if read(node.operands[1], index) == 0:
+            return 0
         case nodes.Map() if node.operation in _FOLLOWED:
             return _mapped(node, [read(operand, index) for operand in node.operands])
     raise _Unknown
@@ -175,8 +178,11 @@ def _combine(operation: str, values: list[Integer]) -> Integer:
             return first * last
         case "negative":
             return -first
-        case "truncating_divide" | "fmod" if guards.is_at_most(0, first) and guards.is_less(0, last):
-            return first % last if operation == "fmod" else first // last
+        case "absolute":
+            return first if guards.is_at_most(0, first) else -first
+        case "truncating_divide" | "fmod" if guards.is_less(0, last):
+            quotient = first // last if guards.is_at_most(0, first) else -(-first // last)
+            return first - quotient * last if operation == "fmod" else quotient
         case "divide" if isinstance(last, int) and last and first % abs(last) == 0:
             return first // abs(last) * (1 if last > 0 else -1)
         case "maximum":

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import lru_cache
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT64, Array, DType
-from inloco._base.symbolic import Integer, Symbol, ceiling_divide, step, substitute, total
+from inloco._base.symbolic import Expression, Integer, Symbol, ceiling_divide, step, substitute, total
 from inloco._graph.elements import OPERATIONS
 
 ROUNDINGS = ("floor", "ceil", "trunc", "rint")
@@ -39,47 +39,64 @@ class _Operation(NamedTuple):
 
 
 class Real(NamedTuple):
-    """The float that a chain of linear operations with constants makes of a size."""
+    """The float that a chain of linear operations with constants makes of a size, or a ratio of two sizes."""
 
     size: Integer
     chain: tuple[_Operation, ...] = ()
+    # Of a ratio, whose chain only names its type.
+    divisor: Expression | None = None
 
 
 def combined(name: str, dtype: DType, operands: list[Real | Integer | float]) -> Real | None:
     """The result of an element-wise operation in `dtype`; None if that is no `Real`."""
+    if name not in _LINEAR or dtype not in (FLOAT32, FLOAT64):
+        return None
+    first, last = operands[0], operands[-1]
+    if name == "divide" and isinstance(last, Expression) and isinstance(first, int | Expression):
+        return Real(first, (_Operation("cast", dtype, (None,)),), last)
     place = min(range(len(operands)), key=lambda at: {int: 1, float: 2}.get(type(operands[at]), 0))
-    others = [None if at == place else each for at, each in enumerate(operands)]
-    constants = tuple(each for each in others if each is None or isinstance(each, int | float))
-    source = operands[place]
-    if name not in _LINEAR or dtype not in (FLOAT32, FLOAT64) or len(constants) < len(operands):
+    source, others = operands[place], (None if at == place else each for at, each in enumerate(operands))
+    constants = tuple(each for each in others if each is None or _is_modest(each))
+    if len(constants) < len(operands) or isinstance(source, float) or (name == "divide" and not constants[1]):
         return None
-    if isinstance(source, float) or (name == "divide" and not constants[1]):
-        return None
-    if not all(abs(each) < _RESULT_LIMIT for each in constants if each is not None):
-        return None
-    size, chain = source if isinstance(source, Real) else Real(source)
-    return Real(size, (*chain, _Operation(name, dtype, constants)))
+    size, chain, divisor = source if isinstance(source, Real) else Real(source)
+    return Real(size, (*chain, _Operation(name, dtype, constants))) if divisor is None else None
+
+
+def _is_modest(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and abs(value) < _RESULT_LIMIT
 
 
 def rounded(real: Real, rounding: str) -> Integer | None:
     """One of `ROUNDINGS`, under guards on the size; None if no short expression is exact."""
     size, chain = guards.resolve(real.size), real.chain
+    if real.divisor is not None:
+        return _rounded_ratio(size, guards.resolve(real.divisor), chain[0].dtype, rounding)
     if isinstance(size, int):
         result = float(_results(chain, rounding, np.array(size)))
-        return int(result) if abs(result) < _RESULT_LIMIT else None
-    if not guards.is_at_most(0, size):
-        return None
-    slope = _slope(chain)
-    if len(chain) == 1 and chain[0].name in ("multiply", "divide") and slope > 0 and rounding != "rint":
-        # Up to here the quotient is too far from the next whole number to be rounded to it.
-        limit = ((1 << np.finfo(chain[0].dtype).nmant) - slope.denominator) // slope.numerator
-        if limit >= _SIZE_LIMITS[0] and guards.is_at_most(size, limit):
-            numerator, divisor = size * slope.numerator, slope.denominator
-            return ceiling_divide(numerator, divisor) if rounding == "ceil" else numerator // divisor
+        return int(result) if _is_modest(result) else None
+    if guards.is_less(size, 0):
+        size, chain = -size, (_Operation("negative", chain[0].dtype, (None,)), *chain)
+    slope, (name, dtype, _) = _slope(chain), chain[0]
+    # A short numerator leaves the proof a range as wide as the trial's.
+    is_short = 0 < slope.numerator * _SIZE_LIMITS[0] <= 1 << np.finfo(dtype).nmant
+    if len(chain) == 1 and name in ("multiply", "divide") and is_short:
+        whole = _rounded_ratio(size * slope.numerator, slope.denominator, dtype, rounding)
+        if whole is not None:
+            return whole
     for limit in _SIZE_LIMITS:
         if guards.is_less(size, limit) and (form := _form(chain, rounding, limit)) is not None:
             return substitute(form, {_SIZE: size})
     return None
+
+
+def _rounded_ratio(numerator: Integer, divisor: Integer, dtype: DType, rounding: str) -> Integer | None:
+    """For a float that is the exact ratio, rounded once."""
+    is_positive = rounding != "rint" and guards.is_at_most(0, numerator) and guards.is_less(0, divisor)
+    # Up to here the ratio is too far from the next whole number to be rounded to it.
+    if not (is_positive and guards.is_at_most(numerator + divisor, 1 << np.finfo(dtype).nmant)):
+        return None
+    return ceiling_divide(numerator, divisor) if rounding == "ceil" else numerator // divisor
 
 
 def scaled(size: Integer, scale: float, dtype: DType) -> Integer:

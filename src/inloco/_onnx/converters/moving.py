@@ -97,8 +97,8 @@ def _pad(
         return padding.pad(x, widths, mode)
     is_absent = value is None or (isinstance(value, Tensor) and build.is_empty(value.sizes))
     # In this mode ONNX lets a crop reach through the data into the other side's border.
-    borders = {axis: [max(amount, 0) for amount in pair] for axis, pair in widths.items()}
-    crops = {axis: [min(amount, 0) for amount in pair] for axis, pair in widths.items()}
+    borders = {axis: [0 if amount < 0 else amount for amount in pair] for axis, pair in widths.items()}
+    crops = {axis: [amount if amount < 0 else 0 for amount in pair] for axis, pair in widths.items()}
     result = padding.pad(x, borders, mode, 0 if is_absent else value)
     return result if borders == widths else padding.pad(result, crops)
 
