@@ -5,6 +5,7 @@ test for NaN. The text holds nothing that a user wrote.
 """
 
 import struct
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -65,6 +66,7 @@ _ATTRIBUTES = (
 )
 
 
+@cache
 def _element(dtype: DType) -> str:
     if dtype.kind == "f":
         return {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
@@ -76,7 +78,12 @@ def _vector(element: str, lanes: int) -> str:
 
 
 def _type(value: Value | Variable) -> str:
-    return _vector(_element(value.dtype), value.lanes)
+    return _type_of(value.dtype, value.lanes)
+
+
+@cache
+def _type_of(dtype: DType, lanes: int) -> str:
+    return _vector(_element(dtype), lanes)
 
 
 def _suffix(value: Value) -> str:
@@ -85,7 +92,7 @@ def _suffix(value: Value) -> str:
 
 
 def _literal(number: float, dtype: DType) -> str:
-    if dtype == BOOL:
+    if dtype.kind == "b":
         return "true" if number else "false"
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
@@ -228,7 +235,7 @@ class _Renderer:
 
     def computation(self, instruction: Instruction, result: Value) -> str:
         operation, operands, detail = instruction.operation, instruction.operands, instruction.detail
-        kind, suffix = _type(result), _suffix(result)
+        kind = _type(result)
         if operation == "get":
             return f"load {kind}, ptr %r{detail.number}"
         if operation == "address":
@@ -236,7 +243,9 @@ class _Renderer:
         first = operands[0]
         if operation in _BINARY:
             return f"{_BINARY[operation][_COLUMN[first.dtype.kind]]} {_typed(first)}, {_name(operands[1])}"
-        arguments = [(_type(operand), _name(operand)) for operand in operands]
+        if operation == "load":
+            return f"load {kind}, ptr {self.address(detail, first)}, align 1"
+        suffix, arguments = _suffix(result), [(_type(operand), _name(operand)) for operand in operands]
         if operation in _INTRINSICS:
             return self.call(kind, f"{_INTRINSICS[operation]}.{suffix}", *arguments)
         is_float = first.dtype.kind == "f"
@@ -277,8 +286,6 @@ class _Renderer:
                 return self.int8_matmul(detail, *operands)
             case "any":
                 return self.call("i1", f"vector.reduce.or.{_suffix(first)}", *arguments)
-            case "load":
-                return f"load {kind}, ptr {self.address(detail, first)}, align 1"
             case "masked_load":
                 pointer = ("ptr", self.address(detail, first))
                 rest = (("i32", "1"), arguments[1], (kind, "zeroinitializer"))
