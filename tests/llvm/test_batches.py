@@ -118,7 +118,7 @@ def test_workers_keep_to_their_count_and_pass_on_failures():
         return os.getpid()
 
     with Workers(3) as workers:
-        started = [workers.start(job) for _ in range(9)]
+        started = [workers.start(lambda: job()) for _ in range(9)]
         assert [result() for result in started] == [os.getpid()] * 9
         with pytest.raises(ZeroDivisionError):
             workers.start(lambda: 1 // 0)()
