@@ -211,7 +211,8 @@ def test_an_input_that_only_a_branch_in_a_loop_reads_is_tested_there(depth):
     for at in range(depth):
         body = f"""t{at + 1} = Loop(three, "", s{at + 1}) <body = g (int64 i{at}, bool c{at}, float[?] s{at})
             => (bool d{at}, float[?] t{at}) {{ d{at} = Identity(c{at}) {body} }}>"""
-    head = f"(float[N] s{depth}, float[N] extra) => (float[?] t{depth}) <float zero = {{0}}, int64 three = {{3}}>"
+    head = f"""(float[N] s{depth}, float[N] extra) => (float[?] t{depth})
+        <float zero = {{0}}, int64 three = {{3}}>"""
     program, extra = il.load(parse(f"{head} {{ {body} }}"), check_numerics=True), np.float32([1, np.nan])
     assert_array_equal(program(np.float32([1, 2]), extra), np.float32([1, 2]) * 2**3**depth)
     with pytest.raises(il.NumericsError, match=r"input 'extra' holds NaN at index \(1,\)"):
@@ -236,7 +237,8 @@ SQUARE_IF = f"""RESULT = If(c) <then_branch = g () => (float t) {{ {SQUARE.repla
     ids=["branch", "branch in a loop", "loop"],
 )
 def test_what_data_skips_needs_no_memory(text):
-    head = "(float[N] x) => (float y) <float zero = {0}, int64 first = {0}, int64 two = {2}, int64[1] last = {1}>"
+    head = """(float[N] x) => (float y)
+        <float zero = {0}, int64 first = {0}, int64 two = {2}, int64[1] last = {1}>"""
     start = "m = ReduceMin<keepdims=0>(x) c = Less(m, zero) k = Neg(m) n = Cast<to=7>(k)"
     model = parse(f"{head} {{ {start} {text.replace('RESULT', 'y')} }}")
     program = il.load(model)

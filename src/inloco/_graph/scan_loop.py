@@ -88,10 +88,8 @@ def repeat(
     states = writing.count(0)
     operands = [_packed(each[1]) if at < states else _stored(each[1]) for at, each in enumerate(inputs)]
     # A branch tests the inputs that it reads, so a loop must not test those that it only hands on to one.
-    read = {
-        *body.outputs,
-        *(each for node in body.nodes if not isinstance(node, ScanLoop) for each in node.operands),
-    }
+    readers = (node for node in body.nodes if not isinstance(node, ScanLoop))
+    read = {*body.outputs, *(each for node in readers for each in node.operands)}
     operands += (
         each if isinstance(each, nodes.Input) and (kind is Branch or inner not in read) else _stored(each)
         for each, inner in zip(captured, body.inputs[len(inputs) :], strict=True)
