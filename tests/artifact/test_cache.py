@@ -46,15 +46,15 @@ def test_an_entry_that_another_user_could_have_written_is_a_miss(tmp_path, monke
 
 def test_the_cache_keeps_the_bytes_that_were_used_last_and_leaves_other_files(tmp_path, monkeypatch):
     monkeypatch.setenv("INLOCO_CACHE_DIR", str(tmp_path))
-    (tmp_path / "notes.kernel").write_bytes(bytes(5000))
-    keys = [f"{number:08x}" for number in range(1, 6)]
+    (tmp_path / "cafe.program").write_bytes(bytes(5000))
+    keys = [f"{number:064x}" for number in range(1, 6)]
     for age, key in enumerate(keys):
         cache.write(key, bytes(1000))
         os.utime(tmp_path / f"{key}.kernel", (age, age))
     assert cache.read(keys[0])
     monkeypatch.setenv("INLOCO_CACHE_BYTES", "2500")
     cache.prune()
-    assert sorted(each.stem for each in tmp_path.iterdir()) == [keys[0], keys[-1], "notes"]
+    assert sorted(each.stem for each in tmp_path.iterdir()) == [keys[0], keys[-1], "cafe"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no such pipes")
@@ -65,3 +65,29 @@ def test_a_pipe_or_a_folder_under_an_entrys_name_is_a_miss(tmp_path, monkeypatch
     assert cache.read("00000001") is None
     cache.write("00000002", b"code")
     assert cache.read("00000002") is None
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has other permissions")
+def test_a_link_under_an_entrys_name_is_a_miss_and_what_it_names_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("INLOCO_CACHE_DIR", str(tmp_path))
+    cache.write("00000001", b"code")
+    entry = tmp_path / "00000001.kernel"
+    entry.symlink_to(other := entry.rename(tmp_path / "other"))
+    before = other.stat().st_mode
+    assert cache.read("00000001", mode=cache.PRIVATE) is None
+    assert other.stat().st_mode == before
+
+
+def test_the_installation_is_known_by_the_libraries_that_would_be_imported(tmp_path, monkeypatch):
+    (tmp_path / "onnx-0.1.dist-info").mkdir()
+    before = cache._installation()
+    monkeypatch.setattr(sys, "path", [*sys.path, *sys.path, str(tmp_path)])
+    assert cache._installation() == before
+    for owner, name, value in [
+        (sys, "path", [str(tmp_path), *sys.path]),
+        (sys, "platform", "another"),
+        (cache, "__version__", "0"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, value)
+            assert cache._installation() != before

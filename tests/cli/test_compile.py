@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 def test_it_fills_the_cache_for_a_target(inloco, use_target, target):
     status, output, errors = inloco(f"compile model.onnx --shape x=0:8:2x3 {target and '--target'} {target}")
     assert (status, errors) == (0, "")
-    assert f"2 variants of model.onnx for {f'any processor with {target}' if target else 'this'}" in output
+    assert f"2 variants of model.onnx for {f'the target {target}' if target else 'this'}" in output
     is_served = target in ("", *runnable_targets())
     use_target(target if is_served else "")
     before = il.stats()
@@ -38,6 +38,9 @@ def test_what_root_compiled_serves_another_user(inloco, monkeypatch):
         os.chmod(name, 0o755)
         monkeypatch.setenv("INLOCO_CACHE_DIR", f"{name}/cache")
         path = shutil.copy("model.onnx", name)
+        os.chmod(path, 0o600)
+        assert "read the model" in inloco(f"compile {path} --target {runnable_targets()[0]}")[1]
+        os.chmod(path, 0o644)
         assert "Only this user" not in inloco(f"compile {path} --target {runnable_targets()[0]}")[1]
         script = f"""
             import resource  # Python itself may lie where only root can read.
@@ -46,8 +49,16 @@ def test_what_root_compiled_serves_another_user(inloco, monkeypatch):
             print(il.load({path!r})(np.ones((7, 3), "f4"), np.ones(3, "f4")).sum(), sum(il.stats().values()))
         """
         assert run_fresh(script) == ["63.0", "0"]
-        os.chmod(path, 0o600)
-        assert "Only this user" in inloco(f"compile {path}")[1]
+        os.chmod(f"{name}/cache", 0o700)
+        assert "enter that folder" in inloco(f"compile {path}")[1]
+
+
+def test_it_serves_a_machine_that_has_already_loaded_the_model(inloco):
+    il.load("model.onnx")
+    assert inloco(f"compile model.onnx --target {runnable_targets()[0]}")[0] == 0
+    before = il.stats()
+    np.testing.assert_array_equal(il.load("model.onnx")(X, BIAS), X + BIAS + 1)
+    assert il.stats() == before
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Whole programs in the cache."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -384,3 +385,56 @@ def test_a_warm_program_takes_optional_inputs(tmp_path):
     il.load(path)
     for feeds in ({"x": X[0, :2]}, {"x": X[0, :2], "b": X[1, :2]}):
         np.testing.assert_array_equal(il.load(path).run(feeds)["y"], reference(model, feeds)["y"])
+
+
+def test_the_cache_learns_neither_the_callers_values_nor_its_script(tmp_path, folder):
+    scales, ids = np.float32([1, 1, 1.2345678, 2.7182817]), np.int64([1, 987654321, 2])
+    cases = {
+        "(float[1,1,4,4] x, float[4] s) => (float[?,?,?,?] y) { y = Resize(x, , s) }": {
+            "x": X[:4, :4].reshape(1, 1, 4, 4),
+            "s": scales,
+        },
+        """(int64[3] ids, float[N] x) => (float[?] y) {
+            start = Constant<value_ints=[0]>() end = ReduceMax(ids) y = Slice(x, start, end)
+        }""": {"ids": ids, "x": X[0]},
+    }
+    for graph, feeds in cases.items():
+        onnx.save(model := parse(graph), path := tmp_path / "model.onnx")
+        for _ in range(2):
+            assert_matches_reference(model, il.load(path), feeds)
+    kept = b"".join(each.read_bytes() for each in folder.iterdir())
+    secrets = [scales.tobytes(), b"987654321", ids[1].tobytes(), b"onnx_models.py", b"test_entries.py"]
+    assert [each for each in secrets if each in kept] == []
+
+
+def test_an_entry_drops_the_constants_of_variants_that_are_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr("inloco._dispatch.variants.VARIANT_LIMIT", 1)
+    monkeypatch.setattr("inloco._artifact.store._LARGE_BYTES", 64)
+    onnx.save(model := parse("(float[1,N,1] x) => (float[1,N,2] y) { y = DFT(x) }", 17), tmp_path / "m")
+    counts = []
+    for size in range(9, 19, 2):
+        feeds, program = {"x": X[:1, :size, None] / 8}, il.load(tmp_path / "m")
+        assert_matches_reference(model, program, feeds)
+        with warm():
+            assert_matches_reference(model, il.load(tmp_path / "m"), feeds)
+        counts.append(len(program._dispatcher.variants.entry._store.segments))
+    assert counts[-1] == counts[1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_programs_hold_no_open_files_and_take_their_mappings_with_them(tmp_path, folder):
+    path = save_layer(tmp_path / "model.onnx")
+    assert_is_layer(il.load(path))
+    before = len(os.listdir("/proc/self/fd"))
+    programs = [il.load(path) for _ in range(20)]
+    assert len(os.listdir("/proc/self/fd")) <= before
+    del programs
+    gc.collect()
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+
+
+def test_the_log_says_why_a_model_is_not_kept(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("INLOCO_CACHE_BYTES", "50000")
+    with caplog.at_level("INFO", "inloco"):
+        il.load(save_layer(tmp_path / "model.onnx"))
+    assert "the cache cannot keep model.onnx: it takes" in caplog.text

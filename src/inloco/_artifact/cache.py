@@ -17,19 +17,21 @@ from typing import Any
 import numpy as np
 
 from inloco._base.errors import ArgumentError
+from inloco._base.version import __version__
 
 KERNEL, PROGRAM, CONSTANTS = "kernel", "program", "constants"
 PUBLIC, PRIVATE = 0o644, 0o600
 
-_OWN_FILE = re.compile(rf"[0-9a-f.]+\.({KERNEL}|{PROGRAM}|{CONSTANTS})")
+_OWN_FILE = re.compile(rf"[0-9a-f]{{64}}(\.[0-9a-f]+)?\.({KERNEL}|{PROGRAM}|{CONSTANTS})")
 _DEFAULT_LIMIT = 8 << 30
 _SEAL_BYTES = 32
 # Listing a large folder takes longer than compiling a kernel. So one kernel's write for each megabyte of the
 # limit goes without, which overshoots it by about a hundredth.
 _SLACK_BYTES, _MOST_UNSEEN_WRITES = 1 << 20, 500
 # Those that a model passes through on its way to code, besides NumPy.
-_LIBRARIES = ("llvmlite", "ml_dtypes", "onnx", "tflite")
-_NO_WAIT = getattr(os, "O_NONBLOCK", 0)
+_LIBRARIES = ("llvmlite", "ml_dtypes", "onnx", "onnx_weekly", "tflite")
+# What lies under an entry's name may be a pipe, which must not be waited for, or a link to any other file.
+_PLAINLY = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
@@ -53,8 +55,9 @@ def limit() -> int:
 
 
 def _installation() -> bytes:
-    """A digest of inloco's source, and of the versions of Python and the libraries."""
-    digest = hashlib.sha256(repr((sys.version_info[:2], np.__version__, _versions())).encode())
+    """A digest of inloco's source and version, the system, and the versions of Python and the libraries."""
+    versions = __version__, sys.platform, sys.version_info[:2], np.__version__, _versions()
+    digest = hashlib.sha256(repr(versions).encode())
     for parent, folders, names in os.walk(_PACKAGE):
         folders[:] = sorted(set(folders) - {"__pycache__"})
         for name in sorted(names):
@@ -66,11 +69,15 @@ def _installation() -> bytes:
 
 def _versions() -> list[str]:
     """From the names of their records, since `importlib.metadata` takes longer than a warm load."""
-    starts, found = tuple(f"{name}-" for name in _LIBRARIES), []
+    starts, found = tuple(f"{name}-" for name in _LIBRARIES), dict[str, list[str]]()
     for path in sys.path:
         with suppress(OSError):
-            found += sorted(each for each in os.listdir(path or ".") if each.startswith(starts))
-    return [each for each in found if each.endswith("-info")]
+            names = [each for each in os.listdir(path or ".") if each.startswith(starts)]
+            for start in starts:
+                # A later folder's is never imported.
+                if records := [each for each in names if each.startswith(start) and each.endswith("-info")]:
+                    found.setdefault(start, records)
+    return sorted(each for records in found.values() for each in records)
 
 
 # Taken now, since an upgrade may replace the files while this process runs.
@@ -93,8 +100,7 @@ def _is_trusted(status: os.stat_result) -> bool:
 def open_entry(key: str, kind: str, mode: int = PUBLIC) -> BufferedReader:
     """Raises `OSError` unless it can be trusted. It counts as used, and loses permissions beyond `mode`."""
     path = folder() / f"{key}.{kind}"
-    # Something else under its name may be a pipe, which must not be waited for.
-    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | _NO_WAIT))  # noqa: SIM115
+    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | _PLAINLY))  # noqa: SIM115
     status = os.fstat(file.fileno())
     if not _is_trusted(status):
         file.close()
@@ -104,6 +110,13 @@ def open_entry(key: str, kind: str, mode: int = PUBLIC) -> BufferedReader:
             os.fchmod(file.fileno(), status.st_mode & mode)
     touch(key, kind)
     return file
+
+
+def share(key: str, kind: str) -> None:
+    """Lets everybody read an entry, if it is this user's."""
+    if sys.platform != "win32":
+        with suppress(OSError), open_entry(key, kind) as file:
+            os.fchmod(file.fileno(), PUBLIC)
 
 
 def touch(key: str, kind: str) -> bool:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from inloco._artifact import cache, encoding
 from inloco._artifact.digests import crc32, digest_of, digest_of_spans
-from inloco._base.dtypes import UINT8, Array
+from inloco._artifact.mapping import mapped
+from inloco._base.dtypes import Array
 from inloco._base.memory import LINE_BYTES, address_of
 
 # A smaller array stays with the data that holds it. So most new plans need no new file.
@@ -33,24 +33,20 @@ class ConstantStore:
     It raises `OSError` for a file that is missing or damaged, or that cannot be written.
     """
 
-    def __init__(self, owner: str, mode: int, segments: Sequence[Segment] = ()) -> None:
+    def __init__(self, owner: str, mode: int, segments: Mapping[int, Segment]) -> None:
         self._owner, self._mode = owner, mode
-        self._mapped = [(each, self._open(each, is_verified=True)) for each in segments]
+        # By the numbers that encoded values know them by.
+        self._mapped = {at: (each, self._open(each, is_verified=True)) for at, each in segments.items()}
 
     @property
-    def segments(self) -> list[Segment]:
-        return [segment for segment, _ in self._mapped]
+    def segments(self) -> dict[int, Segment]:
+        return {number: segment for number, (segment, _) in self._mapped.items()}
 
     def _open(self, segment: Segment, is_verified: bool) -> Array:
         with cache.open_entry(segment.key, cache.CONSTANTS, self._mode) as file:
             if is_verified and digest_of_spans(file, segment.spans, crc32) != b"".join(segment.checksums):
                 raise OSError("a file of constants is damaged")
-            try:
-                return np.frombuffer(
-                    mmap.mmap(file.fileno(), sum(segment.spans[-1]), access=mmap.ACCESS_READ), UINT8
-                )
-            except ValueError as error:
-                raise OSError(error) from None
+            return mapped(file, sum(segment.spans[-1]))
 
     def loads(self, data: bytes) -> Any:
         return encoding.loads(data, lambda place: self._contents(*place))
@@ -61,38 +57,42 @@ class ConstantStore:
         return memory[offset : offset + length]
 
     def dumps(self, value: Any) -> bytes:
-        """Writes the large arrays that are new. One thread at a time may call it."""
+        """Writes the large arrays that are new. One thread at a time may call it.
+
+        It lets go of the files that the value does not need, but for the first, which has the model itself.
+        """
         held = {
-            (index, number): (checksum, self._contents(index, number))
-            for index, segment in enumerate(self.segments)
+            (at, number): (checksum, self._contents(at, number))
+            for at, segment in self.segments.items()
             for number, checksum in enumerate(segment.checksums)
         }
         by_address = {(address_of(each), len(each)): place for place, (_, each) in held.items()}
         by_checksum = {checksum: place for place, (checksum, _) in held.items()}
         new: list[tuple[bytes, Array]] = []
+        next_number, needed = max(self._mapped, default=-1) + 1, {0}
 
         def place_of(contents: Array) -> tuple[int, int] | None:
             if len(contents) < _LARGE_BYTES:
                 return None
-            if place := by_address.get((address_of(contents), len(contents))):
-                return place
-            place = by_checksum.get(checksum := digest_of(contents.data, crc32))
-            if place is None or not _is_equal(held[place][1], contents):
-                place = by_checksum[checksum] = len(self._mapped), len(new)
-                held[place] = checksum, contents
-                new.append(held[place])
+            if not (place := by_address.get((address_of(contents), len(contents)))):
+                place = by_checksum.get(checksum := digest_of(contents.data, crc32))
+                if place is None or not _is_equal(held[place][1], contents):
+                    place = by_checksum[checksum] = next_number, len(new)
+                    held[place] = checksum, contents
+                    new.append(held[place])
+            needed.add(place[0])
             return place
 
         data = encoding.dumps(value, place_of)
-        cache.require_room(sum(len(each) for _, each in held.values()) + len(data))
-        for segment, memory in self._mapped:
+        cache.require_room(sum(len(each) for (at, _), (_, each) in held.items() if at in needed) + len(data))
+        kept = {at: each for at, each in self._mapped.items() if at in needed}
+        for segment, memory in kept.values():
             if not cache.touch(segment.key, cache.CONSTANTS):
                 cache.put_entry(segment.key, cache.CONSTANTS, [memory.data], self._mode)
-        if new:
-            self._append(new)
+        self._mapped = kept | ({next_number: self._written(new)} if new else {})
         return data
 
-    def _append(self, arrays: Sequence[tuple[bytes, Array]]) -> None:
+    def _written(self, arrays: Sequence[tuple[bytes, Array]]) -> tuple[Segment, Array]:
         spans: list[Sequence[int]] = []
         pieces: list[Any] = []
         end = 0
@@ -104,7 +104,7 @@ class ConstantStore:
         # By content, so that programs of one model with other options, or in other processes, share it.
         segment = Segment(cache.key_of(self._owner, spans, checksums), spans, checksums)
         cache.put_entry(segment.key, cache.CONSTANTS, pieces, self._mode)
-        self._mapped = [*self._mapped, (segment, self._open(segment, is_verified=False))]
+        return segment, self._open(segment, is_verified=False)
 
 
 def _is_equal(one: Array, other: Array) -> bool:

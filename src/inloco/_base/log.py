@@ -20,6 +20,13 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
+def note(message: str) -> None:
+    if is_on():
+        import logging
+
+        logging.getLogger("inloco").info("%s", printable(message))
+
+
 @contextmanager
 def timed(verb: str, title: str, cause: Callable[[], str]) -> Iterator[None]:
     """Logs the work inside, if it succeeds. `cause` is asked beforehand, and only if the log is on."""

@@ -283,7 +283,7 @@ def compile(
     ] = None,
     target: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="avx512, avx2, baseline or neon, for any processor that has it."),
+        typer.Option(metavar="NAME", help="avx512, avx2, baseline or neon, for any processor that uses it."),
     ] = None,
     signature: Signature = None,
     check_numerics: CheckNumerics = False,

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from inloco._artifact import cache
 from inloco._base.errors import ArgumentError, InlocoError
-from inloco._base.target import current_target, portable_target
+from inloco._base.target import Target, current_target, portable_target
 from inloco._cli.feeds import by_input, inputs_of
 from inloco._cli.terminal import counted, printable, showing_progress
+from inloco._dispatch.entries import Entry
+from inloco._dispatch.model_files import is_open_to_all
 from inloco._load import cached_program
 from inloco._tracing.options import OptionKeywords, Options
 
@@ -19,22 +21,36 @@ _SIZES = r"[0-9]{1,12}(:[0-9]{1,12}(:0*[1-9][0-9]{0,11})?)?"
 def compile_model(
     model: Path, signature: str | None, shapes: Sequence[str], name: str | None, options: OptionKeywords
 ) -> None:
-    target = current_target() if name is None else portable_target(name)
+    host, settings = current_target(), Options.of(options)
+    target = host if name is None else portable_target(name)
     with showing_progress():
-        program, entry = cached_program(model, None, signature, Options.of(options), target)
-        if entry is None:
-            raise ArgumentError("the cache keeps only ordinary files, and none under INLOCO_DEBUG")
-        texts = by_input(shapes, inputs_of(program, model), "--shape", _EXAMPLE)
-        if not program.optional_inputs.keys().isdisjoint(texts):
-            raise ArgumentError("the cache keeps no program for calls that give optional inputs")
-        _, variants = program._prepared({each: _ranges(each, text) for each, text in texts.items()}, target)
-    if entry.fault:
-        raise InlocoError(f"the cache cannot keep {model.name}: {entry.fault}")
-    count = counted(len({each.compiled for each in variants}), "variant")
-    place = "this processor" if name is None else f"any processor with {name}"
-    print(printable(f"{cache.folder()} has {count} of {model.name} for {place}"))
-    if not entry.is_public:
+        count, entry = _fill(model, signature, shapes, settings, target)
+        is_public = entry.share()
+        if target != host and target.name == host.name:
+            # An entry of this processor's own, if there is one, would hide the other from its loads.
+            _fill(model, signature, shapes, settings, host)[1].share()
+    place = "this processor" if name is None else f"the target {name}"
+    print(printable(f"{cache.folder()} has {counted(count, 'variant')} of {model.name} for {place}"))
+    if not is_public:
         print("Only this user can read them, since not everybody can read the model.")
+    elif not is_open_to_all(cache.folder()):
+        print("Only this user can read them, since not everybody can enter that folder.")
+
+
+def _fill(
+    model: Path, signature: str | None, shapes: Sequence[str], options: Options, target: Target
+) -> tuple[int, Entry]:
+    """Gives the number of variants too."""
+    program, entry = cached_program(model, None, signature, options, target)
+    if entry is None:
+        raise ArgumentError("the cache keeps only ordinary files, and none under INLOCO_DEBUG")
+    texts = by_input(shapes, inputs_of(program, model), "--shape", _EXAMPLE)
+    if not program.optional_inputs.keys().isdisjoint(texts):
+        raise ArgumentError("the cache keeps no program for calls that give optional inputs")
+    _, variants = program._prepared({each: _ranges(each, text) for each, text in texts.items()}, target)
+    if entry.fault:
+        raise InlocoError(entry.fault)
+    return len({each.compiled for each in variants}), entry
 
 
 def _ranges(name: str, text: str) -> list[range]:

@@ -17,6 +17,7 @@ from typing import Any
 from inloco._artifact import cache, encoding
 from inloco._artifact.digests import together
 from inloco._artifact.store import ConstantStore
+from inloco._base import log
 from inloco._base.dtypes import Array
 from inloco._base.errors import ModelError
 from inloco._base.target import GPU_TARGET, Target, portable_target
@@ -26,6 +27,7 @@ from inloco._dispatch.dispatcher import Dispatcher
 from inloco._dispatch.interface import Interface
 from inloco._dispatch.model_files import HashedFile
 from inloco._dispatch.models import Model
+from inloco._dispatch.plans import Compiled
 from inloco._dispatch.program import Program
 from inloco._dispatch.variants import Traces
 from inloco._tracing.options import Options
@@ -62,6 +64,8 @@ class Entry:
 
     def __init__(self, file: HashedFile, settings: object, target: Target) -> None:
         self._file, self._settings, self._target = file, settings, target
+        # Those whose entries serve, the better first.
+        self._targets = list(dict.fromkeys([target, portable_target(target.name)]))
         self._external_digest = b""
         # A bad setting is refused here, and not on another thread.
         cache.require_room(0)
@@ -70,10 +74,6 @@ class Entry:
         # Why it could not keep all, the last time that it tried.
         self.fault: str | None = None
         self._saving = threading.Lock()
-
-    @property
-    def is_public(self) -> bool:
-        return self._file.mode == cache.PUBLIC
 
     def _content_key(self) -> str:
         return cache.key_of(self._file.digest, self._external_digest)
@@ -86,6 +86,15 @@ class Entry:
         """For the list of the model's external data, without which the entry's own key is not known."""
         return cache.key_of(self._file.digest, self._settings)
 
+    def share(self) -> bool:
+        """Lets everybody read its files, if everybody can read the model. They may have been private."""
+        if self._file.mode == cache.PUBLIC:
+            for key in (self._listing_key(), *map(self._key, self._targets)):
+                cache.share(key, cache.PROGRAM)
+            for segment in self._store.segments.values():
+                cache.share(segment.key, cache.CONSTANTS)
+        return self._file.mode == cache.PUBLIC
+
     def find(self, options: Options, reopen: Reopen) -> Program | None:
         file = self._file
         if listing := cache.read(self._listing_key(), cache.PROGRAM, file.mode):
@@ -93,10 +102,10 @@ class Entry:
                 self._external_digest = file.external_digest(encoding.loads(listing))
             except (OSError, ModelError):
                 return None
-        for target in dict.fromkeys([self._target, portable_target(self._target.name)]):
+        for target in self._targets:
             if data := cache.read(self._key(target), cache.PROGRAM, file.mode):
                 segments, contents = encoding.loads(data)
-                with suppress(OSError):
+                with suppress(OSError, RecursionError):
                     self._store = ConstantStore(self._content_key(), file.mode, segments)
                     self._contents = self._store.loads(contents)
                     return self._program(options, reopen)
@@ -135,11 +144,8 @@ class Entry:
     def start(self, model: Model) -> Program:
         """The program of a model that was not found. It keeps its traces and artifacts here, if it can."""
         if model.has_seeds or not self._file.is_intact:
-            self.fault = (
-                "it has random operators with a seed"
-                if model.has_seeds
-                else "the file changed while it was being read"
-            )
+            changed = "the file changed while it was being read"
+            self._give_up("it has random operators with a seed" if model.has_seeds else changed)
             return model.program()
         programs, recipes = list[Program](), list[bytes]()
         together(
@@ -163,7 +169,7 @@ class Entry:
         listing, self._external_digest = file.external_as_read()
         if listing:
             cache.write_sealed(self._listing_key(), encoding.dumps(listing), cache.PROGRAM, file.mode)
-        self._store = ConstantStore(self._content_key(), file.mode)
+        self._store = ConstantStore(self._content_key(), file.mode, {})
         assert model.recipe is not None
         return self._store.dumps(model.recipe()[:-1])
 
@@ -171,7 +177,11 @@ class Entry:
         try:
             writing()
         except (OSError, MemoryError, RecursionError, encoding.NotStorable) as error:
-            self.fault = str(error) or "there is not enough memory"
+            self._give_up(str(error) or "there is not enough memory")
+
+    def _give_up(self, reason: str) -> None:
+        self.fault = f"the cache cannot keep {self._file.path.name}: {reason}"
+        log.note(self.fault)
 
     def save(self, dispatcher: Dispatcher) -> None:
         # A thread that finds another at work leaves its news to that one.
@@ -200,6 +210,7 @@ class Entry:
 class _Copier:
     """Makes plain data of traces, which other threads may be adding to, and leaves out those that are none.
 
+    Of the calls that made them it keeps only what guards ask of sizes, and of single integers that steer.
     Segments find variables for themselves, so a model that has some `takes_breaks` as false.
     """
 
@@ -217,10 +228,21 @@ class _Copier:
         return self._copies[traced]
 
     def _copy(self, traced: Traced) -> Traced | None:
+        for position, values in traced.fixed_inputs.items():
+            dtype = traced.inputs[position].dtype
+            if len(values) > (dtype.itemsize if dtype.kind in "biu" else 0):
+                return None
         after = traced.continuation
         if isinstance(after, Continuation):
             if not (self._takes_breaks and after.is_storable):
                 return None
             after = Continuation(after.sources, after.slots, after.place, self.traces(after.all_traces()))
-        plans = {key: found for key, found in list(traced.plans.items()) if key.target in self._targets}
-        return replace(traced, continuation=after, plans=plans)
+        plans = {
+            key: [Compiled(replace(each.guards, examples={}), each.artifact) for each in found]
+            for key, found in list(traced.plans.items())
+            if key.target in self._targets
+        }
+        guards = traced.guards if traced.guards.invented else replace(traced.guards, examples={})
+        # A model's outputs are never cast, so no message needs the caller's line.
+        origin = replace(traced.output_origin, place="")
+        return replace(traced, guards=guards, output_origin=origin, continuation=after, plans=plans)

@@ -122,12 +122,14 @@ def opened(path: str | os.PathLike[str]) -> Any:
 
 def _mode_for(path: Path) -> int:
     """Everybody may read the copy only if everybody can reach and read the original."""
-    reading, entering = stat.S_IRGRP | stat.S_IROTH, stat.S_IXGRP | stat.S_IXOTH
-    path = path.resolve()
-    is_public = path.stat().st_mode & reading == reading and all(
-        folder.stat().st_mode & entering == entering for folder in path.parents
-    )
+    reading, path = stat.S_IRGRP | stat.S_IROTH, path.resolve()
+    is_public = path.stat().st_mode & reading == reading and is_open_to_all(path.parent)
     return cache.PUBLIC if is_public else cache.PRIVATE
+
+
+def is_open_to_all(folder: Path) -> bool:
+    entering, folder = stat.S_IXGRP | stat.S_IXOTH, folder.resolve()
+    return all(each.stat().st_mode & entering == entering for each in (folder, *folder.parents))
 
 
 def external_file(location: str, model: Path | None) -> Path:
