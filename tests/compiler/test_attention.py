@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import inloco as il
+from tests.helpers.buffers import fenced
 
 
 def expected(scores, values):
@@ -54,7 +55,7 @@ def test_a_single_query_shares_the_kernel_of_many(seed, target):
     before = il.stats()["plans"]
     for queries, keys in [(1, 5), (9, 40), (1, 64), (1, 2100)]:
         q, k, v = operands(generator, queries, keys, depth, width, dtype)
-        q, k = q * q.dtype.type(0.25), k.mT.copy().mT if seed % 2 else k
+        q, k, v = fenced(q / 4), fenced(k.mT.copy()).mT if seed % 2 else fenced(k), fenced(v)
         mask = np.where(generator.random((2, keys)) < 0.5, -np.inf, 0).astype(dtype)
         mask[0, ..., :2048], mask[..., -1] = -np.inf, 0
         left, right = wide(q, k)
