@@ -9,6 +9,7 @@ from inloco._base.symbolic import Shape
 from inloco._base.target import Machine
 from inloco._compiler import passes
 from inloco._compiler.attention import recognise_attention
+from inloco._compiler.concatenations import share_concatenations
 from inloco._compiler.int8_matmul import use_int8_matmul
 from inloco._compiler.long_reductions import split_long_reductions
 from inloco._compiler.memory_formats import arrange_operands
@@ -23,6 +24,7 @@ def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int
         (passes.resolve_sizes,),
         (use_integer_matmuls,),
         (passes.fold_constants,),
+        (share_concatenations,),
         (fold_scales,),
         (use_int8_matmul, machine),
         (recognise_attention, machine),

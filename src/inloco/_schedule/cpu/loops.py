@@ -25,12 +25,14 @@ _CHUNK = 4096
 _SWEEPING_CHUNK = 256
 # Where each costs a cache line. The lines must last until the next row, even if they all fall in few sets.
 _TILE_CHUNK = SPAN_MULTIPLE
+# In terms and in elements.
+_SHORT_MAP, _LONG_ROW = 20, 64
 
 
 def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
     if turned := transposed_axes(stage, machine):
         return schedule_transposing(stage, *turned, machine)
-    emitter, stores = Emitter(machine), stage.stores
+    emitter, stores = Emitter(machine, _shares_sizes(stage)), stage.stores
     sweeps = [each for each in walk(plain(stores)) if each.kind in cost.SWEEPS]
     shared = [each for each in stage.variables if not sweeps or any(each in sweep.free for sweep in sweeps)]
     if ordered := stage.ordered_variables():
@@ -92,6 +94,18 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
     if streaming:
         streaming.finish()
     return emitter.finish(product(extents), cost.work(stage.stores))
+
+
+def _shares_sizes(stage: Stage) -> bool:
+    """A short map over long rows has registers to spare, and hardly notices how long they are."""
+    terms = walk(plain(stage.stores))
+    if len(stage.variables) < 2 or len(terms) > _SHORT_MAP or any(each.bound for each in terms):
+        return False
+    inner = stage.variables[-1]
+    accesses = (each for each in terms if each.kind in ("load", "store"))
+    return typical(extent_of(inner)) >= _LONG_ROW and all(
+        cost.spacing(each, inner) in (0, 1) for each in accesses
+    )
 
 
 def _vector_variable(
