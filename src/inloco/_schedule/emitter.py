@@ -116,6 +116,8 @@ class Emitter(Addresses):
             case "literal":
                 bits = self.builder.constant(term.detail, dtypes.unsigned_like(term.dtype))
                 return conversion.from_memory(bits.bitcast(conversion.memory_type(term.dtype)), term.dtype)
+            case "argument":
+                return self._parameter(term.detail, term).convert(UINT32).bitcast(FLOAT32)
             case "integer":
                 return self.integer(term.integers[0], scope)
             case "load":
@@ -126,7 +128,7 @@ class Emitter(Addresses):
                     self._rows[term.operands[0]], term.integers[0] * term.dtype.itemsize, term, scope
                 )
             case "map":
-                operands = [self._operand(term, number, scope) for number in range(len(term.operands))]
+                operands = [scope.values[operand] for operand in term.operands]
                 return arithmetic.compute(term.detail, operands, term.operands[-1].dtype, term.dtype)
             case "check":
                 return self._check(term, scope)
@@ -141,14 +143,6 @@ class Emitter(Addresses):
             case "row":
                 return self._fill_row(term, scope)
         raise AssertionError(f"a {term.kind} term needs a schedule of its own")
-
-    def _operand(self, term: Term, number: int, scope: Scope) -> Value:
-        """Like layers may differ in their numbers, and a sum or product gains nothing by knowing them."""
-        operand = term.operands[number]
-        is_free = term.detail in ("add", "subtract", "multiply") and operand.dtype == FLOAT32
-        if not (self.shares_sizes and is_free and operand.kind == "literal"):
-            return scope.values[operand]
-        return self._parameter(operand.detail, (term.plain, number)).convert(UINT32).bitcast(FLOAT32)
 
     def _load(self, buffer: Buffer, offset: Integer, term: Term, scope: Scope) -> Value:
         place, stored = self.strip(buffer, offset, scope), conversion.memory_type(term.dtype)
@@ -369,7 +363,8 @@ class Emitter(Addresses):
         """
         builder = self.builder
         self.hoist(roots, scope)
-        for segment in segments(roots, variable, scope.known):
+        parts = segments(roots, variable, scope.known)
+        for segment in parts:
             starts = [self.argument(bound, scope) for bound in segment.starts]
             stops = [self.argument(bound, scope) for bound in segment.stops]
             if span is not None:
@@ -380,7 +375,7 @@ class Emitter(Addresses):
                 outer = scope.nested()
                 self.hoist(segment.roots, outer)
                 length = segment.fixed_length()
-                if length is not None and length <= 2:
+                if (length is not None and length <= 2) or (len(parts) > 1 and segment.is_thin()):
                     with builder.loop(start, stop) as counter:
                         body(outer.having(variable, counter), segment.roots)
                     continue

@@ -8,6 +8,7 @@ from inloco._schedule.stage import Term, integers_in, substituted
 
 # Each segment is one more copy of the loop's body to compile.
 _SEGMENT_LIMIT = 6
+_THIN = 3
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Segment:
 
     def is_empty(self) -> bool:
         return any(is_nonnegative(start - stop) for start in self.starts for stop in self.stops)
+
+    def is_thin(self) -> bool:
+        """Whether it is a border, which single steps cover in less code than vectors, and as quickly."""
+        return any(is_nonnegative(_THIN - stop + start) for start in self.starts for stop in self.stops)
 
     def fixed_length(self) -> int | None:
         length = self.stops[0] - self.starts[0]

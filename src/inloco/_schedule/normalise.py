@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
+from inloco._base.dtypes import FLOAT32
 from inloco._base.symbolic import (
     Integer,
     Quotient,
@@ -43,6 +44,21 @@ def normalise(stage: Stage) -> Stage:
     else:
         variables, stores = _reshape(variables, stores)
     return replace(stage, variables=tuple(variables), stores=tuple(stores))
+
+
+def passing_numbers(stage: Stage) -> Stage:
+    """Like layers may differ in their numbers, and a sum or product gains nothing by knowing them."""
+
+    def passed(each: Term) -> Term:
+        is_number = each.kind == "literal" and each.dtype == FLOAT32
+        return term("argument", FLOAT32, detail=each.detail) if is_number else each
+
+    def rule(old: Term, operands: list[Term]) -> Term:
+        if old.kind == "map" and old.detail in ("add", "subtract", "multiply"):
+            operands = list(map(passed, operands))
+        return term(old.kind, old.dtype, operands, old.detail, old.integers, old.bound)
+
+    return replace(stage, stores=tuple(rewrite(stage.stores, rule)))
 
 
 def _reshape(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], list[Term]]:

@@ -54,6 +54,7 @@ class Template:
 
 Kind = Literal[
     "literal",  # detail: the bits
+    "argument",  # a float32 literal that the kernel is passed
     "integer",  # the value of integers[0]
     "load",  # detail: a Storage; integers[0]: the offset in bytes
     "store",  # operands[0], written like a load reads, with bound set to the other operands; only as a root
@@ -98,7 +99,7 @@ class Term:
         """In vector instructions, without the operands."""
         if self.kind == "map":
             return OPERATIONS[self.detail].cost
-        return 0 if self.kind in ("literal", "effect") else 2
+        return 0 if self.kind in ("literal", "argument", "effect") else 2
 
 
 _terms: weakref.WeakValueDictionary[Hashable, Term] = weakref.WeakValueDictionary()

@@ -13,7 +13,7 @@ from inloco._schedule.cpu.ranking import schedule_ranking
 from inloco._schedule.cpu.scan import schedule_scan
 from inloco._schedule.cpu.sparse_entries import schedule_sampled, schedule_softmax
 from inloco._schedule.cpu.sparse_matmul import schedule_sparse_matmul
-from inloco._schedule.normalise import normalise
+from inloco._schedule.normalise import normalise, passing_numbers
 from inloco._schedule.stage import Stage
 
 TEMPLATES = {
@@ -33,6 +33,8 @@ TEMPLATES = {
 
 def schedule(stage: Stage, machine: Machine) -> Schedule:
     stage = normalise(stage)
+    if (opaque := stage.opaque()) and opaque.detail.name in ("convolution", "depthwise"):
+        stage = passing_numbers(stage)
     if opaque := stage.opaque():
         return TEMPLATES[opaque.detail.name](stage, opaque, machine)
     return schedule_loops(stage, machine)

@@ -176,6 +176,7 @@ class Product:
         """Sums a block of rows. Where it `is_wide`, that is one row, and the next panels are summed too."""
         emitter, builder, tile, loops, left = self.emitter, self.builder, self.tile, self.loops, self.left
         depth, first_column = emitter.argument(self.run * left.runs), panel * tile.columns
+        multiply = microkernel.call if emitter.shares_sizes else microkernel.inline
         steps, kind = emitter.argument(self.piece_steps), self._microkernel()
         tiles = (last_row - first_row + (tile.rows - 1)) / tile.rows
         pace = (tiles + (self.step_bytes - 1)) / tiles if tile.is_packed else builder.constant(0)
@@ -199,7 +200,7 @@ class Product:
                     wide = replace(
                         kind, right_type=self.right.dtype, heights=(1,), short_run=0, panels=self.wide
                     )
-                    microkernel.call(builder, wide, operands(right=right, pace=down, across=across))
+                    multiply(builder, wide, operands(right=right, pace=down, across=across))
             with nullcontext() if is_wide is None else builder.otherwise():
                 if tile.is_packed:
                     right, _, _ = self._right_place(scope.nested(), panel, start)
@@ -207,7 +208,7 @@ class Product:
                     right = builder.scratch(self.longest_piece * self.step_bytes)
                     piece = Piece(start, stop, builder.moved(right, -start * self.step_bytes))
                     Packer(emitter, self.opaque, loops, tile).pack(scope, first_column, width, piece)
-                microkernel.call(builder, kind, operands(right=right, pace=pace, across=builder.constant(0)))
+                multiply(builder, kind, operands(right=right, pace=pace, across=builder.constant(0)))
 
 
 def schedule_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
@@ -219,6 +220,7 @@ def schedule_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
         reversed(candidates), key=lambda each: typical(extent_of(each)), default=loop_variable("row", 1)
     )
     loops = Loops([each for each in others if each != row], row, column, depth)
-    return Product(
-        stage.stores, opaque, loops, tile, Left(Emitter(machine, shares_sizes=True), opaque, loops, tile)
-    ).schedule()
+    # A batch of matrices may be many tiny ones, for which a call and unknown sizes would be a real cost.
+    emitter = Emitter(machine, shares_sizes=tile.is_packed or not loops.batch)
+    emitter.builder.kernel.needs_few_passes = tile.is_packed
+    return Product(stage.stores, opaque, loops, tile, Left(emitter, opaque, loops, tile)).schedule()

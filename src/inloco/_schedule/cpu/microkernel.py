@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -95,6 +95,10 @@ def call(builder: Builder, microkernel: Microkernel, operands: Operands) -> None
     builder.call(_routine(microkernel), operands.flat())
 
 
+def inline(builder: Builder, microkernel: Microkernel, operands: Operands) -> None:
+    _Writer(builder, microkernel, operands).block()
+
+
 @lru_cache(maxsize=64)
 def _routine(kind: Microkernel) -> Kernel:
     builder = Builder(kind.machine, is_routine=True)
@@ -113,7 +117,7 @@ def _routine(kind: Microkernel) -> Kernel:
         pace=integer(),
         across=integer(),
     )
-    _Writer(builder, kind, operands).block()
+    inline(builder, kind, operands)
     return builder.kernel
 
 
@@ -152,7 +156,10 @@ class _Writer:
             [builder.variable(builder.constant(0, self.dtype, tile.lanes)) for _ in range(width)]
             for width in [tile.vectors * kind.panels] * height
         ]
-        rows = [first, *(builder.lesser(operands.row_count - 1, first + each) for each in range(1, height))]
+        spacing = operands.rows if isinstance(operands.rows, Value) else builder.constant(ROW_BYTES)
+        rest = operands.row_count - first
+        gaps = (builder.select(rest > each, spacing, 0) for each in range(1, height))
+        rows = list(accumulate(gaps, initial=first * spacing))
         with self._each_run() as (source, passed, length, tap):
             lines = [self._line(source, row, tap) for row in rows]
             self._run(lines, totals, passed, length, builder.moved(operands.right, ahead))
@@ -195,12 +202,12 @@ class _Writer:
             passed.set(passed.get() + length)
 
     def _line(self, source: Buffer, row: Value, tap: Value) -> tuple[Buffer, Value]:
-        """Where a row's run starts, and the distance between its steps."""
+        """Where a run starts, and the distance between its steps. `row` is in bytes."""
         builder, kind, rows = self.builder, self.kind, self.operands.rows
         stride = builder.constant(kind.left_type.itemsize) if kind.is_contiguous else self.operands.stride
         if isinstance(rows, Value):
-            return builder.moved(source, row * rows), stride * self.tile.steps
-        entry = builder.moved(rows, row * ROW_BYTES)
+            return builder.moved(source, row), stride * self.tile.steps
+        entry = builder.moved(rows, row)
         line = builder.moved(source, builder.load(entry, 0, INT64))
         if kind.rows == "padded":
             is_inside = (builder.load(entry, 8, INT64) & tap).differs(0)
@@ -226,16 +233,17 @@ class _Writer:
             for extra in range(count if fetches and tile.is_packed and kind.panels == 1 else 0):
                 builder.prefetch(ahead, (step + extra) * operands.pace, level=2)
             rights = [builder.moved(panel, step * step_bytes) for panel in panels]
-            lefts = [(builder.moved(line, step * stride), stride) for line, stride in lines]
             for extra in range(count):
                 right = [each for row in rights for each in self._panel_row(row, step_bytes * extra)]
-                for (line, stride), sums in zip(lefts, totals, strict=True):
-                    left = self._spread(builder.load(line, stride * extra, kind.left_type, tile.steps))
+                for (line, stride), sums in zip(lines, totals, strict=True):
+                    left = self._spread(
+                        builder.load(line, (step + extra) * stride, kind.left_type, tile.steps)
+                    )
                     for total, vector in zip(sums, right, strict=True):
                         total.set(self._accumulate(left, vector, total.get()))
 
-        # LLVM would regroup unrolled sums of integers, and run out of registers.
-        if len(lines) < tile.rows or self.dtype.kind != "f":
+        # Unrolled, LLVM would regroup integer sums or keep multiples of a stride, and run out of registers.
+        if len(lines) < tile.rows or self.dtype.kind != "f" or not (kind.is_contiguous or kind.short_run):
             with builder.loop(0, length) as step:
                 advance(step, 1, True)
         elif kind.short_run:
