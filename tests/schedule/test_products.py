@@ -159,3 +159,11 @@ def test_a_packed_weight_lets_its_array_go_and_can_restore_it():
     gc.collect()
     assert alive() is None
     np.testing.assert_array_equal(weight.values(), original)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 53])
+def test_a_left_matrix_whose_depth_has_no_stride(target, rows):
+    generator = np.random.default_rng(rows)
+    x, w = (generator.integers(-4, 5, shape).astype(np.float32) for shape in ((rows, 31, 25), (19 * 25, 70)))
+    result = il.jit(lambda x: x.reshape(x.shape[0], -1) @ w)(x[:, :19].transpose(0, 2, 1))
+    np.testing.assert_array_equal(result, x[:, :19].transpose(0, 2, 1).reshape(rows, -1) @ w)
