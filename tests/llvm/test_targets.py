@@ -1,12 +1,15 @@
 """Finding the processor's target without LLVM, and the portable forms."""
 
+import runpy
+
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import inloco as il
-from inloco._base import processor
+from inloco._base import processor, target
 from inloco._base.target import current_target, portable_target
+from inloco._llvm import codegen
 from tests.helpers.kernels import pretend_target
 from tests.helpers.processes import run_fresh
 
@@ -57,3 +60,14 @@ def test_the_portable_target_gives_the_bits_of_the_hosts_own(monkeypatch):
 def test_an_unknown_portable_target_is_refused():
     with pytest.raises(il.ArgumentError, match="avx512, avx2, baseline, neon, not 'sse9'"):
         portable_target("sse9")
+
+
+@pytest.mark.parametrize(("system", "is_used"), [("linux", True), ("darwin", False), ("win32", False)])
+def test_arm_code_leaves_x18_to_the_systems_that_keep_it(monkeypatch, system, is_used):
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.platform", system)
+        neon = runpy.run_path(target.__file__)["TARGETS"]["neon"]
+    loads = [f"%v{number} = load volatile i64, ptr %place" for number in range(40)]
+    stores = [f"store volatile i64 %v{number}, ptr %place" for number in range(40)]
+    text = "\n".join(["define void @kernel(ptr %place) {", *loads, *stores, "ret void", "}"])
+    assert ("x18" in codegen.assembly(text, neon)) == is_used

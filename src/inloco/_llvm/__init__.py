@@ -1,1 +1,1 @@
-"""The CPU back end: kernel IR to LLVM text, to object code, to callable addresses."""
+"""The CPU back end: kernel IR to LLVM text, to object code, to position-independent images."""
