@@ -1,6 +1,7 @@
 """`prepare`, after which no call within its ranges builds anything."""
 
 import itertools
+import tracemalloc
 from contextlib import contextmanager
 from unittest import mock
 
@@ -202,3 +203,73 @@ def test_bad_shapes_are_refused(shapes, error, message):
     program = il.load(parse("(float[N,3] x, float[M,3] b) => (float[N,3] y) { y = Add(x, b) }"))
     with pytest.raises(error, match=message):
         program.prepare(shapes)
+
+
+def assert_is_prepared(model, shapes, calls):
+    program = il.load(model).prepare(shapes)
+    with building_nothing():
+        for call in calls:
+            feeds = {name: numbers(*shape) for name, shape in zip(program.inputs, call, strict=True)}
+            assert_matches_reference(model, program, feeds)
+
+
+def test_sizes_that_broadcast_are_covered_where_they_are_given():
+    model = parse("(float[N] x, float[M] b) => (float[?] y) { y = Add(x, b) }")
+    calls = [((n,), (m,)) for n in range(1, 9) for m in range(1, 30) if n == m or 1 in (n, m)]
+    assert_is_prepared(model, {"x": (range(1, 9),), "b": (range(1, 30),)}, calls)
+    before = il.stats()["plans"]
+    assert_is_prepared(model, {"x": (range(1, 9),)}, [((n,), (n,)) for n in range(1, 9)])
+    assert il.stats()["plans"] == before + 1
+
+
+@pytest.mark.parametrize("sizes", [range(100, 200), range(150, 151)])
+def test_a_size_that_is_left_open_follows_however_large_it_is(sizes):
+    model = parse("""(float[N,K] x, float[M] b) => (float[?] y) {
+        shape = Constant<value_ints=[-1]>() flat = Reshape(x, shape) y = Add(flat, b)
+    }""")
+    assert_is_prepared(model, {"x": (sizes, sizes)}, [((150, 150), (22500,))])
+
+
+def test_many_inputs_follow_from_one():
+    names = [f"x{number}" for number in range(24)]
+    inputs = ", ".join(f"float[?,?] {name}" for name in names)
+    model = parse(f"({inputs}) => (float[?,?] y) {{ y = Concat<axis=0>({', '.join(names)}) }}")
+    assert_is_prepared(model, {"x0": (range(1, 99), range(1, 99))}, [[(n + 1, 7) for n in range(24)]])
+
+
+def test_more_variants_than_a_program_keeps_are_refused(monkeypatch):
+    monkeypatch.setattr("inloco._dispatch.variants.VARIANT_LIMIT", 3)
+    program = il.jit(lambda x: x * len(range(len(x)))).compile(il.TensorDesc(("n",), "float32"))
+    with pytest.raises(il.UnsupportedError, match="more variants than"):
+        program.prepare({"x": (range(1, 5),)})
+
+
+def test_ranges_whose_middle_is_too_large_for_memory_are_not_passed_over():
+    model = parse("""(float[N] x, int64[1] count) => (float[?] y) {
+        start = Constant<value_ints=[0]>() some = Slice(x, start, count) size = Shape(x) y = Tile(some, size)
+    }""")
+    with pytest.raises(il.ShapeError, match="not enough memory for a result"):
+        il.load(model).prepare({"x": (range(10**10),)})
+
+
+def test_preparing_a_model_again_in_another_process_reads_no_model(tmp_path):
+    model = parse("""(float[N] x, float[M] b, bool flag) => (float[?] y) {
+        y = If(flag) <then_branch = t () => (float[?] s) { s = Concat<axis=0>(b, x) },
+                      else_branch = e () => (float[?] s) { s = Add(b, x) }>
+    }""")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    il.load(path).prepare({"x": (range(1, 9),)})
+    with mock.patch("inloco._load._reopened", side_effect=AssertionError):
+        il.load(path).prepare({"x": (range(1, 9),)})
+
+
+def test_a_binding_of_a_strided_input_allocates_nothing():
+    program = il.load(parse("(float[N,M] x) => (float[N,M] y) { y = Neg(x) }"))
+    binding = program.bind(x := numbers(300, 200).T, out=(out := np.empty((200, 300), "f4")))
+    tracemalloc.start()
+    try:
+        binding.dispatch()
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 10
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(out, -x)

@@ -16,6 +16,10 @@ from inloco._base.control_groups import enclosing_groups, read_text
 from inloco._base.errors import ShapeError
 
 
+class MemoryShortage(ShapeError):
+    """Unlike other faults of sizes, no guard tells which calls have it."""
+
+
 @cache
 def capacity() -> float:
     """In bytes: memory and swap, or the limit of the process or its container. Infinite if unknown."""
@@ -47,7 +51,7 @@ def _limits(root: Path) -> Iterator[int]:
 
 def require(size: int, purpose: str) -> None:
     if size > capacity():
-        raise ShapeError(
+        raise MemoryShortage(
             f"there is not enough memory for {purpose}: that takes {size} bytes, "
             f"and the process can have {capacity()}"
         )
@@ -58,4 +62,4 @@ def allocating(purpose: str) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise ShapeError(f"there is not enough memory for {purpose}. {error}".strip()) from None
+        raise MemoryShortage(f"there is not enough memory for {purpose}. {error}".strip()) from None

@@ -45,6 +45,8 @@ class Guards:
     zeros: dict[Expression, bool] = field(default_factory=dict)
     # Symbols that the recorded answers express through others.
     solved: dict[Symbol, Integer] = field(default_factory=dict)
+    # Those that `prepare` was not given, and whose values are to follow from the others'.
+    following: frozenset[Symbol] = frozenset()
 
     def hold_for(self, bindings: Mapping[Symbol, int]) -> bool:
         try:
@@ -136,6 +138,14 @@ def must_equal(left: Integer, right: Integer) -> bool:
         if changes := list(_nearest_roots(difference)):
             raise ExamplesMustChange(*min(changes, key=lambda change: abs(change[1] - example(change[0]))))
     return False
+
+
+def note_no_broadcast(*sizes: Integer) -> None:
+    """For sizes that do not fit, and would if one were 1. One that is to follow another is never that 1."""
+    guards = _active.get()
+    if not guards.invented and all(guards.following.isdisjoint(symbols_of(size)) for size in sizes):
+        for size in sizes:
+            is_equal(size, 1)
 
 
 def equate_namesakes(left: Integer, right: Integer) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError
 from inloco._devices.device import AnyArray, DeviceArray
-from inloco._dispatch.calls import Call
+from inloco._dispatch.calls import Call, Packing
 from inloco._dispatch.dispatcher import Dispatcher
 from inloco._dispatch.explain import explain
 from inloco._dispatch.transactions import Transaction
@@ -44,6 +44,7 @@ class Binding:
             fixed = [at for at, each in enumerate(call.traced.scalars, len(inputs)) if each.stream is None]
             self._run = run.bound(call.words, arrays, fixed)
         else:
+            run = run.bound(arrays) if isinstance(run, Packing) else run
             self._start = partial(run, call.words, new_arena(call.scratch_bytes))
             self._run = partial(self._start, *arrays)
         if drawing:

@@ -243,7 +243,7 @@ def prepare(
         made += sum(arrays[position].nbytes for position in loose)
         require(made + table.scratch_bytes, "its results and intermediate values")
         run = timing.runner(executable, sizes)
-        run = partial(_run_packed, run, loose) if loose else run
+        run = Packing(run, loose) if loose else run
     indices = {argument_symbol(number) for number in numbers}
     moves = any(symbols_of(size) & indices for node in traced.outputs for size in node.shape)
     fixed = {
@@ -277,8 +277,27 @@ def _loose(arrays: Sequence[AnyArray], traced: Traced) -> list[int]:
     return [at for at, each in enumerate(arrays) if not each.flags.c_contiguous and at not in traced.mutated]
 
 
-def _run_packed(run: native.Run, loose: Sequence[int], words: Any, arena: Any, *arrays: Any) -> bytes | None:
-    return run(words, arena, *(each.copy() if at in loose else each for at, each in enumerate(arrays)))
+class Packing(NamedTuple):
+    """Called as the run that it wraps, which gets packed copies of the arrays at the `loose` positions."""
+
+    run: native.Run
+    loose: Sequence[int]
+
+    def __call__(self, words: Any, arena: Any, *arrays: Any) -> bytes | None:
+        return self.run(
+            words, arena, *(each.copy() if at in self.loose else each for at, each in enumerate(arrays))
+        )
+
+    def bound(self, arrays: Sequence[Any]) -> native.Run:
+        """For one thread's runs on arrays like these. They all use the same copies."""
+        copies = {at: aligned_empty(arrays[at].shape, arrays[at].dtype) for at in self.loose}
+
+        def run(words: Any, arena: Any, *arrays: Any) -> bytes | None:
+            for at, copy in copies.items():
+                copy[...] = arrays[at]
+            return self.run(words, arena, *(copies.get(at, each) for at, each in enumerate(arrays)))
+
+        return run
 
 
 def _duplicates(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int, int]:

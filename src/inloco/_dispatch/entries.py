@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, replace
@@ -51,6 +51,7 @@ class _Contents:
     initial_values: dict[str, Array]
     captured: list[str]
     traces: Traces
+    covers: dict[Hashable, Any]
     # The one that `load` made.
     first: Traced | None
 
@@ -138,6 +139,7 @@ class Entry:
         program._recipe, program._first, dispatcher = recipe, contents.first, program._dispatcher
         dispatcher.captured = tuple(variables[name] for name in contents.captured)
         dispatcher.variants.traces, dispatcher.variants.follows_stored_breaks = contents.traces, True
+        dispatcher.variants.covers = contents.covers
         self._variables, dispatcher.variants.entry = variables, self
         return program
 
@@ -156,7 +158,7 @@ class Entry:
         for recipe in recipes:
             unchecked, state = tuple(model.options.unchecked), program._state()
             self._contents = _Contents(
-                model.interface, program._outputs, unchecked, recipe, state, [], {}, program._first
+                model.interface, program._outputs, unchecked, recipe, state, [], {}, {}, program._first
             )
             self._variables, self.is_stale = model.interface.variables, True
             program._dispatcher.variants.entry = self
@@ -200,6 +202,7 @@ class Entry:
             self._contents,
             captured=[names[id(each)] for each in dispatcher.captured],
             traces=copier.traces(dispatcher.variants.traces),
+            covers=dispatcher.variants.covers,
             first=first and copier.trace(first),
         )
         encoded = self._store.dumps(contents)

@@ -17,7 +17,9 @@ from inloco._base.dtypes import Array
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Expression, Symbol, evaluate, slope
 
+# For up to four dimensions. More have fewer points, and as many sizes in all.
 _POINT_LIMIT = 1 << 17
+_LEAST_POINTS = 1 << 12
 # That of an open size in the call that is traced, as at `load`.
 _USUAL_SIZE = 96
 
@@ -27,19 +29,21 @@ class Dimension(NamedTuple):
     values: range
     # Whether the values only stand for any.
     is_open: bool
+    # Whether a guard may lead to a greater one.
+    is_unbounded: bool = False
 
-    def sample(self, random: np.random.Generator) -> Array:
+    def sample(self, random: np.random.Generator, size: int) -> Array:
         """A third each from everywhere, from near the ends, and from near 0."""
         values, count = self.values, len(self.values)
         zero = min(max(-values.start // values.step, 0), count - 1)
-        near = (count ** random.random(_POINT_LIMIT) ** 2).astype(np.int64) - 1
-        near *= random.choice([-1, 1], _POINT_LIMIT)
-        kinds = [random.integers(0, count, _POINT_LIMIT), near % count, (zero + near).clip(0, count - 1)]
-        return np.asarray(values.start + values.step * np.choose(random.integers(0, 3, _POINT_LIMIT), kinds))
+        near = (count ** random.random(size) ** 2).astype(np.int64) - 1
+        near *= random.choice([-1, 1], size)
+        kinds = [random.integers(0, count, size), near % count, (zero + near).clip(0, count - 1)]
+        return np.asarray(values.start + values.step * np.choose(random.integers(0, 3, size), kinds))
 
     def holds(self, numbers: Array) -> Array:
         index, rest = np.divmod(numbers - self.values.start, self.values.step)
-        return np.asarray((rest == 0) & (index >= 0) & (index < len(self.values)))
+        return np.asarray((rest == 0) & (index >= 0) & (self.is_unbounded | (index < len(self.values))))
 
 
 class Region(NamedTuple):
@@ -81,15 +85,16 @@ class Points:
     def __init__(self, dimensions: Sequence[Dimension]) -> None:
         self._dimensions, self._regions = list(dimensions), list[Region]()
         counts = [len(each.values) for each in dimensions]
-        self._is_sample = math.prod(counts) > _POINT_LIMIT
-        if self._is_sample:
+        self._limit = max(4 * _POINT_LIMIT // max(len(counts), 4), _LEAST_POINTS)
+        self._is_complete = math.prod(counts) <= self._limit and not any(each.is_open for each in dimensions)
+        if math.prod(counts) > self._limit:
             random = np.random.default_rng(0)
-            rows = [each.sample(random) for each in dimensions]
+            rows = [each.sample(random, self._limit) for each in dimensions]
         else:
             rest, rows = np.arange(math.prod(counts)), []
-            for (_, values, _), count in zip(dimensions, counts, strict=True):
+            for each, count in zip(dimensions, counts, strict=True):
                 rest, index = np.divmod(rest, count)
-                rows.append(values.start + values.step * index)
+                rows.append(each.values.start + each.values.step * index)
         self._left = np.array(rows, np.int64) if rows else np.empty((0, 1), np.int64)
 
     def typical(self) -> list[int] | None:
@@ -97,8 +102,8 @@ class Points:
         if not self._left.shape[1]:
             return None
         middle = [
-            _USUAL_SIZE if is_open else (values[0] + values[-1]) / 2
-            for _, values, is_open in self._dimensions
+            _USUAL_SIZE if each.is_open else (each.values[0] + each.values[-1]) / 2
+            for each in self._dimensions
         ]
         distances = abs(np.arcsinh(self._left.T) - np.arcsinh(middle)).sum(1)
         point: list[int] = self._left[:, distances.argmin()].tolist()
@@ -112,9 +117,9 @@ class Points:
         inside = region.holds(self._left) | np.equal(self._left.T, point).all(1)
         removed, self._left = self._left[:, inside], self._left[:, ~inside]
         self._regions.append(region)
-        if self._is_sample:
+        if not self._is_complete:
             unmet = [value for each in region.guards for value, is_met in each.zeros.items() if not is_met]
-            some = removed[:, : _POINT_LIMIT // max(len(unmet), 1)]
+            some = removed[:, : self._limit // max(len(unmet), 1)]
             for value in unmet:
                 self._add_roots(value, region, some)
         return removed

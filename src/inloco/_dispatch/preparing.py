@@ -2,7 +2,8 @@
 
 It keeps points, combinations of sizes, that no variant is known to serve. It builds the variant of one point,
 drops all those for which its guards hold, and goes on until none is left. A trace that fails has guards too,
-and rules out its points in the same way.
+and rules out its points in the same way. The result, a cover, is kept: its calls lead to the same variants
+again, and to no trace that fails.
 """
 
 from __future__ import annotations
@@ -13,16 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inloco._base.capacity import require
+from inloco._artifact.encoding import stored
+from inloco._base.capacity import MemoryShortage, require
 from inloco._base.dtypes import Array, integer_range, is_integer
 from inloco._base.errors import ArgumentError, BoundsError, ModelError, ShapeError, UnsupportedError
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Symbol
-from inloco._base.target import Target
+from inloco._base.target import GPU_TARGET, Target, current_target
 from inloco._dispatch.calls import Call
 from inloco._dispatch.descriptions import TensorDesc
 from inloco._dispatch.dispatcher import Dispatcher
-from inloco._dispatch.interface import Interface, plan_ahead
+from inloco._dispatch.interface import Interface, device_of, plan_ahead
 from inloco._dispatch.plans import Compiled
 from inloco._dispatch.points import Dimension, Points, Region
 from inloco._dispatch.variants import VARIANT_LIMIT
@@ -40,6 +42,14 @@ _REGION_LIMIT = 4 * VARIANT_LIMIT
 # After so many variants that each serve one size of an axis, the other sizes are taken to need their own too.
 _FEW_SINGLES = 4
 _TRIED_POINTS = 256
+
+
+@stored
+class _Cover(NamedTuple):
+    # The positions of the inputs whose values are dimensions.
+    steering: list[int]
+    # For each variant, the point of its smallest call, and `Variant.largest`.
+    calls: list[tuple[list[int], dict[Symbol, int] | None]]
 
 
 class Variant(NamedTuple):
@@ -73,6 +83,11 @@ class Preparation:
         # For each array, the dimension of each axis; and the dimension of its value, if that steers.
         self._axes = self._axes_for(shapes)
         self._values: dict[int, int] = {}
+        self._constants = {
+            argument_symbol(number): value
+            for number, name in enumerate(interface.inputs)
+            if type(value := interface.numbers.get(name)) is int
+        }
         for end in (0, -1):
             dispatcher.describe(self._arrays([each.values[end] for each in self._dimensions]))
 
@@ -99,7 +114,8 @@ class Preparation:
                 numbers.append(next(alike, len(self._dimensions)))
                 if numbers[-1] == len(self._dimensions):
                     label = f"{name}.shape[{axis}]"
-                    self._dimensions.append(Dimension(label, values or _ANY_SIZE, is_open=values is None))
+                    is_open = values is None
+                    self._dimensions.append(Dimension(label, values or _ANY_SIZE, is_open, is_open))
                     if isinstance(size, str):
                         named[size].append(numbers[-1])
         return [axes[name] for name in interface.arrays]
@@ -119,6 +135,21 @@ class Preparation:
         return list(zip(self._interface.arrays.values(), self._axes, strict=True))
 
     def run(self) -> list[Variant]:
+        variants = self._dispatcher.variants
+        target = self._target or (current_target() if device_of(self._dispatcher) is None else GPU_TARGET)
+        ranges = tuple((each.values, each.is_open) for each in self._dimensions)
+        key = ranges, tuple(map(tuple, self._axes)), target.name
+        if (cover := variants.covers.get(key)) is None:
+            variants.note_cover(key, cover := self._found_cover())
+        else:
+            for position in cover.steering:
+                self._explore(position)
+        return [
+            Variant(self._build(*self._call_at(point))[1], self._arrays(point), largest)
+            for point, largest in cover.calls
+        ]
+
+    def _found_cover(self) -> _Cover:
         while True:
             try:
                 return self._cover()
@@ -138,25 +169,33 @@ class Preparation:
         self._values[position] = len(self._dimensions)
         self._dimensions.append(Dimension(f"the value of input {name!r}", values, is_open=True))
 
-    def _cover(self) -> list[Variant]:
-        points, variants = Points(self._dimensions), []
+    def _cover(self) -> _Cover:
+        points, cover, built = Points(self._dimensions), _Cover(list(self._values), []), list[Compiled]()
         errors: list[Exception] = []
         gaps: list[str] = []
         singles: dict[int, set[int]] = defaultdict(set)
         for _ in range(_REGION_LIMIT):
             if (point := points.typical()) is None:
                 break
-            arrays = self._arrays(point)
-            types, sizes = self._dispatcher.describe(arrays)
+            arrays, types, guards = self._call_at(point)
             region = self._region(point, arrays, types)
-            guards = Guards(sizes | region.constants)
+            guards.following = frozenset(
+                symbol for symbol, (at, _) in region.symbols.items() if self._dimensions[at].is_unbounded
+            )
             try:
                 traced, compiled = self._build(arrays, types, guards)
+            except MemoryShortage:
+                raise
             except (ArgumentError, BoundsError, ModelError, ShapeError) as error:
                 errors.append(error)
                 points.remove(region := region._replace(guards=[guards]), point)
                 self._refuse_singles(region, points, singles)
                 continue
+            built.append(compiled)
+            if not self._dispatcher.variants.keeps(built):
+                raise UnsupportedError(
+                    f"these shapes need more variants than the {VARIANT_LIMIT} that are kept"
+                )
             region = region._replace(guards=[traced.guards, compiled.guards])
             region.equal.update(
                 (self._values[each], point[self._values[each]]) for each in traced.fixed_inputs
@@ -171,25 +210,23 @@ class Preparation:
             volumes = np.log1p(abs(served)).sum(0)
             smallest, largest = (served[:, each].tolist() for each in (volumes.argmin(), volumes.argmax()))
             sizes_at_most = region.bindings(largest) if self._is_bounded(region, served, traced) else None
-            variants.append(Variant(compiled, self._arrays(smallest), sizes_at_most))
+            cover.calls.append((smallest, sizes_at_most))
             self._refuse_singles(region, points, singles)
         else:
             raise UnsupportedError(f"these shapes fall into more than {_REGION_LIMIT} kinds; give fewer")
-        if not variants:
+        if not built:
             raise errors[0]
         if gaps:
             raise UnsupportedError(f"it cannot cover {gaps[0]}")
-        return variants
+        return cover
+
+    def _call_at(self, point: Sequence[int]) -> tuple[list[Array], list[ArrayType], Guards]:
+        types, sizes = self._dispatcher.describe(arrays := self._arrays(point))
+        return arrays, types, Guards(sizes | self._constants)
 
     def _region(self, point: Sequence[int], arrays: Sequence[Array], types: Sequence[ArrayType]) -> Region:
         """The points whose calls have the same types, and whose values are of the same kinds."""
-        interface = self._interface
-        constants = {
-            argument_symbol(number): value
-            for number, name in enumerate(interface.inputs)
-            if type(value := interface.numbers.get(name)) is int
-        }
-        region = Region({}, constants, {}, set(), [])
+        interface, region = self._interface, Region({}, self._constants, {}, set(), [])
         for (description, axes), kind in zip(self._described(), types, strict=True):
             for axis, (dimension, size) in enumerate(zip(axes, kind.shape, strict=True)):
                 if not isinstance(size, Symbol):
@@ -221,8 +258,7 @@ class Preparation:
     def _is_bounded(self, region: Region, served: Array, traced: Traced) -> bool:
         """Whether the sizes that were left open follow from those that were given."""
         return not any(
-            self._dimensions[dimension].is_open
-            and dimension not in self._values.values()
+            self._dimensions[dimension].is_unbounded
             and symbol not in traced.guards.solved
             and np.ptp(served[dimension])
             for symbol, (dimension, _) in region.symbols.items()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -26,6 +26,7 @@ from inloco._tracing.variable import Variable
 # Bounds the memory of a function that specialises on ever new sizes or values.
 VARIANT_LIMIT = 64
 _SIGNATURE_LIMIT = 256
+_COVER_LIMIT = 16
 
 # By the types of the arguments, the latest first. Threads replace a list, and never change it.
 Traces: TypeAlias = dict[Hashable, list[Traced]]
@@ -65,6 +66,8 @@ class Variants:
         # For the log: why its latest trace was needed, or its first will be.
         self.cause = causes.FIRST_CALL
         self.traces: Traces = {}
+        # What `prepare` has found for its latest ranges. Threads replace it, and never change it.
+        self.covers: dict[Hashable, Any] = {}
         # Whether a trace uses variables or seeds that it was not passed.
         self.has_state = False
         # Whether host arrays with gaps are copied, so that no layout needs a plan of its own.
@@ -160,6 +163,15 @@ class Variants:
         traced.plans[key] = [compiled, *traced.plans.get(key, ())][:VARIANT_LIMIT]
         self._note_change()
         return compiled
+
+    def keeps(self, wanted: Iterable[Compiled]) -> bool:
+        """False if later ones have taken the place of any."""
+        traces = [traced for found in list(self.traces.values()) for traced in found]
+        return set(wanted) <= {each for it in traces for found in list(it.plans.values()) for each in found}
+
+    def note_cover(self, key: Hashable, cover: Any) -> None:
+        self.covers = dict([(key, cover), *self.covers.items()][:_COVER_LIMIT])
+        self._note_change()
 
     def _note_change(self) -> None:
         if self.entry is not None:

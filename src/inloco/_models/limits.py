@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 
 from inloco._base import capacity, guards
-from inloco._base.errors import ShapeError
 from inloco._tracing.tensor import Tensor
 
 # For attention's scores, which are never stored, and so may be larger than memory.
@@ -21,4 +20,4 @@ def check_sizes(results: Iterable[Tensor], may_be_scores: bool) -> None:
         if not may_be_scores:
             capacity.require(elements * result.dtype.itemsize, f"a result of shape {shape}")
         if elements > _SCORE_LIMIT:
-            raise ShapeError(f"a result of shape {shape} has more than 2**40 elements")
+            raise capacity.MemoryShortage(f"a result of shape {shape} has more than 2**40 elements")

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from inloco._base import guards
+from inloco._base.capacity import MemoryShortage
 from inloco._base.errors import (
     ArgumentError,
     BoundsError,
@@ -62,7 +63,7 @@ def _explaining_resizes(trace: Callable[..., Any], interface: Interface, *inputs
                 isinstance(a, int) and a != b for a, b in zip(description.shape, tensor.sizes, strict=True)
             )
         ]
-        if not resizes:
+        if not resizes or isinstance(error, MemoryShortage):
             raise
         raise ShapeError(f"cannot resize {' and '.join(resizes)}: {error}") from None
 

@@ -143,6 +143,7 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
             elif _stretches(size, other):
                 size = other
             elif not _stretches(other, size) and not guards.must_equal(size, other):
+                guards.note_no_broadcast(size, other)
                 raise ShapeError(f"shapes {' and '.join(map(guards.spell, shapes))} do not broadcast")
         result.append(size)
     return tuple(map(guards.resolve, result))
@@ -158,6 +159,8 @@ def stretch(tensor: Tensor, shape: Shape) -> Node:
             index.append(0)
         elif guards.must_equal(size, wanted):
             index.append(axis(added + number))
+        else:
+            guards.note_no_broadcast(size)
     if len(index) != tensor.ndim:
         raise ShapeError(f"shape {guards.spell(tensor.sizes)} does not broadcast to {guards.spell(shape)}")
     return build.view(tensor.node, shape, index)
