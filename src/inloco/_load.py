@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from inloco._base import debug
 from inloco._base.errors import ArgumentError
+from inloco._base.forks import no_fork
 from inloco._base.target import Target, current_target
 from inloco._dispatch.entries import Entry
 from inloco._dispatch.model_files import HashedFile
@@ -64,12 +65,14 @@ def cached_program(
 
 def read_model(source: Any, outputs: list[str] | None, signature: str | None, options: Options) -> Model:
     if is_tflite(source):
-        from inloco._tflite.loading import read_tflite
+        with no_fork:
+            from inloco._tflite.loading import read_tflite
 
         return read_tflite(source, outputs, signature, options)
     if signature is not None:
         raise ArgumentError("signature= is for TFLite models, and this is not one")
-    from inloco._onnx.loading import read_onnx
+    with no_fork:
+        from inloco._onnx.loading import read_onnx
 
     return read_onnx(source, outputs, options)
 
@@ -77,9 +80,11 @@ def read_model(source: Any, outputs: list[str] | None, signature: str | None, op
 def _reopened(recipe: tuple[Any, ...], variables: Mapping[str, Variable]) -> Model:
     kind, *fields = recipe
     if kind == "TFLite":
-        from inloco._tflite.loading import reopen_tflite
+        with no_fork:
+            from inloco._tflite.loading import reopen_tflite
 
         return reopen_tflite(variables, *fields)
-    from inloco._onnx.loading import reopen_onnx
+    with no_fork:
+        from inloco._onnx.loading import reopen_onnx
 
     return reopen_onnx(*fields)

@@ -3,8 +3,8 @@
 import os
 import threading
 
-# Held while the compiler is imported, and while LLVM works. A child would inherit their locks, without the
-# thread that was to release them.
+# Held while the compiler or a parser is imported, and while LLVM works. A child would inherit their locks,
+# without the thread that was to release them.
 no_fork = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
