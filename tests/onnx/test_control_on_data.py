@@ -256,3 +256,19 @@ def test_empty_scan_outputs_need_no_room_for_the_trip_count():
     for count in (9, 2**63 - 1):
         feeds = {"x": np.float32([]), "n": np.array(count), "limit": np.array(5, np.float32)}
         assert_matches_reference(model, il.load(model), feeds)
+
+
+@pytest.mark.parametrize("then", ["Add(x, other)", "Neg(other)"])
+def test_the_sizes_that_one_branch_needs_do_not_describe_the_outputs(then):
+    text = """(float[N] x, float[M] other) => (float[?] y, float[M] z) <float zero = {0}> {
+        m = ReduceMin<keepdims=0>(x) c = Less(m, zero) z = Abs(other)
+        y = If(c) <then_branch = g () => (float[?] t) { t = THEN },
+                   else_branch = g () => (float[?] t) { t = Neg(x) }>
+    }"""
+    model = parse(text.replace("THEN", then))
+    program = il.load(model)
+    assert program.outputs["z"].shape == ("M",)
+    for size in (3, 2):
+        assert_matches_reference(
+            model, program, {"x": np.float32([1, 2]), "other": np.ones(size, np.float32)}
+        )

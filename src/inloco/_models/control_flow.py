@@ -62,16 +62,20 @@ def _bytes_of(tensors: Sequence[Tensor]) -> Integer:
 
 def _either(scope: Scope, flag: Tensor, if_true: Case, if_false: Case) -> list[Tensor]:
     """It traces what may never run. A fault in that is left for a call that does run it."""
-    start = nodes.next_number()
+    trace, start = current_trace(), nodes.next_number()
+    equalities = sum(trace.guards.zeros.values())
     try:
         results = cond(flag, if_true, if_false)
     except ExamplesMustChange:
         raise NeedsInputs from None
     except InlocoError:
         raise NeedsValues from None
+    # Invented sizes describe the outputs, so they must not be tied by what only one side needs.
+    if trace.guards.invented and sum(trace.guards.zeros.values()) > equalities:
+        raise NeedsInputs
     if scope.can_cut and not guards.is_at_most(_bytes_of(results), _BRANCH_BYTES):
         raise NeedsValues
-    if current_trace().may_break:
+    if trace.may_break:
         made = with_bodies(made_after(start, [each.node for each in results]))
         computed = (each for each in made if each.operands and not isinstance(each, nodes.View))
         sizes = dict.fromkeys(product(each.shape) * each.dtype.itemsize for each in computed)
