@@ -273,3 +273,19 @@ def test_a_binding_of_a_strided_input_allocates_nothing():
     finally:
         tracemalloc.stop()
     np.testing.assert_array_equal(out, -x)
+
+
+def test_guards_on_numbers_beyond_64_bits_are_followed():
+    def function(x):
+        return x[len(x) // 2 : 2**70] + (1 if len(x) * 2**62 > 25 * 2**62 else 2)
+
+    program = il.jit(function).compile(il.TensorDesc(("n",), "float32")).prepare({"x": (range(40),)})
+    with building_nothing():
+        for size in range(40):
+            np.testing.assert_array_equal(program(x := numbers(size)), function(x))
+
+
+def test_a_program_with_strides_is_prepared():
+    program = il.jit(lambda x: x + 1).compile(il.TensorDesc((3, 4), "float32", (11, 2))).prepare()
+    with building_nothing():
+        np.testing.assert_array_equal(program(x := numbers(33)), x.reshape(3, 11)[:, :8:2] + 1)

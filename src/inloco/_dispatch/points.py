@@ -9,19 +9,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from inloco._base.dtypes import Array
 from inloco._base.guards import Guards
-from inloco._base.symbolic import Expression, Symbol, evaluate, slope
+from inloco._base.symbolic import Expression, Integer, Quotient, Step, Symbol, evaluate, slope
 
 # For up to four dimensions. More have fewer points, and as many sizes in all.
 _POINT_LIMIT = 1 << 17
 _LEAST_POINTS = 1 << 12
 # That of an open size in the call that is traced, as at `load`.
 _USUAL_SIZE = 96
+_WORD_LIMIT = 1 << 62
+# A guard on a greater number is one on a way to say "to the end".
+_OPEN_LIMIT = 1 << 24
 
 
 class Dimension(NamedTuple):
@@ -43,7 +47,8 @@ class Dimension(NamedTuple):
 
     def holds(self, numbers: Array) -> Array:
         index, rest = np.divmod(numbers - self.values.start, self.values.step)
-        return np.asarray((rest == 0) & (index >= 0) & (self.is_unbounded | (index < len(self.values))))
+        count = _OPEN_LIMIT if self.is_unbounded else len(self.values)
+        return np.asarray((rest == 0) & (index >= 0) & (index < count))
 
 
 class Region(NamedTuple):
@@ -57,26 +62,49 @@ class Region(NamedTuple):
     unequal: set[tuple[int, int]]
     guards: Sequence[Guards]
 
-    def bindings(self, points: Any) -> dict[Symbol, Any]:
-        return self.constants | {each: points[at] * sign for each, (at, sign) in self.symbols.items()}
+    def bindings(self, point: Sequence[int]) -> dict[Symbol, int]:
+        return self.constants | {each: point[at] * sign for each, (at, sign) in self.symbols.items()}
 
     def holds(self, points: Array) -> Array:
         """`points` has a row for each dimension."""
-        bindings, inside = self.bindings(points), np.ones(points.shape[1], bool)
+        inside = np.ones(points.shape[1], bool)
         for dimension, value in self.equal.items():
             inside &= points[dimension] == value
         for dimension, value in self.unequal:
             inside &= points[dimension] != value
-        for symbol in self.symbols:
-            inside &= bindings[symbol] >= (symbol.low or 0)
-        # A divisor is 0 only where some guard fails.
-        with np.errstate(divide="ignore"):
-            for each in self.guards:
-                for tested, answer in each.zeros.items():
-                    inside &= (evaluate(tested, bindings) == 0) == answer
-                for tested, answer in each.signs.items():
-                    inside &= (evaluate(tested, bindings) >= 0) == answer
+        for symbol, (dimension, sign) in self.symbols.items():
+            inside &= points[dimension] * sign >= (symbol.low or 0)
+        for each in self.guards:
+            for answers, test in ((each.zeros, np.equal), (each.signs, np.greater_equal)):
+                for tested, answer in reversed(answers.items()):
+                    if inside.any():
+                        inside &= test(self.values(tested, points), 0) == answer
         return inside
+
+    def values(self, value: Expression, points: Array) -> Any:
+        """At each point, clipped to fit a word. A divisor is 0 only where some guard fails."""
+        rows = {each: points[at] * sign for each, (at, sign) in self.symbols.items() if each in value.symbols}
+        most = max([*map(abs, self.constants.values()), *(abs(row).max(initial=1) for row in rows.values())])
+        if _bound(value, max(int(most), 1)) < _WORD_LIMIT:
+            with np.errstate(divide="ignore"):
+                return evaluate(value, self.constants | rows)
+        table = np.reshape(list(rows.values()), (len(rows), points.shape[1]))
+        _, firsts, places = np.unique(table, axis=1, return_index=True, return_inverse=True)
+        exact = np.zeros(len(firsts), np.int64)
+        for number, point in enumerate(points[:, firsts].T.tolist()):
+            with suppress(ZeroDivisionError):
+                exact[number] = max(-_WORD_LIMIT, min(evaluate(value, self.bindings(point)), _WORD_LIMIT))
+        return exact[places.ravel()]
+
+
+def _bound(value: Integer, most: int) -> int:
+    """On the magnitude of each number on the way to the value, if no symbol's is above `most`."""
+    if isinstance(value, int | Symbol):
+        return abs(value) if isinstance(value, int) else most
+    if isinstance(value, Quotient | Step):
+        return max(_bound(each, most) for each in value.parts)
+    terms = value.terms.items()
+    return sum(abs(factor) * math.prod(_bound(each, most) for each in atoms) for atoms, factor in terms)
 
 
 class Points:
@@ -117,15 +145,16 @@ class Points:
         inside = region.holds(self._left) | np.equal(self._left.T, point).all(1)
         removed, self._left = self._left[:, inside], self._left[:, ~inside]
         self._regions.append(region)
-        if not self._is_complete:
-            unmet = [value for each in region.guards for value, is_met in each.zeros.items() if not is_met]
-            some = removed[:, : self._limit // max(len(unmet), 1)]
-            for value in unmet:
-                self._add_roots(value, region, some)
+        unmet = [value for each in region.guards for value, is_met in each.zeros.items() if not is_met]
+        if unmet and not self._is_complete:
+            some = removed[:, : self._limit // len(unmet)]
+            roots = np.concatenate([self._roots(value, region, some) for value in unmet], axis=1)
+            is_new = ~np.any([each.holds(roots) for each in self._regions], axis=0)
+            self._left = np.concatenate([self._left, roots[:, is_new]], axis=1)
         return removed
 
-    def _add_roots(self, value: Expression, region: Region, points: Array) -> None:
-        """Moves the points along one dimension to where `value` is 0."""
+    def _roots(self, value: Expression, region: Region, points: Array) -> Array:
+        """The points, moved along one dimension to where `value` is 0."""
         dimensions = {region.symbols[each][0] for each in value.symbols if each in region.symbols}
         for dimension in sorted(dimensions, key=lambda each: (not self._dimensions[each].is_open, each)):
             signs = {each: sign for each, (at, sign) in region.symbols.items() if at == dimension}
@@ -133,11 +162,8 @@ class Points:
                 sign * rate if isinstance(rate := slope(value, each), int) else math.nan
                 for each, sign in signs.items()
             )
-            if isinstance(rate, int) and rate:
+            if isinstance(rate, int) and 0 < abs(rate) < _WORD_LIMIT:
                 moved = points.copy()
-                moved[dimension] -= evaluate(value, region.bindings(points)) // rate
-                moved = moved[:, self._dimensions[dimension].holds(moved[dimension])]
-                for each in self._regions:
-                    moved = moved[:, ~each.holds(moved)]
-                self._left = np.concatenate([self._left, moved], axis=1)
-                return
+                moved[dimension] -= region.values(value, points) // rate
+                return moved[:, self._dimensions[dimension].holds(moved[dimension])]
+        return points[:, :0]
