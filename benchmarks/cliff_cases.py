@@ -1,0 +1,179 @@
+"""Everyday work at shapes, orders and types that nobody has tuned for."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+# One, three, 64 and many rows, and the same for columns, with a million elements each.
+SHAPES = ((1, 1_000_000), (3, 333_333), (64, 15_625), (1000, 1000), (15_625, 64), (333_333, 3))
+_SOME_SHAPES = (SHAPES[1], SHAPES[3], SHAPES[5])
+LIMIT, SORTING_LIMIT = 1.25, 2
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    # "C", "F", "stepped" (every other element of the last axis), or "reversed" along it.
+    layout: str = "C"
+    # Integers lie below this.
+    end: int = 100
+
+    def made(self, random: np.random.Generator) -> np.ndarray:
+        shape = (*self.shape[:-1], self.shape[-1] * 2) if self.layout == "stepped" else self.shape
+        is_float = np.dtype(self.dtype).kind == "f"
+        values = random.uniform(0.5, 1.5, shape) if is_float else random.integers(0, self.end, shape)
+        array = np.asarray(values, self.dtype, order="F" if self.layout == "F" else "C")
+        return array[..., :: {"stepped": 2, "reversed": -1}.get(self.layout, 1)]
+
+    def __str__(self) -> str:
+        details = [self.dtype] * (self.dtype != "float32") + [self.layout] * (self.layout != "C")
+        return " ".join(["x".join(map(str, self.shape)), *details])
+
+
+@dataclass(frozen=True)
+class Case:
+    """`work` is a NumPy expression, or for ONNX Runtime the nodes of a graph, over `x`, `y` and `z`."""
+
+    family: str
+    work: str
+    operands: tuple[Operand, ...]
+    is_model: bool = False
+    # For a model: initializers, as a name and an array or an operand each.
+    weights: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def limit(self) -> float:
+        """The most that inloco may take, as a multiple of the peer's time."""
+        return SORTING_LIMIT if self.family == "sorting" else LIMIT
+
+    def __str__(self) -> str:
+        return f"{self.work} of {', '.join(map(str, self.operands))}"
+
+
+def _numpy(family: str) -> Callable[..., Case]:
+    return lambda work, *operands: Case(family, work, operands)
+
+
+def _reductions() -> Iterator[Case]:
+    case = _numpy("reductions")
+    for name, shape, axis in product(("sum", "max", "argmax"), SHAPES, (0, 1)):
+        yield case(f"x.{name}({axis})", Operand(shape))
+    for name, dtype, shape, axis in product(("sum", "max"), ("uint8", "float64"), _SOME_SHAPES, (0, 1)):
+        yield case(f"x.{name}({axis})", Operand(shape, dtype))
+    for name, layout, shape in product(("sum", "min"), ("F", "stepped"), _SOME_SHAPES):
+        yield from (case(f"x.{name}({axis})", Operand(shape, layout=layout)) for axis in (0, 1))
+    for name, dtype in product(("sum", "max", "argmin"), ("float32", "float64", "int8", "int32", "int64")):
+        yield case(f"x.{name}()", Operand((1_000_000,), dtype))
+    for work, shape, axis in product(("x.mean", "x.std", "(x > 2).any"), _SOME_SHAPES, (0, 1)):
+        yield case(f"{work}({axis})", Operand(shape))
+    for axes in ((0, 1), (0, 2), (1, 2), 1):
+        yield from (case(f"x.sum({axes})", Operand(shape)) for shape in ((3, 480, 640), (480, 640, 3)))
+
+
+def _scans() -> Iterator[Case]:
+    for shape, axis in product(SHAPES, (0, 1)):
+        yield Case("scans", f"x.cumsum({axis})", (Operand(shape),))
+    yield Case("scans", "x.cumsum()", (Operand((1_000_000,), "int64"),))
+
+
+def _maps() -> Iterator[Case]:
+    case = _numpy("maps")
+    for shape, layout in product(_SOME_SHAPES, ("C", "F", "stepped", "reversed")):
+        x = Operand(shape, layout=layout)
+        yield from (case("x + y", x, x), case("np.exp(x)", x))
+    for shape in _SOME_SHAPES:
+        x = Operand(shape)
+        yield case("x + y", x, Operand(shape, layout="F"))
+        yield from (case("x * y", x, Operand(other)) for other in (shape[1:], (shape[0], 1)))
+    for dtype in ("uint8", "int16", "int64", "float16", "float64"):
+        x = Operand((1_000_000,), dtype)
+        yield from (case(work, x, x) for work in ("x + y", "np.where(x > y, x, y)", "x // (y + 1)"))
+        yield case("x.astype(np.float32)", x)
+
+
+def _moves() -> Iterator[Case]:
+    case = _numpy("moves")
+    for shape, dtype in product(_SOME_SHAPES, ("float32", "uint8")):
+        x = Operand(shape, dtype)
+        yield case("np.ascontiguousarray(x.T)", x)
+        for axis in (0, 1):
+            yield case(f"np.concatenate([x, y], {axis})", x, x)
+            yield case(f"np.take(x, y, {axis})", x, Operand((shape[axis],), "int64", end=shape[axis]))
+    for dtype in ("float32", "uint8"):
+        image = Operand((480, 640, 3), dtype)
+        yield case("np.pad(x, ((2, 2), (2, 2), (0, 0)))", image)
+        yield case("np.pad(x, ((2, 2), (2, 2), (0, 0)), mode='reflect')", image)
+        yield case("x[..., ::-1].copy()", image)
+        yield case("x[::2, ::2].copy()", image)
+        yield case("np.tile(x, (2, 2, 1))", image)
+        yield case("np.stack([x, y], -1)", *[Operand((480, 640), dtype)] * 2)
+
+
+def _sorting() -> Iterator[Case]:
+    case = _numpy("sorting")
+    for dtype in ("float32", "float64", "int32", "uint8"):
+        x = Operand((1_000_000,), dtype, end=2**31 if dtype == "int32" else 256)
+        yield from (case("np.sort(x)", x), case("np.argsort(x, stable=True)", x))
+    for shape, axis in product((SHAPES[2], SHAPES[4], SHAPES[5]), (0, 1)):
+        yield case(f"np.sort(x, {axis})", Operand(shape))
+    yield from (case("np.argsort(x, stable=True)", Operand(shape)) for shape in SHAPES[3:])
+
+
+def _matmuls() -> Iterator[Case]:
+    case = _numpy("matmuls")
+    sizes = [(8, 100_000, 8), (1, 1000, 1000), (1000, 1000, 1), (1000, 1, 1000), (100_000, 3, 3)]
+    sizes += [(3, 3, 100_000), (3, 1000, 1000), (1000, 1000, 3), (300, 300, 300), (1, 1_000_000, 1)]
+    for (rows, depth, columns), (left, right) in product(sizes, ("CC", "FC", "CF")):
+        yield case("x @ y", Operand((rows, depth), layout=left), Operand((depth, columns), layout=right))
+    yield case("x @ y", *[Operand((300, 300), "float64")] * 2)
+    yield from (
+        case("x @ y", *[Operand((count, side, side))] * 2) for count, side in ((20_000, 3), (500, 32))
+    )
+
+
+def _model(family: str, nodes: str, *shapes: tuple[int, ...], **weights: Any) -> Case:
+    return Case(family, nodes, tuple(map(Operand, shapes)), True, tuple(weights.items()))
+
+
+def _pools() -> Iterator[Case]:
+    images = ((1, 1, 480, 640), (1, 3, 352, 352), (1, 256, 40, 40))
+    for name, shape, (size, step) in product(("Max", "Average"), images, ((2, 2), (5, 1), (9, 1), (31, 1))):
+        window = f"kernel_shape=[{size},{size}], strides=[{step},{step}], pads={[(size - 1) // 2] * 4}"
+        yield _model("pools", f"out = {name}Pool<{window}>(x)", shape)
+    for name, shape in product(("Max", "Average"), images):
+        yield _model("pools", f"out = Global{name}Pool(x)", shape)
+
+
+def _resizes() -> Iterator[Case]:
+    images = ((1, 3, 240, 320), (1, 64, 32, 32))
+    for mode, shape, percent in product(("nearest", "linear", "cubic"), images, (50, 200, 270)):
+        scales = {f"percent{percent}": np.float32([100, 100, percent, percent]) / 100}
+        yield _model("resizes", f'out = Resize<mode="{mode}">(x, , percent{percent})', shape, **scales)
+    nodes = " ".join(f'r{at} = Resize<mode="linear">({name}, , , size)' for at, name in enumerate("xyz"))
+    nodes += " all = Concat<axis=1>(r0, r1, r2) out = Transpose<perm=[0,2,3,1]>(all)"
+    shapes = ((1, 64, side, side) for side in (8, 16, 32))
+    yield _model("resizes", nodes, *shapes, size=np.int64([1, 64, 64, 64]))
+
+
+def _layers() -> Iterator[Case]:
+    for shape, axis in product(_SOME_SHAPES, (0, 1)):
+        yield _model("layers", f"out = Softmax<axis={axis}>(x)", shape)
+    for shape in _SOME_SHAPES:
+        yield _model("layers", "out = LayerNormalization(x, w)", shape, w=Operand(shape[1:]))
+    for channels, side, size in ((1, 480, 3), (1, 480, 9), (3, 224, 7), (8, 128, 3), (512, 7, 3)):
+        nodes = f"out = Conv<pads={[size // 2] * 4}>(x, w)"
+        yield _model("layers", nodes, (1, channels, side, side), w=Operand((channels, channels, size, size)))
+    square = Operand((512, 512))
+    yield _model("layers", "w = MatMul(u, v) out = MatMul(x, w)", (1, 512), u=square, v=square)
+    yield _model("layers", "out, at = TopK(x, k)", (4, 50_000), k=np.int64([50]))
+
+
+CASES = [
+    case
+    for family in (_reductions, _scans, _maps, _moves, _sorting, _matmuls, _pools, _resizes, _layers)
+    for case in family()
+]
