@@ -7,7 +7,8 @@ from inloco._directml.description import describe
 from inloco._directml.graph import compile_graph
 from inloco._directml.parameters import snapshot
 from inloco._directml.table import TABLE
-from inloco._dispatch.program import Interface, Program
+from inloco._dispatch.interface import Interface
+from inloco._dispatch.program import Program
 from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._tracing.options import Options
 from inloco._tracing.tensor import Tensor

@@ -12,7 +12,8 @@ from inloco._directml.graph_memory import Layout, reinterpreted
 from inloco._directml.graph_nodes import Constant, GraphNode, read_nodes
 from inloco._directml.parameters import snapshot
 from inloco._dispatch.descriptions import TensorDesc
-from inloco._dispatch.program import Interface, Program
+from inloco._dispatch.interface import Interface
+from inloco._dispatch.program import Program
 from inloco._graph import build
 from inloco._graph.nodes import Node
 from inloco._graph.origin import Origin, originating_from, stamped

@@ -14,7 +14,7 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.capacity import require
 from inloco._base.dtypes import DType
-from inloco._base.errors import AliasingError, ArgumentError, InlocoError, ShapeError
+from inloco._base.errors import AliasingError, ArgumentError, InlocoError
 from inloco._base.guards import Guards
 from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Symbol, evaluate, symbols_of
@@ -124,10 +124,11 @@ class Call:
 _fields_of = attrgetter(*Call.__slots__)
 
 
-class MisfitOutput(ShapeError):
-    """Carries the shapes of all results, for a caller whose outputs can be resized."""
+class Misfit(NamedTuple):
+    """An output has another shape than its result. `shapes` are all results', for resizing the outputs."""
 
-    shapes: Sequence[tuple[int, ...]] = ()
+    shapes: Sequence[tuple[int, ...]]
+    reason: str
 
 
 class NeedsCopies(NamedTuple):
@@ -146,7 +147,7 @@ def prepare(
     placement: Placement,
     threads: int | None = None,
     needs_graph: bool = False,
-) -> Call | NeedsCopies:
+) -> Call | NeedsCopies | Misfit:
     """`arguments` end with the arrays of the `captured` variables. Nothing is written."""
     arrays = [each for each in arguments if isinstance(each, np.ndarray | DeviceArray)]
     names = variants.names_with(captured)
@@ -171,7 +172,9 @@ def prepare(
     # What comes before a graph break has results of its own, and none of the caller's yet.
     outs = given_outs if traced.continuation is None else None
     first_output = len(traced.inputs)
-    destinations, fresh = _destinations(traced, outs, sizes, first_output)
+    if isinstance(found := _destinations(traced, outs, sizes, first_output), Misfit):
+        return found
+    destinations, fresh = found
     loose = _loose(arrays, traced) if variants.packs_inputs and device is None else []
     given = {position: each for position, each in enumerate(arrays) if position not in loose}
     given |= dict(enumerate(outs or (), first_output))
@@ -277,7 +280,8 @@ def _loose(arrays: Sequence[AnyArray], traced: Traced) -> list[int]:
     return [at for at, each in enumerate(arrays) if not each.flags.c_contiguous and at not in traced.mutated]
 
 
-class Packing(NamedTuple):
+@dataclass(frozen=True)
+class Packing:
     """Called as the run that it wraps, which gets packed copies of the arrays at the `loose` positions."""
 
     run: native.Run
@@ -316,7 +320,7 @@ def _duplicates(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int,
 
 def _destinations(
     traced: Traced, outs: Sequence[AnyArray] | None, sizes: Mapping[Symbol, int], first_output: int
-) -> tuple[list[Destination], list[Allocation]]:
+) -> tuple[list[Destination], list[Allocation]] | Misfit:
     outputs = traced.outputs
     versions = {
         position: len(outputs) - len(traced.mutated) + number
@@ -341,11 +345,8 @@ def _destinations(
             dtype = dtypes.as_dtype(outs[number].dtype)
             check_same_kind(node.dtype, dtype)
             if outs[number].shape != shape:
-                error = MisfitOutput(
-                    f"output {number} has shape {outs[number].shape}, but its result has shape {shape}"
-                )
-                error.shapes = shapes
-                raise error
+                reason = f"output {number} has shape {outs[number].shape}, but its result has shape {shape}"
+                return Misfit(shapes, reason)
         destinations.append(Destination(graph_output, first_output + number, dtype))
     destinations += [
         Destination(number, position, outputs[number].dtype) for position, number in versions.items()

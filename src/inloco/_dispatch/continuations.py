@@ -18,8 +18,9 @@ from inloco._base import dtypes
 from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape, Symbol, symbols_of
 from inloco._devices.device import AnyArray
+from inloco._dispatch.adapting import Adapted
 from inloco._dispatch.calls import Call
-from inloco._dispatch.dispatcher import Adapted, Dispatcher, NotStored, RunState
+from inloco._dispatch.dispatcher import Dispatcher, NotStored, RunState
 from inloco._dispatch.variants import Traces
 from inloco._graph import build, nodes
 from inloco._graph.known import is_foldable

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -14,51 +13,31 @@ from numpy import empty, ndarray
 from inloco._base.dtypes import UINT8, Array
 from inloco._base.errors import DeviceError, InlocoError, ShapeError
 from inloco._base.memory import reach_of
-from inloco._base.symbolic import Shape
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
-from inloco._dispatch.calls import Call, Describe, MisfitOutput, NeedsCopies, prepare
+from inloco._dispatch.adapting import Adapted, Adapter
+from inloco._dispatch.calls import Call, Describe, Misfit, NeedsCopies, prepare
 from inloco._dispatch.new_shapes import Pattern
-from inloco._dispatch.placement import Placement, place, settled
 from inloco._dispatch.transactions import Transaction, restoring
 from inloco._dispatch.variants import VARIANT_LIMIT, Variants
 from inloco._runtime.arenas import Arenas
-from inloco._runtime.arrays import adopted, as_buffer, for_caller, is_dask_array
+from inloco._runtime.arrays import for_caller
 from inloco._runtime.executable import Runnable, new_arena
 from inloco._runtime.stride_classes import compact
 from inloco._tracing.arguments import (
-    PLAIN_KINDS,
-    PLAIN_TYPES,
     describe_freely,
-    is_dynamic,
-    is_plain,
-    normalised,
 )
-from inloco._tracing.composites import Composite, Unpacking
 from inloco._tracing.options import Options
 from inloco._tracing.trace import operating
 from inloco._tracing.traced import Static, Traced
-from inloco._tracing.variable import Captures, Locks, Variable
 
 _CALL_LIMIT = 1024
 # Calls with one key differ in how their arrays overlap, or in values that they were prepared for.
 _CALLS_PER_KEY = 4
-_USUAL_KINDS = PLAIN_KINDS | {ndarray}
-_NEVER_ADOPTED = (ndarray, DeviceArray, Variable, Composite, int, float)
 # An operator has no `release`, so it keeps only enough for its status words and its numbers.
 _DIRECT_ARENAS = Arenas(most_bytes=1 << 16)
 _NOTHING_TO_RESTORE = nullcontext()
 NO_SCRATCH = empty(0, UINT8)
-
-
-class Adapted(NamedTuple):
-    """Goes with arguments that have been made plain."""
-
-    originals: Sequence[Any]
-    captured: tuple[Variable, ...]
-    variables: Sequence[Variable]
-    outs: Sequence[Any]
-    placement: Placement
 
 
 class RunState(NamedTuple):
@@ -73,7 +52,7 @@ class NotStored(Exception):
     """A segment from the cache lacks what a call needs. The call starts over, and traces its way there."""
 
 
-class Dispatcher:
+class Dispatcher(Adapter):
     """`names` are those of the function's positional arguments, and `title` its own, for messages."""
 
     def __init__(
@@ -85,12 +64,12 @@ class Dispatcher:
         describe: Describe = describe_freely,
         is_direct: bool = False,
     ) -> None:
-        self.variants = Variants(function, title, names, options or Options())
-        self.title, self.names = title, names
+        super().__init__(
+            Variants(function, title, names, options or Options()),
+            lambda flat, labels: Dispatcher(flat, title, labels, options, describe, is_direct),
+        )
         # What the last call ran: one, unless it was cut into segments.
         self.latest: Sequence[Runnable] = ()
-        # The variables that the function has been seen to use; each call passes them after its arguments.
-        self.captured: tuple[Variable, ...] = ()
         self.describe, self._is_direct = describe, is_direct
         self._calls: dict[Hashable, list[Call]] = {}
         self._patterns: dict[Runnable, Pattern] = {}
@@ -100,12 +79,6 @@ class Dispatcher:
         self._arenas: list[Array] = []
         self._device_arenas = _DIRECT_ARENAS if is_direct else Arenas()
         self._copier: Dispatcher | None = None
-        self._unpacking = Unpacking(
-            function,
-            names,
-            lambda flat, labels: Dispatcher(flat, title, labels, options, describe, is_direct),
-            self._device_for,
-        )
 
     def release(self) -> None:
         self._arenas.clear()
@@ -163,6 +136,8 @@ class Dispatcher:
                     return self.adapt(arguments, out, self)
             elif isinstance(call := self.prepare(arguments, outs, adapted), NeedsCopies):
                 return self(_with_copies(arguments, call.positions), out, adapted)
+            elif isinstance(call, Misfit):
+                return call
             if len(self._calls) >= _CALL_LIMIT:
                 self._calls = {}
             self._calls[tuple(key)] = [call, *self._calls.get(tuple(key), ())][:_CALLS_PER_KEY]
@@ -205,139 +180,12 @@ class Dispatcher:
             self._copier(results, adapted.outs if adapted and outs else outs)
         return out
 
-    def adapt(
-        self, arguments: Sequence[Any], out: Any, proceed: Callable[..., Any], device: Device | None = None
-    ) -> Any:
-        """Calls `proceed` with plain arguments and outputs, variables locked and dynamic outputs resized.
-
-        With a `device`, the call runs there.
-        """
-        if not _USUAL_KINDS.issuperset(map(type, arguments)):
-            if any(isinstance(value, Composite) for value in arguments):
-                return self._unpacking(arguments, out)
-            if any(map(is_dask_array, arguments)):
-                return self.lazily(self.variants.function, arguments, out)
-        given = () if out is None else out if isinstance(out, tuple | list) else (out,)
-        targets = (
-            [each if type(each) is ndarray else self._adopted(each, "out=") for each in given]
-            if given
-            else ()
-        )
-        while True:
-            captured = self.captured
-            originals = (*arguments, *captured)
-            names = self.variants.names_with(captured)
-            ready = [*map(self._plain, originals, names), *targets]
-            locks = Locks(ready)
-            context = (originals, captured, locks.variables, given)
-            try:
-                result = locks.around(self._placed, proceed, ready, names, context, device, out is not None)
-                return out if out is not None and proceed is self else result
-            except Captures as found:
-                self.capture(found)
-
-    def _placed(
-        self,
-        proceed: Callable[..., Any],
-        values: list[Any],
-        names: Sequence[str],
-        context: tuple[Sequence[Any], tuple[Variable, ...], Sequence[Variable], Sequence[Any]],
-        device: Device | None,
-        has_outs: bool,
-    ) -> Any:
-        """The rest of `adapt`, once the locks are held. `values` are the arguments, then the outputs."""
-        placement = self._placement(values, names) if device is None else Placement(device, True, False)
-        adapted = Adapted(*context, placement)
-        if adapted.variables:
-            values = settled(values, placement.device)
-        if not has_outs:
-            return proceed(values, None, adapted)
-        return self._fitting(proceed, values[: len(names)], values[len(names) :], adapted)
-
-    def lazily(
-        self,
-        function: Callable[..., Any],
-        arguments: Sequence[Any],
-        out: Any,
-        declared: Sequence[Shape] | None = None,
-    ) -> Any:
-        """A call on Dask arrays. That layer lies above this one, and is imported only when needed."""
-        mapping = importlib.import_module("inloco._dask.mapping")
-        return mapping.map_chunks(self, function, arguments, out, declared)
-
-    def _placement(self, values: Sequence[Any], names: Sequence[str]) -> Placement:
-        try:
-            return place(self.variants.options.device, values, names)
-        except DeviceError:
-            with operating(self.title):
-                raise
-
-    def _device_for(self, arguments: Sequence[Any], out: Any) -> Device | None:
-        """Where a call will run whose composite arguments are still whole."""
-        outs = out if isinstance(out, tuple | list) else (out,)
-        values = [*map(self._adopted, arguments, self.names), *(self._adopted(each, "out=") for each in outs)]
-        return self._placement(values, self.names).device
-
-    def _adopted(self, value: Any, name: str) -> Any:
-        if value is None or isinstance(value, _NEVER_ADOPTED):
-            return value
-        try:
-            array = adopted(value, name)
-        except InlocoError:
-            with operating(self.title):
-                raise
-        return value if array is None else array
-
-    def capture(self, found: Captures) -> None:
-        known = set(map(id, self.captured))
-        self.captured += tuple(each for each in found.variables if id(each) not in known)
-
-    def _plain(self, value: Any, name: str) -> Any:
-        # Finding the caller's line is slow, so only values that may be refused pay for it.
-        if is_plain(value) or isinstance(value, Variable):
-            return value
-        if value is None or type(value) is bool:
-            return Static(value)
-        if type(array := self._adopted(value, name)) is DeviceArray:
-            return array
-        with operating(self.title):
-            return normalised(value, name)
-
-    def _fitting(
-        self, proceed: Callable[..., Any], arguments: list[Any], outs: Sequence[Any], adapted: Adapted
-    ) -> Any:
-        states = {number: each._state() for number, each in enumerate(outs) if is_dynamic(each)}
-        try:
-            try:
-                for number in states:
-                    outs[number]._resize(outs[number].shape)
-                return proceed(arguments, self.views_of(outs), adapted)
-            except MisfitOutput as misfit:
-                for number in states:
-                    outs[number]._resize(misfit.shapes[number])
-            return proceed(arguments, self.views_of(outs), adapted)
-        except BaseException:
-            for number, state in states.items():
-                outs[number]._restore(state)
-            raise
-
-    def views_of(self, outs: Sequence[Any]) -> list[AnyArray]:
-        views = [each._array if type(each) is Variable else each for each in outs]
-        for each in views:
-            if type(each) is not DeviceArray and not (type(each) is ndarray and each.dtype in PLAIN_TYPES):
-                break
-        else:
-            return views
-        # A list of numbers is not a list of arrays, and is refused entry by entry.
-        with operating(self.title):
-            return [each._array if isinstance(each, Variable) else as_buffer(each, "out=") for each in outs]
-
     def prepare(
         self, arguments: Sequence[Any], outs: Sequence[AnyArray] | None, adapted: Adapted
-    ) -> Call | NeedsCopies:
+    ) -> Call | NeedsCopies | Misfit:
         with operating(self.title):
             call = prepare(self.variants, self.describe, arguments, adapted.captured, outs, adapted.placement)
-        if isinstance(call, NeedsCopies):
+        if not isinstance(call, Call):
             return call
         if not (outs or adapted.variables or call.executable in self._patterns) and Pattern.suits(
             call, arguments

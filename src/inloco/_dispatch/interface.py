@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from inloco._artifact.encoding import TRANSIENT, stored
@@ -58,7 +59,7 @@ class Interface:
     packs_inputs: bool = False
     metadata: Mapping[str, str | bytes] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def arrays(self) -> dict[str, TensorDesc]:
         return {name: each for name, each in self.inputs.items() if name not in self.numbers}
 

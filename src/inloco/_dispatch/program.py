@@ -2,41 +2,38 @@
 
 from __future__ import annotations
 
-import operator
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from inloco._base import dtypes, guards
 from inloco._base.dtypes import Array
-from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
+from inloco._base.errors import AliasingError, ArgumentError, UnsupportedError
 from inloco._base.fingerprint import fingerprint
 from inloco._base.guards import Guards
-from inloco._base.symbolic import Integer, Symbol
 from inloco._base.target import Target
-from inloco._devices import transfers
-from inloco._devices.device import AnyArray, DeviceArray
+from inloco._devices.device import AnyArray
+from inloco._dispatch.adapting import Adapted
 from inloco._dispatch.binding import Binding, SegmentedBinding, following
-from inloco._dispatch.calls import NeedsCopies
-from inloco._dispatch.descriptions import TensorDesc, buffer_length, strided_view
-from inloco._dispatch.dispatcher import Adapted, Dispatcher
+from inloco._dispatch.calls import Misfit, NeedsCopies
+from inloco._dispatch.declarations import Declarations, describe
+from inloco._dispatch.descriptions import TensorDesc
+from inloco._dispatch.dispatcher import Dispatcher
 from inloco._dispatch.explain import explain
-from inloco._dispatch.interface import Interface as Interface
-from inloco._dispatch.interface import describe_outputs, device_of, plan_ahead, trace_ahead
+from inloco._dispatch.interface import Interface, describe_outputs, device_of, plan_ahead, trace_ahead
 from inloco._dispatch.preparing import Preparation, Shapes, Variant, start_up
 from inloco._graph.origin import checked_as
 from inloco._pickles import reduced
-from inloco._runtime.arrays import as_argument, as_buffer, as_input, for_caller, is_dask_array
+from inloco._runtime.arrays import as_argument, as_buffer, is_dask_array
 from inloco._runtime.executable import Runnable
 from inloco._tracing.arguments import is_dynamic
 from inloco._tracing.draws import undoing_draws
-from inloco._tracing.operands import as_operand, as_tensor, is_number, is_traced, write_results
+from inloco._tracing.operands import is_traced, write_results
 from inloco._tracing.options import Options
-from inloco._tracing.trace import active_trace, operating, scalar_array
-from inloco._tracing.traced import ArrayType
+from inloco._tracing.trace import active_trace, operating
 from inloco._tracing.variable import Locks, Variable
 
 # Each choice of optional inputs has packed weights of its own.
@@ -77,8 +74,9 @@ class Program:
         # The programs that take optional inputs too, by their names; and the one that took the last call.
         self._extensions: dict[tuple[str, ...], Program] = {}
         self._latest: Program | None = None
-        self._dispatcher = (_StatefulDispatcher if interface.variables else Dispatcher)(
-            interface.divisible or function, interface.title, list(interface.inputs), options, self._describe
+        kind, names = _StatefulDispatcher if interface.variables else Dispatcher, list(interface.inputs)
+        self._dispatcher = kind(
+            interface.divisible or function, interface.title, names, options, partial(describe, interface)
         )
         self._dispatcher.variants.packs_inputs = interface.packs_inputs
         self._dispatcher.has_declared_shapes = not (
@@ -86,13 +84,7 @@ class Program:
         )
         self._first = trace_ahead(self._dispatcher, interface) if outputs is None else None
         self._outputs = describe_outputs(self._first, interface) if outputs is None else outputs
-        self._is_strided = any(
-            each.strides is not None for each in (*self._arrays.values(), *self._outputs.values())
-        )
-
-        is_plain = not self._is_strided and not interface.numbers
-        self._plain_types = [each.dtype for each in (*self._arrays.values(), *self._outputs.values())]
-        self._plain_counts = (len(self._arrays), len(self._plain_types)) if is_plain else (-1, -1)
+        self._declared = Declarations(interface, self._outputs)
 
     @property
     def inputs(self) -> Mapping[str, TensorDesc]:
@@ -134,7 +126,7 @@ class Program:
         """
         with operating(self._interface.title):
             program, variants = self._prepared(shapes, None)
-            if not program._is_strided:
+            if not program._declared.is_strided:
                 start_up(program._dispatcher, program._interface, variants)
         return self
 
@@ -201,28 +193,28 @@ class Program:
             return program(*arrays, out=out)
         if active_trace.get() is not None and is_traced(arrays):
             return write_results(self._inline(arrays), out)
-        if self._takes_as_they_are(arrays, out):
+        if self._declared.takes_as_they_are(arrays, out):
             return self._dispatcher(arrays, out)
         with operating(self._interface.title):
-            arguments = self._arguments(arrays, as_argument)
+            arguments = self._declared.arguments(arrays, as_argument)
             if any(map(is_dask_array, arguments)):
-                if self._is_strided:
+                if self._declared.is_strided:
                     raise UnsupportedError("a program with strides takes flat buffers, and no Dask arrays")
                 shapes = self._interface.shapes_for(
                     each.shape for each in arguments if hasattr(each, "shape")
                 )
                 return self._dispatcher.lazily(self._function, arguments, out, shapes)
             if out is None and any(each.strides is not None for each in self._outputs.values()):
-                out = self._strided_buffers(arguments)
-            outs = self._checked_outputs(out)
+                out = self._declared.strided_buffers(arguments)
+            outs = self._declared.outputs(out, self._dispatcher)
         result = self._dispatcher(arguments, outs)
         return result if out is None else out
 
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Takes inputs by name and gives outputs by name. `out` needs an array for every output."""
         program = self._extended_by(feeds) if self._interface.optional_inputs else self
-        arrays = self._in_order(feeds, program._interface.inputs, "input")
-        outs = None if out is None else tuple(self._in_order(out, self._outputs, "output"))
+        arrays = self._declared.in_order(feeds, program._interface.inputs, "input")
+        outs = None if out is None else tuple(self._declared.in_order(out, self._outputs, "output"))
         result = program(*arrays, out=outs)
         return dict(zip(self._outputs, result if isinstance(result, tuple) else [result], strict=False))
 
@@ -230,11 +222,11 @@ class Program:
         """Checks buffers, given in order or as dicts by name, for runs that cost one native call."""
         if len(arrays) == 1 and isinstance(arrays[0], Mapping):
             program = self._extended_by(arrays[0])
-            arrays = tuple(self._in_order(arrays[0], program.inputs, "input"))
+            arrays = tuple(self._declared.in_order(arrays[0], program.inputs, "input"))
         else:
             program = self._extended_by(arrays)
         if isinstance(out, Mapping):
-            out = self._in_order(out, self._outputs, "output")
+            out = self._declared.in_order(out, self._outputs, "output")
         return following(program._bind, arrays, out)
 
     def _extended_by(self, given: object) -> Program:
@@ -261,13 +253,19 @@ class Program:
 
     def _bind(self, arrays: Sequence[Any], out: Any) -> Binding:
         with operating(self._interface.title):
-            arguments = self._arguments(arrays, as_buffer)
-            return self._dispatcher.adapt(arguments, self._checked_outputs(out), self._bound)  # type: ignore[no-any-return]
+            arguments = self._declared.arguments(arrays, as_buffer)
+            outs = self._declared.outputs(out, self._dispatcher)
+            binding: Binding = self._dispatcher.adapt(arguments, outs, self._bound)
+        return binding
 
-    def _bound(self, arguments: Sequence[Any], outs: Sequence[AnyArray] | None, adapted: Adapted) -> Binding:
+    def _bound(
+        self, arguments: Sequence[Any], outs: Sequence[AnyArray] | None, adapted: Adapted
+    ) -> Binding | Misfit:
         call = self._dispatcher.prepare(arguments, outs, adapted)
         if isinstance(call, NeedsCopies):
             raise AliasingError(call.reason)
+        if isinstance(call, Misfit):
+            return call
         if outs is None and (call.fresh or call.traced.continuation):
             raise ArgumentError("bind needs out=, the buffers for the outputs")
         if call.traced.continuation:
@@ -280,143 +278,11 @@ class Program:
             return SegmentedBinding(call, self._dispatcher, arguments, targets)
         return Binding(call, arguments, outs or [], adapted.variables)
 
-    def _in_order(self, values: Mapping[str, Any], names: Mapping[str, TensorDesc], noun: str) -> list[Any]:
-        if isinstance(values, Mapping) and values.keys() == names.keys():
-            return [values[name] for name in names]
-        with operating(self._interface.title):
-            if not isinstance(values, Mapping):
-                raise ArgumentError(
-                    f"{noun}s must be given as a dict by name, not as a {type(values).__name__}"
-                )
-            faults = [f"there is no {noun} {name!r}" for name in values if name not in names]
-            faults += [f"{noun} {name!r} is missing" for name in names if name not in values]
-            raise ArgumentError(f"{'; '.join(faults)} (the {noun}s are {', '.join(map(repr, names))})")
-
-    def _takes_as_they_are(self, arrays: Sequence[Any], out: Any) -> bool:
-        """Whether these are plain arrays of the right types, which leaves only shapes to check."""
-        if out is not None:
-            arrays = (*arrays, *out) if type(out) is tuple else (*arrays, out)
-        kinds = [each.dtype if type(each) is np.ndarray else "" for each in arrays]
-        return (
-            all(map(operator.is_, kinds, self._plain_types))
-            and len(kinds) == self._plain_counts[out is not None]
-        )
-
-    def _arguments(self, values: Sequence[Any], convert: Callable[[Any, str], AnyArray]) -> list[Any]:
-        inputs = self._interface.inputs
-        if len(values) != len(inputs):
-            raise ArgumentError(
-                f"it takes {len(inputs)} inputs ({', '.join(inputs)}), and was given {len(values)}"
-            )
-        return [self._argument(value, name, convert) for name, value in zip(inputs, values, strict=True)]
-
-    def _argument(self, value: Any, name: str, convert: Callable[[Any, str], AnyArray]) -> Any:
-        description, label = self._interface.inputs[name], f"input {name!r}"
-        if name in self._interface.numbers:
-            kind = type(self._interface.numbers[name])
-            if not isinstance(
-                value, (int, np.integer) if kind is int else (int, float, np.integer, np.floating)
-            ):
-                raise DTypeError(
-                    f"{label} was compiled as a Python {kind.__name__}; compile it as a 0-d array to pass one"
-                )
-            return kind(value)
-        is_lazy = convert is as_argument and is_dask_array(value)
-        if (is_lazy or isinstance(value, Variable)) and description.strides is None:
-            array: Any = value
-        elif is_number(value) or (convert is as_argument and isinstance(value, list | tuple)):
-            array = _converted(value, description, label)
-        else:
-            array = convert(value, label)
-        if array.dtype != description.dtype:
-            raise DTypeError(f"{label} must be {description.dtype}, not {array.dtype}")
-        return array if description.strides is None else strided_view(array, description, label)
-
-    def _strided_buffers(self, arguments: Sequence[Any]) -> Any:
-        buffers: tuple[Any, ...] = tuple(
-            np.zeros(tuple(map(int, each.shape)) if each.strides is None else buffer_length(each), each.dtype)
-            for each in self._outputs.values()
-        )
-        if devices := [each.memory.device for each in arguments if isinstance(each, DeviceArray)]:
-            buffers = tuple(for_caller(transfers.send(devices[0], each), True) for each in buffers)
-        return buffers[0] if len(buffers) == 1 else buffers
-
-    def _checked_outputs(self, out: Any) -> list[Any] | None:
-        if out is None:
-            return None
-        outs = list(out) if isinstance(out, tuple | list) else [out]
-        views = self._dispatcher.views_of(outs)
-        if len(views) != len(self._outputs):
-            raise ArgumentError(f"out= has {len(views)} arrays for {len(self._outputs)} outputs")
-        for number, (name, description) in enumerate(self._outputs.items()):
-            if views[number].dtype != description.dtype:
-                raise DTypeError(f"output {name!r} must be {description.dtype}, not {views[number].dtype}")
-            if isinstance(views[number], DeviceArray):
-                outs[number] = views[number]
-            if description.strides is not None:
-                flat = as_buffer(outs[number], f"output {name!r}")
-                outs[number] = strided_view(flat, description, f"output {name!r}")
-        return outs
-
-    def _describe(self, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
-        sizes: dict[Symbol, int] = {}
-        shapes = self._interface.shapes_for(each.shape for each in arrays)
-        for (name, description), shape, array in zip(self._arrays.items(), shapes, arrays, strict=True):
-            fits = len(shape) == array.ndim and all(
-                actual == (sizes.setdefault(size, actual) if isinstance(size, Symbol) else size)
-                for size, actual in zip(shape, array.shape, strict=True)
-            )
-            if not fits:
-                known = "".join(
-                    f", {size} = {sizes[size]}"
-                    for size in dict.fromkeys(shape)
-                    if isinstance(size, Symbol) and size in sizes and self._interface.names_bind
-                )
-                raise ShapeError(
-                    f"input {name!r} must have shape {description.shape}{known}, not {array.shape}"
-                )
-        # A symbol is at least 1, but for that of a past, so an empty axis is a variant of its own.
-        sizes = {symbol: size for symbol, size in sizes.items() if size or symbol.low == 0}
-        types = [
-            ArrayType(
-                array.dtype, tuple(size if isinstance(size, int) or size in sizes else 0 for size in shape)
-            )
-            for shape, array in zip(shapes, arrays, strict=True)
-        ]
-        return types, sizes
-
     def _inline(self, values: Sequence[Any]) -> Any:
         with operating(self._interface.title):
-            if len(values) != len(self.inputs):
-                raise ArgumentError(f"it takes {len(self.inputs)} inputs, and was given {len(values)}")
-            if self._is_strided:
-                raise UnsupportedError(
-                    "a program with strides takes flat buffers, and cannot be called on traced tensors"
-                )
-            operands = dict(zip(self.inputs, map(as_operand, values), strict=True))
-            tensors = {
-                name: as_tensor(operands[name], each.dtype if is_number(operands[name]) else None)
-                for name, each in self._arrays.items()
-            }
-            operands.update(tensors)
-            sizes: dict[Symbol, Integer] = {}
-            shapes = self._interface.shapes_for(each.sizes for each in tensors.values())
-            for (name, description), shape in zip(self._arrays.items(), shapes, strict=True):
-                tensor = tensors[name]
-                if tensor.dtype != description.dtype:
-                    raise DTypeError(f"input {name!r} must be {description.dtype}, not {tensor.dtype}")
-                if tensor.ndim != len(shape) or not all(
-                    guards.must_equal(
-                        actual, sizes.setdefault(size, actual) if isinstance(size, Symbol) else size
-                    )
-                    for size, actual in zip(shape, tensor.sizes, strict=True)
-                ):
-                    raise ShapeError(
-                        f"input {name!r} must have shape {description.shape}, "
-                        f"not {guards.spell(tensor.sizes)}"
-                    )
+            operands = self._declared.operands(values)
         with checked_as(self._dispatcher.variants.options.checking):
-            return self._function(*operands.values())
+            return self._function(*operands)
 
     def _executables(self) -> Sequence[Runnable]:
         if self._latest is not None:
@@ -433,18 +299,3 @@ class Program:
             )
             dispatcher.latest = [compiled.on(device_of(dispatcher))]
         return dispatcher.latest
-
-
-def _converted(value: Any, description: TensorDesc, label: str) -> Array:
-    """Python numbers, alone or in lists, have no type yet, and take the input's if they fit it."""
-    array, dtype = as_input(value, label), description.dtype
-    if array.size and not (dtypes.is_integer(dtype) and dtypes.is_integer(array.dtype)):
-        if not dtypes.can_cast_same_kind(array.dtype, dtype):
-            raise DTypeError(f"{label} must be {dtype}, not {array.dtype}")
-    elif array.size:
-        scalar_array(int(array.min()), dtype)
-        scalar_array(int(array.max()), dtype)
-    with np.errstate(over="ignore"):
-        converted = array.astype(dtype)
-    converted.flags.writeable = False
-    return converted
