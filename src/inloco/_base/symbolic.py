@@ -143,6 +143,7 @@ class Step(Atom):
         return f"({self.parts[0]} >= 0)"
 
 
+@lru_cache(maxsize=1024)
 def loop_variable(name: str, extent: Integer) -> Symbol:
     return Symbol(name, 0, extent)
 

@@ -66,6 +66,18 @@ def interleaving(roots: Sequence[Term], variable: Symbol, lanes: int) -> int:
     return 4 if cost <= 48 else 2 if cost <= 160 else 1
 
 
+def has_scalar_tail(roots: Sequence[Term], variable: Symbol) -> bool:
+    """Whether it only copies, with small gaps. A partial vector would go lane by lane too, in more code."""
+    terms = varying(roots, variable)
+    accesses = [each for each in terms if each.kind in ACCESSES]
+    return (
+        all(root.kind == "store" for root in roots)
+        and all(each.kind in ("load", "store", "choose") for each in terms)
+        and any(abs(spacing(each, variable)) > 1 for each in accesses)
+        and not any(is_scattered(each, variable) for each in accesses)
+    )
+
+
 def _repeats(variables: Iterable[Symbol]) -> float:
     return math.prod(float(typical(extent_of(variable))) for variable in variables if not is_lookup(variable))
 

@@ -387,7 +387,12 @@ class Emitter(Addresses):
                     with builder.loop(start, middle, wide) as first:
                         body(outer.spreading(Lanes(variable, first, wide)), segment.roots)
                     start = middle
-                if fixed is None or fixed % wide or (span is not None and SPAN_MULTIPLE % wide):
+                if fixed is not None and fixed % wide == 0 and (span is None or SPAN_MULTIPLE % wide == 0):
+                    continue
+                if wide == narrow and cost.has_scalar_tail(segment.roots, variable):
+                    with builder.loop(start, stop) as counter:
+                        body(outer.having(variable, counter), segment.roots)
+                else:
                     with builder.loop(start, stop, narrow) as first:
                         is_whole = fixed is not None and fixed % narrow == 0
                         active = None if is_whole else builder.lesser(stop - first, narrow)
