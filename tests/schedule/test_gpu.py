@@ -33,8 +33,8 @@ def assert_same(actual, expected):
 
 def test_both_back_ends_schedule_every_primitive():
     assert gpu.TEMPLATES.keys() == cpu.TEMPLATES.keys()
-    # A convolution has two templates, and a scan loop and its result have no kernel.
-    assert len(gpu.TEMPLATES) == len(RULES) + 1 - 2
+    # A convolution has two templates, and loops, branches and their results have no kernel.
+    assert len(gpu.TEMPLATES) == len(RULES) + 1 - 4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64"])

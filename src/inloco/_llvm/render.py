@@ -170,7 +170,11 @@ class _Renderer:
         self.start(f"{label}.latch")
         self.lines.append(f"{counter}.next = add nsw i64 {counter}, {_name(loop.step)}")
         repeats = self.temporary(f"icmp slt i64 {counter}.next, {stop}")
-        self.lines.append(f"br i1 {repeats}, label %{label}, label %{label}.end")
+        # A short loop that straddles two cache lines can take a third longer.
+        is_innermost = all(isinstance(each, Instruction) for each in loop.body)
+        self.lines.append(
+            f"br i1 {repeats}, label %{label}, label %{label}.end" + ", !llvm.loop !2" * is_innermost
+        )
         self.start(f"{label}.end")
 
     def branch(self, branch: Branch) -> None:
@@ -365,6 +369,8 @@ def render(kernel: Kernel) -> str:
         f"attributes #0 = {{ {_ATTRIBUTES} }}",
         '!0 = !{!"branch_weights", i32 1, i32 2000}',
         "!1 = !{i32 1}",
+        "!2 = distinct !{!2, !3}",
+        '!3 = !{!"llvm.loop.align", i32 32}',
     ]
     return FEW_PASSES * kernel.needs_few_passes + "\n".join(
         [*tables, header, "entry:", *renderer.lines, "ret void", "}", *renderer.declarations, *footer, ""]
