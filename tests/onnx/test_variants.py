@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import dask.array as da
 import numpy as np
 import pytest
 from onnx import numpy_helper
@@ -137,6 +138,51 @@ def test_kernels_compute_a_size_that_has_no_exact_expression(nodes):
     with building(0, 0):
         for length in (3, 15, 16, 17, 1000, 4095, 4096):
             assert_matches_reference(model, program, {"x": np.zeros(length, bool)})
+
+
+@pytest.mark.parametrize(("nodes", "scale"), [("p = Div(f, c)", 0.5), ("p = Mul(f, c)", 2)])
+def test_a_size_may_pass_through_float16(nodes, scale):
+    model = parse(f"""(bool[n] x) => (bool[k] y) <float two = {{2}}> {{
+        s = Shape(x) f = Cast<to=10>(s) c = Cast<to=10>(two) {nodes} r = Floor(p) k = Cast<to=7>(r)
+        y = ConstantOfShape<value=bool[1] {{1}}>(k)
+    }}""")
+    program = il.load(model).prepare({"x": (range(2, 1000),)})
+    for length in (2, 101, 2047, 2051, 4099, 20_001):
+        assert len(program(np.zeros(length, bool))) == np.floor(np.float16(length) * np.float16(scale))
+
+
+def test_a_size_past_the_last_limit_leaves_the_others_their_plan():
+    program = il.load(sized_by("r = Mul(f, c)", 1e-5))
+    program(np.zeros(300_000, bool))
+    plan = program.explain()
+    assert len(program(np.zeros((1 << 24) + 10, bool))) == 167
+    assert len(program(np.zeros(400_000, bool))) == 4
+    assert program.explain() == plan
+
+
+ROOT = "s = Shape<end=1>({0}) f = Cast<to=1>(s) q = Sqrt(f) k = Cast<to=7>(q) h = Slice({0}, z, k, z)"
+
+
+def test_a_root_of_a_size_keeps_a_loop_in_the_native_call():
+    model = parse(f"""(float[n,8] x) => (float[n,8] y) <int64[1] z = {{0}}, int64 count = {{40}}> {{
+        y = Loop(count, "", x) <body = step (int64 i, bool go, float[n,8] v) => (bool on, float[n,8] w) {{
+            on = Identity(go) {ROOT.format("v")} m = ReduceMax(h, z) w = Sub(v, m)
+        }}>
+    }}""")
+    program = il.load(model).prepare({"x": (range(15, 17), 8)})
+    with building(0, 0):
+        for length in (15, 16):
+            assert_matches_reference(model, program, random_feeds(program, n=length))
+
+
+def test_a_root_of_a_size_is_fixed_where_a_model_cannot_be_cut():
+    model = parse(f"(float[n,m] x) => (float[k,m] h) <int64[1] z = {{0}}> {{ {ROOT.format('x')} }}")
+    program = il.load(model)
+    jitted = il.jit(lambda x: -program(x))
+    for length, root in [(15, 3), (16, 4)]:
+        x = np.arange(length * 4, dtype="f4").reshape(length, 4)
+        np.testing.assert_array_equal(jitted(x), -x[:root])
+        np.testing.assert_array_equal(program(da.from_array(x, (-1, 2))).compute(scheduler="sync"), x[:root])
 
 
 @pytest.mark.parametrize("scale", [0.7, 0.82, 0.70710678, 1.3])

@@ -16,14 +16,14 @@ from typing import NamedTuple, TypeGuard
 import numpy as np
 
 from inloco._base import guards
-from inloco._base.dtypes import FLOAT32, FLOAT64, INT64, Array, DType
+from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, Array, DType
 from inloco._base.symbolic import Expression, Integer, Symbol, ceiling_divide, step, substitute, total
 from inloco._graph.elements import OPERATIONS
 
 ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 _LINEAR = ("add", "subtract", "multiply", "divide", "negative", "cast", "copy")
-# Trying all sizes up to the first takes 15 ms. The second is for results that outgrow the float's precision.
-_SIZE_LIMITS = (1 << 20, 1 << 14, 1 << 24)
+# Trying all sizes up to the first takes 15 ms. The lower ones are for results that outgrow their float.
+_SIZE_LIMITS = (1 << 20, 1 << 14, 1 << 11, 1 << 24)
 _WINDOW = 1 << 14
 # The offset changes at most twice between powers of two.
 _OFFSET_LIMIT = 48
@@ -49,7 +49,7 @@ class Real(NamedTuple):
 
 def combined(name: str, dtype: DType, operands: list[Real | Integer | float]) -> Real | None:
     """The result of an element-wise operation in `dtype`; None if that is no `Real`."""
-    if name not in _LINEAR or dtype not in (FLOAT32, FLOAT64):
+    if name not in _LINEAR or dtype not in (FLOAT16, FLOAT32, FLOAT64):
         return None
     first, last = operands[0], operands[-1]
     if name == "divide" and isinstance(last, Expression) and isinstance(first, int | Expression):
@@ -123,7 +123,7 @@ def _results(chain: tuple[_Operation, ...], rounding: str, sizes: Array) -> Arra
         for name, dtype, constants in chain:
             operands = (np.asarray(values if each is None else each, dtype) for each in constants)
             values = OPERATIONS["copy" if name == "cast" else name].meaning(*operands)
-    return np.asarray(OPERATIONS[rounding].meaning(values))
+    return np.asarray(OPERATIONS[rounding].meaning(values), FLOAT64)
 
 
 @lru_cache(maxsize=256)

@@ -84,10 +84,6 @@ class Block:
 
 
 class Scope(Protocol):
-    @property
-    def can_cut(self) -> bool:
-        """Whether `NeedsValues` leads to no more than a graph break at this node."""
-
     def call(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Traces the block in place. It cannot be cut, so `NeedsValues` passes on to the caller."""
 

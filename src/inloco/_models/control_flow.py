@@ -52,7 +52,7 @@ def branch(condition: Tensor, then_branch: Block, else_branch: Block, scope: Sco
     if is_data(flag := scalar(condition, "the condition")):
         with suppress(NeedsValues):
             cases = (partial(scope.call, each, ()) for each in (then_branch, else_branch))
-            return _either(scope, as_tensor(flag, BOOL), *cases)
+            return _either(as_tensor(flag, BOOL), *cases)
     return then_branch if is_true(condition) else else_branch
 
 
@@ -60,7 +60,7 @@ def _bytes_of(tensors: Sequence[Tensor]) -> Integer:
     return total(product(each.sizes) * each.dtype.itemsize for each in tensors)
 
 
-def _either(scope: Scope, flag: Tensor, if_true: Case, if_false: Case) -> list[Tensor]:
+def _either(flag: Tensor, if_true: Case, if_false: Case) -> list[Tensor]:
     """It traces what may never run. A fault in that is left for a call that does run it."""
     trace, start = current_trace(), nodes.next_number()
     equalities = sum(trace.guards.zeros.values())
@@ -73,7 +73,7 @@ def _either(scope: Scope, flag: Tensor, if_true: Case, if_false: Case) -> list[T
     # Invented sizes describe the outputs, so they must not be tied by what only one side needs.
     if trace.guards.invented and sum(trace.guards.zeros.values()) > equalities:
         raise NeedsInputs
-    if scope.can_cut and not guards.is_at_most(_bytes_of(results), _BRANCH_BYTES):
+    if trace.can_cut and not guards.is_at_most(_bytes_of(results), _BRANCH_BYTES):
         raise NeedsValues
     if trace.may_break:
         made = with_bodies(made_after(start, [each.node for each in results]))
@@ -104,7 +104,7 @@ def loop_if(
     starts = constant(np.array(True)) if count is None else count > 0
     if condition is not None:
         starts = starts & as_tensor(scalar(condition, "the condition"), BOOL)
-    return _either(scope, starts, lambda: loop(scope, iteration, ENDLESS, states, count)[0], lambda: states)
+    return _either(starts, lambda: loop(scope, iteration, ENDLESS, states, count)[0], lambda: states)
 
 
 def loop(

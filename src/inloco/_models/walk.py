@@ -33,11 +33,6 @@ class Walk:
         self._convert = convert
         self.values: dict[str, Tensor] = {}
         self._origins: dict[Origin, Origin] = {}
-        self._depth = 0
-
-    @property
-    def can_cut(self) -> bool:
-        return current_trace().may_break and not self._depth
 
     def give(self, names: Iterable[str], tensors: Iterable[Tensor]) -> None:
         """With handles of their own: an input may be a variable that the model goes on to write."""
@@ -56,11 +51,11 @@ class Walk:
         outer, self._origins = self._origins, {}
         trace = current_trace()
         asked = trace.inquiries, trace.answers
-        self._depth += 1
+        trace.depth += 1
         try:
             results = self.run([self.enter(block)])
         finally:
-            self._depth -= 1
+            trace.depth -= 1
             self._origins, (trace.inquiries, trace.answers) = outer, asked
         if isinstance(results, Stop):
             raise NeedsValues

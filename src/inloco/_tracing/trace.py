@@ -88,6 +88,8 @@ class Trace:
     may_break: bool = False
     inquiries: list[Node] = field(default_factory=list)
     answers: Sequence[Node] = ()
+    # The bodies of loops and branches that are being traced in place.
+    depth: int = 0
     # Python ints that serve as indices, and so are evaluated with the sizes.
     index_symbols: set[Symbol] = field(default_factory=set)
     # Copies of the arrays that serve as constants, by the identity of the original.
@@ -107,6 +109,11 @@ class Trace:
     repeats: list[Callable[[Sequence[Any]], None]] = field(default_factory=list)
     # Told of the tensors whose values Python asks for. It may end the trace, to make another that has them.
     unfollow: Callable[[Iterable[Any]], None] = lambda _: None
+
+    @property
+    def can_cut(self) -> bool:
+        """Whether `NeedsValues` leads to no more than a graph break at this node."""
+        return self.may_break and not self.depth
 
     def new_input(
         self,
@@ -265,10 +272,15 @@ class Trace:
             is_slight = is_plain and all(map(self._is_small, inputs))
             if is_plain and not is_slight and node in inputs:
                 raise UnsupportedError(f"a setting has more than {_SPECIALISED_ELEMENTS} entries")
+        elif any(symbols_of(size) for each in behind for size in each.shape):
+            is_slight = False
         else:
             # A size that kernels compute is a symbol after the break, where one fixed here serves one call.
-            is_open = any(symbols_of(size) for each in behind for size in each.shape)
-            is_slight = not symbols or (takes_inputs and not is_open)
+            # But a break in a body would leave its loop to Python.
+            is_slight = not symbols or takes_inputs or not self.can_cut
+            if not is_slight:
+                # For its guards: other sizes may have an expression, and must not come this way.
+                known_values(node)
         is_slight = is_slight and all(map(is_brief, behind))
         cuts = self.may_break and not is_slight and node not in self.answers
         if cuts or any(isinstance(each, Placeholder) for each in behind):
