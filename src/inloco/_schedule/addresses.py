@@ -96,6 +96,8 @@ class Addresses:
         self._local: dict[Storage, Buffer] = {}
 
     def finish(self, units: Integer, work: Integer, *earlier: Pass) -> Schedule:
+        # What only rare paths use must be moved out of the loops, and that takes the other passes.
+        self.builder.kernel.needs_few_passes &= STATUS not in self._parameters
         return Schedule(self.builder.kernel, self._arguments, (*earlier, Pass(units, work)))
 
     def reading(self, roots: Sequence[Term], opaque: Term, buffer: Buffer, offset: Integer) -> list[Term]:
