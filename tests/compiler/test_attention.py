@@ -55,7 +55,8 @@ def test_a_single_query_shares_the_kernel_of_many(seed, target):
     before = il.stats()["plans"]
     for queries, keys in [(1, 5), (9, 40), (1, 64), (1, 2100)]:
         q, k, v = operands(generator, queries, keys, depth, width, dtype)
-        q, k, v = fenced(q / 4), fenced(k.mT.copy()).mT if seed % 2 else fenced(k), fenced(v)
+        q, k = fenced(q / 4), fenced(k.mT.copy()).mT if seed % 2 else fenced(k)
+        v = fenced(v.mT.copy()).mT if seed // 2 else fenced(v)
         mask = np.where(generator.random((2, keys)) < 0.5, -np.inf, 0).astype(dtype)
         mask[0, ..., :2048], mask[..., -1] = -np.inf, 0
         left, right = wide(q, k)

@@ -76,7 +76,8 @@ class SingleQuery:
                 self._put(self.weights, done, weights)
                 added.set(added.get() + weights)
             total.set(builder.fma(total.get(), decay, builder.fold(added.get(), Value.__add__)))
-            self._add_values(scope, first, count, decay)
+            is_transposed = cost.spacing(self.values, self.key) == 1
+            (self._add_columns if is_transposed else self._add_values)(scope, first, count, decay)
         self._finish(scope, peak.get(), total.get())
 
     def _filled(self, number: float, lanes: int = 0) -> Value:
@@ -103,21 +104,38 @@ class SingleQuery:
                 Lanes(self.key, first + done, self.lanes, self.builder.lesser(count - done, self.lanes)),
             )
 
+    def _dots(
+        self, term: Term, scope: Scope, rows: Lanes, factors: Buffer, span: tuple[Symbol, Value | int, Value]
+    ) -> Value:
+        """A dot product in each lane, of `factors` with a row of `term` whose elements lie together."""
+        builder, (along, first, count) = self.builder, span
+        totals = [builder.variable(self._filled(0)) for _ in range(self.lanes)]
+        last = self.lanes - 1 if rows.active is None else rows.active - 1
+        places = [builder.lesser(rows.first + lane, rows.first + last) for lane in range(self.lanes)]
+
+        def add(done: Value, active: Value | None) -> None:
+            factor, steps = (
+                self._get(factors, done, self.lanes),
+                Lanes(along, first + done, self.lanes, active),
+            )
+            for place, total in zip(places, totals, strict=True):
+                row = self._read(term, scope.having(rows.variable, place).spreading(steps))
+                total.set(builder.fma(factor, row, total.get()))
+
+        whole = count & -self.lanes
+        with builder.loop(0, whole, self.lanes) as done:
+            add(done, None)
+        if extent_of(along) % self.lanes != 0:
+            with builder.when(whole < count):
+                add(whole, count - whole)
+        return builder.lane_sums([each.get() for each in totals])
+
     def _multiply_keys(self, product: Term, scope: Scope, first: Value, count: Value) -> None:
-        """For keys that each lie together: a vector of their sums comes from as many dot products."""
-        builder, right, (depth,) = self.builder, product.operands[1], product.bound
+        """For keys that each lie together."""
+        (depth,) = product.bound
+        span = depth, 0, self.emitter.parameter(extent_of(depth))
         with self._keys(first, count) as (done, keys):
-            totals = [builder.variable(self._filled(0)) for _ in range(self.lanes)]
-            places = [builder.lesser(keys.first + lane, first + count - 1) for lane in range(self.lanes)]
-
-            def add(steps: Lanes) -> None:
-                query = self._get(self.query, steps.first, self.lanes)
-                for place, total in zip(places, totals, strict=True):
-                    row = self._read(right, scope.having(self.key, place).spreading(steps))
-                    total.set(builder.fma(query, row, total.get()))
-
-            self.emitter.whole_then_partial(depth, self.lanes, add)
-            self._put(self.weights, done, builder.lane_sums([each.get() for each in totals]))
+            self._put(self.weights, done, self._dots(product.operands[1], scope, keys, self.query, span))
 
     def _multiply_rows(self, product: Term, scope: Scope, first: Value, count: Value) -> None:
         """For keys that are stored transposed, which are read a few rows at a time."""
@@ -181,6 +199,16 @@ class SingleQuery:
             if columns % wide != 0:
                 with builder.loop(extent & -wide, extent, self.lanes) as start:
                     add(run, self._columns(start))
+
+    def _add_columns(self, scope: Scope, first: Value, count: Value, decay: Value) -> None:
+        """For values that are stored transposed."""
+        with self.builder.loop(0, self.emitter.parameter(extent_of(self.column)), self.lanes) as start:
+            added = self._dots(
+                self.values, scope, self._columns(start), self.weights, (self.key, first, count)
+            )
+            self._put(
+                self.sums, start, self.builder.fma(self._get(self.sums, start, self.lanes), decay, added)
+            )
 
     def _columns(self, first: Value) -> Lanes:
         columns = extent_of(self.column)
