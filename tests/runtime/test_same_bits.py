@@ -1,6 +1,7 @@
 """`out=` gives the bits of a call without it, whatever its strides and whatever it overlaps."""
 
 import os
+from itertools import pairwise
 from random import Random
 
 import numpy as np
@@ -149,3 +150,21 @@ def test_a_checked_run_sees_a_sum_overflow_the_type_of_its_output():
     with pytest.raises(il.NumericsError) as caught:
         function(np.float32([[1, 2], [6e4, 6e4]]), out=np.zeros(2, "float16"))
     assert (caught.value.index, caught.value.kind) == ((1,), "inf")
+
+
+def test_the_order_of_an_einsum_does_not_depend_on_earlier_calls():
+    def made():
+        return il.jit(lambda a, b, c: il.einsum("ij,jk,kl->il", a, b, c))
+
+    random = np.random.default_rng(0)
+    calls = [
+        [random.standard_normal(shape, np.float32) for shape in pairwise(sizes)]
+        for sizes in ((40, 41, 42, 43), (43, 42, 41, 40))
+    ]
+    shared = made()
+    for arrays in calls:
+        np.testing.assert_array_equal(shared(*arrays), made()(*arrays))
+    rows, *rest = calls[0]
+    lazy = pytest.importorskip("dask.array").from_array(rows, (13, -1))
+    result = shared(lazy[lazy[:, 0] > 0], *rest).compute()
+    np.testing.assert_allclose(result, rows[rows[:, 0] > 0] @ rest[0] @ rest[1], atol=1e-3)

@@ -45,7 +45,9 @@ class Guards:
     zeros: dict[Expression, bool] = field(default_factory=dict)
     # Symbols that the recorded answers express through others.
     solved: dict[Symbol, Integer] = field(default_factory=dict)
-    # Those that `prepare` was not given, and whose values are to follow from the others'.
+    # Whether some sizes will never be known, as a Dask array's may not. Only what is needed may be asked.
+    has_unknown_sizes: bool = False
+    # Symbols that `prepare` was not given, and whose values are to follow from the others'.
     following: frozenset[Symbol] = frozenset()
 
     def hold_for(self, bindings: Mapping[Symbol, int]) -> bool:
@@ -107,6 +109,15 @@ def is_at_most(left: Integer, right: Integer) -> bool:
 
 def is_less(left: Integer, right: Integer) -> bool:
     return is_at_most(left + 1, right)
+
+
+def first_least(values: Sequence[Integer]) -> int:
+    """Its place, for a choice that shows in a result's bits, and so cannot be left to the example."""
+    least = min(range(len(values)), key=lambda at: example(values[at]))
+    if not _active.get().has_unknown_sizes:
+        for at, value in enumerate(values):
+            is_at_most(values[least] + int(at < least), value)
+    return least
 
 
 def is_equal(left: Integer, right: Integer) -> bool:

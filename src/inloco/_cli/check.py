@@ -17,10 +17,11 @@ from inloco._cli.check_tables import print_result
 from inloco._cli.feeds import Wishes, inputs_of, print_images
 from inloco._cli.input_sets import InputSet, InputSets
 from inloco._cli.terminal import counted, printable, showing_progress
-from inloco._load import load
+from inloco._load import read_model
 from inloco._onnx.files import open_model
 from inloco._onnx.saving import files_of
 from inloco._tflite.identify import is_tflite
+from inloco._tracing.options import Options
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ def check_model(request: Request, as_json: bool, is_full: bool) -> bool:
     """Whether the user ends up with a sound model."""
     if request.fix is not None and request.dtype is None:
         raise ArgumentError("--fix needs the type to convert to: add --dtype float16 or --dtype bfloat16")
-    sets = InputSets(
-        request.wishes, inputs_of(load(request.model, signature=request.signature), request.model)
-    )
+    # `load` would compile it too.
+    inputs = inputs_of(read_model(request.model, None, request.signature, Options()).program(), request.model)
+    sets = InputSets(request.wishes, inputs)
     for path, suffix in ((request.fix, ".onnx"), (request.report, ".html")):
         if path is not None:
             check_destination(path, suffix, [*_files_of(request.model), *sets.files])

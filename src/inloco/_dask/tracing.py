@@ -110,7 +110,7 @@ def _traced(
     chunked: Chunked,
 ) -> Split:
     unknown = [each for each in chunked.values() if each.is_unknown]
-    guards = Guards(sizes, bool(unknown))
+    guards = Guards(sizes, bool(unknown), has_unknown_sizes=bool(unknown))
     guards.zeros = zeros = Questions(guards)
     guards.signs = Questions(guards)
     examples = [None if is_dask_array(each) else each for each in arguments]

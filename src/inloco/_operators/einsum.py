@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -137,14 +136,14 @@ def _einsum(subscripts: str, operands: Sequence[Operand]) -> Tensor:
     def needed(pair: Sequence[_Factor]) -> set[str]:
         return set(output).union(*(each.labels for each in factors if each not in pair))
 
-    def expense(pair: Sequence[_Factor]) -> tuple[bool, int]:
-        """An outer product comes last; before it, the pair with the smallest result comes first."""
-        left, right = (set(each.labels) for each in pair)
-        kept = (left | right) & needed(pair)
-        return left.isdisjoint(right), math.prod(guards.example(sizes[each]) for each in kept)
+    def size_of(pair: Sequence[_Factor]) -> Integer:
+        return product([sizes[each] for each in sorted({*pair[0].labels, *pair[1].labels} & needed(pair))])
 
     while len(factors) > 1:
-        pair = min(combinations(factors, 2), key=expense)
+        # An outer product comes last; before it, the pair with the smallest result comes first.
+        pairs = list(combinations(factors, 2))
+        pairs = [each for each in pairs if not set(each[0].labels).isdisjoint(each[1].labels)] or pairs
+        pair = pairs[guards.first_least(list(map(size_of, pairs)))]
         factors = [_contract(*pair, needed(pair), sizes), *(each for each in factors if each not in pair)]
     return Tensor(as_tensor(factors[0].keeping(output).arranged(output, sizes), dtype).node)
 
