@@ -65,6 +65,15 @@ def test_a_single_query_shares_the_kernel_of_many(seed, target):
     assert il.stats()["plans"] == before + 1
 
 
+@pytest.mark.cpu_only
+def test_single_queries_that_share_their_keys_are_the_rows_of_a_matmul():
+    q, k, v = operands(np.random.default_rng(2), 1, 150, 8, 8)
+    k, v = k[:, :1].copy(), v[:, :1].copy()
+    program = il.jit(lambda q, k, v: attend(q, k, v, 0)).compile(q, k, v)
+    np.testing.assert_allclose(program(q, k, v), expected(q.astype(float) @ k.mT * 0.25, v), atol=1e-5)
+    assert program.kernel_count > 1
+
+
 @pytest.mark.parametrize("drops_nan", [False, True])
 def test_a_fixed_single_query_without_a_finite_peak(drops_nan):
     q, k, v = operands(np.random.default_rng(1), 1, 150, 8, 8, batch=(5,))

@@ -33,9 +33,8 @@ def recognise_attention(graph: Graph, machine: Machine) -> Graph:
         queries, keys = scores.shape[-2:]
         if product is None:
             return node
-        # One query, as in decoding, suits no GPU's tiles, and gives threads only the heads to share.
-        has_heads = any(size != 1 for size in product.operands[1].shape[:-2])
-        if (machine.is_gpu or not has_heads) and queries != keys and guards.is_equal(queries, 1):
+        # One query, as in decoding, suits no GPU's tiles.
+        if (machine.is_gpu or not _has_own_keys(product)) and queries != keys and guards.is_equal(queries, 1):
             return node
         if not (suits_attention(product) and guards.is_at_most(node.shape[-1], HEAD_LIMIT)):
             return node
@@ -50,6 +49,13 @@ def suits_attention(product: Node) -> bool:
     """Whether an attention kernel can compute this product, as the first step of its scores."""
     is_real = isinstance(product, nodes.Matmul) and dtypes.is_float(product.dtype)
     return is_real and guards.is_at_most(product.operands[0].shape[-1], HEAD_LIMIT)
+
+
+def _has_own_keys(product: Node) -> bool:
+    """Whether there are heads, each with keys of its own. Otherwise matmuls serve a single query better:
+    threads have no heads to share, or the heads that share keys become rows that read them once."""
+    heads, own = ([size for size in each.shape[:-2] if size != 1] for each in (product, product.operands[1]))
+    return bool(heads) and heads == own
 
 
 def _is(node: Node, *operations: str) -> bool:
