@@ -362,7 +362,8 @@ def test_segments_are_kept_and_added_to(tmp_path):
     model = parse(
         """(float[N] x) => (float[M] y) {
             found = NonZero(x) zero = Constant<value_int=0>() at = Gather(found, zero) a = Gather(x, at)
-            r = Relu(a) again = NonZero(r) where = Gather(again, zero) b = Gather(a, where) y = Exp(b)
+            s = ReduceSum(a) t = Add(a, s) r = Relu(t) again = NonZero(r) where = Gather(again, zero)
+            b = Gather(a, where) u = ReduceSum(b) y = Mul(b, u)
         }"""
     )
     onnx.save(model, path := tmp_path / "model.onnx")

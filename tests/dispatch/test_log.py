@@ -150,12 +150,12 @@ def test_arguments_that_become_one_array_are_named(logged):
 def test_a_model_is_logged_by_the_names_of_its_inputs(logged):
     model = parser.parse_model("""
         <ir_version: 8, opset_import: ["": 18]>
-        choice (bool flag, float[n] x) => (int64[1, m] places) {
+        choice (bool flag, float[n] x) => (float[m] z) {
             y = If(flag) <
                 then_branch = yes () => (float[n] a) { a = Neg(x) },
                 else_branch = no () => (float[n] b) { b = Relu(x) }
             >
-            places = NonZero(y)
+            sum = ReduceSum(y) length = Cast<to=7>(sum) size = Abs(length) z = ConstantOfShape(size)
         }""")
     program = il.load(model.SerializeToString())
     assert ("traced", "a graph break leads to a new segment") in logged(program, np.array(True), ones(9))

@@ -158,7 +158,10 @@ def test_variables_numbers_and_optional_inputs_are_prepared():
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
-        ("(float[N] x) => (int64[1,?] y) { y = NonZero(x) }", "what follows NonZero.*comes from data"),
+        (
+            "(float[N] x) => (int64[?] y) { a = NonZero(x) y = Squeeze(a) }",
+            "follows Squeeze.*comes from data",
+        ),
         ("(float[N] x, int64[2] s) => (float[?,?] y) { y = Reshape(x, s) }", "input 's', whose values"),
         ("(float[N,2] x, int64 a) => (float[N,2] y) { y = CumSum(x, a) }", "value of input 'a'"),
     ],

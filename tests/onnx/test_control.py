@@ -166,7 +166,7 @@ def test_loops_match_and_compile_once(name):
     for rows, count in [(4, 2), (3, 7), (5, 30)]:
         assert_matches_reference(model, program, loop_feeds(rows, count))
     assert (compiled(), il.stats()["traces"]) == before
-    assert ("segments" not in program.explain()) == (name in ("steady", "nested", "scattering", "branching"))
+    assert ("segments" not in program.explain()) == (name not in ("growing", "slicing", "triangular"))
     for feeds in (loop_feeds(2, 0), loop_feeds(2, 5, go=False)):
         y, rows = program.run(feeds).values()
         np.testing.assert_array_equal(y, feeds["x"])

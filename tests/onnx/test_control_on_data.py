@@ -136,7 +136,7 @@ def test_the_body_of_a_loop_that_data_skips_cannot_fail():
         program(np.float32([2, 3]))
 
 
-def test_scan_outputs_within_a_bound_need_one_cut_and_no_driver():
+def test_scan_outputs_within_a_bound_need_no_cut():
     text = """(float[2] x, int64 n, float limit) => (float[2] y, float[?,2] rows) <bool go = {1}> {
         y, rows = Loop(n, go, x) <body = g (int64 i, bool c, float[2] s) => (bool d, float[2] t, float[2] r) {
             t = Add(s, x) m = ReduceMax<keepdims=0>(t) d = Less(m, limit) r = Neg(s) }>
@@ -146,7 +146,7 @@ def test_scan_outputs_within_a_bound_need_one_cut_and_no_driver():
     for count, limit in [(50, 9), (50, 0), (50, 1000), (7, 16), (10**15, 30), (40, 33)]:
         feeds = {"x": np.float32([1, 2]), "n": np.array(count), "limit": np.array(limit, np.float32)}
         assert_matches_reference(model, program, feeds)
-        is_native = "in 2 segments" in program.explain() and "loop that data ends" in program.explain()
+        is_native = "segments" not in program.explain() and "loop that data ends" in program.explain()
         assert is_native == (count < 100)
 
 

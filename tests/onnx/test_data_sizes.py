@@ -47,11 +47,13 @@ def test_non_zero():
         np.testing.assert_allclose(y, np.exp(-x[x != 0]), rtol=1e-6)
 
 
-def test_a_model_in_segments_is_still_one_program():
-    program, x = il.load(parse(PICKING)), sparse((4, 5, 3), 0)
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_model_with_sizes_from_data_is_a_program_like_any(is_cut):
+    text = PICKING.replace("y = Exp(v)", "e = Exp(v) y = Squeeze(e)") if is_cut else PICKING
+    program, x = il.load(parse(text)), sparse((4, 5, 3), 0)
     expected = program(x)
     assert program.outputs["at"].shape[0] == 3
-    assert program.explain().startswith(f"{program.kernel_count} kernels in 2 segments")
+    assert program.explain().startswith(f"{program.kernel_count} kernels in 2 segments") == is_cut
     outs = tuple(map(np.zeros_like, expected))
     assert program(x, out=outs) is outs
     np.testing.assert_array_equal(outs[1], expected[1])
@@ -79,25 +81,27 @@ def test_threads_may_share_it():
         assert all(pool.map(is_right, range(100)))
 
 
-def test_checked_runs_blame_the_maker_on_either_side_of_a_cut():
-    text = """(float[N] x, float[N] late) => (float[?] y) <float zero = {0}> {
+@pytest.mark.parametrize("cut", ["Identity", "Squeeze"])
+def test_checked_runs_blame_the_maker_on_either_side_of_a_size(cut):
+    text = """(float[N] x, float[N] late) => (float[?] y) <float edge = {-5}> {
         [before] a = Sqrt(x)
-        keep = Greater(x, zero)
+        keep = Greater(x, edge)
         b = Compress(a, keep)
         c = Compress(late, keep)
-        [after] y = Div(b, c)
-    }"""
+        d = CUT(c)
+        [after] y = Div(b, d)
+    }""".replace("CUT", cut)
     program = il.load(parse(text), check_numerics=True)
-    for x, late, origin in [
-        ([1, -1], [1, 1], "before"),
-        ([0, 1], [1, 0], "after"),
-        ([1, 1], [1, np.nan], "late"),
+    for x, late, origin, index in [
+        ([1, 1, -1], [1, 1, 1], "before", 2),
+        ([1, -9, 1], [1, 1, 0], "after", 1),
+        ([1, 1, 1], [1, np.nan, 1], "late", 1),
     ]:
         with pytest.raises(il.NumericsError) as caught:
             program(np.float32(x), np.float32(late))
-        assert caught.value.origin == origin
+        assert (caught.value.origin, caught.value.index) == (origin, (index,))
     exempt = il.load(parse(text), check_numerics=True, unchecked=["before"])
-    assert exempt(np.float32([np.float32(4), -1]), np.float32([1, 1])).tolist() == [2]
+    assert exempt(np.float32([np.float32(4), -9]), np.float32([1, 1])).tolist() == [2]
 
 
 @pytest.mark.parametrize("axis", ["", "<axis=0>", "<axis=-1>"])
@@ -238,7 +242,8 @@ def test_large_constants_are_left_to_kernels():
 
 def test_many_cuts_need_no_deep_stack():
     steps = " ".join(
-        f"k{n} = Greater(v{n}, zero) c{n} = Compress(v{n}, k{n}) v{n + 1} = Sub(c{n}, one)"
+        f"k{n} = Greater(v{n}, zero) c{n} = Compress(v{n}, k{n}) s{n} = Squeeze(c{n}) "
+        f"v{n + 1} = Sub(s{n}, one)"
         for n in range(150)
     )
     text = f"(float[N] v0) => (float[?] v150) <float zero = {{0}}, float one = {{1}}> {{ {steps} }}"

@@ -23,6 +23,8 @@ class Artifact:
     pieces: list[int]
     # The sizes, strides and indices that a call gives, with the word of the table that takes each.
     parameters: dict[Symbol, int]
+    # The sizes that come from data. If there are any, a run's last array gets them, as 64-bit words.
+    counts: list[Symbol]
     # The words after the table's header take the addresses of the kernels, then those of the constants.
     kernels: list[Image] | list[Source]
     constants: list[Array]

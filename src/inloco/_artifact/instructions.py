@@ -9,7 +9,8 @@ An instruction is 32-bit words: its `Opcode`, a target, an immediate, the number
 operand a variable and a word of the table, whose sum it is. Jumps count words from the instruction's end.
 
 The list has two parts. The *prologue* is run once for each set of sizes, with the table in place of the
-variables: it tests the guards, evaluates size expressions, and lays out the arena. The *body* is the run.
+variables: it tests the guards, evaluates size expressions, and lays out the arena. The *body* is the run. It
+evaluates the sizes that depend on data, and there its arithmetic wraps round.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -27,26 +28,28 @@ DEVICE_ALIGNMENT = 128
 # Plain integers, since an Enum takes 0.1 ms to define.
 class Opcode:
     # The target becomes this function of two operands. Division rounds down, and comparisons give 0 or 1.
-    ADD, MULTIPLY, DIVIDE, MAXIMUM, AT_LEAST, EQUAL = range(6)
+    ADD, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, AT_LEAST, EQUAL = range(7)
     # The artifact does not serve these sizes unless the operand equals the immediate.
-    GUARD = 6
+    GUARD = 7
     # Operands: a kernel, its units, its work, then its arguments. The target is the number of its piece, and
     # the immediate the lowest site of a check from here on.
-    LAUNCH = 7
+    LAUNCH = 8
     # The target becomes the 64-bit integer at the operand's address.
-    READ = 8
+    READ = 9
+    # Stores the second operand at the first one's address.
+    WRITE = 10
     # Jumps ahead by the immediate if the operand is 0.
-    BRANCH = 9
+    BRANCH = 11
     # The target, a counter, becomes 0. Jumps past the loop's `NEXT` if the operand, its steps, is below 1.
-    LOOP = 10
+    LOOP = 12
     # Jumps past the loop's `NEXT` if the operand is 0.
-    WHILE = 11
+    WHILE = 13
     # The counter grows by 1. Jumps to just after `LOOP` if it is below the steps and no check has failed.
-    NEXT = 12
+    NEXT = 14
     # Points the target at a step's memory. Operands: counter, steps, first, odd, even, start and stride.
     # That is `first` in step 0, unless it is 0. Otherwise it is `start + counter * stride` bytes into `odd`
     # if the number of steps left is odd, and else into `even`.
-    AIM = 13
+    AIM = 15
 
 
 class Header:
@@ -99,6 +102,7 @@ ARITHMETIC: dict[int, Callable[[int, int], int]] = {
     Opcode.MULTIPLY: int.__mul__,
     Opcode.DIVIDE: int.__floordiv__,
     Opcode.MAXIMUM: max,
+    Opcode.MINIMUM: min,
     Opcode.AT_LEAST: lambda left, right: int(left >= right),
     Opcode.EQUAL: lambda left, right: int(left == right),
 }

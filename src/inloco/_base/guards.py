@@ -2,6 +2,9 @@
 
 What the bounds of the symbols cannot settle is answered from the example sizes of the call being
 traced, and the answer is recorded. The resulting code serves every call that gives the same answers.
+
+A *count* is a size that comes from data. A question about one has an answer only if that is the same for all
+its values; otherwise it raises `DependsOnData`.
 """
 
 from __future__ import annotations
@@ -13,9 +16,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain, combinations, islice
 
+from inloco._base.intervals import interval
 from inloco._base.symbolic import (
     Expression,
     Integer,
+    Shape,
     Symbol,
     evaluate,
     is_nonnegative,
@@ -35,6 +40,10 @@ class ExamplesMustChange(Exception):
         self.symbol, self.value = symbol, value
 
 
+class DependsOnData(Exception):
+    """What is asked would need the value of a count."""
+
+
 @dataclass
 class Guards:
     examples: dict[Symbol, int]
@@ -49,6 +58,9 @@ class Guards:
     has_unknown_sizes: bool = False
     # Symbols that `prepare` was not given, and whose values are to follow from the others'.
     following: frozenset[Symbol] = frozenset()
+    # Each count, with sizes that it never exceeds, which may have earlier counts. The first gives its upper
+    # bound, which is also its example.
+    counts: dict[Symbol, Shape] = field(default_factory=dict)
 
     def hold_for(self, bindings: Mapping[Symbol, int]) -> bool:
         try:
@@ -61,7 +73,16 @@ class Guards:
 
     def extended(self, examples: dict[Symbol, int]) -> Guards:
         """Guards that start with no answers, for work that relies on these."""
-        return Guards(examples, self.invented, solved=dict(self.solved))
+        examples |= {each: evaluate(self.upper_bound(each), examples) for each in self.counts}
+        return Guards(examples, self.invented, solved=dict(self.solved), counts=self.counts)
+
+    def upper_bound(self, value: Integer) -> Integer:
+        """An expression without counts that is never less."""
+        counts = symbols_of(value) & self.counts.keys()
+        if not counts:
+            return value
+        bounds = {each: self.upper_bound(self.counts[each][0]) for each in counts}
+        return substitute(interval(value, counts)[1], bounds)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -103,8 +124,56 @@ def is_at_most(left: Integer, right: Integer) -> bool:
         return True
     if isinstance(margin, int) or is_nonnegative(-1 - margin):
         return False
+    if has_counts(margin):
+        if (answer := is_always_at_most(0, margin)) or is_always_at_most(margin, -1):
+            return answer
+        raise DependsOnData
     answer = _active.get().signs[margin] = example(margin) >= 0
     return answer
+
+
+def has_counts(value: Integer) -> bool:
+    return not isinstance(value, int) and not value.symbols.isdisjoint(_active.get().counts)
+
+
+def is_always_at_most(left: Integer, right: Integer) -> bool:
+    """`is_at_most`, but False unless it can be shown for all values of the counts."""
+    guards, margin = _active.get(), resolve(right - left)
+    count = next((each for each in reversed(guards.counts) if each in symbols_of(margin)), None)
+    if count is None:
+        return is_at_most(0, margin)
+    rate = slope(margin, count)
+    if rate is not None and is_always_at_most(0, rate):
+        return is_always_at_most(0, substitute(margin, {count: count.low or 0}))
+    if rate is None or not is_always_at_most(rate, 0):
+        return is_nonnegative(margin) or is_at_most(guards.upper_bound(-margin), 0)
+    # A limit that cancels something tells more than one that is merely lower.
+    limits = guards.counts[count]
+    limit = next((each for each in limits if symbols_of(each) & symbols_of(margin)), limits[0])
+    return is_always_at_most(0, substitute(margin, {count: limit}))
+
+
+def new_count(name: str, low: int, *limits: Integer) -> Symbol:
+    guards, count = _active.get(), Symbol(name, low)
+    guards.counts[count] = tuple(map(resolve, limits))
+    guards.examples[count] = example(guards.upper_bound(count))
+    return count
+
+
+def least(left: Integer, right: Integer) -> Integer:
+    """The lesser of two. Where data decides that, it is a count that the run works out."""
+    try:
+        return left if is_at_most(left, right) else right
+    except DependsOnData:
+        for one, other in ((left, right), (right, left)):
+            if is_always_at_most(one, other):
+                return one
+        if not (is_always_at_most(0, left) and is_always_at_most(0, right)):
+            raise
+    if not is_at_most(*map(_active.get().upper_bound, (left, right))):
+        left, right = right, left
+    low = is_always_at_most(1, left) and is_always_at_most(1, right)
+    return new_count(f"min({resolve(left)}, {resolve(right)})", int(low), left, right)
 
 
 def is_less(left: Integer, right: Integer) -> bool:
@@ -126,6 +195,10 @@ def is_equal(left: Integer, right: Integer) -> bool:
         return difference == 0
     if is_nonnegative(difference - 1) or is_nonnegative(-1 - difference):
         return False
+    if has_counts(difference):
+        if is_always_at_most(1, difference) or is_always_at_most(difference, -1):
+            return False
+        raise DependsOnData
     guards, difference = _active.get(), _lowest_terms(difference)
     answer = guards.zeros[difference] = example(difference) == 0
     solution = _solve(difference) if answer else None
@@ -142,7 +215,7 @@ def must_equal(left: Integer, right: Integer) -> bool:
     if is_equal(left, right):
         return True
     difference = resolve(left - right)
-    if isinstance(difference, Expression) and _active.get().invented:
+    if isinstance(difference, Expression) and _active.get().invented and not has_counts(difference):
         solution = _solve(difference := _lowest_terms(difference))
         if solution is not None and example(solution[1]) > 0:
             raise ExamplesMustChange(solution[0], example(solution[1]))

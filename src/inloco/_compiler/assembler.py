@@ -11,13 +11,15 @@ from inloco._base.symbolic import Integer, Quotient, Step, Symbol
 
 class Assembler:
     """Sizes are named by their words in the table. What is known now is a literal, and the rest is left to
-    the prologue."""
+    the prologue. A size that depends on data is named by a variable instead, which the body sets."""
 
     def __init__(self, addresses: int) -> None:
         self.table = [0] * (Header.WORDS + addresses)
         self.parameters: dict[Symbol, int] = {}
         self._prologue: list[int] = []
         self._body: list[int] = []
+        # Where the body's sizes are evaluated: ahead of any jump, so that all later instructions have them.
+        self._outermost = self._body
         self._words: dict[Integer, int] = {0: Header.ZERO}
         self._literals = {Header.ZERO: 0}
         self._results: dict[tuple[int, int, int], int] = {}
@@ -28,13 +30,23 @@ class Assembler:
         return self._words[size]
 
     def operand(self, size: Integer) -> Operand:
-        return Base.ZERO, self.word(size)
+        return self.holding(self.word(size))
+
+    @staticmethod
+    def holding(word: int) -> Operand:
+        return (word, Header.ZERO) if word < 0 else (Base.ZERO, word)
+
+    def define(self, symbol: Symbol, word: int) -> None:
+        self._words[symbol] = word
 
     def _evaluation(self, size: Integer) -> int:
         if isinstance(size, int):
             return self._literal(size)
         if isinstance(size, Quotient):
-            return self.apply(Opcode.DIVIDE, *map(self.word, size.parts))
+            numerator, divisor = map(self.word, size.parts)
+            # If data makes the divisor 0, the launch that needs the quotient is skipped.
+            divisor = self.apply(Opcode.MAXIMUM, divisor, self.word(1)) if divisor < 0 else divisor
+            return self.apply(Opcode.DIVIDE, numerator, divisor)
         if isinstance(size, Step):
             return self.apply(Opcode.AT_LEAST, self.word(size.parts[0]), Header.ZERO)
         if isinstance(size, Symbol):
@@ -67,8 +79,12 @@ class Assembler:
             if abs(value) <= WORD_LIMIT:
                 return self.word(value)
         if (key := (opcode, left, right)) not in self._results:
-            self._results[key] = self._new_word()
-            self._write(self._prologue, opcode, self._results[key], 0, [(0, left), (0, right)])
+            is_late = min(left, right) < 0
+            self._results[key] = self.new_variable() if is_late else self._new_word()
+            operands = [self.holding(left), self.holding(right)]
+            self._write(
+                self._outermost if is_late else self._prologue, opcode, self._results[key], 0, operands
+            )
         return self._results[key]
 
     def guard(self, word: int, answer: bool) -> None:
@@ -87,6 +103,14 @@ class Assembler:
 
     def emit(self, opcode: int, target: int, operands: Sequence[Operand], immediate: int = 0) -> None:
         self._write(self._body, opcode, target, immediate, operands)
+
+    @contextmanager
+    def piece(self) -> Iterator[None]:
+        """The sizes that are evaluated inside come before all that is emitted inside."""
+        self._body = []
+        yield
+        self._outermost += self._body
+        self._body = self._outermost
 
     @contextmanager
     def skipping(self, opcode: int, target: int, operand: Operand) -> Iterator[int]:

@@ -12,7 +12,7 @@ from inloco._artifact.checks import Check
 from inloco._artifact.instructions import BRIEF_WORK, DEVICE_ALIGNMENT, Base, Header, Opcode, Operand
 from inloco._base.guards import Guards
 from inloco._base.memory import LINE_BYTES
-from inloco._base.symbolic import Integer, total
+from inloco._base.symbolic import Integer, Symbol, extent_of, step, symbols_of, total
 from inloco._base.target import Target
 from inloco._compiler import profiling
 from inloco._compiler.assembler import Assembler
@@ -26,16 +26,20 @@ from inloco._schedule.stage import Storage
 _STEP_WORK = 1000
 
 
-def assemble(plan: Plan, target: Target, guards: Sequence[Guards]) -> Artifact:
-    """The artifact serves the sizes for which all the `guards` hold. No code is loaded or run."""
-    artifact = _Assembly(plan, target, guards).artifact
+def assemble(plan: Plan, target: Target, guards: Sequence[Guards], arrays: int) -> Artifact:
+    """The artifact serves the sizes for which all the `guards` hold. No code is loaded or run.
+
+    The plan has so many `arrays`. If it has counts, a run takes one more, and writes them to it.
+    """
+    artifact = _Assembly(plan, target, guards, arrays).artifact
     profiling.keep(artifact, plan)
     return artifact
 
 
 class _Assembly:
-    def __init__(self, plan: Plan, target: Target, guards: Sequence[Guards]) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, target: Target, guards: Sequence[Guards], arrays: int) -> None:
+        self._plan, self._record = plan, Base.FIRST_ARRAY + arrays
+        self._counts, self._upper_bound = guards[-1].counts, guards[-1].upper_bound
         launches = [each for launch in plan.launches for each in launch.variants]
         used: list[Any] = [each for launch in launches for each in launch.arguments]
         used += [each for loop in plan.loops for cursor in loop.cursors for each in cursor.blocks]
@@ -61,13 +65,17 @@ class _Assembly:
         self._loops = deque(plan.loops)
         self._pieces = [0]
         for covered in plan.pieces():
-            self._emit(covered, 1)
+            with assembler.piece():
+                self._emit(covered, 1)
+            if (report := plan.reports[covered.start]).count is not None:
+                self._count(report.count, *report.stage.storages("store"))
             self._pieces.append(assembler.position)
-        assembler.publish(Header.WORK, assembler.word(total(self._work)))
+        assembler.publish(Header.WORK, assembler.word(total(map(self._upper_bound, self._work))))
         self.artifact = Artifact(
             *assembler.finish(),
             self._pieces,
             assembler.parameters,
+            list(self._counts),
             kernels,
             constants,
             checks,
@@ -85,7 +93,9 @@ class _Assembly:
         apply, word = self._assembler.apply, self._assembler.word
 
         def largest(sizes: Iterable[Integer]) -> int:
-            return reduce(partial(apply, Opcode.MAXIMUM), map(word, dict.fromkeys(sizes)))
+            return reduce(
+                partial(apply, Opcode.MAXIMUM), map(word, dict.fromkeys(map(self._upper_bound, sizes)))
+            )
 
         end = Header.ZERO
         for slot in self._plan.slots:
@@ -110,15 +120,22 @@ class _Assembly:
                 number += 1
 
     def _launch(self, number: int, turns: Integer) -> None:
-        piece = len(self._pieces) - 1
+        assembler, piece = self._assembler, len(self._pieces) - 1
+        extents = map(extent_of, self._plan.reports[number].stage.variables)
+        # A kernel may rely on its loops having steps, so it has no units where data leaves one without.
+        filled = [step(each - 1) for each in extents if not symbols_of(each).isdisjoint(self._counts)]
         for launch in self._plan.launches[number].variants:
             for done, run in enumerate(launch.passes, 1):
                 arguments = (len(launch.passes) - done if each is PASS else each for each in launch.arguments)
+                units = reduce(
+                    partial(assembler.apply, Opcode.MULTIPLY), map(assembler.word, (run.units, *filled))
+                )
                 operands = [
                     (Base.ZERO, self._addresses[launch.code]),
-                    *map(self._operand, (run.units, run.work, *arguments)),
+                    assembler.holding(units),
+                    *map(self._operand, (run.work, *arguments)),
                 ]
-                self._assembler.emit(Opcode.LAUNCH, piece, operands, self._lowest_from[number])
+                assembler.emit(Opcode.LAUNCH, piece, operands, self._lowest_from[number])
                 self._work.append(run.work * turns)
 
     def _loop(self, loop: Loop, turns: Integer) -> None:
@@ -143,6 +160,20 @@ class _Assembly:
                 ends.enter_context(assembler.skipping(Opcode.WHILE, 0, self._read(loop.moving_states[0])))
             assembler.emit_jump_back(Opcode.NEXT, counter, steps, head)
         self._places |= {each.odd: self._places[each] for each in loop.moving_states}
+
+    def _count(self, count: Symbol, storage: Storage) -> None:
+        """Sets a count that a kernel has stored, then those up to the next such: each is its least limit."""
+        assembler, stored = self._assembler, {each.count for each in self._plan.reports}
+        # After a failed check a kernel may leave any number, and later ones must still keep within memory.
+        value = assembler.apply(Opcode.MAXIMUM, self._read(storage)[0], assembler.word(count.low or 0))
+        first = list(self._counts).index(count)
+        for number, (each, limits) in list(enumerate(self._counts.items()))[first:]:
+            if each != count and each in stored:
+                break
+            words = [*map(assembler.word, limits), *[value] * (each == count)]
+            assembler.define(each, reduce(partial(assembler.apply, Opcode.MINIMUM), words))
+            place = self._record, assembler.word(8 * number)
+            assembler.emit(Opcode.WRITE, 0, [place, assembler.operand(each)])
 
     def _read(self, storage: Storage) -> Operand:
         variable = self._assembler.new_variable()

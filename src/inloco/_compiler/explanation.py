@@ -21,6 +21,7 @@ def explanation(plan: Plan) -> str:
         names = ", ".join(name if uses == 1 else f"{name} x{uses}" for name, uses in operators.items())
         place = f" (ends at {report.stage.origins[-1].place})" if report.stage.origins else ""
         lines.append(f"kernel {number}: {names or 'copy'}{place}")
+        lines += [] if report.count is None else [f"  gives the size {str(report.count)!r}"]
         lines += [f"  kept {origin or 'a copy'}: {reason}" for origin, reason in report.kept]
     return "\n".join(lines)
 

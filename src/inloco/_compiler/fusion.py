@@ -153,7 +153,7 @@ class _Fuser:
             return None
         if group.shape != node.shape or isinstance(group.leader, nodes.Update):
             return None
-        if len(group.stored) >= _STORE_LIMIT:
+        if len(group.stored) >= _STORE_LIMIT or isinstance(group.leader, nodes.Count):
             return None
         return None if self.policy.refusal(node, [group.whole()]) else group
 

@@ -37,7 +37,8 @@ def split_long_reductions(graph: Graph, input_strides: Sequence[Shape], machine:
     )
 
     def rule(node: Node) -> Node:
-        if not isinstance(node, nodes.Reduce):
+        # Counts are mostly far below their limits.
+        if not isinstance(node, nodes.Reduce) or any(map(guards.has_counts, node.operands[0].shape)):
             return node
         (source,), last = node.operands, len(node.shape) - 1
         open_axes = [axis for axis in node.axes if not isinstance(source.shape[axis], int)]

@@ -92,7 +92,7 @@ class _Lowering:
 
     def _compute(self, node: Node, access: Access, expansion: Expansion, operands: Sequence[Term]) -> Term:
         match node:
-            case nodes.View() | nodes.Verify() | nodes.Map(operation="copy"):
+            case nodes.View() | nodes.Verify() | nodes.Count() | nodes.Map(operation="copy"):
                 return operands[0]
             case nodes.Map():
                 return term("map", node.dtype, operands, node.operation)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from inloco._base import counters, guards
 from inloco._base.dtypes import DType
-from inloco._base.symbolic import Integer, Shape
+from inloco._base.symbolic import Integer, Shape, Symbol
 from inloco._base.target import Machine, Target
 from inloco._compiler.arena import assign_slots
 from inloco._compiler.fusion import Fusion, fuse
@@ -45,6 +45,8 @@ class Report:
 
     stage: Stage
     kept: tuple[tuple[Origin | None, str], ...]
+    # The count that it stores, if it does.
+    count: Symbol | None = None
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ def _make_stages(
     avoids_scratch = is_in_place and all(
         isinstance(node, nodes.Map | nodes.View | nodes.Verify) or not node.operands for node in graph.nodes
     )
-    apart: set[Node] = {node for node in graph.nodes if isinstance(node, ScanLoop | ScanResult)}
+    apart: set[Node] = {node for node in graph.nodes if isinstance(node, ScanLoop | ScanResult | nodes.Count)}
     graph = graph.giving(list(results.places))
     # Each round moves the values whose stores would do harm into temporaries.
     while True:
@@ -168,6 +170,8 @@ def _parts(fusion: Fusion, stages: Sequence[Stage]) -> list[Report | Body]:
     for stage, group in zip(stages, fusion.groups, strict=True):
         if isinstance(group.leader, ScanLoop):
             parts.extend(bodies_of(group.leader, scan_results[group.leader], fusion.places))
+        elif isinstance(group.leader, nodes.Count):
+            parts.append(Report(stage, (), group.leader.symbol))
         elif not isinstance(group.leader, ScanResult):
             kept = tuple(
                 (node.origin, reasons[storage])

@@ -85,7 +85,7 @@ def _why_rows_too_long(reduction: Node, access: Access) -> str | None:
     rest = product(extent_of(each) for each in access.group.variables if each not in variables)
     # One thread has a row of the reduction's own length anyway. One in pieces is taken to be long.
     is_short = rest == product(reduction.operands[0].shape[axis] for axis in reduction.axes) or (
-        (isinstance(rest, int) or not is_split(reduction)) and guards.is_at_most(rest, SERIAL_ELEMENTS)
+        (isinstance(rest, int) or not is_split(reduction)) and guards.is_always_at_most(rest, SERIAL_ELEMENTS)
     )
     return None if is_short else "its reader's rows are too long for one thread"
 
@@ -290,5 +290,5 @@ class Policy:
             and all(access.group is group for access in accesses)
             # Rows shorter than a vector or two are better spread across the lanes.
             and typical(node.shape[-1]) >= 16
-            and guards.is_at_most(node.shape[-1], ROW_ELEMENTS)
+            and guards.is_always_at_most(node.shape[-1], ROW_ELEMENTS)
         )

@@ -149,7 +149,7 @@ class _Runner(Dispatcher):
         assert results is not None
         return results
 
-    def _error(self, call: Call, status: bytes) -> InlocoError:
+    def _error(self, call: Call, status: bytes, outputs: Sequence[Any] = ()) -> InlocoError:
         return _Failure(status)
 
 

@@ -111,13 +111,17 @@ class Call:
             and self.device is None
             and not self.scratch_bytes
             and traced.results == [0]
-            and not (traced.is_tuple or traced.has_numbers or traced.finishers or traced.continuation)
+            and not (traced.is_tuple or traced.has_numbers or traced.finishers or traced.is_indirect)
             and all(allocate is np.empty for allocate, _, _ in self.fresh)
         )
 
-    def error(self, status: bytes, is_direct: bool = False) -> InlocoError:
+    def error(self, status: bytes, is_direct: bool = False, outputs: Sequence[Any] = ()) -> InlocoError:
+        sizes = self.with_counts(outputs[-1]) if self.traced.rooms else self.sizes
         # An operator called on arrays is traced once, for all the lines that call it.
-        return error_of(status, self.executable.checks, self.sizes, call_site() if is_direct else None)
+        return error_of(status, self.executable.checks, sizes, call_site() if is_direct else None)
+
+    def with_counts(self, counts: Any) -> dict[Symbol, int]:
+        return self.sizes | dict(zip(self.traced.guards.counts, counts.tolist(), strict=True))
 
 
 # `dataclasses.replace` takes longer than all the rest of `at_indices`.
@@ -169,8 +173,7 @@ def prepare(
             arguments, arrays, types, Guards(dict(sizes)), duplicates, captured, needs_graph
         )
     sizes |= symbols_read(traced.input_symbols, arrays) or {}
-    # What comes before a graph break has results of its own, and none of the caller's yet.
-    outs = given_outs if traced.continuation is None else None
+    outs = None if traced.is_indirect else given_outs
     first_output = len(traced.inputs)
     if isinstance(found := _destinations(traced, outs, sizes, first_output), Misfit):
         return found
@@ -228,7 +231,7 @@ def prepare(
         travelling = {position: placed[position] for position in given if type(given[position]) is np.ndarray}
         for position, scalar in enumerate(traced.scalars, len(arrays)):
             travelling[position] = stride_classes.packed((), scalar.dtype)
-        if placement.exports or traced.continuation is not None:
+        if placement.exports or traced.is_indirect:
             fresh, made = [(partial(transfers.empty, executable.device), *each[1:]) for each in fresh], 0
         else:
             travelling |= {
@@ -247,8 +250,10 @@ def prepare(
         require(made + table.scratch_bytes, "its results and intermediate values")
         run = timing.runner(executable, sizes)
         run = Packing(run, loose) if loose else run
+    if traced.rooms:
+        fresh.append(allocation((len(traced.guards.counts),), dtypes.INT64))
     indices = {argument_symbol(number) for number in numbers}
-    moves = any(symbols_of(size) & indices for node in traced.outputs for size in node.shape)
+    moves = any(symbols_of(size) & indices for node in traced.rooms or traced.outputs for size in node.shape)
     fixed = {
         number: value for number, value in numbers.items() if argument_symbol(number) in traced.index_symbols
     }
@@ -321,7 +326,7 @@ def _duplicates(arrays: Sequence[AnyArray], mutated: Sequence[int]) -> dict[int,
 def _destinations(
     traced: Traced, outs: Sequence[AnyArray] | None, sizes: Mapping[Symbol, int], first_output: int
 ) -> tuple[list[Destination], list[Allocation]] | Misfit:
-    outputs = traced.outputs
+    outputs = traced.rooms[:-1] or traced.outputs
     versions = {
         position: len(outputs) - len(traced.mutated) + number
         for number, position in enumerate(traced.mutated)

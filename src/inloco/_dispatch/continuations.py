@@ -101,10 +101,12 @@ class LiveOuts:
             )
             for node in self._nodes
         ]
+        # An empty axis has no symbol in the next segment.
+        positive = {size: symbol for size, symbol in symbols.items() if build.is_filled(size, ())}
         slots = []
         for node, shape in zip(self._nodes, shapes, strict=True):
             hints = (
-                each if each is None or isinstance(each, int) else symbols.get(each)
+                each if each is None or isinstance(each, int) else positive.get(each)
                 for each in self._hints(node)
             )
             label = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -13,6 +14,7 @@ from numpy import empty, ndarray
 from inloco._base.dtypes import UINT8, Array
 from inloco._base.errors import DeviceError, InlocoError, ShapeError
 from inloco._base.memory import reach_of
+from inloco._base.symbolic import evaluate
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, Device, DeviceArray, on_host
 from inloco._dispatch.adapting import Adapted, Adapter
@@ -144,7 +146,9 @@ class Dispatcher(Adapter):
             outputs = self._run(call, arguments, arrays, outs, adapted)
             assert outputs is not None
         traced = call.traced
-        if traced.continuation is not None:
+        if traced.rooms:
+            outputs = _trimmed(call, outputs, bool(adapted and adapted.placement.exports))
+        if traced.is_indirect and (traced.continuation or outs is not None or call.device):
             try:
                 return self._go_on(call, outputs + arrays, outs, out, adapted)
             except NotStored:
@@ -164,11 +168,15 @@ class Dispatcher(Adapter):
         out: Any,
         adapted: Adapted | None,
     ) -> Any:
-        """Runs what follows a graph break. `values` are the call's results, then its arrays."""
-        run_state = RunState(self, {call.executable: None}, call.device)
+        """Runs any segments that follow, and delivers. `values` are the call's results, then its arrays."""
+        traced, run_state = call.traced, RunState(self, {call.executable: None}, call.device)
         # The last copy fits the caller's own objects, so that no segment runs twice. It may refuse them.
         with restoring(adapted.captured) if adapted and outs else _NOTHING_TO_RESTORE:
-            results = call.traced.continuation(values, run_state)
+            results = (
+                traced.continuation(values, run_state)
+                if traced.continuation
+                else values[: len(traced.results)]
+            )
             self.latest = list(run_state.executables)
             self.save()
             if outs is None:
@@ -239,7 +247,7 @@ class Dispatcher(Adapter):
         run = call.run
         if adapted and adapted.variables and not call.is_atomic:
             run = partial(Transaction(call, adapted.variables, arrays, outs or ()).run, run)
-        if outs is None or call.traced.continuation is not None:
+        if outs is None or call.traced.is_indirect:
             outs = []
             try:
                 for allocate, shape, dtype in call.fresh:
@@ -270,10 +278,10 @@ class Dispatcher(Adapter):
             status = run(call.words, NO_SCRATCH, *arrays, *outs)
         if not status:
             return outs if status is None else None
-        raise self._error(call, status)
+        raise self._error(call, status, outs)
 
-    def _error(self, call: Call, status: bytes) -> InlocoError:
-        return call.error(status, self._is_direct)
+    def _error(self, call: Call, status: bytes, outputs: Sequence[AnyArray] = ()) -> InlocoError:
+        return call.error(status, self._is_direct, outputs)
 
     def _take_arena(self, size: int) -> Array:
         try:
@@ -306,6 +314,23 @@ def _results(
         traced.finishers[number](on_host(each)) if number in traced.finishers else for_caller(each, exports)
         for number, each in enumerate(outputs)
     ]
+
+
+def _trimmed(call: Call, rooms: Sequence[AnyArray], exports: bool) -> list[AnyArray]:
+    """The outputs of a run with counts, in their real shapes. None keeps a far larger block alive."""
+    sizes, outputs = call.with_counts(rooms[-1]), list(rooms[:-1])
+    for number, (room, output) in enumerate(zip(outputs, call.traced.outputs, strict=False)):
+        if (shape := tuple([evaluate(each, sizes) for each in output.shape])) == room.shape:
+            continue
+        is_slight = 2 * math.prod(shape) < room.size
+        if isinstance(room, ndarray):
+            part = ndarray(shape, room.dtype, room)
+            outputs[number] = part.copy() if is_slight else part
+        else:
+            outputs[number] = room.showing(0, shape, transfers.packed_strides(shape, room.itemsize))
+            if is_slight and exports:
+                outputs[number] = _copy_of(outputs[number])
+    return outputs
 
 
 def _as_passed(value: Any) -> Any:

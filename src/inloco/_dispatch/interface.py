@@ -224,6 +224,9 @@ def describe_outputs(traced: Traced | None, interface: Interface) -> dict[str, T
         node = traced.outputs[result] if result >= 0 else traced.inputs[~result]
         with traced.guards.active():
             shape = [size if isinstance(size, int) else str(size) for size in map(guards.resolve, node.shape)]
+            is_counted = any(map(guards.has_counts, node.shape))
         declared = interface.declared_outputs.get(name) or TensorDesc(shape, node.dtype)
+        if is_counted and len(declared.shape) == len(shape) and declared.shape != ANY_SHAPE:
+            shape = list(declared.shape)
         outputs[name] = TensorDesc(shape, node.dtype, declared.strides, quantization=declared.quantization)
     return outputs

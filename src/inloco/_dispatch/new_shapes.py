@@ -32,7 +32,7 @@ class Pattern:
         numbers: dict[Integer, int] = {}
         self._results = [
             ([numbers.setdefault(size, len(numbers)) for size in each.shape], each.dtype)
-            for each in call.traced.outputs
+            for each in call.traced.rooms or call.traced.outputs
         ]
         self._result_sizes = list(numbers)
 

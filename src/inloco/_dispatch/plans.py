@@ -105,4 +105,4 @@ def compile_trace(traced: Traced, key: PlanKey, conditions: Guards, target: Targ
             target,
             traced.output_origin,
         )
-    return assemble(plan, target, [traced.guards, conditions])
+    return assemble(plan, target, [traced.guards, conditions], len(placed) - len(traced.mutated))

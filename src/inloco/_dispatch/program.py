@@ -266,9 +266,9 @@ class Program:
             raise AliasingError(call.reason)
         if isinstance(call, Misfit):
             return call
-        if outs is None and (call.fresh or call.traced.continuation):
+        if outs is None and (call.fresh or call.traced.is_indirect):
             raise ArgumentError("bind needs out=, the buffers for the outputs")
-        if call.traced.continuation:
+        if call.traced.is_indirect:
             given = zip(adapted.originals, arguments, strict=True)
             arguments = [old if isinstance(old, Variable) else new for old, new in given]
             targets = [

@@ -18,6 +18,7 @@ from inloco._base.symbolic import (
     packed_strides,
     product,
     step,
+    substitute,
 )
 from inloco._graph import nodes
 from inloco._graph.elements import COMPARISONS, identity_of
@@ -38,8 +39,14 @@ def is_empty(shape: Shape) -> bool:
 
 
 def settle(shape: Sequence[Integer]) -> Shape:
-    """A new shape in which every size is either the int 0 or, under a guard, positive."""
-    return within_limits(tuple(guards.resolve(size) if guards.is_less(0, size) else 0 for size in shape))
+    """A new shape in which every size is the int 0, positive under a guard, or left to data."""
+    return within_limits(tuple(map(_settled, shape)))
+
+
+def _settled(size: Integer) -> Integer:
+    if guards.has_counts(size) and not guards.is_always_at_most(size, 0) and guards.is_at_most(0, size):
+        return guards.resolve(size)
+    return guards.resolve(size) if guards.is_less(0, size) else 0
 
 
 def within_limits(shape: Shape) -> Shape:
@@ -52,8 +59,26 @@ def within_limits(shape: Shape) -> Shape:
 
 
 def may_be_zero(size: Integer) -> bool:
-    """Whether it is the length of a past. A node of that size may only be the value of an update."""
+    """Whether it is the length of a past, or a size that data can bring down to 0."""
+    if guards.has_counts(size):
+        return guards.is_always_at_most(0, size) and not guards.is_always_at_most(1, size)
     return isinstance(size, Symbol) and size.low == 0
+
+
+def is_filled(size: Integer, shape: Shape) -> bool:
+    """Whether data cannot make `size` 0 without making `shape` empty."""
+    counted = list(filter(guards.has_counts, shape))
+    size = substitute(size, {step(each - 1): 1 for each in counted})
+    if not guards.has_counts(size) or guards.is_always_at_most(1, size):
+        return True
+    return product(shape) % size == 0 or any(guards.is_always_at_most(each, size) for each in counted)
+
+
+def _readable(source: Node, shape: Shape) -> Node:
+    """`source`, for a node of `shape` that reads it at index 0 along any axis that is empty."""
+    if all(is_filled(size, shape) for size in shape_of(source)):
+        return source
+    return nodes.Reserved(source.dtype, shape_of(source), (source,), "copy", len(source.shape) - 1)
 
 
 def constant(values: Array | Weight) -> Node:
@@ -155,10 +180,10 @@ def embed(inner: Node, starts: Sequence[Integer], outer: Node) -> Node:
     for number, (start, size, whole) in enumerate(zip(starts, shape_of(inner), shape_of(outer), strict=True)):
         position = axis(number) - start
         is_whole = size == whole and start == 0
-        index.append(position if is_whole else clamp(position, size))
-        if not is_whole:
-            inside = inside * (1 - step(-1 - position)) * (1 - step(position - size))
-    return choose(inside, view(inner, shape_of(outer), index), outer)
+        is_inside = 1 if is_whole else (1 - step(-1 - position)) * (1 - step(position - size))
+        index.append(position * is_inside if is_whole or may_be_zero(size) else clamp(position, size))
+        inside = inside * is_inside
+    return choose(inside, view(_readable(inner, shape_of(outer)), shape_of(outer), index), outer)
 
 
 def gather(source: Node, index: Sequence[Integer | Node], shape: Shape) -> Node:
@@ -169,7 +194,8 @@ def gather(source: Node, index: Sequence[Integer | Node], shape: Shape) -> Node:
         raise BoundsError("no index is in range for an axis of size 0")
     looked_up = {number: entry for number, entry in enumerate(index) if isinstance(entry, Node)}
     formulas = tuple(0 if isinstance(entry, Node) else entry for entry in index)
-    return nodes.Gather(source.dtype, shape, (source, *looked_up.values()), formulas, tuple(looked_up))
+    operands = (_readable(source, shape), *looked_up.values())
+    return nodes.Gather(source.dtype, shape, operands, formulas, tuple(looked_up))
 
 
 def update(

@@ -186,9 +186,9 @@ def _combine(operation: str, values: list[Integer]) -> Integer:
         case "divide" if isinstance(last, int) and last and first % abs(last) == 0:
             return first // abs(last) * (1 if last > 0 else -1)
         case "maximum":
-            return last if guards.is_at_most(first, last) else first
+            return first + last - guards.least(first, last)
         case "minimum":
-            return first if guards.is_at_most(first, last) else last
+            return guards.least(first, last)
         case "equal" | "not_equal":
             return int(guards.is_equal(first, last) == (operation == "equal"))
         case "less":

@@ -2,7 +2,8 @@
 
 Every size of a node that is not the int 0 is at least 1 in every call that passes the guards, and
 every index that a node computes lies inside its operand. No back end has to think about either. Only the
-value of an update may turn out empty, as a decoder's past does, and then its launch has no units.
+value of an update may turn out empty, as a decoder's past does, and so may a node whose shape has a count
+(`_models/counts.py`). Their launches then have no units.
 """
 
 from __future__ import annotations
@@ -91,6 +92,10 @@ class Arranged(Map):
     innermost: int
 
 
+class Reserved(Arranged):
+    """A copy in memory of its own. If it turns out empty, index 0 can still be read, and holds anything."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class View(Node):
     """The operand at `index`. `inverse` leads back, for a view that only rearranges."""
@@ -165,6 +170,13 @@ class Verify(Node):
 
     message: str
     is_signed: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Count(Node):
+    """From here on in program order, `symbol` is the operand, a single int64, brought within its limits."""
+
+    symbol: Symbol
 
 
 @dataclass(frozen=True)

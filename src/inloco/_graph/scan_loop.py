@@ -18,7 +18,7 @@ class Placeholder(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ScanLoop(nodes.Opaque):
-    """Runs `body` for at least one step. It has no value itself; `ScanResult` gives its results.
+    """Runs `body` for `steps`, which only a count makes 0. It has no value; `ScanResult` gives its results.
 
     The body has an input for each operand. The first `states` operands are the first values of the
     states, and the body's first outputs are their next values. Further outputs are stacked.

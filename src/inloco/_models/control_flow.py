@@ -19,8 +19,9 @@ from inloco._base.guards import ExamplesMustChange
 from inloco._base.symbolic import Integer, product, total
 from inloco._graph import build, nodes
 from inloco._graph.scan_loop import Placeholder, made_after, with_bodies
-from inloco._models.arguments import integers, is_true, scalar
+from inloco._models.arguments import is_true, scalar
 from inloco._models.blocks import Block, Iteration, Scope, check_state_types
+from inloco._models.counts import counted
 from inloco._operators.control_flow import Case, cond
 from inloco._operators.scan_loop import StateChanges, repeat
 from inloco._tracing.operands import as_tensor, constant
@@ -147,9 +148,9 @@ def loop(
 
 
 def trimmed(results: Sequence[Tensor], states: int, done: Tensor) -> list[Tensor]:
-    """The outputs of a loop that may have ended early. Their shapes come from data, so the model is cut."""
+    """The outputs of a loop that may have ended early."""
     results = [Tensor(current_trace().carried(each.node)) for each in results]
-    (length,) = integers(done)
+    length = counted(done, results[-1].sizes[0], low=1)
     # Every index must be known to lie inside its operand.
     guards.is_at_most(length, results[-1].sizes[0])
     stacks = [

@@ -1,7 +1,7 @@
 """Operators whose results have a size that depends on data.
 
-Asking for the count cuts the model, and the converter then runs a second time with the count as a symbol.
-Costly work that is needed on both sides is marked by `_once`.
+Where that size cannot be a count, asking for it cuts the model, and the converter then runs a second time
+with its value as a symbol. Costly work that is needed on both sides is marked by `_once`.
 """
 
 from __future__ import annotations
@@ -11,15 +11,17 @@ from collections.abc import Sequence
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64
 from inloco._base.errors import ModelError, ShapeError
-from inloco._base.symbolic import Integer, product
+from inloco._base.symbolic import Integer, product, step
 from inloco._graph import build, nodes
 from inloco._models.arguments import checked_axis, chosen, integers, scalar
+from inloco._models.counts import counted
 from inloco._operators import reductions
 from inloco._operators.arithmetic import maximum, minimum
 from inloco._operators.formulas import formula, iota
 from inloco._operators.indexing import range_along, take, take_along_axis
 from inloco._operators.joining import concatenate, stack
 from inloco._operators.logic import isnan, where
+from inloco._operators.padding import pad
 from inloco._operators.placing import placed, unravel
 from inloco._operators.scan_loop import repeat
 from inloco._operators.scans import cumsum
@@ -35,18 +37,40 @@ def _once(x: Tensor) -> Tensor:
     return Tensor(current_trace().carried(x.node))
 
 
-def _true_positions(mask: Tensor) -> Tensor:
-    """Those of a mask with one axis, in order."""
-    count = 0 if build.is_empty(mask.sizes) else integers(reductions.sum(mask))[0]
+def _true_count(mask: Tensor) -> Tensor:
+    """Along the last axis, which may turn out empty."""
+    return reductions.sum(pad(mask, {-1: (0, int(build.may_be_zero(mask.sizes[-1])))}), -1)
+
+
+def _unless_none(count: Integer, x: Tensor) -> Tensor:
+    """With an empty last axis if the count is 0, so that no work is done on it then."""
+    return range_along(x, x.ndim - 1, 0, x.sizes[-1] * step(count - 1))
+
+
+def _selected(x: Tensor) -> Tensor:
+    """The flat positions of what is not zero. All that one mask selects gets the same count."""
+    trace = current_trace()
+    if x.node in trace.selections:
+        return Tensor(trace.selections[x.node])
+    positions = _true_positions(_once(ravel(as_tensor(x, BOOL))))
+    if guards.has_counts(positions.sizes[0]):
+        trace.selections[x.node] = positions.node
+    return positions
+
+
+def _true_positions(mask: Tensor, low: int = 0) -> Tensor:
+    """Those of a mask with one axis, in order. There are at least `low`."""
+    count = 0 if build.is_empty(mask.sizes) else counted(_true_count(mask), mask.sizes[0], low)
     if count == 0:
         return iota([0])
+    mask = _unless_none(count, mask)
     # All the other positions go to one place past the end.
     places = where(mask, cumsum(mask) - 1, formula(count))
     return range_along(placed(iota([mask.sizes[0]]), places, count + 1), 0, 0, count)
 
 
 def non_zero(x: Tensor) -> Tensor:
-    flat = _true_positions(_once(ravel(as_tensor(x, BOOL))))
+    flat = _selected(x)
     if not x.ndim:
         return Tensor(nodes.Blank(INT64, (0, *flat.sizes), ()))
     result: Tensor = stack(unravel(flat, x.sizes))
@@ -59,7 +83,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     x, axis = (ravel(x), 0) if axis is None else (x, checked_axis(axis, x.ndim))
     if guards.is_less(x.sizes[axis], condition.sizes[0]):
         condition = range_along(condition, 0, 0, x.sizes[axis])
-    return take(x, _true_positions(condition), axis)
+    return take(x, _selected(condition), axis)
 
 
 def _row_order(rows: Tensor) -> Tensor:
@@ -68,10 +92,10 @@ def _row_order(rows: Tensor) -> Tensor:
     if columns == 1:
         return argsort(rows[:, 0])
 
-    def step(order: Tensor, column: Tensor) -> list[Tensor]:
+    def by_column(order: Tensor, column: Tensor) -> list[Tensor]:
         return [take(order, argsort(take(column, order)))]
 
-    return repeat(columns, step, [iota([count])], [(rows.T, -1)])[0]
+    return repeat(columns, by_column, [iota([count])], [(rows.T, -1)])[0]
 
 
 def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
@@ -86,7 +110,7 @@ def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
     if dtypes.is_float(x.dtype):
         differs = differs & ~(isnan(here) & isnan(before))
     is_new = _once(reductions.any(differs, 1) | (iota([size]) == 0))
-    starts = _true_positions(is_new)
+    starts = _true_positions(is_new, low=1)
     (count,) = starts.sizes
     ends = concatenate([range_along(starts, 0, 1, count), formula(size)[None]])
     firsts, counts, groups = take(order, starts), ends - starts, cumsum(is_new) - 1
@@ -124,14 +148,14 @@ def _greedy(
     """
     (*_, count), places = alive.sizes, iota([alive.sizes[-1]])
 
-    def step(alive: Tensor) -> list[Tensor]:
+    def take_one(alive: Tensor) -> list[Tensor]:
         taken = reductions.min(where(alive, places, formula(count)), -1, keepdims=True)
         own = [take_along_axis(each, minimum(taken, formula(count - 1))) for each in edges]
         overlap = intersection_over_union(own, edges)
         covers = overlap >= threshold if is_inclusive else (overlap > 0) & (overlap > threshold)
         return [alive & (places != taken) & ~covers, taken[..., 0]]
 
-    return repeat(steps, step, [alive], (), [1])[1]
+    return repeat(steps, take_one, [alive], (), [1], may_be_idle=True)[1]
 
 
 def suppress(
@@ -161,14 +185,16 @@ def suppress(
     nothing = Tensor(nodes.Blank(INT64, (0, 3), ()))
     if most is None or build.is_empty(scores.sizes):
         return nothing
+    (steps,) = integers(most)
+    if guards.is_at_most(steps, 0):
+        return nothing
     is_candidate = ~isnan(scores) if least is None else scores > least
     # The work is in proportion to the most candidates that a class has, which are usually few.
-    candidates = reductions.max(reductions.sum(is_candidate, -1))
-    count, steps = integers(stack([candidates, minimum(maximum(most, 0), candidates)]))
-    if steps == 0:
+    count = counted(reductions.max(_true_count(is_candidate)), scores.sizes[2])
+    if (steps := guards.least(steps, count)) == 0:
         return nothing
     # NaN would count as the best score; negated, it comes last.
-    order = _once(ranking(-scores, 2, count))
+    order = _once(ranking(-_unless_none(count, scores), 2, count))
     edges = [take_along_axis(edge[:, None], order) for pair in _extents(boxes, is_centred) for edge in pair]
     threshold = as_tensor(0 if overlap is None else overlap, boxes.dtype)
     taken = _once(

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from inloco._base.errors import UnsupportedError
+from inloco._base.errors import InlocoError, UnsupportedError
+from inloco._base.guards import DependsOnData
 from inloco._graph import nodes
 from inloco._graph.origin import Origin, originating_from, stamped
-from inloco._models.blocks import Block, Convert, NeedsDriver
+from inloco._models.blocks import Block, Convert, NeedsDriver, Node
+from inloco._models.counts import check_counts
 from inloco._tracing.operands import constant
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsValues, current_trace
@@ -50,13 +52,13 @@ class Walk:
         # Each iteration is a use of its own of every operator, which checked runs tell apart by identity.
         outer, self._origins = self._origins, {}
         trace = current_trace()
-        asked = trace.inquiries, trace.answers
+        asked = trace.inquiries, trace.answers, trace.may_count
         trace.depth += 1
         try:
             results = self.run([self.enter(block)])
         finally:
             trace.depth -= 1
-            self._origins, (trace.inquiries, trace.answers) = outer, asked
+            self._origins, (trace.inquiries, trace.answers, trace.may_count) = outer, asked
         if isinstance(results, Stop):
             raise NeedsValues
         return results
@@ -73,13 +75,13 @@ class Walk:
                 block, number = frames[-1]
             else:
                 node = block.nodes[number]
-                trace.inquiries, trace.answers, answers = [], answers, ()
+                trace.answers, answers = answers, ()
                 if node.origin not in self._origins:
                     self._origins[node.origin] = stamped(node.origin)
                 operands = [self.values[name] if name else None for name in node.inputs]
                 try:
                     with originating_from(self._origins[node.origin]):
-                        results = self._convert(node, operands, self)
+                        results = self._converted(node, operands, trace.can_cut)
                 except NeedsValues as need:
                     return Stop(tuple(frames), need)
                 finally:
@@ -90,6 +92,25 @@ class Walk:
             made = [results] if isinstance(results, Tensor) else results
             self.values.update(zip(block.nodes[number].outputs, made, strict=False))
             frames[-1] = Frame(block, number + 1)
+
+    def _converted(self, node: Node, operands: list[Tensor | None], may_count: bool) -> Any:
+        """A node that cannot work on counts, or fails on them, is left until it can have real sizes."""
+        trace, start = current_trace(), nodes.next_number()
+        trace.inquiries, trace.may_count = [], may_count
+        counts, effects = dict(trace.guards.counts), len(trace.effects)
+        try:
+            results = self._convert(node, operands, self)
+            if trace.guards.counts and not isinstance(results, Block):
+                check_counts([results] if isinstance(results, Tensor) else results, start)
+            return results
+        except (DependsOnData, InlocoError):
+            if trace.depth or not trace.guards.counts:
+                raise
+        trace.inquiries, trace.guards.counts, trace.effects[effects:] = [], counts, []
+        if counts:
+            raise NeedsValues
+        trace.selections.clear()
+        return self._converted(node, operands, False)
 
 
 def trace_whole(convert: Convert, block: Block, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:

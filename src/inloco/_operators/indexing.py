@@ -30,6 +30,8 @@ from inloco._tracing.trace import current_trace, operating
 
 def clamped(value: Integer, size: Integer, low: Integer, high: Integer) -> Integer:
     """A slice's bound, counted from the end if negative, and brought within `low` to `high`."""
+    if (guards.has_counts(value) or guards.has_counts(size)) and (low, high) == (0, size):
+        return size - guards.least(-value, size) if guards.is_less(value, 0) else guards.least(value, size)
     if guards.is_less(value, 0):
         value = value + size
     # Asked in this order, "to the end" spelled as a huge number needs the same guard as any call.

@@ -22,7 +22,17 @@ from inloco._base.memory import reach_of
 from inloco._devices import transfers
 from inloco._devices.device import ALIGNMENT, AnyArray, Command, DeviceArray, Memory
 from inloco._runtime.arenas import Arena, Arenas, Replay
-from inloco._runtime.scripts import SCRATCH, STATUS, Bases, DeviceExecutable, Piece, Script, Test, unrolled
+from inloco._runtime.scripts import (
+    COUNTS,
+    SCRATCH,
+    STATUS,
+    Bases,
+    DeviceExecutable,
+    Piece,
+    Reading,
+    Script,
+    unrolled,
+)
 from inloco._runtime.stride_classes import Shaped
 
 _STATUS_BYTES = ALIGNMENT
@@ -135,6 +145,8 @@ class DeviceRun:
     def _bases(self, script: Script, arena: Arena, arrays: Sequence[Any]) -> Bases:
         memory, start = arena.memory, self._status_bytes(script)
         bases = {**self.executable.weights, SCRATCH: (memory, start + self._staged_bytes)}
+        if self.executable.artifact.counts:
+            bases[COUNTS] = arrays[-1]
         for position, row in self._rows.items():
             bases[position] = memory, start + row.start - self._reaches[position][0]
         for position in self._lying:
@@ -150,13 +162,13 @@ class DeviceRun:
 
     def _replays(self, script: Script, bases: Bases, moving: frozenset[int], least: int) -> list[Replay]:
         """It records the stretches of `least` commands or more that use none of the `moving` arrays."""
-        if script.marks > _BATCH_STEPS or (script.marks and script.commands > _MOST_RECORDED):
-            return [script.pieces]
+
+        def is_recordable(piece: Piece) -> bool:
+            is_short = piece.earlier_marks + piece.marks <= _BATCH_STEPS and piece.commands <= _MOST_RECORDED
+            return is_short and moving.isdisjoint(piece.positions) and not piece.is_dynamic
+
         replays: list[Replay] = []
-        stretches = groupby(
-            script.pieces, lambda each: moving.isdisjoint(each.positions) and not each.is_dynamic
-        )
-        for is_fixed, group in stretches:
+        for is_fixed, group in groupby(script.pieces, is_recordable):
             pieces = list(group)
             if is_fixed and sum(piece.commands for piece in pieces) >= least:
                 (commands,) = self._batches(pieces, bases)
@@ -184,9 +196,9 @@ class DeviceRun:
             if isinstance(batch, list):
                 self.device.launch(batch)
             elif batch is not None:
-                word = np.empty(8, UINT8)
-                self.device.download(*batch.pointer, word)
-                batch.holds = bool(word.any())
+                word = np.empty(1, INT64)
+                self.device.download(*batch.pointer, word.view(UINT8))
+                batch.value = word.item()
             elif not status:
                 self.device.finish()
             # What a failure before it has left might keep a while loop going for ever.
@@ -194,13 +206,13 @@ class DeviceRun:
                 return False
         return True
 
-    def _batches(self, pieces: Sequence[Piece], bases: Bases) -> Iterator[list[Command] | Test | None]:
+    def _batches(self, pieces: Sequence[Piece], bases: Bases) -> Iterator[list[Command] | Reading | None]:
         """After each None, the steps' blocks of status words are used again."""
         memory, marks = bases[SCRATCH][0], pieces[0].earlier_marks if pieces else 0
         batch: list[Command] = []
         for piece in pieces:
             bases[STATUS] = memory, 0
-            for each in unrolled(piece.parts, bases):
+            for each in unrolled(piece.steps, bases):
                 if isinstance(each, Command):
                     batch.append(each)
                     continue

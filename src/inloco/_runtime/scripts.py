@@ -11,7 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inloco._artifact.artifact import Artifact
-from inloco._artifact.instructions import Base, Header, Instruction, Opcode, Operand, decoded
+from inloco._artifact.instructions import (
+    ARITHMETIC,
+    WORD_LIMIT,
+    Base,
+    Header,
+    Instruction,
+    Opcode,
+    Operand,
+    decoded,
+)
 from inloco._base.dtypes import INT64, Array
 from inloco._base.memory import address_of
 from inloco._base.symbolic import Symbol
@@ -24,9 +33,9 @@ from inloco._runtime.executable import Runnable, Table
 Pointer = tuple[Memory, int]
 # A base, and an offset from it. A base is an array's position, a variable, a weight, `STATUS` or `SCRATCH`.
 Reference = tuple[Hashable, int]
-Bases = dict[Hashable, Pointer]
-STATUS, SCRATCH = "status", "scratch"
-_NOTHING = (Base.ZERO, Header.ZERO)
+# They are pointers, but for variables that hold a number, and the host array of the `COUNTS`.
+Bases = dict[Hashable, Any]
+STATUS, SCRATCH, COUNTS = "status", "scratch", "counts"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,68 +54,36 @@ def _weight(device: Device, array: Array) -> _Weight:
 
 
 class Step(NamedTuple):
-    """One pass of a kernel."""
+    """An instruction, with the table's words filled in."""
 
-    kernel: Any
-    groups: int
-    arguments: list[int | Reference]
-
-    def command(self, bases: Bases) -> Command:
-        arguments = [_pointer(each, bases) if isinstance(each, tuple) else each for each in self.arguments]
-        return Command(self.kernel, self.groups, arguments)
-
-
-def _pointer(reference: Reference, bases: Bases, further: int = 0) -> Pointer:
-    memory, start = bases[reference[0]]
-    return memory, start + reference[1] + further
-
-
-class _Aim(NamedTuple):
-    cursor: int
-    first: Reference | None
-    odd: Reference
-    even: Reference
-    start: int
-    stride: int
-
-
-class ScanLoop(NamedTuple):
-    steps: int
-    aims: list[_Aim]
-    body: list[Part]
-    # For a while loop, the word that says after each step whether it goes on.
-    going: Reference | None
-
-
-class Branch(NamedTuple):
-    flag: Reference
-    # That at which it is taken.
-    truth: bool
-    body: list[Part]
-
-
-Part = Step | ScanLoop | Branch
+    opcode: int
+    # For a launch, its kernel.
+    target: Any
+    # The number of the step to which it may jump.
+    jump: int
+    operands: list[int | Reference]
 
 
 @dataclass
-class Test:
+class Reading:
     """A word that the host must read, once all that comes before has been launched."""
 
     pointer: Pointer
-    holds: bool = False
+    value: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
     """A kernel's passes, or an outer loop."""
 
-    parts: list[Part]
+    steps: list[Step]
     # The positions of the call's arrays that it uses.
     positions: frozenset[int]
     # Whether its commands depend on data.
     is_dynamic: bool
-    # How many commands it unrolls to, and how many marks come before it in the script.
+    # How many commands and marks it unrolls to, and how many marks come before it in the script.
     commands: int
+    marks: int
     earlier_marks: int
 
 
@@ -117,49 +94,57 @@ class Script:
     pieces: list[Piece]
     scratch_bytes: int
     distances: Sequence[Distance]
-    commands: int
     marks: int
 
 
-def unrolled(parts: Iterable[Part], bases: Bases) -> Iterator[Command | Test | None]:
-    """A mark, None, comes before each step of a loop and after its last. `bases` is read at each command."""
-    for part in parts:
-        if isinstance(part, Step):
-            yield part.command(bases)
-        elif isinstance(part, Branch):
-            yield (test := Test(_pointer(part.flag, bases)))
-            yield from unrolled(part.body if test.holds == part.truth else (), bases)
-        else:
-            yield from _steps(part, bases)
+def unrolled(steps: Sequence[Step], bases: Bases) -> Iterator[Command | Reading | None]:
+    """A mark, None, comes before each step of a loop and after its last. `bases` gets the variables."""
+    number = 0
+    while number < len(steps):
+        (opcode, target, jump, operands), number = steps[number], number + 1
+        values: list[Any] = [
+            _moved(bases[each[0]], each[1]) if type(each) is tuple else each for each in operands
+        ]
+        if opcode == Opcode.LAUNCH:
+            if values[0]:
+                yield Command(target, values[0], values[1:])
+        elif opcode == Opcode.AIM:
+            count, whole, first, odd, even, start, stride = values
+            block = odd if (whole - count) % 2 else even
+            bases[target] = first if first and not count else _moved(block, start + count * stride)
+        elif opcode in (Opcode.LOOP, Opcode.NEXT):
             yield None
-
-
-def _steps(loop: ScanLoop, bases: Bases) -> Iterator[Command | Test | None]:
-    for step in range(loop.steps):
-        yield None
-        for cursor, first, odd, even, start, stride in loop.aims:
-            block = odd if (loop.steps - step) % 2 else even
-            bases[cursor] = (
-                _pointer(first, bases)
-                if first and not step
-                else _pointer(block, bases, start + step * stride)
-            )
-        yield from unrolled(loop.body, bases)
-        if loop.going:
-            yield (test := Test(_pointer(loop.going, bases)))
-            if not test.holds:
-                return
-
-
-def _counts(parts: Iterable[Part]) -> tuple[int, int]:
-    """The most commands that `unrolled` gives, and the most marks."""
-    commands = marks = 0
-    for part in parts:
-        if isinstance(part, Step):
-            commands += 1
+            bases[target] = 0 if opcode == Opcode.LOOP else bases[target] + 1
+            if (bases[target] < values[0]) == (opcode == Opcode.NEXT):
+                number = jump
+        elif opcode in (Opcode.BRANCH, Opcode.WHILE):
+            if not values[0]:
+                number = jump
+                yield from [None] * (opcode == Opcode.WHILE)
+        elif opcode == Opcode.READ:
+            yield (reading := Reading(values[0]))
+            bases[target] = reading.value
+        elif opcode == Opcode.WRITE:
+            bases[COUNTS][values[0] // INT64.itemsize] = values[1]
         else:
-            steps, inner = part.steps if isinstance(part, ScanLoop) else 1, _counts(part.body)
-            commands, marks = commands + steps * inner[0], marks + steps * (inner[1] + 1) + 1
+            bases[target] = (ARITHMETIC[opcode](*values) + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def _moved(base: Pointer | int, offset: int) -> Pointer | int:
+    return base + offset if isinstance(base, int) else (base[0], base[1] + offset)
+
+
+def _counts(steps: Iterable[Step]) -> tuple[int, int]:
+    """The most commands that `unrolled` gives, and the most marks."""
+    commands, marks, turns = 0, 0, [1]
+    for opcode, _, _, (first, *_) in steps:
+        if opcode == Opcode.LAUNCH:
+            commands += turns[-1]
+        elif opcode == Opcode.LOOP:
+            marks += turns[-1]
+            turns.append(turns[-1] * (first if isinstance(first, int) else WORD_LIMIT))
+        elif opcode == Opcode.NEXT:
+            marks += turns.pop()
     return commands, marks
 
 
@@ -189,40 +174,31 @@ class DeviceExecutable(Runnable):
             return None
         pieces, marks = [], 0
         for instructions, positions, is_dynamic in self._pieces:
-            parts = self._parts(iter(instructions), table)
-            commands, more = _counts(parts)
-            pieces.append(Piece(parts, positions, is_dynamic, commands, marks))
+            steps = self._steps(instructions, table)
+            commands, more = _counts(steps)
+            pieces.append(Piece(steps, positions, is_dynamic, commands, more, marks))
             marks += more
         size = table[Header.SCRATCH_BYTES]
-        return Table(Script(pieces, size, distances, sum(each.commands for each in pieces), marks), size)
+        return Table(Script(pieces, size, distances, marks), size)
 
     def resized(self, words: Script, sizes: Mapping[Symbol, int]) -> Table | None:
         return self.table(sizes, 0, words.distances)
 
-    def _parts(self, instructions: Iterator[Instruction], table: Sequence[int]) -> list[Any]:
-        """Takes them up to the end of the loop that they are in, whose aims come first and its test last."""
-        parts: list[Any] = []
-        flag, truth = None, True
-        for opcode, target, _, operands, _ in instructions:
-            values: list[Any] = [self._value(each, table) for each in operands]
-            if opcode == Opcode.LAUNCH and values[1]:
-                parts.append(Step(self._kernels[operands[0][1]], values[1], values[3:]))
-            elif opcode == Opcode.AIM:
-                parts.append(_Aim(target, None if operands[2] == _NOTHING else values[2], *values[3:]))
-            elif opcode == Opcode.READ:
-                # It is for the `WHILE` before a loop's end, or for a `BRANCH` around a loop of one step.
-                flag, truth = values[0], True
-            elif opcode == Opcode.EQUAL:
-                truth = False
-            elif opcode == Opcode.LOOP:
-                inner = self._parts(instructions, table)
-                aims = [each for each in inner if isinstance(each, _Aim)]
-                loop = ScanLoop(values[0], aims, inner[len(aims) : -1], inner[-1])
-                parts.append(Branch(flag, truth, [loop]) if flag else loop)
-                flag = None
-            elif opcode == Opcode.NEXT:
-                return [*parts, flag]
-        return parts
+    def _steps(self, instructions: Sequence[Instruction], table: Sequence[int]) -> list[Step]:
+        steps: list[Step] = []
+        # By the word at which an instruction ends, the number of the step that follows.
+        numbers = {}
+        for opcode, target, immediate, operands, end in instructions:
+            values = [self._value(each, table) for each in operands]
+            if opcode == Opcode.WRITE:
+                # The counts stay on the host.
+                steps.append(Step(opcode, target, end, [table[operands[0][1]], values[1]]))
+            elif opcode != Opcode.LAUNCH:
+                steps.append(Step(opcode, target, end + immediate, values))
+            elif values[1]:
+                steps.append(Step(opcode, self._kernels[operands[0][1]], end, [values[1], *values[3:]]))
+            numbers[end] = len(steps)
+        return [each._replace(jump=numbers[each.jump]) for each in steps]
 
     def _value(self, operand: Operand, table: Sequence[int]) -> int | Reference:
         base, word = operand
@@ -234,11 +210,11 @@ class DeviceExecutable(Runnable):
 
 
 def _positions(instructions: Iterable[Instruction]) -> frozenset[int]:
-    bases = {base for each in instructions for base, _ in each.operands}
+    bases = {base for each in instructions if each.opcode != Opcode.WRITE for base, _ in each.operands}
     return frozenset(base - Base.FIRST_ARRAY for base in bases if base >= Base.FIRST_ARRAY)
 
 
 def _is_dynamic(piece: Sequence[Instruction]) -> bool:
-    """Whether it tests data, or follows a cursor that an earlier while loop has left."""
+    """Whether it reads data, has a count, or follows a cursor that an earlier while loop has left."""
     own = {each.target for each in piece if each.opcode in (Opcode.AIM, Opcode.LOOP)}
     return any(base < 0 and base not in own for each in piece for base, _ in each.operands)

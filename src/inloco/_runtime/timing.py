@@ -32,6 +32,10 @@ class Timed:
     # Those of the call's arrays, by position.
     array_bytes: Sequence[int] = ()
 
+    def note_counts(self, last_array: Any) -> None:
+        if counts := self.artifact.counts:
+            self.sizes = {**self.sizes, **dict(zip(counts, last_array.tolist(), strict=True))}
+
 
 class Span(NamedTuple):
     call: Timed
@@ -72,6 +76,7 @@ def _run_timed(run: native.Run, call: Timed, spans: list[Span], words: Array, *a
     # The runner reads the same clock.
     start = time_ns()
     status = run(words, *arrays)
+    call.note_counts(arrays[-1])
     for piece, (end, threads) in enumerate(times.tolist()):
         if end:
             spans.append(Span(call, piece, threads, start, end))
@@ -109,3 +114,4 @@ class _TimedDeviceRun(DeviceRun):
                 return
             self.device.finish()
             self._spans.append(Span(self._call, number, 0, start, time_ns()))
+        self._call.note_counts(arrays and arrays[-1])

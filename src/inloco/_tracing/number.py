@@ -72,6 +72,8 @@ class Number:
         if self._slot is None:
             symbolic = self.symbolic
             assert symbolic is not None
+            if guards.has_counts(symbolic):
+                raise guards.DependsOnData
             self._slot = self.trace.new_step(lambda _, sizes: evaluate(symbolic, sizes))
         return self._slot
 

@@ -88,6 +88,9 @@ class Trace:
     may_break: bool = False
     inquiries: list[Node] = field(default_factory=list)
     answers: Sequence[Node] = ()
+    # Whether the operator may make counts instead; and the positions that each mask was found to select.
+    may_count: bool = False
+    selections: dict[Node, Node] = field(default_factory=dict)
     # The bodies of loops and branches that are being traced in place.
     depth: int = 0
     # Python ints that serve as indices, and so are evaluated with the sizes.
@@ -220,7 +223,9 @@ class Trace:
     def evident(self, node: Node) -> Integer | None:
         """The one element of the node, if it is known without a further guard."""
         undo, before = self._undoing(), len(self.guards.signs) + len(self.guards.zeros)
-        known = known_values(node, lambda each, index, _: self.hints.get((each.position, index)))
+        known = None
+        with suppress(guards.DependsOnData):
+            known = known_values(node, lambda each, index, _: self.hints.get((each.position, index)))
         is_free = len(self.guards.signs) + len(self.guards.zeros) == before
         undo()
         return known[0] if known and is_free else None
@@ -228,8 +233,8 @@ class Trace:
     def _undoing(self) -> Callable[[], None]:
         """Gives what forgets all that is learned from now on."""
         active, solved = self.guards, self.guards.solved
-        records: list[dict[Any, Any]] = [active.signs, active.zeros, active.examples, self.input_symbols]
-        lengths = list(map(len, records))
+        records: list[dict[Any, Any]] = [active.signs, active.zeros, active.examples, active.counts]
+        lengths = list(map(len, records := [*records, self.input_symbols]))
 
         def undo() -> None:
             active.solved = solved

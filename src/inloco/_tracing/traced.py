@@ -15,7 +15,7 @@ from inloco._base import counters, dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError
 from inloco._base.guards import Guards
-from inloco._base.symbolic import Shape, Symbol
+from inloco._base.symbolic import Shape, Symbol, product, symbols_of
 from inloco._devices.device import AnyArray
 from inloco._graph import build
 from inloco._graph.nodes import Graph, Node
@@ -133,6 +133,9 @@ class Traced:
     finishers: dict[int, Callable[[Array], Any]] = field(default_factory=dict)
     # That of the `GraphBreak`, if the function ended in one.
     continuation: Any = None
+    # If it has counts: the arrays that a run fills. Those for outputs with counts are flat, and long enough
+    # for the limits. A last one gets the counts.
+    rooms: list[ArrayType] = field(default_factory=list)
     # Compiled forms, by the layout of the call's arrays.
     plans: dict[Any, list[Any]] = field(default_factory=dict)
 
@@ -142,7 +145,14 @@ class Traced:
             [ArrayType(each.dtype, each.shape) for each in ends] for ends in (graph.inputs, graph.outputs)
         )
         names = [(each.origin and each.origin.name) or f"input {each.position}" for each in graph.inputs]
-        return Traced(graph=graph, inputs=inputs, input_names=names, outputs=outputs, **fields)
+        traced = Traced(graph=graph, inputs=inputs, input_names=names, outputs=outputs, **fields)
+        if counts := traced.guards.counts:
+            for each in outputs:
+                room = traced.guards.upper_bound(product(each.shape))
+                is_open = any(symbols_of(size) & counts.keys() for size in each.shape)
+                traced.rooms.append(ArrayType(each.dtype, (room,)) if is_open else each)
+            traced.rooms.append(ArrayType(dtypes.INT64, (len(counts),)))
+        return traced
 
     def adopt(self, fresh: Traced) -> bool:
         """Gives a trace from the cache the graph of a new one, if that took the same path."""
@@ -161,6 +171,11 @@ class Traced:
     def watched(self) -> list[int]:
         """The positions of the inputs whose values it relies on."""
         return sorted({*self.fixed_inputs, *(each.position for each in self.input_symbols)})
+
+    @cached_property
+    def is_indirect(self) -> bool:
+        """Whether a run fills arrays of its own, since data decides what goes into the caller's."""
+        return self.continuation is not None or bool(self.rooms)
 
     @cached_property
     def has_numbers(self) -> bool:

@@ -44,9 +44,11 @@ compare:
   %wants_equal = icmp eq i64 %opcode, $Opcode_EQUAL
   %holds = select i1 %wants_equal, i1 %is_equal, i1 %is_at_least
   %truth = zext i1 %holds to i64
-  %maximum = select i1 %is_at_least, i64 %left, i64 %right
-  %wants_maximum = icmp eq i64 %opcode, $Opcode_MAXIMUM
-  %answer = select i1 %wants_maximum, i64 %maximum, i64 %truth
+  %wants_minimum = icmp eq i64 %opcode, $Opcode_MINIMUM
+  %takes_left = xor i1 %is_at_least, %wants_minimum
+  %extreme = select i1 %takes_left, i64 %left, i64 %right
+  %wants_extreme = icmp ule i64 %opcode, $Opcode_MINIMUM
+  %answer = select i1 %wants_extreme, i64 %extreme, i64 %truth
   store i64 %answer, ptr %target
   ret i1 true
 }
@@ -152,7 +154,7 @@ choose:
   switch i64 %opcode, label %arithmetic [
     i64 $Opcode_AIM, label %aim  i64 $Opcode_NEXT, label %next  i64 $Opcode_READ, label %read
     i64 $Opcode_WHILE, label %branch  i64 $Opcode_BRANCH, label %branch  i64 $Opcode_LOOP, label %loop
-    i64 $Opcode_GUARD, label %guard]
+    i64 $Opcode_GUARD, label %guard  i64 $Opcode_WRITE, label %write]
 weigh:
   ; After a failure the run goes on for as long as something earlier may yet be to blame. No failure is site 0.
   %rank = sub i64 %site, 1
@@ -171,7 +173,9 @@ time:
 arithmetic:
   %right = call i64 @read(ptr %operands, i64 1)
   %fits = call i1 @calculate(i64 %opcode, i64 %value, i64 %right, ptr %target)
-  br i1 %fits, label %proceed, label %overflow
+  %may_wrap = icmp ne i64 %part, 0
+  %is_accepted = or i1 %fits, %may_wrap
+  br i1 %is_accepted, label %proceed, label %overflow
 overflow:
   ret i64 $Outcome_OVERFLOW
 guard:
@@ -187,6 +191,11 @@ read:
   %source = inttoptr i64 %value to ptr
   %datum = load i64, ptr %source, align 1
   store i64 %datum, ptr %target
+  br label %proceed
+write:
+  %destination = inttoptr i64 %value to ptr
+  %written = call i64 @read(ptr %operands, i64 1)
+  store i64 %written, ptr %destination
   br label %proceed
 branch:
   %is_true = icmp ne i64 %value, 0

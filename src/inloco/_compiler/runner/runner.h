@@ -38,6 +38,8 @@ typedef struct inloco_host {
 /* The runner's entries of the same names, without "_entry". */
 typedef int64_t inloco_set_sizes_entry(int64_t *table);
 /* `arrays` are the arena, on a boundary of 64 bytes, then the inputs and the outputs; `count` covers them all.
+ * If the artifact has counts, sizes that come from data, a last array gets them. Outputs then need room for
+ * their upper bounds, and are packed at their real sizes.
  * After a failed check, `status` starts with its site and the index at which it failed. */
 typedef int64_t inloco_run_entry(inloco_host *host, const int64_t *table, void *const *arrays, int64_t count,
                                  int64_t status[INLOCO_STATUS_WORDS], void *context);

@@ -28,7 +28,7 @@ _PAD_MODES = {mode: mode for mode in ("constant", "edge", "reflect", "wrap")}
 def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     sizes = integers(shape)
     for axis, size in enumerate(sizes):
-        if not allowzero and guards.is_equal(size, 0):
+        if not allowzero and (size in x.sizes[axis : axis + 1] or guards.is_equal(size, 0)):
             sizes[axis] = x.sizes[checked_axis(axis, x.ndim)]
     return views.reshape(x, size_numbers(sizes))
 

@@ -1,0 +1,69 @@
+"""Sizes that come from data, inside one plan.
+
+Such a size is a *count*: a symbol that the run reads, with a limit for which memory is laid out. It may be 0.
+A kernel whose own shape is empty is skipped, so all that remains is that no other reads an empty operand.
+Operators know nothing of this. Their nodes are examined, and where those would not do, the model is cut.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inloco._base import guards
+from inloco._base.guards import DependsOnData
+from inloco._base.symbolic import Integer, product
+from inloco._graph import build, nodes
+from inloco._graph.known import size_symbols
+from inloco._graph.nodes import Node
+from inloco._graph.scan_loop import ScanLoop, ScanResult, made_after
+from inloco._graph.sequences import Ranking, Scan
+from inloco._models.arguments import integers
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import NeedsValues, current_trace
+
+# The most that a tensor may have at the limits of its counts. Past it, memory for the real sizes is worth a
+# graph break.
+_ELEMENT_LIMIT = 1 << 21
+# Proofs take time in the square of the number of counts.
+_COUNT_LIMIT = 128
+# The others choose their schedules by the real sizes, and have so much work that a break costs little.
+_KINDS = (
+    *(nodes.Blank, nodes.Choose, nodes.Count, nodes.Formula, nodes.Gather, nodes.Map, nodes.Reduce),
+    *(nodes.Update, nodes.View, Ranking, Scan, ScanLoop, ScanResult),
+)
+
+
+def counted(value: Tensor, limit: Integer, low: int = 0) -> Integer:
+    """A single int64 of at most `limit`, as a size. If it is below `low`, the size may be `low` instead."""
+    trace = current_trace()
+    try:
+        return integers(value)[0]
+    except NeedsValues:
+        if not trace.may_count:
+            raise
+    count = guards.new_count(f"count {len(trace.guards.counts)}", low, limit)
+    trace.effects.append(nodes.Count(value.dtype, (), (build.reshape(value.node, ()),), count))
+    return count
+
+
+def check_counts(results: Sequence[Tensor], start: int) -> None:
+    """Raises `DependsOnData` unless the nodes made since `start` serve for all values of the counts."""
+    trace = current_trace()
+    counts = trace.guards.counts.keys()
+    if len(counts) > _COUNT_LIMIT:
+        raise DependsOnData
+    for node in made_after(start, [*(each.node for each in results), *trace.effects]):
+        if not counts.isdisjoint(frozenset().union(*map(size_symbols, (node, *node.operands)))):
+            size = product(node.shape)
+            is_small = not guards.has_counts(size) or guards.is_always_at_most(size, _ELEMENT_LIMIT)
+            if not (isinstance(node, _KINDS) and is_small and _reads_nothing_empty(node)):
+                raise DependsOnData
+
+
+def _reads_nothing_empty(node: Node) -> bool:
+    if isinstance(node, nodes.Update):
+        return all(build.is_filled(size, node.operands[1].shape) for size in node.limits)
+    if isinstance(node, ScanLoop) or (isinstance(node, nodes.View) and node.inverse is not None):
+        return True
+    operands = (each for each in node.operands if not isinstance(each, nodes.Reserved))
+    return all(build.is_filled(size, node.shape) for each in operands for size in each.shape)
