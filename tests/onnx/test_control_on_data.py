@@ -146,8 +146,40 @@ def test_scan_outputs_within_a_bound_need_no_cut():
     for count, limit in [(50, 9), (50, 0), (50, 1000), (7, 16), (10**15, 30), (40, 33)]:
         feeds = {"x": np.float32([1, 2]), "n": np.array(count), "limit": np.array(limit, np.float32)}
         assert_matches_reference(model, program, feeds)
-        is_native = "segments" not in program.explain() and "loop that data ends" in program.explain()
-        assert is_native == (count < 100)
+        assert ("segments" in program.explain()) == (count > 100)
+
+
+UNBOUNDED = """(float[N] x, int64 n, float limit) => (float[?] y, float[?,?] rows, int64[?] numbers)
+    <bool go = {1}, float one = {1}, float pole = {600}> {
+    y, rows, numbers = Loop(n, go, x) <
+    body = g (int64 i, bool c, float[?] s) => (bool d, float[?] t, float[?] r, int64 k) {
+        t = Add(s, one) m = ReduceMax<keepdims=0>(t) d = Less(m, limit) k = Neg(i)
+        gap = Sub(pole, t) [ratio] r = Div(s, gap) }>
+}"""
+
+
+def test_scan_outputs_without_a_bound_run_in_stretches(place):
+    model = parse(UNBOUNDED)
+    program = il.load(model, device=place)
+    for count, limit in [(10**15, 1), (10**15, 256), (10**15, 257), (2**63 - 1, 513), (10**6, 3)]:
+        feeds = {"x": np.float32([0, -1]), "n": np.array(count), "limit": np.array(limit, np.float32)}
+        assert_matches_reference(model, program, feeds)
+        assert "loop that data ends" in program.explain()
+
+
+@pytest.mark.parametrize(("count", "width"), [(512, 4000), (515, 4000), (515, 5000)])
+def test_a_trip_count_ends_a_loop_with_long_rows(count, width):
+    model = parse(UNBOUNDED)
+    feeds = {"x": np.zeros(width, np.float32), "n": np.array(count), "limit": np.array(590, np.float32)}
+    assert_matches_reference(model, program := il.load(model), feeds)
+    assert ("loop that data ends" in program.explain()) == (width == 4000)
+
+
+def test_a_later_stretch_is_checked():
+    program = il.load(parse(UNBOUNDED), check_numerics=True)
+    with pytest.raises(il.NumericsError) as caught:
+        program(np.float32([-0.5, 0]), np.array(10**15), np.array(700, np.float32))
+    assert (caught.value.origin, caught.value.index) == ("ratio", (1,))
 
 
 def test_a_state_that_is_handed_on_unchanged_is_not_copied():

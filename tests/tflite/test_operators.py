@@ -282,6 +282,17 @@ def test_operator_matches_litert(operator, operands, kind, gives, fields):
     assert_matches(graph, [each.values for each in operands if isinstance(each, Fed)], resolver=resolver)
 
 
+def test_suppression_is_one_plan_whatever_it_finds():
+    graph, boxes = new_graph(), BOXES[0].values
+    inputs = [graph.input("float32", shape) for shape in (boxes.shape, (20,))]
+    settings = [np.array(6, np.int32), *(np.array(each, np.float32) for each in (0.3, 0.5, 0))]
+    graph.gives(
+        *graph.add("NON_MAX_SUPPRESSION_V5", [*inputs, *settings], ["int32", "float32", "int32"], None)
+    )
+    calls = ([boxes, np.linspace(0, best, 20, dtype=np.float32)] for best in (1, 0.4, 0.55))
+    assert "segments" not in assert_matches(graph, *calls).explain()
+
+
 @pytest.mark.parametrize(
     ("operator", "operands", "kind"),
     [

@@ -111,10 +111,12 @@ class Iteration:
     condition_shape: tuple[int, ...] = ()
     # Whether only the trip count ends a Loop. Its body is then always given a true condition.
     ignores_condition: bool = False
+    # Whether all that keeps a Loop from being planned whole may be that its stacks have no bound.
+    has_stretches: bool = False
 
 
 class NeedsDriver(NeedsValues):
-    """The iterations cannot be planned ahead, and must be run one by one."""
+    """The iterations cannot be planned ahead, and must be driven from Python."""
 
     def __init__(self, iteration: Iteration, operands: Sequence[Tensor]) -> None:
         self.iteration, self.operands = iteration, operands

@@ -33,6 +33,8 @@ ENDLESS = WORD_LIMIT
 # A loop that may end early gets room for the scan outputs of its whole trip count, which are copied once.
 # Past this size, that would cost more than driving a few dozen iterations.
 _STACKED_BYTES = 1 << 22
+# The iterations of one call, for a loop with more than that. Python's share of each is then slight.
+_STRETCH = 256
 # The results of a branch pass through memory. Past this size a graph break costs less, since it lets
 # them fuse with what follows.
 _BRANCH_BYTES = 1 << 17
@@ -115,10 +117,11 @@ def loop(
     states: Sequence[Tensor],
     count: Tensor | None = None,
     may_end_early: bool = True,
-) -> tuple[list[Tensor], Tensor | None]:
-    """The outputs of a Loop with at least one iteration, and no more than `steps` or `count`.
+    start: Tensor | None = None,
+) -> tuple[list[Tensor], Tensor | None, Tensor]:
+    """The outputs of a Loop with at least one iteration, no more than `steps`, and none from `count` on.
 
-    If they need to be `trimmed`, it gives the number of its iterations too.
+    Then its last counter, if they need to be `trimmed`; and an integer that says whether it would go on.
     """
     true, ends_early = constant(np.ones(iteration.condition_shape, BOOL)), False
 
@@ -139,12 +142,31 @@ def loop(
         again = scalar(tests[0], "the condition") & scalar(tests[-1], "the condition")
         return [as_tensor(again, INT64), number, *results]
 
-    first = [constant(np.ones((), INT64)), constant(np.zeros(iteration.counter_shape, INT64)), *states]
+    start = constant(np.zeros(iteration.counter_shape, INT64)) if start is None else start
+    first = [constant(np.ones((), INT64)), start, *states]
     try:
-        _, done, *results = repeat(steps, step, first, (), [1] * len(iteration.stacks), may_end_early=True)
+        going, done, *results = repeat(
+            steps, step, first, (), [1] * len(iteration.stacks), may_end_early=True
+        )
     except StateChanges:
         raise NeedsValues from None
-    return results, done if ends_early and iteration.stacks else None
+    return results, done if ends_early and iteration.stacks else None, going
+
+
+def stretch(
+    scope: Scope, iteration: Iteration, start: Tensor, count: Tensor, *states: Tensor
+) -> list[Tensor]:
+    """Some iterations of a Loop from number `start` on: whether it goes on, then its outputs for those.
+
+    It gives nothing if they cannot be planned together.
+    """
+    try:
+        results, done, going = loop(scope, iteration, _STRETCH, states, count, start=start)
+    except NeedsValues:
+        return []
+    assert done is not None
+    current_trace().may_count = True
+    return [going, *trimmed(results, len(states), done - start)]
 
 
 def trimmed(results: Sequence[Tensor], states: int, done: Tensor) -> list[Tensor]:

@@ -16,6 +16,7 @@ from inloco._devices.device import AnyArray, Device, DeviceArray
 from inloco._dispatch.continuations import Slot
 from inloco._dispatch.dispatcher import copy_into
 from inloco._models.blocks import Iteration, check_state_types
+from inloco._models.control_flow import ENDLESS
 
 # Gives the body's outputs, and their shapes as they were traced.
 Body = Callable[[list[AnyArray]], tuple[list[AnyArray], Sequence[Shape]]]
@@ -56,34 +57,40 @@ def _slot(name: str, array: AnyArray, known: Shape) -> Slot:
     return Slot(array.dtype, tuple(shape))
 
 
+def _as_row(array: AnyArray) -> AnyArray:
+    if isinstance(array, DeviceArray):
+        return array.showing(0, (1, *array.shape), (0, *array.strides))
+    return array[None]
+
+
 class _Stack:
     """Grows by doubling, so that time and memory are in proportion to the iterations."""
 
     def __init__(self, first: AnyArray, traced: Shape, device: Device | None) -> None:
+        """`traced` is the shape of a row."""
         self._device, self._count, self.traced = device, 0, traced
-        self._rows = self._empty((1, *first.shape), first.dtype)
+        self._rows = self._empty(first.shape, first.dtype)
 
     def _empty(self, shape: tuple[int, ...], dtype: DType) -> AnyArray:
         return np.empty(shape, dtype) if self._device is None else transfers.empty(self._device, shape, dtype)
 
-    def append(self, row: AnyArray) -> None:
-        rows = self._rows
-        if row.shape != rows.shape[1:] or row.dtype != rows.dtype:
+    def extend(self, more: AnyArray) -> None:
+        """With no more rows than it got at first."""
+        rows, count = self._rows, self._count
+        if more.shape[1:] != rows.shape[1:] or more.dtype != rows.dtype:
             raise ShapeError(
                 f"a scan output is {rows.dtype} {rows.shape[1:]} at first, "
-                f"and {row.dtype} {row.shape} in iteration {self._count}"
+                f"and {more.dtype} {more.shape[1:]} in iteration {count}"
             )
-        if self._count == len(rows):
-            require(3 * rows.nbytes, f"a scan output after {len(rows)} iterations")
+        self._count += len(more)
+        if self._count > len(rows):
+            require(3 * rows.nbytes, f"a scan output after {count} iterations")
             try:
-                self._rows = self._empty((2 * len(rows), *row.shape), row.dtype)
+                self._rows = self._empty((2 * len(rows), *rows.shape[1:]), rows.dtype)
             except MemoryError:
-                raise ShapeError(
-                    f"there is no memory for a scan output after {len(rows)} iterations"
-                ) from None
+                raise ShapeError(f"there is no memory for a scan output after {count} iterations") from None
             copy_into(rows, self._rows[: len(rows)])
-        copy_into(row, self._rows[self._count, ...])
-        self._count += 1
+        copy_into(more, self._rows[count : self._count])
 
     def result(self, axis: int, way: int) -> tuple[AnyArray, Shape]:
         rank = self._rows.ndim
@@ -94,14 +101,36 @@ class _Stack:
         return _moved(self._rows[: self._count][::way], 0, axis), shape
 
 
+def _in_stretches(
+    stretch: Body, counter: tuple[int, ...], limit: int | None, states: list[AnyArray], device: Device | None
+) -> tuple[list[AnyArray], list[_Stack]]:
+    """The last states of a Loop, and its stacks. There are none if it has to go one iteration at a time."""
+    stacks: list[_Stack] = []
+    done, end, first = 0, np.array(ENDLESS if limit is None else limit, INT64), 1 + len(states)
+    while True:
+        results, traced = stretch([np.full(counter, done, INT64), end, *states])
+        if not results:
+            return states, stacks
+        states, parts = results[1:first], results[first:]
+        stacks = stacks or [_Stack(a, b[1:], device) for a, b in zip(parts, traced[first:], strict=True)]
+        for stack, part in zip(stacks, parts, strict=True):
+            stack.extend(part)
+        if not results[0]:
+            return states, stacks
+        done += len(parts[0])
+
+
 def drive(
     iteration: Iteration,
     operands: Sequence[AnyArray],
     shapes: Sequence[Shape],
-    body_for: Callable[[Sequence[Slot]], Body],
+    body_for: Callable[[Sequence[Slot], bool], Body],
     device: Device | None,
 ) -> tuple[list[AnyArray], list[Slot]]:
-    """The node's outputs, for one iteration or more. `shapes` are those of the operands as traced."""
+    """The node's outputs, for one iteration or more. `shapes` are those of the operands as traced.
+
+    `body_for` is told whether a `stretch` is wanted, or else one iteration.
+    """
     first, end, is_loop = int(iteration.has_count), iteration.has_count + iteration.states, iteration.is_loop
     states = list(operands[first:end])
     slots = [_slot(f"state {at}", state, shapes[first + at]) for at, state in enumerate(states)]
@@ -113,9 +142,12 @@ def drive(
         )
     limit = len(sequences[0]) if sequences else operands[0].item() if first else None
     counter = [Slot(INT64, iteration.counter_shape)] * is_loop
-    body = body_for([*counter, *slots, *entries])
     stacks: list[_Stack] = []
-    for step in count() if limit is None else range(limit):
+    if iteration.has_stretches:
+        stretch = body_for([*counter, Slot(INT64, ()), *slots[1:]], True)
+        states[1:], stacks = _in_stretches(stretch, iteration.counter_shape, limit, states[1:], device)
+    body = body_for([*counter, *slots, *entries], False)
+    for step in () if stacks else count() if limit is None else range(limit):
         number = [np.full(iteration.counter_shape, step, INT64)] if is_loop else []
         results, traced = body([*number, *states, *(each[step, ...] for each in sequences)])
         if iteration.ignores_condition:
@@ -124,15 +156,15 @@ def drive(
             if results[0].dtype != BOOL or results[0].size != 1:
                 raise ModelError("the condition that its body gives must be a single bool")
             results[0] = _reshaped(results[0], states[0].shape)
-        old, states, rows = states, results[: len(states)], results[len(states) :]
+        old, states, rows = states, results[: len(states)], [*map(_as_row, results[len(states) :])]
         if any(a.shape != b.shape or a.dtype != b.dtype for a, b in zip(old, states, strict=True)):
             check_state_types(old, states)
             changed = [_slot(f"state {at}", state, slots[at].shape) for at, state in enumerate(states)]
             if changed != slots:
-                slots, body = changed, body_for([*counter, *changed, *entries])
+                slots, body = changed, body_for([*counter, *changed, *entries], False)
         stacks = stacks or [_Stack(*each, device) for each in zip(rows, traced[len(states) :], strict=True)]
         for stack, row in zip(stacks, rows, strict=True):
-            stack.append(row)
+            stack.extend(row)
         if is_loop and not states[0]:
             break
     for at, (stack, (axis, way)) in enumerate(zip(stacks, iteration.stacks, strict=True)):

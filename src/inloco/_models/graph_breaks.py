@@ -15,6 +15,7 @@ from inloco._dispatch.variants import Traces
 from inloco._graph.origin import originating_from
 from inloco._graph.scan_loop import tested
 from inloco._models.blocks import Block, Convert, Iteration, NeedsDriver
+from inloco._models.control_flow import stretch
 from inloco._models.driver import drive, kept_on
 from inloco._models.walk import Frame, Stop, Walk, as_returned
 from inloco._tracing.tensor import Tensor
@@ -35,6 +36,8 @@ class _Entry:
     slots: tuple[Slot, ...]
     values: tuple[tuple[str, _Source], ...]
     answers: tuple[_Source, ...] = ()
+    # Set if it runs a `stretch` of this loop, whose arguments take the place of the body's inputs.
+    stretched: Iteration | None = None
 
     def narrowed(self, frames: tuple[Frame, ...], names: set[str]) -> tuple[_Entry, list[int]]:
         """With only these names; and the numbers of the slots that remain."""
@@ -83,7 +86,11 @@ class Segments:
         if entry.frames[0].number == 0:
             walk.enter(entry.frames[0].block)
         current_trace().may_break = True
-        results = walk.run(entry.frames, [tensor(source).node for source in entry.answers])
+        results: list[Tensor] | Stop
+        if entry.stretched is None:
+            results = walk.run(entry.frames, [tensor(source).node for source in entry.answers])
+        else:
+            results = stretch(walk, entry.stretched, *inputs[-len(entry.stretched.body.inputs) :])
         if isinstance(results, Stop):
             return self._cut(walk, results)
         shapes = [each.sizes for each in results]
@@ -140,7 +147,7 @@ class _Continuation(Continuation):
 
 
 class _Driven(_Continuation):
-    """Starts with a Loop or a Scan whose body is called once for each iteration."""
+    """Starts with a Loop or a Scan whose body is called for each iteration, or for each stretch of them."""
 
     is_storable = False
 
@@ -164,8 +171,10 @@ class _Driven(_Continuation):
         (body, captured), (after, kept) = self._body, self._after
         outer = [arrays[number] for number in captured]
 
-        def body_for(slots: Sequence[Slot]) -> Any:
-            segment = self._segments.segment(body.extended(self._iteration.body.inputs, slots), run_state)
+        def body_for(slots: Sequence[Slot], is_stretch: bool) -> Any:
+            entry = body.extended(self._iteration.body.inputs, slots)
+            entry = replace(entry, stretched=self._iteration) if is_stretch else entry
+            segment = self._segments.segment(entry, run_state)
 
             def run(inputs: list[AnyArray]) -> tuple[list[AnyArray], Sequence[Shape]]:
                 results, end = finish(*segment.run(outer + inputs, run_state), run_state)

@@ -79,7 +79,7 @@ def _loop(
     stacks = len(body.outputs) - 1 - len(states)
     is_for_loop = count is not None and condition is None
     whole = Iteration(
-        body, True, count is not None, 1 + len(states), (), [(0, 1)] * stacks, counter, flag, is_for_loop
+        body, True, count is not None, 1 + len(states), (), ((0, 1),) * stacks, counter, flag, is_for_loop
     )
     # Without the scan outputs that the node leaves out.
     iteration = replace(whole, stacks=whole.stacks[: max(0, output_count - len(states))])
@@ -105,8 +105,9 @@ def _loop(
     results = done = None
     with suppress(NeedsValues):
         if can_repeat and steps != 1:
-            results, done = loop(scope, iteration, steps, states)
+            results, done, _ = loop(scope, iteration, steps, states)
     if results is None:
+        whole = replace(whole, has_stretches=can_repeat and bool(iteration.stacks) and not is_for_loop)
         raise NeedsDriver(whole, [*([] if count is None else [count]), true, *states])
     return results if done is None else trimmed(results, len(states), done)
 
