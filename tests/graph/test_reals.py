@@ -63,6 +63,36 @@ def test_a_jitted_function_has_one_trace(function):
     assert il.stats()["traces"] == before + 1
 
 
+@pytest.mark.parametrize(
+    "shrunk",
+    [lambda n: int(n * 0.7), lambda n: round(n * 0.9), lambda n: int(n * n / (n + 9))],
+)
+def test_the_levels_of_a_pyramid_stay_short(shrunk):
+    def function(x):
+        for _ in range(14):
+            x = x[: shrunk(len(x))] + 1
+        return x
+
+    jitted = il.jit(function)
+    for length in (900, 901):
+        x = np.arange(length, dtype="f4")
+        np.testing.assert_array_equal(jitted(x), function(x), strict=True)
+
+
+@pytest.mark.parametrize("example", [90, 1000, 30_000])
+def test_a_form_of_a_form_is_exact_wherever_its_guards_hold(example):
+    size, sizes = Symbol("n"), np.arange(1, 50_000)
+    form, values = size, sizes
+    with (guards := Guards({size: example})).active():
+        for _ in range(3):
+            form, values = reals.scaled(form, 0.7, np.dtype("f8")), (values * 0.7).astype(int)
+    is_served = np.all(
+        [(evaluate(each, {size: sizes}) >= 0) == answer for each, answer in guards.signs.items()], 0
+    )
+    assert is_served[example - 1] and is_served.sum() > example // 20
+    np.testing.assert_array_equal(evaluate(form, {size: sizes[is_served]}), values[is_served])
+
+
 def test_a_rounded_size_serves_as_a_plain_int():
     def function(x):
         count = int(len(x) * 0.3)

@@ -7,6 +7,7 @@ float arithmetic itself, done for every size up to a limit, and that limit becom
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import lru_cache
@@ -17,7 +18,18 @@ import numpy as np
 
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, Array, DType
-from inloco._base.symbolic import Expression, Integer, Symbol, ceiling_divide, step, substitute, total
+from inloco._base.symbolic import (
+    Expression,
+    Integer,
+    Step,
+    Symbol,
+    atoms,
+    ceiling_divide,
+    evaluate,
+    step,
+    substitute,
+    total,
+)
 from inloco._graph.elements import OPERATIONS
 
 ROUNDINGS = ("floor", "ceil", "trunc", "rint")
@@ -27,6 +39,8 @@ _SIZE_LIMITS = (1 << 20, 1 << 14, 1 << 11, 1 << 24)
 _WINDOW = 1 << 14
 # The offset changes at most twice between powers of two.
 _OFFSET_LIMIT = 48
+# Of the text of a size. Ratios and ties repeat theirs, so those in a chain grow exponentially.
+_LENGTH_LIMIT = 8000
 _RESULT_LIMIT = 1 << 40
 _SIZE = Symbol("size", 0)
 
@@ -70,6 +84,8 @@ def _is_modest(value: object) -> TypeGuard[float]:
 def rounded(real: Real, rounding: str) -> Integer | None:
     """One of `ROUNDINGS`, under guards on the size; None if no short expression is exact."""
     size, chain = guards.resolve(real.size), real.chain
+    if any(isinstance(each, Expression) and len(each.key) > _LENGTH_LIMIT for each in (size, real.divisor)):
+        return None
     if real.divisor is not None:
         return _rounded_ratio(size, guards.resolve(real.divisor), chain[0].dtype, rounding)
     if isinstance(size, int):
@@ -86,8 +102,20 @@ def rounded(real: Real, rounding: str) -> Integer | None:
             return whole
     for limit in _SIZE_LIMITS:
         if guards.is_less(size, limit) and (form := _form(chain, rounding, limit)) is not None:
-            return substitute(form, {_SIZE: size})
+            return substitute(_piece(form, size) if _steps(size) else form, {_SIZE: size})
     return None
+
+
+def _steps(value: Integer) -> set[Step]:
+    return {each for each in atoms(value, nested=True) if isinstance(each, Step)}
+
+
+def _piece(form: Integer, size: Integer) -> Integer:
+    """Without its steps, under guards. Each repeats the size, which in a pyramid grows exponentially."""
+    starts = {each: -evaluate(each.parts[0], {_SIZE: 0}) for each in _steps(form)}
+    ordered = sorted(starts, key=starts.__getitem__)
+    passed = bisect_left(ordered, True, key=lambda each: guards.is_less(size, starts[each]))
+    return substitute(form, {each: int(at < passed) for at, each in enumerate(ordered)})
 
 
 def _rounded_ratio(numerator: Integer, divisor: Integer, dtype: DType, rounding: str) -> Integer | None:
