@@ -3,6 +3,7 @@
 import os
 import pickle
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 import inloco as il
 from inloco._base.target import current_target, runnable_targets
 from inloco._graph.interpreter import interpret
+from inloco._schedule import replay, reporting
 from tests.helpers.buffers import scattered
 from tests.helpers.kernels import kernel_texts
 
@@ -437,3 +439,26 @@ def test_a_fault_in_a_long_chain_is_reported_as_numpy_finds_it(seed, use_target)
         with pytest.raises(il.NumericsError) as caught:
             checked(*inputs)
         assert (caught.value.operator, caught.value.index, caught.value.operands) == wanted
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("masked", [0, -np.inf], ids=["idle lanes", "a tolerated Inf"])
+def test_a_sound_run_never_takes_the_slow_replay(monkeypatch, masked):
+    def examine(status, site, kinds, value, worst, live, details):
+        reporting.examine(status, site, kinds, value, lambda: worst() * 0, lambda wrong: wrong, details)
+
+    def chain(x, mask):
+        for number in range(12):
+            x = il.log(x) + (7.25 + number)
+            mask = mask * x + x
+        return mask
+
+    # This replay reports whatever it meets, so that we see when it runs.
+    monkeypatch.setattr(replay, "_interpreter", replay._interpreter.__wrapped__)
+    monkeypatch.setattr(replay, "reporting", SimpleNamespace(**vars(reporting) | {"examine": examine}))
+    checked = il.jit(chain, check_numerics=True, unchecked=["mask"] * bool(masked))
+    x, mask = np.full(35, 2, np.float32), np.float32([1] * 34 + [masked])
+    assert_array_equal(checked(x, mask), il.jit(chain)(x, mask))
+    x[33] = -1
+    with pytest.raises(il.NumericsError, match=r"log at .* \(33,\)"):
+        checked(x, mask)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import reduce
 
@@ -65,8 +66,8 @@ class Emitter(Addresses):
             elif term not in scope.values:
                 scope.values[term] = self._compute(term, scope)
         if run.deferred:
-            with self.builder.when(probe.is_hit(), rare=True):
-                self._replay(run.replay(self.argument_number), self._rereading(scope))
+            with self._when_any(probe.hits(), scope):
+                self._replay(run, self._rereading(scope))
         return [scope.values[root] for root in roots]
 
     def padded(self, root: Term, scope: Scope, filler: float) -> Value:
@@ -193,6 +194,9 @@ class Emitter(Addresses):
             return mask
         return mask & self.builder.first_lanes(scope.lanes.active, mask.lanes, INT64)
 
+    def _when_any(self, masks: Sequence[Value], scope: Scope) -> AbstractContextManager[None]:
+        return self.builder.when(self.builder.any(self._live(reduce(Value.__or__, masks), scope)), rare=True)
+
     def _rereading(self, scope: Scope) -> Scope:
         """For a rare path. Loading again, behind a barrier, frees registers on the common one."""
         self.builder.barrier()
@@ -225,13 +229,28 @@ class Emitter(Addresses):
             )
         return scope.values[checked]
 
-    def _replay(self, made: replay.Replay, scope: Scope) -> None:
+    def _replay(self, run: replay.Run, scope: Scope) -> None:
+        made = run.replay(self.argument_number)
         values = [self._untested(each, scope) for each in made.given]
         lanes, key = max(each.lanes for each in values), made.table.tobytes()
         active = scope.lanes.active if scope.lanes and lanes > 1 else None
         if key not in self._tables:
             self._tables[key] = self.builder.table(made.table)
-        replay.run(made, self._tables[key], self.buffer(STATUS), values, lanes, active)
+        with self._when_any(self._faults(made, values), scope) if run.is_tolerant else nullcontext():
+            replay.run(made, self._tables[key], self.buffer(STATUS), values, lanes, active)
+
+    def _faults(self, made: replay.Replay, given: Sequence[Value]) -> list[Value]:
+        """For each check, the lanes that it would report. This is far quicker than the interpreter."""
+        scope, masks = Scope(values=dict(zip(made.given, given, strict=True))), []
+        for term, needed in made.steps:
+            operands = [scope.values[each] for each in needed]
+            if term.kind == "check":
+                value = conversion.widen(operands[1], term.dtype)
+                masks.append(reporting.is_made(value, operands[2], term.detail.kinds))
+            else:
+                scope.values.update(zip(term.operands, operands, strict=True))
+                scope.values[term] = self._compute(term, scope)
+        return masks
 
     def _fill_row(self, row: Term, scope: Scope) -> Value:
         (variable,), size = row.bound, row.dtype.itemsize

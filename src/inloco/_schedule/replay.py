@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ from inloco._schedule.stage import Term, term, walk
 
 # So few tests are less code with rare paths of their own.
 _FEW = 3
-# Where a NaN or Inf is tolerated a hit need not be rare, and a path of its own is the quicker.
+# Where a NaN or Inf is tolerated a hit need not be rare, and has to be screened first. That is more code.
 _FEW_TOLERANT = 16
 # A kernel may have that many in each of a few loops.
 _LOOPS = 3
@@ -44,6 +44,10 @@ class _Form(NamedTuple):
     kinds: int = 0
 
 
+# A term, and those whose values it needs. A check needs its position, value, worst and details.
+_Step = tuple[Term, list[Term]]
+
+
 @dataclass(frozen=True)
 class Replay:
     # The terms whose values the kernel must put into slots. A slot's offset counts the bytes of one lane.
@@ -51,7 +55,7 @@ class Replay:
     lane_bytes: int
     forms: tuple[_Form, ...]
     table: Array
-    steps: int
+    steps: Sequence[_Step]
 
 
 class Run:
@@ -69,7 +73,8 @@ class Run:
         every = [
             one for each in checks for one in (each, *each.operands[2 + len(each.detail.operand_types) :])
         ]
-        few = _FEW_TOLERANT if any(each.operands[1].kind != "literal" for each in every) else _FEW
+        self.is_tolerant = any(each.operands[1].kind != "literal" for each in every)
+        few = _FEW_TOLERANT if self.is_tolerant else _FEW
         # The checks that are left to the replay.
         self.deferred = dict.fromkeys(checks if len(every) > few or rare_paths >= _LOOPS * few else ())
         self._outer |= {each for each in self._is_at_hand if each in known}
@@ -104,7 +109,7 @@ class Run:
 
         # A check has the value of what it tests.
         values: dict[Term, Term] = {}
-        steps: list[tuple[Term, list[Term]]] = []
+        steps: list[_Step] = []
         for each in walk(self.deferred, lambda each: not is_given(each), needs):
             values[each] = values[each.operands[0]] if each.kind == "check" and not is_given(each) else each
             if not is_given(each) and (each.kind != "check" or is_tested(each)):
@@ -114,7 +119,7 @@ class Run:
 
 
 def _assembled(
-    given: Collection[Term], steps: Sequence[tuple[Term, list[Term]]], argument_of: Callable[[Check], int]
+    given: Collection[Term], steps: Sequence[_Step], argument_of: Callable[[Check], int]
 ) -> Replay:
     last_use = {operand: number for number, (_, operands) in enumerate(steps) for operand in operands}
     slots: dict[Term, int] = {}
@@ -142,7 +147,7 @@ def _assembled(
         else:
             form, own = _Form(each.detail, (each.dtype, *types)), [allocate(each), *sources]
         words += [forms.setdefault(form, len(forms)), *own]
-    return Replay(places, used, tuple(forms), np.array(words, np.uint32), len(steps))
+    return Replay(places, used, tuple(forms), np.array(words, np.uint32), steps)
 
 
 class Probe:
@@ -157,8 +162,9 @@ class Probe:
         total = self._totals[key] if key in self._totals else builder.constant(0, *key)
         self._totals[key] = total + abs(value) if kinds == NAN else builder.fma(value, 0, total)
 
-    def is_hit(self) -> Value:
-        return reduce(Value.__or__, (each.builder.any(each.differs(each)) for each in self._totals.values()))
+    def hits(self) -> list[Value]:
+        """Masks of the lanes that may be of a forbidden kind."""
+        return [each.differs(each) for each in self._totals.values()]
 
 
 def run(
@@ -172,7 +178,8 @@ def run(
         builder.store(slots, place * lanes, builder.coerce(stored, stored.dtype, lanes))
     width = min(lanes, builder.machine.vector_bytes // 4)
     sizes = (
-        builder.coerce(each, INT64) for each in (replay.steps, lanes, lanes if active is None else active)
+        builder.coerce(each, INT64)
+        for each in (len(replay.steps), lanes, lanes if active is None else active)
     )
     builder.call(
         _interpreter(builder.machine, replay.forms, width),

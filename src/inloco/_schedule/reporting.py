@@ -22,7 +22,7 @@ def is_suspect(value: Value, kinds: int) -> Value:
     return builder.any((value - value).bitcast(dtypes.signed_like(value.dtype)).differs(0))
 
 
-def _is_made(value: Value, worst_given: Value, kinds: int) -> Value:
+def is_made(value: Value, worst_given: Value, kinds: int) -> Value:
     """The lanes that are of a forbidden kind which no operand had."""
     made = value.builder.constant(False, dtypes.BOOL)
     if kinds & NAN:
@@ -51,7 +51,7 @@ def examine(
     # Once something earlier is to blame, all that follows is spoilt, and not worth a look.
     blamed = builder.load(status, 0, INT64)
     with builder.when(blamed.equals(0) | (blamed >= site) | (kinds == 0)):
-        report_lanes(status, site, live(_is_made(value, worst_given(), kinds)), values, _numerics_words)
+        report_lanes(status, site, live(is_made(value, worst_given(), kinds)), values, _numerics_words)
 
 
 def report_lanes(
