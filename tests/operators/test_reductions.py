@@ -73,6 +73,17 @@ def test_reductions_long_enough_for_pieces(shape):
     check_expressions(["x.sum()", "x.sum(0)", "x.max(-1)", "x.argmax()", "(x < 7).all()"], x=x)
 
 
+@pytest.mark.cpu_only
+def test_a_few_long_rows_are_each_summed_as_one_alone():
+    """Lanes across the rows would give other bits, and be thirty times slower."""
+    x = np.random.default_rng(0).standard_normal((3, 100_000)).astype("f4")
+    # The sums of the pieces may be added in any order.
+    x[:, 8000:] = 0
+    total = il.jit(lambda x: x.sum(-1))
+    np.testing.assert_array_equal(total(x), [total(row) for row in x])
+    np.testing.assert_allclose(total(x), x.sum(-1, float), atol=1e-3)
+
+
 def test_a_long_sum_is_accurate_on_any_number_of_threads(target):
     x = np.random.default_rng(0).random(1 << 22, "float32")
     total = il.jit(lambda x: x.sum(), threads=1)(x)

@@ -8,12 +8,14 @@ from inloco._base.memory import SHUFFLE_SPACING
 from inloco._base.symbolic import Integer, Symbol, extent_of, product, slope, total
 from inloco._base.target import Machine
 from inloco._schedule.gates import gate_of
+from inloco._schedule.loop_splitting import segments
 from inloco._schedule.stage import Term, is_lookup, plain, typical, walk
 
 ACCESSES = ("load", "store", "row_element")
 SWEEPS = ("reduce", "row")
 # A guess at the share of rows that need a gated sum.
 _GATED_SHARE = 1 / 16
+_LONG_SWEEP = 1024
 
 
 def varying(roots: Iterable[Term], variable: Symbol) -> list[Term]:
@@ -100,7 +102,7 @@ def loop_cost(roots: Sequence[Term], variable: Symbol | None, machine: Machine) 
             if each.kind in SWEEPS:
                 # Folding the lanes of a reduction into one takes a dozen dependent instructions.
                 cost += 12 * _repeats(each.free) + min(
-                    loop_cost(each.operands, inner, machine) for inner in each.bound
+                    _sweep_cost(each, inner, machine) for inner in each.bound
                 )
             continue
         vectors, remainder = divmod(typical(extent_of(variable)), lanes)
@@ -113,6 +115,14 @@ def loop_cost(roots: Sequence[Term], variable: Symbol | None, machine: Machine) 
         # A partial vector pays for its masks.
         cost += unit * (vectors + 4 * bool(remainder)) * _repeats(each.free - {variable})
     return cost
+
+
+def _sweep_cost(sweep: Term, variable: Symbol, machine: Machine) -> float:
+    """A long loop is cut at the edge of a pad, as in the pieces of a reduction, and then costs no gathers."""
+    if typical(extent_of(variable)) < _LONG_SWEEP:
+        return loop_cost(sweep.operands, variable, machine)
+    parts = segments(sweep.operands, variable, sweep.free)
+    return max(loop_cost(each.roots, variable, machine) for each in parts)
 
 
 def best_variable(roots: Sequence[Term], candidates: Sequence[Symbol], machine: Machine) -> Symbol:
