@@ -72,6 +72,14 @@ def test_a_shape_is_read_from_a_small_input(device):
     assert_array_equal(get(program(x, put(device, [12, 10]))), -x.reshape(12, 10))
 
 
+def test_results_with_counts_stay_on_the_device(device):
+    text = """(float[N,2] x, bool[N] keep) => (float[?,2] y) { y = Compress<axis=0>(x, keep) }"""
+    program, x = il.load(parse(text)), floats(100, 2)
+    for count in (100, 70, 3, 0):
+        keep = np.arange(100) < count
+        assert_array_equal(get(program(put(device, x), put(device, keep))), x[keep], strict=True)
+
+
 def test_tensors_stay_on_the_device_across_a_cut(device):
     text = """(float[N] x, float[1] f) => (float[?] y) <int64[1] zero = {0}> {
         a = Neg(x) g = Neg(f) end = Cast<to=7>(g) y = Slice(a, zero, end)

@@ -37,7 +37,7 @@ def is_whole(program):
     return "segments" not in program.explain()
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", dict.fromkeys([*SEEDS, 295]))
 def test_random_selections(seed, monkeypatch):
     def spoilt_arena(_, size):
         arena = fenced_bytes(size, at_end=seed % 2)

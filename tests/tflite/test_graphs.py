@@ -34,6 +34,16 @@ def test_resource_variable_keeps_its_value_between_calls():
     assert program.variables["total"].read().tolist() == [8, 8, 8]
 
 
+def test_an_output_that_data_makes_too_small_leaves_variables_as_they_were():
+    graph = new_graph()
+    initialise(graph, np.float32([1, 2, 3]))
+    graph.gives(graph.add("WHERE", [accumulate(graph, handle(graph), graph.input(shape=(3,)))], "int64"))
+    program = assert_matches(graph, [np.float32([-1, 0, 0])], [np.float32([0, 0, 0])])
+    with pytest.raises(il.ShapeError, match="output 0 has shape"):
+        program(np.ones(3, np.float32), out=np.empty((1, 1), np.int64))
+    assert program.variables["total"].read().tolist() == [0, 2, 3]
+
+
 def test_variable_without_a_first_value_is_refused():
     graph = new_graph()
     graph.gives(accumulate(graph, handle(graph), graph.input(shape=(3,))))

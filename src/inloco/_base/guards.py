@@ -21,7 +21,9 @@ from inloco._base.symbolic import (
     Expression,
     Integer,
     Shape,
+    Step,
     Symbol,
+    atoms,
     evaluate,
     is_nonnegative,
     slope,
@@ -143,6 +145,8 @@ def is_always_at_most(left: Integer, right: Integer) -> bool:
     if count is None:
         return is_at_most(0, margin)
     rate = slope(margin, count)
+    if rate is None and len(steps := {each for each in atoms(margin) if isinstance(each, Step)}) == 1:
+        return all(is_always_at_most(0, substitute(margin, dict.fromkeys(steps, each))) for each in (0, 1))
     if rate is not None and is_always_at_most(0, rate):
         return is_always_at_most(0, substitute(margin, {count: count.low or 0}))
     if rate is None or not is_always_at_most(rate, 0):

@@ -13,6 +13,9 @@ _SCORE_LIMIT = 1 << 40
 def check_sizes(results: Iterable[Tensor], may_be_scores: bool) -> None:
     """Fusion needs no memory for a huge tensor that is only summed, and would work on it for days."""
     for result in results:
+        # These have a lower limit, past which the model is cut.
+        if any(map(guards.has_counts, result.node.shape)):
+            continue
         shape = tuple(map(guards.example, result.node.shape))
         elements = math.prod(shape)
         if elements * result.dtype.itemsize <= min(capacity.capacity(), _SCORE_LIMIT):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from inloco._base.errors import InlocoError, UnsupportedError
-from inloco._base.guards import DependsOnData
+from inloco._base.guards import DependsOnData, has_counts
 from inloco._graph import nodes
 from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._models.blocks import Block, Convert, NeedsDriver, Node
@@ -100,7 +100,13 @@ class Walk:
         counts, effects = dict(trace.guards.counts), len(trace.effects)
         try:
             results = self._convert(node, operands, self)
-            if trace.guards.counts and not isinstance(results, Block):
+            if isinstance(results, Block):
+                # A cut within an operator's definition would part steps that must be seen together.
+                if counts and any(
+                    has_counts(size) for each in operands if each is not None for size in each.sizes
+                ):
+                    raise DependsOnData
+            elif trace.guards.counts:
                 check_counts([results] if isinstance(results, Tensor) else results, start)
             return results
         except (DependsOnData, InlocoError):

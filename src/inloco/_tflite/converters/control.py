@@ -17,7 +17,7 @@ from inloco._models.blocks import Block, Iteration, NeedsDriver, Scope
 from inloco._operators.validation import has_shape
 from inloco._tracing.operands import as_tensor, constant
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import NeedsValues
+from inloco._tracing.trace import NeedsValues, current_trace
 from inloco._tracing.variable import Variable
 
 
@@ -44,6 +44,9 @@ def _while(condition: Tensor, *states: Tensor, body: Block, scope: Scope) -> Seq
 
 
 def _assign(value: Tensor, *, variable: Variable) -> Sequence[Tensor]:
+    # `out=` is judged only after a run with counts, and a refused call must leave the variable as it was.
+    if current_trace().guards.counts:
+        raise guards.DependsOnData
     if not has_shape(value, variable.shape) or value.dtype != variable.dtype:
         raise UnsupportedError(
             f"a variable of {variable.dtype} {variable.shape} cannot "
