@@ -4,7 +4,10 @@ import os
 import signal
 import sys
 import threading
+import time
+from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,14 +50,14 @@ def test_a_warm_cache_needs_no_schedule_and_threads_do_not_change_the_code(tmp_p
         folder = str(tmp_path / folder)
         return run_fresh(script, INLOCO_CACHE_DIR=folder, INLOCO_NUM_THREADS=threads, PYTHONHASHSEED=seed)
 
-    digest, count, *rest = run("one", "1", "1")
-    assert int(count) >= 3 and rest == ["0", "True", "True"]
-    assert run("many", "4", "2") == [digest, count, *rest]
+    digest, total, *rest = run("one", "1", "1")
+    assert int(total) >= 3 and rest == ["0", "True", "True"]
+    assert run("many", "4", "2") == [digest, total, *rest]
     one, many = (
         {each.name: each.read_bytes() for each in (tmp_path / name).iterdir()} for name in ("one", "many")
     )
     assert one == many
-    assert run("one", "4", "3") == [digest, "0", count, "False", "False"]
+    assert run("one", "4", "3") == [digest, "0", total, "False", "False"]
 
 
 def test_a_signature_whose_code_has_left_the_cache_is_compiled_again(tmp_path):
@@ -125,11 +128,34 @@ def test_workers_keep_to_their_count_and_pass_on_failures():
     assert max(most) == 3
 
 
+def test_ctrl_c_at_any_point_leaves_the_workers_able_to_stop():
+    def is_interrupted(point):
+        events = count()
+
+        def interrupt(frame, event, _):
+            # Python runs a signal's handler when a function starts, and after a built-in.
+            if event in ("call", "c_return") and next(events) == point:
+                raise KeyboardInterrupt
+
+        with suppress(KeyboardInterrupt), Workers(3) as workers:
+            sys.setprofile(interrupt)
+            for result in [workers.start(lambda: time.sleep(0.001)) for _ in range(4)]:
+                result()
+            sys.setprofile(None)
+            return False
+        return True
+
+    thread = threading.Thread(target=lambda: all(map(is_interrupted, count())), daemon=True)
+    thread.start()
+    thread.join(20)
+    assert not thread.is_alive()
+
+
 def test_the_caller_compiles_where_no_thread_can_start(monkeypatch):
-    def refuse(_):
+    def refuse(*_):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr("inloco._llvm.workers.start_new_thread", refuse)
     with Workers(4) as workers:
         assert workers.start(threading.get_ident)() == threading.get_ident()
 

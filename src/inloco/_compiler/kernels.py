@@ -13,6 +13,7 @@ from inloco._artifact.encoding import dumps, loads, stored
 from inloco._artifact.image import Image
 from inloco._artifact.source import Source
 from inloco._base import debug, progress
+from inloco._base.forks import no_fork
 from inloco._base.recent import Recent
 from inloco._base.symbolic import Integer
 from inloco._base.target import Target
@@ -20,6 +21,7 @@ from inloco._base.threads import thread_count
 from inloco._llvm import engine
 from inloco._llvm.linker import joined
 from inloco._llvm.render import render as llvm_text
+from inloco._llvm.workers import Workers
 from inloco._schedule.addresses import PASS, STATUS, WORKSPACE, Argument, Pass, Schedule
 from inloco._schedule.stage import Stage, Storage
 from inloco._source.render import render
@@ -82,7 +84,9 @@ _routine_text = lru_cache(maxsize=64)(llvm_text)
 
 
 def launches_of(stages: Sequence[Stage], target: Target) -> list[Launch]:
-    with engine.batch(target, min(thread_count(None), len(stages))) as batch:
+    # One batch at a time, so that two threads never compile the same kernel.
+    with no_fork, Workers(min(thread_count(None), len(stages))) as workers:
+        batch = engine.Batch(target, workers)
         found = [_template_of(stage, target, batch) for stage in progress.over(stages)]
         return [template.filled(objects, batch) for template, objects in found]
 

@@ -5,8 +5,7 @@ LLVM is loaded only when something must be compiled.
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from inloco._artifact import cache
 from inloco._artifact.encoding import dumps, loads
@@ -84,10 +83,3 @@ class Batch:
             counters.count(counter)
         _live[key] = self._ready[key] = image
         _kept.append(image)
-
-
-@contextmanager
-def batch(target: Target, threads: int) -> Iterator[Batch]:
-    """One at a time, so that two threads never compile the same kernel."""
-    with no_fork, Workers(threads) as workers:
-        yield Batch(target, workers)
