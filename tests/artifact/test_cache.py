@@ -52,8 +52,8 @@ def test_the_cache_keeps_the_bytes_that_were_used_last_and_leaves_other_files(tm
         cache.write(key, bytes(1000))
         os.utime(tmp_path / f"{key}.kernel", (age, age))
     assert cache.read(keys[0])
-    monkeypatch.setenv("INLOCO_CACHE_BYTES", "2500")
-    cache.prune()
+    monkeypatch.setenv("INLOCO_CACHE_BYTES", str(8 * 2 * 4096))
+    cache.prune(cache.KERNEL)
     assert sorted(each.stem for each in tmp_path.iterdir()) == [keys[0], keys[-1], "cafe"]
 
 

@@ -25,9 +25,12 @@ PUBLIC, PRIVATE = 0o644, 0o600
 _OWN_FILE = re.compile(rf"[0-9a-f]{{64}}(\.[0-9a-f]+)?\.({KERNEL}|{PROGRAM}|{CONSTANTS})")
 _DEFAULT_LIMIT = 8 << 30
 _SEAL_BYTES = 32
-# Listing a large folder takes longer than compiling a kernel. So one kernel's write for each megabyte of the
-# limit goes without, which overshoots it by about a hundredth.
-_SLACK_BYTES, _MOST_UNSEEN_WRITES = 1 << 20, 500
+# Kernels are many and small, so they have a share of their own, which keeps the folder quick to list.
+_KERNEL_SHARE, _MOST_KERNEL_BYTES = 8, 128 << 20
+# Pruning them still takes longer than compiling one. So for each of these bytes in their share one write goes
+# without, which overshoots it by about a fortieth.
+_SLACK_BYTES = 1 << 18
+_BLOCK_BYTES = 4096
 # Those that a model passes through on its way to code, besides NumPy.
 _LIBRARIES = ("llvmlite", "ml_dtypes", "onnx", "onnx_weekly", "tflite")
 # What lies under an entry's name may be a pipe, which must not be waited for, or a link to any other file.
@@ -168,26 +171,31 @@ def write(key: str, data: bytes) -> None:
 
 def write_sealed(key: str, data: bytes, kind: str, mode: int) -> None:
     """For `read`. It raises `OSError` if it cannot."""
-    require_room(len(data) + _SEAL_BYTES)
+    require_room(len(data) + _SEAL_BYTES, kind)
     put_entry(key, kind, (_seal(key, data), data), mode)
-    if kind != KERNEL or int(key[:8], 16) % (1 + min(limit() // _SLACK_BYTES, _MOST_UNSEEN_WRITES)) == 0:
-        prune()
+    if kind != KERNEL or int(key[:8], 16) % (1 + _room(kind) // _SLACK_BYTES) == 0:
+        prune(kind)
 
 
-def require_room(size: int) -> None:
-    if size > limit():
-        raise OSError(f"it takes {size} bytes, and INLOCO_CACHE_BYTES allows {limit()}")
+def _room(kind: str) -> int:
+    for_kernels = min(limit() // _KERNEL_SHARE, _MOST_KERNEL_BYTES)
+    return for_kernels if kind == KERNEL else limit() - for_kernels
 
 
-def prune() -> None:
-    """Unlinks the files that were used longest ago, until the others fit the limit."""
+def require_room(size: int, kind: str = PROGRAM) -> None:
+    if size > _room(kind):
+        raise OSError(f"it takes {size} bytes, and INLOCO_CACHE_BYTES leaves room for {_room(kind)}")
+
+
+def prune(kind: str) -> None:
+    """Unlinks the kernels, or the other files, that were used longest ago, until the rest fit."""
     files = []
     for entry in os.scandir(folder()):
-        if _OWN_FILE.fullmatch(entry.name):
+        if entry.name.endswith(KERNEL) == (kind == KERNEL) and _OWN_FILE.fullmatch(entry.name):
             with suppress(OSError):
                 status = entry.stat(follow_symlinks=False)
-                files.append((status.st_mtime_ns, status.st_size, entry.path))
-    room = limit()
+                files.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), entry.path))
+    room = _room(kind)
     for _, size, path in sorted(files, reverse=True):
         room -= size
         if room < 0:
