@@ -89,6 +89,31 @@ def test_compiling_from_threads_across_forks_and_at_exit(tmp_path):
     assert printed == ["0", "0", "0", "8", "True"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="forks")
+@pytest.mark.parametrize("inside", ["a cached property", "platformdirs", "ml_dtypes"])
+def test_a_child_inherits_no_lock_from_a_first_call(tmp_path, inside):
+    script = f"""
+        import signal, sys
+        is_inside = threading.Event()
+        def linger(frame, *_):
+            caller = frame.f_back.f_code
+            is_property = caller.co_name == "__get__" and "functools" in caller.co_filename
+            place = "a cached property" if is_property else frame.f_globals.get("__name__")
+            if place == {inside!r} and not is_inside.is_set():
+                is_inside.set()
+                time.sleep(0.2)
+        def call():
+            return il.jit(lambda values: il.cast(values * np.pi, "bfloat16"))(x[:3])
+        threading.Thread(target=lambda: (sys.settrace(linger), call())).start()
+        assert is_inside.wait(20)
+        if not (child := os.fork()):
+            signal.alarm(20)
+            os._exit(int(call()[0]))
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_fresh(script, INLOCO_CACHE_DIR="", XDG_CACHE_HOME=str(tmp_path)) == ["0"]
+
+
 def test_ctrl_c_leaves_no_compile_running_and_the_next_call_works(monkeypatch):
     monkeypatch.setenv("INLOCO_NUM_THREADS", "2")
     function = il.jit(lambda x: [il.sin(x[: 20 + step]) + 0.731 * step for step in range(6)])

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base.errors import ArgumentError
+from inloco._base.forks import imported
 from inloco._base.version import __version__
 
 KERNEL, PROGRAM, CONSTANTS = "kernel", "program", "constants"
@@ -41,10 +42,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 def folder() -> Path:
     """Raises `OSError` if it would lie in an unknown home folder, as for a container's bare user id."""
     try:
-        if not (name := os.environ.get("INLOCO_CACHE_DIR")):
-            import platformdirs
-
-            name = platformdirs.user_cache_dir("inloco")
+        name = os.environ.get("INLOCO_CACHE_DIR") or imported("platformdirs").user_cache_dir("inloco")
         return Path(name).expanduser()
     except (RuntimeError, KeyError, ValueError) as error:
         raise OSError(f"there is no cache folder: {error}") from None

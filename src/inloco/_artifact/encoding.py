@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import json
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache
@@ -13,6 +12,7 @@ import numpy as np
 
 from inloco._base import dtypes, symbolic
 from inloco._base.dtypes import UINT8, Array
+from inloco._base.forks import imported
 from inloco._base.memory import LINE_BYTES, aligned_empty
 
 _Type = TypeVar("_Type", bound=type)
@@ -143,6 +143,6 @@ def loads(data: bytes | memoryview, fetch: Callable[[Any], Array] | None = None)
 
 def _instance(name: str, fields: list[Any]) -> Any:
     if name not in _types and name.startswith("inloco."):
-        importlib.import_module(name.partition(":")[0])
+        imported(name.partition(":")[0])
     kind = _types[name]
     return kind(**dict(zip(_field_names(kind), fields, strict=True)))

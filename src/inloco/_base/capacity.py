@@ -14,6 +14,7 @@ from pathlib import Path
 
 from inloco._base.control_groups import enclosing_groups, read_text
 from inloco._base.errors import ShapeError
+from inloco._base.forks import imported
 
 
 class MemoryShortage(ShapeError):
@@ -33,8 +34,7 @@ def _limits(root: Path) -> Iterator[int]:
         if ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
             yield status[3]
         return
-    import resource
-
+    resource = imported("resource")
     if (soft := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         yield soft
     swap = 0

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from inloco._base.errors import DTypeError
+from inloco._base.forks import imported
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -33,9 +34,7 @@ _STANDARD = {
 
 @cache
 def bfloat16() -> DType:
-    import ml_dtypes
-
-    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(imported("ml_dtypes").bfloat16)
     return dtype
 
 

@@ -6,13 +6,14 @@ import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from inloco._base.destinations import check_destination
 from inloco._base.dtypes import FLOAT32, Array
 from inloco._base.errors import ArgumentError, InlocoError
+from inloco._base.forks import cached_property
 from inloco._check.examination import Examination, Expected, Progress
 from inloco._check.meter import extreme_of
 from inloco._check.results import ClampedConstant, Fix, KeptNode

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError
+from inloco._base.forks import cached_property
 from inloco._cli.arrays import holds_arrays, read_arrays
 from inloco._cli.images import ImageOptions, read_image
 from inloco._cli.terminal import print_table, printable, spell_shape

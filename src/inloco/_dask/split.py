@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import UnsupportedError
+from inloco._base.forks import cached_property
 from inloco._base.guards import Guards
 from inloco._base.symbolic import (
     Expression,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from inloco._artifact.encoding import TRANSIENT, stored
 from inloco._base import guards
 from inloco._base.errors import ShapeError
+from inloco._base.forks import cached_property
 from inloco._base.guards import ExamplesMustChange, Guards
 from inloco._base.symbolic import Integer, Shape, Symbol
 from inloco._base.target import GPU_TARGET, Target, current_target

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import ModelError
+from inloco._base.forks import cached_property
 from inloco._devices.device import AnyArray
 from inloco._dispatch.descriptions import TensorDesc
 from inloco._graph.origin import Origin

@@ -1,12 +1,12 @@
 """Where a sparse matrix, or a batch of them, has entries."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from inloco._base.dtypes import INT32, INT64, Array, DType
+from inloco._base.forks import cached_property
 from inloco._sparse.validation import as_shape
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from inloco._artifact.encoding import TRANSIENT, stored
 from inloco._base import counters, dtypes
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import ArgumentError
+from inloco._base.forks import cached_property
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Shape, Symbol, product, symbols_of
 from inloco._devices.device import AnyArray

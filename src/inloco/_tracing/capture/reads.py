@@ -8,13 +8,13 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from types import FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from inloco._base.fingerprint import fingerprint
+from inloco._base.forks import cached_property
 from inloco._tracing.capture.kinds import are_identical, contents, holder_of, is_atom, is_followed
 from inloco._tracing.traced import Static, carried, frozen
 
