@@ -84,7 +84,7 @@ def run(name, dtype, target, *operands, lanes=LANES):
     operands += [(Base.FIRST_ARRAY + position, Header.ZERO) for position in range(len(arrays))]
     assembler.emit(Opcode.LAUNCH, 0, operands, 1)
     kernels, runner = [compiled(name, dtype, target, lanes)], runner_image(current_target())
-    executable = Executable(Artifact(*assembler.finish(), [], {}, kernels, [], [], runner, False, 1, ""))
+    executable = Executable(Artifact(*assembler.finish(), [], {}, [], kernels, [], [], runner, False, 1, ""))
     assert executable.run(executable.table({}, 1, ()).words, np.empty(0), *arrays) is None
     return arrays[-1][:size]
 

@@ -1,7 +1,6 @@
 """Compiling on several threads, and finding kernels on disk by their signatures."""
 
 import os
-import signal
 import sys
 import threading
 import time
@@ -122,7 +121,7 @@ def test_ctrl_c_leaves_no_compile_running_and_the_next_call_works(monkeypatch):
     def interrupted(*arguments):
         calls.append(arguments)
         if len(calls) == 5:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return schedule(*arguments)
 
     monkeypatch.setattr(kernels, "_schedule", interrupted)

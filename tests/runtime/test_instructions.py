@@ -26,7 +26,7 @@ def executable_of(assembler):
     instructions, table = assembler.finish()
     runner = runner_image(current_target())
     return Executable(
-        Artifact(instructions, table, [0], assembler.parameters, [], [], [], runner, False, 0, "")
+        Artifact(instructions, table, [0], assembler.parameters, [], [], [], [], runner, False, 0, "")
     )
 
 
