@@ -87,7 +87,11 @@ _INSTALLATION = _installation()
 
 def key_of(*parts: object) -> str:
     """The name of what this installation makes of the parts. Their `repr` must tell all about them."""
-    return hashlib.sha256(_INSTALLATION + ascii(parts).encode()).hexdigest()
+    # Escaping a kernel's text would take longer than hashing it.
+    texts = [each if type(each) is str else repr(each) for each in parts]
+    lengths = repr([(len(text), type(each) is str) for text, each in zip(texts, parts, strict=True)])
+    spelled = "".join([lengths, *texts]).encode(errors="surrogatepass")
+    return hashlib.sha256(_INSTALLATION + spelled).hexdigest()
 
 
 def _is_trusted(status: os.stat_result) -> bool:

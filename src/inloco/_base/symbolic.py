@@ -23,11 +23,11 @@ class Expression:
     __array_ufunc__ = None
 
     def __init__(self, terms: _Terms) -> None:
-        spelled = sorted(("*".join(atom.key for atom in monomial), monomial) for monomial in terms)
-        self.terms: _Terms = {monomial: terms[monomial] for _, monomial in spelled}
-        self.key: str = "+".join(f"{terms[monomial]}*{text}" for text, monomial in spelled)
+        spelled = sorted([("*".join([atom.key for atom in each[0]]), *each) for each in terms.items()])
+        self.terms: _Terms = {monomial: coefficient for _, monomial, coefficient in spelled}
+        self.key: str = "+".join([f"{coefficient}*{text}" for text, _, coefficient in spelled])
         self.symbols: frozenset[Symbol] = frozenset().union(
-            *(atom.symbols for monomial in terms for atom in monomial)
+            *[atom.symbols for monomial in terms for atom in monomial]
         )
 
     def __hash__(self) -> int:
@@ -43,7 +43,7 @@ class Expression:
         raise TypeError("an expression has no truth of its own; ask the guards")
 
     def __add__(self, other: Integer) -> Integer:
-        return self if isinstance(other, int) and other == 0 else total((self, other))
+        return self if isinstance(other, int) and other == 0 else _add(self, other)
 
     __radd__ = __add__
 
@@ -223,6 +223,11 @@ def ceiling_divide(numerator: Integer, divisor: Integer) -> Integer:
 
 
 @lru_cache(maxsize=4096)
+def _add(left: Integer, right: Integer) -> Integer:
+    return total((left, right))
+
+
+@lru_cache(maxsize=4096)
 def _multiply(left: Integer, right: Integer) -> Integer:
     terms: _Terms = {}
     for first, first_coefficient in terms_of(left).items():
@@ -333,14 +338,22 @@ def substitute(value: Integer, replacements: Mapping[Any, Integer]) -> Integer:
     """`value` with atoms replaced, all at once, and simplified anew."""
     if isinstance(value, int):
         return value
+    touched = frozenset().union(*[atom.symbols for atom in replacements])
+    return _substituted(value, dict(replacements), touched)
+
+
+def _substituted(value: Integer, known: dict[Any, Integer], touched: frozenset[Symbol]) -> Integer:
+    """`known` gains each atom's result, since the sizes of an image's layers nest the same atoms."""
+    if isinstance(value, int) or value.symbols.isdisjoint(touched):
+        return value
     if isinstance(value, Atom):
-        if value in replacements:
-            return replacements[value]
-        parts = tuple(substitute(part, replacements) for part in value.parts)
-        if parts == value.parts:
-            return value
-        return step(parts[0]) if isinstance(value, Step) else parts[0] // parts[1]
-    replaced = {atom: substitute(atom, replacements) for atom in set(atoms(value))}
+        if (found := known.get(value)) is None:
+            parts = tuple([_substituted(part, known, touched) for part in value.parts])
+            if parts == value.parts:
+                return value
+            found = known[value] = step(parts[0]) if isinstance(value, Step) else parts[0] // parts[1]
+        return found
+    replaced = {atom: _substituted(atom, known, touched) for atom in atoms(value)}
     if all(old is new for old, new in replaced.items()):
         return value
     return total(
