@@ -98,7 +98,7 @@ def compile_chain(length: int, is_checked: bool) -> float:
 def run_new_shapes(
     path: str, ranges: Ranges, calls: Sequence[Sequence[int]]
 ) -> tuple[list[list[float]], int]:
-    """After `prepare`: the seconds of each call's first run and of a repeat, and how much the calls built."""
+    """After `prepare`, two passes that run each call twice. Gives their seconds, and how much they built."""
     import inloco as il
 
     program, random = il.load(path).prepare(ranges.shapes), np.random.default_rng(0)
@@ -109,7 +109,7 @@ def run_new_shapes(
         return time.perf_counter() - start
 
     before, times = sum(il.stats().values()), []
-    for sizes in calls:
+    for sizes in [*calls, *calls]:
         feeds = ranges.feeds(random, *sizes)
         times.append([seconds(feeds), seconds(feeds)])
     return times, sum(il.stats().values()) - before

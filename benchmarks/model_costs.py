@@ -45,7 +45,10 @@ def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
 
 
 def _new_shape_line(name: str, contest: Contest) -> Line:
-    """Each round is a new process. A first run cannot be repeated, so the best round counts, for both."""
+    """Each round is a new process. A first run cannot be repeated, so the best round counts, for all.
+
+    A repeat at once also finds its weights in the processor's caches, and its results' pages mapped.
+    """
     model = next((each for each in ONNX.models if each.name == name), None)
     path = model.fetch() if model else cached("decoder.onnx", lambda _: DECODER.model().SerializeToString())
     ranges, environment, rounds, built = RANGES[name], contest.environment(), [], 0
@@ -55,15 +58,19 @@ def _new_shape_line(name: str, contest: Contest) -> Line:
             times, count = worker.call(jobs.run_new_shapes, path, ranges, calls)
         rounds.append(times)
         built += count
-    first, repeated = np.min(rounds, axis=0).T
-    multiples = first / repeated
+    (first, at_once), (later, _) = np.min(rounds, axis=0).reshape(2, -1, 2).transpose(0, 2, 1)
+
+    def spread(multiples: np.ndarray) -> str:
+        worst = multiples.argmax()
+        return f"{np.median(multiples):.2f}x; {multiples[worst]:.2f}x at {spell(calls[worst])}"
+
     return {
         "Model": model.title if model else "A decoder with a past",
-        "First run over a repeated one": f"{np.median(multiples):.2f}x",
-        f"The worst of {SHAPE_COUNT}": f"{multiples.max():.2f}x at {spell(calls[multiples.argmax()])}",
+        "Over the same call in a second pass: median; worst": spread(first / later),
+        "Over a repeat at once": spread(first / at_once),
         "Traces, plans and kernels": str(built),
-        "Target": f"at most {NEW_SHAPE_LIMIT}x, and 0",
-        "Met": verdict(multiples.max() <= NEW_SHAPE_LIMIT and not built),
+        "Target": f"at most {NEW_SHAPE_LIMIT}x the second pass, and 0",
+        "Met": verdict((first <= NEW_SHAPE_LIMIT * later).all() and not built),
     }
 
 

@@ -62,11 +62,8 @@ class Pattern:
             return None
         if twin is None:
             return None
-        known, needed, twin.fresh = (
-            [evaluate(each, sizes) for each in self._result_sizes],
-            twin.scratch_bytes,
-            [],
-        )
+        known = [evaluate(each, sizes) for each in self._result_sizes]
+        needed, twin.fresh = twin.scratch_bytes, []
         for numbers, dtype in self._results:
             shape = tuple([known[each] for each in numbers])
             needed += math.prod(shape) * dtype.itemsize

@@ -32,7 +32,7 @@ _SETTINGS = {
 
 def source(target: Target) -> str:
     is_arm = target.name == "neon"
-    text = "\n".join(Path(__file__).with_name(name).read_text("ascii") for name in _FILES)
+    text = "\n".join(Path(__file__).with_name(name).read_text("utf-8") for name in _FILES)
     numbers = {
         f"{group.__name__}_{name}": value
         for group in (Base, Header, Opcode, Outcome)
