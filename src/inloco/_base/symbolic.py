@@ -338,7 +338,7 @@ def substitute(value: Integer, replacements: Mapping[Any, Integer]) -> Integer:
     """`value` with atoms replaced, all at once, and simplified anew."""
     if isinstance(value, int):
         return value
-    touched = frozenset().union(*[atom.symbols for atom in replacements])
+    touched = frozenset().union(*map(symbols_of, replacements))
     return _substituted(value, dict(replacements), touched)
 
 
