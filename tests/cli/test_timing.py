@@ -28,6 +28,28 @@ def test_profile_counts_work_and_names_nodes(inloco):
     assert (total["kind"], total["operations"], total["bytes"]) == ("reduction", 160, 4 * 161)
 
 
+def test_profile_bounds_a_kernel_by_the_measured_limits(inloco):
+    save(parse("(float[8000,3] x) => (float[8000,3] y) <float[3] w = {1, 2, 3}> { y = Mul(x, w) }"))
+    found = as_json(inloco, "profile model.onnx --threads 1")
+    (product,) = found["kernels"]
+    assert product["arithmetic_seconds"] == pytest.approx(product["operations"] / found["peaks"]["float32"])
+    # The weights take the rate of the smallest block, and 192,000 bytes of activations that of 128 KiB.
+    rates = found["bandwidths"]
+    assert product["memory_seconds"] == pytest.approx(12 / rates["4096"] + 192_000 / rates["131072"])
+
+
+@pytest.mark.parametrize(
+    ("graph", "name"),
+    [
+        ("(double[9,8] x, double[8,7] w) => (double[9,7] y) { y = MatMul(x, w) }", "float64"),
+        ("(uint8[9,8] x, int8[8,7] w) => (int32[9,7] y) { y = MatMulInteger(x, w) }", "int8"),
+    ],
+)
+def test_profile_measures_the_peak_of_a_kernels_type(inloco, target, graph, name):
+    save(parse(graph))
+    assert name in as_json(inloco, "profile model.onnx")["peaks"]
+
+
 def test_profile_counts_only_the_rows_that_a_gather_reads(inloco):
     save(parse("(float[1000,8] table, int64[5] ids) => (float[5,8] y) { y = Gather(table, ids) }"))
     (kernel,) = as_json(inloco, "profile model.onnx")["kernels"]

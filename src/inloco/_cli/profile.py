@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from inloco._base.destinations import check_destination, replacing
+from inloco._base.target import current_target
 from inloco._base.threads import thread_count
 from inloco._cli.devices import device_name, spell_place
 from inloco._cli.feeds import Wishes, complete_feeds, describe_inputs, inputs_of, print_inputs, sources_of
 from inloco._cli.measuring import repeats
 from inloco._cli.terminal import counted, print_table, showing_progress, spell_time
 from inloco._compiler.profiling import Piece, keeping_plans, pieces_of
+from inloco._compiler.roofline import Roofline
 from inloco._load import read_model
 from inloco._runtime import timing
 from inloco._runtime.timing import Span, Timed
@@ -43,6 +45,9 @@ class Row:
     seconds: float
     operations: int
     bytes: int
+    # The least times that the processor's peak and its bandwidth allow. 0 on a GPU.
+    arithmetic_seconds: float
+    memory_seconds: float
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,9 @@ class Profile:
     # The median of whole runs, with the time between kernels.
     run_seconds: float
     kernels: list[Row]
+    # Operations a second by type, and bytes a second by the size of the working set. Empty on a GPU.
+    peaks: dict[str, float]
+    bandwidths: dict[int, float]
 
 
 def profile_model(
@@ -97,20 +105,38 @@ def profile_model(
     calls_of: dict[_Stages, list[_Timing]] = defaultdict(list)
     for piece, span in timed_pieces():
         calls_of[piece.stages].append((piece, span))
+    device, threads = device_name(options), thread_count(options.get("threads"))
+    roofline = Roofline(current_target(), threads)
+    constant_bytes = sum(
+        tally.constant_bytes for (piece, _), *_ in calls_of.values() for tally, _ in piece.tallies
+    )
+
+    def least_seconds(calls: Sequence[_Timing]) -> tuple[float, float]:
+        arithmetic = memory = 0.0
+        for tally, turns in (each for piece, _ in calls for each in piece.tallies if device == "cpu"):
+            computing, moving = roofline.least_seconds(tally, constant_bytes)
+            arithmetic, memory = arithmetic + turns * computing, memory + turns * moving
+        return arithmetic, memory
+
     rows = {
-        stages: _row(number, kernels, statistics.median(times[stages]) / 1e9)
+        stages: _row(number, kernels, statistics.median(times[stages]) / 1e9, least_seconds(kernels))
         for number, (stages, kernels) in enumerate(calls_of.items(), 1)
     }
     if trace is not None:
         _write_trace(trace, timed_pieces(), rows)
-    threads = thread_count(options.get("threads"))
-    inputs = describe_inputs(feeds)
     return Profile(
-        inputs, device_name(options), threads, len(walls), statistics.median(walls), list(rows.values())
+        describe_inputs(feeds),
+        device,
+        threads,
+        len(walls),
+        statistics.median(walls),
+        list(rows.values()),
+        {dtype.name: peak for dtype, peak in roofline.peaks.items()},
+        dict(sorted(roofline.bandwidths.items())),
     )
 
 
-def _row(number: int, calls: Sequence[_Timing], seconds: float) -> Row:
+def _row(number: int, calls: Sequence[_Timing], seconds: float, least_seconds: tuple[float, float]) -> Row:
     stages, is_loop, _ = calls[0][0]
     origins = dict.fromkeys(origin for stage in stages for origin in stage.origins)
     return Row(
@@ -120,8 +146,9 @@ def _row(number: int, calls: Sequence[_Timing], seconds: float) -> Row:
         len(calls),
         max(span.threads for _, span in calls),
         seconds,
-        sum(piece.tally.operations for piece, _ in calls),
-        sum(piece.tally.bytes for piece, _ in calls),
+        sum(piece.operations for piece, _ in calls),
+        sum(piece.bytes for piece, _ in calls),
+        *least_seconds,
     )
 
 
@@ -149,7 +176,8 @@ def _write_trace(path: Path, timings: Sequence[_Timing], rows: dict[_Stages, Row
                 "kernel": rows[piece.stages].number,
                 "nodes": [node["name"] for node in rows[piece.stages].nodes],
                 "threads": span.threads,
-                **piece.tally._asdict(),
+                "operations": piece.operations,
+                "bytes": piece.bytes,
             },
         }
         for piece, span in timings
@@ -170,17 +198,20 @@ def print_tables(profile: Profile, limit: int, in_order: bool) -> None:
         seconds = sum(row.seconds for row in rows)
         amounts = (sum(row.operations for row in rows), sum(row.bytes for row in rows))
         rates = (f"{amount / seconds / 1e9:.1f}" if amount and seconds else "-" for amount in amounts)
-        return [spell_time(seconds), f"{seconds / total if total else 0:.1%}", *rates]
+        least = sum(max(row.arithmetic_seconds, row.memory_seconds) for row in rows)
+        reached = f"{least / seconds:.0%}" if least and seconds else "-"
+        return [spell_time(seconds), f"{seconds / total if total else 0:.1%}", *rates, reached]
 
     print_inputs(profile.inputs)
     listed = (kernels if in_order else sorted(kernels, key=lambda row: -row.seconds))[: limit or None]
-    headings = ["time", "share", "GFLOP/s", "GB/s"]
+    headings = ["time", "share", "GFLOP/s", "GB/s", "of limit"]
     print_table(
-        ["kernel", *headings, "threads", "kind", "operators", "nodes"],
+        ["kernel", *headings, "limit", "threads", "kind", "operators", "nodes"],
         (
             [
                 row.number,
                 *figures([row]),
+                _limit(row),
                 row.threads or "-",
                 row.kind + (f" x{row.calls}" if row.calls > 1 else ""),
                 _operators(row),
@@ -188,7 +219,7 @@ def print_tables(profile: Profile, limit: int, in_order: bool) -> None:
             ]
             for row in listed
         ),
-        range(6),
+        range(8),
     )
     if len(listed) < len(kernels):
         print(f"and {len(kernels) - len(listed)} more; --rows 0 lists all")
@@ -200,12 +231,25 @@ def print_tables(profile: Profile, limit: int, in_order: bool) -> None:
     print_table(
         ["kind", "kernels", *headings],
         ([kind, len(rows), *figures(rows)] for kind, rows in [*totals, ("all", kernels)]),
-        range(1, 6),
+        range(1, 7),
     )
     print(
         f"\nMedians of {counted(profile.runs, 'run')} on {spell_place(profile.device, profile.threads)}. "
         f"With the time between kernels, a profiled run takes {spell_time(profile.run_seconds)}."
     )
+    if profile.peaks and profile.bandwidths:
+        peaks = ", ".join(f"{peak / 1e9:.0f} GFLOP/s in {name}" for name, peak in profile.peaks.items())
+        sizes = dict.fromkeys((min(profile.bandwidths), max(profile.bandwidths)))
+        rates = ", ".join(
+            f"{profile.bandwidths[size] / 1e9:.0f} GB/s within {size >> 10:,} KiB" for size in sizes
+        )
+        print(f"Measured limits: {peaks}; {rates}.")
+
+
+def _limit(row: Row) -> str:
+    if not row.memory_seconds:
+        return "-"
+    return "peak" if row.arithmetic_seconds > row.memory_seconds else "memory"
 
 
 def _operators(row: Row) -> str:

@@ -36,26 +36,37 @@ class Piece(NamedTuple):
 
     stages: tuple[Stage, ...]
     is_loop: bool
-    tally: Tally
+    # For each kernel, that of one turn, and the number of turns.
+    tallies: list[tuple[Tally, int]]
+
+    @property
+    def operations(self) -> int:
+        return sum(each.operations * turns for each, turns in self.tallies)
+
+    @property
+    def bytes(self) -> int:
+        return sum(each.bytes * turns for each, turns in self.tallies)
 
 
 def pieces_of(plan: Plan, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]) -> list[Piece]:
     pieces = []
     for launches in plan.pieces():
-        tallies = [_tally(plan, number, sizes, array_bytes) for number in launches]
+        tallies = [each for number in launches if (each := _tally(plan, number, sizes, array_bytes))]
         stages = tuple(plan.reports[number].stage for number in launches)
         is_loop = any(launches.start in loop.launches for loop in plan.loops)
-        pieces.append(Piece(stages, is_loop, Tally(*map(sum, zip(*tallies, strict=True)))))
+        pieces.append(Piece(stages, is_loop, tallies))
     return pieces
 
 
-def _tally(plan: Plan, number: int, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]) -> Tally:
+def _tally(
+    plan: Plan, number: int, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]
+) -> tuple[Tally, int] | None:
     loops = [loop for loop in plan.loops if number in loop.launches]
     if any(loop.moving_states for loop in loops):
         # Nothing counts its steps.
-        return Tally(0, 0)
+        return None
     if loops:
         # The positions in a body are those of its cursors, whose memory has no stated end.
         array_bytes = [sys.maxsize] * len(loops[-1].cursors)
     turns = evaluate(product(loop.steps for loop in loops), sizes)
-    return Tally(*(turns * each for each in tally(plan.reports[number].stage, sizes, array_bytes)))
+    return tally(plan.reports[number].stage, sizes, array_bytes), turns

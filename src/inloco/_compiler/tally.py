@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from inloco._base.dtypes import FLOAT32, FLOAT64, INT8, INT32, DType
 from inloco._base.symbolic import Symbol, evaluate, extent_of, variables_of
-from inloco._schedule.stage import Stage, Storage, plain, walk
+from inloco._schedule.stage import Stage, Storage, Term, plain, walk
 
 # These move or relabel a value.
 _NOT_ARITHMETIC = frozenset(("bitcast", "cast", "copy", "where", "gate"))
@@ -19,6 +20,10 @@ class Tally(NamedTuple):
     operations: int
     # Each element read counts once, however often it is read; so does each one written.
     bytes: int
+    # Those of `bytes` that are weights or other constants.
+    constant_bytes: int
+    # The type whose peak bounds the arithmetic.
+    dtype: DType
 
 
 def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]) -> Tally:
@@ -58,4 +63,15 @@ def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int])
             operations += 2 * points({*stage.variables, *each.bound[:1]})
         elif each.kind == "opaque":
             operations += points(stage.variables)
-    return Tally(operations, sum(min(count, capacity(storage)) for (storage, _), count in touched.items()))
+    counts = [(storage, min(count, capacity(storage))) for (storage, _), count in touched.items()]
+    constant_bytes = sum(count for storage, count in counts if storage.constant is not None)
+    return Tally(operations, sum(count for _, count in counts), constant_bytes, _peak_type(terms))
+
+
+def _peak_type(terms: Sequence[Term]) -> DType:
+    for each in terms:
+        if each.kind == "opaque" and each.detail.name in _PRODUCTS:
+            if each.dtype == INT32 and each.operands[0].dtype.itemsize < INT32.itemsize:
+                return INT8
+            return FLOAT64 if each.dtype == FLOAT64 else FLOAT32
+    return FLOAT64 if any(each.dtype == FLOAT64 for each in terms) else FLOAT32
