@@ -48,6 +48,14 @@ def test_scans_follow_numpys_types(dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int64"])
+def test_integer_scans_wrap_as_numpys(dtype, target):
+    x = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (2, 203), dtype) | 1
+    totals = il.jit(lambda x: (il.cumsum(x, 1, dtype), il.cumprod(x, 1, dtype)))(x)
+    assert_same(totals[0], np.cumsum(x, 1, dtype))
+    assert_same(totals[1], np.cumprod(x, 1, dtype))
+
+
 @pytest.mark.parametrize("dtype", [np.dtype("float16"), BFLOAT16])
 def test_short_floats_accumulate_in_float32(dtype):
     assert_same(il.cumsum(np.ones(5000, dtype)), np.arange(1, 5001).astype(dtype))
@@ -279,7 +287,9 @@ def test_checked_sorts_and_scatters():
     x[150] = -1
     assert blame(lambda x: il.top_k(il.sqrt(x), 2, largest=False), x) == ("sqrt", (150,))
     x[150] = np.nan
-    assert blame(il.argsort, x) == ("input", (150,))
+    assert blame(il.argsort, x) == blame(il.sort, x) == ("input", (150,))
+    mask = np.float32([0, -np.inf, 0])
+    assert_same(il.jit(lambda x: il.sort(x + mask), check_numerics=True)(x[:3]), np.sort(x[:3] + mask))
     assert blame(lambda x: il.scatter_elements(il.zeros_like(x), indices, x, 0, "min"), x) == (
         "input",
         (150,),

@@ -32,10 +32,12 @@ class Machine:
     streaming_bytes: int | None = 28 << 20
     # Whether kernels are run by groups of threads. A vector is then what one thread moves in one access.
     is_gpu: bool = False
+    # The instruction that moves lanes as data directs: those of a mask to the front, or any by their numbers.
+    lane_moves: Literal["compress", "permute"] | None = None
 
 
-AVX512 = Machine(64, 32, True, True, True, (1, 2, 4, 8), "saturating")
-AVX2 = Machine(32, 16, True, True, True, (4, 8), "saturating")
+AVX512 = Machine(64, 32, True, True, True, (1, 2, 4, 8), "saturating", lane_moves="compress")
+AVX2 = Machine(32, 16, True, True, True, (4, 8), "saturating", lane_moves="permute")
 SSE2 = Machine(16, 16, False, False, False, ())
 NEON = Machine(16, 32, True, True, True, (), None, None)
 GPU = Machine(16, 64, True, True, True, (), None, None, is_gpu=True)

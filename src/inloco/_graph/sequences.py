@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inloco._base.dtypes import FLOAT64, Array
+from inloco._base.dtypes import FLOAT64, Array, widened
 from inloco._base.errors import BoundsError
 from inloco._base.symbolic import Shape, Symbol, evaluate
 from inloco._graph.nodes import Index, Opaque, axes
@@ -27,16 +27,32 @@ class Scan(Opaque):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ranking(Opaque):
-    """The positions of the least keys along `axis`, in rising order; of equal keys, the earlier first.
+    """The positions of the first elements along `axis` in sorted order; of equal ones, the earlier first.
 
-    The keys are uint32 or uint64, and wide enough to hold a position too.
+    0 equals -0, and NaN is the greatest. Rows of over 2**31 elements must have a 64-bit type.
     """
 
     axis: int
+    descending: bool
 
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
-        count = evaluate(self.shape[self.axis], sizes)
-        return np.argsort(operands[0], self.axis, kind="stable").take(np.arange(count), self.axis)
+        x = operands[0].astype(widened(operands[0].dtype))
+        if self.descending:
+            backwards = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
+            order = x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
+        else:
+            order = np.argsort(x, self.axis, kind="stable")
+        return order.take(np.arange(evaluate(self.shape[self.axis], sizes)), self.axis)
+
+
+class Sort(Ranking):
+    """All the elements in that order. Without their positions, it has half as much to move."""
+
+    # For checks: it makes no value of its own.
+    operation = "copy"
+
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
+        return np.take_along_axis(operands[0], super().meaning(operands, sizes), self.axis)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

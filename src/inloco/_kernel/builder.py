@@ -170,6 +170,18 @@ class Builder:
     def any(self, mask: Value) -> Value:
         return mask if mask.lanes == 1 else self.emit("any", BOOL, 1, mask)
 
+    def mask_bits(self, mask: Value) -> Value:
+        """An int64 with a bit for each of fewer than 64 lanes. On a processor only."""
+        return self.emit("mask_bits", INT64, 1, mask)
+
+    def compress(self, vector: Value, mask: Value, rest: Value) -> Value:
+        """The lanes of the mask, moved to the front of `rest`. See `Machine.lane_moves`."""
+        return self.emit("compress", vector.dtype, vector.lanes, vector, rest, mask)
+
+    def permute(self, vector: Value, lanes: Value) -> Value:
+        """The given lanes of a register of int32. See `Machine.lane_moves`."""
+        return self.emit("permute", vector.dtype, vector.lanes, vector, lanes)
+
     def extract(self, vector: Value, lane: Operand) -> Value:
         if vector.lanes == 1:
             return vector
@@ -363,6 +375,13 @@ class Builder:
         self._block.append(loop)
         with self._inside(loop.body):
             yield loop.counter
+
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """On a processor only."""
+        with self.loop(0, 1 << 62):
+            self.effect("leave_unless", condition())
+            yield
 
     def when(self, condition: Value, rare: bool = False) -> AbstractContextManager[None]:
         assert condition.lanes == 1

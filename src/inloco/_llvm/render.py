@@ -129,6 +129,7 @@ class _Renderer:
         self.declarations: dict[str, None] = {}
         self._numbers = count()
         self._label = "entry"
+        self._loops: list[str] = []
 
     def temporary(self, text: str) -> str:
         name = f"%t{next(self._numbers)}"
@@ -165,7 +166,9 @@ class _Renderer:
         self.lines.append(f"br i1 {enters}, label %{label}, label %{label}.end")
         self.start(label)
         self.lines.append(f"{counter} = phi i64 [{start}, %{before}], [{counter}.next, %{label}.latch]")
+        self._loops.append(label)
         self.block(loop.body)
+        self._loops.pop()
         self.lines.append(f"br label %{label}.latch")
         self.start(f"{label}.latch")
         self.lines.append(f"{counter}.next = add nsw i64 {counter}, {_name(loop.step)}")
@@ -204,6 +207,11 @@ class _Renderer:
             case "either":
                 first, second, chosen = map(_base, detail)
                 text = f"{chosen} = select {_typed(operands[0])}, ptr {first}, ptr {second}"
+            case "leave_unless":
+                label = f"stay{next(self._numbers)}"
+                self.lines.append(f"br {_typed(operands[0])}, label %{label}, label %{self._loops[-1]}.end")
+                self.start(label)
+                return
             case "barrier":
                 text = 'fence syncscope("singlethread") seq_cst'
             case "fence":
@@ -290,6 +298,13 @@ class _Renderer:
                 return self.int8_matmul(detail, *operands)
             case "any":
                 return self.call("i1", f"vector.reduce.or.{_suffix(first)}", *arguments)
+            case "mask_bits":
+                bits = self.temporary(f"bitcast {_typed(first)} to i{first.lanes}")
+                return f"zext i{first.lanes} {bits} to i64"
+            case "compress":
+                return self.call(kind, f"x86.avx512.mask.compress.{suffix}", *arguments)
+            case "permute":
+                return self.call(kind, "x86.avx2.permd", *arguments)
             case "masked_load":
                 pointer = ("ptr", self.address(detail, first))
                 rest = (("i32", "1"), arguments[1], (kind, "zeroinitializer"))

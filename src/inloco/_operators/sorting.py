@@ -4,33 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from inloco._base import dtypes, guards
-from inloco._base.dtypes import INT64, UINT32, UINT64
+from inloco._base import guards
+from inloco._base.dtypes import FLOAT64, INT64
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer
 from inloco._graph import build, nodes
-from inloco._graph.sequences import Ranking
+from inloco._graph.sequences import Ranking, Sort
 from inloco._operators.definition import operator
-from inloco._operators.logic import isnan, where
-from inloco._operators.types import bitcast
 from inloco._operators.validation import as_flag
 from inloco._operators.views import ravel
 from inloco._tracing.number import as_size
-from inloco._tracing.operands import as_tensor, one_axis, widened
+from inloco._tracing.operands import as_tensor, one_axis
 from inloco._tracing.tensor import Tensor
 
 
-def _keys(x: Tensor) -> Tensor:
-    """Unsigned integers in the order of `x`."""
-    if x.dtype.kind in "bu":
-        return x
-    x = widened(x)
-    bits = bitcast(x, dtypes.unsigned_like(x.dtype))
-    sign = 1 << (8 * x.dtype.itemsize - 1)
-    if not dtypes.is_float(x.dtype):
-        return bits ^ sign
-    # Negating the bits of a negative float reverses their order, and takes -0 to the key of 0.
-    return where(isnan(x), 2 * sign - 1, where(bits < sign, bits | sign, -bits))
+def _has_short_rows(x: Tensor, axis: int) -> bool:
+    """Whether a position is no wider than a key."""
+    return x.dtype.itemsize == 8 or guards.is_at_most(x.sizes[axis], 2**31)
 
 
 def ranking(x: Tensor, axis: int, count: Integer, descending: bool = False) -> Tensor:
@@ -38,9 +28,9 @@ def ranking(x: Tensor, axis: int, count: Integer, descending: bool = False) -> T
     shape = build.settle([*x.sizes[:axis], count, *x.sizes[axis + 1 :]])
     if build.is_empty(shape) or x.sizes[axis] == 1:
         return Tensor(build.full(shape, 0, INT64))
-    is_narrow = x.dtype.itemsize <= 4 and guards.is_at_most(x.sizes[axis], 2**32)
-    keys = as_tensor(_keys(x), UINT32 if is_narrow else UINT64)
-    return Tensor(Ranking(INT64, shape, ((~keys if descending else keys).node,), axis))
+    if not _has_short_rows(x, axis):
+        x = as_tensor(x, FLOAT64)
+    return Tensor(Ranking(INT64, shape, (x.node,), axis, descending))
 
 
 def _at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
@@ -64,7 +54,9 @@ def argsort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Te
 def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """The elements in that order."""
     x, axis = _along(x, axis)
-    return _at(x, argsort(x, axis, descending=descending), axis)
+    if build.is_empty(x.sizes) or x.sizes[axis] == 1 or not _has_short_rows(x, axis):
+        return _at(x, argsort(x, axis, descending=descending), axis)
+    return Tensor(Sort(x.dtype, x.sizes, (x.node,), axis, as_flag("descending", descending)))
 
 
 @operator

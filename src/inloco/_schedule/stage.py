@@ -32,6 +32,8 @@ from inloco._graph.origin import Origin
 ROW_ELEMENTS = 4096
 # Keys that a ranking makes and tests at once. A multiple of the lanes of any register.
 RANKING_BLOCK = 64
+# In bytes: the longest list to sort that lies on the stack, and the room that any needs after its end.
+SHORT_LIST, LIST_SLACK = 2048, 256
 
 
 @dataclass(eq=False)

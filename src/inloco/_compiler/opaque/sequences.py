@@ -9,14 +9,33 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inloco._artifact.checks import IndexCheck
-from inloco._base.dtypes import FLOAT64, INT64, DType
-from inloco._base.symbolic import Integer, Symbol, dot, extent_of, packed_strides, product, step
+from inloco._base.dtypes import FLOAT64, INT64, UINT8, DType
+from inloco._base.memory import LINE_BYTES
+from inloco._base.symbolic import (
+    Integer,
+    Symbol,
+    ceiling_divide,
+    dot,
+    extent_of,
+    packed_strides,
+    product,
+    step,
+)
 from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule, over_box
 from inloco._graph.nodes import Node, at
-from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan
-from inloco._schedule.stage import RANKING_BLOCK, Storage, Template, Term, is_lookup, term
+from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan, Sort
+from inloco._schedule.stage import (
+    LIST_SLACK,
+    RANKING_BLOCK,
+    SHORT_LIST,
+    Storage,
+    Template,
+    Term,
+    is_lookup,
+    term,
+)
 
 
 def _scratch(dtype: DType, count: Integer, offset: Integer = 0) -> Term:
@@ -46,16 +65,20 @@ def _expand_ranking(node: Ranking, access: Access) -> Expansion:
 def _lower_ranking(
     node: Ranking, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
-    (keys,), count = node.operands, node.shape[node.axis]
-    length, enough = keys.shape[node.axis], 2 * count + RANKING_BLOCK
-    is_whole = count == length or machine.is_gpu
-    capacity = length if is_whole else length - (length - enough) * step(length - enough)
+    """The kernel sorts between two lists for each row, whose size in bytes is the term's last integer."""
+    (x,), count, name = node.operands, node.shape[node.axis], "sort" if isinstance(node, Sort) else "ranking"
+    length, enough, key_bytes = x.shape[node.axis], 2 * count + RANKING_BLOCK, max(x.dtype.itemsize, 4)
+    if machine.is_gpu:
+        room = length * 2 * key_bytes
+    else:
+        capacity = length if count == length else length - (length - enough) * step(length - enough)
+        size = capacity * (key_bytes if isinstance(node, Sort) else INT64.itemsize)
+        room = ceiling_divide(size + LIST_SLACK, LINE_BYTES) * LINE_BYTES * step(size - SHORT_LIST - 1)
     rows = product(size for number, size in enumerate(node.shape) if number != node.axis)
-    # Two lists to merge between, of a key and a position each.
-    lists = _scratch(keys.dtype, rows * capacity * 4)
-    integers = (*access.group.index, capacity)
+    # Short lists lie on the stack, but a storage cannot be empty.
+    lists, template = _scratch(UINT8, 2 * rows * room + 1), Template(name, (node.axis, node.descending))
     return term(
-        "opaque", INT64, [*operands, lists], Template("ranking", node.axis), integers, expansion.bound
+        "opaque", node.dtype, [*operands, lists], template, (*access.group.index, room), expansion.bound
     )
 
 
@@ -113,6 +136,7 @@ def _lower_determinant(
 RULES: dict[type[Node], Rule] = {
     Scan: Rule(_expand_scan, _lower_scan, _greatest_so_far, tests_operands=True),
     Ranking: Rule(_expand_ranking, _lower_ranking, tests_operands=True),
+    Sort: Rule(_expand_ranking, _lower_ranking, tests_operands=True),
     Accumulation: Rule(
         _expand_accumulation, _lower_accumulation, _greatest_in_accumulation, tests_operands=True
     ),

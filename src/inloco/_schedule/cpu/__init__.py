@@ -19,6 +19,7 @@ TEMPLATES = {
     "ranking": ("ranking", "schedule_ranking"),
     "sampled matmul": ("sparse_entries", "schedule_sampled"),
     "scan": ("scan", "schedule_scan"),
+    "sort": ("ranking", "schedule_sort"),
     "sparse matmul": ("sparse_matmul", "schedule_sparse_matmul"),
     "sparse softmax": ("sparse_entries", "schedule_softmax"),
 }

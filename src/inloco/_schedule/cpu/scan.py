@@ -1,10 +1,10 @@
-"""The CPU schedule for running totals. Each is taken strictly in order, so it has the bits of NumPy's."""
+"""The CPU schedule for running totals. Floats are taken in order, so they have the bits of NumPy's."""
 
 from __future__ import annotations
 
 from inloco._base.symbolic import extent_of
 from inloco._base.target import Machine
-from inloco._kernel.ir import Value
+from inloco._kernel.ir import Value, Variable
 from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu import walking
@@ -55,7 +55,6 @@ class _Scan:
                 walking.each_vector(emitter, self.vector, span, self.lanes, advance)
 
     def within_rows(self) -> None:
-        """The work before and after is done in vectors, and the totals lane by lane."""
         emitter, builder = self.emitter, self.builder
         with walking.each_setting(emitter, self.outer) as scope:
             running = [builder.variable(total.start(builder)) for total in self.totals]
@@ -63,17 +62,34 @@ class _Scan:
             def advance(lanes: Lanes) -> None:
                 inner = scope.spreading(lanes)
                 for total, latest in zip(self.totals, running, strict=True):
-                    buffer, size = self.buffers[total], total.dtype.itemsize
-                    builder.store(buffer, 0, self._given(total, inner))
-                    with builder.loop(0, self.lanes if lanes.active is None else lanes.active) as lane:
-                        latest.set(
-                            total.combine(latest.get(), builder.load(buffer, lane * size, total.dtype))
-                        )
-                        builder.store(buffer, lane * size, latest.get())
-                    inner.values[total.term] = builder.load(buffer, 0, total.dtype, self.lanes)
+                    given = self._given(total, inner)
+                    inner.values[total.term] = (
+                        self._lane_by_lane(total, given, latest, lanes.active)
+                        if total.dtype.kind == "f"
+                        else self._by_doubling(total, given, latest)
+                    )
                 emitter.store(inner, self.stores)
 
             emitter.whole_then_partial(self.along, self.lanes, advance)
+
+    def _lane_by_lane(self, total: Total, given: Value, latest: Variable, active: Value | None) -> Value:
+        builder, buffer, size = self.builder, self.buffers[total], total.dtype.itemsize
+        builder.store(buffer, 0, given)
+        with builder.loop(0, self.lanes if active is None else active) as lane:
+            latest.set(total.combine(latest.get(), builder.load(buffer, lane * size, total.dtype)))
+            builder.store(buffer, lane * size, latest.get())
+        return builder.load(buffer, 0, total.dtype, self.lanes)
+
+    def _by_doubling(self, total: Total, given: Value, latest: Variable) -> Value:
+        """Integers come out the same in any order, so each step can double the lanes that a total covers."""
+        builder, lanes = self.builder, self.lanes
+        for level in range(lanes.bit_length() - 1):
+            first = lanes - (1 << level)
+            earlier = builder.shuffle([total.start(builder, lanes), given], range(first, first + lanes))
+            given = total.combine(earlier, given)
+        totals = total.combine(builder.coerce(latest.get(), total.dtype, lanes), given)
+        latest.set(total.combine(latest.get(), builder.extract(given, lanes - 1)))
+        return totals
 
 
 def schedule_scan(stage: Stage, opaque: Term, machine: Machine) -> Schedule:

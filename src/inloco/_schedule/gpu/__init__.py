@@ -27,6 +27,7 @@ TEMPLATES = {
     "ranking": schedule_ranking,
     "sampled matmul": schedule_sampled,
     "scan": schedule_scan,
+    "sort": schedule_ranking,
     "sparse matmul": schedule_sparse_matmul,
     "sparse softmax": schedule_softmax,
 }

@@ -22,6 +22,7 @@ from inloco._kernel.ir import Buffer, Value
 from inloco._schedule.addresses import PASS, Schedule
 from inloco._schedule.gpu.groups import GROUP_SIZE, GroupEmitter, extents, group_count, power_of_two
 from inloco._schedule.gpu.subgroups import Subgroups
+from inloco._schedule.keys import Order
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, variable_or_unit
 
@@ -127,17 +128,20 @@ class Sorter:
 
 
 def schedule_ranking(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
-    emitter, (key, lists), (position,) = GroupEmitter(machine), opaque.operands, opaque.bound
-    rank = opaque.integers[opaque.detail.settings]
-    rank = variable_or_unit(rank, "rank")
+    """Also for a sort, which reads its operand again at each position."""
+    emitter, (operand, lists), (position,) = GroupEmitter(machine), opaque.operands, opaque.bound
+    axis, descending = opaque.detail.settings
+    rank, order = variable_or_unit(opaque.integers[axis], "rank"), Order(operand.dtype, descending)
     rows = [each for each in stage.variables if each != rank]
-    sizes = product(extents(rows)), extent_of(rank)
-    sorter = Sorter(emitter, emitter.buffer(lists.detail), key.dtype, sizes[0], extent_of(position), sizes[1])
-    sorting = sorter.passes(
-        lambda row, index: emitter.value(key, emitter.at(Scope(), rows, row).having(position, index)), later=1
-    )
+    sizes, buffer = (product(extents(rows)), extent_of(rank)), emitter.buffer(lists.detail)
+    sorter = Sorter(emitter, buffer, order.key_type, sizes[0], extent_of(position), sizes[1])
+
+    def element(row: Value, index: Value) -> Value:
+        return emitter.value(operand, emitter.at(Scope(), rows, row).having(position, index))
+
+    sorting = sorter.passes(lambda row, index: order.key(element(row, index)), later=1)
     with emitter.in_pass(0), emitter.each_position(sizes) as (row, index):
-        scope = emitter.at(Scope(), rows, row).having(rank, index)
-        scope.values[opaque] = sorter.sorted(row, index)[1]
+        scope, found = emitter.at(Scope(), rows, row).having(rank, index), sorter.sorted(row, index)[1]
+        scope.values[opaque] = element(row, found) if opaque.detail.name == "sort" else found
         emitter.store(scope, stage.stores)
     return emitter.launched(*sorting, group_count(sizes))
