@@ -30,7 +30,8 @@ GROUPS = {
     "start-up": start_up.ROWS,
     "new-shapes": model_costs.SHAPE_ROWS,
     "checked": model_costs.CHECKED_ROWS,
-}
+} | {name: [model.name for model in family.models] for name, family in models.ON_REQUEST.items()}
+ALL_ROWS = list(dict.fromkeys([*ROWS, *(row for rows in GROUPS.values() for row in rows)]))
 PACKAGES = (
     "inloco",
     "llvmlite",
@@ -55,8 +56,10 @@ def option(text: str) -> tuple[str, Any]:
 
 def parse_arguments() -> tuple[list[str], Settings]:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Time inloco beside its peers.")
-    names = ", ".join([*ROWS, *GROUPS])
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{names} (default: all)")
+    names = ", ".join([*ALL_ROWS, *GROUPS])
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW", help=f"{names} (default: all but {' and '.join(models.ON_REQUEST)})"
+    )
     parser.add_argument("--threads", type=int, default=thread_count(None), help="for every contestant")
     parser.add_argument("--rounds", type=int, help="turns of each contestant (default: 7)")
     parser.add_argument(
@@ -76,7 +79,7 @@ def parse_arguments() -> tuple[list[str], Settings]:
     )
     arguments = parser.parse_args()
     rows = [row for name in arguments.rows for row in GROUPS.get(name, [name])]
-    if unknown := [name for name in rows if name not in ROWS]:
+    if unknown := [name for name in rows if name not in ALL_ROWS]:
         parser.error(f"no row is named {', '.join(unknown)}; choose from {names}")
     rounds = (1 if arguments.quick else 7) if arguments.rounds is None else arguments.rounds
     if not all(value > 0 for value in (arguments.threads, rounds, arguments.size)):

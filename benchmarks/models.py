@@ -1,27 +1,35 @@
 """Published models beside their format's own runtime and OpenVINO."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from benchmarks import jobs
 from benchmarks.contest import INLOCO, Contest, Contestant, best
 from benchmarks.libraries import ModelTask
-from benchmarks.published.catalogue import MODELS, TFLITE_MODELS, Model, Sizes
+from benchmarks.published.catalogue import (
+    EXPORTS,
+    MEDIAPIPE_MODELS,
+    MODELS,
+    RESNET,
+    TFLITE_MODELS,
+    Model,
+    Sizes,
+)
 from benchmarks.published.matching import reference
-from benchmarks.tables import MISSING, cost, figure, rating, table
+from benchmarks.tables import cost, figure, rating, table
 
 
 @dataclass(frozen=True)
 class Family:
-    """The models of one format, which have a table and a mean of their own."""
+    """Models of one format, which have a table of their own."""
 
     title: str
     models: Sequence[Model]
-    # The runtime that judges results, and to which the targets refer.
+    # The runtime that judges results.
     peer: Contestant
+    # For the ratio to the faster of that and OpenVINO.
     target: float
-    mean_target: float
     # What fetching the models and making their inputs needs.
     packages: Sequence[str]
 
@@ -30,15 +38,20 @@ ONNX = Family(
     "ONNX",
     MODELS,
     Contestant("ONNX Runtime", "onnxruntime", "onnxruntime"),
-    1.0,
-    1.2,
+    1.25,
     ("huggingface_hub", "safetensors", "scikit-image", "tokenizers"),
 )
 TFLITE = Family(
-    "TFLite", TFLITE_MODELS, Contestant("LiteRT", "ai-edge-litert", "litert"), 1.1, 1.1, ("scikit-image",)
+    "TFLite", TFLITE_MODELS, Contestant("LiteRT", "ai-edge-litert", "litert"), 1.25, ("scikit-image",)
 )
 FAMILIES = (ONNX, TFLITE)
 ROWS = tuple(model.name for family in FAMILIES for model in family.models)
+OWN_TARGETS, MEAN_TARGET = {RESNET.name: 1.5}, 1.7
+# These run only when named, alone or as a group.
+ON_REQUEST = {
+    "mediapipe": replace(TFLITE, title="MediaPipe's other", models=MEDIAPIPE_MODELS, target=1),
+    "exports": Family("Exported", EXPORTS, ONNX.peer, 1, ("onnxscript", "scikit-image", "timm")),
+}
 OPENVINO = Contestant("OpenVINO", "openvino", "openvino")
 
 # Seconds for a run, by contestant.
@@ -57,7 +70,8 @@ def task_for(model: Model, sizes: Sizes, peer: Contestant, contest: Contest) -> 
         model.feeds(*sizes),
         model.original and model.original.fetch(),
     )
-    return ModelTask(f"{model.title} at {spell(sizes)}", made.path, made.feeds, made.expected, made.check)
+    check = replace(made, sensitive=model.sensitive).check
+    return ModelTask(f"{model.title} at {spell(sizes)}", made.path, made.feeds, made.expected, check)
 
 
 def spell(sizes: Sizes) -> str:
@@ -65,58 +79,42 @@ def spell(sizes: Sizes) -> str:
 
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
-    for family in FAMILIES:
+    ratios: dict[str, float] = {}
+    for family in (*FAMILIES, *ON_REQUEST.values()):
         models = [model for model in family.models if model.name in rows]
         if models and can_run(family, contest):
-            yield from _report(family, models, contest)
+            lines = []
+            for model in models:
+                timed = {sizes: _time(model, sizes, family.peer, contest) for sizes in sorted(model.timed)}
+                lines += [_line(family, model, *each, contest) for each in timed.items()]
+                ratios[model.name] = geometric_mean(
+                    min(_peers(seconds, family)) / seconds[INLOCO.name] for seconds in timed.values()
+                )
+            yield table(f"{family.title} models", lines)
+    if ratios.keys() >= set(ROWS):
+        mean = geometric_mean(ratios[name] for name in ROWS)
+        line = {"Models": str(len(ROWS))} | rating(1, [mean], MEAN_TARGET)
+        yield table("Geometric mean, in which each model weighs the same", [line])
 
 
-def _report(family: Family, models: Sequence[Model], contest: Contest) -> Iterator[str]:
-    peer = family.peer
+def _time(model: Model, sizes: Sizes, peer: Contestant, contest: Contest) -> Times:
     contestants = [INLOCO, *contest.variants(), peer]
     contestants += [OPENVINO] * contest.has(OPENVINO.package, OPENVINO.name)
-    lines, means = [], []
-    for model in models:
-        found = []
-        for sizes in sorted(model.timed):
-            task = task_for(model, sizes, peer, contest)
-            found.append(best(contest.time([(each, task) for each in contestants])[task.work]))
-            lines.append(_line(model.title, spell(sizes), found[-1], peer, family.target, contest))
-        means.append(_mean(found))
-    if len(models) > 1:
-        line = _line("Geometric mean", MISSING, _mean(means), peer, family.mean_target, contest)
-        line |= dict.fromkeys((each.name for each in contestants), MISSING)
-        shared = [each for each in means if OPENVINO.name in each]
-        if shared:
-            line["Ratio to OpenVINO"] = _ratio_to_openvino(_mean(shared))
-        lines.append(line)
-    yield table(f"{family.title} models", lines)
-    yield f"The ratio that has a target is to {peer.name}."
-    if len(models) > 1:
-        yield f"Each model weighs the same in the means. OpenVINO's is over {len(shared)} of {len(models)}."
+    task = task_for(model, sizes, peer, contest)
+    return best(contest.time([(each, task) for each in contestants])[task.work])
 
 
-def _mean(rows: Sequence[Times]) -> Times:
-    """For the contestants that are in every row."""
-    names = set.intersection(*map(set, rows))
-    return {name: geometric_mean(row[name] for row in rows) for name in names}
+def _peers(seconds: Times, family: Family) -> list[float]:
+    return [seconds[each.name] for each in (family.peer, OPENVINO) if each.name in seconds]
 
 
-def _ratio_to_openvino(seconds: Times) -> str:
-    return f"{seconds[OPENVINO.name] / seconds[INLOCO.name]:.2f}" if OPENVINO.name in seconds else MISSING
-
-
-def _line(
-    title: str, sizes: str, seconds: Times, peer: Contestant, target: float, contest: Contest
-) -> dict[str, str]:
+def _line(family: Family, model: Model, sizes: Sizes, seconds: Times, contest: Contest) -> dict[str, str]:
     def cell(name: str) -> str:
         return figure(seconds[name] * 1e3 if name in seconds else None, "ms")
 
-    line = {"Model": title, "Input": sizes} | {
-        each.name: cell(each.name) for each in (INLOCO, peer, OPENVINO)
-    }
-    line |= rating(seconds[INLOCO.name], [seconds[peer.name]] if peer.name in seconds else [], target)
-    line["Ratio to OpenVINO"] = _ratio_to_openvino(seconds)
+    line = {"Model": model.title, "Input": spell(sizes)}
+    line |= {each.name: cell(each.name) for each in (INLOCO, family.peer, OPENVINO)}
+    line |= rating(seconds[INLOCO.name], _peers(seconds, family), OWN_TARGETS.get(model.name, family.target))
     for variant in contest.variants():
         line |= {variant.name: cell(variant.name), "Cost": cost(seconds[variant.name], seconds[INLOCO.name])}
     return line

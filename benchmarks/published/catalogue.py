@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.libraries import Feeds
-from benchmarks.published import inputs, mediapipe, resnet
+from benchmarks.published import exports, inputs, mediapipe, resnet
 from benchmarks.published.fetching import from_hub, from_wheel
 
 Sizes = tuple[int, ...]
@@ -25,6 +25,8 @@ class Model:
     timed: Sequence[Sizes]
     # For a quantised model, the float model that it was made from.
     original: "Model | None" = None
+    # An output that rounding alone moves by more than the usual tolerance, in the peer too.
+    sensitive: str | None = None
 
 
 def _text(batch: int, length: int) -> Feeds:
@@ -110,3 +112,53 @@ HAND_LANDMARKS = Model(
     [(1, 224, 224, 3)],
 )
 TFLITE_MODELS = (BLAZEFACE, HAND_LANDMARKS)
+
+
+def _mediapipe(name: str, height: int, width: int) -> Model:
+    return Model(
+        name.replace("_", "-"),
+        name,
+        partial(mediapipe.fetch, name),
+        lambda _, height, width, __: {"input_1": inputs.portrait(height, width)},
+        [(1, height, width, 3)],
+        sensitive=mediapipe.MASKS.get(name),
+    )
+
+
+# The rest of the wheel, but for face_landmark_with_attention, whose custom operators LiteRT lacks too.
+MEDIAPIPE_MODELS = (
+    _mediapipe("face_detection_full_range_sparse", 192, 192),
+    _mediapipe("face_landmark", 192, 192),
+    _mediapipe("hand_landmark_lite", 224, 224),
+    _mediapipe("hand_recrop", 256, 256),
+    _mediapipe("iris_landmark", 64, 64),
+    _mediapipe("palm_detection_full", 192, 192),
+    _mediapipe("palm_detection_lite", 192, 192),
+    _mediapipe("pose_detection", 224, 224),
+    _mediapipe("pose_landmark_full", 256, 256),
+    _mediapipe("selfie_segmentation", 256, 256),
+    _mediapipe("selfie_segmentation_landscape", 144, 256),
+)
+
+
+def _export(title: str, side: int) -> Model:
+    name = title.split("-")[0].lower()
+    fetch = partial(exports.fetch, name, side)
+    return Model(name, title, fetch, _images("image", inputs.photographs), [(1, 3, side, side)])
+
+
+EXPORTS = (
+    _export("ViT-S/16", 224),
+    _export("ConvNeXt-T", 224),
+    _export("EfficientNet-B0", 224),
+    _export("DenseNet-121", 224),
+    _export("SegFormer-B0", 512),
+    _export("UNet", 256),
+    Model(
+        "whisper",
+        "Whisper tiny's encoder",
+        partial(from_hub, "Xenova/whisper-tiny", "onnx/encoder_model.onnx"),
+        lambda *sizes: {"input_features": inputs.spectrograms(*sizes)},
+        [(1, 80, 3000)],
+    ),
+)

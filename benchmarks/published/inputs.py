@@ -113,6 +113,16 @@ def speech(seconds: float, rate: int = SPEECH_RATE, pitch: float = 120) -> np.nd
     return (0.5 * sound / np.abs(sound).max() + noise).astype(np.float32)
 
 
+def spectrograms(batch: int, bands: int, frames: int) -> np.ndarray:
+    """Of synthetic speech, 100 frames a second, on Whisper's logarithmic scale. The bands are even."""
+    from scipy.signal import stft
+
+    sounds = [speech(frames / 100, pitch=110 + 9 * row) for row in range(batch)]
+    power = np.abs(stft(sounds, nperseg=400, noverlap=240, scaling="psd")[2][:, :bands, :frames]) ** 2
+    levels = np.log10(np.maximum(power, 1e-8 * power.max()))
+    return np.ascontiguousarray((levels + 4) / 4, np.float32)
+
+
 def chords(batch: int, length: int, rate: int) -> np.ndarray:
     """A plucked major triad in each row; the first is on middle C, and each next a tone higher."""
     time = np.arange(length) / rate

@@ -10,6 +10,7 @@ from benchmarks.libraries import Feeds
 
 # Of each output's range.
 TOLERANCE = 1e-4
+SENSITIVE_TOLERANCE = 1e-3
 # How much further from the float model than ONNX Runtime's a quantised result may be.
 QUANTISED_MARGIN = 1.25
 
@@ -21,11 +22,12 @@ class Reference:
     expected: Feeds
     # For a quantised model, the results of the float model.
     unquantised: Feeds | None = None
+    sensitive: str | None = None
 
     def check(self, results: Feeds) -> None:
         assert list(results) == list(self.expected), f"the outputs are {list(results)}"
         for name, expected in self.expected.items():
-            result = results[name]
+            result, tolerance = results[name], SENSITIVE_TOLERANCE if name == self.sensitive else TOLERANCE
             assert (result.shape, result.dtype) == (expected.shape, expected.dtype), (
                 f"{name} is {result.dtype} {result.shape}, and not {expected.dtype} {expected.shape}"
             )
@@ -34,7 +36,7 @@ class Reference:
                 assert own <= QUANTISED_MARGIN * peer, (
                     f"{name} is {own / peer:.2f} times as far from the float model as ONNX Runtime's"
                 )
-            elif not (share := _distance(result, expected) / _range(expected)) <= TOLERANCE:
+            elif not (share := _distance(result, expected) / _range(expected)) <= tolerance:
                 assert not self.path.endswith(".tflite"), f"{name} is {share:.1e} of its range from LiteRT's"
                 exact = in_float64(self.path, self.feeds)[name]
                 assert _distance(result, exact) <= _distance(expected, exact), (

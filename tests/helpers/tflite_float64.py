@@ -32,20 +32,34 @@ def _resize(options, x, sizes):
     return x
 
 
+def _transposed(_, x, w, b):
+    """MediaPipe's custom operator, for windows as long as their strides."""
+    blocks = np.einsum("nhwc,oijc->nhiwjo", x, w)
+    return blocks.reshape(len(x), x.shape[1] * w.shape[1], -1, len(w)) + b
+
+
 _OPERATORS = {
     "ADD": lambda _, a, b: a + b,
+    "AVERAGE_POOL_2D": lambda options, x: np.nanmean(
+        _windows(x, (options.filterHeight, options.filterWidth), options, np.nan), (4, 5)
+    ),
     "CONV_2D": lambda options, x, w, b: (
         np.tensordot(_windows(x, w.shape[1:3], options), w, ((4, 5, 3), (1, 2, 3))) + b
     ),
+    "CUSTOM": _transposed,
     "DEPTHWISE_CONV_2D": lambda options, x, w, b: (
         np.einsum("nhwcij,ijc->nhwc", _windows(x, w.shape[1:3], options), w[0]) + b
     ),
     "DEQUANTIZE": lambda _, x: x,
+    "HARD_SWISH": lambda _, x: x * np.clip(x + 3, 0, 6) / 6,
     "LOGISTIC": lambda _, x: expit(x),
     "MAX_POOL_2D": lambda options, x: _windows(
         x, (options.filterHeight, options.filterWidth), options, -np.inf
     ).max((4, 5)),
+    "MEAN": lambda options, x, axes: x.mean(tuple(axes), keepdims=options.keepDims),
+    "MUL": lambda _, a, b: a * b,
     "PAD": lambda _, x, widths: np.pad(x, widths),
+    "RELU": lambda _, x: np.maximum(x, 0),
     "RESHAPE": lambda _, x, shape: x.reshape(shape),
     "RESIZE_BILINEAR": _resize,
 }

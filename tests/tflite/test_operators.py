@@ -268,6 +268,7 @@ IN_GRAPHS = """
 ASSIGN_VARIABLE BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN CALL_ONCE COMPLEX_ABS DENSIFY
 DEQUANTIZE IF IMAG LSTM QUANTIZE READ_VARIABLE REAL RFFT2D RNN STABLEHLO_COMPOSITE SVDF
 TFLite_Detection_PostProcess UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN VAR_HANDLE WHILE
+Convolution2DTransposeBias
 """
 
 
@@ -316,3 +317,13 @@ def test_a_negative_index_is_refused_as_by_litert(operator, operands, kind):
 
 def test_every_operator_has_a_test():
     assert {each.id for each in CASES}.union(IN_GRAPHS.split()) == SUPPORTED
+
+
+@pytest.mark.parametrize(("padding", "length", "size"), [(1, 3, (8, 9)), (1, 4, (8, 9)), (2, 4, (10, 10))])
+def test_mediapipes_transposed_convolution(padding, length, size):
+    """Only XNNPACK has it, and takes the result's size from the file."""
+    graph, x = new_graph(), weights(1, 4, 3, 2)
+    operands = [graph.input("float32", x.shape), weights(4, length, length, 2), weights(4)]
+    graph.gives(graph.add("Convolution2DTransposeBias", operands, graph.tensor("float32", (1, *size, 4))))
+    graph.table.operators[0].customOptions = np.int32([padding, 3, 2]).view(np.uint8)
+    assert_matches(graph, [x], resolver="AUTO")

@@ -23,15 +23,11 @@ pytestmark = pytest.mark.skipif(
 )
 CUSTOM = {
     "face_landmark_with_attention": "Landmarks2TransformMatrix.*TransformLandmarks.*TransformTensorBilinear",
-    "selfie_segmentation": "Convolution2DTransposeBias",
-    "selfie_segmentation_landscape": "Convolution2DTransposeBias",
 }
 BENCHMARKED = ("face_detection_short_range", "hand_landmark_full")
 
 ASTRONAUT = photographs.astronaut()
 PORTRAIT = ASTRONAUT[:300, 70:370]
-# Rounding alone moves this output by more than the tolerance, in LiteRT too. It has a test of its own.
-POSE, POSE_MASK = "pose_landmark_full", "Identity_2"
 
 
 @cache
@@ -57,16 +53,17 @@ def test_mediapipe_model_matches_litert(name):
     path, program, peer = loaded(name)
     feeds = dict.fromkeys(program.inputs, fitted(PORTRAIT, program))
     results, expected = program.run(feeds), dict(zip(program.outputs, peer(*feeds.values()), strict=True))
-    if name == POSE:
-        del results[POSE_MASK], expected[POSE_MASK]
+    if name in mediapipe.MASKS:
+        del results[mediapipe.MASKS[name]], expected[mediapipe.MASKS[name]]
     Reference(path, feeds, expected).check(results)
 
 
 @pytest.mark.slow
-def test_pose_mask_is_no_further_from_float64_than_litert():
+@pytest.mark.parametrize("name", mediapipe.MASKS)
+def test_mask_is_no_further_from_float64_than_litert(name):
     """On one photograph either may be the closer, so the worst of several is compared."""
-    path, program, peer = loaded(POSE)
-    place, distances = list(program.outputs).index(POSE_MASK), []
+    path, program, peer = loaded(name)
+    place, distances = list(program.outputs).index(mediapipe.MASKS[name]), []
     crops = [PORTRAIT, ASTRONAUT, ASTRONAUT[:, ::-1], ASTRONAUT[:400, :400], ASTRONAUT[50:, 30:400]]
     for photograph in (
         *crops,

@@ -29,7 +29,7 @@ CONVERTERS: dict[str, Converter] = {
     **reducing.CONVERTERS,
     **signal.CONVERTERS,
 }
-CUSTOM = frozenset(detection.CUSTOM)
+CUSTOM = frozenset({*detection.CUSTOM, *layers.CUSTOM})
 BIASES = layers.BIASES
 STATES = recurrent.STATES
 MOVING = indexing.MOVING.union(moving.CONVERTERS)
@@ -50,6 +50,7 @@ OUR_NAMES = {
     "CONV_2D": "conv",
     "CONV_3D": "conv",
     "CONV_3D_TRANSPOSE": "conv_transpose",
+    "Convolution2DTransposeBias": "conv_transpose",
     "DEPTHWISE_CONV_2D": "conv",
     "DIV": "divide",
     "FULLY_CONNECTED": "matmul",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 
 from inloco._base import dtypes, guards
@@ -23,6 +24,8 @@ from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
 _PADDINGS = {0: "SAME_UPPER", 1: "VALID"}
+# The padding, then the strides along the width and the height.
+_TRANSPOSED_OPTIONS = struct.Struct("<3i")
 
 
 def check_rank(rank: int, **operands: Tensor) -> None:
@@ -108,6 +111,23 @@ def _conv_transpose(order: Sequence[int]) -> Converter:
     return convert
 
 
+def _transposed_with_bias(x: Tensor, w: Tensor, bias: Tensor, *, custom_options: bytes) -> Tensor:
+    """MediaPipe's. Its options are a C struct, whose paddings count from 1."""
+    check_rank(4, input=x, weights=w)
+    check_real(x, w, bias)
+    if len(custom_options) < _TRANSPOSED_OPTIONS.size:
+        raise ModelError("its options lack the padding or the strides")
+    padding, *steps = _TRANSPOSED_OPTIONS.unpack_from(custom_options)
+    strides, pads = [as_count("a stride", each) for each in reversed(steps)], [0] * 4
+    if chosen("padding", padding, {1: True, 2: False}):
+        for number, (old, length, stride) in enumerate(zip(x.sizes[1:3], w.sizes[1:3], strides, strict=True)):
+            cut = max(guards.specialise(length) - (guards.specialise(old) - 1) % stride - 1, 0)
+            pads[number::2] = cut // 2, cut - cut // 2
+    return moveaxis(
+        conv_transpose(moveaxis(x, -1, 1), transpose(w, (3, 0, 1, 2)), bias, strides, pads), 1, -1
+    )
+
+
 def _pool(function: Callable[..., Tensor]) -> Converter:
     def convert(
         x: Tensor, *, padding: int, stride_h: int, stride_w: int, filter_height: int, filter_width: int
@@ -185,7 +205,9 @@ def _resize_nearest(
     return x
 
 
+CUSTOM: dict[str, Converter] = {"Convolution2DTransposeBias": _transposed_with_bias}
 CONVERTERS: dict[str, Converter] = {
+    **CUSTOM,
     "AVERAGE_POOL_2D": _pool(pooling.average_pool),
     "BATCH_MATMUL": _batch_matmul,
     "CONV_2D": _conv((0, 3, 1, 2)),
