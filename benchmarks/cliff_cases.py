@@ -129,10 +129,25 @@ def _matmuls() -> Iterator[Case]:
     sizes += [(3, 3, 100_000), (3, 1000, 1000), (1000, 1000, 3), (300, 300, 300), (1, 1_000_000, 1)]
     for (rows, depth, columns), (left, right) in product(sizes, ("CC", "FC", "CF")):
         yield case("x @ y", Operand((rows, depth), layout=left), Operand((depth, columns), layout=right))
-    yield case("x @ y", *[Operand((300, 300), "float64")] * 2)
-    yield from (
-        case("x @ y", *[Operand((count, side, side))] * 2) for count, side in ((20_000, 3), (500, 32))
-    )
+    sizes = [
+        (1000, 1000, 1000),
+        (512, 512, 512),
+        (64, 4096, 64),
+        (16, 1000, 1000),
+        (2000, 500, 16),
+        (70, 70, 70),
+    ]
+    for (rows, depth, columns), (left, right) in product(sizes, ("CC", "FC", "CF")):
+        yield case("x @ y", Operand((rows, depth), layout=left), Operand((depth, columns), layout=right))
+    for rows, depth, columns in ((300, 300, 300), (1, 1000, 1000), (1000, 1000, 1), (8, 50_000, 8)):
+        yield case("x @ y", Operand((rows, depth), "float64"), Operand((depth, columns), "float64"))
+    for shape, dtype in product(((100_000, 3), (50_000, 20), (10_000, 100)), ("float32", "float64")):
+        yield case("x.T @ x", Operand(shape, dtype))
+    yield case("x @ x.T", Operand((20, 50_000)))
+    yield from (case("x @ y", *[Operand((length,))] * 2) for length in (10_000, 1_000_000))
+    batches = [(20_000, 3, 3, 3), (5000, 8, 8, 8), (500, 32, 32, 32), (12, 128, 64, 128), (1000, 1, 64, 64)]
+    for count, rows, depth, columns in [*batches, (1000, 64, 64, 1), (100, 4, 2000, 4), (200, 100, 4, 100)]:
+        yield case("x @ y", Operand((count, rows, depth)), Operand((count, depth, columns)))
 
 
 def _model(family: str, nodes: str, *shapes: tuple[int, ...], **weights: Any) -> Case:
