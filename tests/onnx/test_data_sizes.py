@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import inloco as il
+from inloco._graph.sequences import Suppression
+from tests.helpers.buffers import fenced
 from tests.helpers.onnx_models import assert_matches_reference, compiled, parse, reference
 
 
@@ -131,7 +133,7 @@ def test_non_max_suppression(centred):
     }}"""
     generator = np.random.default_rng(centred)
     cases = [(2, 3, 50, 5, 0.3, 0.2), (1, 1, 200, 2**62, 0.5, 0.0), (3, 2, 9, 4, 0.0, 0.7)]
-    cases += [(1, 2, 5, 0, 0.5, 0.0), (1, 2, 5, 3, 0.5, 2.0)]
+    cases += [(1, 2, 5, 0, 0.5, 0.0), (1, 2, 5, 3, 0.5, 2.0), (2, 2, 700, 300, 0.7, 0.1)]
     feeds = [
         {
             "boxes": generator.random((images, boxes, 4), np.float32),
@@ -143,6 +145,38 @@ def test_non_max_suppression(centred):
         for images, classes, boxes, most, iou, least in cases
     ]
     check_all(text, feeds, settled=5)
+
+
+CROWD = """(float[2,600,4] boxes, float[2,3,600] scores) => (int64[?,3] y)
+    <int64[1] most = {90}, float[1] iou = {0.25}, float[1] least = {0.5}> {
+    y = NonMaxSuppression(boxes, scores, most, iou, least)
+}"""
+
+
+def crowd():
+    """On a grid, so that scores tie, boxes are flat, and overlaps equal the threshold. One class is empty."""
+    generator = np.random.default_rng(0)
+    scores = np.float32(generator.integers(0, 20, (2, 3, 600)) * [[1], [0], [0.03]])
+    return {"boxes": fenced(np.float32(generator.integers(0, 9, (2, 600, 4)))), "scores": fenced(scores)}
+
+
+def test_suppression_in_a_crowd(target):
+    check_all(CROWD, [crowd()])
+
+
+def test_suppression_in_a_crowd_on_a_gpu(device):
+    assert_matches_reference(model := parse(CROWD), il.load(model, device=device), crowd())
+
+
+def test_the_interpreter_suppresses_alike():
+    boxes, scores = crowd().values()
+    pairs = [boxes[..., axis::2] for axis in (0, 1)]
+    edges = [edge for pair in pairs for edge in (pair.min(-1), pair.max(-1))]
+    node = Suppression(np.dtype("int64"), (2, 3, 90), (), False)
+    with np.errstate(all="ignore"):
+        taken = node.meaning([scores, scores > 0.5, *edges, np.float32(0.25)], {})
+    found = np.column_stack([*np.nonzero(taken >= 0)[:2], taken[taken >= 0]])
+    np.testing.assert_array_equal(found, il.load(parse(CROWD))(boxes, scores))
 
 
 # As in a text-to-speech model: each token is repeated for as many frames as is predicted for it.

@@ -56,6 +56,38 @@ class Sort(Ranking):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Suppression(Opaque):
+    """For each image and class, the positions of the boxes that greedy suppression keeps, and then -1.
+
+    Its operands are the scores and which of them are candidates, by image, class and box; the top, bottom,
+    left and right edges, by image and box; and the intersection over union that suppresses. No candidate's
+    score is NaN. Of equal scores, the earlier goes first.
+    """
+
+    # Whether an overlap that equals the threshold suppresses too.
+    is_inclusive: bool
+
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
+        scores, is_candidate, *edges, threshold = operands
+        result = np.full([evaluate(size, sizes) for size in self.shape], -1, self.dtype)
+        for row in np.ndindex(result.shape[:2]):
+            lows, highs = (np.stack([each[row[0]] for each in edges[side::2]], 1) for side in (0, 1))
+            areas, order = (highs - lows).prod(1), np.argsort(-scores[row], kind="stable")
+            alive = order[is_candidate[row][order]]
+            for rank in range(result.shape[2]):
+                if not alive.size:
+                    break
+                result[row][rank], taken, alive = alive[0], alive[0], alive[1:]
+                sides = np.minimum(highs[taken], highs[alive]) - np.maximum(lows[taken], lows[alive])
+                union = areas[taken] + areas[alive] - sides.prod(1)
+                meets = (sides > 0).all(1) & (areas[taken] > 0) & (areas[alive] > 0) & (union > 0)
+                overlap = np.where(meets, sides.prod(1) / union, 0)
+                covers = overlap >= threshold if self.is_inclusive else (overlap > 0) & (overlap > threshold)
+                alive = alive[~covers]
+        return result
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Accumulation(Opaque):
     """Like `Update`, but values join what is there by add, multiply, maximum or minimum, in order.
 

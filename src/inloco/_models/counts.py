@@ -16,7 +16,7 @@ from inloco._graph import build, nodes
 from inloco._graph.known import size_symbols
 from inloco._graph.nodes import Node
 from inloco._graph.scan_loop import ScanLoop, ScanResult, made_after
-from inloco._graph.sequences import Ranking, Scan
+from inloco._graph.sequences import Ranking, Scan, Suppression
 from inloco._models.arguments import integers
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsValues, current_trace
@@ -29,7 +29,7 @@ _COUNT_LIMIT = 128
 # The others choose their schedules by the real sizes, and have so much work that a break costs little.
 _KINDS = (
     *(nodes.Blank, nodes.Choose, nodes.Count, nodes.Formula, nodes.Gather, nodes.Map, nodes.Reduce),
-    *(nodes.Update, nodes.View, Ranking, Scan, ScanLoop, ScanResult),
+    *(nodes.Update, nodes.View, Ranking, Scan, ScanLoop, ScanResult, Suppression),
 )
 
 

@@ -6,26 +6,25 @@ with its value as a symbol. Costly work that is needed on both sides is marked b
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, INT64
+from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, product, step
 from inloco._graph import build, nodes
+from inloco._graph.sequences import Suppression
 from inloco._models.arguments import checked_axis, chosen, integers, scalar
 from inloco._models.counts import counted
 from inloco._operators import reductions
 from inloco._operators.arithmetic import maximum, minimum
 from inloco._operators.formulas import formula, iota
-from inloco._operators.indexing import range_along, take, take_along_axis
+from inloco._operators.indexing import range_along, take
 from inloco._operators.joining import concatenate, stack
 from inloco._operators.logic import isnan, where
 from inloco._operators.padding import pad
 from inloco._operators.placing import placed, unravel
 from inloco._operators.scan_loop import repeat
 from inloco._operators.scans import cumsum
-from inloco._operators.sorting import argsort, ranking
+from inloco._operators.sorting import argsort
 from inloco._operators.validation import has_shape
 from inloco._operators.views import moveaxis, ravel
 from inloco._tracing.operands import as_tensor
@@ -129,35 +128,6 @@ def _extents(boxes: Tensor, is_centred: bool) -> list[tuple[Tensor, Tensor]]:
     return [(minimum(one, other), maximum(one, other)) for one, other in pairs]
 
 
-def intersection_over_union(one: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor:
-    """Of boxes that are given by a low, a high, a low and a high edge. It is 0 if they do not meet."""
-    own_area, other_area = ((box[1] - box[0]) * (box[3] - box[2]) for box in (one, other))
-    height, width = (minimum(one[at + 1], other[at + 1]) - maximum(one[at], other[at]) for at in (0, 2))
-    shared = height * width
-    union = own_area + other_area - shared
-    meets = (height > 0) & (width > 0) & (own_area > 0) & (other_area > 0) & (union > 0)
-    return where(meets, shared, 0) / where(meets, union, 1)
-
-
-def _greedy(
-    edges: Sequence[Tensor], alive: Tensor, steps: Integer, threshold: Tensor, is_inclusive: bool
-) -> Tensor:
-    """For each step, image and class: the place of the box that it takes, or the number of candidates.
-
-    The candidates lie along the last axis, the best first. `edges` are low, high, low and high.
-    """
-    (*_, count), places = alive.sizes, iota([alive.sizes[-1]])
-
-    def take_one(alive: Tensor) -> list[Tensor]:
-        taken = reductions.min(where(alive, places, formula(count)), -1, keepdims=True)
-        own = [take_along_axis(each, minimum(taken, formula(count - 1))) for each in edges]
-        overlap = intersection_over_union(own, edges)
-        covers = overlap >= threshold if is_inclusive else (overlap > 0) & (overlap > threshold)
-        return [alive & (places != taken) & ~covers, taken[..., 0]]
-
-    return repeat(steps, take_one, [alive], (), [1], may_be_idle=True)[1]
-
-
 def suppress(
     boxes: Tensor,
     scores: Tensor,
@@ -189,18 +159,16 @@ def suppress(
     if guards.is_at_most(steps, 0):
         return nothing
     is_candidate = ~isnan(scores) if least is None else scores > least
-    # The work is in proportion to the most candidates that a class has, which are usually few.
+    # No class keeps more boxes than the most candidates that one has, which are usually few.
     count = counted(reductions.max(_true_count(is_candidate)), scores.sizes[2])
     if (steps := guards.least(steps, count)) == 0:
         return nothing
-    # NaN would count as the best score; negated, it comes last.
-    order = _once(ranking(-_unless_none(count, scores), 2, count))
-    edges = [take_along_axis(edge[:, None], order) for pair in _extents(boxes, is_centred) for edge in pair]
+    boxes, scores = (each if each.dtype == FLOAT64 else as_tensor(each, FLOAT32) for each in (boxes, scores))
+    edges = [edge for pair in _extents(boxes, is_centred) for edge in pair]
     threshold = as_tensor(0 if overlap is None else overlap, boxes.dtype)
-    taken = _once(
-        moveaxis(_greedy(edges, take_along_axis(is_candidate, order), steps, threshold, is_inclusive), 0, 2)
-    )
-    found = _true_positions(ravel(taken < formula(count)))
-    chosen_boxes = take_along_axis(order, minimum(taken, formula(count - 1)))
-    result: Tensor = stack([*unravel(found, taken.sizes)[:2], take(chosen_boxes, found)], 1)
+    operands = (scores, is_candidate, *edges, threshold)
+    shape = build.settle((*scores.sizes[:2], steps))
+    taken = _once(Tensor(Suppression(INT64, shape, tuple(each.node for each in operands), is_inclusive)))
+    found = _true_positions(ravel(taken >= 0))
+    result: Tensor = stack([*unravel(found, taken.sizes)[:2], take(taken, found)], 1)
     return result

@@ -25,15 +25,12 @@ def repeat(
     sequences: Sequence[tuple[Tensor, int]] = (),
     stacking: Sequence[int] = (),
     may_end_early: bool = False,
-    may_be_idle: bool = False,
 ) -> list[Tensor]:
     """The last states, then the stacks. Sequences and stacks run along axis 0, in direction 1 or -1.
 
     If it `may_end_early`, the first state is as for a `WhileLoop`, unless the step hands it on unchanged.
-    If it `may_be_idle`, data may leave it without steps, and its last states are then undefined.
     """
-    is_open = may_be_idle and build.may_be_zero(steps)
-    steps = guards.resolve(steps) if is_open or guards.is_less(0, steps) else 0
+    steps = guards.resolve(steps) if guards.is_less(0, steps) else 0
     if steps == 1:
         entries = [Tensor(build.reshape(each.node, each.sizes[1:])) for each, _ in sequences]
         results = step(*states, *entries)

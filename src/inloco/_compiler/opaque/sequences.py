@@ -1,4 +1,4 @@
-"""Scans, rankings, accumulating scatters and determinants.
+"""Scans, sorts, suppression, accumulating scatters and determinants.
 
 Their kernels read each element of an operand once, so what makes the operands fuses into them too.
 An opaque term lists the group's index among its integers, which keeps the stage's loops apart.
@@ -25,7 +25,8 @@ from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule, over_box
 from inloco._graph.nodes import Node, at
-from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan, Sort
+from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan, Sort, Suppression
+from inloco._schedule.boxes import Box
 from inloco._schedule.stage import (
     LIST_SLACK,
     RANKING_BLOCK,
@@ -62,24 +63,52 @@ def _expand_ranking(node: Ranking, access: Access) -> Expansion:
     return Expansion((Access(group, tuple(index), (position,)),), (position,))
 
 
+def _list_room(size: Integer) -> Integer:
+    """The bytes that a processor needs in the arena for a list of `size` bytes that it sorts."""
+    return ceiling_divide(size + LIST_SLACK, LINE_BYTES) * LINE_BYTES * step(size - SHORT_LIST - 1)
+
+
+def _for_each_row(node: Node, axis: int, room: Integer) -> Term:
+    """A byte more, since a storage cannot be empty."""
+    return _scratch(UINT8, product((*node.shape[:axis], *node.shape[axis + 1 :])) * room + 1)
+
+
 def _lower_ranking(
     node: Ranking, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
-    """The kernel sorts between two lists for each row, whose size in bytes is the term's last integer."""
-    (x,), count, name = node.operands, node.shape[node.axis], "sort" if isinstance(node, Sort) else "ranking"
+    """The kernel sorts between two lists for each row. The room for one is the term's last integer."""
+    (x,), count, is_sort = node.operands, node.shape[node.axis], isinstance(node, Sort)
     length, enough, key_bytes = x.shape[node.axis], 2 * count + RANKING_BLOCK, max(x.dtype.itemsize, 4)
     if machine.is_gpu:
         room = length * 2 * key_bytes
     else:
         capacity = length if count == length else length - (length - enough) * step(length - enough)
-        size = capacity * (key_bytes if isinstance(node, Sort) else INT64.itemsize)
-        room = ceiling_divide(size + LIST_SLACK, LINE_BYTES) * LINE_BYTES * step(size - SHORT_LIST - 1)
-    rows = product(size for number, size in enumerate(node.shape) if number != node.axis)
-    # Short lists lie on the stack, but a storage cannot be empty.
-    lists, template = _scratch(UINT8, 2 * rows * room + 1), Template(name, (node.axis, node.descending))
-    return term(
-        "opaque", node.dtype, [*operands, lists], template, (*access.group.index, room), expansion.bound
-    )
+        room = _list_room(capacity * (key_bytes if is_sort else INT64.itemsize))
+    template = Template("sort" if is_sort else "ranking", (node.axis, node.descending))
+    operands = [*operands, _for_each_row(node, node.axis, 2 * room)]
+    return term("opaque", node.dtype, operands, template, (*access.group.index, room), expansion.bound)
+
+
+def _expand_suppression(node: Suppression, access: Access) -> Expansion:
+    group, (image, label, _) = access.group, access.group.index
+    bound = (group.new_variable(node.operands[0].shape[2]),)
+    score, edge = (Access(group, (*row, *bound), bound) for row in ((image, label), (image,)))
+    return Expansion((score, score, *[edge] * 4, Access(group, ())), bound)
+
+
+def _lower_suppression(
+    node: Suppression, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
+) -> Term:
+    """A GPU has a flag for each box. A processor has the boxes that it keeps, and the lists of a ranking."""
+    length, template = node.operands[0].shape[2], Template("suppression", (2, True, node.is_inclusive))
+    if machine.is_gpu:
+        rooms, memory = [], [length]
+    else:
+        vectors = ceiling_divide(node.shape[2] * operands[-1].dtype.itemsize, machine.vector_bytes)
+        rooms = [vectors * machine.vector_bytes * len(Box._fields), _list_room(length * INT64.itemsize)]
+        memory = [rooms[0], 2 * rooms[1]]
+    operands = [*operands, *(_for_each_row(node, 2, each) for each in memory)]
+    return term("opaque", INT64, operands, template, (*access.group.index, *rooms), expansion.bound)
 
 
 def _expand_accumulation(node: Accumulation, access: Access) -> Expansion:
@@ -137,6 +166,7 @@ RULES: dict[type[Node], Rule] = {
     Scan: Rule(_expand_scan, _lower_scan, _greatest_so_far, tests_operands=True),
     Ranking: Rule(_expand_ranking, _lower_ranking, tests_operands=True),
     Sort: Rule(_expand_ranking, _lower_ranking, tests_operands=True),
+    Suppression: Rule(_expand_suppression, _lower_suppression, tests_operands=True),
     Accumulation: Rule(
         _expand_accumulation, _lower_accumulation, _greatest_in_accumulation, tests_operands=True
     ),

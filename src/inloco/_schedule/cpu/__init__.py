@@ -19,9 +19,10 @@ TEMPLATES = {
     "ranking": ("ranking", "schedule_ranking"),
     "sampled matmul": ("sparse_entries", "schedule_sampled"),
     "scan": ("scan", "schedule_scan"),
-    "sort": ("ranking", "schedule_sort"),
+    "sort": ("sorting", "schedule_sort"),
     "sparse matmul": ("sparse_matmul", "schedule_sparse_matmul"),
     "sparse softmax": ("sparse_entries", "schedule_softmax"),
+    "suppression": ("suppression", "schedule_suppression"),
 }
 
 

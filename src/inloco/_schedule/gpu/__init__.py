@@ -14,6 +14,7 @@ from inloco._schedule.gpu.scan import schedule_scan
 from inloco._schedule.gpu.scatters import schedule_accumulation, schedule_scatter
 from inloco._schedule.gpu.sorting import schedule_ranking
 from inloco._schedule.gpu.sparse import schedule_sampled, schedule_softmax, schedule_sparse_matmul
+from inloco._schedule.gpu.suppression import schedule_suppression
 from inloco._schedule.normalise import normalise
 from inloco._schedule.stage import Stage
 
@@ -28,6 +29,7 @@ TEMPLATES = {
     "sampled matmul": schedule_sampled,
     "scan": schedule_scan,
     "sort": schedule_ranking,
+    "suppression": schedule_suppression,
     "sparse matmul": schedule_sparse_matmul,
     "sparse softmax": schedule_softmax,
 }

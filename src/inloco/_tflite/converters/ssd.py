@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
@@ -18,9 +19,8 @@ from inloco._base import guards
 from inloco._base.dtypes import FLOAT32, INT64
 from inloco._base.errors import ModelError, ShapeError
 from inloco._graph import build
-from inloco._models.selecting import intersection_over_union
 from inloco._operators import reductions
-from inloco._operators.arithmetic import maximum
+from inloco._operators.arithmetic import maximum, minimum
 from inloco._operators.formulas import iota
 from inloco._operators.functions import exp
 from inloco._operators.indexing import take, take_along_axis
@@ -90,6 +90,16 @@ def _decoded(encodings: Tensor, anchors: Tensor, options: _Options) -> list[Tens
     return edges
 
 
+def _intersection_over_union(one: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor:
+    """Of boxes that are given by a low, a high, a low and a high edge. It is 0 if they do not meet."""
+    own_area, other_area = ((box[1] - box[0]) * (box[3] - box[2]) for box in (one, other))
+    height, width = (minimum(one[at + 1], other[at + 1]) - maximum(one[at], other[at]) for at in (0, 2))
+    shared = height * width
+    union = own_area + other_area - shared
+    meets = (height > 0) & (width > 0) & (own_area > 0) & (other_area > 0) & (union > 0)
+    return where(meets, shared, 0) / where(meets, union, 1)
+
+
 def _select(
     edges: list[Tensor], scores: Tensor, steps: int, per_class: int, options: _Options
 ) -> list[Tensor]:
@@ -107,7 +117,7 @@ def _select(
         label = reductions.argmax(best)
         row, own = take(alive, label, 0), take(scores, label, 0)
         place = reductions.argmax(ranks(row, own))
-        overlap = intersection_over_union([take(each, place) for each in edges], edges)
+        overlap = _intersection_over_union([take(each, place) for each in edges], edges)
         row = row & (places != place) & ~(overlap > options.nms_iou_threshold) & (take(room, label) > 1)
         is_taken = classes == label
         return [
