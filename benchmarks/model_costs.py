@@ -24,7 +24,7 @@ CHECKED = replace(INLOCO, name="checked", options={"check_numerics": True})
 SHAPE_COUNT = 200
 # The most that inloco may take, as a multiple of a plain, repeated run.
 NEW_SHAPE_LIMIT = 1.3
-CHECKED_LIMIT = 1.05
+CHECKED_LIMIT = 1.03
 
 Line = dict[str, str]
 

@@ -462,3 +462,27 @@ def test_a_sound_run_never_takes_the_slow_replay(monkeypatch, masked):
     x[33] = -1
     with pytest.raises(il.NumericsError, match=r"log at .* \(33,\)"):
         checked(x, mask)
+
+
+@pytest.mark.parametrize("norm", [il.layer_norm, il.rms_norm])
+def test_an_overflow_that_a_norm_copes_with_is_not_reported_for_an_exempt_operand(norm):
+    checked = il.jit(lambda x, scale: norm(x, scale), check_numerics=True, unchecked=["x"])
+    x, scale = np.float32([[1e30, -1e30, 0, 0], [3e38, -3e38, 3e38, -3e38]]), np.ones(4, np.float32)
+    np.testing.assert_allclose(checked(x, scale), [[2**0.5, -(2**0.5), 0, 0], [1, -1, 1, -1]], atol=1e-6)
+    assert np.isfinite(checked(abs(x), scale)).all()
+    with pytest.raises(il.NumericsError, match=r"norm .* made \+Inf at index \(0, 0\)"):
+        checked(x, scale * 3e38)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_bad_element_is_found_in_every_lane_among_zeros_and_huge_values(target, dtype):
+    checked = il.jit(lambda x: -x, check_numerics=True)
+    for filler in (0, np.finfo(dtype).max):
+        x = np.full(150, filler, dtype)
+        np.testing.assert_array_equal(checked(x), -x)
+        for place in range(len(x)):
+            x[place] = (np.inf, -np.inf, np.nan)[place % 3]
+            with pytest.raises(il.NumericsError) as failure:
+                checked(x)
+            assert failure.value.index == (place,)
+            x[place] = filler

@@ -282,3 +282,26 @@ def test_many_cuts_need_no_deep_stack():
     )
     text = f"(float[N] v0) => (float[?] v150) <float zero = {{0}}, float one = {{1}}> {{ {steps} }}"
     assert il.load(parse(text))(np.arange(153, dtype=np.float32)).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_checked_attention_reports_no_nan_for_a_row_that_is_all_masked(has_break):
+    text = f"""(float[1,2,4,8] x, float[4,4] given, float[2] s)
+        => (float[] c, float[1,2,4,8] y, float[1,2,4,4] p) {{
+        q = Relu(x)
+        mask = Neg(given)
+        sizes = Cast<to=7>(s)
+        c = {"ConstantOfShape(sizes)" if has_break else "Neg(s)"}
+        y, , , p = Attention<qk_matmul_output_mode=3>(q, x, x, mask)
+    }}"""
+    program = il.load(parse(text, 23), check_numerics=True, unchecked=["given"])
+    x, given = sparse((1, 2, 4, 8), 0), np.zeros((4, 4), np.float32)
+    given[1] = given[2, :2] = np.inf
+    weights = np.exp(np.maximum(x, 0) @ x.mT / np.sqrt(8) - given)
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-30)
+    _, y, p = program(x, given, np.float32([2, 3]))
+    np.testing.assert_allclose(p, weights, atol=1e-6)
+    np.testing.assert_allclose(y, weights @ x, atol=1e-5)
+    given[3, 0] = -np.inf
+    with pytest.raises(il.NumericsError, match=r"Attention.* made NaN at index \(0, 0, 3, 0\)"):
+        program(x, given, np.float32([2, 3]))

@@ -233,3 +233,30 @@ def test_what_would_silently_freeze_a_variable_is_refused():
         il.jit(lambda x: x + np.asarray(v))(np.ones(2))
     with pytest.raises(il.ArgumentError, match="outside the jitted function"):
         il.jit(lambda x: x + il.Variable([1.0, 2.0]))(np.ones(2))
+
+
+@pytest.mark.cpu_only
+def test_a_checked_assignment_saves_nothing_unless_its_values_are_bad():
+    variable, values = il.Variable(np.zeros((64, 4096), np.float32)), np.ones((32, 2048), np.float32)
+
+    @il.jit(check_numerics=True)
+    def assign(values):
+        variable[::2, 1::2] = values
+
+    expected = variable.read()
+    for run in (lambda: assign(values), assign.compile(values).bind(values).dispatch):
+        run()
+        values[:] += 1
+        expected[::2, 1::2] = values
+        tracemalloc.start()
+        run()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < values.nbytes / 4
+        values[:] += 1
+        values[-1, -2] = np.inf
+        with pytest.raises(il.NumericsError) as failure:
+            run()
+        assert (failure.value.origin, failure.value.index) == ("values", (31, 2046))
+        assert_array_equal(variable.read(), expected)
+        values[-1, -2] = 0

@@ -124,7 +124,8 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
             elif makes and node not in watched:
                 tests[node] += _hidden_sum_tests(node, forbidden & ~tolerated, shapes.get(node.origin))
             # What such an operator is given cannot be seen at its result, so each of its steps is judged.
-            kinds = forbidden & tolerated & ~(INF * (operator_name(node) in _SHIFTING))
+            meant = NAN | INF if node in watched else INF * (operator_name(node) in _SHIFTING)
+            kinds = forbidden & tolerated & ~meant
             if makes and kinds and isinstance(node, Convolution) and node.destination:
                 first = first_parts.setdefault(node.origin, node)
                 shape = (node.shape[0], *node.final_sizes)
@@ -160,16 +161,22 @@ def _hidden_sum_tests(node: Node, kinds: int, result: Shape | None) -> list[Test
 
 
 def _watched(graph: Graph) -> set[Node]:
-    """The steps whose overflow their own operator looks for, by `isfinite`, and so does not hide."""
+    """The steps by which an operator that looks for overflow, with `isfinite`, chooses how to go on.
+
+    It neither hides their overflow nor passes it on.
+    """
+    careful = {id(node.origin) for node in graph.nodes if _is_finite_test(node)}
     watched: set[Node] = set()
     for node in reversed(graph.nodes):
-        is_less = isinstance(node, nodes.Map) and node.operation == "less"
-        bound = nodes.beneath_views(node.operands[1]) if is_less else None
-        if node in watched or (
-            isinstance(bound, nodes.Constant) and product(bound.shape) == 1 and bound.values == math.inf
-        ):
+        if node in watched or (node.dtype == dtypes.BOOL and id(node.origin) in careful):
             watched.update(each for each in node.operands if each.origin is node.origin)
     return watched
+
+
+def _is_finite_test(node: Node) -> bool:
+    is_less = isinstance(node, nodes.Map) and node.operation == "less"
+    bound = nodes.beneath_views(node.operands[1]) if is_less else None
+    return isinstance(bound, nodes.Constant) and product(bound.shape) == 1 and bool(bound.values == math.inf)
 
 
 def _joined(ranges: list[_Range]) -> int:

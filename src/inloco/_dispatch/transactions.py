@@ -1,6 +1,7 @@
 """Keeping variables whole through a failure, Ctrl-C or a fork.
 
 A run that can stop halfway first saves what it may write. Any other saves nothing, and is left to finish.
+That includes one which only its inputs could fail, as an assignment, once they have been tested.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.checks import NumericsCheck
 from inloco._base.dtypes import Array, is_float
+from inloco._base.errors import NumericsError
 from inloco._base.interrupts import deferring_ctrl_c
 from inloco._base.symbolic import Symbol, dot, evaluate
 from inloco._devices import transfers
@@ -22,6 +25,7 @@ from inloco._devices.device import AnyArray, DeviceArray, on_host
 from inloco._dispatch.calls import Call
 from inloco._graph import nodes
 from inloco._graph.interpreter import interpret, written_index
+from inloco._graph.scan_loop import ScanLoop
 from inloco._tracing.input_symbols import inputs_on_host
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.traced import NO_GRAPH, Traced
@@ -43,15 +47,20 @@ class Transaction:
         self._inputs, self._sizes = inputs, call.sizes
         self._scatters: list[tuple[AnyArray, nodes.Update]] = []
         self._scattered: list[tuple[AnyArray, tuple[Array, ...], Any]] = []
+        self._parts: list[AnyArray] = []
         self._slices: list[tuple[AnyArray, AnyArray]] = []
         # On a GPU a run is many calls of the driver, and Ctrl-C could come between any two.
         self._is_divisible = call.device is not None
         self.can_stop = call.executable.artifact.can_stop
+        self._suspects: list[AnyArray] | None = None
         if self.can_stop:
             self._find_written(call, variables, outs)
+            self._suspects = self._find_suspects(call)
 
     def run(self, run: Callable[..., bytes | None], *arguments: Any) -> bytes | None:
         """The status that `run(*arguments)` gives."""
+        if self._suspects is not None:
+            self.can_stop = not _are_finite(self._suspects)
         if self.can_stop:
             self._save()
         try:
@@ -98,7 +107,20 @@ class Transaction:
             else:
                 parts += [_slice_of(array, update, call.sizes) for update in updates if not update.limits]
                 self._scatters += [(array, update) for update in updates if update.limits]
-        self._slices = [(part, _empty_like(part)) for part in parts]
+        self._parts = parts
+
+    def _find_suspects(self, call: Call) -> list[AnyArray] | None:
+        """The inputs that are checked, if nothing else can stop the run and testing them beats saving."""
+        graph, checks = call.traced.graph, call.executable.artifact.checks
+        if self._is_divisible or graph is NO_GRAPH or any(isinstance(each, ScanLoop) for each in graph.nodes):
+            return None
+        arrays = {id(node.origin): array for node, array in zip(graph.inputs, self._inputs, strict=False)}
+        if not all(isinstance(each, NumericsCheck) and id(each.origin) in arrays for each in checks):
+            return None
+        suspects = [arrays[origin] for origin in dict.fromkeys(id(each.origin) for each in checks)]
+        # Saving reads and writes.
+        is_cheaper = sum(each.nbytes for each in suspects) <= 2 * sum(each.nbytes for each in self._parts)
+        return suspects if is_cheaper else None
 
     def _can_foresee(self, update: nodes.Update) -> bool:
         """Whether its positions follow from the call's arrays by plain integer arithmetic."""
@@ -110,6 +132,7 @@ class Transaction:
         )
 
     def _save(self) -> None:
+        self._slices = self._slices or [(part, _empty_like(part)) for part in self._parts]
         for part, saved in self._slices:
             OPERATORS["copy"](part, out=saved)
         self._scattered.clear()
@@ -181,6 +204,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
     )
+
+
+def _are_finite(arrays: Sequence[AnyArray]) -> bool:
+    try:
+        for array in arrays:
+            OPERATORS["check_numerics"](array, "")
+    except NumericsError:
+        return False
+    return True
 
 
 def _empty_like(array: AnyArray) -> AnyArray:

@@ -7,7 +7,7 @@ from typing import Any
 
 from inloco._artifact.checks import REPORT_DETAILS
 from inloco._base.dtypes import BOOL, INT32, INT64, Array, DType, signed_like
-from inloco._base.target import Machine
+from inloco._base.target import AVX512, Machine
 from inloco._kernel.ir import (
     STREAM_BYTES,
     Branch,
@@ -135,6 +135,12 @@ class Builder:
         if self.machine.has_fma and left.dtype.kind == "f":
             return self.emit("fma", left.dtype, left.lanes, left, right, addend)
         return left * right + addend
+
+    def is_not_finite(self, value: Value) -> Value:
+        if value.lanes * value.dtype.itemsize == self.machine.vector_bytes == AVX512.vector_bytes:
+            return self.emit("is_not_finite", BOOL, value.lanes, value)
+        # The difference has no bit set unless it is NaN, and testing bits saves a comparison.
+        return (value - value).bitcast(signed_like(value.dtype)).differs(0)
 
     def pair_products(self, left: Value, right: Value) -> Value:
         """The int32 sums of the products of neighbouring int16 lanes: one instruction on most processors."""

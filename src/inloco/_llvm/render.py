@@ -296,6 +296,10 @@ class _Renderer:
                 return f"insertelement {', '.join(map(_typed, operands))}"
             case "int8_matmul":
                 return self.int8_matmul(detail, *operands)
+            case "is_not_finite":
+                # The classes are both kinds of NaN and both infinities.
+                name = f"x86.avx512.fpclass.p{'s' if first.dtype.itemsize == 4 else 'd'}.512"
+                return self.call(kind, name, *arguments, ("i32", "153"))
             case "any":
                 return self.call("i1", f"vector.reduce.or.{_suffix(first)}", *arguments)
             case "mask_bits":

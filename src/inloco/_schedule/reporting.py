@@ -11,15 +11,19 @@ from inloco._kernel.ir import Buffer, Value
 
 
 def is_suspect(value: Value, kinds: int) -> Value:
-    """Whether some lane may be of those kinds. A sum that overflows is a false alarm, and only costs time."""
+    """Whether some lane may be of those kinds. An overflow here is a false alarm, and only costs time."""
     builder = value.builder
-    while value.lanes * value.dtype.itemsize > builder.machine.vector_bytes:
-        half = value.lanes // 2
-        value = builder.shuffle([value], range(half)) + builder.shuffle([value], range(half, 2 * half))
-    if kinds == NAN:
-        return builder.any(value.differs(value))
-    # The difference has no bit set unless it is NaN, and testing bits saves a comparison.
-    return builder.any((value - value).bitcast(dtypes.signed_like(value.dtype)).differs(0))
+    lanes = min(value.lanes, builder.machine.vector_bytes // value.dtype.itemsize)
+    total, *rest = (
+        [builder.shuffle([value], range(first, first + lanes)) for first in range(0, value.lanes, lanes)]
+        if value.lanes > lanes
+        else [value]
+    )
+    while rest:
+        # A multiply-add takes in two registers at once. But Inf times 0 would be a NaN.
+        is_pair = len(rest) > 1 and kinds != NAN
+        total = builder.fma(rest.pop(), rest.pop(), total) if is_pair else total + rest.pop()
+    return builder.any(total.differs(total) if kinds == NAN else builder.is_not_finite(total))
 
 
 def is_made(value: Value, worst_given: Value, kinds: int) -> Value:
