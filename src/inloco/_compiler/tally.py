@@ -12,7 +12,7 @@ from inloco._schedule.stage import Stage, Storage, Term, plain, walk
 # These move or relabel a value.
 _NOT_ARITHMETIC = frozenset(("bitcast", "cast", "copy", "where", "gate"))
 # Other primitives that stay whole, such as scans and sorts, count one operation for each result.
-_PRODUCTS = ("attention", "convolution", "depthwise", "matmul")
+_PRODUCTS = ("attention", "convolution", "depthwise", "matmul", "winograd")
 
 
 class Tally(NamedTuple):

@@ -19,6 +19,7 @@ from inloco._graph.nodes import Index
 from inloco._graph.weight import Weight, remembered
 from inloco._schedule.panels import Tile, pack, unpack
 from inloco._schedule.stage import Storage
+from inloco._schedule.winograd import Winograd, transformed_weights
 
 _Fact = TypeVar("_Fact")
 
@@ -42,22 +43,43 @@ def _inverse(view: nodes.Node) -> Index | None:
     return view.inverse if isinstance(view, nodes.View) else None
 
 
-def packed_place(matrix: nodes.Node, tile: Tile, scales: Array | None = None) -> Place:
-    """`scales` multiply the columns."""
+def _once(matrix: nodes.Node, layout: Hashable, scales: Array | None, make: Callable[[], Array]) -> Array:
     views, source = peel(matrix)
     assert isinstance(source, nodes.Constant)
-    layout = (_spelling(views), tile.columns, tile.steps)
-    key = (id(source.stored), layout, None if scales is None else scales.tobytes())
+    key = (id(source.stored), _spelling(views), layout, None if scales is None else scales.tobytes())
     panels = _panels.get(key)
     if panels is None or _sources.get(key) is not source.stored:
+        panels = _panels[key] = make()
+        _sources[key] = source.stored
+    return panels
+
+
+def winograd_weights(matrix: nodes.Node, way: Winograd, scales: Array | None) -> Array:
+    """The constant is kept too, since these do not give it back to the bit."""
+
+    def transformed() -> Array:
+        values = constant_values(matrix)
+        return transformed_weights(values if scales is None else values * scales, way)
+
+    return _once(matrix, way, scales, transformed)
+
+
+def packed_place(matrix: nodes.Node, tile: Tile, scales: Array | None = None) -> Place:
+    """`scales` multiply the columns."""
+
+    def packed() -> Array:
+        views, source = peel(matrix)
+        assert isinstance(source, nodes.Constant)
         values = constant_values(matrix)
         scaled = values if scales is None else values * scales
-        panels = _panels[key] = pack(scaled, tile)
-        _sources[key] = source.stored
+        panels = pack(scaled, tile)
         inverses = [(each.operands[0].shape, way) for each in views if (way := _inverse(each)) is not None]
         if isinstance(source.stored, Weight) and len(inverses) == len(views):
             unscaling = None if scales is None else _Unscaling(values, scaled, scales)
             source.stored.release(partial(_restored, panels, values.shape[-1], unscaling, inverses))
+        return panels
+
+    panels = _once(matrix, (tile.columns, tile.steps), scales, packed)
     *batch, depth, column = nodes.axes(len(matrix.shape))
     index = (*batch, column // tile.columns, depth // tile.steps, column % tile.columns, depth % tile.steps)
     return Place(Storage(constant=panels), dot(index, packed_strides(panels.shape, matrix.dtype.itemsize)))

@@ -7,18 +7,20 @@ from functools import partial
 
 import numpy as np
 
-from inloco._base.dtypes import Array
-from inloco._base.symbolic import Integer, Shape, Symbol, clamp, extent_of, is_below
+from inloco._base.dtypes import FLOAT32, Array
+from inloco._base.symbolic import Integer, Shape, Symbol, clamp, extent_of, is_below, slope
 from inloco._base.target import Machine
-from inloco._compiler.groups import Access, Expansion
+from inloco._compiler.groups import Access, Expansion, Place
 from inloco._compiler.opaque.matmul import with_tile
 from inloco._compiler.opaque.rule import Rule
 from inloco._compiler.passes import is_constant
-from inloco._compiler.weights import fact_of
+from inloco._compiler.weights import fact_of, winograd_weights
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Node, beneath_views
-from inloco._schedule.stage import Template, Term, plain, substituted, term
+from inloco._schedule.panels import tile_for
+from inloco._schedule.stage import Storage, Template, Term, plain, substituted, term, typical
 from inloco._schedule.windows import Window, unravelled
+from inloco._schedule.winograd import Winograd, fastest_winograd
 
 
 def _expand(node: Convolution, access: Access) -> Expansion:
@@ -74,6 +76,36 @@ def _needed_support(node: Convolution, corner: Sequence[Integer]) -> Shape:
     return () if is_constant(weights) and fact_of(beneath_views(weights), _is_finite) else node.support
 
 
+def _winograd(node: Convolution, source: Term, channel: Symbol, machine: Machine) -> Winograd | None:
+    """Only for a model, whose nodes have names. A jitted function's sums stay as accurate as NumPy's."""
+    weights = node.operands[1]
+    is_possible = (
+        not machine.is_gpu
+        and node.origin is not None
+        and node.origin.name is not None
+        and (node.window, node.strides, node.dilations) == ((3, 3), (1, 1), (1, 1))
+        and node.dtype == weights.dtype == FLOAT32
+        and weights.shape[0] == 1
+        and is_constant(weights)
+        and slope(source.integers[0], channel) == FLOAT32.itemsize
+    )
+    if not is_possible:
+        return None
+    _, outputs, height, width = map(typical, node.shape)
+    tile = tile_for(machine, FLOAT32, outputs, is_packed=True)
+    way = fastest_winograd(height, width, typical(extent_of(channel)), outputs, tile)
+    return way if way and fact_of(beneath_views(weights), _is_finite) else None
+
+
+def _winograd_weights(node: Convolution, way: Winograd, weights: Term, output: Integer) -> list[Term]:
+    """Those for a direct sum, which are read from the model's own array, and the transformed ones."""
+    if node.scales is not None:
+        scales = Place.strided(Storage(constant=np.array(node.scales)), (FLOAT32.itemsize,))
+        weights = term("map", FLOAT32, [weights, scales.load(FLOAT32, (output,))], "multiply")
+    transformed = Storage(constant=winograd_weights(node.operands[1], way, node.scales))
+    return [weights, term("load", FLOAT32, detail=transformed, integers=[0])]
+
+
 def _lower(
     node: Convolution, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
@@ -84,15 +116,18 @@ def _lower(
     )
     support = _needed_support(node, corner)
     window = partial(Window, node.window, node.dilations, padded, has_support=bool(support))
+    factors = [weights]
     if node.is_depthwise:
         template = Template("depthwise", window(1, None))
+    elif way := _winograd(node, source, expansion.bound[1], machine):
+        template, factors = Template("winograd", way), _winograd_weights(node, way, weights, access.index[1])
     else:
         groups, _, outputs = node.operands[1].shape
         assert isinstance(groups, int)
-        tile, weights = with_tile(node, outputs, expansion, [source, weights], expansion.bound[1], machine)
-        template = Template("convolution", window(groups, tile, node.filler))
+        tile, packed = with_tile(node, outputs, expansion, [source, weights], expansion.bound[1], machine)
+        template, factors = Template("convolution", window(groups, tile, node.filler)), [packed]
     integers = [access.index[1], *corner, *support, access.index[0], *access.index[2:]]
-    return term("opaque", node.dtype, [source, weights], template, integers, expansion.bound)
+    return term("opaque", node.dtype, [source, *factors], template, integers, expansion.bound)
 
 
 def _tied(

@@ -23,6 +23,7 @@ TEMPLATES = {
     "sparse matmul": ("sparse_matmul", "schedule_sparse_matmul"),
     "sparse softmax": ("sparse_entries", "schedule_softmax"),
     "suppression": ("suppression", "schedule_suppression"),
+    "winograd": ("winograd", "schedule_winograd"),
 }
 
 
@@ -31,7 +32,7 @@ def schedule(stage: Stage, machine: Machine) -> Schedule:
     if (opaque := stage.opaque()) is None:
         return schedule_loops(stage, machine)
     module, function = TEMPLATES[opaque.detail.name]
-    if opaque.detail.name in ("convolution", "depthwise"):
+    if opaque.detail.name in ("convolution", "depthwise", "winograd"):
         stage = passing_numbers(stage)
     made: Schedule = getattr(import_module(f"{__name__}.{module}"), function)(stage, stage.opaque(), machine)
     return made

@@ -1,0 +1,91 @@
+"""Winograd's algorithm for 3x3 convolutions: where it pays, and the weights that it multiplies by.
+
+A tile of the result, with its patch of the input and the weights, is a product of polynomials. Their values
+at a few points give it with 16 multiplications for 2x2 pixels, or 36 for 4x4, in place of 36 or 144.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from inloco._base.dtypes import FLOAT32, Array
+from inloco._base.memory import aligned_empty
+from inloco._schedule.panels import Tile, pack
+
+# By the side of a tile. The points are 0, each of these with either sign, and infinity. The usual 1 and 2
+# give five times the error of this pair, whose powers are still exact in float32.
+ROOTS = {2: (1.0,), 4: (0.625, 1.5)}
+# The input channels that are transformed and summed at a time.
+PIECE = 64
+# The output channels that share one transform of the input.
+_BAND = 64
+# Cycles to transform one vector to or from the points, and the bytes of weights that arrive in a cycle.
+_TRANSFORM_CYCLES, _BYTES_PER_CYCLE = 4, 12
+# Tiles of 4x4 take four times the memory for their weights, which a very wide layer is spared.
+_MOST_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """The settings of a term, whose operands are the input, the weights, and the transformed weights.
+
+    Its integers and bound variables are those of a `Window`.
+    """
+
+    side: int
+    tile: Tile
+    # The panels in a band of output channels.
+    panels: int
+    groups = 1
+
+    @property
+    def points(self) -> int:
+        return (self.side + 2) ** 2
+
+
+def fastest_winograd(height: int, width: int, channels: int, outputs: int, tile: Tile) -> Winograd | None:
+    """None if the direct convolution would take hardly longer."""
+    if channels < tile.lanes:
+        return None
+    panels = -(-outputs // tile.columns)
+    band = min(-(-_BAND // tile.columns), panels)
+    vectors, bands = panels * tile.vectors, -(-panels // band)
+
+    def weight_bytes(matrices: int) -> int:
+        return matrices * channels * panels * tile.columns * FLOAT32.itemsize
+
+    def products(matrices: int, rows: int) -> float:
+        return matrices * rows * channels * vectors / 2 + weight_bytes(matrices) / _BYTES_PER_CYCLE
+
+    def cycles(way: Winograd) -> float:
+        tiles = -(-height // way.side) * -(-width // way.side)
+        transformed = tiles * way.points * (-(-channels // tile.lanes) * bands + vectors)
+        return products(way.points, tiles) + transformed * _TRANSFORM_CYCLES
+
+    small, large = (Winograd(side, tile, band) for side in ROOTS)
+    best = min(small, large, key=cycles) if weight_bytes(large.points) <= _MOST_BYTES else small
+    return best if cycles(best) < 0.85 * products(9, height * width) else None
+
+
+def transformed_weights(weights: Array, way: Winograd) -> Array:
+    """(9 * channels, outputs) at the points, in the order of use: band, piece, point, panel, step, column."""
+    points = [0.0, *(sign * root for root in ROOTS[way.side] for sign in (1, -1))]
+    powers = np.array([*([1, each, each * each] for each in points), [0, 0, 1]])
+    norms = np.array([*(math.prod(each - other for other in points if other != each) for each in points), 1])
+    # These products are exact in float64, so it does not matter whether NumPy fuses them with their sums.
+    powers, factors = np.kron(powers, powers), 1 / np.kron(norms, norms)[:, None]
+    taps = pack(weights.reshape(9, -1, weights.shape[-1]), way.tile)[..., 0]
+    result, done = aligned_empty((taps.size // 9 * way.points,), FLOAT32), 0
+    for band in range(0, taps.shape[1], way.panels):
+        for start in range(0, taps.shape[2], PIECE):
+            piece = np.moveaxis(taps[:, band : band + way.panels, start : start + PIECE], 0, -2)
+            values = powers @ piece.astype(np.float64)
+            place = result[done : done + values.size].reshape(way.points, *piece.shape[:2], -1)
+            # A weight that overflows spoils its sums, and the kernel then takes those directly.
+            with np.errstate(over="ignore", under="ignore"):
+                np.multiply(values, factors, out=np.moveaxis(place, 0, -2))
+            done += values.size
+    return result
