@@ -35,6 +35,33 @@ def test_a_row_gives_the_same_bits_alone_as_in_a_matrix(columns, target):
         np.testing.assert_array_equal(passed(x, right), whole)
 
 
+@pytest.mark.parametrize(
+    ("channels", "outputs", "window"), [(16, 3, 1), (24, 16, 3), (64, 24, 1), (300, 37, 1), (90, 72, 3)]
+)
+def test_narrow_convolutions_take_their_steps_in_pairs(channels, outputs, window, target):
+    generator = np.random.default_rng(channels)
+    x = generator.standard_normal((2, 9, 11, channels), np.float32)
+    x[1, 4, 5, -1] = np.inf
+    w = generator.standard_normal((outputs, channels, window, window), np.float32)
+    function = il.jit(lambda x: il.conv(x.transpose(0, 3, 1, 2), w, pads=(window // 2,) * 4))
+    edges = (window // 2,) * 2
+    padded = np.pad(x.astype(float), [(0, 0), edges, edges, (0, 0)])
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (window, window), (1, 2))
+    result = function.compile(x)(fenced(x))
+    np.testing.assert_allclose(result, np.einsum("nhwcij,ocij->nohw", patches, w), atol=2e-4)
+
+
+@pytest.mark.parametrize("depth", [5, 450])
+def test_rows_that_lie_along_several_axes(depth, target):
+    generator = np.random.default_rng(depth)
+    w = generator.standard_normal((depth, 150), np.float32)
+    function = il.jit(lambda x: x.mT @ w + x[:, 0, :, None])
+    program = function.compile(il.TensorDesc(("batch", depth, "length"), "float32"))
+    for batch, length in [(1, 1), (1, 40), (40, 1), (7, 29)]:
+        x = fenced(generator.standard_normal((batch, depth, length), np.float32))
+        np.testing.assert_allclose(program(x), x.mT.astype(float) @ w + x[:, 0, :, None], atol=2e-4)
+
+
 def centred(x, zero_point):
     return il.cast(x, "int16") - il.cast(zero_point, "int16")
 

@@ -58,6 +58,8 @@ def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int])
             operations += points(each.free)
         elif each.kind == "reduce":
             operations += points(each.free.union(each.bound))
+        elif each.kind == "contract":
+            operations += 2 * points(each.free.union(each.bound))
         elif each.kind == "opaque" and each.detail.name in _PRODUCTS:
             # The first bound variable runs over the sum; any others only address its operands.
             operations += 2 * points({*stage.variables, *each.bound[:1]})

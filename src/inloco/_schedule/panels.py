@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,10 +16,12 @@ from inloco._base.target import Machine
 class Tile:
     rows: int
     vectors: int
+    # The columns in a vector.
     lanes: int
     # Whether the right matrix lies in panels already.
     is_packed: bool
     # The steps of the depth that one instruction multiplies and adds: 2 for 16-bit integers, 4 for bytes.
+    # With 2 for floats, a column has two lanes, for its even and its odd steps. So a panel can be narrower.
     steps: int
 
     @property
@@ -31,8 +33,13 @@ def usual_vectors(machine: Machine) -> int:
     return machine.registers // 8
 
 
-def tile_for(machine: Machine, dtype: DType, columns: Integer, is_packed: bool, steps: int = 1) -> Tile:
-    """Sums, a panel row and a broadcast fill the registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32."""
+def tile_for(
+    machine: Machine, dtype: DType, columns: Integer, is_packed: bool, steps: int = 1, paired_depth: int = 0
+) -> Tile:
+    """Sums, a panel row and a broadcast fill the registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32.
+
+    `paired_depth` is the depth of a product of float32 whose steps may be taken in pairs.
+    """
     lanes, usual = machine.vector_bytes // dtype.itemsize, usual_vectors(machine)
     # Without a fused instruction each product needs a register too.
     spare = 1 if machine.has_fma and dtype.kind == "f" else 2
@@ -47,9 +54,16 @@ def tile_for(machine: Machine, dtype: DType, columns: Integer, is_packed: bool, 
         """Padded columns cost as much as real ones, and fewer than 12 sums leave the units waiting."""
         assert isinstance(columns, int)
         idling: float = max(12 / (each.rows * each.vectors), 1) ** 0.6
-        return -(-columns // each.columns) * each.columns * idling * (1 if each.vectors == usual else 1.04)
+        unpairing = 1.04 + 3 / paired_depth if each.steps != steps else 1
+        padded = -(-columns // each.columns) * each.columns
+        return padded * idling * unpairing * (1 if each.vectors == usual else 1.04)
 
-    return min(map(tile, range(1, usual + 2)), key=time) if isinstance(columns, int) else tile(usual)
+    if not isinstance(columns, int):
+        return tile(usual)
+    tiles = list(map(tile, range(1, usual + 2)))
+    if paired_depth and machine.vector_bytes > 16:
+        tiles += [replace(each, lanes=lanes // 2, steps=2) for each in tiles]
+    return min(tiles, key=time)
 
 
 def gpu_tile(columns: Integer, is_packed: bool) -> Tile:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from inloco._base.dtypes import INT32
+from inloco._base.dtypes import FLOAT32, INT32
 from inloco._base.symbolic import Integer, Symbol, extent_of, slope
 from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
@@ -13,6 +13,7 @@ from inloco._compiler.opaque.rule import Rule, broadcast_index
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import packed_place
 from inloco._graph import nodes
+from inloco._graph.convolution import Convolution
 from inloco._schedule.panels import Tile, gpu_tile, tile_for
 from inloco._schedule.stage import Template, Term, plain, term
 
@@ -45,17 +46,15 @@ def with_tile(
     (left, right), matrix = operands, node.operands[1]
     is_packed = is_constant(matrix)
     steps = INT32.itemsize // left.dtype.itemsize
-    has_instruction = (
-        is_packed
-        and node.dtype == INT32
-        and steps > 1
-        and slope(left.integers[0], run) == left.dtype.itemsize
-        and extent_of(run) % steps == 0
-    )
+    is_adjacent = is_packed and slope(left.integers[0], run) == left.dtype.itemsize
+    has_instruction = is_adjacent and node.dtype == INT32 and steps > 1 and extent_of(run) % steps == 0
     if machine.is_gpu:
         tile = gpu_tile(columns, is_packed)
     else:
-        tile = tile_for(machine, node.dtype, columns, is_packed, steps if has_instruction else 1)
+        # A matmul's steps may be adjacent only at some sizes, and its bits must not depend on knowing those.
+        is_even = is_adjacent and isinstance(node, Convolution) and extent_of(run) % 2 == 0
+        depth = matrix.shape[-2] if is_even and node.dtype == left.dtype == FLOAT32 else 0
+        tile = tile_for(machine, node.dtype, columns, is_packed, steps if has_instruction else 1, int(depth))
     if is_packed:
         scales = getattr(node, "scales", None)
         scales = None if scales is None else scales.reshape(-1, 1, matrix.shape[-1])

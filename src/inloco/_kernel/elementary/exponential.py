@@ -108,7 +108,7 @@ def expm1(x: Value) -> Value:
     return unless_tiny(x, half + half)
 
 
-def _magnified_exp(x: Value) -> tuple[Value, float]:
+def magnified_exp(x: Value) -> tuple[Value, float]:
     """exp(x) times a constant, and that constant, for x far below overflow.
 
     It is normal wherever exp(x) is subnormal, and 0 below that, so only a caller's last operation can
@@ -122,7 +122,7 @@ def _magnified_exp(x: Value) -> tuple[Value, float]:
 
 def sigmoid(x: Value) -> Value:
     builder = x.builder
-    growth, one = _magnified_exp(builder.lesser(saturation(x.dtype), x))
+    growth, one = magnified_exp(builder.lesser(saturation(x.dtype), x))
     # The quotient stays magnified, because division is slowest of all with subnormals.
     return _last_product(growth / builder.fma(growth, 1 / one, 1), builder.constant(1 / one, x.dtype))
 
@@ -130,7 +130,7 @@ def sigmoid(x: Value) -> Value:
 def softplus(x: Value) -> Value:
     """max(x, 0) + log1p(exp(-|x|))."""
     builder = x.builder
-    magnified, one = _magnified_exp(-abs(x))
+    magnified, one = magnified_exp(-abs(x))
     # The addend is too small to show in the ratio, and keeps subnormals out of its polynomials.
     decay = builder.fma(magnified, 1 / one, 2.0**-8 / one)
     numerator, denominator = coefficients.SOFTPLUS[x.dtype]

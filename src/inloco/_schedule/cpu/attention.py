@@ -13,7 +13,8 @@ from contextlib import nullcontext
 from inloco._base.symbolic import ceiling_divide, extent_of, product, step
 from inloco._base.target import Machine
 from inloco._graph.attention import HEAD_LIMIT
-from inloco._kernel import arithmetic, conversion
+from inloco._kernel import conversion
+from inloco._kernel.elementary.exponential import magnified_exp
 from inloco._kernel.elementary.floats import inverse_bound
 from inloco._kernel.ir import Buffer, Value, Variable
 from inloco._schedule.addresses import Schedule
@@ -22,8 +23,8 @@ from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term, variable_or_unit, walk
 
-_TILE_ROWS = 6
-_BLOCK_KEYS = 132
+# About this many keys make a block, in whole tiles.
+_BLOCK_KEYS = 128
 
 
 class _Attention:
@@ -37,9 +38,11 @@ class _Attention:
         self.lanes, self.vectors = machine.vector_bytes // self.dtype.itemsize, 2
         self.width = self.lanes * self.vectors
         self.line_bytes = self.width * self.dtype.itemsize
+        self.height = 8 if machine.registers > 16 else 6
+        self.block_keys = -(-_BLOCK_KEYS // self.height) * self.height
         # Each has a line for each step of the depth, key or column, with an element for each query.
         self.queries, self.sums = (self.builder.scratch(HEAD_LIMIT * self.line_bytes) for _ in range(2))
-        self.weights = self.builder.scratch((_BLOCK_KEYS + _TILE_ROWS) * self.line_bytes)
+        self.weights = self.builder.scratch(self.block_keys * self.line_bytes)
 
     def schedule(self) -> Schedule:
         emitter, builder = self.emitter, self.builder
@@ -69,8 +72,10 @@ class _Attention:
     def _filled(self, number: float) -> Value:
         return self.builder.constant(number, self.dtype, self.width)
 
-    def _exp(self, value: Value) -> Value:
-        return arithmetic.compute("exp", [value], self.dtype, self.dtype)
+    def _exp(self, value: Value, scale: Value | float = 1) -> Value:
+        """`scale * exp(value)`, for a value that is not positive."""
+        magnified, factor = magnified_exp(value)
+        return self.builder.fma(magnified, scale * (1 / factor), 0)
 
     def _block(self, scope: Scope, queries: Lanes) -> None:
         emitter, builder = self.emitter, self.builder
@@ -82,8 +87,8 @@ class _Attention:
         keys = emitter.parameter(extent_of(self.key))
         # With a total below 1, the weights cannot make a sum of values overflow before it is divided.
         scale = inverse_bound(keys.convert(self.dtype))
-        with builder.loop(0, keys, _BLOCK_KEYS) as first:
-            count, earlier = builder.lesser(keys - first, _BLOCK_KEYS), peak.get()
+        with builder.loop(0, keys, self.block_keys) as first:
+            count, earlier = builder.lesser(keys - first, self.block_keys), peak.get()
             if self.product:
                 self._multiply_keys(scope, first, count)
             self._finish_scores(scope.spreading(queries), first, count, peak)
@@ -92,7 +97,7 @@ class _Attention:
             decay = self._exp(earlier - shift)
             added = builder.variable(self._filled(0))
             with builder.loop(0, count) as key:
-                weight = builder.fma(self._exp(self._line(self.weights, key) - shift), scale, 0)
+                weight = self._exp(self._line(self.weights, key) - shift, scale)
                 builder.store(self.weights, key * self.line_bytes, weight)
                 added.set(added.get() + weight)
             total.set(builder.fma(total.get(), decay, added.get()))
@@ -135,15 +140,15 @@ class _Attention:
     def _multiply_keys(self, scope: Scope, first: Value, count: Value) -> None:
         assert self.product is not None
         builder, right, (depth,) = self.builder, self.product.operands[1], self.product.bound
-        with builder.loop(0, count, _TILE_ROWS) as done:
+        with builder.loop(0, count, self.height) as done:
             keys = [
                 scope.having(self.key, first + builder.lesser(done + each, count - 1))
-                for each in range(_TILE_ROWS)
+                for each in range(self.height)
             ]
             totals = self._tile(
                 self.queries,
                 self.emitter.parameter(extent_of(depth)),
-                _TILE_ROWS,
+                self.height,
                 lambda number, along: self._element(right, keys[number].having(depth, along)),
             )
             for number, total in enumerate(totals):
@@ -185,7 +190,7 @@ class _Attention:
                 builder.store(self.sums, (start + number) * self.line_bytes, updated)
 
         # Fewer than four lines leave the units waiting, so a head is cut to avoid a rest that small.
-        height = _TILE_ROWS if isinstance(columns, int) and columns % _TILE_ROWS in (0, 4, 5) else 4
+        height = self.height if isinstance(columns, int) and not 0 < columns % self.height < 4 else 4
         extent = self.emitter.parameter(columns)
         middle = extent / height * height
         with builder.loop(0, middle, height) as start:

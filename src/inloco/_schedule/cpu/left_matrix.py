@@ -53,9 +53,9 @@ class Left:
         if self.rows == "even":
             return
         builder = self.builder
-        self._rows = builder.scratch(ROW_BYTES * MOST_ROWS)
+        self._rows = builder.moved(builder.scratch(ROW_BYTES * MOST_ROWS), -first_row * ROW_BYTES)
         with builder.loop(first_row, last_row) as row:
-            inner, place = scope.having(self.loops.row, row), (row - first_row) * ROW_BYTES
+            inner, place = scope.having(self.loops.row, row), row * ROW_BYTES
             builder.store(self._rows, place, self.emitter.integer(self.row_offset, inner))
             if self.is_padded:
                 builder.store(self._rows, place + 8, self.inside(inner))
@@ -80,7 +80,7 @@ class Left:
     def place(
         self, scope: Scope, first_row: Value, last_row: Value, start: Value, stop: Value
     ) -> tuple[Buffer, Value | Buffer]:
-        """The matrix for one piece of a block, and the distance between its rows or else their entries."""
+        """The matrix for one piece of some rows of a block, and their distance or else their entries."""
         emitter, builder, loops = self.emitter, self.builder, self.loops
         if self.is_copied:
             size = self.term.dtype.itemsize
@@ -93,7 +93,7 @@ class Left:
         if self.runs == 1:
             source = builder.moved(source, start * emitter.integer(self.stride * self.tile.steps, scope))
         if rate is None or self.is_padded:
-            return source, self._rows
+            return source, builder.moved(self._rows, first_row * ROW_BYTES)
         distance = emitter.argument(rate, scope)
         corner = emitter.argument(substitute(self.row_offset, {loops.row: 0}), scope)
         return builder.moved(source, corner + first_row * distance), distance

@@ -30,14 +30,17 @@ from inloco._schedule.emitter import Emitter
 from inloco._schedule.panels import Tile, usual_vectors
 from inloco._schedule.reporting import is_suspect
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import Stage, Term, typical, variable_or_unit
+from inloco._schedule.stage import Stage, Term, substituted, typical, variable_or_unit
 from inloco._schedule.support import has_support, within_support
-from inloco._schedule.windows import Loops
+from inloco._schedule.windows import Loops, unravelled
 
 # A block of the left matrix is reused by every panel, so it should stay in a small L2 cache.
 _LEFT_BLOCK_BYTES = 256 << 10
+_LEAST_ROWS = 48
 # A piece of a panel is reused by every tile of the block, from L1.
 _PIECE_BYTES = 24 << 10
+# The last piece and the epilogue take turns on bands of rows, whose sums and results so stay in L1.
+_BAND_BYTES = 6 << 10
 # Two units with a latency of four cycles.
 _BUSY_SUMS = 8
 
@@ -58,6 +61,7 @@ class Product:
         self.longest_piece = self.piece_steps * 4 // 3 if left.runs > 1 else self.piece_steps
         if left.runs > 1 and typical(self.run) <= self.longest_piece:
             self.piece_steps = max(self.piece_steps // typical(self.run), 1) * typical(self.run)
+        self.band_tiles = max(_BAND_BYTES // (tile.rows * self.row_bytes), 1)
         # One row has too few sums in a panel to keep the units busy, so it takes several panels at once.
         self.wide = max(_BUSY_SUMS // tile.vectors, 1)
         self.is_vector = symbolic.step(1 - extent_of(loops.row)) if self._may_be_vector() else 0
@@ -65,7 +69,7 @@ class Product:
     def schedule(self) -> Schedule:
         emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
         rows, wide, is_vector = extent_of(loops.row), self.wide, self.is_vector
-        most_rows = min(max(_LEFT_BLOCK_BYTES // self.left.row_bytes, 48), MOST_ROWS)
+        most_rows = min(max(_LEFT_BLOCK_BYTES // self.left.row_bytes, _LEAST_ROWS), MOST_ROWS)
         blocks = ceiling_divide(
             rows, (COPIED_ROWS if self.left.is_copied else most_rows) // tile.rows * tile.rows
         )
@@ -84,19 +88,10 @@ class Product:
             last_row = builder.lesser((block + 1) * tiles / block_count * tile.rows, row_count)
             self.left.list_rows(scope, first_row, last_row)
             with builder.loop(start * span, builder.lesser(stop * span, emitter.argument(panels))) as panel:
-                first_column = panel * tile.columns
-                width, sums = builder.lesser(columns - first_column, tile.columns), self.sums
-                if is_vector == 0:
-                    self._panel(scope.nested(), panel, width, first_row, last_row)
-                else:
-                    later = panel % wide
-                    is_wide = (span > 1) & ((panel - later + wide) * tile.columns <= columns)
-                    with builder.when(~is_wide | later.equals(0)):
-                        self._panel(scope.nested(), panel, width, first_row, last_row, is_wide)
-                    sums = builder.moved(sums, builder.select(is_wide, later, 0) * self.row_bytes)
-                if has_support(self.opaque):
-                    self._keep_to_support(scope, sums, first_column, width, first_row, last_row)
-                self.epilogue.emit(scope.nested(), sums, first_column, width, first_row, last_row)
+                is_wide = None
+                if is_vector != 0:
+                    is_wide = (span > 1) & ((panel - panel % wide + wide) * tile.columns <= columns)
+                self._panel(scope.nested(), panel, first_row, last_row, is_wide)
         elements = product(map(extent_of, (*loops.batch, loops.row, loops.column)))
         epilogue = sum(each.cost for each in cost.varying(self.stores, loops.column))
         return emitter.finish(product(extents), elements * (extent_of(loops.depth) + epilogue))
@@ -150,7 +145,9 @@ class Product:
             left.filler,
             has_runs=left.runs > 1,
             is_contiguous=left.stride == left.term.dtype.itemsize,
-            short_run=self.run if isinstance(self.run, int) and self.run <= SHORT_RUN else 0,
+            short_run=self.run
+            if isinstance(self.run, int) and self.run * self.tile.steps <= SHORT_RUN
+            else 0,
         )
 
     def _right_place(self, scope: Scope, panel: Value, start: Value) -> tuple[Buffer, Value, Value]:
@@ -165,50 +162,62 @@ class Product:
         return self.builder.moved(emitter.buffer(self.right.detail), corner), across, down
 
     def _panel(
-        self,
-        scope: Scope,
-        panel: Value,
-        width: Value,
-        first_row: Value,
-        last_row: Value,
-        is_wide: Value | None = None,
+        self, scope: Scope, panel: Value, first_row: Value, last_row: Value, is_wide: Value | None
     ) -> None:
-        """Sums a block of rows. Where it `is_wide`, that is one row, and the next panels are summed too."""
+        """One unit of work. Where it `is_wide`, there is one row, and a panel sums the next ones too."""
         emitter, builder, tile, loops, left = self.emitter, self.builder, self.tile, self.loops, self.left
-        depth, first_column = emitter.argument(self.run * left.runs), panel * tile.columns
-        multiply = microkernel.call if emitter.shares_sizes else microkernel.inline
-        steps, kind = emitter.argument(self.piece_steps), self._microkernel()
+        depth, steps = emitter.argument(self.run * left.runs), emitter.argument(self.piece_steps)
+        first_column = panel * tile.columns
+        width = builder.lesser(emitter.argument(extent_of(loops.column)) - first_column, tile.columns)
+        multiply, kind = microkernel.call if emitter.shares_sizes else microkernel.inline, self._microkernel()
         tiles = (last_row - first_row + (tile.rows - 1)) / tile.rows
         pace = (tiles + (self.step_bytes - 1)) / tiles if tile.is_packed else builder.constant(0)
-        with builder.loop(0, depth, steps) as start:
+        later = builder.constant(0) if is_wide is None else builder.select(is_wide, panel % self.wide, 0)
+        # A panel that has been summed with an earlier one goes straight to its epilogue.
+        with builder.loop(builder.select(later > 0, depth - 1, 0), depth, steps) as start:
             stop = builder.lesser(start + steps, depth)
-            corner = scope.having_all([loops.row, loops.column], [first_row, first_column])
-            operands = partial(
-                Operands,
-                *left.place(scope.nested(), first_row, last_row, start, stop),
-                row_count=last_row - first_row,
-                stride=emitter.integer(left.stride, scope.nested()),
-                runs=left.list_runs(scope, start, stop),
-                steps=stop - start,
-                sums=self.sums,
-                start=start,
-                streams=self.epilogue.streams(corner, self.sums, stop.equals(depth)),
-            )
-            if is_wide is not None:
-                with builder.when(is_wide):
-                    right, across, down = self._right_place(scope.nested(), panel, start)
-                    wide = replace(
-                        kind, right_type=self.right.dtype, heights=(1,), short_run=0, panels=self.wide
-                    )
-                    multiply(builder, wide, operands(right=right, pace=down, across=across))
-            with nullcontext() if is_wide is None else builder.otherwise():
-                if tile.is_packed:
-                    right, _, _ = self._right_place(scope.nested(), panel, start)
-                else:
-                    right = builder.scratch(self.longest_piece * self.step_bytes)
-                    piece = Piece(start, stop, builder.moved(right, -start * self.step_bytes))
+            is_last, runs = stop.equals(depth), left.list_runs(scope, start, stop)
+            if tile.is_packed:
+                right, _, _ = self._right_place(scope.nested(), panel, start)
+            else:
+                right = builder.scratch(self.longest_piece * self.step_bytes)
+                piece = Piece(start, stop, builder.moved(right, -start * self.step_bytes))
+                with nullcontext() if is_wide is None else builder.when(~is_wide):
                     Packer(emitter, self.opaque, loops, tile).pack(scope, first_column, width, piece)
-                multiply(builder, kind, operands(right=right, pace=pace, across=builder.constant(0)))
+            band = builder.select(is_last, builder.constant(self.band_tiles), MOST_ROWS)
+            with builder.loop(0, tiles, band) as done:
+                top = first_row + done * tile.rows
+                bottom = builder.lesser(top + band * tile.rows, last_row)
+                # With nothing to keep between pieces, all bands use the same lines.
+                line = builder.select(depth > steps, done * tile.rows, 0) + later
+                sums = builder.moved(self.sums, line * self.row_bytes)
+                corner = scope.having_all([loops.row, loops.column], [top, first_column])
+                operands = partial(
+                    Operands,
+                    *left.place(scope.nested(), top, bottom, start, stop),
+                    row_count=bottom - top,
+                    stride=emitter.integer(left.stride, scope.nested()),
+                    runs=runs,
+                    steps=stop - start,
+                    sums=sums,
+                    start=start,
+                    streams=self.epilogue.streams(corner, sums, is_last),
+                )
+                if is_wide is not None:
+                    with builder.when(is_wide), builder.when(later.equals(0)):
+                        source, across, down = self._right_place(scope.nested(), panel, start)
+                        wide = replace(
+                            kind, right_type=self.right.dtype, heights=(1,), short_run=0, panels=self.wide
+                        )
+                        multiply(builder, wide, operands(right=source, pace=down, across=across))
+                with nullcontext() if is_wide is None else builder.otherwise():
+                    multiply(
+                        builder, kind, operands(right=right, pace=pace, across=done * (stop - start) * pace)
+                    )
+                with builder.when(is_last):
+                    if has_support(self.opaque):
+                        self._keep_to_support(scope, sums, first_column, width, top, bottom)
+                    self.epilogue.emit(scope.nested(), sums, first_column, width, top, bottom)
 
 
 def schedule_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
@@ -219,8 +228,16 @@ def schedule_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     row = max(
         reversed(candidates), key=lambda each: typical(extent_of(each)), default=loop_variable("row", 1)
     )
-    loops = Loops([each for each in others if each != row], row, column, depth)
+    stores, joined = list(stage.stores), [row]
+    if len(candidates) > 1 and not (isinstance(extent_of(row), int) and extent_of(row) >= _LEAST_ROWS):
+        # No one axis is sure to fill the tiles, so the rows run over all that share the right matrix.
+        joined, extents = candidates, list(map(extent_of, candidates))
+        row = loop_variable("row", product(extents))
+        opaque, *stores = substituted(
+            [opaque, *stores], dict(zip(joined, unravelled(row, extents), strict=True))
+        )
+    loops = Loops([each for each in others if each not in joined], row, column, depth)
     # A batch of matrices may be many tiny ones, for which a call and unknown sizes would be a real cost.
     emitter = Emitter(machine, shares_sizes=tile.is_packed or not loops.batch)
     emitter.builder.kernel.needs_few_passes = tile.is_packed
-    return Product(stage.stores, opaque, loops, tile, Left(emitter, opaque, loops, tile)).schedule()
+    return Product(stores, opaque, loops, tile, Left(emitter, opaque, loops, tile)).schedule()

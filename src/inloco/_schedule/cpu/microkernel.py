@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from inloco._base.dtypes import INT16, INT64, DType
+from inloco._base.dtypes import FLOAT64, INT16, INT64, DType
 from inloco._base.memory import LINE_BYTES
 from inloco._base.target import Machine
 from inloco._kernel import conversion
@@ -80,8 +80,8 @@ class Operands:
     # Whether `sums` holds those of earlier pieces: above 0 if so.
     start: Value
     streams: Entries
-    # For one panel, the bytes of the next piece that a tile fetches with each step. For several, the
-    # distance between steps, and that between panels.
+    # For one panel, the bytes of the next piece that a tile fetches with each step, and those that earlier
+    # calls have fetched. For several, the distance between steps, and that between panels.
     pace: Value
     across: Value
 
@@ -125,6 +125,9 @@ class _Writer:
     def __init__(self, builder: Builder, kind: Microkernel, operands: Operands) -> None:
         self.builder, self.kind, self.operands = builder, kind, operands
         self.tile, self.dtype = kind.tile, kind.dtype
+        self.is_paired = self.dtype.kind == "f" and self.tile.steps == 2
+        # Those of a register of sums.
+        self.lanes = self.tile.lanes * (1 + self.is_paired)
         self.row_bytes = self.tile.columns * self.dtype.itemsize
         self.step_bytes = self.tile.columns * self.tile.steps * kind.right_type.itemsize
         if kind.rows == "padded":
@@ -137,7 +140,7 @@ class _Writer:
         tallest, *others = self.kind.heights
         # While it works, each tile fetches its share of the next piece, at an even pace.
         ahead, done = (
-            builder.variable(operands.steps * self.step_bytes),
+            builder.variable(operands.steps * self.step_bytes + operands.across),
             builder.variable(builder.constant(0)),
         )
         with builder.loop(0, operands.row_count - max(others, default=0), tallest) as first:
@@ -153,7 +156,7 @@ class _Writer:
         builder, kind, operands, tile = self.builder, self.kind, self.operands, self.tile
         self._prefetch_streams(first, height)
         totals = [
-            [builder.variable(builder.constant(0, self.dtype, tile.lanes)) for _ in range(width)]
+            [builder.variable(builder.constant(0, self.dtype, self.lanes)) for _ in range(width)]
             for width in [tile.vectors * kind.panels] * height
         ]
         spacing = operands.rows if isinstance(operands.rows, Value) else builder.constant(ROW_BYTES)
@@ -164,15 +167,22 @@ class _Writer:
             lines = [self._line(source, row, tap) for row in rows]
             self._run(lines, totals, passed, length, builder.moved(operands.right, ahead))
         sums = builder.moved(operands.sums, first * self.row_bytes)
-        places = {
-            number * tile.lanes * self.dtype.itemsize: total
-            for number, total in enumerate(chain.from_iterable(totals))
-        }
+        results = [each for row in totals for each in (self._unpaired(row) if self.is_paired else row)]
+        places = list(accumulate((each.lanes * self.dtype.itemsize for each in results[:-1]), initial=0))
         with builder.when(operands.start > 0):
-            for place, total in places.items():
-                total.set(total.get() + builder.load(sums, place, self.dtype, tile.lanes))
-        for place, total in places.items():
+            for place, total in zip(places, results, strict=True):
+                total.set(total.get() + builder.load(sums, place, self.dtype, total.lanes))
+        for place, total in zip(places, results, strict=True):
             builder.store(sums, place, total.get())
+
+    def _unpaired(self, row: Sequence[Variable]) -> Iterator[Variable]:
+        """Adds each column's sum of the even steps to that of the odd ones."""
+        for first in range(0, len(row), 2):
+            vectors = [each.get() for each in row[first : first + 2]]
+            even, odd = (
+                self.builder.shuffle(vectors, range(lane, self.lanes * len(vectors), 2)) for lane in (0, 1)
+            )
+            yield self.builder.variable(even + odd)
 
     def _prefetch_streams(self, first: Value, height: int) -> None:
         """The epilogue's lines would otherwise all be missed at once, with no arithmetic to hide the wait."""
@@ -264,7 +274,7 @@ class _Writer:
                     self.builder.load(row, offset + number * count * stored.itemsize, stored, count), dtype
                 ),
                 dtype,
-                {1: self.dtype, 2: INT16, 4: dtype}[tile.steps],
+                self.dtype if self.is_paired else {1: self.dtype, 2: INT16, 4: dtype}[tile.steps],
             )
             for number in range(tile.vectors)
         ]
@@ -273,11 +283,11 @@ class _Writer:
         builder, tile = self.builder, self.tile
         if tile.steps == 1:
             return builder.coerce(value.convert(self.dtype), self.dtype, tile.lanes)
-        word = builder.reinterpret(value, self.dtype)
-        return builder.reinterpret(builder.coerce(word, self.dtype, tile.lanes), value.dtype)
+        word = builder.reinterpret(value, FLOAT64 if self.is_paired else self.dtype)
+        return builder.reinterpret(builder.coerce(word, word.dtype, tile.lanes), value.dtype)
 
     def _accumulate(self, left: Value, right: Value, total: Value) -> Value:
-        if self.tile.steps == 1:
+        if self.tile.steps == 1 or self.is_paired:
             return self.builder.fma(left, right, total)
         if self.tile.steps == 4:
             return self.builder.int8_matmul(left, right, total)
