@@ -174,14 +174,49 @@ def _resizes() -> Iterator[Case]:
     yield _model("resizes", nodes, *shapes, size=np.int64([1, 64, 64, 64]))
 
 
+def _convolutions() -> Iterator[Case]:
+    def case(name: str, shape: tuple[int, ...], weights: tuple[int, ...], **settings: Any) -> Case:
+        settings = {"pads": [each // 2 for each in weights[2:]] * 2} | settings
+        attributes = ", ".join(f"{key}={value}" for key, value in settings.items())
+        label = "w" + "x".join(map(str, weights))
+        return _model(
+            "convolutions", f"out = {name}<{attributes}>(x, {label})", shape, **{label: Operand(weights)}
+        )
+
+    # Filters, layers with few channels, heads, and one of many channels on a small image.
+    layers = [
+        (1, 1, 480, 3),
+        (1, 1, 480, 9),
+        (3, 3, 224, 7),
+        (8, 8, 128, 3),
+        (1, 32, 224, 3),
+        (4, 12, 128, 5),
+    ]
+    layers += [(16, 1, 256, 3), (64, 3, 128, 3), (32, 8, 128, 3), (32, 2, 256, 1), (16, 16, 128, 3)]
+    for channels, outputs, side, size in (*layers, (512, 512, 7, 3)):
+        yield case("Conv", (1, channels, side, side), (outputs, channels, size, size))
+    for outputs, size in ((64, 7), (16, 3), (24, 5)):
+        yield case("Conv", (1, 3, 224, 224), (outputs, 3, size, size), strides=[2, 2])
+    yield case("Conv", (1, 3, 224, 224), (96, 3, 4, 4), strides=[4, 4], pads=[0] * 4)
+    yield case("Conv", (64, 1, 28, 28), (6, 1, 5, 5))
+    yield case("Conv", (1, 32, 64, 64), (32, 32, 3, 3), dilations=[4, 4])
+    yield from (case("Conv", (1, 128, 56, 56), (128, 128 // each, 3, 3), group=each) for each in (4, 32))
+    yield case("Conv", (1, 1, 160_000), (1, 1, 63))
+    yield case("Conv", (1, 1, 160_000), (64, 1, 10), strides=[5])
+    yield case("Conv", (1, 32, 8000), (1, 32, 7))
+    yield case("Conv", (1, 64, 2000), (64, 64, 3), dilations=[9])
+    yield from (case("Conv", (1, each, 24, 32, 32), (8, each, 3, 3, 3)) for each in (1, 8))
+    for channels, outputs, size in ((24, 1, 2), (64, 32, 2), (64, 3, 4), (32, 16, 3), (2, 2, 16)):
+        settings = {"strides": [max(size // 2, 2)] * 2, "pads": [size // 4] * 4}
+        yield case("ConvTranspose", (1, channels, 64, 64), (channels, outputs, size, size), **settings)
+    yield case("ConvTranspose", (1, 64, 500), (64, 32, 16), strides=[8], pads=[4, 4])
+
+
 def _layers() -> Iterator[Case]:
     for shape, axis in product(_SOME_SHAPES, (0, 1)):
         yield _model("layers", f"out = Softmax<axis={axis}>(x)", shape)
     for shape in _SOME_SHAPES:
         yield _model("layers", "out = LayerNormalization(x, w)", shape, w=Operand(shape[1:]))
-    for channels, side, size in ((1, 480, 3), (1, 480, 9), (3, 224, 7), (8, 128, 3), (512, 7, 3)):
-        nodes = f"out = Conv<pads={[size // 2] * 4}>(x, w)"
-        yield _model("layers", nodes, (1, channels, side, side), w=Operand((channels, channels, size, size)))
     square = Operand((512, 512))
     yield _model("layers", "w = MatMul(u, v) out = MatMul(x, w)", (1, 512), u=square, v=square)
     yield _model("layers", "out, at = TopK(x, k)", (4, 50_000), k=np.int64([50]))
@@ -189,6 +224,17 @@ def _layers() -> Iterator[Case]:
 
 CASES = [
     case
-    for family in (_reductions, _scans, _maps, _moves, _sorting, _matmuls, _pools, _resizes, _layers)
+    for family in (
+        _reductions,
+        _scans,
+        _maps,
+        _moves,
+        _sorting,
+        _matmuls,
+        _pools,
+        _resizes,
+        _convolutions,
+        _layers,
+    )
     for case in family()
 ]
