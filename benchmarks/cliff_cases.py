@@ -154,13 +154,43 @@ def _model(family: str, nodes: str, *shapes: tuple[int, ...], **weights: Any) ->
     return Case(family, nodes, tuple(map(Operand, shapes)), True, tuple(weights.items()))
 
 
+def _window(rank: int, size: int, step: int) -> str:
+    return f"kernel_shape={[size] * rank}, strides={[step] * rank}, pads={[(size - 1) // 2] * 2 * rank}"
+
+
 def _pools() -> Iterator[Case]:
     images = ((1, 1, 480, 640), (1, 3, 352, 352), (1, 256, 40, 40))
     for name, shape, (size, step) in product(("Max", "Average"), images, ((2, 2), (5, 1), (9, 1), (31, 1))):
-        window = f"kernel_shape=[{size},{size}], strides=[{step},{step}], pads={[(size - 1) // 2] * 4}"
-        yield _model("pools", f"out = {name}Pool<{window}>(x)", shape)
+        yield _model("pools", f"out = {name}Pool<{_window(2, size, step)}>(x)", shape)
     for name, shape in product(("Max", "Average"), images):
         yield _model("pools", f"out = Global{name}Pool(x)", shape)
+    for name in ("Max", "Average", "Lp"):
+        for shape, size, step, more in (
+            ((1, 64, 112, 112), 3, 2, ""),
+            ((1, 64, 111, 111), 3, 2, ", ceil_mode=1"),
+            ((1, 512, 7, 7), 3, 1, ""),
+            ((1, 3, 352, 352), 7, 7, ""),
+            ((1, 1, 128, 128), 65, 1, ""),
+            ((1, 1, 500_000), 3, 2, ""),
+            ((1, 1, 100_000), 401, 1, ""),
+            ((8, 64, 500), 25, 1, ""),
+            ((1, 8, 32, 48, 48), 2, 2, ""),
+            ((1, 1, 48, 64, 64), 5, 1, ""),
+        ):
+            if name != "Lp" or size < 10:
+                yield _model(
+                    "pools", f"out = {name}Pool<{_window(len(shape) - 2, size, step)}{more}>(x)", shape
+                )
+    for shape, (size, step) in product(images[1:], ((2, 2), (3, 2), (9, 1))):
+        yield _model("pools", f"peaks, at = MaxPool<{_window(2, size, step)}>(x) out = Cast<to=1>(at)", shape)
+    yield _model("pools", f"out = MaxPool<{_window(2, 5, 2)}, dilations=[3,3]>(x)", images[1])
+    yield _model("pools", f"out = AveragePool<{_window(2, 5, 1)}, count_include_pad=1>(x)", images[1])
+    for name, shape, (size, step) in product(
+        ("Max", "Average"), ((1, 240, 320, 3), (1, 40, 40, 256)), ((2, 2), (3, 2), (3, 1), (13, 1))
+    ):
+        pool = f"{name}Pool<{_window(2, size, step)}>"
+        nodes = f"p = Transpose<perm=[0,3,1,2]>(x) q = {pool}(p) out = Transpose<perm=[0,2,3,1]>(q)"
+        yield _model("pools", nodes, shape)
 
 
 def _resizes() -> Iterator[Case]:
@@ -168,6 +198,11 @@ def _resizes() -> Iterator[Case]:
     for mode, shape, percent in product(("nearest", "linear", "cubic"), images, (50, 200, 270)):
         scales = {f"percent{percent}": np.float32([100, 100, percent, percent]) / 100}
         yield _model("resizes", f'out = Resize<mode="{mode}">(x, , percent{percent})', shape, **scales)
+    for mode, shape in product(("nearest", "linear"), ((1, 240, 320, 3), (1, 128, 128, 8), (1, 32, 32, 64))):
+        twice = np.float32([1, 2, 2, 1])
+        yield _model("resizes", f'out = Resize<mode="{mode}">(x, , twice)', shape, twice=twice)
+    for shape, size in (((1, 1, 100_000), [1, 1, 400_000]), ((1, 2, 24, 32, 32), [1, 2, 48, 64, 64])):
+        yield _model("resizes", 'out = Resize<mode="linear">(x, , , size)', shape, size=np.int64(size))
     nodes = " ".join(f'r{at} = Resize<mode="linear">({name}, , , size)' for at, name in enumerate("xyz"))
     nodes += " all = Concat<axis=1>(r0, r1, r2) out = Transpose<perm=[0,2,3,1]>(all)"
     shapes = ((1, 64, side, side) for side in (8, 16, 32))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, DTypeError
-from inloco._base.symbolic import Integer, ceiling_divide, dot, is_nonnegative, packed_strides, product, step
+from inloco._base.symbolic import Integer, ceiling_divide, dot, is_nonnegative, packed_strides, product
 from inloco._graph import build, nodes
 from inloco._graph.elements import identity_of
 from inloco._operators.arithmetic import absolute, maximum, minimum, power, sqrt
@@ -17,9 +17,33 @@ from inloco._operators.formulas import formula
 from inloco._operators.logic import isnan, where
 from inloco._operators.reductions import reduce
 from inloco._operators.validation import as_flag
-from inloco._operators.windows import WindowAxis, space_of, window_axes, window_positions, windows
+from inloco._operators.windows import WindowAxis, space_of, window_axes, windows
 from inloco._tracing.operands import as_tensor, widened
 from inloco._tracing.tensor import Tensor
+
+# A window with more taps is taken one axis at a time, as no tile could hold it with its neighbours.
+_WHOLE_WINDOW = 2048
+# The search for a maximum's position shares no work between windows, so it gains by that much sooner.
+_WHOLE_SEARCH = 16
+
+
+def _separated(geometry: Sequence[WindowAxis], most_taps: int) -> list[Sequence[WindowAxis]]:
+    """Windows that together make up the given ones, along the last axis first."""
+    lengths = [each.length for each in geometry]
+    if math.prod(lengths) <= max(most_taps, *lengths):
+        return [geometry]
+
+    def unchanged(size: Integer) -> WindowAxis:
+        return WindowAxis(size, size, 1, 1, 1, 0, 0)
+
+    return [
+        [
+            *(unchanged(each.size) for each in geometry[:number]),
+            geometry[number],
+            *(unchanged(each.count) for each in geometry[number + 1 :]),
+        ]
+        for number in reversed(range(len(geometry)))
+    ]
 
 
 def _over_taps(operation: str, seen: Tensor, keepdims: bool = False) -> Tensor:
@@ -60,23 +84,35 @@ def max_pool(
 
 
 def maxima(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
-    return _over_taps("maximum", _windows_for_maximum(x, geometry))
+    for part in _separated(geometry, _WHOLE_WINDOW):
+        x = _over_taps("maximum", _windows_for_maximum(x, part))
+    return x
+
+
+def _sums(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
+    for part in _separated(geometry, _WHOLE_WINDOW):
+        x = _over_taps("add", windows(x, part, 0))
+    return x
 
 
 def positions_of_maxima(
     x: Tensor, peaks: Tensor, geometry: Sequence[WindowAxis], is_column_major: bool
 ) -> Tensor:
     """Where in the flattened `x` the first maximum of each window lies; -1 for one that is all padding."""
-    seen, space = _windows_for_maximum(x, geometry), space_of(x)
-    if build.is_empty(x.sizes):
+    if build.is_empty(x.sizes) or build.is_empty(peaks.sizes):
         return Tensor(build.full(peaks.sizes, -1, dtypes.INT64))
-    positions = window_positions(geometry)
-    inside = product(step(at) * step(size - 1 - at) for at, size in zip(positions, space, strict=True))
-    nowhere = dtypes.integer_range(dtypes.INT64)[1]
-    flat = build.formula(seen.sizes, dot(positions, packed_strides(space)))
-    candidates = Tensor(build.choose(inside, flat, build.full(seen.sizes, nowhere, dtypes.INT64)))
-    spread = Tensor(build.view(peaks.node, seen.sizes, nodes.axes(x.ndim)))
-    first = _over_taps("minimum", where((seen == spread) | isnan(seen), candidates, nowhere))
+    space, nowhere = space_of(x), dtypes.integer_range(dtypes.INT64)[1]
+    values, first = x, formula(dot(nodes.axes(x.ndim)[2:], packed_strides(space)), x.sizes)
+    parts = _separated(geometry, _WHOLE_SEARCH)
+    for part in parts:
+        seen, values = (
+            _windows_for_maximum(values, part),
+            peaks if part is parts[-1] else maxima(values, part),
+        )
+        spread = Tensor(build.view(values.node, seen.sizes, nodes.axes(x.ndim)))
+        first = _over_taps(
+            "minimum", where((seen == spread) | isnan(seen), windows(first, part, nowhere), nowhere)
+        )
     found = first
     if is_column_major:
         found = as_tensor(0)
@@ -123,16 +159,19 @@ def average_pool(
 
 
 def averages(x: Tensor, geometry: Sequence[WindowAxis], counts_pads: bool) -> Tensor:
-    return _over_taps("add", windows(x, geometry, 0)) / window_sizes(geometry, counts_pads, x.dtype)
+    return _sums(x, geometry) / window_sizes(geometry, counts_pads, x.dtype)
 
 
 def p_norm(x: Tensor, p: int, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+    return _norm(x, p, lambda powers: reduce("add", powers, axes, keepdims))
+
+
+def _norm(x: Tensor, p: int, summed: Callable[[Tensor], Tensor]) -> Tensor:
     if not 1 <= p <= 1 << 16:
         raise ArgumentError(f"p must be from 1 to {1 << 16}, not {p}")
-    total = reduce("add", power(absolute(widened(x)), p), axes, keepdims)
+    total = summed(power(absolute(widened(x)), p))
     return total if p == 1 else sqrt(total) if p == 2 else power(total, 1 / p)
 
 
 def lp_pool(x: Tensor, geometry: Sequence[WindowAxis], p: int) -> Tensor:
-    seen = windows(x, geometry, 0)
-    return as_tensor(p_norm(seen, p, range(x.ndim, seen.ndim), keepdims=False), x.dtype)
+    return as_tensor(_norm(x, p, lambda powers: _sums(powers, geometry)), x.dtype)

@@ -5,7 +5,9 @@ from importlib import import_module
 from inloco._base.target import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu.loops import schedule_loops
+from inloco._schedule.cpu.pooling import schedule_pooling
 from inloco._schedule.normalise import normalise, passing_numbers
+from inloco._schedule.sliding import sliding_axes
 from inloco._schedule.stage import Stage
 
 # The module and the function of each. A plan needs few of them, and imports only those.
@@ -30,7 +32,8 @@ TEMPLATES = {
 def schedule(stage: Stage, machine: Machine) -> Schedule:
     stage = normalise(stage)
     if (opaque := stage.opaque()) is None:
-        return schedule_loops(stage, machine)
+        sliding = sliding_axes(stage)
+        return schedule_pooling(stage, *sliding, machine) if sliding else schedule_loops(stage, machine)
     module, function = TEMPLATES[opaque.detail.name]
     if opaque.detail.name in ("convolution", "depthwise", "winograd"):
         stage = passing_numbers(stage)
