@@ -24,11 +24,12 @@ from inloco._runtime.executable import Executable
 _PAGE_BYTES = 4096
 # More than this is taken to come from main memory, at the same rate.
 _LARGEST_BYTES = 256 << 20
-# Each about a millisecond for a thread.
-_ARITHMETIC_TURNS = 1 << 18
-_READ_BYTES = 32 << 20
-# The best of these counts. The first also wakes the threads and fills the caches.
-_ATTEMPTS = 5
+# An attempt takes a fraction of a millisecond, so that some meet no disturbance. The best counts.
+_ARITHMETIC_TURNS = 1 << 16
+_READ_BYTES = 16 << 20
+# How long attempts go on. Woken threads may take a while to spread over the cores.
+_PEAK_SECONDS = 0.1
+_BANDWIDTH_SECONDS = 0.01
 # One stream keeps too few reads in flight.
 _STREAMS = 4
 
@@ -64,7 +65,7 @@ class Roofline:
             machine = self._target.machine
             sums, factors = machine.registers * 3 // 4, machine.vector_bytes // dtype.itemsize
             factors //= 2 if dtype == INT8 and machine.int8_matmul is None else 1
-            turns = self._rate(partial(_multiply_add, dtype, sums), _PAGE_BYTES, _ARITHMETIC_TURNS)
+            turns = self._rate(partial(_multiply_add, dtype, sums), _PAGE_BYTES, _ARITHMETIC_TURNS, _PEAK_SECONDS)
             self.peaks[dtype] = 2 * sums * factors * turns
         return self.peaks[dtype]
 
@@ -74,10 +75,10 @@ class Roofline:
         dropped = max(pages.bit_length() - 2, 0)
         share = (pages >> dropped << dropped) * _PAGE_BYTES
         if (size := share * self._threads) not in self.bandwidths:
-            self.bandwidths[size] = share * self._rate(_read, share, max(_READ_BYTES // share, 1))
+            self.bandwidths[size] = share * self._rate(_read, share, max(_READ_BYTES // share, 1), _BANDWIDTH_SECONDS)
         return self.bandwidths[size]
 
-    def _rate(self, body: _Body, share: int, turns: int) -> float:
+    def _rate(self, body: _Body, share: int, turns: int, seconds: float) -> float:
         """The turns that all threads make in a second."""
         builder = Builder(self._target.machine)
         memory, size, count = (
@@ -100,13 +101,12 @@ class Roofline:
         assert table is not None
         array: Array = aligned_empty((self._threads * share // FLOAT32.itemsize,), FLOAT32)
         array.fill(0.3)
-
-        def seconds() -> float:
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < seconds:
             start = time.perf_counter()
             executable.run(table.words, np.empty(0), array)
-            return time.perf_counter() - start
-
-        return self._threads * turns / min(seconds() for _ in range(_ATTEMPTS))
+            times.append(time.perf_counter() - start)
+        return self._threads * turns / min(times)
 
 
 def _multiply_add(dtype: DType, sums: int, builder: Builder, memory: Buffer, _: Value, turns: Value) -> None:
