@@ -18,7 +18,7 @@ from inloco._base.errors import InlocoError, ModelError
 from inloco._base.guards import ExamplesMustChange
 from inloco._base.symbolic import Integer, product, total
 from inloco._graph import build, nodes
-from inloco._graph.scan_loop import Placeholder, made_after, with_bodies
+from inloco._graph.scan_loop import Placeholder, ScanResult, made_after, with_bodies
 from inloco._models.arguments import is_true, scalar
 from inloco._models.blocks import Block, Iteration, Scope, check_state_types
 from inloco._models.counts import counted
@@ -175,8 +175,11 @@ def trimmed(results: Sequence[Tensor], states: int, done: Tensor) -> list[Tensor
     length = counted(done, results[-1].sizes[0], low=1)
     # Every index must be known to lie inside its operand.
     guards.is_at_most(length, results[-1].sizes[0])
-    stacks = [
-        Tensor(build.view(each.node, (length, *each.sizes[1:]), nodes.axes(each.ndim)))
-        for each in results[states:]
-    ]
-    return [*results[:states], *stacks]
+    return [*results[:states], *(_first_rows(each.node, length) for each in results[states:])]
+
+
+def _first_rows(stack: nodes.Node, length: Integer) -> Tensor:
+    """They are taken before the stack's copy, which would also move all that no iteration has reached."""
+    if stack.operands and isinstance(stack.operands[0], ScanResult):
+        return Tensor(build.apply("copy", _first_rows(stack.operands[0], length).node))
+    return Tensor(build.view(stack, (length, *stack.shape[1:]), nodes.axes(len(stack.shape))))

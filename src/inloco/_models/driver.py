@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import count
 
 import numpy as np
@@ -24,6 +25,8 @@ Body = Callable[[list[AnyArray]], tuple[list[AnyArray], Sequence[Shape]]]
 
 # An array up to this size may decide a shape, and is better left where the host can read it.
 _SMALL_BYTES = 1024
+# Making a symbol takes longer than a small iteration.
+_symbol = lru_cache(maxsize=256)(Symbol)
 
 
 def kept_on(device: Device | None, array: AnyArray) -> AnyArray:
@@ -50,11 +53,21 @@ def _reshaped(single: AnyArray, shape: tuple[int, ...]) -> AnyArray:
 def _slot(name: str, array: AnyArray, known: Shape) -> Slot:
     """Sizes that are `known` ints stay so. An axis that has changed once is a symbol from then on."""
     is_alike = len(known) == array.ndim
-    shape = (
-        size if is_alike and size == known[axis] else Symbol(f"{name}.{axis}")
+    sizes = (
+        size if is_alike and size == known[axis] else _symbol(f"{name}.{axis}")
         for axis, size in enumerate(array.shape)
     )
-    return Slot(array.dtype, tuple(shape))
+    return Slot(array.dtype, tuple(sizes))
+
+
+def _fit(arrays: Sequence[AnyArray], slots: Sequence[Slot]) -> bool:
+    for array, slot in zip(arrays, slots, strict=True):
+        if array.dtype != slot.dtype or array.ndim != len(slot.shape):
+            return False
+        for size, known in zip(array.shape, slot.shape, strict=True):
+            if isinstance(known, int) and size != known:
+                return False
+    return True
 
 
 def _as_row(array: AnyArray) -> AnyArray:
@@ -67,9 +80,9 @@ class _Stack:
     """Grows by doubling, so that time and memory are in proportion to the iterations."""
 
     def __init__(self, first: AnyArray, traced: Shape, device: Device | None) -> None:
-        """`traced` is the shape of a row."""
-        self._device, self._count, self.traced = device, 0, traced
-        self._rows = self._empty(first.shape, first.dtype)
+        """`traced` is the shape of a row. The first part is not copied unless another follows."""
+        self._device, self._count, self.traced = device, len(first), traced
+        self._rows = first
 
     def _empty(self, shape: tuple[int, ...], dtype: DType) -> AnyArray:
         return np.empty(shape, dtype) if self._device is None else transfers.empty(self._device, shape, dtype)
@@ -97,8 +110,18 @@ class _Stack:
         if not -rank <= axis < rank:
             raise ModelError(f"axis {axis} is out of range for rank {rank}")
         axis %= rank
-        shape = (*self.traced[:axis], Symbol("iterations"), *self.traced[axis:])
+        shape = (*self.traced[:axis], _symbol("iterations"), *self.traced[axis:])
         return _moved(self._rows[: self._count][::way], 0, axis), shape
+
+
+def _stacked(
+    stacks: list[_Stack], parts: Sequence[AnyArray], traced: Sequence[Shape], device: Device | None
+) -> list[_Stack]:
+    if not stacks:
+        return [_Stack(*each, device) for each in zip(parts, traced, strict=True)]
+    for stack, part in zip(stacks, parts, strict=True):
+        stack.extend(part)
+    return stacks
 
 
 def _in_stretches(
@@ -108,13 +131,11 @@ def _in_stretches(
     stacks: list[_Stack] = []
     done, end, first = 0, np.array(ENDLESS if limit is None else limit, INT64), 1 + len(states)
     while True:
-        results, traced = stretch([np.full(counter, done, INT64), end, *states])
+        results, traced = stretch([np.array(done, INT64, ndmin=len(counter)), end, *states])
         if not results:
             return states, stacks
         states, parts = results[1:first], results[first:]
-        stacks = stacks or [_Stack(a, b[1:], device) for a, b in zip(parts, traced[first:], strict=True)]
-        for stack, part in zip(stacks, parts, strict=True):
-            stack.extend(part)
+        stacks = _stacked(stacks, parts, [shape[1:] for shape in traced[first:]], device)
         if not results[0]:
             return states, stacks
         done += len(parts[0])
@@ -146,9 +167,10 @@ def drive(
     if iteration.has_stretches:
         stretch = body_for([*counter, Slot(INT64, ()), *slots[1:]], True)
         states[1:], stacks = _in_stretches(stretch, iteration.counter_shape, limit, states[1:], device)
-    body = body_for([*counter, *slots, *entries], False)
+    body = None
     for step in () if stacks else count() if limit is None else range(limit):
-        number = [np.full(iteration.counter_shape, step, INT64)] if is_loop else []
+        number = [np.array(step, INT64, ndmin=len(iteration.counter_shape))] if is_loop else []
+        body = body or body_for([*counter, *slots, *entries], False)
         results, traced = body([*number, *states, *(each[step, ...] for each in sequences)])
         if iteration.ignores_condition:
             results[0] = states[0]
@@ -157,14 +179,13 @@ def drive(
                 raise ModelError("the condition that its body gives must be a single bool")
             results[0] = _reshaped(results[0], states[0].shape)
         old, states, rows = states, results[: len(states)], [*map(_as_row, results[len(states) :])]
-        if any(a.shape != b.shape or a.dtype != b.dtype for a, b in zip(old, states, strict=True)):
+        if not _fit(states, slots):
             check_state_types(old, states)
-            changed = [_slot(f"state {at}", state, slots[at].shape) for at, state in enumerate(states)]
-            if changed != slots:
-                slots, body = changed, body_for([*counter, *changed, *entries], False)
-        stacks = stacks or [_Stack(*each, device) for each in zip(rows, traced[len(states) :], strict=True)]
-        for stack, row in zip(stacks, rows, strict=True):
-            stack.extend(row)
+            slots, body = (
+                [_slot(f"state {at}", state, slots[at].shape) for at, state in enumerate(states)],
+                None,
+            )
+        stacks = _stacked(stacks, rows, traced[len(states) :], device)
         if is_loop and not states[0]:
             break
     for at, (stack, (axis, way)) in enumerate(zip(stacks, iteration.stacks, strict=True)):

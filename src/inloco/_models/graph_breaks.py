@@ -165,16 +165,28 @@ class _Driven(_Continuation):
         self._node, after = block.nodes[number], (*outer, Frame(block, number + 1))
         self._body = entry.narrowed((Frame(iteration.body, 0),), set(iteration.body.captured))
         self._after = entry.narrowed(after, set(_needed(after)))
+        self._latest: dict[str, tuple[Sequence[Slot], Segment]] = {}
+
+    def _segment_for(self, role: str, slots: Sequence[Slot], run_state: RunState) -> Segment:
+        """The latest in each role is kept at hand, since making an entry takes longer than a short loop."""
+        known, segment = self._latest.get(role, (None, None))
+        if segment is None or known != slots:
+            if role == "after":
+                entry = self._after[0].extended(self._node.outputs, slots)
+            else:
+                entry = self._body[0].extended(self._iteration.body.inputs, slots)
+                entry = replace(entry, stretched=self._iteration) if role == "stretch" else entry
+            segment = self._segments.segment(entry, run_state)
+            self._latest[role] = slots, segment
+        return segment
 
     def advance(self, values: list[AnyArray], run_state: RunState) -> tuple[Any, list[AnyArray]]:
         arrays = [kept_on(run_state.device, values[each]) for each in self.sources]
-        (body, captured), (after, kept) = self._body, self._after
+        (_, captured), (_, kept) = self._body, self._after
         outer = [arrays[number] for number in captured]
 
         def body_for(slots: Sequence[Slot], is_stretch: bool) -> Any:
-            entry = body.extended(self._iteration.body.inputs, slots)
-            entry = replace(entry, stretched=self._iteration) if is_stretch else entry
-            segment = self._segments.segment(entry, run_state)
+            segment = self._segment_for("stretch" if is_stretch else "step", slots, run_state)
 
             def run(inputs: list[AnyArray]) -> tuple[list[AnyArray], Sequence[Shape]]:
                 results, end = finish(*segment.run(outer + inputs, run_state), run_state)
@@ -188,5 +200,5 @@ class _Driven(_Continuation):
                 self._iteration, [arrays[each] for each in self._operands], shapes, body_for, run_state.device
             )
         count = len(self._node.outputs)
-        segment = self._segments.segment(after.extended(self._node.outputs, slots[:count]), run_state)
+        segment = self._segment_for("after", slots[:count], run_state)
         return segment.run([arrays[number] for number in kept] + results[:count], run_state)
