@@ -21,16 +21,25 @@ class Operand:
     layout: str = "C"
     # Integers lie below this.
     end: int = 100
+    # "random", or along the last axis "rising" or "falling".
+    order: str = "random"
+    # If not 0, the most different values that it has.
+    distinct: int = 0
 
     def made(self, random: np.random.Generator) -> np.ndarray:
         shape = (*self.shape[:-1], self.shape[-1] * 2) if self.layout == "stepped" else self.shape
         is_float = np.dtype(self.dtype).kind == "f"
         values = random.uniform(0.5, 1.5, shape) if is_float else random.integers(0, self.end, shape)
+        if self.distinct:
+            values = random.choice(values.ravel()[: self.distinct], shape)
+        if self.order != "random":
+            values = np.sort(values)[..., :: 1 if self.order == "rising" else -1]
         array = np.asarray(values, self.dtype, order="F" if self.layout == "F" else "C")
         return array[..., :: {"stepped": 2, "reversed": -1}.get(self.layout, 1)]
 
     def __str__(self) -> str:
         details = [self.dtype] * (self.dtype != "float32") + [self.layout] * (self.layout != "C")
+        details += [self.order] * (self.order != "random") + [f"{self.distinct}-valued"] * bool(self.distinct)
         return " ".join(["x".join(map(str, self.shape)), *details])
 
 
@@ -77,7 +86,10 @@ def _reductions() -> Iterator[Case]:
 def _scans() -> Iterator[Case]:
     for shape, axis in product(SHAPES, (0, 1)):
         yield Case("scans", f"x.cumsum({axis})", (Operand(shape),))
-    yield Case("scans", "x.cumsum()", (Operand((1_000_000,), "int64"),))
+    for dtype in ("int64", "int32", "uint8", "float64"):
+        yield Case("scans", "x.cumsum()", (Operand((1_000_000,), dtype),))
+    for shape, axis in product(_SOME_SHAPES, (0, 1)):
+        yield Case("scans", f"x.cumsum({axis})", (Operand(shape, "int64"),))
 
 
 def _maps() -> Iterator[Case]:
@@ -115,11 +127,18 @@ def _moves() -> Iterator[Case]:
 
 def _sorting() -> Iterator[Case]:
     case = _numpy("sorting")
-    for dtype in ("float32", "float64", "int32", "uint8"):
-        x = Operand((1_000_000,), dtype, end=2**31 if dtype == "int32" else 256)
+    kinds: list[dict[str, Any]] = [
+        {},
+        {"order": "rising"},
+        {"order": "falling"},
+        {"distinct": 1},
+        {"distinct": 5},
+    ]
+    for dtype, kind in product(("float32", "float64", "int16", "int32", "int64", "uint8"), kinds):
+        x = Operand((1_000_000,), dtype, end=1 << 8 * np.dtype(dtype).itemsize - (dtype != "uint8"), **kind)
         yield from (case("np.sort(x)", x), case("np.argsort(x, stable=True)", x))
-    for shape, axis in product((SHAPES[2], SHAPES[4], SHAPES[5]), (0, 1)):
-        yield case(f"np.sort(x, {axis})", Operand(shape))
+    for shape, dtype, axis in product((*SHAPES[2:], (5000, 200)), ("float32", "float64"), (0, 1)):
+        yield case(f"np.sort(x, {axis})", Operand(shape, dtype))
     yield from (case("np.argsort(x, stable=True)", Operand(shape)) for shape in SHAPES[3:])
 
 
@@ -254,7 +273,29 @@ def _layers() -> Iterator[Case]:
         yield _model("layers", "out = LayerNormalization(x, w)", shape, w=Operand(shape[1:]))
     square = Operand((512, 512))
     yield _model("layers", "w = MatMul(u, v) out = MatMul(x, w)", (1, 512), u=square, v=square)
-    yield _model("layers", "out, at = TopK(x, k)", (4, 50_000), k=np.int64([50]))
+
+
+def _selections() -> Iterator[Case]:
+    rows = [((4, 50_000), k) for k in (1, 50, 5000)] + [((200, 1000), 5), ((20_000, 8), 2)]
+    for (shape, k), order in product(rows, ("random", "rising")):
+        weights = ((f"k{k}", np.int64([k])),)
+        yield Case("selections", f"out, at = TopK(x, k{k})", (Operand(shape, order=order),), True, weights)
+    # Scores and corners are uniform, so the threshold says what share of the boxes are candidates.
+    for boxes, classes, most, per_mille in ((1000, 1, 100, 1000), (20_000, 1, 10, 1000), (8400, 80, 100, 2)):
+        limits = {f"most{most}": np.int64([most]), "iou": np.float32([0.5])}
+        limits["least"] = np.float32([1.5 - per_mille / 1000])
+        nodes = f"kept = NonMaxSuppression(x, y, {', '.join(limits)}) out = Cast<to=1>(kept)"
+        yield _model("selections", nodes, (1, boxes, 4), (1, classes, boxes), **limits)
+
+
+def _loops() -> Iterator[Case]:
+    """Each counts up until its data passes an end, and keeps its state, or all its states too."""
+    for size, end, stacks in product((4, 1000), (10, 1000), (False, True)):
+        row, result = (", float[?] r", "r = Neg(t)") if stacks else ("", "")
+        body = f"g (int64 i, bool c, float[{size}] s) => (bool d, float[{size}] t{row})"
+        body += f" {{ t = Add(s, one) m = ReduceMax<keepdims=0>(t) d = Less(m, end{end}) {result} }}"
+        weights = {"yes": np.array(True), "one": np.float32(1), f"end{end}": np.float32(end)}
+        yield _model("loops", f"{'last, ' * stacks}out = Loop(, yes, x) <body = {body}>", (size,), **weights)
 
 
 CASES = [
@@ -270,6 +311,8 @@ CASES = [
         _resizes,
         _convolutions,
         _layers,
+        _selections,
+        _loops,
     )
     for case in family()
 ]

@@ -42,7 +42,8 @@ class Ranking(Opaque):
             order = x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
         else:
             order = np.argsort(x, self.axis, kind="stable")
-        return order.take(np.arange(evaluate(self.shape[self.axis], sizes)), self.axis)
+        result: Array = order.take(np.arange(evaluate(self.shape[self.axis], sizes)), self.axis)
+        return result
 
 
 class Sort(Ranking):

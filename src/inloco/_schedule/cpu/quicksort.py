@@ -18,8 +18,6 @@ from inloco._base.target import Machine
 from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Buffer, Kernel, Value
 
-# Of the largest network. Both lists need room for half as many after their last element.
-_NETWORK_VECTORS = 8
 # From this depth on, a pivot halves the range of the keys. So no input takes over 64 levels more.
 _SAMPLED_DEPTH = 40
 
@@ -98,6 +96,8 @@ class _Quicksort:
         self.builder = builder = Builder(machine, is_routine=True)
         self.dtype, self.sampled_depth, self.vector_bytes = dtype, sampled_depth, machine.vector_bytes
         self.lanes = machine.vector_bytes // dtype.itemsize
+        # The vectors of the largest network. Up to half of them lie past a list's end, in its LIST_SLACK.
+        self.rows = 16 if self.lanes == 4 and machine.lane_moves else 8
         self.keys, self.spare = builder.buffer_parameter(), builder.buffer_parameter()
         self.size = builder.integer_parameter()
         self.stack = builder.scratch((sampled_depth + 8 * dtype.itemsize + 2) * _RANGE_BYTES)
@@ -113,8 +113,8 @@ class _Quicksort:
             is_odd, size = (part.depth & 1).equals(1), part.stop - part.start
             source = builder.moved(builder.either(is_odd, self.spare, self.keys), part.start)
             home = builder.moved(self.keys, part.start)
-            with builder.when(size <= _NETWORK_VECTORS * self.vector_bytes):
-                self._sort_short(source, home, size, _NETWORK_VECTORS)
+            with builder.when(size <= self.rows * self.vector_bytes):
+                self._sort_short(source, home, size, self.rows)
             with builder.otherwise(), builder.when(~self._copy_if_constant(source, home, size)):
                 target = builder.moved(builder.either(is_odd, self.keys, self.spare), part.start)
                 pivot = self._pivot(source, part)
@@ -138,10 +138,10 @@ class _Quicksort:
             lesser, greater = builder.lesser(first, second), builder.greater(first, second)
             return builder.greater(lesser, builder.lesser(greater, third))
 
-        # Uneven steps, lest they be in time with a period of the data.
-        places = (3, 11, 17, 26, 32, 37, 46, 53, 61)
+        # In 65536ths. They are uneven, lest they keep time with a period of the data.
+        places = (2971, 11213, 17389, 26687, 32099, 38993, 47051, 54323, 62501)
         samples = [
-            builder.load(source, (part.stop - part.start) * at >> 6 & -size, self.dtype) for at in places
+            builder.load(source, (part.stop - part.start) * at >> 16 & -size, self.dtype) for at in places
         ]
         sampled = median(*(median(*samples[first::3]) for first in range(3))).convert(INT64)
         halfway = (part.low & part.high) + ((part.low ^ part.high) >> 1)

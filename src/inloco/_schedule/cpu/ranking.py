@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
-from inloco._base.dtypes import BOOL, INT64, UINT8
+from inloco._base.dtypes import BOOL, INT64, UINT8, integer_range
 from inloco._base.symbolic import extent_of
 from inloco._base.target import Machine
 from inloco._kernel.ir import Buffer, Value
@@ -51,8 +51,10 @@ class RankedRows(Rows):
     def _key(self, scope: Scope, record: Value) -> Value:
         if not self.is_wide:
             return (record >> 32).convert(self.order.key_type)
-        inner = scope.having(self.position, record & self.position_mask)
-        return self.order.key(self.emitter.value(self.operand, inner))
+        return self._key_at(scope, record & self.position_mask)
+
+    def _key_at(self, scope: Scope, position: Value) -> Value:
+        return self.order.key(self.emitter.value(self.operand, scope.having(self.position, position)))
 
     def _rank_all(self, scope: Scope) -> None:
         builder, trend = self.builder, Trend(self)
@@ -73,26 +75,36 @@ class RankedRows(Rows):
     def _rank_least(self, scope: Scope) -> None:
         """Lists records until there are twice as many as wanted, then sorts and cuts them.
 
-        The last key kept is a bar, which most later vectors fail in one test. The worst case is n log k.
+        Only keys up to a bar are listed, which most vectors fail in one test. Each cut lowers it to below the
+        last key kept. The worst case is n log k.
         """
         builder, wanted = self.builder, self.emitter.parameter(self.count)
-        end, bar = (builder.variable(builder.constant(0, each)) for each in (INT64, self.order.key_type))
-        is_open = builder.variable(builder.constant(True, BOOL))
+        lowest, highest = integer_range(self.order.key_type)
+        end, bar = builder.variable(builder.constant(0)), builder.variable(self._first_bar(scope, wanted))
 
         def collect(lanes: Lanes, elements: Value) -> None:
             keys = self.order.key(elements)
-            passes = self.live((keys < bar.get()) | is_open.get(), lanes)
-            with builder.when(builder.any(passes)):
+            with builder.when(builder.any(passes := self.live(keys <= limit, lanes))):
                 self.append(self.list, end, self.records(keys, lanes), passes)
 
-        with builder.loop(0, builder.select(wanted > 0, self.length, 0), RANKING_BLOCK) as first:
+        with builder.loop(0, self.length, RANKING_BLOCK) as first:
             last = builder.lesser(first + RANKING_BLOCK, self.length)
+            # So the list fills even if another thread changes the row meanwhile.
+            limit = builder.select(first < wanted, highest, bar.get())
             self.each_vector(scope, collect, (first, last))
             with builder.when((end.get() >= wanted * (2 * RECORD_BYTES)) | last.equals(self.length)):
                 self.sort_records(scope, end.get() / RECORD_BYTES)
                 end.set(wanted * RECORD_BYTES)
-                bar.set(self._key(scope, self.record(wanted - 1)))
-                is_open.set(False)
+                key = self._key(scope, self.record(wanted - 1))
+                bar.set(builder.lesser(bar.get(), builder.greater(key, lowest + 1) - 1))
+
+    def _first_bar(self, scope: Scope, wanted: Value) -> Value:
+        """The greatest of any `wanted` keys will do. The last ones spare a falling row all its cuts."""
+        builder, dtype = self.builder, self.order.key_type
+        greatest = builder.variable(builder.constant(integer_range(dtype)[0], dtype))
+        with builder.loop(self.length - wanted, self.length) as position:
+            greatest.set(builder.greater(greatest.get(), self._key_at(scope, position)))
+        return greatest.get()
 
     def sort_records(self, scope: Scope, count: Value) -> None:
         """A record lacks the low bits of a 64-bit key. Runs that agree in the others are sorted again."""

@@ -13,6 +13,9 @@ from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term, variable_or_unit
 from inloco._schedule.totals import Total, totals_of
 
+# Up to so many rows go faster one by one than in a partial vector.
+_SINGLE_LANES = 3
+
 
 class _Scan:
     def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
@@ -51,8 +54,24 @@ class _Scan:
                     builder.store(self.buffers[total], offset, inner.values[total.term])
                 emitter.store(inner, self.stores)
 
-            with builder.loop(0, emitter.parameter(extent_of(self.along))) as position:
-                walking.each_vector(emitter, self.vector, span, self.lanes, advance)
+            odd = (span[1] - span[0]) & (self.lanes - 1)
+            middle = span[1] - builder.select(odd <= _SINGLE_LANES, odd, 0)
+            length = emitter.parameter(extent_of(self.along))
+            with builder.when(span[0] < middle), builder.loop(0, length) as position:
+                walking.each_vector(emitter, self.vector, (span[0], middle), self.lanes, advance)
+            with builder.loop(middle, span[1]) as single:
+                self._alone(scope.having(self.vector, single))
+
+    def _alone(self, scope: Scope) -> None:
+        """One row, without vectors."""
+        emitter, builder = self.emitter, self.builder
+        running = [builder.variable(total.start(builder)) for total in self.totals]
+        with builder.loop(0, emitter.parameter(extent_of(self.along))) as position:
+            inner = scope.having(self.along, position)
+            for total, latest in zip(self.totals, running, strict=True):
+                latest.set(total.combine(latest.get(), emitter.value(total.term.operands[0], inner)))
+                inner.values[total.term] = latest.get()
+            emitter.store(inner, self.stores)
 
     def within_rows(self) -> None:
         emitter, builder = self.emitter, self.builder

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from inloco._base.dtypes import BOOL, DType, integer_range
-from inloco._base.symbolic import Symbol, extent_of
+from inloco._base.symbolic import extent_of
 from inloco._base.target import Machine
 from inloco._kernel.ir import Buffer, Value, Variable
 from inloco._schedule import cost
@@ -15,7 +15,7 @@ from inloco._schedule.cpu import quicksort, walking
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.keys import Order
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import LIST_SLACK, SHORT_LIST, Stage, Term
+from inloco._schedule.stage import LIST_SLACK, SHORT_LIST, Stage, Term, variable_or_unit
 
 
 class Rows:
@@ -26,9 +26,10 @@ class Rows:
         self.builder = builder = self.emitter.builder
         (self.operand, *_, lists), (self.position,) = opaque.operands, opaque.bound
         axis, descending, *_ = opaque.detail.settings
-        self.rank, self.order = opaque.integers[axis], Order(self.operand.dtype, descending)
+        self.rank = variable_or_unit(opaque.integers[axis], "rank")
+        self.order = Order(self.operand.dtype, descending)
         self.outer = [each for each in stage.variables if each != self.rank]
-        self.count = extent_of(self.rank) if isinstance(self.rank, Symbol) else 1
+        self.count = extent_of(self.rank)
         self.length = self.emitter.parameter(extent_of(self.position))
         self.dtype = dtype or self.order.key_type
         self.lanes = machine.vector_bytes // self.order.key_type.itemsize
@@ -82,20 +83,14 @@ class Rows:
 
     def store(self, scope: Scope, result: Callable[[Value], Value]) -> None:
         """Runs the epilogue on the `result` of each entry."""
-        builder, size = self.builder, self.dtype.itemsize
-
-        def finish(inner: Scope, first: Value, count: int) -> None:
-            inner.values[self.opaque] = result(builder.load(self.list, first * size, self.dtype, count))
-            self.emitter.store(inner, self.stores)
-
-        if isinstance(self.rank, Symbol):
-            self.emitter.whole_then_partial(
-                self.rank,
-                builder.machine.vector_bytes // size,
-                lambda lanes: finish(scope.spreading(lanes), lanes.first, lanes.count),
-            )
-        else:
-            finish(scope.nested(), builder.constant(0), 1)
+        builder, size, count = self.builder, self.dtype.itemsize, self.emitter.parameter(self.count)
+        width = builder.machine.vector_bytes // size
+        # A partial vector's masked stores and gathers would take longer than its few elements.
+        for start, stop, step in ((0, count & -width, width), (count & -width, count, 1)):
+            with builder.loop(start, stop, step) as first:
+                inner = scope.spreading(Lanes(self.rank, first, step))
+                inner.values[self.opaque] = result(builder.load(self.list, first * size, self.dtype, step))
+                self.emitter.store(inner, self.stores)
 
 
 class Trend:
