@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from inloco._base import dtypes
-from inloco._base.dtypes import BOOL, DType
+from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from inloco._kernel import conversion
 from inloco._kernel.elementary import FUNCTIONS
 from inloco._kernel.ir import Value
@@ -25,9 +25,37 @@ def _safe_divisor(divisor: Value) -> Value:
     return divisor.builder.select(traps, 1, divisor)
 
 
+def _times_reciprocal(left: Value, divisor: int) -> Value:
+    """Granlund and Montgomery's division, with the upper half of the product made from four small ones."""
+    shift, mask = (divisor - 1).bit_length(), (1 << 32) - 1
+    upper, lower = divmod(-(-(1 << 63 + shift) // divisor), 1 << 32)
+    magnitude = abs(left).bitcast(UINT64)
+    high, low = magnitude >> 32, magnitude & mask
+    middle = high * lower + (low * lower >> 32)
+    top = high * upper + (middle >> 32) + (low * upper + (middle & mask) >> 32)
+    quotient = (top >> shift - 1).bitcast(INT64)
+    return left.builder.select(left < 0, -quotient, quotient)
+
+
+def _quotient(left: Value, divisor: Value) -> Value:
+    """Processors divide integers one by one, and floats in vectors. A float of twice the width is exact
+    enough. LLVM multiplies in place of dividing by a constant, but has no vectors for that in 64 bits."""
+    size, is_vector = left.dtype.itemsize, left.lanes > 1 and not left.builder.machine.is_gpu
+    if is_vector and left.dtype == INT64 and isinstance(divisor.constant, int) and divisor.constant > 1:
+        return _times_reciprocal(left, divisor.constant)
+    if not is_vector or size == 8 or divisor.constant is not None:
+        return left / _safe_divisor(divisor)
+    real, whole = (FLOAT64, left.dtype) if size == 4 else (FLOAT32, INT32)
+    return (left.convert(real) / _safe_divisor(divisor).convert(real)).convert(whole).convert(left.dtype)
+
+
+def _remainder(left: Value, right: Value) -> Value:
+    return left - _quotient(left, right) * _safe_divisor(right)
+
+
 def _truncating_divide(left: Value, right: Value) -> Value:
     select = left.builder.select
-    quotient = left / _safe_divisor(right)
+    quotient = _quotient(left, right)
     if left.dtype.kind == "i":
         quotient = select(right.equals(-1), -left, quotient)
     return select(right.equals(0), 0, quotient)
@@ -69,7 +97,7 @@ _ANY_TYPE: dict[str, Callable[..., Value]] = {
     "multiply": operator.mul,
     "divide": operator.truediv,
     "truncating_divide": _truncating_divide,
-    "fmod": lambda left, right: left % _safe_divisor(right),
+    "fmod": _remainder,
     "power": _integer_power,
     "negative": operator.neg,
     "absolute": lambda value: value if value.dtype.kind == "u" else abs(value),
@@ -96,7 +124,7 @@ def compute(operation: str, operands: Sequence[Value], source: DType, result: DT
     match operation:
         case "copy":
             return operands[0]
-        case "where" | "gate":
+        case "where" | "gate" | "candidate":
             return builder.select(*operands)
         case "cast":
             return conversion.cast(operands[0], source, result)
