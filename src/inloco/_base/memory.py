@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ def reach_of(array: Any) -> tuple[int, int]:
     return low, high
 
 
-def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
+def aligned_empty(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Array:
     block = np.empty(math.prod(shape) * dtype.itemsize + LINE_BYTES, np.uint8)
-    return np.ndarray(shape, dtype, block, -address_of(block) % LINE_BYTES)
+    # `address_of` would take longer than all the rest.
+    return np.ndarray(shape, dtype, block, -addressof(c_char.from_buffer(block.data)) % LINE_BYTES, strides)

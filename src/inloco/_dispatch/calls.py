@@ -195,6 +195,8 @@ def prepare(
         if device is None
         else {position: stride_classes.on_device(each) for position, each in given.items()}
     )
+    if outs is None and device is None and not (loose or traced.is_indirect):
+        placed = {**placed, **_reorder_results(traced, arrays, sizes, fresh)}
     classes = {
         position: stride_classes.classify(array)
         for position, array in placed.items()
@@ -279,6 +281,21 @@ def prepare(
 
 def allocation(shape: tuple[int, ...], dtype: DType) -> Allocation:
     return np.empty if math.prod(shape) < _ALIGNED_ELEMENTS else aligned_empty, shape, dtype
+
+
+def _reorder_results(
+    traced: Traced, arrays: Sequence[AnyArray], sizes: Mapping[Symbol, int], fresh: list[Allocation]
+) -> dict[int, stride_classes.Outline]:
+    """Lets new results keep their inputs' order, as NumPy's do. Gives those that change, by position."""
+    if all(each.flags.c_contiguous for each in arrays):
+        return {}
+    outlines = {}
+    for number, layout in traced.layouts.items():
+        if order := layout.inherited_order(arrays, sizes):
+            _, shape, dtype = fresh[number]
+            outline = outlines[len(traced.inputs) + number] = stride_classes.packed(shape, dtype, order)
+            fresh[number] = partial(aligned_empty, strides=outline.strides), shape, dtype
+    return outlines
 
 
 def _loose(arrays: Sequence[AnyArray], traced: Traced) -> list[int]:

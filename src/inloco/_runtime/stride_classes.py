@@ -1,5 +1,6 @@
 """Classes of strides. Arrays of one class share their kernels, whatever their sizes."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from inloco._base import guards
@@ -30,8 +31,11 @@ class Outline(NamedTuple):
 Shaped: TypeAlias = AnyArray | Outline
 
 
-def packed(shape: tuple[int, ...], dtype: DType) -> Outline:
-    return Outline(shape, transfers.packed_strides(shape, dtype.itemsize), dtype.itemsize)
+def packed(shape: tuple[int, ...], dtype: DType, order: Sequence[int] = ()) -> Outline:
+    """`order` has the axes, outermost first, unless they lie by rows."""
+    order = order or range(len(shape))
+    strides = transfers.packed_strides(tuple(shape[axis] for axis in order), dtype.itemsize)
+    return Outline(shape, tuple(strides[order.index(axis)] for axis in range(len(shape))), dtype.itemsize)
 
 
 def on_device(array: AnyArray) -> Shaped:

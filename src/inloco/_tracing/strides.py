@@ -1,7 +1,7 @@
 """The strides that NumPy would give a tensor, which decide whether a reshape is a view or a copy.
 
-They have no bearing on where the compiler puts anything. They are worked out only if a write makes the
-difference visible, and then anew for each arrangement of a call's arrays, as a guard.
+They are worked out only if a write makes the difference visible, and then anew for each arrangement of a
+call's arrays, as a guard. They also order the results of element-wise work on inputs that are not in C order.
 """
 
 from __future__ import annotations
@@ -132,6 +132,15 @@ class Made(Layout):
     """That of a new array which was computed from `sources`."""
 
     order: Order
+
+    def inherited_order(self, arrays: Sequence[AnyArray], sizes: Mapping[Symbol, int]) -> list[int] | None:
+        """Its axes in one call, outermost first, if they are not by rows and an input's lie the same way."""
+        own = _Call(arrays, sizes).place(self)[self]
+        if own.strides is None or (order := own.order()) == sorted(order):
+            return None
+        if not any(each.shape == own.shape and Placed.of(each).order() == order for each in arrays):
+            return None
+        return [*(axis for axis in range(len(own.shape)) if axis not in order), *order]
 
     def strides(
         self, shape: tuple[int, ...], sources: Sequence[Placed], call: _Call

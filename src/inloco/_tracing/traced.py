@@ -19,14 +19,14 @@ from inloco._base.guards import Guards
 from inloco._base.symbolic import Shape, Symbol, product, symbols_of
 from inloco._devices.device import AnyArray
 from inloco._graph import build
-from inloco._graph.nodes import Graph, Node
+from inloco._graph.nodes import Graph, Map, Node, View
 from inloco._graph.origin import NAN, Origin, originating_from, stamped
 from inloco._runtime.arrays import is_on_device, refuse_lazy
 from inloco._tracing.composites import ADAPTERS, Composite
 from inloco._tracing.input_symbols import InputSymbol, symbols_read
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
-from inloco._tracing.strides import Reshaped
+from inloco._tracing.strides import Made, Reshaped
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import OtherNumber, Scalar, Step, Trace, call_site, operating, scalar_array
 from inloco._tracing.variable import Captures, Variable
@@ -130,6 +130,8 @@ class Traced:
     index_symbols: set[Symbol] = field(default_factory=set)
     late_reads: set[tuple[int, int]] = field(default_factory=set)
     reshapes: dict[Reshaped, bool | None] = field(default_factory=dict)
+    # By output, where the graph is element-wise: how NumPy would lay out the result.
+    layouts: dict[int, Made] = field(default_factory=dict, metadata=TRANSIENT)
     # For each result that is a composite: what makes it from the output.
     finishers: dict[int, Callable[[Array], Any]] = field(default_factory=dict)
     # That of the `GraphBreak`, if the function ended in one.
@@ -305,7 +307,7 @@ def trace_function(
         ]
         outputs: list[Node] = []
         results: list[int] = []
-        finishers = {}
+        finishers, layouts = {}, {}
         with operating("return"):
             for value in returned if is_tuple else () if returned is None else [returned]:
                 if isinstance(value, Composite):
@@ -314,6 +316,8 @@ def trace_function(
                 same = [position for position in mutated if tensors[position] is value]
                 results.append(~same[0] if same else len(outputs))
                 if not same:
+                    if isinstance(value, Tensor) and isinstance(value.layout, Made):
+                        layouts[len(outputs)] = value.layout
                     outputs.append(as_tensor(value).node)
         if len(trace.variables) > len(captured):
             raise Captures(tuple(variable for variable, _ in trace.variables.values()))
@@ -336,6 +340,9 @@ def trace_function(
         index_symbols=trace.index_symbols,
         late_reads=late_reads,
         reshapes=trace.reshapes,
+        layouts=layouts
+        if all(isinstance(each, Map | View) or not each.operands for each in graph.nodes)
+        else {},
         finishers=finishers,
         continuation=continuation,
     )
