@@ -10,6 +10,7 @@ import numpy as np
 # One, three, 64 and many rows, and the same for columns, with a million elements each.
 SHAPES = ((1, 1_000_000), (3, 333_333), (64, 15_625), (1000, 1000), (15_625, 64), (333_333, 3))
 _SOME_SHAPES = (SHAPES[1], SHAPES[3], SHAPES[5])
+_SMALL_SHAPES = ((3, 3333), (100, 100), (3333, 3))
 LIMIT, SORTING_LIMIT = 1.25, 2
 
 
@@ -81,6 +82,18 @@ def _reductions() -> Iterator[Case]:
         yield case(f"{work}({axis})", Operand(shape))
     for axes in ((0, 1), (0, 2), (1, 2), 1):
         yield from (case(f"x.sum({axes})", Operand(shape)) for shape in ((3, 480, 640), (480, 640, 3)))
+    for work, shape, axis in product(("x.prod", "x.var", "(x > 1).sum"), _SOME_SHAPES, (0, 1)):
+        yield case(f"{work}({axis})", Operand(shape))
+    for name, dtype, axis in product(("sum", "max", "argmax"), ("bool", "int16", "float16"), ("", 0, 1)):
+        # NumPy's sums of columns in float16 stray too far to compare.
+        work = "x.sum(0, np.float32)" if (name, dtype, axis) == ("sum", "float16", 0) else f"x.{name}({axis})"
+        yield case(work, Operand((1000, 1000), dtype, end=2 if dtype == "bool" else 100))
+    yield from (case(f"x.{name}(0)", Operand((4096, 4096))) for name in ("sum", "max"))
+    yield from (case(f"x.all({axis})", Operand((1000, 1000), "bool", end=10**9)) for axis in ("", 0, 1))
+    for name, shape, axis in product(("sum", "max", "argmax"), _SMALL_SHAPES, (0, 1)):
+        yield case(f"x.{name}({axis})", Operand(shape))
+    for name, channels, axes in product(("mean", "max"), (2, 4, 5), ((0, 1), 2)):
+        yield case(f"x.{name}({axes})", Operand((480, 640, channels), "uint8"))
 
 
 def _scans() -> Iterator[Case]:
@@ -105,6 +118,17 @@ def _maps() -> Iterator[Case]:
         x = Operand((1_000_000,), dtype)
         yield from (case(work, x, x) for work in ("x + y", "np.where(x > y, x, y)", "x // (y + 1)"))
         yield case("x.astype(np.float32)", x)
+    for dtype in ("uint8", "int32", "int64", "float32"):
+        x = Operand((1_000_000,), dtype)
+        yield from (case(work, x) for work in ("x // 7", "x % 7", "np.clip(x, 1, 50)", "x > 1", "x ** 2"))
+    for channels, dtype in product((2, 3, 5), ("float32", "uint8")):
+        image = Operand((480, 640, channels), dtype)
+        yield case("x * y", image, Operand((channels,), dtype))
+        yield case("np.where(y > 1, x, 0)", image, Operand((480, 640, 1), dtype))
+    for shape in _SMALL_SHAPES:
+        yield from (case("x * y", Operand(shape), Operand(other)) for other in (shape, (shape[0], 1)))
+    mask = Operand((1_000_000,), "bool", end=2)
+    yield from (case("x & ~y", mask, mask), case("np.where(x, y, 0)", mask, Operand((1_000_000,))))
 
 
 def _moves() -> Iterator[Case]:
@@ -123,6 +147,23 @@ def _moves() -> Iterator[Case]:
         yield case("x[::2, ::2].copy()", image)
         yield case("np.tile(x, (2, 2, 1))", image)
         yield case("np.stack([x, y], -1)", *[Operand((480, 640), dtype)] * 2)
+        yield from (case(f"np.flip(x, {axis}).copy()", image) for axis in (0, 1))
+        yield case("np.broadcast_to(x[:, None, :, None], (480, 2, 640, 2, 3)).reshape(960, 1280, 3)", image)
+        yield case("np.concatenate([x[:, -1:], x[:, :-1]], 1)", image)
+        yield from (case(f"x.transpose{order}.copy()", image) for order in ((2, 0, 1), (1, 0, 2)))
+        yield case("np.concatenate([x, y], 2)", image, Operand((480, 640, 1), dtype))
+        for channels in (2, 3, 5):
+            yield case("x.transpose(1, 2, 0).copy()", Operand((channels, 480, 640), dtype))
+        for order in ((0, 2, 3, 1), (0, 2, 1, 3), (3, 2, 1, 0)):
+            yield case(f"x.transpose{order}.copy()", Operand((8, 48, 56, 56), dtype))
+    table, positions = Operand((256,)), Operand((1_000_000,), "uint8", end=256)
+    yield from (case("x[y]", table, positions), case("np.take(x, y)", table, positions))
+    for shape in ((1_000_000,), (333_333, 3), (15_625, 64)):
+        rows = Operand(shape[:1], "int64", end=shape[0])
+        yield case("(x := x.copy(), x.__setitem__(y, 1))[0]", Operand(shape), rows)
+    for shape in _SMALL_SHAPES:
+        x = Operand(shape)
+        yield from (case("x.T.copy()", x), case("np.concatenate([x, y], 1)", x, x))
 
 
 def _sorting() -> Iterator[Case]:

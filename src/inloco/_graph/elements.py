@@ -76,7 +76,7 @@ _SAME_NAME = (
     "sinh cosh tanh arcsinh arccosh arctanh"
 )
 
-# The operands of an operation share one type, but for the condition of `where` and `gate`.
+# The operands of an operation share one type, but for the condition of `where` and its likes.
 OPERATIONS: dict[str, Operation] = {
     "copy": Operation(np.copy, 0, moves_bits=True),
     # The interpreter supplies the target type of these two.
@@ -85,6 +85,8 @@ OPERATIONS: dict[str, Operation] = {
     "where": Operation(np.where, moves_bits=True),
     # As `where`, but a sum over it may skip the rows where the condition is false, with their checks.
     "gate": Operation(np.where, moves_bits=True),
+    # As `where`, for positions that rise along a minimum, which may skip all but the first one chosen.
+    "candidate": Operation(np.where, moves_bits=True),
     "add": Operation(np.add),
     "subtract": Operation(np.subtract),
     "multiply": Operation(np.multiply),

@@ -211,11 +211,11 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
     found = dict.fromkeys(roots)
     pending = list(found)
     while pending:
-        for operand in pending.pop().operands:
-            if operand not in found:
-                found[operand] = None
+        for operand in (reader := pending.pop()).operands:
+            if operand not in found or operand.number == reader.number:
+                found[operand] = found.pop(operand, None)
                 pending.append(operand)
-    # A node that a pass puts in front of another shares its number, and is found after it.
+    # A node that a pass puts in front of another shares its number, and is last found after it.
     return sorted(found, key=lambda node: -node.number)[::-1]
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, UINT64, DType
+from inloco._base.dtypes import BOOL, FLOAT64, INT64, UINT8, UINT64, DType
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import product
-from inloco._graph import build
+from inloco._graph import build, extremes
 from inloco._operators.arithmetic import maximum, sqrt, square
 from inloco._operators.definition import float_operator, operator
-from inloco._operators.formulas import flat_positions, formula
+from inloco._operators.formulas import formula
 from inloco._operators.functions import exp, log
-from inloco._operators.logic import isfinite, isnan, where
+from inloco._operators.logic import isfinite, where
 from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes, widened
 from inloco._tracing.tensor import Tensor
 
@@ -136,12 +136,9 @@ def position_of_extreme(
     operation: str, x: Tensor, axes: list[int], keepdims: bool = True, is_last: bool = False
 ) -> Tensor:
     """Where the first, or last, maximum or minimum lies. A NaN counts as one."""
-    is_extreme = (x == reduce(operation, x, _occupied_axes(x, axes))) | isnan(x)
-    # Narrow positions fill twice the lanes, and have a minimum instruction of their own.
-    is_short = guards.is_less(product(x.sizes[number] for number in axes), 2**31)
-    positions = as_tensor(flat_positions(x.sizes, axes), INT32 if is_short else INT64)
-    candidates = where(is_extreme, positions, -1 if is_last else dtypes.integer_range(positions.dtype)[1])
-    return as_tensor(reduce("maximum" if is_last else "minimum", candidates, axes, keepdims), INT64)
+    source = as_tensor(x, UINT8) if x.dtype == BOOL else widened(x)
+    axes = sorted(_occupied_axes(x, axes))
+    return _finish(Tensor(extremes.position_of(operation, source.node, axes, is_last)), axes, keepdims)
 
 
 def _one_or_all(x: Tensor, axis: int | None) -> list[int]:

@@ -31,6 +31,10 @@ class Accumulator:
             self._total, self._lost = builder.variable(zero), builder.variable(zero)
 
     def combine(self, left: Value, right: Value) -> Value:
+        if self._dtype.kind == "f" and self._operation in ("maximum", "minimum"):
+            # Any NaN will do. To keep the operand's own, LLVM would make a slow chain of masks.
+            pick = self._builder.greater if self._operation == "maximum" else self._builder.lesser
+            return self._builder.select(right.differs(right), math.nan, pick(right, left))
         return arithmetic.compute(self._operation, [left, right], self._dtype, self._dtype)
 
     def take(self, value: Value) -> None:

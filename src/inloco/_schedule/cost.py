@@ -16,6 +16,9 @@ SWEEPS = ("reduce", "row")
 # A guess at the share of rows that need a gated sum.
 _GATED_SHARE = 1 / 16
 _LONG_SWEEP = 1024
+_MAP_KINDS = ("load", "store", "choose", "lookup", "integer", "map")
+# Up to this cost, an element by itself takes no longer than getting it into a vector and out again.
+_CHEAP_ARITHMETIC = 2
 
 
 def varying(roots: Iterable[Term], variable: Symbol) -> list[Term]:
@@ -57,7 +60,7 @@ def transposes(roots: Sequence[Term], variable: Symbol) -> bool:
 def interleaving(roots: Sequence[Term], variable: Symbol, lanes: int) -> int:
     """How many vectors a loop takes at once: enough to hide latency, few enough to compile quickly."""
     terms = varying(roots, variable)
-    if any(each.kind == "lookup" and variable in each.operands[0].free for each in terms):
+    if _looks_up(terms, variable):
         return 1
     if any(each.kind in ACCESSES and spacing(each, variable) not in (0, 1, -1) for each in terms):
         return 1
@@ -68,16 +71,37 @@ def interleaving(roots: Sequence[Term], variable: Symbol, lanes: int) -> int:
     return 4 if cost <= 48 else 2 if cost <= 160 else 1
 
 
-def has_scalar_tail(roots: Sequence[Term], variable: Symbol) -> bool:
-    """Whether it only copies, with small gaps. A partial vector would go lane by lane too, in more code."""
+def _looks_up(terms: Sequence[Term], variable: Symbol) -> bool:
+    return any(each.kind == "lookup" and variable in each.operands[0].free for each in terms)
+
+
+def _is_cheap_map(roots: Sequence[Term], terms: Sequence[Term]) -> bool:
+    arithmetic = sum(each.cost for each in terms if each.kind == "map")
+    is_map = all(root.kind == "store" for root in roots) and all(each.kind in _MAP_KINDS for each in terms)
+    return is_map and arithmetic <= _CHEAP_ARITHMETIC
+
+
+def only_looks_up(roots: Sequence[Term], variable: Symbol) -> bool:
+    """Whether it only moves elements by their indices, which would have to leave their vectors again."""
     terms = varying(roots, variable)
-    accesses = [each for each in terms if each.kind in ACCESSES]
-    return (
-        all(root.kind == "store" for root in roots)
-        and all(each.kind in ("load", "store", "choose") for each in terms)
-        and any(abs(spacing(each, variable)) > 1 for each in accesses)
-        and not any(is_scattered(each, variable) for each in accesses)
+    return _looks_up(terms, variable) and _is_cheap_map(roots, terms)
+
+
+def has_scalar_tail(roots: Sequence[Term], variable: Symbol, machine: Machine) -> bool:
+    """Whether it is a cheap map, whose partial vector would go lane by lane, with gaps or no masks."""
+    terms = varying(roots, variable)
+    goes_by_lanes = _looks_up(terms, variable) or any(
+        abs(spacing(each, variable)) > 1 or each.dtype.itemsize not in machine.masked_sizes
+        for each in terms
+        if each.kind in ACCESSES
     )
+    return goes_by_lanes and _is_cheap_map(roots, terms)
+
+
+def only_copies(roots: Sequence[Term]) -> bool:
+    """Whether it moves one array's elements as they are, and in order."""
+    first, *others = plain(roots)
+    return not others and first.kind == "store" and [each.kind for each in first.operands] == ["load"]
 
 
 def _repeats(variables: Iterable[Symbol]) -> float:

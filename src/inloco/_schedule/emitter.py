@@ -19,10 +19,10 @@ from inloco._schedule import cost, replay, reporting
 from inloco._schedule.access import Strip
 from inloco._schedule.accumulator import Accumulator
 from inloco._schedule.addresses import STATUS, Addresses
-from inloco._schedule.gates import gate_of
+from inloco._schedule.gates import gate_of, sought_by
 from inloco._schedule.loop_splitting import segments
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import ROW_ELEMENTS, Term, walk
+from inloco._schedule.stage import ROW_ELEMENTS, Term, typical, walk
 
 # The ends of a loop's span are multiples of this, and so of the lanes of any one register.
 SPAN_MULTIPLE = 64
@@ -115,6 +115,9 @@ class Emitter(Addresses):
         match term.kind:
             case "literal":
                 bits = self.builder.constant(term.detail, dtypes.unsigned_like(term.dtype))
+                if term.dtype.kind == "i":
+                    sign = 1 << 8 * term.dtype.itemsize - 1
+                    return self.builder.constant((term.detail ^ sign) - sign, term.dtype)
                 return conversion.from_memory(bits.bitcast(conversion.memory_type(term.dtype)), term.dtype)
             case "argument":
                 return self._parameter(term.detail, term).convert(UINT32).bitcast(FLOAT32)
@@ -289,7 +292,13 @@ class Emitter(Addresses):
         builder, identity = self.builder, identity_of(term.detail, term.dtype)
         variable = cost.best_variable(term.operands, term.bound, self.machine)
         others = [each for each in term.bound if each != variable]
-        wide, narrow = widths = self.widths(term.operands, variable)
+        parts = segments(term.operands, variable, scope.known.union(others))
+        longest = max((part.roots for part in parts), key=lambda roots: len(cost.varying(roots, variable)))
+        wide, narrow = self.widths(longest, variable)
+        is_long = typical(extent_of(variable)) >= 2 * wide
+        sought = sought_by(term) if is_long and len(parts) == 1 else None
+        if sought is not None:
+            wide = narrow
         # Besides its wide steps, each row leaves a few for the narrower accumulators.
         rows = product(map(extent_of, others))
         steps = {1: rows, narrow: rows * (wide // narrow), wide: rows * (extent_of(variable) // wide)}
@@ -305,12 +314,27 @@ class Emitter(Addresses):
             used.add(value.lanes)
 
         with self.scalar_loops(replace(scope, lanes=None), others, term.operands) as outer:
-            self.vector_loop(outer, variable, term.operands, accumulate, widths)
+            span = None if sought is None else self._search(sought, variable, outer)
+            self.vector_loop(outer, variable, term.operands, accumulate, (wide, narrow), span, bool(span))
         combine = totals[wide].combine
         folded, *rest = (totals[lanes].result() for lanes in sorted(used or {1}, reverse=True))
         for part in rest:
             folded = combine(builder.fold(folded, combine, part.lanes), part)
         return builder.fold(folded, combine)
+
+    def _search(self, condition: Term, variable: Symbol, scope: Scope) -> tuple[Value, Value]:
+        """The span of the first vector along `variable` in which `condition` holds, else of the last few."""
+        builder, (block, lanes) = self.builder, self.widths([condition], variable)
+        self.hoist([condition], scope)
+        start = builder.variable(self.parameter(extent_of(variable) - 1) & -block)
+        stop = builder.variable(start.get() + block)
+        with builder.loop(0, start.get(), block) as first, builder.when(first < start.get()):
+            masks = self.vectors(condition, scope.spreading(Lanes(variable, first, lanes)), block // lanes)
+            with self._when_any(masks, scope):
+                for number, mask in reversed(list(enumerate(masks))):
+                    start.set(builder.select(builder.any(mask), first + number * lanes, start.get()))
+                stop.set(start.get() + lanes)
+        return start.get(), stop.get()
 
     def _segment(self, term: Term, scope: Scope) -> Value:
         builder, dtype, (variable,), body = self.builder, term.dtype, term.bound, term.operands[0]
@@ -362,6 +386,8 @@ class Emitter(Addresses):
 
     def widths(self, roots: Sequence[Term], variable: Symbol) -> tuple[int, int]:
         """The lanes of a loop's main part, and of its tail."""
+        if cost.only_looks_up(roots, variable):
+            return 1, 1
         lanes = cost.lane_count(roots, variable, self.machine)
         return lanes * cost.interleaving(roots, variable, lanes), lanes
 
@@ -400,6 +426,7 @@ class Emitter(Addresses):
                 wide, narrow = widths or self.widths(segment.roots, variable)
                 # Cut at multiples of a width, a span leaves a tail only where the whole would.
                 fixed = length if span is None or (segment.starts == (0,) and not is_ragged) else None
+                origin = start
                 if length is None or length >= wide:
                     middle = start + ((stop - start) & -wide)
                     with builder.loop(start, middle, wide) as first:
@@ -407,11 +434,41 @@ class Emitter(Addresses):
                     start = middle
                 if fixed is not None and fixed % wide == 0 and (span is None or SPAN_MULTIPLE % wide == 0):
                     continue
-                if wide == narrow and cost.has_scalar_tail(segment.roots, variable):
-                    with builder.loop(start, stop) as counter:
-                        body(outer.having(variable, counter), segment.roots)
-                else:
-                    with builder.loop(start, stop, narrow) as first:
-                        is_whole = fixed is not None and fixed % narrow == 0
-                        active = None if is_whole else builder.lesser(stop - first, narrow)
-                        body(outer.spreading(Lanes(variable, first, narrow, active)), segment.roots)
+                if wide > 1:
+                    rest = Lanes(variable, start, narrow)
+                    if fixed is not None and fixed % narrow == 0:
+                        self._whole_vectors(outer, rest, stop, segment.roots, body)
+                    else:
+                        self._tail(outer, rest, wide > narrow, origin, stop, segment.roots, body)
+
+    def _whole_vectors(
+        self, scope: Scope, lanes: Lanes, stop: Value, roots: Sequence[Term], body: Body
+    ) -> None:
+        with self.builder.loop(lanes.first, stop, lanes.count) as first:
+            body(scope.spreading(replace(lanes, first=first)), roots)
+
+    def _tail(
+        self,
+        scope: Scope,
+        lanes: Lanes,
+        has_whole: bool,
+        origin: Value,
+        stop: Value,
+        roots: Sequence[Term],
+        body: Body,
+    ) -> None:
+        """From `lanes` up to `stop`, for a loop from `origin`. `has_whole` tells if whole vectors remain."""
+        builder, variable, count, start = self.builder, lanes.variable, lanes.count, lanes.first
+        is_scalar = cost.has_scalar_tail(roots, variable, self.machine)
+        if cost.only_copies(roots):
+            # A copy may take an element twice, so its last vector moves back to be whole.
+            fills_one = stop - origin >= count
+            with builder.when(fills_one), builder.loop(start, stop, count) as first:
+                body(scope.spreading(replace(lanes, first=builder.lesser(first, stop - count))), roots)
+            start = builder.select(fills_one, stop, start)
+        elif is_scalar and has_whole:
+            start = start + ((stop - start) & -count)
+            self._whole_vectors(scope, lanes, start, roots, body)
+        with builder.loop(start, stop, 1 if is_scalar else count) as first:
+            active = builder.lesser(stop - first, count)
+            body(scope.spreading(Lanes(variable, first, 1 if is_scalar else count, active)), roots)

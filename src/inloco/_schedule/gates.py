@@ -1,6 +1,7 @@
-"""Sums that only some rows need. The others skip their loops."""
+"""What a reduction may skip: the rows that need no sum, and the elements beside the one that decides."""
 
-from inloco._schedule.stage import Term
+from inloco._base.dtypes import BOOL
+from inloco._schedule.stage import Term, term, walk
 
 
 def gate_of(reduction: Term) -> Term | None:
@@ -15,6 +16,20 @@ def gate_of(reduction: Term) -> Term | None:
         return None
     gate = body.operands[0]
     return gate if gate.free.isdisjoint(reduction.bound) else None
+
+
+def sought_by(reduction: Term) -> Term | None:
+    """A condition such that the first element to meet it decides the result, as for `argmax` and `any`."""
+    body = reduction.operands[0]
+    if body.kind != "map" or reduction.detail not in ("maximum", "minimum"):
+        return None
+    condition = body.operands[0]
+    if body.detail == "candidate":
+        return condition.plain
+    can_fail = any(each.kind in ("check", "lookup") for each in walk([condition]))
+    if body.detail != "cast" or condition.dtype != BOOL or can_fail:
+        return None
+    return condition if reduction.detail == "maximum" else term("map", BOOL, [condition], "not")
 
 
 def _is_zero(value: Term) -> bool:

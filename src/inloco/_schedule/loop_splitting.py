@@ -22,9 +22,9 @@ class Segment:
     def is_empty(self) -> bool:
         return any(is_nonnegative(start - stop) for start in self.starts for stop in self.stops)
 
-    def is_thin(self) -> bool:
+    def is_thin(self, limit: int = _THIN) -> bool:
         """Whether it is a border, which single steps cover in less code than vectors, and as quickly."""
-        return any(is_nonnegative(_THIN - stop + start) for start in self.starts for stop in self.stops)
+        return any(is_nonnegative(limit - stop + start) for start in self.starts for stop in self.stops)
 
     def fixed_length(self) -> int | None:
         length = self.stops[0] - self.starts[0]

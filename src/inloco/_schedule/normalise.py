@@ -40,7 +40,7 @@ def normalise(stage: Stage) -> Stage:
     variables, stores = list(stage.variables), rewrite(stage.stores, rule)
     if stage.ordered_variables() or stage.opaque():
         # The order stays, and with it a product's columns as the last variable.
-        variables, stores = _merge(variables, stores)
+        variables, stores = merged(variables, stores)
     else:
         variables, stores = _reshape(variables, stores)
     return replace(stage, variables=tuple(variables), stores=tuple(stores))
@@ -66,7 +66,7 @@ def _reshape(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], 
     # The last access is a store if there is one, and writing in order matters most.
     accesses = [each for each in walk(plain(roots)) if each.kind in ("load", "store")]
     variables.sort(key=lambda variable: -_stride(accesses[::-1], variable))
-    return _merge(variables, roots)
+    return merged(variables, roots)
 
 
 def _stride(accesses: Sequence[Term], variable: Symbol) -> int:
@@ -91,14 +91,14 @@ def _split(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], li
     return variables, roots
 
 
-def _merge(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], list[Term]]:
+def merged(variables: list[Symbol], roots: list[Term]) -> tuple[list[Symbol], list[Term]]:
     """Joins neighbours that every offset steps through as one."""
     integers = integers_in(roots)
     for position, (outer, inner) in enumerate(pairwise(variables)):
         joined = loop_variable(inner.name, extent_of(outer) * extent_of(inner))
         if all(_joined(integer, outer, inner, joined) is not None for integer in integers):
             rest = [*variables[:position], joined, *variables[position + 2 :]]
-            return _merge(rest, with_integers(roots, partial(_over_joined, outer, inner, joined)))
+            return merged(rest, with_integers(roots, partial(_over_joined, outer, inner, joined)))
     return variables, roots
 
 

@@ -10,9 +10,11 @@ from inloco._base.memory import SHUFFLE_SPACING
 from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, product, slope, substitute
 from inloco._base.target import Machine
 from inloco._kernel import conversion
+from inloco._kernel.ir import Value
 from inloco._schedule import cost
 from inloco._schedule.access import Strip
 from inloco._schedule.addresses import Schedule
+from inloco._schedule.cpu.runs import parts_of, schedule_runs
 from inloco._schedule.cpu.streaming import Streaming
 from inloco._schedule.cpu.transposing import schedule_transposing, transposed_axes
 from inloco._schedule.emitter import SPAN_MULTIPLE, Emitter
@@ -21,17 +23,23 @@ from inloco._schedule.stage import Stage, Term, plain, substituted, typical, wal
 
 # Elements of the vector variable in one unit of work. Each is a multiple of SPAN_MULTIPLE.
 _CHUNK = 4096
+# Where each row may bring a table of its own into the cache.
+_LOOKUP_CHUNK = 8 * _CHUNK
 # Where each element costs a reduction.
 _SWEEPING_CHUNK = 256
 # Where each costs a cache line. The lines must last until the next row, even if they all fall in few sets.
 _TILE_CHUNK = SPAN_MULTIPLE
 # In terms and in elements.
 _SHORT_MAP, _LONG_ROW = 20, 64
+# Rows of up to this many elements go column by column, in bands of so many rows.
+_NARROW_ROW, _BAND = 8, 128
 
 
 def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
     if turned := transposed_axes(stage, machine):
         return schedule_transposing(stage, *turned, machine)
+    if parts := parts_of(stage):
+        return schedule_runs(stage, parts, machine)
     emitter, stores = Emitter(machine, _shares_sizes(stage)), stage.stores
     sweeps = [each for each in walk(plain(stores)) if each.kind in cost.SWEEPS]
     shared = [each for each in stage.variables if not sweeps or any(each in sweep.free for sweep in sweeps)]
@@ -55,8 +63,7 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
 
     outer = sorted((each for each in shared if each != vector), key=lambda each: -_least_stride(stores, each))
     inner = [each for each in private if each != vector]
-    is_tiled = vector is not None and cost.transposes(stores, vector)
-    chunk = _SWEEPING_CHUNK if sweeps else _TILE_CHUNK if is_tiled else _CHUNK
+    chunk = 1 if vector is None else _chunk(emitter, stores, vector, bool(sweeps), bool(outer))
     # None stands for the chunks of the vector variable. They go outside the last loop, which makes tiles.
     order: list[Symbol | None] = list(outer)
     if vector in shared or not order:
@@ -72,12 +79,20 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
                 _prefetch_next_row(emitter, innermost, stores, outer[-1])
             body(innermost, stores)
 
+    may_be_narrow = (
+        vector is not None
+        and bool(outer)
+        and not (ordered or sweeps or channel is not None or isinstance(extent_of(vector), int))
+        and cost.has_scalar_tail(stores, vector, machine)
+    )
     scope = Scope()
     emitter.hoist(stores, scope)
     with emitter.work_units(extents) as (position, start, stop):
         for variable, value in zip(order, position, strict=False):
             scope = scope if variable is None else scope.having(variable, value)
         emitter.hoist(stores, scope)
+        if may_be_narrow and vector is not None:
+            stop = _take_narrow_rows(emitter, scope, stores, outer[-1], vector, start, stop)
         if order == [None] and vector in shared and vector is not None:
             emitter.vector_loop(scope, vector, stores, within_vector, span=(start * chunk, stop * chunk))
         else:
@@ -121,6 +136,21 @@ def _vector_variable(
     return best
 
 
+def _chunk(emitter: Emitter, stores: Sequence[Term], vector: Symbol, has_sweeps: bool, has_rows: bool) -> int:
+    """The elements of `vector` in one unit of work. Without rows, a thread's units join into one loop."""
+    if has_sweeps:
+        return _SWEEPING_CHUNK if has_rows else max(emitter.widths(stores, vector)[0], SPAN_MULTIPLE)
+    if cost.transposes(stores, vector):
+        return _TILE_CHUNK
+    if not has_rows:
+        return _CHUNK
+    return (
+        _LOOKUP_CHUNK
+        if cost.only_looks_up(stores, vector)
+        else _CHUNK * max(4 // stores[0].dtype.itemsize, 1)
+    )
+
+
 def _least_stride(stores: Sequence[Term], variable: Symbol) -> int:
     rates = [
         slope(each.integers[0], variable)
@@ -147,6 +177,27 @@ def _channel_variable(stores: Sequence[Term], vector: Symbol, candidates: Sequen
         ):
             return variable
     return None
+
+
+def _take_narrow_rows(
+    emitter: Emitter,
+    scope: Scope,
+    stores: Sequence[Term],
+    row: Symbol,
+    column: Symbol,
+    start: Value,
+    stop: Value,
+) -> Value:
+    """Does the rows from `start` to `stop` if this call's are narrow, and gives the end of those left."""
+    builder, width = emitter.builder, emitter.parameter(extent_of(column))
+    with (
+        builder.when(width <= _NARROW_ROW),
+        builder.loop(start, stop, _BAND) as top,
+        emitter.scalar_loops(scope.nested(), [column], stores) as inner,
+        builder.loop(top, builder.lesser(top + _BAND, stop)) as counter,
+    ):
+        emitter.store(inner.having(row, counter), stores)
+    return builder.select(width <= _NARROW_ROW, start, stop)
 
 
 def _prefetch_next_row(emitter: Emitter, scope: Scope, stores: Sequence[Term], row: Symbol) -> None:
