@@ -91,8 +91,6 @@ SPARSE_CASES = (
     SparseCase("csr-vector", "times a vector", "product", vector, 1.3),
     SparseCase("csr-columns", "times 64 columns", "product", columns, 2),
     SparseCase("csr-batch", "unequal counts, times 32 columns", "product", batch, 2),
-    SparseCase(
-        "csr-skewed", "power-law rows, times a vector", "product", skewed, None, 1e-3, also_alone=True
-    ),
+    SparseCase("csr-skewed", "power-law rows, times a vector", "product", skewed, 1.1, 1e-3, also_alone=True),
     SparseCase("csr-attention", "attention, 8 heads of 64", "attention", attention, None),
 )

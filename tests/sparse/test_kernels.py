@@ -348,3 +348,17 @@ EYE = np.eye(3, dtype=np.float32)
 def test_refusals(action, error, text):
     with pytest.raises(error, match=text):
         action(CSRMatrix.from_dense(EYE))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_vector_meets_rows_of_every_length_in_any_order(target, dtype):
+    generator = np.random.default_rng(0)
+    lengths = generator.choice([0, 1, 31, 33, 300, 511, 512, 513, 527, 528, 1500, 4095, 4096, 4700], 200)
+    mask = generator.permuted(np.arange(5000) < lengths[:, None], axis=1)
+    dense = np.where(mask, numbers(generator, mask.shape, dtype), 0)
+    a, x = CSRMatrix.from_dense(dense, np.argwhere(mask)), numbers(generator, 5000, dtype)
+    alone, shared = (il.jit(lambda a, x: a @ x, threads=threads) for threads in (1, 5))
+    assert_close(alone(a, x), wide(dense) @ x, dtype, 100)
+    np.testing.assert_array_equal(alone(a, x), shared(a, x))
+    x[17] = np.nan
+    np.testing.assert_array_equal(np.isnan(alone(a, x)), mask[:, 17])

@@ -132,7 +132,7 @@ class _Proof:
                 return batch_axis
             case SparseMatmul() if node.has_width and batch_axis.axis == rank - 1:
                 if not any(each in self.batch_axes for each in operands[:4]):
-                    return self._aligned(node, batch_axis, operands[4:], rank - len(operands[4].shape))
+                    return self._aligned(node, batch_axis, operands[4:5], rank - len(operands[4].shape))
         raise Unsplittable(node, COMBINES)
 
     def _aligned(

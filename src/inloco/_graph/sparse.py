@@ -25,8 +25,9 @@ PIECE_ENTRIES = 4096
 class SparseMatmul(Opaque):
     """A sparse matrix times a dense one, or a vector: ([batch], rows, [width]).
 
-    Operands: starts and stops ([batch], rows), columns (entries,), values ([batch], entries) and the dense
-    one ([batch], depth, [width]). `limits` has the count of pieces, which is 0 if no row is that long.
+    Operands: starts and stops ([batch], rows), columns (entries,), values ([batch], entries), the dense
+    one ([batch], depth, [width]), and the table of `Pattern.pieces`. `limits` has the count of pieces, which
+    is 0 if no row is that long.
     """
 
     limits: Shape
@@ -37,7 +38,7 @@ class SparseMatmul(Opaque):
         return {4: len(self.operands[4].shape) - 1} if self.has_width else {}
 
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
-        starts, stops, columns, values, dense = operands
+        starts, stops, columns, values, dense, _ = operands
         shape = [evaluate(size, sizes) for size in self.shape]
         dense = dense if self.has_width else dense[..., None]
         *batch, rows, width = shape if self.has_width else (*shape, 1)

@@ -40,8 +40,9 @@ def product(a: TracedMatrix, b: Tensor) -> Tensor:
     if build.is_empty(shape) or pattern.entries == 0:
         return Tensor(build.full(shape, 0, dtype))
     spans = [each if batch else build.reshape(each, each.shape[1:]) for each in pattern.spans()]
-    operands = (*spans, pattern.columns.node, as_tensor(a.values, dtype).node, as_tensor(b, dtype).node)
-    return Tensor(SparseMatmul(dtype, shape, operands, (pattern.pieces,), b.ndim > 1))
+    factors = (as_tensor(each, dtype).node for each in (a.values, b))
+    operands = (*spans, pattern.columns.node, *factors, pattern.pieces.node)
+    return Tensor(SparseMatmul(dtype, shape, operands, (pattern.piece_count,), b.ndim > 1))
 
 
 def _sampled(pattern: TracedPattern, batch: Shape, left: Tensor, right: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 
 from inloco._base.dtypes import INT32, INT64, Array, DType
 from inloco._base.forks import cached_property
+from inloco._graph.sparse import PIECE_ENTRIES
 from inloco._sparse.validation import as_shape
 
 
@@ -55,9 +56,18 @@ class Pattern:
         return self.shape[-1]
 
     @cached_property
-    def longest(self) -> int:
-        """The number of entries in the longest row."""
-        return int(np.diff(self.pointers).max(initial=0))
+    def pieces(self) -> Array:
+        """For each piece: its number, and the rows of its first and its last entry, if any row is long.
+
+        They are sorted by member and then by column, so that all long rows go through the dense operand
+        together, and find it in the cache. A spare one follows, so that the array is never empty.
+        """
+        count = len(self.columns) if np.diff(self.pointers).max(initial=0) >= PIECE_ENTRIES else 0
+        first = np.arange(0, count, PIECE_ENTRIES)
+        last = np.minimum(first + PIECE_ENTRIES, count) - 1
+        rows = np.searchsorted(self.pointers, [first, last], "right") - 1
+        order = np.lexsort((self.columns[(first + last) // 2], rows[0] // max(self.rows, 1)))
+        return frozen_indices(np.append(np.stack([order, *rows[:, order]], 1), [0, 0, 0]))
 
     @cached_property
     def transposed(self) -> tuple["Pattern", Array]:

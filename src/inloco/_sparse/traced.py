@@ -15,7 +15,6 @@ from inloco._base.errors import DTypeError, UnsupportedError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build
 from inloco._graph.nodes import Node, axis
-from inloco._graph.sparse import PIECE_ENTRIES
 from inloco._sparse.matrix import CSRMatrix
 from inloco._sparse.pattern import Pattern
 from inloco._sparse.spellings import Sparse
@@ -31,7 +30,7 @@ class TracedPattern:
     members: Integer
     rows: Integer
     width: Integer
-    pieces: Integer
+    pieces: Tensor
     pointers: Tensor
     columns: Tensor
     # Finds the real pattern, given a call's arguments if it is `from_arguments`.
@@ -43,6 +42,10 @@ class TracedPattern:
     @property
     def entries(self) -> Integer:
         return self.columns.sizes[0]
+
+    @property
+    def piece_count(self) -> Integer:
+        return self.pieces.sizes[0] // 3 - 1
 
     def spans(self) -> list[Node]:
         """Where each row starts and stops, as tensors of (members, rows)."""
@@ -98,10 +101,6 @@ class TracedMatrix(Sparse):
         return f"<traced sparse matrix, {self.dtype}>"
 
 
-def _pieces(pattern: Pattern) -> int:
-    return -(-len(pattern.columns) // PIECE_ENTRIES) if pattern.longest >= PIECE_ENTRIES else 0
-
-
 def _refuse_complex(matrix: CSRMatrix) -> NoReturn:
     raise DTypeError(f"traced tensors are real, so a {matrix.dtype} matrix works only outside jit")
 
@@ -110,8 +109,8 @@ def _captured(pattern: Pattern) -> TracedPattern:
     def transpose() -> tuple[TracedPattern, Tensor]:
         return _captured(pattern.transposed[0]), constant(pattern.transposed[1])
 
-    sizes = pattern.members, pattern.rows, pattern.width, _pieces(pattern)
-    indices = constant(pattern.pointers), constant(pattern.columns)
+    sizes = pattern.members, pattern.rows, pattern.width
+    indices = constant(pattern.pieces), constant(pattern.pointers), constant(pattern.columns)
     return TracedPattern(*sizes, *indices, lambda _: pattern, False, transpose)
 
 
@@ -152,7 +151,7 @@ class _Form:
                 own,
                 rows=own.width,
                 width=own.rows,
-                pieces=pieces.sizes[0] - 1,
+                pieces=pieces,
                 pointers=pointers,
                 columns=columns,
                 find=lambda arguments: own.find(arguments).transposed[0],
@@ -165,7 +164,7 @@ class _Form:
             members.sizes[0] if self.is_batch else 1,
             rows.sizes[0],
             width.sizes[0],
-            pieces.sizes[0] - 1,
+            pieces,
             pointers,
             columns,
             lambda arguments: arguments[number]._pattern,
@@ -197,12 +196,11 @@ class _Adapter:
         pattern = value._pattern
         if value._values.dtype.kind == "c":
             _refuse_complex(value)
-        # A size is at least 1, so the count of pieces travels as one more.
-        sizes = pattern.members, pattern.rows, pattern.width, _pieces(pattern) + 1
-        parts = [value._values, *map(_carrier, sizes), pattern.pointers, pattern.columns]
+        sizes = pattern.members, pattern.rows, pattern.width
+        parts = [value._values, *map(_carrier, sizes), pattern.pieces, pattern.pointers, pattern.columns]
         if is_extended:
             flipped, order = pattern.transposed
-            parts += [_carrier(_pieces(flipped) + 1), flipped.pointers, flipped.columns, order]
+            parts += [flipped.pieces, flipped.pointers, flipped.columns, order]
         return _form(len(pattern.shape) == 3, _OWN + _TRANSPOSED * is_extended), parts
 
     def result(self, value: CSRMatrix | TracedMatrix) -> tuple[Tensor, Callable[[Array], Any]]:

@@ -26,20 +26,22 @@ def _at_column(value: Term, operands: Sequence[Term], column: Symbol) -> Term:
 
 
 def _expand_product(node: SparseMatmul, access: Access) -> Expansion:
-    starts, _, columns, values, dense = node.operands
+    starts, _, columns, values, dense, pieces = node.operands
     width = access.index[-1:] if node.has_width else ()
     *batch, row = access.index[: len(access.index) - len(width)]
     entry = access.group.new_variable(columns.shape[0])
     column = access.group.new_lookup(dense.shape[-1 - len(width)])
     pointer = broadcast_index(starts, tuple(batch), row)
+    field = access.group.new_variable(pieces.shape[0])
     return _reads(
         access.group,
-        (entry, column),
+        (entry, column, field),
         pointer,
         pointer,
         [entry],
         broadcast_index(values, tuple(batch), entry),
         broadcast_index(dense, tuple(batch), column, *width),
+        [field],
     )
 
 

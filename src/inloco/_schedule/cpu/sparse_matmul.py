@@ -13,7 +13,7 @@ from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import Symbol, extent_of, loop_variable, product, step
 from inloco._base.target import Machine
 from inloco._graph.sparse import PIECE_ENTRIES
-from inloco._kernel.ir import Value
+from inloco._kernel.ir import Operand, Value
 from inloco._schedule import cost
 from inloco._schedule.addresses import PASS, Pass, Schedule
 from inloco._schedule.cpu.sparse_sums import Summing, Sums
@@ -24,22 +24,22 @@ from inloco._schedule.stage import Stage, Term, variable_or_unit
 
 # The vectors of a row that are summed at once, for each form of the inner loop.
 _TILE_VECTORS = (8, 4, 2, 1)
-_BLOCK_BYTES = 8 << 10
+_BLOCK_BYTES = 16 << 10
 
 
 class _Product:
     def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
         self.emitter = Emitter(machine)
         self.builder, self.stage, self.opaque, self.dtype = self.emitter.builder, stage, opaque, opaque.dtype
-        start, stop, *_, self.partial = opaque.operands
-        entry, _, self.slot = opaque.bound
+        start, stop, *_, self.table, self.partial = opaque.operands
+        entry, _, self.field, self.slot = opaque.bound
         self.pieces, column = opaque.integers
         self.has_width = isinstance(column, Symbol)
         self.column = variable_or_unit(column, "column")
         own = [each for each in stage.variables if each in start.free]
         self.copies = [each for each in stage.variables if each not in own and each != self.column]
         self.rows = Rows(self.emitter, start, stop, own, extent_of(entry))
-        self.inner = Sums(self.emitter, opaque, self.column)
+        self.inner = Sums(self.emitter, opaque, self.column, self.rows.row)
         self.lanes = machine.vector_bytes // self.dtype.itemsize
         self.tile = self.lanes * _TILE_VECTORS[0] if self.has_width else 1
         self.row_bytes = self.tile * self.dtype.itemsize
@@ -61,9 +61,9 @@ class _Product:
         with (
             builder.otherwise(),
             emitter.work_units([*copies, self.pieces]) as (position, begin, end),
-            builder.loop(begin, end) as piece,
+            builder.loop(begin, end) as turn,
         ):
-            self._piece(Scope().having_all(self.copies, position), piece)
+            self._piece(Scope().having_all(self.copies, position), turn)
         first = Pass(product(copies) * self.pieces, work * step(self.pieces - 1))
         return emitter.finish(product(copies) * rows.units, work, first)
 
@@ -72,13 +72,18 @@ class _Product:
         with self.builder.loop(0, width, self.tile) as first:
             emit(first, self.builder.lesser(width - first, self.tile))
 
-    def _piece(self, scope: Scope, piece: Value) -> None:
-        """Sums what the piece has of the long rows that hold its first and its last entry."""
+    def _piece(self, scope: Scope, turn: Value) -> None:
+        """Sums what one piece has of the long rows that hold its first and its last entry."""
         emitter, builder = self.emitter, self.builder
+
+        def listed(field: Operand) -> Value:
+            return emitter.value(self.table, scope.having(self.field, turn * 3 + field)).convert(INT64)
+
+        piece = listed(0)
         low = piece * PIECE_ENTRIES
         high = builder.lesser(low + PIECE_ENTRIES, emitter.parameter(self.rows.entries))
         with builder.loop(0, 2) as side:
-            row = self.rows.at(scope, self.rows.holding(scope, builder.select(side > 0, high - 1, low)))
+            row = self.rows.at(scope, listed(1 + side))
             start, stop = self.rows.span(row)
             row = row.having(self.slot, piece * 2 + side)
 
@@ -121,10 +126,14 @@ class _Product:
                 for offset, total in summing(row, start, stop):
                     builder.store(self.sums, (number - first_row) * self.row_bytes + offset * size, total)
 
-        self._by_width(first, width, rows.span(scope.having(rows.row, last_row - 1))[1], sum_rows)
+        low, high = (
+            rows.span(scope.having(rows.row, first_row))[0],
+            rows.span(scope.having(rows.row, last_row - 1))[1],
+        )
+        self._by_width(first, width, high, sum_rows)
         if self.pieces != 0:
             with (
-                builder.when(emitter.parameter(self.pieces) > 0, rare=True),
+                builder.when(high - low >= PIECE_ENTRIES, rare=True),
                 builder.loop(first_row, last_row) as number,
             ):
                 place = (number - first_row) * self.row_bytes
@@ -145,7 +154,13 @@ class _Product:
         with builder.loop(first_row, last_row) as number:
             row = scope.having(rows.row, number)
             emitter.vector_loop(
-                row, self.column, stores, emitter.store, span=(first, first + width), is_ragged=True
+                row,
+                self.column,
+                stores,
+                emitter.store,
+                (self.lanes,) * 2,
+                span=(first, first + width),
+                is_ragged=True,
             )
 
     def _join_pieces(self, row: Scope, place: Value, first: Value, width: Value) -> None:

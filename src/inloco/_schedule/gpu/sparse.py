@@ -25,8 +25,8 @@ def schedule_sparse_matmul(stage: Stage, opaque: Term, machine: Machine) -> Sche
     A piece meets at most two long rows, those of its first and its last entry, and has a slot for each.
     """
     emitter, dtype = GroupEmitter(machine), opaque.dtype
-    builder, (start, stop, columns, values, dense, partial) = emitter.builder, opaque.operands
-    (entry, depth, slot), (pieces, column) = opaque.bound, opaque.integers
+    builder, (start, stop, columns, values, dense, _, partial) = emitter.builder, opaque.operands
+    (entry, depth, _, slot), (pieces, column) = opaque.bound, opaque.integers
     column = variable_or_unit(column, "column")
     own = [each for each in stage.variables if each in start.free]
     copies = [each for each in stage.variables if each not in own and each != column]
