@@ -6,7 +6,7 @@ import inloco as il
 from inloco._artifact.image import KERNEL_ENTRY, Image
 from inloco._base.recent import Recent
 from inloco._base.target import current_target
-from inloco._compiler import assembly, kernels
+from inloco._compiler import assembly, kernels, profiling
 from inloco._compiler.runner import runner_image
 from inloco._llvm import engine
 
@@ -33,3 +33,11 @@ def kernel_texts(monkeypatch, target, function, *descriptions, **options):
         patch.setattr(assembly, "runner_image", lambda _: runner_image(host))
         il.jit(function, **options).compile(*descriptions)
     return texts
+
+
+def templates(run):
+    """The schedule of each opaque operator in the plans that `run` makes."""
+    with profiling.keeping_plans() as plans:
+        run()
+    opaques = (report.stage.opaque() for plan in plans.values() for report in plan.reports)
+    return [each.detail.name for each in opaques if each]

@@ -8,11 +8,12 @@ import pytest
 
 import inloco as il
 from inloco._base.target import AVX2, AVX512
-from inloco._compiler import profiling
+from inloco._compiler import planar_convolutions
 from inloco._compiler.opaque import convolution
 from inloco._schedule.panels import tile_for
 from inloco._schedule.winograd import Winograd, fastest_winograd
 from tests.helpers.buffers import fenced
+from tests.helpers.kernels import templates
 from tests.helpers.onnx_models import compiled, parse
 
 pytestmark = pytest.mark.cpu_only
@@ -27,6 +28,7 @@ def side(request, monkeypatch):
         return Winograd(request.param, tile, min(-(-outputs // tile.columns), 2))
 
     monkeypatch.setattr(convolution, "fastest_winograd", forced)
+    monkeypatch.setattr(planar_convolutions, "_pays", lambda *_: False)
     return request.param
 
 
@@ -44,20 +46,15 @@ def direct(x, w, pads=(1, 1, 1, 1)):
     padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), pads[::2], pads[1::2]])
     patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
     with np.errstate(all="ignore"):
-        return np.einsum("ncyxij,ocij->noyx", patches, w.astype(np.float64), optimize=bool(np.isfinite(x).all()))
+        return np.einsum(
+            "ncyxij,ocij->noyx", patches, w.astype(np.float64), optimize=bool(np.isfinite(x).all())
+        )
 
 
 def assert_close(result, expected):
     """A twentieth of what a model may differ by."""
     assert result.shape == expected.shape
     assert np.abs(result - expected).max() <= 5e-6 * np.ptp(expected)
-
-
-def templates(run):
-    with profiling.keeping_plans() as plans:
-        run()
-    opaques = (report.stage.opaque() for plan in plans.values() for report in plan.reports)
-    return [each.detail.name for each in opaques if each]
 
 
 def test_any_size_takes_one_kernel_and_stays_inside_its_input(target, side):

@@ -13,6 +13,7 @@ from inloco._compiler.concatenations import share_concatenations
 from inloco._compiler.int8_matmul import use_int8_matmul
 from inloco._compiler.long_reductions import split_long_reductions
 from inloco._compiler.memory_formats import arrange_operands
+from inloco._compiler.planar_convolutions import use_planar_convolutions
 from inloco._compiler.quantised import use_integer_matmuls
 from inloco._compiler.scales import fold_scales
 from inloco._graph.listing import listing
@@ -27,6 +28,7 @@ def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int
         (share_concatenations,),
         (fold_scales,),
         (use_int8_matmul, machine),
+        (use_planar_convolutions, machine),
         (recognise_attention, machine),
         (split_long_reductions, input_strides, machine),
         (arrange_operands, input_strides),

@@ -65,7 +65,9 @@ class Roofline:
             machine = self._target.machine
             sums, factors = machine.registers * 3 // 4, machine.vector_bytes // dtype.itemsize
             factors //= 2 if dtype == INT8 and machine.int8_matmul is None else 1
-            turns = self._rate(partial(_multiply_add, dtype, sums), _PAGE_BYTES, _ARITHMETIC_TURNS, _PEAK_SECONDS)
+            turns = self._rate(
+                partial(_multiply_add, dtype, sums), _PAGE_BYTES, _ARITHMETIC_TURNS, _PEAK_SECONDS
+            )
             self.peaks[dtype] = 2 * sums * factors * turns
         return self.peaks[dtype]
 
@@ -75,7 +77,9 @@ class Roofline:
         dropped = max(pages.bit_length() - 2, 0)
         share = (pages >> dropped << dropped) * _PAGE_BYTES
         if (size := share * self._threads) not in self.bandwidths:
-            self.bandwidths[size] = share * self._rate(_read, share, max(_READ_BYTES // share, 1), _BANDWIDTH_SECONDS)
+            self.bandwidths[size] = share * self._rate(
+                _read, share, max(_READ_BYTES // share, 1), _BANDWIDTH_SECONDS
+            )
         return self.bandwidths[size]
 
     def _rate(self, body: _Body, share: int, turns: int, seconds: float) -> float:

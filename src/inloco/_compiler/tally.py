@@ -12,7 +12,7 @@ from inloco._schedule.stage import Stage, Storage, Term, plain, walk
 # These move or relabel a value.
 _NOT_ARITHMETIC = frozenset(("bitcast", "cast", "copy", "where", "gate", "candidate"))
 # Other primitives that stay whole, such as scans and sorts, count one operation for each result.
-_PRODUCTS = ("attention", "convolution", "depthwise", "matmul", "winograd")
+_PRODUCTS = ("attention", "convolution", "depthwise", "matmul", "planar", "winograd")
 
 
 class Tally(NamedTuple):
@@ -28,7 +28,7 @@ class Tally(NamedTuple):
 
 def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]) -> Tally:
     """`array_bytes` are the sizes of the call's arrays, by position."""
-    terms = walk(plain(stage.stores))
+    terms = walk(plain(stage.stores), operands=_usual_operands)
     # An index read from data takes no more values than there are places to read it from.
     sources = {each.bound[0]: each.operands[0].free for each in terms if each.kind == "lookup"}
     for each in terms:
@@ -60,6 +60,11 @@ def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int])
             operations += points(each.free.union(each.bound))
         elif each.kind == "contract":
             operations += 2 * points(each.free.union(each.bound))
+        elif each.kind == "opaque" and each.detail.name == "winograd":
+            # It counts the products that it does, which are fewer than those of the direct sum.
+            way, weights = each.detail.settings, each.operands[2].detail
+            operations += 2 * points({*stage.variables, each.bound[1]}) * way.points // way.side**2
+            touched[weights, "load"] += capacity(weights)
         elif each.kind == "opaque" and each.detail.name in _PRODUCTS:
             # The first bound variable runs over the sum; any others only address its operands.
             operations += 2 * points({*stage.variables, *each.bound[:1]})
@@ -68,6 +73,11 @@ def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int])
     counts = [(storage, min(count, capacity(storage))) for (storage, _), count in touched.items()]
     constant_bytes = sum(count for storage, count in counts if storage.constant is not None)
     return Tally(operations, sum(count for _, count in counts), constant_bytes, _peak_type(terms))
+
+
+def _usual_operands(term: Term) -> Sequence[Term]:
+    """A Winograd convolution reads the untransformed weights only after an Inf or NaN."""
+    return term.operands[::2] if term.kind == "opaque" and term.detail.name == "winograd" else term.operands
 
 
 def _peak_type(terms: Sequence[Term]) -> DType:

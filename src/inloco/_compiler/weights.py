@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from inloco._base.dtypes import Array, unsigned_like
+from inloco._base.dtypes import Array, DType, unsigned_like
 from inloco._base.symbolic import Shape, dot, packed_strides
 from inloco._compiler.groups import Place
 from inloco._compiler.movement import peel
@@ -62,6 +62,17 @@ def winograd_weights(matrix: nodes.Node, way: Winograd, scales: Array | None) ->
         return transformed_weights(values if scales is None else values * scales, way)
 
     return _once(matrix, way, scales, transformed)
+
+
+def row_major_place(matrices: nodes.Node, dtype: DType, scales: Array | None) -> Place:
+    """A plain copy, for a few weights that a kernel reads one by one."""
+
+    def copied() -> Array:
+        values = np.array(constant_values(matrices), dtype, order="C")
+        return values if scales is None else values * scales.reshape(len(values), 1, -1)
+
+    values = _once(matrices, dtype, scales, copied)
+    return Place.strided(Storage(constant=values), packed_strides(values.shape, dtype.itemsize))
 
 
 def packed_place(matrix: nodes.Node, tile: Tile, scales: Array | None = None) -> Place:

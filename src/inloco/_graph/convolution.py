@@ -12,7 +12,7 @@ from inloco._base import guards
 from inloco._base.dtypes import FLOAT64, Array, DType, is_float
 from inloco._base.symbolic import Integer, Shape, Symbol, evaluate
 from inloco._graph import build
-from inloco._graph.nodes import Index, Node, Opaque, axes
+from inloco._graph.nodes import Constant, Index, Node, Opaque, axes, beneath_views
 
 # A kernel notes in one word which taps of a pixel fall outside the input.
 _PADDED_TAP_LIMIT = 63
@@ -21,7 +21,7 @@ _FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Convolution(Opaque):
+class Correlation(Opaque):
     """A cross-correlation of (batch, channels, *space) with zeros around it.
 
     The second operand is the weights, as (groups, taps * channels of a group, outputs of a group); if each
@@ -50,10 +50,6 @@ class Convolution(Opaque):
     def is_depthwise(self) -> bool:
         return len(self.operands[1].shape) == 2
 
-    @property
-    def adjacent_axes(self) -> Mapping[int, int]:
-        return {0: 1, 1: len(self.operands[1].shape) - 1}
-
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
         source, weights = (each.astype(FLOAT64 if is_float(self.dtype) else self.dtype) for each in operands)
         weights = weights.T[..., None] if self.is_depthwise else weights
@@ -78,6 +74,24 @@ class Convolution(Opaque):
         if self.scales is not None:
             result *= self.scales.reshape(groups, outputs, 1)
         return result.reshape(batch, -1, *space)
+
+
+class Convolution(Correlation):
+    """Its kernel wants the channels innermost, and gives them so."""
+
+    @property
+    def adjacent_axes(self) -> Mapping[int, int]:
+        return {0: 1, 1: len(self.operands[1].shape) - 1}
+
+
+class PlanarConvolution(Correlation):
+    """Its kernel wants the last axis innermost. Only a pass makes it."""
+
+    @property
+    def adjacent_axes(self) -> Mapping[int, int]:
+        # Constant weights are copied from wherever they lie.
+        is_constant = isinstance(beneath_views(self.operands[1]), Constant)
+        return {0: len(self.shape) - 1} | ({} if is_constant else {1: 2})
 
 
 def convolution(

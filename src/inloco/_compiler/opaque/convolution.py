@@ -14,8 +14,8 @@ from inloco._compiler.groups import Access, Expansion, Place
 from inloco._compiler.opaque.matmul import with_tile
 from inloco._compiler.opaque.rule import Rule
 from inloco._compiler.passes import is_constant
-from inloco._compiler.weights import fact_of, winograd_weights
-from inloco._graph.convolution import Convolution
+from inloco._compiler.weights import fact_of, row_major_place, winograd_weights
+from inloco._graph.convolution import Convolution, Correlation, PlanarConvolution
 from inloco._graph.nodes import Node, beneath_views
 from inloco._schedule.panels import tile_for
 from inloco._schedule.stage import Storage, Template, Term, plain, substituted, term, typical
@@ -23,7 +23,7 @@ from inloco._schedule.windows import Window, unravelled
 from inloco._schedule.winograd import Winograd, fastest_winograd
 
 
-def _expand(node: Convolution, access: Access) -> Expansion:
+def _expand(node: Correlation, access: Access) -> Expansion:
     """The input is read at positions of its own, which the schedule ties to pixels and taps."""
     (source, weights), group = node.operands, access.group
     batch, output = access.index[:2]
@@ -47,7 +47,7 @@ def _expand(node: Convolution, access: Access) -> Expansion:
     )
 
 
-def _corner(node: Convolution, access: Access) -> list[Integer]:
+def _corner(node: Correlation, access: Access) -> list[Integer]:
     return [
         each * stride - pad
         for each, stride, pad in zip(access.index[2:], node.strides, node.pads, strict=True)
@@ -76,7 +76,7 @@ def _needed_support(node: Convolution, corner: Sequence[Integer]) -> Shape:
     return () if is_constant(weights) and fact_of(beneath_views(weights), _is_finite) else node.support
 
 
-def _winograd(node: Convolution, source: Term, channel: Symbol, machine: Machine) -> Winograd | None:
+def winograd_for(node: Convolution, machine: Machine) -> Winograd | None:
     """Only for a model, whose nodes have names. A jitted function's sums stay as accurate as NumPy's."""
     weights = node.operands[1]
     is_possible = (
@@ -87,13 +87,12 @@ def _winograd(node: Convolution, source: Term, channel: Symbol, machine: Machine
         and node.dtype == weights.dtype == FLOAT32
         and weights.shape[0] == 1
         and is_constant(weights)
-        and slope(source.integers[0], channel) == FLOAT32.itemsize
     )
     if not is_possible:
         return None
     _, outputs, height, width = map(typical, node.shape)
     tile = tile_for(machine, FLOAT32, outputs, is_packed=True)
-    way = fastest_winograd(height, width, typical(extent_of(channel)), outputs, tile)
+    way = fastest_winograd(height, width, typical(node.operands[0].shape[1]), outputs, tile)
     return way if way and fact_of(beneath_views(weights), _is_finite) else None
 
 
@@ -119,7 +118,9 @@ def _lower(
     factors = [weights]
     if node.is_depthwise:
         template = Template("depthwise", window(1, None))
-    elif way := _winograd(node, source, expansion.bound[1], machine):
+    elif slope(source.integers[0], expansion.bound[1]) == FLOAT32.itemsize and (
+        way := winograd_for(node, machine)
+    ):
         template, factors = Template("winograd", way), _winograd_weights(node, way, weights, access.index[1])
     else:
         groups, _, outputs = node.operands[1].shape
@@ -130,8 +131,23 @@ def _lower(
     return term("opaque", node.dtype, [source, *factors], template, integers, expansion.bound)
 
 
+def _lower_planar(
+    node: PlanarConvolution, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
+) -> Term:
+    (source, weights), matrix = plain(operands), node.operands[1]
+    if is_constant(matrix):
+        weights = row_major_place(matrix, node.dtype, node.scales).load(
+            node.dtype, expansion.operands[1].index
+        )
+    window = Window(node.window, node.dilations, (False,) * len(node.window), typical(matrix.shape[0]), None)
+    integers = [access.index[1], *_corner(node, access), access.index[0], *access.index[2:]]
+    return term(
+        "opaque", node.dtype, [source, weights], Template("planar", window), integers, expansion.bound
+    )
+
+
 def _tied(
-    node: Convolution, access: Access, value: Term, bound: Sequence[Symbol]
+    node: Correlation, access: Access, value: Term, bound: Sequence[Symbol]
 ) -> tuple[Term, list[Symbol]]:
     depth, channel, *positions = bound
     *taps, inner = unravelled(depth, [*node.window, extent_of(channel)])
@@ -144,4 +160,7 @@ def _tied(
     return substituted([value], {channel: inner, **read})[0], [depth]
 
 
-RULES: dict[type[Node], Rule] = {Convolution: Rule(_expand, _lower, tied=_tied)}
+RULES: dict[type[Node], Rule] = {
+    Convolution: Rule(_expand, _lower, tied=_tied),
+    PlanarConvolution: Rule(_expand, _lower_planar, tied=_tied),
+}

@@ -18,6 +18,7 @@ TEMPLATES = {
     "depthwise": ("depthwise", "schedule_depthwise"),
     "determinant": ("determinant", "schedule_determinant"),
     "matmul": ("matmul", "schedule_matmul"),
+    "planar": ("planar", "schedule_planar"),
     "ranking": ("ranking", "schedule_ranking"),
     "sampled matmul": ("sparse_entries", "schedule_sampled"),
     "scan": ("scan", "schedule_scan"),
