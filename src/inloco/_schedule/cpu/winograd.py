@@ -41,7 +41,7 @@ _SIZE = FLOAT32.itemsize
 class _Strip(NamedTuple):
     """Tiles of a block that lie side by side: so many, from this one of the block and this pixel on."""
 
-    count: Value
+    tiles: Value
     first: Value
     image: Value
     top: Value
@@ -160,7 +160,7 @@ class _Winograd:
         weights = self.emitter.buffer(self.opaque.operands[2].detail)
         used = builder.variable(self.first_column * self.channels * (points * _SIZE))
         with self._pieces() as (start, steps):
-            with self._strips() as strip, builder.loop(0, strip.count) as number:
+            with self._strips() as strip, builder.loop(0, strip.tiles) as number:
                 arguments: list[Buffer | Value] = [
                     builder.moved(self.source, strip.image * self.image_bytes + start * _SIZE),
                     builder.moved(self.patches, (strip.first + number) * LINE_BYTES),
@@ -235,7 +235,7 @@ class _Winograd:
     def _copy_pixels(self, left: Buffer, row: Value, column: Value, start: Value, steps: Value) -> None:
         """That at one place of each tile's patch."""
         builder, lanes = self.builder, self.tile.lanes
-        with self._strips() as strip, builder.loop(0, strip.count) as number:
+        with self._strips() as strip, builder.loop(0, strip.tiles) as number:
             y = self.corner[0] + strip.top + row
             x = self.corner[1] + strip.left + number * self.side + column
             height, width = (each.bitcast(UINT64) for each in self.sizes)
@@ -260,7 +260,7 @@ class _Winograd:
             builder.loop(0, self.panels) as panel,
         ):
             first_pixel = (strip.image * height + strip.top + row) * width + strip.left
-            last_pixel = first_pixel + builder.lesser(strip.count * self.side, width - strip.left)
+            last_pixel = first_pixel + builder.lesser(strip.tiles * self.side, width - strip.left)
             first_column = self.first_column + panel * columns
             count = builder.lesser(self.columns - first_column, columns)
             sums = self._pixel(panel, row, strip.first)

@@ -82,14 +82,14 @@ def input_transform(machine: Machine, side: int) -> Kernel:
         with builder.loop(0, length, size) as place:
             inward, target = builder.lesser(place, length - size), builder.moved(half, column * LINE_BYTES)
             pixels = [builder.load(line, inward, FLOAT32, lanes) for line in lines]
-            for row, value in enumerate(_at_points(pixels, ROOTS[side])):
-                builder.store(target, place + row * count * LINE_BYTES, value)
+            for point, value in enumerate(_at_points(pixels, ROOTS[side])):
+                builder.store(target, place + point * count * LINE_BYTES, value)
     with builder.loop(0, count) as row, builder.loop(0, length, size) as place:
         source = builder.moved(half, row * (count * LINE_BYTES) + place)
         target = builder.moved(result, row * count * spacing + builder.lesser(place, length - size))
         pixels = [builder.load(source, column * LINE_BYTES, FLOAT32, lanes) for column in range(count)]
-        for column, value in enumerate(_at_points(pixels, ROOTS[side])):
-            builder.store(target, spacing * column, value)
+        for point, value in enumerate(_at_points(pixels, ROOTS[side])):
+            builder.store(target, spacing * point, value)
     return builder.kernel
 
 
@@ -106,8 +106,8 @@ def output_transform(machine: Machine, side: int) -> Kernel:
         with builder.loop(0, count) as column:
             source = builder.moved(sums, column * spacing + place)
             values = [builder.load(source, spacing * (row * count), FLOAT32, lanes) for row in range(count)]
-            for row, value in enumerate(_from_points(values, ROOTS[side])):
-                builder.store(half, column * size + row * count * size, value)
+            for pixel, value in enumerate(_from_points(values, ROOTS[side])):
+                builder.store(half, column * size + pixel * count * size, value)
         with builder.loop(0, side) as row:
             source, target = (
                 builder.moved(half, row * (count * size)),
@@ -115,8 +115,8 @@ def output_transform(machine: Machine, side: int) -> Kernel:
             )
             values = [builder.load(source, column * size, FLOAT32, lanes) for column in range(count)]
             pixels = _from_points(values, ROOTS[side])
-            for column, value in enumerate(pixels):
-                builder.store(target, length * column, value)
+            for pixel, value in enumerate(pixels):
+                builder.store(target, length * pixel, value)
             seen.set(builder.fma(_combination([1] * side, pixels), 0, seen.get()))
     builder.store(probe, 0, seen.get())
     return builder.kernel
