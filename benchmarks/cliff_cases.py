@@ -84,9 +84,10 @@ def _reductions() -> Iterator[Case]:
         yield from (case(f"x.sum({axes})", Operand(shape)) for shape in ((3, 480, 640), (480, 640, 3)))
     for work, shape, axis in product(("x.prod", "x.var", "(x > 1).sum"), _SOME_SHAPES, (0, 1)):
         yield case(f"{work}({axis})", Operand(shape))
-    for name, dtype, axis in product(("sum", "max", "argmax"), ("bool", "int16", "float16"), ("", 0, 1)):
-        # NumPy's sums of columns in float16 stray too far to compare.
-        work = "x.sum(0, np.float32)" if (name, dtype, axis) == ("sum", "float16", 0) else f"x.{name}({axis})"
+    for name, dtype, axis in product(("sum", "max", "argmax"), ("bool", "int16", "float16"), (None, 0, 1)):
+        # In float16 NumPy's sums of columns stray too far to compare, and that of all overflows.
+        is_wide = (name, dtype) == ("sum", "float16")
+        work = f"x.{name}({axis}{', np.float32' * is_wide})"
         yield case(work, Operand((1000, 1000), dtype, end=2 if dtype == "bool" else 100))
     yield from (case(f"x.{name}(0)", Operand((4096, 4096))) for name in ("sum", "max"))
     yield from (case(f"x.all({axis})", Operand((1000, 1000), "bool", end=10**9)) for axis in ("", 0, 1))

@@ -96,6 +96,12 @@ def test_moves_of_narrow_and_wide_rows(name, dtype):
         assert_same(moved(fenced(x, shape[0] % 2 == 0)), MOVES[name](x))
 
 
+def test_long_rows_are_looked_up_in_parts():
+    x, places = numbers((5, 3, 100), "float32"), numbers(9000, "int64") - 50
+    for table in (x, x[::2, ::2]):
+        assert_same(il.take(table, places, 2), np.take(table, places, 2))
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "float16"])
 def test_narrow_elements_are_transposed(dtype):
     turned = il.jit(lambda x: x.T.copy())
