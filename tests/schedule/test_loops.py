@@ -96,6 +96,17 @@ def test_moves_of_narrow_and_wide_rows(name, dtype):
         assert_same(moved(fenced(x, shape[0] % 2 == 0)), MOVES[name](x))
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(8, "int32"), (8, "uint8"), (32, "uint8")])
+def test_fixed_rows_that_fill_a_narrow_register(width, dtype):
+    def work(x):
+        return x[::2] + x[1], x.max(0), x.sum(1), x.argmax(1), x.cumsum(0), x.cumsum(1)
+
+    x = numbers((37, width), dtype)
+    program = il.jit(work).compile(il.TensorDesc(x.shape, dtype))
+    for actual, expected in zip(program(fenced(x)), work(x), strict=True):
+        assert_same(actual, expected)
+
+
 def test_long_rows_are_looked_up_in_parts():
     x, places = numbers((5, 3, 100), "float32"), numbers(9000, "int64") - 50
     for table in (x, x[::2, ::2]):

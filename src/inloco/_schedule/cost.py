@@ -26,11 +26,12 @@ def varying(roots: Iterable[Term], variable: Symbol) -> list[Term]:
 
 
 def lane_count(roots: Sequence[Term], variable: Symbol, machine: Machine) -> int:
-    """As many lanes as fill a register with the widest type in the loop."""
+    """As many lanes as fill a register with the widest type in the loop, or a narrower register exactly."""
     sizes = [
         dtypes.widened(each.dtype).itemsize for each in varying(roots, variable) if each.kind != "integer"
     ]
-    return machine.vector_bytes // max(sizes, default=4)
+    lanes, extent = machine.vector_bytes // max(sizes, default=4), extent_of(variable)
+    return extent if isinstance(extent, int) and extent >= 8 and lanes % extent == 0 else lanes
 
 
 def spacing(access: Term, variable: Symbol) -> float:
