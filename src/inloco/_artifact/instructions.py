@@ -50,6 +50,10 @@ class Opcode:
     # That is `first` in step 0, unless it is 0. Otherwise it is `start + counter * stride` bytes into `odd`
     # if the number of steps left is odd, and else into `even`.
     AIM = 15
+    # Runs all up to its jump once for each step, in any order, as tasks of the pool. A task has variables of
+    # its own: copies of the first ones, the step in the target, and its number in the one below. Operands:
+    # tasks, work, steps (no fewer than tasks), how many variables to copy, and the piece.
+    PARALLEL = 16
 
 
 class Header:

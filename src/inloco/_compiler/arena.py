@@ -3,13 +3,15 @@
 Values are assigned to slots once. A call's sizes then only set how long each slot is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from inloco._base import guards
+from inloco._base.symbolic import Integer
 from inloco._schedule.stage import Storage
 
 
-def assign_slots(uses: Sequence[Sequence[Storage]]) -> list[list[Storage]]:
+def assign_slots(
+    uses: Sequence[Sequence[Storage]], estimate: Callable[[Integer], int]
+) -> list[list[Storage]]:
     """`uses` has, for each step of a run in order, the memory that it reads or writes."""
     touched = [[each for each in storages if each.size != 0] for storages in uses]
     last_use = {storage: number for number, storages in enumerate(touched) for storage in storages}
@@ -21,7 +23,7 @@ def assign_slots(uses: Sequence[Sequence[Storage]]) -> list[list[Storage]]:
         for storage in storages:
             if storage in slot_of:
                 continue
-            need = guards.example(storage.size)
+            need = estimate(storage.size)
             # The tightest slot that fits, else the one that must grow least. Of equals the last freed is
             # warmest. A much larger one is left for a larger value.
             fitting = [slot for slot in reversed(free) if lengths[slot] <= 8 * need]

@@ -39,6 +39,22 @@ class Assembler:
     def define(self, symbol: Symbol, word: int) -> None:
         self._words[symbol] = word
 
+    def named(self, word: int) -> Integer:
+        """One atom for use in further sizes, which keeps them short."""
+        if word in self._literals:
+            return self._literals[word]
+        self.define(symbol := Symbol(f"word {word}", None), word)
+        return symbol
+
+    def least(self, *sizes: Integer) -> Integer:
+        return self._extreme(Opcode.MINIMUM, sizes)
+
+    def greatest(self, *sizes: Integer) -> Integer:
+        return self._extreme(Opcode.MAXIMUM, sizes)
+
+    def _extreme(self, opcode: int, sizes: Sequence[Integer]) -> Integer:
+        return self.named(reduce(partial(self.apply, opcode), map(self.word, dict.fromkeys(sizes))))
+
     def _evaluation(self, size: Integer) -> int:
         if isinstance(size, int):
             return self._literal(size)
@@ -113,13 +129,22 @@ class Assembler:
         self._body = self._outermost
 
     @contextmanager
-    def skipping(self, opcode: int, target: int, operand: Operand) -> Iterator[int]:
+    def skipping(self, opcode: int, target: int, *operands: Operand) -> Iterator[int]:
         """An instruction that may jump past all that is emitted inside. Gives the position after it."""
         immediate = len(self._body) + 2
-        self.emit(opcode, target, [operand])
+        self.emit(opcode, target, operands)
         start = len(self._body)
         yield start
         self._body[immediate] = len(self._body) - start
+
+    @contextmanager
+    def parallel(self, operands: Sequence[Operand]) -> Iterator[tuple[Integer, Integer]]:
+        """A parallel loop, which evaluates its own sizes. Gives the numbers of the step and the task."""
+        step, task, outermost = self.new_variable(), self.new_variable(), self._outermost
+        with self.skipping(Opcode.PARALLEL, step, *operands):
+            self._outermost = self._body
+            yield self.named(step), self.named(task)
+        self._outermost = outermost
 
     def emit_jump_back(self, opcode: int, target: int, operand: Operand, position: int) -> None:
         immediate = len(self._body) + 2

@@ -1,7 +1,7 @@
 """The compiler's last step: a plan becomes an artifact."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
 from itertools import accumulate
@@ -12,12 +12,23 @@ from inloco._artifact.checks import Check
 from inloco._artifact.instructions import BRIEF_WORK, DEVICE_ALIGNMENT, Base, Header, Opcode, Operand
 from inloco._base.guards import Guards
 from inloco._base.memory import LINE_BYTES
-from inloco._base.symbolic import Integer, Symbol, extent_of, step, symbols_of, total
+from inloco._base.symbolic import (
+    Integer,
+    Symbol,
+    ceiling_divide,
+    extent_of,
+    step,
+    substitute,
+    symbols_of,
+    total,
+)
 from inloco._base.target import Target
 from inloco._compiler import profiling
 from inloco._compiler.assembler import Assembler
+from inloco._compiler.bands import Chain
 from inloco._compiler.explanation import explanation
 from inloco._compiler.plan import Loop, Plan
+from inloco._compiler.rows import FIRST_ROW, IMAGE, ROW_COUNT
 from inloco._compiler.runner import runner_image
 from inloco._schedule.addresses import PASS, STATUS, WORKSPACE, Argument
 from inloco._schedule.stage import Storage
@@ -60,9 +71,15 @@ class _Assembly:
                 for size, answer in answers.items():
                     assembler.guard(assembler.apply(opcode, assembler.word(size), Header.ZERO), answer)
         self._places: dict[Storage, Operand] = {STATUS: (Base.STATUS, Header.ZERO)}
-        self._lay_out_arena(DEVICE_ALIGNMENT if target.machine.is_gpu else LINE_BYTES)
+        self._alignment = DEVICE_ALIGNMENT if target.machine.is_gpu else LINE_BYTES
+        starts, end = self._laid_out(plan.slots, lambda each: self._upper_bound(each.size))
+        self._places |= {each: (Base.ARENA, assembler.word(start)) for each, start in starts.items()}
+        # After the slots comes the memory that a GPU's kernel, or a chain, has to itself while it runs.
+        self._places[WORKSPACE] = Base.ARENA, assembler.word(end)
+        self._workspaces = [0, *(self._upper_bound(each.workspace) for each in plan.launches)]
         self._work: list[Integer] = []
         self._loops = deque(plan.loops)
+        self._chains = {each.launches.start: each for each in plan.chains}
         self._pieces = [0]
         for covered in plan.pieces():
             with assembler.piece():
@@ -71,6 +88,8 @@ class _Assembly:
                 self._count(report.count, *report.stage.storages("store"))
             self._pieces.append(assembler.position)
         assembler.publish(Header.WORK, assembler.word(total(map(self._upper_bound, self._work))))
+        scratch = assembler.named(self._places[WORKSPACE][1]) + assembler.greatest(*self._workspaces)
+        assembler.publish(Header.SCRATCH_BYTES, assembler.word(scratch))
         self.artifact = Artifact(
             *assembler.finish(),
             self._pieces,
@@ -88,24 +107,17 @@ class _Assembly:
     def _sites_in(self, arguments: Iterable[Argument]) -> Iterator[int]:
         return (self._sites[each] for each in arguments if isinstance(each, Check))
 
-    def _lay_out_arena(self, alignment: int) -> None:
-        """Each slot is as long as its longest value. A GPU's workspace comes after them."""
-        apply, word = self._assembler.apply, self._assembler.word
-
-        def largest(sizes: Iterable[Integer]) -> int:
-            return reduce(
-                partial(apply, Opcode.MAXIMUM), map(word, dict.fromkeys(map(self._upper_bound, sizes)))
-            )
-
-        end = Header.ZERO
-        for slot in self._plan.slots:
-            self._places |= dict.fromkeys(slot, (Base.ARENA, end))
-            padded = apply(Opcode.ADD, largest(each.size for each in slot), word(alignment - 1))
-            lines = apply(Opcode.DIVIDE, padded, word(alignment))
-            end = apply(Opcode.ADD, apply(Opcode.MULTIPLY, lines, word(alignment)), end)
-        self._places[WORKSPACE] = Base.ARENA, end
-        workspace = largest([0, *(each.workspace for each in self._plan.launches)])
-        self._assembler.publish(Header.SCRATCH_BYTES, apply(Opcode.ADD, end, workspace))
+    def _laid_out(
+        self, slots: Iterable[Sequence[Storage]], size: Callable[[Storage], Integer]
+    ) -> tuple[dict[Storage, Integer], Integer]:
+        """Where each value starts, and where the last slot ends. A slot is as long as its longest value."""
+        starts: dict[Storage, Integer] = {}
+        end: Integer = 0
+        for slot in slots:
+            starts |= dict.fromkeys(slot, end)
+            lines = ceiling_divide(self._assembler.greatest(*map(size, slot)), self._alignment)
+            end = self._assembler.least(end + lines * self._alignment)
+        return starts, end
 
     def _emit(self, launches: range, turns: Integer) -> None:
         """`turns` is how many times they run."""
@@ -115,28 +127,74 @@ class _Assembly:
                 loop = self._loops.popleft()
                 self._loop(loop, turns)
                 number = loop.launches.stop
+            elif chain := self._chains.get(number):
+                self._chain(chain)
+                number = chain.launches.stop
             else:
-                self._launch(number, turns)
+                extents = map(extent_of, self._plan.reports[number].stage.variables)
+                self._launch(
+                    number, [each for each in extents if not symbols_of(each).isdisjoint(self._counts)]
+                )
+                self._work.append(self._work_of(number) * turns)
                 number += 1
 
-    def _launch(self, number: int, turns: Integer) -> None:
+    def _work_of(self, number: int) -> Integer:
+        return total(run.work for launch in self._plan.launches[number].variants for run in launch.passes)
+
+    def _launch(
+        self, number: int, extents: Sequence[Integer], given: Mapping[Symbol, Integer] | None = None
+    ) -> None:
+        """A kernel may rely on its loops having steps, so it has no units if one of `extents` has none."""
         assembler, piece = self._assembler, len(self._pieces) - 1
-        extents = map(extent_of, self._plan.reports[number].stage.variables)
-        # A kernel may rely on its loops having steps, so it has no units where data leaves one without.
-        filled = [step(each - 1) for each in extents if not symbols_of(each).isdisjoint(self._counts)]
         for launch in self._plan.launches[number].variants:
             for done, run in enumerate(launch.passes, 1):
-                arguments = (len(launch.passes) - done if each is PASS else each for each in launch.arguments)
-                units = reduce(
-                    partial(assembler.apply, Opcode.MULTIPLY), map(assembler.word, (run.units, *filled))
+                known = {PASS: len(launch.passes) - done, **(given or {})}
+                units, *arguments = (
+                    each if isinstance(each, Storage | Check) else substitute(each, known)
+                    for each in (run.units, run.work, *launch.arguments)
                 )
+                factors: list[Any] = [units, *(step(each - 1) for each in extents)]
                 operands = [
                     (Base.ZERO, self._addresses[launch.code]),
-                    assembler.holding(units),
-                    *map(self._operand, (run.work, *arguments)),
+                    assembler.holding(
+                        reduce(partial(assembler.apply, Opcode.MULTIPLY), map(assembler.word, factors))
+                    ),
+                    *map(self._operand, arguments),
                 ]
                 assembler.emit(Opcode.LAUNCH, piece, operands, self._lowest_from[number])
-                self._work.append(run.work * turns)
+
+    def _chain(self, chain: Chain) -> None:
+        """A parallel loop over the bands of all images. Each task has its own memory for a band."""
+        assembler, images = self._assembler, chain.links[0].rows.images
+        least, greatest = assembler.least, assembler.greatest
+        grains, bands, tasks = chain.division(assembler)
+        inner, tallest = chain.writers(), ceiling_divide(grains, bands)
+
+        def size(storage: Storage) -> Integer:
+            link = inner[storage]
+            return least(link.height(tallest), extent_of(link.rows.row)) * link.kept[storage].row
+
+        starts, end = self._laid_out(chain.slots(), size)
+        self._workspaces.append(end * tasks)
+        work = images * total(
+            substitute(self._work_of(number), {ROW_COUNT: extent_of(link.rows.row)})
+            for number, link in zip(chain.launches, chain.links, strict=True)
+        )
+        self._work.append(work)
+        operands = tasks, work, images * bands, self._record, len(self._pieces) - 1
+        with assembler.parallel(list(map(assembler.operand, operands))) as (counter, task):
+            image = least(counter // bands) if images != 1 else 0
+            band = least(counter - image * bands)
+            top, bottom = (least(each * grains // bands) for each in (band, band + 1))
+            for number, link in zip(chain.launches, chain.links, strict=True):
+                first = greatest(top * link.rate - link.above, 0)
+                count = least(least(bottom * link.rate + link.below, extent_of(link.rows.row)) - first)
+                for storage, strides in link.kept.items():
+                    # Kernels address the whole tensor, so that is taken to start before the band.
+                    start = task * end + starts[storage] - image * strides.image - first * strides.row
+                    self._places[storage] = (variable := assembler.new_variable()), Header.ZERO
+                    assembler.emit(Opcode.ADD, variable, [self._places[WORKSPACE], assembler.operand(start)])
+                self._launch(number, [count], {IMAGE: image, FIRST_ROW: first, ROW_COUNT: count})
 
     def _loop(self, loop: Loop, turns: Integer) -> None:
         assembler = self._assembler

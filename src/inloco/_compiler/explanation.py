@@ -17,6 +17,11 @@ def explanation(plan: Plan) -> str:
             for loop in plan.loops
             if loop.launches.start == number - 1
         ]
+        lines += [
+            f"band by band: kernels {number} to {chain.launches.stop}"
+            for chain in plan.chains
+            if chain.launches.start == number - 1
+        ]
         operators = Counter(origin.operator for origin in report.stage.origins)
         names = ", ".join(name if uses == 1 else f"{name} x{uses}" for name, uses in operators.items())
         place = f" (ends at {report.stage.origins[-1].place})" if report.stage.origins else ""

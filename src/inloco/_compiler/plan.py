@@ -8,6 +8,7 @@ from inloco._base.dtypes import DType
 from inloco._base.symbolic import Integer, Shape, Symbol
 from inloco._base.target import Machine, Target
 from inloco._compiler.arena import assign_slots
+from inloco._compiler.bands import Chain, chains_of
 from inloco._compiler.fusion import Fusion, fuse
 from inloco._compiler.groups import Place
 from inloco._compiler.hazards import hazards
@@ -48,6 +49,10 @@ class Report:
     # The count that it stores, if it does.
     count: Symbol | None = None
 
+    @property
+    def storages(self) -> list[Storage]:
+        return self.stage.storages("load") + self.stage.storages("store")
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -68,10 +73,13 @@ class Plan:
     reports: list[Report]
     # An outer loop comes before those inside it.
     loops: list[Loop] = field(default_factory=list)
+    # None is inside a loop.
+    chains: list[Chain] = field(default_factory=list)
 
     def pieces(self) -> list[range]:
-        """The launches of each kernel that is outside loops, and of each outer loop."""
-        ends = {loop.launches.start: loop.launches.stop for loop in reversed(self.loops)}
+        """The launches of each outer loop, each chain, and each kernel outside those."""
+        spans = [each.launches for each in self.loops[::-1]] + [each.launches for each in self.chains]
+        ends = {each.start: each.stop for each in spans}
         pieces, start = [], 0
         while start < len(self.launches):
             pieces.append(range(start, start := ends.get(start, start + 1)))
@@ -90,21 +98,31 @@ def make_plan(
     to the outputs' types. Guards must be active."""
     counters.count("plans")
     plan = Plan([], [], [])
-    _add_to(plan, _make_stages(graph, inputs, outputs, mutated, target.machine, origin), target.machine)
-    plan.launches.extend(launches_of([report.stage for report in plan.reports], target))
+    parts = _make_stages(graph, inputs, outputs, mutated, target.machine, origin)
+    _add_to(plan, parts, target.machine, may_chain=not target.machine.is_gpu)
+    stages = [report.stage for report in plan.reports]
+    for chain in plan.chains:
+        stages[chain.launches.start : chain.launches.stop] = [each.rows.restricted() for each in chain.links]
+    plan.launches.extend(launches_of(stages, target))
     return plan
 
 
-def _add_to(plan: Plan, parts: Sequence[Report | Body], machine: Machine) -> None:
-    uses = []
+def _add_to(plan: Plan, parts: Sequence[Report | Body], machine: Machine, may_chain: bool = False) -> None:
+    uses = [part.storages for part in parts]
+    stages = [each.stage if isinstance(each, Report) and each.count is None else None for each in parts]
+    chains = {each.launches.start: each for each in chains_of(stages, uses)} if may_chain else {}
     # The last state of a while loop lies in either of two blocks, so both must last as long as it is read.
     spares: dict[Storage, Storage] = {}
-    for part in parts:
+    for number, part in enumerate(parts):
+        if chain := chains.get(number):
+            first, inner = len(plan.reports), chain.writers()
+            plan.chains.append(replace(chain, launches=range(first, first + len(chain.links))))
+            # All its kernels run at once.
+            outer = [each for link in chain.launches for each in uses[link] if each not in inner]
+            uses[number : chain.launches.stop] = [outer, *[[]] * (len(chain.links) - 1)]
         if isinstance(part, Report):
             plan.reports.append(part)
-            uses.append(part.stage.storages("load") + part.stage.storages("store"))
             continue
-        uses.append(part.storages)
         spares |= {each.odd: each.even for each in part.moving_states}
         inputs, outputs = (
             [Layout(cursor.position or 0, strides, cursor) for cursor, strides in each]
@@ -114,7 +132,9 @@ def _add_to(plan: Plan, parts: Sequence[Report | Body], machine: Machine) -> Non
         _add_to(plan, _make_stages(part.graph, inputs, outputs, (), machine), machine)
         launches = range(first, len(plan.reports))
         plan.loops.insert(place, Loop(launches, part.steps, part.cursors, part.flag, part.moving_states))
-    plan.slots.extend(assign_slots([[*used, *filter(None, map(spares.get, used))] for used in uses]))
+    plan.slots.extend(
+        assign_slots([[*used, *filter(None, map(spares.get, used))] for used in uses], guards.example)
+    )
 
 
 def _make_stages(

@@ -11,7 +11,7 @@ from inloco._artifact.instructions import BRIEF_WORK, HEAD_WORDS, Base, Header, 
 from inloco._base.target import Target
 from inloco._llvm import engine
 
-_FILES = ("pool.ll", "interpreter.ll", "python.ll")
+_FILES = ("pool.ll", "interpreter.ll", "parallel.ll", "python.ll")
 _EXPORTS = ("inloco_set_sizes", "inloco_run", "python_set_sizes", "python_run", "python_is_interrupted")
 _SETTINGS = {
     # Longer than the gap between two calls from a Python loop; waking a sleeper takes about 50 µs.

@@ -95,6 +95,11 @@ no:
 }
 
 define internal void @record_time(ptr %host, i64 %times, i64 %piece, i64 %threads) #0 {
+  %is_timed = icmp ne i64 %times, 0
+  br i1 %is_timed, label %record, label %done
+done:
+  ret void
+record:
   %start = inttoptr i64 %times to ptr
   %entry = getelementptr [2 x i64], ptr %start, i64 %piece
   %now = call i64 @nanoseconds(ptr %host)
@@ -106,18 +111,21 @@ define internal void @record_time(ptr %host, i64 %times, i64 %piece, i64 %thread
   ret void
 }
 
-; Returns an outcome. Words %part and %part + 1 of the header say where the instructions start and end.
+; The instruction that a word of the header names.
+define internal ptr @place(ptr %table, i64 %name) alwaysinline {
+  %code = call ptr @pointer_at(ptr %table, i64 $Header_INSTRUCTIONS)
+  %word = call i64 @read(ptr %table, i64 %name)
+  %instruction = getelementptr i32, ptr %code, i64 %word
+  ret ptr %instruction
+}
+
+; Runs the instructions from %first up to %end, and returns an outcome. The prologue has no %host.
 define internal i64 @interpret(
-    ptr %host, ptr %table, ptr %variables, ptr %operands, ptr %status, ptr %context, i64 %part) #0 {
+    ptr %host, ptr %table, ptr %variables, ptr %operands, ptr %status, ptr %context, i64 %times,
+    ptr %first, ptr %end) #0 {
 entry:
   %since = alloca i64
   store i64 0, ptr %since
-  %code = call ptr @pointer_at(ptr %table, i64 $Header_INSTRUCTIONS)
-  %first_word = call i64 @read(ptr %table, i64 %part)
-  %next_part = add i64 %part, 1
-  %last_word = call i64 @read(ptr %table, i64 %next_part)
-  %first = getelementptr i32, ptr %code, i64 %first_word
-  %end = getelementptr i32, ptr %code, i64 %last_word
   br label %fetch
 fetch:
   %instruction = phi ptr [%first, %entry], [%pair, %proceed], [%elsewhere, %jump]
@@ -154,7 +162,7 @@ choose:
   switch i64 %opcode, label %arithmetic [
     i64 $Opcode_AIM, label %aim  i64 $Opcode_NEXT, label %next  i64 $Opcode_READ, label %read
     i64 $Opcode_WHILE, label %branch  i64 $Opcode_BRANCH, label %branch  i64 $Opcode_LOOP, label %loop
-    i64 $Opcode_GUARD, label %guard  i64 $Opcode_WRITE, label %write]
+    i64 $Opcode_GUARD, label %guard  i64 $Opcode_WRITE, label %write  i64 $Opcode_PARALLEL, label %parallel]
 weigh:
   ; After a failure the run goes on for as long as something earlier may yet be to blame. No failure is site 0.
   %rank = sub i64 %site, 1
@@ -164,16 +172,15 @@ weigh:
 kernel:
   %most_threads = call i64 @read(ptr %table, i64 $Header_THREADS)
   %threads = call i64 @launch(ptr %host, ptr %operands, i64 %most_threads)
-  %times = call i64 @read(ptr %table, i64 $Header_TIMES)
-  %is_timed = icmp ne i64 %times, 0
-  br i1 %is_timed, label %time, label %proceed
-time:
   call void @record_time(ptr %host, i64 %times, i64 %target_number, i64 %threads)
   br label %proceed
+parallel:
+  call void @parallel_loop(ptr %host, ptr %table, ptr %variables, ptr %operands, ptr %instruction, ptr %pair)
+  br label %jump
 arithmetic:
   %right = call i64 @read(ptr %operands, i64 1)
   %fits = call i1 @calculate(i64 %opcode, i64 %value, i64 %right, ptr %target)
-  %may_wrap = icmp ne i64 %part, 0
+  %may_wrap = icmp ne ptr %host, null
   %is_accepted = or i1 %fits, %may_wrap
   br i1 %is_accepted, label %proceed, label %overflow
 overflow:
@@ -236,7 +243,10 @@ finish:
 define $system i64 @inloco_set_sizes(ptr %table) #0 {
   %operands = alloca [2 x i64]
   ; The table's first word is zero: where the prologue starts, and a status with no failure.
-  %outcome = call i64 @interpret(ptr null, ptr %table, ptr %table, ptr %operands, ptr %table, ptr null, i64 0)
+  %first = call ptr @place(ptr %table, i64 $Header_ZERO)
+  %end = call ptr @place(ptr %table, i64 $Header_BODY)
+  %outcome = call i64 @interpret(
+      ptr null, ptr %table, ptr %table, ptr %operands, ptr %table, ptr null, i64 0, ptr %first, ptr %end)
   ret i64 %outcome
 }
 
@@ -256,26 +266,35 @@ define internal i64 @run_in(ptr %frame, ptr %arrays, ptr %host, ptr %table, ptr 
   store i64 0, ptr %variables
   %status_variable = getelementptr ptr, ptr %variables, i64 $Base_STATUS
   store ptr %status, ptr %status_variable
+  %times = call i64 @read(ptr %table, i64 $Header_TIMES)
+  %first = call ptr @place(ptr %table, i64 $Header_BODY)
+  %end = call ptr @place(ptr %table, i64 $Header_END)
   %outcome = call i64 @interpret(
-      ptr %host, ptr %table, ptr %variables, ptr %frame, ptr %status, ptr %context, i64 $Header_BODY)
+      ptr %host, ptr %table, ptr %variables, ptr %frame, ptr %status, ptr %context, i64 %times, ptr %first, ptr %end)
   ret i64 %outcome
 }
 
-define $system i64 @inloco_run(ptr %host, ptr %table, ptr %given, i64 %count, ptr %status, ptr %context) #0 {
+; Copies at least one word.
+define internal void @copy(ptr %target, ptr %source, i64 %count) #0 {
 entry:
+  br label %copy
+copy:
+  %number = phi i64 [0, %entry], [%next_number, %copy]
+  %word = call i64 @read(ptr %source, i64 %number)
+  call void @write(ptr %target, i64 %number, i64 %word)
+  %next_number = add i64 %number, 1
+  %has_more = icmp ult i64 %next_number, %count
+  br i1 %has_more, label %copy, label %done
+done:
+  ret void
+}
+
+define $system i64 @inloco_run(ptr %host, ptr %table, ptr %given, i64 %count, ptr %status, ptr %context) #0 {
   %head = call i64 @frame_head(ptr %table)
   %words = add i64 %head, %count
   %frame = alloca i64, i64 %words
   %arrays = getelementptr i64, ptr %frame, i64 %head
-  br label %copy
-copy:
-  %number = phi i64 [0, %entry], [%next_number, %copy]
-  %address = call i64 @read(ptr %given, i64 %number)
-  call void @write(ptr %arrays, i64 %number, i64 %address)
-  %next_number = add i64 %number, 1
-  %has_more = icmp ult i64 %next_number, %count
-  br i1 %has_more, label %copy, label %run
-run:
+  call void @copy(ptr %arrays, ptr %given, i64 %count)
   %outcome = call i64 @run_in(ptr %frame, ptr %arrays, ptr %host, ptr %table, ptr %status, ptr %context)
   ret i64 %outcome
 }

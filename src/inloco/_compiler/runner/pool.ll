@@ -284,7 +284,12 @@ divide:
   %is_shared = icmp ugt i64 %threads, 1
   br i1 %is_shared, label %acquire, label %alone
 acquire:
+  ; The launches inside a parallel loop all find it busy, and should not fight over its line.
   %busy = call ptr @word(ptr %host, i64 1, i64 0)
+  %seen = load atomic i64, ptr %busy monotonic, align 8
+  %is_free = icmp eq i64 %seen, 0
+  br i1 %is_free, label %claim, label %alone
+claim:
   %swap = cmpxchg ptr %busy, i64 0, i64 1 seq_cst seq_cst
   %is_owner = extractvalue {i64, i1} %swap, 1
   br i1 %is_owner, label %publish, label %alone

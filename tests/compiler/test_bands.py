@@ -1,0 +1,126 @@
+"""Chains of kernels that run band by band. Here every chain is taken, and cut as finely as it can be."""
+
+import os
+from random import Random
+
+import numpy as np
+import onnx
+import pytest
+
+import inloco as il
+from inloco._base.target import runnable_targets
+from inloco._compiler import bands
+from tests.helpers.buffers import fenced
+from tests.helpers.onnx_models import parse, reference
+
+SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:8").split(":")))
+
+
+@pytest.fixture
+def fine_bands(monkeypatch):
+    monkeypatch.setattr(bands.Chain, "saving", lambda chain: len(chain.links) ** 2)
+    monkeypatch.setattr(bands.Chain, "_lowest_heights", lambda _: [1])
+    monkeypatch.setattr(bands, "_BAND_BYTES", 1)
+
+
+def random_model(random, sizes):
+    weights, channels, lines = {}, random.choice([3, 8, 20]), []
+    declared = f"float[{sizes[0]}, {channels}, {sizes[1]}, {sizes[2]}] v0"
+
+    def weight(*shape):
+        values = np.random.default_rng(len(weights)).normal(0, 1 / np.sqrt(np.prod(shape[1:])), shape)
+        weights[name := f"w{len(weights)}"] = values.astype(np.float32)
+        return name
+
+    count = random.randint(2, 5)
+    for number in range(count):
+        x, y, outputs = f"v{number}", f"u{number}", random.choice([4, 16, 24])
+        size, stride, gap = random.choice([1, 2, 3, 5]), random.choice([1, 1, 2, 3]), random.choice([1, 1, 2])
+        reach = (size - 1) * gap
+        above = random.randint(0, reach + 1)
+        pads = [above, reach, max(reach - above, 0) + random.choice([0, 0, 4]), 0]
+        window = f"strides=[{stride}, 1], dilations=[{gap}, {gap}], pads={pads}"
+        match random.choice(["dense", "dense", "depthwise", "depthwise", "residual", "transposed"]):
+            case "dense":
+                lines.append(f"{y} = Conv<{window}>({x}, {weight(outputs, channels, size, size)})")
+                channels = outputs
+            case "depthwise":
+                lines.append(
+                    f"{y} = Conv<{window}, group={channels}>({x}, {weight(channels, 1, size, size)})"
+                )
+            case "residual":
+                lines.append(
+                    f"a{y} = Conv<pads=[1, 1, 1, 1], group={channels}>({x}, {weight(channels, 1, 3, 3)})"
+                )
+                lines.append(f"b{y} = Conv(a{y}, {weight(channels, channels, 1, 1)}) {y} = Add(b{y}, {x})")
+            case "transposed":
+                lines.append(f"{y} = ConvTranspose<strides=[2, 2]>({x}, {weight(channels, outputs, 2, 2)})")
+                channels = outputs
+        lines.append(f"v{number + 1} = {random.choice(['Relu', 'Identity', 'LeakyRelu'])}({y})")
+    model = parse(f"({declared}) => (float[?, ?, ?, ?] v{count}) {{ {' '.join(lines)} }}")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(each, name) for name, each in weights.items())
+    return model
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_chains_match_and_keep_their_bits(seed, use_target, monkeypatch, fine_bands):
+    random, targets = Random(seed), runnable_targets()
+    use_target(targets[seed % len(targets)])
+    sizes = random.choice([1, 1, 3]), random.randint(1, 30), random.randint(2, 9)
+    model = random_model(random, [random.choice(pair) for pair in zip(sizes, "NHW", strict=True)])
+    programs = [il.load(model, threads=threads, check_numerics=seed % 3 == 0) for threads in (1, 3, 64)]
+    shape = (sizes[0], programs[0].inputs["v0"].shape[1], *sizes[1:])
+    x = fenced(np.random.default_rng(seed).standard_normal(shape, np.float32))
+    results = [each(x) for each in programs]
+    (expected,) = reference(model, {"v0": x}).values()
+    np.testing.assert_allclose(results[0], expected, atol=1e-5 * np.abs(expected).max(), strict=True)
+    monkeypatch.setattr(bands, "_LONGEST_CHAIN", 0)
+    whole = il.load(model)(x)
+    for each in results:
+        np.testing.assert_array_equal(each, whole)
+
+
+def blur(x):
+    across = np.exp(x[:, :-1] + x[:, 1:])
+    return across[:-4] + across[1:-3] * across[2:-2]
+
+
+@pytest.mark.parametrize("rows", [9, 10, 1001])
+def test_threads_share_the_bands_of_a_stencil(rows, fine_bands):
+    x = np.random.default_rng(0).standard_normal((rows, 900), np.float32)
+    program = il.jit(blur, threads=3).compile(x)
+    assert "band by band: kernels 1 to 2" in program.explain()
+    np.testing.assert_allclose(program(x), blur(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("row", [500, 999, 1000])
+def test_a_fault_is_found_in_rows_that_nothing_reads_and_the_first_is_named(row, fine_bands):
+    x = np.zeros((1001, 900), np.float32)
+    # The product overflows in the first band, and the earlier `exp` only further down.
+    x[2:4, 5], x[row, 8], x[-1, 20] = 80, 100, 100
+    with pytest.raises(il.NumericsError) as caught:
+        il.jit(blur, check_numerics=True, threads=3)(x)
+    assert (caught.value.operator, caught.value.index) == ("exp", (row, 7))
+
+
+def test_a_result_may_overwrite_the_input(fine_bands):
+    def smoothed(x):
+        return il.conv(il.conv(x, w, pads=[1] * 4, group=16), w, pads=[1] * 4, group=16)
+
+    w = np.random.default_rng(0).standard_normal((16, 1, 3, 3), np.float32)
+    x = np.random.default_rng(1).standard_normal((1, 40, 9, 16), np.float32).transpose(0, 3, 1, 2)
+    function = il.jit(smoothed)
+    assert "band by band" in function.compile(x).explain()
+    expected = function(x)
+    np.testing.assert_array_equal(function(x, out=x), expected)
+
+
+def test_a_wide_hidden_layer_takes_no_memory_of_its_size():
+    def block(x):
+        return il.relu(x @ up) @ down
+
+    up, down = (np.random.default_rng(0).standard_normal(each, np.float32) for each in ((8, 256), (256, 8)))
+    x = np.random.default_rng(1).standard_normal((20_000, 8), np.float32)
+    program = il.jit(block, threads=2).compile(x)
+    np.testing.assert_allclose(program(x), np.maximum(x @ up, 0) @ down, atol=1e-3)
+    assert program.bind(x, out=np.empty_like(x)).scratch_bytes < len(x) * 256 * 4 / 10
