@@ -1,6 +1,7 @@
 """The CPU schedule for a depthwise convolution.
 
 Lanes run across channels. A tile is some neighbouring pixels of one row, which share each load.
+A unit of work is a block: such tiles for some channels, down several rows.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
 from inloco._base.dtypes import UINT64
-from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product
+from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, loop_variable, product
 from inloco._base.target import Machine
 from inloco._kernel import conversion
 from inloco._kernel.ir import Value, Variable
@@ -27,7 +28,8 @@ from inloco._schedule.windows import Window
 
 # Enough sums to keep two units busy. With a row of weights and one input they fit 16 registers.
 _PIXELS, _TAPS_IN_REGISTERS = 8, 7
-_CHUNK_CHANNELS = 64
+# The input of a block, and its weights, stay in L1 from one line to the next.
+_BLOCK_CHANNELS, _BLOCK_LINES = 64, 8
 
 
 class _Depthwise:
@@ -58,37 +60,39 @@ class _Depthwise:
 
     def schedule(self) -> Schedule:
         emitter, builder, width = self.emitter, self.builder, extent_of(self.pixel)
-        channels = typical(extent_of(self.channel))
+        *outer, line = self.outer or [loop_variable("line", 1)]
+        chunks = ceiling_divide(extent_of(self.channel), _BLOCK_CHANNELS)
+        blocks, tiles = ceiling_divide(extent_of(line), _BLOCK_LINES), ceiling_divide(width, self.pixels)
         # Products share a small image among threads by its channels. Doing the same keeps data on its core.
         is_small = typical(product(map(extent_of, (*self.outer, self.pixel)))) <= MOST_ROWS
-        chunk = _CHUNK_CHANNELS if is_small else channels
-        extents = [
-            ceiling_divide(channels, chunk),
-            *map(extent_of, self.outer),
-            ceiling_divide(width, self.pixels),
-        ]
-        with (
-            emitter.work_units(extents) as ((part, *position), start, stop),
-            builder.loop(start, stop) as tile,
-        ):
-            scope, first = Scope().having_all(self.outer, position), tile * self.pixels
+        extents = [*map(extent_of, outer), blocks, tiles]
+        extents.insert(0 if is_small else len(extents), chunks)
+        with emitter.work_units(extents) as (position, start, stop), builder.loop(start, stop) as unit:
+            position = [*position, unit]
+            chunk = position.pop(0 if is_small else -1)
+            *position, block, tile = position
+            lines, count = emitter.parameter(extent_of(line)), emitter.parameter(blocks)
+            first = tile * self.pixels
             last = builder.lesser(first + self.pixels, emitter.parameter(width))
-            low = part * chunk if is_small else builder.constant(0)
-            high, whole = builder.lesser(low + chunk, channels), channels // self.lanes * self.lanes
-            with builder.loop(low, builder.lesser(high, whole), self.lanes) as channel:
-                self._tile(scope, Lanes(self.channel, channel, self.lanes), first, last)
-            if whole < channels:
-                with builder.when(high > whole):
-                    rest = Lanes(
-                        self.channel,
-                        builder.constant(whole),
-                        self.lanes,
-                        builder.constant(channels - whole),
-                    )
-                    self._tile(scope, rest, first, last)
+            with builder.loop(block * lines / count, (block + 1) * lines / count) as row:
+                scope = Scope().having_all([*outer, line], [*position, row])
+                for lanes in self._each_vector(chunk * _BLOCK_CHANNELS):
+                    self._tile(scope, lanes, first, last)
         epilogue = sum(each.cost for each in cost.varying(self.stage.stores, self.channel))
         elements = product(map(extent_of, self.stage.variables))
         return emitter.finish(product(extents), elements * (2 * math.prod(self.window.lengths) + epilogue))
+
+    def _each_vector(self, low: Value) -> Iterator[Lanes]:
+        """The whole vectors of a block's channels, in a loop, then the rest."""
+        builder, channels = self.builder, typical(extent_of(self.channel))
+        high, whole = low + _BLOCK_CHANNELS, channels // self.lanes * self.lanes
+        with builder.loop(low, builder.lesser(high, whole), self.lanes) as channel:
+            yield Lanes(self.channel, channel, self.lanes)
+        if whole < channels:
+            with builder.when(high > whole):
+                yield Lanes(
+                    self.channel, builder.constant(whole), self.lanes, builder.constant(channels - whole)
+                )
 
     def _tile(self, scope: Scope, lanes: Lanes, first: Value, last: Value) -> None:
         emitter, builder, size = self.emitter, self.builder, self.lanes * self.dtype.itemsize
