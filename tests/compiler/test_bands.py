@@ -40,7 +40,9 @@ def random_model(random, sizes):
         above = random.randint(0, reach + 1)
         pads = [above, reach, max(reach - above, 0) + random.choice([0, 0, 4]), 0]
         window = f"strides=[{stride}, 1], dilations=[{gap}, {gap}], pads={pads}"
-        match random.choice(["dense", "dense", "depthwise", "depthwise", "residual", "transposed"]):
+        match random.choice(
+            ["dense", "dense", "depthwise", "depthwise", "residual", "transposed", "winograd"]
+        ):
             case "dense":
                 lines.append(f"{y} = Conv<{window}>({x}, {weight(outputs, channels, size, size)})")
                 channels = outputs
@@ -53,6 +55,11 @@ def random_model(random, sizes):
                     f"a{y} = Conv<pads=[1, 1, 1, 1], group={channels}>({x}, {weight(channels, 1, 3, 3)})"
                 )
                 lines.append(f"b{y} = Conv(a{y}, {weight(channels, channels, 1, 1)}) {y} = Add(b{y}, {x})")
+            case "winograd":
+                lines.append(f"a{y} = Conv({x}, {weight(32, channels, 1, 1)})")
+                pads = [random.randint(0, 1), 1, 2, 1]
+                lines.append(f"{y} = Conv<pads={pads}>(a{y}, {weight(32, 32, 3, 3)})")
+                channels = 32
             case "transposed":
                 lines.append(f"{y} = ConvTranspose<strides=[2, 2]>({x}, {weight(channels, outputs, 2, 2)})")
                 channels = outputs

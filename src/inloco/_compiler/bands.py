@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from inloco._artifact.instructions import Header
 from inloco._base.symbolic import Integer, ceiling_divide, extent_of, product, step
@@ -37,7 +38,7 @@ class Link:
     rows: Rows
     # Its results, which stay within the band. The last link has none.
     kept: Mapping[Storage, Strides]
-    rate: int = 1
+    rate: int
     above: int = 0
     below: int = 0
 
@@ -45,15 +46,10 @@ class Link:
         return grains * self.rate + self.above + self.below
 
     @property
-    def row_elements(self) -> Integer:
-        variables = self.rows.stage.variables
-        return product(map(extent_of, variables[variables.index(self.rows.row) + 1 :]))
-
-    @property
     def row_time(self) -> float:
-        opaque = self.rows.stage.opaque()
-        depth = 0 if opaque is None else typical(extent_of(opaque.bound[0]))
-        return typical(self.row_elements) * (depth * _MULTIPLY_ADD + _ELEMENT)
+        opaque, elements = self.rows.opaque, typical(product(map(extent_of, self.rows.inner)))
+        depth = 0 if opaque is None else typical(extent_of(opaque.bound[0])) / self.rows.alignment
+        return elements * (depth * _MULTIPLY_ADD + _ELEMENT)
 
 
 @dataclass(frozen=True)
@@ -99,11 +95,9 @@ class Chain:
         halos = sum(each.row_time * (each.above + each.below) for each in self.links)
         heights: list[Integer] = [max(math.ceil(halos / self._grain_time() / _HALO_SHARE), 1)]
         for link in self.links:
-            opaque = link.rows.stage.opaque()
-            if opaque is not None and opaque.detail.name != "depthwise":
-                pixels = product(extent_of(each) for each in link.rows.stage.variables[:-1])
-                per_grain = link.rate * (pixels // (link.rows.images * extent_of(link.rows.row)))
-                heights.append(ceiling_divide(_MATMUL_ROWS, per_grain))
+            if link.rows.opaque is not None and link.rows.opaque.detail.name != "depthwise":
+                pixels = link.rate * product(map(extent_of, link.rows.inner[:-1]))
+                heights.append(ceiling_divide(_MATMUL_ROWS * link.rows.alignment, pixels))
         return heights
 
     def _grain_time(self) -> float:
@@ -158,7 +152,7 @@ class _Finder:
     def ending_at(self, last: int) -> Iterator[Chain]:
         for rows in self._cuts[last]:
             written = rows.stage.storages("store")
-            links: tuple[Link, ...] | None = (Link(rows, {}),)
+            links: tuple[Link, ...] | None = (Link(rows, {}, rows.alignment),)
             for first in reversed(range(max(last + 1 - _LONGEST_CHAIN, 0), last)):
                 links = links and self._extended(links, range(first, last + 1))
                 # Other bands may be reading while this one writes.
@@ -170,7 +164,7 @@ class _Finder:
         """With the stage before them, if only they read its results."""
         like = links[0].rows
         cuts = self._cuts[numbers.start]
-        rows = next((each for each in cuts if (each.image is None) == (like.image is None)), None)
+        rows = next((each for each in cuts if (each.image == 0) == (like.image == 0)), None)
         if rows is None or rows.images != like.images or rows.strides is None:
             return None
         if any(
@@ -182,16 +176,22 @@ class _Finder:
         found = [(link, reach) for link, reach in reads if reach is not None]
         if not found or len(found) < len(reads):
             return None
-        scale = math.lcm(*(reach.period // math.gcd(reach.period, link.rate) for link, reach in found))
-        rates = {link.rate * scale // reach.period * reach.step for link, reach in found}
-        if len(rates) > 1:
+        rate, *others = {
+            Fraction(link.rate * each.step, each.period * rows.alignment) for link, each in found
+        }
+        if others:
             return None
+        scale = math.lcm(
+            rate.denominator, *(Fraction(link.rate, each.period).denominator for link, each in found)
+        )
         # No row is left out, so that a checked run tests them all.
         above = max(0, *(-(-link.above // each.period * each.step + each.low) for link, each in found))
         below = max(0, *((link.below - 1) // each.period * each.step + each.high + 1 for link, each in found))
-        return Link(rows, rows.strides, rates.pop(), above, below), *(
-            replace(each, rate=each.rate * scale) for each in links
+        counts = (
+            math.ceil(each) * rows.alignment
+            for each in (rate * scale, above / rows.alignment, below / rows.alignment)
         )
+        return Link(rows, rows.strides, *counts), *(replace(each, rate=each.rate * scale) for each in links)
 
     def _reaches_of(self, reader: Rows, writer: Rows) -> list[Reach | None]:
         if (reader, writer) not in self._reaches:

@@ -22,14 +22,16 @@ from inloco._base.symbolic import (
     variables_of,
 )
 from inloco._schedule.normalise import normalise
-from inloco._schedule.stage import Stage, Storage, Term, substituted, walk
+from inloco._schedule.stage import Stage, Storage, Term, rewrite, term, walk
+from inloco._schedule.support import has_support
+from inloco._schedule.winograd import Winograd
 
 # What a stage that is restricted to some rows is passed.
 IMAGE, FIRST_ROW, ROW_COUNT = Symbol("image", 0), Symbol("first row", 0), Symbol("row count")
 
 
 class Strides(NamedTuple):
-    """In bytes. The first is 0 if the stage has no variable for images."""
+    """In bytes."""
 
     image: Integer
     row: Integer
@@ -49,12 +51,38 @@ class Rows:
     """A stage whose bits do not depend on how it is cut along `row`, and along `image` outside that."""
 
     stage: Stage
-    image: Symbol | None
+    # A variable, or 0 if there is one image.
+    image: Integer
     row: Symbol
 
     @property
     def images(self) -> Integer:
-        return 1 if self.image is None else extent_of(self.image)
+        return extent_of(self.image) if isinstance(self.image, Symbol) else 1
+
+    @property
+    def inner(self) -> tuple[Symbol, ...]:
+        return self.stage.variables[self.stage.variables.index(self.row) + 1 :]
+
+    @cached_property
+    def opaque(self) -> Term | None:
+        return self.stage.opaque()
+
+    @property
+    def suits_schedule(self) -> bool:
+        """A matmul needs all its columns. A convolution is cut along the first axis of its images."""
+        if self.opaque is None:
+            return True
+        column, *others = self.opaque.integers
+        if self.opaque.detail.name == "matmul":
+            return column not in (self.image, self.row)
+        batch, *positions = others[1 - len(self.opaque.bound) :]
+        return (self.image, self.row) in ((batch, each) for each in positions[:-1][:1])
+
+    @property
+    def alignment(self) -> int:
+        """Cuts must lie at multiples of this, since a tile of Winograd's is rounded as one."""
+        settings = self.opaque and self.opaque.detail.settings
+        return settings.side if isinstance(settings, Winograd) else 1
 
     @cached_property
     def loads(self) -> list[Term]:
@@ -71,7 +99,7 @@ class Rows:
             row = slope(offset, self.row)
             if row is None or storage in found or guards.resolve(storage.size - self._size(row)) != 0:
                 return None
-            found[storage] = Strides(0 if self.image is None else row * extent_of(self.row), row)
+            found[storage] = Strides(row * extent_of(self.row), row)
             if row == 0 or variables_of([row]) or self._row_of(offset, found[storage]) != self.row:
                 return None
         return found or None
@@ -80,7 +108,7 @@ class Rows:
         return self.images * extent_of(self.row) * row_bytes
 
     def _row_of(self, offset: Integer, strides: Strides) -> Integer:
-        return (offset - strides.image * (0 if self.image is None else self.image)) // strides.row
+        return (offset - strides.image * self.image) // strides.row
 
     def reach(self, load: Term, strides: Strides) -> Reach | None:
         """None unless the rows that the load reads move on evenly with the stage's own."""
@@ -102,11 +130,10 @@ class Rows:
     @cached_property
     def _windows(self) -> dict[Symbol, Integer]:
         """Where a convolution's positions are along the rows. Its schedule reads none outside the input."""
-        opaque = self.stage.opaque()
-        if opaque is None or opaque.detail.name == "matmul":
+        if self.opaque is None or self.opaque.detail.name == "matmul":
             return {}
-        window = opaque.detail.settings
-        axes = zip(opaque.bound[2:], opaque.integers[1:], window.lengths, window.dilations, strict=False)
+        positions, window = self.opaque.bound[2:], self.opaque.detail.settings
+        axes = zip(positions, self.opaque.integers[1:], window.lengths, window.dilations, strict=False)
         return {
             position: corner + loop_variable("tap", length) * gap
             for position, corner, length, gap in axes
@@ -116,39 +143,37 @@ class Rows:
     def restricted(self) -> Stage:
         """The stage for `ROW_COUNT` rows from `FIRST_ROW` on, of one `IMAGE`."""
         row = loop_variable(self.row.name, ROW_COUNT)
-        replacements = {self.row: FIRST_ROW + row, **({} if self.image is None else {self.image: IMAGE})}
-        inner = self.stage.variables[self.stage.variables.index(self.row) + 1 :]
-        stores = tuple(substituted(self.stage.stores, replacements))
-        return replace(self.stage, variables=(row, *inner), stores=stores)
+
+        def rule(old: Term, operands: list[Term]) -> Term:
+            # A convolution's last integers only name its loops.
+            names = len(old.integers) - (len(old.bound) - 1 if old.kind == "opaque" else 0)
+            integers = [
+                *(
+                    substitute(each, {self.row: FIRST_ROW + row, self.image: IMAGE})
+                    for each in old.integers[:names]
+                ),
+                *(substitute(each, {self.row: row, self.image: 0}) for each in old.integers[names:]),
+            ]
+            return term(old.kind, old.dtype, operands, old.detail, integers, old.bound)
+
+        variables = (row, *self.inner)
+        return replace(self.stage, variables=variables, stores=tuple(rewrite(self.stage.stores, rule)))
 
 
 def ways_to_cut(stage: Stage) -> list[Rows]:
     """Along its outermost variable, and along the next."""
     terms, opaque = walk(stage.stores), stage.opaque()
-    # The order of a reduction may follow from the number of rows.
-    if stage.ordered_variables() or any(
-        each.bound and each.kind not in ("opaque", "lookup") for each in terms
+    sizes = [*map(extent_of, stage.variables), *(integer for each in terms for integer in each.integers)]
+    # The order of a reduction may follow from the number of rows, and that of a scatter matters.
+    if any(each.bound and each.kind not in ("opaque", "lookup") for each in terms) or any(
+        map(guards.has_counts, sizes)
     ):
         return []
-    if any(guards.has_counts(integer) for each in terms for integer in each.integers):
+    name = None if opaque is None else opaque.detail.name
+    if opaque is not None and name == "matmul" and opaque.detail.settings.is_packed:
+        stage = normalise(stage)
+    elif name not in (None, "convolution", "depthwise", "winograd") or (opaque and has_support(opaque)):
         return []
-    whole: frozenset[Symbol] = frozenset()
-    batch = None
-    if opaque is not None:
-        name, settings = opaque.detail.name, opaque.detail.settings
-        if name == "matmul" and settings.is_packed:
-            stage = normalise(stage)
-            opaque = stage.opaque() or opaque
-        elif name not in ("convolution", "depthwise") or settings.has_support:
-            return []
-        # Their schedules run along the channels or columns, and along the last axis of an image.
-        whole = variables_of([opaque.integers[0], opaque.integers[-1]])
-        batch = None if name == "matmul" else opaque.integers[1 + len(settings.lengths)]
     outer = stage.variables[:-1][:2]
-    if any(guards.has_counts(extent_of(each)) for each in stage.variables):
-        return []
-    return [
-        Rows(stage, outer[0] if depth else None, row)
-        for depth, row in enumerate(outer)
-        if whole.isdisjoint(outer[: depth + 1]) and row != batch
-    ]
+    ways = [Rows(stage, outer[0] if depth else 0, row) for depth, row in enumerate(outer)]
+    return [each for each in ways if each.suits_schedule]

@@ -39,7 +39,7 @@ class Winograd:
     tile: Tile
     # The panels in a band of output channels.
     panels: int
-    groups = 1
+    groups, lengths, dilations = 1, (3, 3), (1, 1)
 
     @property
     def points(self) -> int:
