@@ -12,23 +12,22 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from inloco._artifact.instructions import Header
-from inloco._base.symbolic import Integer, ceiling_divide, extent_of, product, step
+from inloco._base.forks import cached_property
+from inloco._base.symbolic import Integer, ceiling_divide, extent_of, product, step, total
 from inloco._compiler.arena import assign_slots
 from inloco._compiler.assembler import Assembler
 from inloco._compiler.rows import Reach, Rows, Strides, ways_to_cut
 from inloco._schedule.stage import Stage, Storage, typical
 
-# What a kernel of a band may read and write, so that it stays in L2 with the weights.
-_BAND_BYTES = 384 << 10
+# What a kernel should touch of a band, so that it stays in L2 with the weights. Twice as much still pays.
+_BAND_BYTES = 512 << 10
 # A matmul reads all its weights for each band, and needs this many rows to hide that.
 _MATMUL_ROWS = 96
-# The most work that halos may add.
-_HALO_SHARE = 1 / 4
 _LONGEST_CHAIN = 8
-# Estimates in nanoseconds: a multiply-add, the rest of an element's work, a byte that is written and
-# read again outside L2, and the wait of all threads at the end of a kernel.
-_MULTIPLY_ADD, _ELEMENT, _BYTE, _BARRIER = 0.015, 0.15, 0.05, 2000
-_CACHED_BYTES = 512 << 10
+# Estimates in nanoseconds: a multiply-add, the rest of an element's work, and a byte from beyond L2.
+_MULTIPLY_ADD, _ELEMENT, _BYTE = 0.012, 0.12, 0.045
+# The share of their time that kernels lose in bands: launches are short, and threads are harder to balance.
+_OVERHEAD = 0.08
 
 
 @dataclass(frozen=True)
@@ -63,68 +62,69 @@ class Chain:
         """For what stays within a band."""
         return {storage: link for link in self.links for storage in link.kept}
 
+    def slots(self) -> list[list[Storage]]:
+        inner = self.writers()
+        uses = [[each for each in link.rows.storages if each in inner] for link in self.links]
+        return assign_slots(uses, typical)
+
     def division(self, assembler: Assembler) -> tuple[Integer, Integer, Integer]:
         """The grains and the bands of an image, and the tasks that share all images' bands.
 
-        Bands fit the cache and go evenly to the threads. Where there are too few for that, an image is one
+        Bands fit the cache and go evenly to the threads. Where the sizes do not allow that, an image is one
         band and there is one task, whose kernels use the threads themselves.
         """
         least, greatest, images = assembler.least, assembler.greatest, self.links[0].rows.images
         threads = assembler.named(Header.THREADS)
         grains = greatest(1, *(ceiling_divide(extent_of(each.rows.row), each.rate) for each in self.links))
-        wanted = ceiling_divide(grains, greatest(_BAND_BYTES // greatest(1, *self._footprints()), 1))
-        most = greatest(grains // greatest(*self._lowest_heights()), 1)
-        bands = least(least(ceiling_divide(wanted, threads), greatest(most // threads, 1)) * threads, most)
-        turns = ceiling_divide(images * bands, threads)
-        is_even = least(step(5 * images * bands - 4 * turns * threads))
-        return grains, least(1 + is_even * (bands - 1)), least(1 + is_even * (threads - 1), images * bands)
-
-    def slots(self) -> list[list[Storage]]:
-        inner = self.writers()
-        return assign_slots(
-            [[each for each in _storages(link.rows.stage) if each in inner] for link in self.links], typical
+        footprint, lowest = greatest(1, *self._footprints), greatest(*self._lowest_heights())
+        wanted, most = (
+            ceiling_divide(grains, greatest(_BAND_BYTES // footprint, 1)),
+            greatest(grains // lowest, 1),
         )
+        bands = least(least(ceiling_divide(wanted, threads), greatest(most // threads, 1)) * threads, most)
+        is_even = step(5 * images * bands - 4 * ceiling_divide(images * bands, threads) * threads)
+        pays = least(is_even, step(2 * _BAND_BYTES - lowest * footprint))
+        return grains, least(1 + pays * (bands - 1)), least(1 + pays * (threads - 1), images * bands)
 
+    def saving(self) -> float:
+        """In nanoseconds for an image of typical size."""
+        last, footprint = self.links[-1], max(map(typical, self._footprints))
+        grains = typical(extent_of(last.rows.row)) / last.rate
+        # Smaller tensors stay in the cache anyway.
+        gain = self._gain(min(grains * footprint / _BAND_BYTES, 1))
+        if gain <= 0:
+            return 0
+        lowest = max(map(typical, self._lowest_heights()))
+        if grains < 2 * lowest or lowest * footprint > 2 * _BAND_BYTES:
+            return 0
+        height = min(max(_BAND_BYTES // footprint, lowest), grains / 2)
+        return grains * gain - (grains / height - 1) * self._halo_time()
+
+    @cached_property
     def _footprints(self) -> list[Integer]:
         """For each kernel, the bytes that a grain adds to what it touches within the band."""
         sizes = {storage: link.rate * link.kept[storage].row for storage, link in self.writers().items()}
-        return [sum(sizes.get(each, 0) for each in _storages(link.rows.stage)) for link in self.links]
+        return [total(sizes.get(each, 0) for each in link.rows.storages) for link in self.links]
+
+    def _gain(self, missed: float = 1) -> float:
+        """For a grain, if that share of its bytes would miss L2. Arithmetic hides part of the wait."""
+        times = (link.row_time * link.rate for link in self.links)
+        waits = (typical(each) * missed * _BYTE for each in self._footprints)
+        return sum(
+            math.hypot(time, wait) - time * (1 + _OVERHEAD) for time, wait in zip(times, waits, strict=True)
+        )
+
+    def _halo_time(self) -> float:
+        return sum(each.row_time * (each.above + each.below) for each in self.links)
 
     def _lowest_heights(self) -> list[Integer]:
-        """Numbers of grains under which a band is too low to pay."""
-        halos = sum(each.row_time * (each.above + each.below) for each in self.links)
-        heights: list[Integer] = [max(math.ceil(halos / self._grain_time() / _HALO_SHARE), 1)]
+        """Numbers of grains that a band needs, so that its halo takes at most half the gain."""
+        heights: list[Integer] = [max(math.ceil(2 * self._halo_time() / self._gain()), 1)]
         for link in self.links:
             if link.rows.opaque is not None and link.rows.opaque.detail.name != "depthwise":
                 pixels = link.rate * product(map(extent_of, link.rows.inner[:-1]))
                 heights.append(ceiling_divide(_MATMUL_ROWS * link.rows.alignment, pixels))
         return heights
-
-    def _grain_time(self) -> float:
-        return sum(each.row_time * each.rate for each in self.links)
-
-    def saving(self) -> float:
-        """In nanoseconds, at typical sizes."""
-        last = self.links[-1]
-        grains, footprint = (
-            typical(extent_of(last.rows.row)) / last.rate,
-            max(map(typical, self._footprints())),
-        )
-        lowest = max(map(typical, self._lowest_heights()))
-        if grains < 2 * lowest:
-            return 0
-        height = min(max(_BAND_BYTES // footprint, lowest), grains / 2)
-        kept = min(_BAND_BYTES * 2 / (height * footprint), 1)
-        sizes = (
-            typical(link.kept[each].row * extent_of(link.rows.row)) for each, link in self.writers().items()
-        )
-        traffic = sum(size * min(size / _CACHED_BYTES, 1) for size in sizes) * _BYTE * kept
-        halos = sum(each.row_time * (each.above + each.below) for each in self.links) * (grains / height - 1)
-        return traffic - halos + _BARRIER * (len(self.links) - 1)
-
-
-def _storages(stage: Stage) -> list[Storage]:
-    return list(dict.fromkeys(stage.storages("load") + stage.storages("store")))
 
 
 def chains_of(stages: Sequence[Stage | None], uses: Sequence[Sequence[Storage]]) -> list[Chain]:

@@ -89,6 +89,10 @@ class Rows:
         return [each for each in walk(self.stage.stores) if each.kind == "load"]
 
     @cached_property
+    def storages(self) -> list[Storage]:
+        return list(dict.fromkeys([*(each.detail for each in self.loads), *self.stage.storages("store")]))
+
+    @cached_property
     def strides(self) -> dict[Storage, Strides] | None:
         """Those of all that it stores, if that is scratch memory which it fills row after row."""
         found = {}
