@@ -30,9 +30,45 @@ def test_a_row_gives_the_same_bits_alone_as_in_a_matrix(columns, target):
     whole = captured(x)
     np.testing.assert_allclose(whole, np.maximum(x.astype(float) @ w, 0), atol=2e-4)
     np.testing.assert_array_equal(captured(x[4:5]), whole[4:5])
-    for right in (fenced(w), fenced(w.T.copy()).T):
-        np.testing.assert_array_equal(passed(x[4:5], right), whole[4:5])
-        np.testing.assert_array_equal(passed(x, right), whole)
+    np.testing.assert_array_equal(passed(x[4:5], fenced(w)), whole[4:5])
+    np.testing.assert_array_equal(passed(x, fenced(w)), whole)
+    # A few rows take a transposed matrix by dot products, which sum in another order.
+    turned = fenced(w.T.copy()).T
+    np.testing.assert_array_equal(passed(np.tile(x, (3, 1)), turned)[:9], whole)
+    np.testing.assert_array_equal(passed(x[4:5], turned), passed(x, turned)[4:5])
+
+
+def whole_numbers(generator, shape, dtype, order="C"):
+    """Their sums are exact in any order."""
+    values = generator.integers(-3, 4, shape).astype(dtype)
+    return fenced(values) if order == "C" else fenced(values.mT.copy()).mT
+
+
+@pytest.mark.parametrize(("dtype", "orders"), [("float32", "CC"), ("float32", "CF"), ("float64", "FC")])
+def test_skinny_and_deep_products(dtype, orders, target):
+    generator, function = np.random.default_rng(0), il.jit(lambda x, y: x @ y + 1)
+    sizes = [(1, 130, 70), (1, 5000, 200), (24, 128, 5), (23, 2100, 67), (25, 300, 33), (8, 60_001, 8)]
+    for rows, depth, columns in [*sizes, (150, 4097, 81), (157, 129, 17), (9, 4096, 257)]:
+        x, y = map(whole_numbers, [generator] * 2, [(rows, depth), (depth, columns)], [dtype] * 2, orders)
+        np.testing.assert_array_equal(function(x, y), x @ y + 1, strict=True)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_gram_matrices(order):
+    generator, function = np.random.default_rng(0), il.jit(lambda x: x.mT @ x)
+    for shape in [(2, 5000, 20), (3, 4100, 70), (1, 4096, 161), (2, 300, 70)]:
+        x = whole_numbers(generator, shape, "float32", order)
+        np.testing.assert_array_equal(function(x), x.mT @ x, strict=True)
+
+
+def test_a_deep_product_has_the_same_bits_on_any_threads_and_when_checked():
+    generator = np.random.default_rng(0)
+    x, y = (generator.standard_normal(shape, np.float32) for shape in [(9, 50_000), (50_000, 11)])
+    checked = il.jit(lambda x, y: x @ y, threads=3, check_numerics=True)
+    np.testing.assert_array_equal(checked(x, y), il.jit(lambda x, y: x @ y, threads=1)(x, y))
+    x[5, 40_000] = y[40_000, 7] = 1e30
+    with pytest.raises(il.NumericsError, match=r"matmul.*\(5, 7\)"):
+        checked(x, y)
 
 
 @pytest.mark.parametrize(

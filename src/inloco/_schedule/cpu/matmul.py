@@ -8,24 +8,33 @@ order, so no result depends on the tiling or the threads.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from inloco._base import symbolic
-from inloco._base.dtypes import DType
+from inloco._base.dtypes import BOOL, DType
 from inloco._base.symbolic import ceiling_divide, extent_of, loop_variable, product, slope, substitute
 from inloco._base.target import Machine
 from inloco._graph.origin import NAN
 from inloco._kernel.ir import Buffer, Value
 from inloco._schedule import cost
-from inloco._schedule.addresses import Schedule
+from inloco._schedule.addresses import Pass, Schedule
 from inloco._schedule.cpu import microkernel
+from inloco._schedule.cpu.dot_products import suits_dot_products, sum_dot_products
 from inloco._schedule.cpu.epilogue import Epilogue
 from inloco._schedule.cpu.left_matrix import COPIED_ROWS, MOST_ROWS, Left
-from inloco._schedule.cpu.microkernel import LONGEST_PIECE, SHORT_RUN, Microkernel, Operands
+from inloco._schedule.cpu.microkernel import (
+    BUSY_SUMS,
+    LONGEST_PIECE,
+    SHORT_RUN,
+    Entries,
+    Microkernel,
+    Operands,
+)
 from inloco._schedule.cpu.packing import Packer, Piece
+from inloco._schedule.cpu.split_depth import SplitDepth, suits_split_depth
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.panels import Tile, usual_vectors
 from inloco._schedule.reporting import is_suspect
@@ -41,8 +50,22 @@ _LEAST_ROWS = 48
 _PIECE_BYTES = 24 << 10
 # The last piece and the epilogue take turns on bands of rows, whose sums and results so stay in L1.
 _BAND_BYTES = 6 << 10
-# Two units with a latency of four cycles.
-_BUSY_SUMS = 8
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """A unit of work, or a band of one. Each pair is where a range starts and stops."""
+
+    scope: Scope
+    panel: Value
+    chunk: Value
+    rows: tuple[Value, Value]
+    columns: tuple[Value, Value]
+    steps: tuple[Value, Value]
+
+    @property
+    def width(self) -> Value:
+        return self.columns[1] - self.columns[0]
 
 
 class Product:
@@ -63,38 +86,185 @@ class Product:
             self.piece_steps = max(self.piece_steps // typical(self.run), 1) * typical(self.run)
         self.band_tiles = max(_BAND_BYTES // (tile.rows * self.row_bytes), 1)
         # One row has too few sums in a panel to keep the units busy, so it takes several panels at once.
-        self.wide = max(_BUSY_SUMS // tile.vectors, 1)
+        self.wide = max(BUSY_SUMS // tile.vectors, 1)
         self.is_vector = symbolic.step(1 - extent_of(loops.row)) if self._may_be_vector() else 0
+        is_plain = opaque.detail.name == "matmul" and not tile.is_packed
+        self.has_dots = suits_dot_products(opaque, loops, tile) if is_plain else 0
+        may_split = is_plain and suits_split_depth(loops) != 0
+        self.split = SplitDepth(self.emitter, opaque, loops, tile) if may_split else None
+        self.has_strips = not isinstance(extent_of(loops.column), int) and tile.vectors > 1
+        self.multiply = microkernel.call if self.emitter.shares_sizes else microkernel.inline
+        # The block's sums wait here between pieces, and for the epilogue.
+        self.sums = self.builder.scratch(MOST_ROWS * self.row_bytes)
 
     def schedule(self) -> Schedule:
-        emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
+        emitter, builder, tile, loops, split = self.emitter, self.builder, self.tile, self.loops, self.split
         rows, wide, is_vector = extent_of(loops.row), self.wide, self.is_vector
-        most_rows = min(max(_LEFT_BLOCK_BYTES // self.left.row_bytes, _LEAST_ROWS), MOST_ROWS)
+        # A block also repays the reading of each panel, and a wide panel needs more rows for that.
+        most_rows = min(
+            max(_LEFT_BLOCK_BYTES // self.left.row_bytes, 3 * tile.columns, _LEAST_ROWS), MOST_ROWS
+        )
         blocks = ceiling_divide(
             rows, (COPIED_ROWS if self.left.is_copied else most_rows) // tile.rows * tile.rows
         )
         panels = ceiling_divide(extent_of(loops.column), tile.columns)
         units = panels + is_vector * (ceiling_divide(panels, wide) - panels)
-        extents = [*map(extent_of, loops.batch), blocks, units]
+        extents, chunks = [*map(extent_of, loops.batch), blocks, units], [split.chunks] if split else []
         row_count, columns = emitter.argument(rows), emitter.argument(extent_of(loops.column))
         tiles, block_count = emitter.argument(ceiling_divide(rows, tile.rows)), emitter.argument(blocks)
-        span = emitter.argument(1 + is_vector * (wide - 1))
-        # The block's sums wait here between pieces, and for the epilogue.
-        self.sums = builder.scratch(MOST_ROWS * self.row_bytes)
-        with emitter.work_units(extents) as ((*position, block), start, stop):
-            scope = Scope().having_all(loops.batch, position)
+        span, depth = (
+            emitter.argument(1 + is_vector * (wide - 1)),
+            emitter.argument(self.run * self.left.runs),
+        )
+        with emitter.work_units([*chunks, *extents]) as ((*position, block), start, stop):
+            chunk = position.pop(0) if split else builder.constant(0)
+            scope, steps = (
+                Scope().having_all(loops.batch, position),
+                split.steps(chunk) if split else (chunk, depth),
+            )
             # Blocks differ by one tile at most.
             first_row = block * tiles / block_count * tile.rows
             last_row = builder.lesser((block + 1) * tiles / block_count * tile.rows, row_count)
             self.left.list_rows(scope, first_row, last_row)
             with builder.loop(start * span, builder.lesser(stop * span, emitter.argument(panels))) as panel:
-                is_wide = None
-                if is_vector != 0:
-                    is_wide = (span > 1) & ((panel - panel % wide + wide) * tile.columns <= columns)
-                self._panel(scope.nested(), panel, first_row, last_row, is_wide)
+                first_column = panel * tile.columns
+                last_column = builder.lesser(first_column + tile.columns, columns)
+                block_rows = first_row, split.last_row(last_row, last_column) if split else last_row
+                self._unit(
+                    _Unit(scope.nested(), panel, chunk, block_rows, (first_column, last_column), steps)
+                )
         elements = product(map(extent_of, (*loops.batch, loops.row, loops.column)))
         epilogue = sum(each.cost for each in cost.varying(self.stores, loops.column))
-        return emitter.finish(product(extents), elements * (extent_of(loops.depth) + epilogue))
+        summing, count = elements * extent_of(loops.depth), product(extents)
+        if split is None:
+            return emitter.finish(count, summing + elements * epilogue)
+        first = Pass(split.is_split * split.chunks * count, split.is_split * summing)
+        return replace(
+            emitter.finish(count, summing - first.work + elements * epilogue, first),
+            workspace=split.workspace,
+        )
+
+    def _unit(self, unit: _Unit) -> None:
+        emitter, builder, tile, left = self.emitter, self.builder, self.tile, self.left
+        scope, (first_row, last_row), (first_step, last_step) = unit.scope, unit.rows, unit.steps
+        steps, is_summed, first_line = emitter.argument(self.piece_steps), *self._sum_at_once(unit)
+        tiles = (last_row - first_row + (tile.rows - 1)) / tile.rows
+        pace = (tiles + (self.step_bytes - 1)) / tiles if tile.is_packed else builder.constant(0)
+        # Sums that are ready go round this loop once, for the epilogue.
+        with builder.loop(builder.select(is_summed, last_step - 1, first_step), last_step, steps) as start:
+            stop = builder.lesser(start + steps, last_step)
+            is_last, runs = stop.equals(last_step), left.list_runs(scope, start, stop)
+            if tile.is_packed:
+                right, _, _ = self._right_place(scope.nested(), unit.panel, start)
+            else:
+                right = builder.scratch((self.longest_piece + tile.lanes) * self.step_bytes)
+                piece = Piece(start, stop, builder.moved(right, -start * self.step_bytes))
+                read = builder.select(self._is_narrow(unit), unit.width, tile.columns)
+                with builder.when(~is_summed):
+                    Packer(emitter, self.opaque, self.loops, tile).pack(
+                        scope, unit.columns[0], unit.width, read, piece
+                    )
+            band = builder.select(is_last, builder.constant(self.band_tiles), MOST_ROWS)
+            with builder.loop(0, tiles, band) as done:
+                top = first_row + done * tile.rows
+                part = replace(unit, rows=(top, builder.lesser(top + band * tile.rows, last_row)))
+                # With nothing to keep between pieces, all bands use the same lines.
+                line = first_line + builder.select(is_summed | (start > first_step), done * tile.rows, 0)
+                sums = builder.moved(self.sums, line * self.row_bytes)
+                with builder.when(~is_summed):
+                    corner = scope.having_all([self.loops.row, self.loops.column], [top, unit.columns[0]])
+                    operands = self._operands(
+                        part, start, stop, runs, sums, self.epilogue.streams(corner, sums, is_last)
+                    )
+                    self._multiply(
+                        operands(right=right, pace=pace, across=done * (stop - start) * pace), unit
+                    )
+                with builder.when(is_last):
+                    self._finish(part, sums)
+
+    def _operands(
+        self, unit: _Unit, start: Value, stop: Value, runs: Entries, sums: Buffer, streams: Entries
+    ) -> Callable[..., Operands]:
+        """All but those of the right matrix."""
+        return partial(
+            Operands,
+            *self.left.place(unit.scope.nested(), *unit.rows, start, stop),
+            row_count=unit.rows[1] - unit.rows[0],
+            stride=self.emitter.integer(self.left.stride, unit.scope.nested()),
+            runs=runs,
+            steps=stop - start,
+            sums=sums,
+            start=start - unit.steps[0],
+            streams=streams,
+        )
+
+    def _is_narrow(self, unit: _Unit) -> Value:
+        """A tile that was chosen for unknown columns may be mostly idle. Strips of one vector then do."""
+        return unit.width <= (self.tile.columns // 2 if self.has_strips else 0)
+
+    def _multiply(self, operands: Operands, unit: _Unit) -> None:
+        builder, tile, kind, size = self.builder, self.tile, self._microkernel(), self.dtype.itemsize
+        if self.has_strips:
+            strip = replace(kind, heights=(BUSY_SUMS, BUSY_SUMS // 2), short_run=0, is_strip=True)
+            with (
+                builder.when(self._is_narrow(unit)),
+                builder.loop(0, unit.width * size, tile.lanes * size) as place,
+            ):
+                right, sums = (builder.moved(each, place) for each in (operands.right, operands.sums))
+                microkernel.call(builder, strip, replace(operands, right=right, sums=sums))
+        with builder.otherwise() if self.has_strips else nullcontext():
+            self.multiply(builder, kind, operands)
+
+    def _sum_at_once(self, unit: _Unit) -> tuple[Value, Value]:
+        """The ways that need no panel. Gives whether one was taken, and the line at which the sums start."""
+        emitter, builder, split = self.emitter, self.builder, self.split
+        is_summed, line = builder.constant(False, BOOL), builder.constant(0)
+        if split:
+            is_summed = split.is_adding
+            with builder.when(is_summed):
+                split.add(unit.scope, self.sums, unit.rows, unit.columns)
+        if self.has_dots != 0:
+            has_dots = emitter.argument(self.has_dots) > 0
+            with builder.when(has_dots & ~is_summed):
+                ranges = unit.rows, unit.columns, unit.steps
+                sum_dot_products(emitter, self.opaque, self.loops, self.tile, unit.scope, self.sums, ranges)
+            is_summed |= has_dots
+        if self.is_vector != 0:
+            is_wide = (
+                ~is_summed & (emitter.argument(self.is_vector) > 0) & unit.width.equals(self.tile.columns)
+            )
+            later, columns = unit.panel % self.wide, emitter.argument(extent_of(self.loops.column))
+            is_joint = (unit.panel - later + self.wide) * self.tile.columns <= columns
+            line = builder.select(is_wide & is_joint, later, 0)
+            with builder.when(is_wide & line.equals(0)):
+                self._sum_vector(unit, is_joint)
+            is_summed |= is_wide
+        return is_summed, line
+
+    def _sum_vector(self, unit: _Unit, is_joint: Value) -> None:
+        """One row times a panel where it lies, and if it `is_joint`, times the next panels too."""
+        builder, steps = self.builder, self.emitter.argument(self.piece_steps)
+        kind = replace(
+            self._microkernel(), right_type=self.right.dtype, heights=(1,), short_run=0, panels=self.wide
+        )
+        with builder.loop(*unit.steps, steps) as start:
+            stop, none = builder.lesser(start + steps, unit.steps[1]), Entries(self.sums, builder.constant(0))
+            right, across, down = self._right_place(unit.scope.nested(), unit.panel, start)
+            operands = self._operands(
+                unit, start, stop, self.left.list_runs(unit.scope, start, stop), self.sums, none
+            )
+            self.multiply(
+                builder, kind, operands(right=right, pace=down, across=builder.select(is_joint, across, 0))
+            )
+
+    def _finish(self, unit: _Unit, sums: Buffer) -> None:
+        if self.split:
+            with self.builder.when(self.split.is_saving):
+                self.split.save(unit.scope, sums, unit.rows, unit.columns, unit.chunk)
+        with self.builder.otherwise() if self.split else nullcontext():
+            if has_support(self.opaque):
+                self._keep_to_support(unit.scope, sums, unit.columns[0], unit.width, *unit.rows)
+            self.epilogue.emit(unit.scope.nested(), sums, unit.columns[0], unit.width, *unit.rows)
 
     def _keep_to_support(
         self, scope: Scope, sums: Buffer, first_column: Value, width: Value, first_row: Value, last_row: Value
@@ -161,64 +331,6 @@ class Product:
         corner = emitter.argument(substitute(head, {number: 0}), scope) + panel * across + start * down
         return self.builder.moved(emitter.buffer(self.right.detail), corner), across, down
 
-    def _panel(
-        self, scope: Scope, panel: Value, first_row: Value, last_row: Value, is_wide: Value | None
-    ) -> None:
-        """One unit of work. Where it `is_wide`, there is one row, and a panel sums the next ones too."""
-        emitter, builder, tile, loops, left = self.emitter, self.builder, self.tile, self.loops, self.left
-        depth, steps = emitter.argument(self.run * left.runs), emitter.argument(self.piece_steps)
-        first_column = panel * tile.columns
-        width = builder.lesser(emitter.argument(extent_of(loops.column)) - first_column, tile.columns)
-        multiply, kind = microkernel.call if emitter.shares_sizes else microkernel.inline, self._microkernel()
-        tiles = (last_row - first_row + (tile.rows - 1)) / tile.rows
-        pace = (tiles + (self.step_bytes - 1)) / tiles if tile.is_packed else builder.constant(0)
-        later = builder.constant(0) if is_wide is None else builder.select(is_wide, panel % self.wide, 0)
-        # A panel that has been summed with an earlier one goes straight to its epilogue.
-        with builder.loop(builder.select(later > 0, depth - 1, 0), depth, steps) as start:
-            stop = builder.lesser(start + steps, depth)
-            is_last, runs = stop.equals(depth), left.list_runs(scope, start, stop)
-            if tile.is_packed:
-                right, _, _ = self._right_place(scope.nested(), panel, start)
-            else:
-                right = builder.scratch(self.longest_piece * self.step_bytes)
-                piece = Piece(start, stop, builder.moved(right, -start * self.step_bytes))
-                with nullcontext() if is_wide is None else builder.when(~is_wide):
-                    Packer(emitter, self.opaque, loops, tile).pack(scope, first_column, width, piece)
-            band = builder.select(is_last, builder.constant(self.band_tiles), MOST_ROWS)
-            with builder.loop(0, tiles, band) as done:
-                top = first_row + done * tile.rows
-                bottom = builder.lesser(top + band * tile.rows, last_row)
-                # With nothing to keep between pieces, all bands use the same lines.
-                line = builder.select(depth > steps, done * tile.rows, 0) + later
-                sums = builder.moved(self.sums, line * self.row_bytes)
-                corner = scope.having_all([loops.row, loops.column], [top, first_column])
-                operands = partial(
-                    Operands,
-                    *left.place(scope.nested(), top, bottom, start, stop),
-                    row_count=bottom - top,
-                    stride=emitter.integer(left.stride, scope.nested()),
-                    runs=runs,
-                    steps=stop - start,
-                    sums=sums,
-                    start=start,
-                    streams=self.epilogue.streams(corner, sums, is_last),
-                )
-                if is_wide is not None:
-                    with builder.when(is_wide), builder.when(later.equals(0)):
-                        source, across, down = self._right_place(scope.nested(), panel, start)
-                        wide = replace(
-                            kind, right_type=self.right.dtype, heights=(1,), short_run=0, panels=self.wide
-                        )
-                        multiply(builder, wide, operands(right=source, pace=down, across=across))
-                with nullcontext() if is_wide is None else builder.otherwise():
-                    multiply(
-                        builder, kind, operands(right=right, pace=pace, across=done * (stop - start) * pace)
-                    )
-                with builder.when(is_last):
-                    if has_support(self.opaque):
-                        self._keep_to_support(scope, sums, first_column, width, top, bottom)
-                    self.epilogue.emit(scope.nested(), sums, first_column, width, top, bottom)
-
 
 def schedule_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     (column,), (depth,), tile = opaque.integers, opaque.bound, opaque.detail.settings
@@ -239,5 +351,5 @@ def schedule_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     loops = Loops([each for each in others if each not in joined], row, column, depth)
     # A batch of matrices may be many tiny ones, for which a call and unknown sizes would be a real cost.
     emitter = Emitter(machine, shares_sizes=tile.is_packed or not loops.batch)
-    emitter.builder.kernel.needs_few_passes = tile.is_packed
+    emitter.builder.kernel.needs_few_passes = emitter.shares_sizes
     return Product(stores, opaque, loops, tile, Left(emitter, opaque, loops, tile)).schedule()

@@ -32,6 +32,8 @@ ROW_BYTES = 16
 STREAM_BYTES = 16
 # A run up to this length is unrolled whole.
 SHORT_RUN = 12
+# The sums that keep two units with a latency of four cycles busy.
+BUSY_SUMS = 8
 _UNROLL = 4
 
 
@@ -55,6 +57,8 @@ class Microkernel:
     short_run: int
     # Several panels at once, for a matrix of one row.
     panels: int = 1
+    # Whether it takes only the panel's first vector.
+    is_strip: bool = False
 
 
 class Entries(NamedTuple):
@@ -118,6 +122,7 @@ def _routine(kind: Microkernel) -> Kernel:
         across=integer(),
     )
     inline(builder, kind, operands)
+    builder.kernel.needs_few_passes = kind.is_strip
     return builder.kernel
 
 
@@ -128,6 +133,7 @@ class _Writer:
         self.is_paired = self.dtype.kind == "f" and self.tile.steps == 2
         # Those of a register of sums.
         self.lanes = self.tile.lanes * (1 + self.is_paired)
+        self.vectors = 1 if kind.is_strip else self.tile.vectors
         self.row_bytes = self.tile.columns * self.dtype.itemsize
         self.step_bytes = self.tile.columns * self.tile.steps * kind.right_type.itemsize
         if kind.rows == "padded":
@@ -153,11 +159,11 @@ class _Writer:
                 self._tile(done.get(), height, ahead.get())
 
     def _tile(self, first: Value, height: int, ahead: Value) -> None:
-        builder, kind, operands, tile = self.builder, self.kind, self.operands, self.tile
+        builder, kind, operands = self.builder, self.kind, self.operands
         self._prefetch_streams(first, height)
         totals = [
             [builder.variable(builder.constant(0, self.dtype, self.lanes)) for _ in range(width)]
-            for width in [tile.vectors * kind.panels] * height
+            for width in [self.vectors * kind.panels] * height
         ]
         spacing = operands.rows if isinstance(operands.rows, Value) else builder.constant(ROW_BYTES)
         rest = operands.row_count - first
@@ -167,12 +173,16 @@ class _Writer:
             lines = [self._line(source, row, tap) for row in rows]
             self._run(lines, totals, passed, length, builder.moved(operands.right, ahead))
         sums = builder.moved(operands.sums, first * self.row_bytes)
-        results = [each for row in totals for each in (self._unpaired(row) if self.is_paired else row)]
-        places = list(accumulate((each.lanes * self.dtype.itemsize for each in results[:-1]), initial=0))
+        results: dict[int, Variable] = {}
+        for number, line in enumerate(totals):
+            place = number * self.row_bytes
+            for total in self._unpaired(line) if self.is_paired else line:
+                results[place] = total
+                place += total.lanes * self.dtype.itemsize
         with builder.when(operands.start > 0):
-            for place, total in zip(places, results, strict=True):
+            for place, total in results.items():
                 total.set(total.get() + builder.load(sums, place, self.dtype, total.lanes))
-        for place, total in zip(places, results, strict=True):
+        for place, total in results.items():
             builder.store(sums, place, total.get())
 
     def _unpaired(self, row: Sequence[Variable]) -> Iterator[Variable]:
@@ -187,7 +197,7 @@ class _Writer:
     def _prefetch_streams(self, first: Value, height: int) -> None:
         """The epilogue's lines would otherwise all be missed at once, with no arithmetic to hide the wait."""
         builder, streams = self.builder, self.operands.streams
-        if height < self.tile.rows:
+        if height < self.tile.rows or self.kind.is_strip:
             return
         with builder.loop(0, streams.size, STREAM_BYTES) as place:
             offset, stride = (builder.load(streams.buffer, place + each, INT64) for each in (0, 8))
@@ -253,7 +263,8 @@ class _Writer:
                         total.set(self._accumulate(left, vector, total.get()))
 
         # Unrolled, LLVM would regroup integer sums or keep multiples of a stride, and run out of registers.
-        if len(lines) < tile.rows or self.dtype.kind != "f" or not (kind.is_contiguous or kind.short_run):
+        is_usual = len(lines) == tile.rows and not kind.is_strip
+        if not is_usual or self.dtype.kind != "f" or not (kind.is_contiguous or kind.short_run):
             with builder.loop(0, length) as step:
                 advance(step, 1, True)
         elif kind.short_run:
@@ -276,7 +287,7 @@ class _Writer:
                 dtype,
                 self.dtype if self.is_paired else {1: self.dtype, 2: INT16, 4: dtype}[tile.steps],
             )
-            for number in range(tile.vectors)
+            for number in range(self.vectors)
         ]
 
     def _spread(self, value: Value) -> Value:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
-from inloco._base.symbolic import (
-    Symbol,
-    extent_of,
-)
+from inloco._base.dtypes import DType
+from inloco._base.symbolic import Symbol, extent_of, slope
+from inloco._base.target import Machine
 from inloco._kernel import conversion
-from inloco._kernel.ir import Buffer, Value
+from inloco._kernel.builder import Builder
+from inloco._kernel.ir import Buffer, Kernel, Value
 from inloco._schedule import cost
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.panels import Tile
@@ -52,7 +53,8 @@ class Packer:
         self.right, self.dtype = opaque.operands[1], opaque.dtype
         self.step_bytes = tile.columns * self.dtype.itemsize
 
-    def pack(self, scope: Scope, first_column: Value, width: Value, piece: Piece) -> None:
+    def pack(self, scope: Scope, first_column: Value, width: Value, read: Value, piece: Piece) -> None:
+        """Of the panel's columns, `width` exist, and the microkernel will `read` so many."""
         emitter, builder, dtype = self.emitter, self.builder, self.dtype
 
         def copy(lanes: Lanes, place: Value) -> None:
@@ -60,37 +62,66 @@ class Packer:
                 values = builder.coerce(conversion.cast(values, self.right.dtype, dtype), dtype, lanes.count)
                 builder.store(piece.buffer, step * self.step_bytes + place * dtype.itemsize, values)
 
-            outer, start = scope.spreading(lanes), piece.start
-            if (
-                lanes.active is None
-                and self.right.kind == "load"
-                and cost.spacing(self.right, self.loops.depth) == 1
-            ):
-                start = self._pack_transposed(scope, lanes, place, piece)
+            outer = scope.spreading(lanes)
             emitter.hoist([self.right], outer)
-            with builder.loop(start, piece.stop) as step:
+            with builder.loop(piece.start, piece.stop) as step:
                 store(step, emitter.value(self.right, outer.having(self.loops.depth, step)))
 
         # Columns past the end are never stored, but stale subnormals in them could slow the others.
         if extent_of(self.loops.column) % self.tile.columns != 0:
-            with builder.when(width < self.tile.columns), builder.loop(piece.start, piece.stop) as step:
+            lanes = self.tile.lanes
+            with (
+                builder.loop((width + (lanes - 1)) & -lanes, read, lanes) as place,
+                builder.loop(piece.start, piece.stop) as step,
+            ):
                 builder.store(
-                    piece.buffer, step * self.step_bytes, builder.constant(0, dtype, self.tile.columns)
+                    piece.buffer,
+                    step * self.step_bytes + place * dtype.itemsize,
+                    builder.constant(0, dtype, lanes),
                 )
-        by_columns(self.tile, self.loops.column, first_column, width, copy)
+        right, loops = self.right, self.loops
+        is_turned = right.kind == "load" and cost.spacing(right, loops.depth) == 1
+        if not is_turned or (spacing := slope(right.integers[0], loops.column)) is None:
+            by_columns(self.tile, loops.column, first_column, width, copy)
+            return
+        corner = scope.having_all([loops.depth, loops.column], [piece.start, first_column])
+        source = builder.moved(emitter.buffer(right.detail), emitter.integer(right.integers[0], corner))
+        panel = builder.moved(piece.buffer, piece.start * self.step_bytes)
+        arguments = source, panel, emitter.integer(spacing, corner), width, piece.stop - piece.start
+        builder.call(_transposing(emitter.machine, dtype, right.dtype, self.tile), arguments)
 
-    def _pack_transposed(self, scope: Scope, columns: Lanes, place: Value, piece: Piece) -> Value:
-        """Turns whole squares of a matrix whose columns are contiguous. Gives the step where they end."""
-        builder, loops, lanes, dtype = self.builder, self.loops, self.tile.lanes, self.dtype
-        end = piece.start + ((piece.stop - piece.start) & -lanes)
-        with builder.loop(0, columns.count, lanes) as group, builder.loop(piece.start, end, lanes) as first:
-            steps = scope.spreading(Lanes(loops.depth, first, lanes))
-            lines = [steps.having(loops.column, columns.first + group + lane) for lane in range(lanes)]
-            square = [
-                conversion.cast(self.emitter.value(self.right, each), self.right.dtype, dtype)
-                for each in lines
+
+@lru_cache(maxsize=16)
+def _transposing(machine: Machine, dtype: DType, source_type: DType, tile: Tile) -> Kernel:
+    """Packs a matrix whose columns are contiguous, in squares. The last may write past the piece's end."""
+    builder, lanes, stored = (
+        Builder(machine, is_routine=True),
+        tile.lanes,
+        conversion.memory_type(source_type),
+    )
+    source, panel = builder.buffer_parameter(), builder.buffer_parameter()
+    spacing, width, steps = (builder.integer_parameter() for _ in range(3))
+    square = [builder.variable(builder.constant(0, stored, lanes)) for _ in range(lanes)]
+    with builder.loop(0, width, lanes) as group:
+        lines = [
+            builder.moved(source, builder.lesser(group + lane, width - 1) * spacing) for lane in range(lanes)
+        ]
+        with builder.loop(0, steps, lanes) as first:
+
+            def load(active: Value | None) -> None:
+                for line, vector in zip(lines, square, strict=True):
+                    vector.set(builder.load(line, first * stored.itemsize, stored, lanes, active))
+
+            with builder.when(steps - first < lanes, rare=True):
+                load(steps - first)
+            with builder.otherwise():
+                load(None)
+            columns = [
+                conversion.cast(conversion.from_memory(each.get(), source_type), source_type, dtype)
+                for each in square
             ]
-            corner = builder.moved(piece.buffer, first * self.step_bytes + (place + group) * dtype.itemsize)
-            for number, row in enumerate(builder.transposed(square)):
-                builder.store(corner, number * self.step_bytes, row)
-        return end
+            corner = builder.moved(panel, (first * tile.columns + group) * dtype.itemsize)
+            for number, row in enumerate(builder.transposed(columns)):
+                builder.store(corner, number * tile.columns * dtype.itemsize, row)
+    builder.kernel.needs_few_passes = True
+    return builder.kernel
