@@ -53,6 +53,17 @@ def test_skinny_and_deep_products(dtype, orders, target):
         np.testing.assert_array_equal(function(x, y), x @ y + 1, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "int32"])
+def test_transposed_and_shallow_products_of_other_types(dtype, target):
+    generator, function = np.random.default_rng(0), il.jit(lambda x, y: x @ y)
+    for rows, depth, columns in [(5, 131, 70), (30, 131, 21), (31, 3, 75)]:
+        x, y = (
+            whole_numbers(generator, (rows, depth), dtype),
+            whole_numbers(generator, (depth, columns), dtype, "F"),
+        )
+        np.testing.assert_array_equal(function(x, y), x @ y, strict=True)
+
+
 @pytest.mark.parametrize("order", "CF")
 def test_gram_matrices(order):
     generator, function = np.random.default_rng(0), il.jit(lambda x: x.mT @ x)

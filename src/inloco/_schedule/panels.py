@@ -34,11 +34,17 @@ def usual_vectors(machine: Machine) -> int:
 
 
 def tile_for(
-    machine: Machine, dtype: DType, columns: Integer, is_packed: bool, steps: int = 1, paired_depth: int = 0
+    machine: Machine,
+    dtype: DType,
+    columns: Integer,
+    is_packed: bool,
+    steps: int = 1,
+    depth: int | None = None,
+    may_pair: bool = False,
 ) -> Tile:
     """Sums, a panel row and a broadcast fill the registers: 12 + 2 + 1 of 16, 24 + 4 + 1 of 32.
 
-    `paired_depth` is the depth of a product of float32 whose steps may be taken in pairs.
+    `depth` is given where it is fixed. If it `may_pair`, the tile may take steps of float32 two at a time.
     """
     lanes, usual = machine.vector_bytes // dtype.itemsize, usual_vectors(machine)
     # Without a fused instruction each product needs a register too.
@@ -54,14 +60,15 @@ def tile_for(
         """Padded columns cost as much as real ones, and fewer than 12 sums leave the units waiting."""
         assert isinstance(columns, int)
         idling: float = max(12 / (each.rows * each.vectors), 1) ** 0.6
-        unpairing = 1.04 + 3 / paired_depth if each.steps != steps else 1
+        unpairing = 1.04 + 3 / depth if depth and each.steps != steps else 1
         padded = -(-columns // each.columns) * each.columns
         return padded * idling * unpairing * (1 if each.vectors == usual else 1.04)
 
     if not isinstance(columns, int):
-        return tile(usual)
+        # A panel of a few steps must be wide to repay the work of starting it.
+        return tile(4 if depth and depth <= 4 else usual)
     tiles = list(map(tile, range(1, usual + 2)))
-    if paired_depth and machine.vector_bytes > 16:
+    if may_pair and machine.vector_bytes > 16:
         tiles += [replace(each, lanes=lanes // 2, steps=2) for each in tiles]
     return min(tiles, key=time)
 

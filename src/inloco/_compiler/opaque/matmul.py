@@ -53,8 +53,11 @@ def with_tile(
     else:
         # A matmul's steps may be adjacent only at some sizes, and its bits must not depend on knowing those.
         is_even = is_adjacent and isinstance(node, Convolution) and extent_of(run) % 2 == 0
-        depth = matrix.shape[-2] if is_even and node.dtype == left.dtype == FLOAT32 else 0
-        tile = tile_for(machine, node.dtype, columns, is_packed, steps if has_instruction else 1, int(depth))
+        may_pair = is_even and node.dtype == left.dtype == FLOAT32
+        depth = matrix.shape[-2] if isinstance(matrix.shape[-2], int) else None
+        tile = tile_for(
+            machine, node.dtype, columns, is_packed, steps if has_instruction else 1, depth, may_pair
+        )
     if is_packed:
         scales = getattr(node, "scales", None)
         scales = None if scales is None else scales.reshape(-1, 1, matrix.shape[-1])

@@ -3,7 +3,8 @@
 A unit of work is one panel of columns for one block of rows. The left matrix is read where it lies.
 The right one comes as panels: packed ahead if it is constant, else piece by piece onto the stack.
 Each piece of the depth is summed apart, which keeps the error of a long sum low. The pieces are added in
-order, so no result depends on the tiling or the threads.
+order, so no result depends on the tiling or the threads. `dot_products` and `split_depth` take over at some
+sizes, when the right matrix is not constant.
 """
 
 from __future__ import annotations
@@ -93,56 +94,46 @@ class Product:
         may_split = is_plain and suits_split_depth(loops) != 0
         self.split = SplitDepth(self.emitter, opaque, loops, tile) if may_split else None
         self.has_strips = not isinstance(extent_of(loops.column), int) and tile.vectors > 1
-        self.multiply = microkernel.call if self.emitter.shares_sizes else microkernel.inline
+        self.run_microkernel = microkernel.call if self.emitter.shares_sizes else microkernel.inline
         # The block's sums wait here between pieces, and for the epilogue.
         self.sums = self.builder.scratch(MOST_ROWS * self.row_bytes)
 
     def schedule(self) -> Schedule:
         emitter, builder, tile, loops, split = self.emitter, self.builder, self.tile, self.loops, self.split
         rows, wide, is_vector = extent_of(loops.row), self.wide, self.is_vector
-        # A block also repays the reading of each panel, and a wide panel needs more rows for that.
-        most_rows = min(
-            max(_LEFT_BLOCK_BYTES // self.left.row_bytes, 3 * tile.columns, _LEAST_ROWS), MOST_ROWS
-        )
-        blocks = ceiling_divide(
-            rows, (COPIED_ROWS if self.left.is_copied else most_rows) // tile.rows * tile.rows
-        )
+        blocks = ceiling_divide(rows, self._block_rows() // tile.rows * tile.rows)
         panels = ceiling_divide(extent_of(loops.column), tile.columns)
         units = panels + is_vector * (ceiling_divide(panels, wide) - panels)
         extents, chunks = [*map(extent_of, loops.batch), blocks, units], [split.chunks] if split else []
         row_count, columns = emitter.argument(rows), emitter.argument(extent_of(loops.column))
         tiles, block_count = emitter.argument(ceiling_divide(rows, tile.rows)), emitter.argument(blocks)
-        span, depth = (
-            emitter.argument(1 + is_vector * (wide - 1)),
-            emitter.argument(self.run * self.left.runs),
-        )
+        span = emitter.argument(1 + is_vector * (wide - 1))
         with emitter.work_units([*chunks, *extents]) as ((*position, block), start, stop):
             chunk = position.pop(0) if split else builder.constant(0)
-            scope, steps = (
-                Scope().having_all(loops.batch, position),
-                split.steps(chunk) if split else (chunk, depth),
-            )
+            steps = split.steps(chunk) if split else (chunk, emitter.argument(self.run * self.left.runs))
+            scope = Scope().having_all(loops.batch, position)
             # Blocks differ by one tile at most.
             first_row = block * tiles / block_count * tile.rows
             last_row = builder.lesser((block + 1) * tiles / block_count * tile.rows, row_count)
             self.left.list_rows(scope, first_row, last_row)
             with builder.loop(start * span, builder.lesser(stop * span, emitter.argument(panels))) as panel:
-                first_column = panel * tile.columns
-                last_column = builder.lesser(first_column + tile.columns, columns)
-                block_rows = first_row, split.last_row(last_row, last_column) if split else last_row
-                self._unit(
-                    _Unit(scope.nested(), panel, chunk, block_rows, (first_column, last_column), steps)
-                )
-        elements = product(map(extent_of, (*loops.batch, loops.row, loops.column)))
-        epilogue = sum(each.cost for each in cost.varying(self.stores, loops.column))
-        summing, count = elements * extent_of(loops.depth), product(extents)
+                across = panel * tile.columns, builder.lesser((panel + 1) * tile.columns, columns)
+                down = first_row, split.last_row(last_row, across[1]) if split else last_row
+                self._unit(_Unit(scope.nested(), panel, chunk, down, across, steps))
+        elements, count = product(map(extent_of, (*loops.batch, loops.row, loops.column))), product(extents)
+        summing = elements * extent_of(loops.depth)
+        work = summing + elements * sum(each.cost for each in cost.varying(self.stores, loops.column))
         if split is None:
-            return emitter.finish(count, summing + elements * epilogue)
+            return emitter.finish(count, work)
         first = Pass(split.is_split * split.chunks * count, split.is_split * summing)
-        return replace(
-            emitter.finish(count, summing - first.work + elements * epilogue, first),
-            workspace=split.workspace,
-        )
+        return replace(emitter.finish(count, work - first.work, first), workspace=split.workspace)
+
+    def _block_rows(self) -> int:
+        if self.left.is_copied:
+            return COPIED_ROWS
+        # A block also repays the reading of each panel, and a wide panel needs more rows for that.
+        least = max(3 * self.tile.columns, _LEAST_ROWS)
+        return min(max(_LEFT_BLOCK_BYTES // self.left.row_bytes, least), MOST_ROWS)
 
     def _unit(self, unit: _Unit) -> None:
         emitter, builder, tile, left = self.emitter, self.builder, self.tile, self.left
@@ -154,16 +145,7 @@ class Product:
         with builder.loop(builder.select(is_summed, last_step - 1, first_step), last_step, steps) as start:
             stop = builder.lesser(start + steps, last_step)
             is_last, runs = stop.equals(last_step), left.list_runs(scope, start, stop)
-            if tile.is_packed:
-                right, _, _ = self._right_place(scope.nested(), unit.panel, start)
-            else:
-                right = builder.scratch((self.longest_piece + tile.lanes) * self.step_bytes)
-                piece = Piece(start, stop, builder.moved(right, -start * self.step_bytes))
-                read = builder.select(self._is_narrow(unit), unit.width, tile.columns)
-                with builder.when(~is_summed):
-                    Packer(emitter, self.opaque, self.loops, tile).pack(
-                        scope, unit.columns[0], unit.width, read, piece
-                    )
+            right = self._piece(unit, start, stop, is_summed)
             band = builder.select(is_last, builder.constant(self.band_tiles), MOST_ROWS)
             with builder.loop(0, tiles, band) as done:
                 top = first_row + done * tile.rows
@@ -173,14 +155,27 @@ class Product:
                 sums = builder.moved(self.sums, line * self.row_bytes)
                 with builder.when(~is_summed):
                     corner = scope.having_all([self.loops.row, self.loops.column], [top, unit.columns[0]])
-                    operands = self._operands(
-                        part, start, stop, runs, sums, self.epilogue.streams(corner, sums, is_last)
+                    streams, fetched = (
+                        self.epilogue.streams(corner, sums, is_last),
+                        done * (stop - start) * pace,
                     )
-                    self._multiply(
-                        operands(right=right, pace=pace, across=done * (stop - start) * pace), unit
-                    )
+                    operands = self._operands(part, start, stop, runs, sums, streams)
+                    self._multiply(operands(right=right, pace=pace, across=fetched), unit)
                 with builder.when(is_last):
                     self._finish(part, sums)
+
+    def _piece(self, unit: _Unit, start: Value, stop: Value, is_summed: Value) -> Buffer:
+        """Those steps of the unit's panel."""
+        builder, tile = self.builder, self.tile
+        if tile.is_packed:
+            return self._right_place(unit.scope.nested(), unit.panel, start)[0]
+        copy = builder.scratch((self.longest_piece + tile.lanes) * self.step_bytes)
+        piece = Piece(start, stop, builder.moved(copy, -start * self.step_bytes))
+        read = builder.select(self._is_narrow(unit), unit.width, tile.columns)
+        with builder.when(~is_summed):
+            packer = Packer(self.emitter, self.opaque, self.loops, tile)
+            packer.pack(unit.scope, unit.columns[0], unit.width, read, piece)
+        return copy
 
     def _operands(
         self, unit: _Unit, start: Value, stop: Value, runs: Entries, sums: Buffer, streams: Entries
@@ -205,6 +200,7 @@ class Product:
     def _multiply(self, operands: Operands, unit: _Unit) -> None:
         builder, tile, kind, size = self.builder, self.tile, self._microkernel(), self.dtype.itemsize
         if self.has_strips:
+            assert self.band_tiles * tile.rows % BUSY_SUMS == 0, "a strip would spoil the next band's sums"
             strip = replace(kind, heights=(BUSY_SUMS, BUSY_SUMS // 2), short_run=0, is_strip=True)
             with (
                 builder.when(self._is_narrow(unit)),
@@ -213,7 +209,7 @@ class Product:
                 right, sums = (builder.moved(each, place) for each in (operands.right, operands.sums))
                 microkernel.call(builder, strip, replace(operands, right=right, sums=sums))
         with builder.otherwise() if self.has_strips else nullcontext():
-            self.multiply(builder, kind, operands)
+            self.run_microkernel(builder, kind, operands)
 
     def _sum_at_once(self, unit: _Unit) -> tuple[Value, Value]:
         """The ways that need no panel. Gives whether one was taken, and the line at which the sums start."""
@@ -253,7 +249,7 @@ class Product:
             operands = self._operands(
                 unit, start, stop, self.left.list_runs(unit.scope, start, stop), self.sums, none
             )
-            self.multiply(
+            self.run_microkernel(
                 builder, kind, operands(right=right, pace=down, across=builder.select(is_joint, across, 0))
             )
 
