@@ -75,8 +75,8 @@ def _routine(machine: Machine, dtype: DType, right_type: DType, line_columns: in
         stop = builder.lesser(start + piece, steps)
         numbers = (builder.lesser(first + each, columns - 1) for each in range(_TILE_COLUMNS))
         rights = [builder.moved(right, each * across) for each in numbers]
-        for span, count in (((0, middle), height), ((middle, rows), 1)):
-            with builder.loop(*span, count) as top:
+        for low, high, count in ((builder.constant(0), middle, height), (middle, rows, 1)):
+            with builder.loop(low, high, count) as top:
                 lefts = [builder.moved(left, (top + each) * down) for each in range(count)]
                 corner = builder.moved(sums, (top * line_columns + first) * size)
                 for number, total in enumerate(_tile(lefts, rights, start, stop, dtype, right_type, lanes)):

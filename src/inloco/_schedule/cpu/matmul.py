@@ -312,7 +312,7 @@ class Product:
             has_runs=left.runs > 1,
             is_contiguous=left.stride == left.term.dtype.itemsize,
             short_run=self.run
-            if isinstance(self.run, int) and self.run * self.tile.steps <= SHORT_RUN
+            if isinstance(self.run, int) and self.run <= SHORT_RUN // self.tile.steps
             else 0,
         )
 
@@ -336,8 +336,8 @@ def schedule_matmul(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     row = max(
         reversed(candidates), key=lambda each: typical(extent_of(each)), default=loop_variable("row", 1)
     )
-    stores, joined = list(stage.stores), [row]
-    if len(candidates) > 1 and not (isinstance(extent_of(row), int) and extent_of(row) >= _LEAST_ROWS):
+    stores, joined, rows = list(stage.stores), [row], extent_of(row)
+    if len(candidates) > 1 and not (isinstance(rows, int) and rows >= _LEAST_ROWS):
         # No one axis is sure to fill the tiles, so the rows run over all that share the right matrix.
         joined, extents = candidates, list(map(extent_of, candidates))
         row = loop_variable("row", product(extents))
