@@ -19,7 +19,7 @@ SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:8").split(":")))
 @pytest.fixture
 def fine_bands(monkeypatch):
     monkeypatch.setattr(bands.Chain, "saving", lambda chain: len(chain.links) ** 2)
-    monkeypatch.setattr(bands.Chain, "_lowest_heights", lambda _: [1])
+    monkeypatch.setattr(bands.Chain, "_lowest", lambda _: 1)
     monkeypatch.setattr(bands, "_BAND_BYTES", 1)
 
 

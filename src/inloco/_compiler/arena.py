@@ -5,7 +5,8 @@ Values are assigned to slots once. A call's sizes then only set how long each sl
 
 from collections.abc import Callable, Sequence
 
-from inloco._base.symbolic import Integer
+from inloco._base.symbolic import Integer, ceiling_divide
+from inloco._compiler.assembler import Assembler
 from inloco._schedule.stage import Storage
 
 
@@ -42,3 +43,19 @@ def assign_slots(
             slot_of[storage] = slot
         free += [slot_of[storage] for storage in dict.fromkeys(storages) if last_use[storage] == number]
     return slots
+
+
+def laid_out(
+    slots: Sequence[Sequence[Storage]],
+    size: Callable[[Storage], Integer],
+    alignment: int,
+    assembler: Assembler,
+) -> tuple[dict[Storage, Integer], Integer]:
+    """Where each value starts, and where the last slot ends. A slot is as long as its longest value."""
+    starts: dict[Storage, Integer] = {}
+    end: Integer = 0
+    for slot in slots:
+        starts |= dict.fromkeys(slot, end)
+        lines = ceiling_divide(assembler.greatest(*map(size, slot)), alignment)
+        end = assembler.atom(end + lines * alignment)
+    return starts, end

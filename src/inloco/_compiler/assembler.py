@@ -39,8 +39,11 @@ class Assembler:
     def define(self, symbol: Symbol, word: int) -> None:
         self._words[symbol] = word
 
+    def atom(self, size: Integer) -> Integer:
+        """The same as one symbol, which keeps further sizes short."""
+        return self.named(self.word(size))
+
     def named(self, word: int) -> Integer:
-        """One atom for use in further sizes, which keeps them short."""
         if word in self._literals:
             return self._literals[word]
         self.define(symbol := Symbol(f"word {word}", None), word)

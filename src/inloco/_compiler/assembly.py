@@ -1,7 +1,7 @@
 """The compiler's last step: a plan becomes an artifact."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
 from itertools import accumulate
@@ -15,7 +15,6 @@ from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import (
     Integer,
     Symbol,
-    ceiling_divide,
     extent_of,
     step,
     substitute,
@@ -24,6 +23,7 @@ from inloco._base.symbolic import (
 )
 from inloco._base.target import Target
 from inloco._compiler import profiling
+from inloco._compiler.arena import laid_out
 from inloco._compiler.assembler import Assembler
 from inloco._compiler.bands import Chain
 from inloco._compiler.explanation import explanation
@@ -71,15 +71,11 @@ class _Assembly:
                 for size, answer in answers.items():
                     assembler.guard(assembler.apply(opcode, assembler.word(size), Header.ZERO), answer)
         self._places: dict[Storage, Operand] = {STATUS: (Base.STATUS, Header.ZERO)}
-        self._alignment = DEVICE_ALIGNMENT if target.machine.is_gpu else LINE_BYTES
-        starts, end = self._laid_out(plan.slots, lambda each: self._upper_bound(each.size))
-        self._places |= {each: (Base.ARENA, assembler.word(start)) for each, start in starts.items()}
-        # After the slots comes the memory that a GPU's kernel, or a chain, has to itself while it runs.
-        self._places[WORKSPACE] = Base.ARENA, assembler.word(end)
-        self._workspaces = [0, *(self._upper_bound(each.workspace) for each in plan.launches)]
+        self._chains = {each.launches.start: each for each in plan.chains}
+        self._divisions = {start: each.division(assembler) for start, each in self._chains.items()}
+        self._lay_out_arena(DEVICE_ALIGNMENT if target.machine.is_gpu else LINE_BYTES)
         self._work: list[Integer] = []
         self._loops = deque(plan.loops)
-        self._chains = {each.launches.start: each for each in plan.chains}
         self._pieces = [0]
         for covered in plan.pieces():
             with assembler.piece():
@@ -88,8 +84,6 @@ class _Assembly:
                 self._count(report.count, *report.stage.storages("store"))
             self._pieces.append(assembler.position)
         assembler.publish(Header.WORK, assembler.word(total(map(self._upper_bound, self._work))))
-        scratch = assembler.named(self._places[WORKSPACE][1]) + assembler.greatest(*self._workspaces)
-        assembler.publish(Header.SCRATCH_BYTES, assembler.word(scratch))
         self.artifact = Artifact(
             *assembler.finish(),
             self._pieces,
@@ -107,17 +101,22 @@ class _Assembly:
     def _sites_in(self, arguments: Iterable[Argument]) -> Iterator[int]:
         return (self._sites[each] for each in arguments if isinstance(each, Check))
 
-    def _laid_out(
-        self, slots: Iterable[Sequence[Storage]], size: Callable[[Storage], Integer]
-    ) -> tuple[dict[Storage, Integer], Integer]:
-        """Where each value starts, and where the last slot ends. A slot is as long as its longest value."""
-        starts: dict[Storage, Integer] = {}
-        end: Integer = 0
-        for slot in slots:
-            starts |= dict.fromkeys(slot, end)
-            lines = ceiling_divide(self._assembler.greatest(*map(size, slot)), self._alignment)
-            end = self._assembler.least(end + lines * self._alignment)
-        return starts, end
+    def _lay_out_arena(self, alignment: int) -> None:
+        """After the slots comes the workspace, which a GPU's kernel or a chain has to itself while it runs."""
+        assembler, divisions = self._assembler, self._divisions.values()
+        starts, end = laid_out(
+            self._plan.slots, lambda each: self._upper_bound(each.size), alignment, assembler
+        )
+        self._places |= {each: (Base.ARENA, assembler.word(start)) for each, start in starts.items()}
+        self._places[WORKSPACE] = Base.ARENA, assembler.word(end)
+        # A task has the same memory in every chain, so that its lines stay with its core.
+        self._task_bytes = assembler.greatest(0, *(each.bytes * step(each.tasks - 2) for each in divisions))
+        workspace = assembler.greatest(
+            *(self._upper_bound(each.workspace) for each in self._plan.launches),
+            *((each.tasks - 1) * self._task_bytes + each.bytes for each in divisions),
+            0,
+        )
+        assembler.publish(Header.SCRATCH_BYTES, assembler.word(end + workspace))
 
     def _emit(self, launches: range, turns: Integer) -> None:
         """`turns` is how many times they run."""
@@ -166,16 +165,8 @@ class _Assembly:
     def _chain(self, chain: Chain) -> None:
         """A parallel loop over the bands of all images. Each task has its own memory for a band."""
         assembler, images = self._assembler, chain.links[0].rows.images
-        least, greatest = assembler.least, assembler.greatest
-        grains, bands, tasks = chain.division(assembler)
-        inner, tallest = chain.writers(), ceiling_divide(grains, bands)
-
-        def size(storage: Storage) -> Integer:
-            link = inner[storage]
-            return least(link.height(tallest), extent_of(link.rows.row)) * link.kept[storage].row
-
-        starts, end = self._laid_out(chain.slots(), size)
-        self._workspaces.append(end * tasks)
+        atom, least, greatest = assembler.atom, assembler.least, assembler.greatest
+        grains, bands, tasks, starts, _ = self._divisions[chain.launches.start]
         work = images * total(
             substitute(self._work_of(number), {ROW_COUNT: extent_of(link.rows.row)})
             for number, link in zip(chain.launches, chain.links, strict=True)
@@ -183,15 +174,20 @@ class _Assembly:
         self._work.append(work)
         operands = tasks, work, images * bands, self._record, len(self._pieces) - 1
         with assembler.parallel(list(map(assembler.operand, operands))) as (counter, task):
-            image = least(counter // bands) if images != 1 else 0
-            band = least(counter - image * bands)
-            top, bottom = (least(each * grains // bands) for each in (band, band + 1))
+            image = atom(counter // bands) if images != 1 else 0
+            band = atom(counter - image * bands)
+            top, bottom = (atom(each * grains // bands) for each in (band, band + 1))
             for number, link in zip(chain.launches, chain.links, strict=True):
                 first = greatest(top * link.rate - link.above, 0)
-                count = least(least(bottom * link.rate + link.below, extent_of(link.rows.row)) - first)
+                count = atom(least(bottom * link.rate + link.below, extent_of(link.rows.row)) - first)
                 for storage, strides in link.kept.items():
                     # Kernels address the whole tensor, so that is taken to start before the band.
-                    start = task * end + starts[storage] - image * strides.image - first * strides.row
+                    start = (
+                        task * self._task_bytes
+                        + starts[storage]
+                        - image * strides.image
+                        - first * strides.row
+                    )
                     self._places[storage] = (variable := assembler.new_variable()), Header.ZERO
                     assembler.emit(Opcode.ADD, variable, [self._places[WORKSPACE], assembler.operand(start)])
                 self._launch(number, [count], {IMAGE: image, FIRST_ROW: first, ROW_COUNT: count})

@@ -10,24 +10,25 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import NamedTuple
 
 from inloco._artifact.instructions import Header
 from inloco._base.forks import cached_property
+from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import Integer, ceiling_divide, extent_of, product, step, total
-from inloco._compiler.arena import assign_slots
+from inloco._compiler.arena import assign_slots, laid_out
 from inloco._compiler.assembler import Assembler
 from inloco._compiler.rows import Reach, Rows, Strides, ways_to_cut
 from inloco._schedule.stage import Stage, Storage, typical
 
 # What a kernel should touch of a band, so that it stays in L2 with the weights. Twice as much still pays.
 _BAND_BYTES = 512 << 10
-# A matmul reads all its weights for each band, and needs this many rows to hide that.
-_MATMUL_ROWS = 96
 _LONGEST_CHAIN = 8
-# Estimates in nanoseconds: a multiply-add, the rest of an element's work, and a byte from beyond L2.
-_MULTIPLY_ADD, _ELEMENT, _BYTE = 0.012, 0.12, 0.045
+# Estimates in nanoseconds: a multiply-add, the rest of an element's work, a byte from beyond L2, a byte of
+# weights, which are fetched ahead, and what threads lose by meeting after a kernel.
+_MULTIPLY_ADD, _ELEMENT, _BYTE, _WEIGHT_BYTE, _BARRIER = 0.012, 0.12, 0.045, 0.02, 3000
 # The share of their time that kernels lose in bands: launches are short, and threads are harder to balance.
-_OVERHEAD = 0.08
+_OVERHEAD = 0.04
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,19 @@ class Link:
         return elements * (depth * _MULTIPLY_ADD + _ELEMENT)
 
 
+class Division(NamedTuple):
+    """How a chain's work is cut up, at the sizes of a call and for its threads."""
+
+    # Of one image.
+    grains: Integer
+    bands: Integer
+    # They share the bands of all images.
+    tasks: Integer
+    # The memory of a task: where each value starts in it, and its length.
+    starts: dict[Storage, Integer]
+    bytes: Integer
+
+
 @dataclass(frozen=True)
 class Chain:
     """Launches that run band by band. A band is a whole number of grains, the least that suits all rates."""
@@ -58,73 +72,68 @@ class Chain:
     launches: range
     links: tuple[Link, ...]
 
-    def writers(self) -> dict[Storage, Link]:
-        """For what stays within a band."""
-        return {storage: link for link in self.links for storage in link.kept}
-
-    def slots(self) -> list[list[Storage]]:
-        inner = self.writers()
-        uses = [[each for each in link.rows.storages if each in inner] for link in self.links]
-        return assign_slots(uses, typical)
-
-    def division(self, assembler: Assembler) -> tuple[Integer, Integer, Integer]:
-        """The grains and the bands of an image, and the tasks that share all images' bands.
-
-        Bands fit the cache and go evenly to the threads. Where the sizes do not allow that, an image is one
-        band and there is one task, whose kernels use the threads themselves.
-        """
+    def division(self, assembler: Assembler) -> Division:
+        """Bands fit the cache and go evenly to the threads. Where the sizes do not allow that, an image is one
+        band and there is one task, whose kernels use the threads themselves."""
         least, greatest, images = assembler.least, assembler.greatest, self.links[0].rows.images
-        threads = assembler.named(Header.THREADS)
+        threads, footprint = assembler.named(Header.THREADS), greatest(1, *self._footprints)
         grains = greatest(1, *(ceiling_divide(extent_of(each.rows.row), each.rate) for each in self.links))
-        footprint, lowest = greatest(1, *self._footprints), greatest(*self._lowest_heights())
-        wanted, most = (
-            ceiling_divide(grains, greatest(_BAND_BYTES // footprint, 1)),
-            greatest(grains // lowest, 1),
-        )
+        wanted = ceiling_divide(grains, greatest(_BAND_BYTES // footprint, 1))
+        most = greatest(grains // self._lowest(), 1)
         bands = least(least(ceiling_divide(wanted, threads), greatest(most // threads, 1)) * threads, most)
         is_even = step(5 * images * bands - 4 * ceiling_divide(images * bands, threads) * threads)
-        pays = least(is_even, step(2 * _BAND_BYTES - lowest * footprint))
-        return grains, least(1 + pays * (bands - 1)), least(1 + pays * (threads - 1), images * bands)
+        pays = least(is_even, step(2 * _BAND_BYTES - self._lowest() * footprint))
+        bands = assembler.atom(1 + pays * (bands - 1))
+        tasks, tallest = least(1 + pays * (threads - 1), images * bands), ceiling_divide(grains, bands)
+        sizes = {
+            storage: strides.row * least(link.height(tallest), extent_of(link.rows.row))
+            for link in self.links
+            for storage, strides in link.kept.items()
+        }
+        slots = assign_slots(
+            [[each for each in link.rows.storages if each in sizes] for link in self.links], typical
+        )
+        return Division(grains, bands, tasks, *laid_out(slots, sizes.__getitem__, LINE_BYTES, assembler))
 
     def saving(self) -> float:
         """In nanoseconds for an image of typical size."""
-        last, footprint = self.links[-1], max(map(typical, self._footprints))
-        grains = typical(extent_of(last.rows.row)) / last.rate
-        # Smaller tensors stay in the cache anyway.
-        gain = self._gain(min(grains * footprint / _BAND_BYTES, 1))
-        if gain <= 0:
+        grains, footprint = self._typical_grains, max(map(typical, self._footprints))
+        if self._gain <= 0 or grains < 2 * self._lowest() or self._lowest() * footprint > 2 * _BAND_BYTES:
             return 0
-        lowest = max(map(typical, self._lowest_heights()))
-        if grains < 2 * lowest or lowest * footprint > 2 * _BAND_BYTES:
-            return 0
-        height = min(max(_BAND_BYTES // footprint, lowest), grains / 2)
-        return grains * gain - (grains / height - 1) * self._halo_time()
+        height = min(max(_BAND_BYTES // footprint, self._lowest()), grains / 2)
+        return grains * self._gain - (grains / height - 1) * self._band_time
+
+    @property
+    def _typical_grains(self) -> float:
+        return typical(extent_of(self.links[-1].rows.row)) / self.links[-1].rate
 
     @cached_property
     def _footprints(self) -> list[Integer]:
         """For each kernel, the bytes that a grain adds to what it touches within the band."""
-        sizes = {storage: link.rate * link.kept[storage].row for storage, link in self.writers().items()}
+        sizes = {each: link.rate * strides.row for link in self.links for each, strides in link.kept.items()}
         return [total(sizes.get(each, 0) for each in link.rows.storages) for link in self.links]
 
-    def _gain(self, missed: float = 1) -> float:
-        """For a grain, if that share of its bytes would miss L2. Arithmetic hides part of the wait."""
-        times = (link.row_time * link.rate for link in self.links)
-        waits = (typical(each) * missed * _BYTE for each in self._footprints)
-        return sum(
-            math.hypot(time, wait) - time * (1 + _OVERHEAD) for time, wait in zip(times, waits, strict=True)
-        )
+    @cached_property
+    def _gain(self) -> float:
+        """The time saved for each grain."""
+        gain = _BARRIER * (len(self.links) - 1) / self._typical_grains
+        for link, footprint in zip(self.links, map(typical, self._footprints), strict=True):
+            # Small tensors stay in the cache anyway, and arithmetic hides part of the wait for others.
+            missed = footprint * min(footprint * self._typical_grains / _BAND_BYTES, 1)
+            time = link.row_time * link.rate
+            gain += math.hypot(time, missed * _BYTE) - time * (1 + _OVERHEAD)
+        return gain
 
-    def _halo_time(self) -> float:
-        return sum(each.row_time * (each.above + each.below) for each in self.links)
+    @cached_property
+    def _band_time(self) -> float:
+        """The time that each further band adds: it has a halo, and reads all weights."""
+        constants = (each.constant for link in self.links for each in link.rows.storages)
+        halo = sum(each.row_time * (each.above + each.below) for each in self.links)
+        return halo + _WEIGHT_BYTE * sum(each.nbytes for each in constants if each is not None)
 
-    def _lowest_heights(self) -> list[Integer]:
-        """Numbers of grains that a band needs, so that its halo takes at most half the gain."""
-        heights: list[Integer] = [max(math.ceil(2 * self._halo_time() / self._gain()), 1)]
-        for link in self.links:
-            if link.rows.opaque is not None and link.rows.opaque.detail.name != "depthwise":
-                pixels = link.rate * product(map(extent_of, link.rows.inner[:-1]))
-                heights.append(ceiling_divide(_MATMUL_ROWS * link.rows.alignment, pixels))
-        return heights
+    def _lowest(self) -> int:
+        """The grains that a band needs to pay for itself."""
+        return max(math.ceil(self._band_time / self._gain), 1)
 
 
 def chains_of(stages: Sequence[Stage | None], uses: Sequence[Sequence[Storage]]) -> list[Chain]:

@@ -115,7 +115,7 @@ def _add_to(plan: Plan, parts: Sequence[Report | Body], machine: Machine, may_ch
     spares: dict[Storage, Storage] = {}
     for number, part in enumerate(parts):
         if chain := chains.get(number):
-            first, inner = len(plan.reports), chain.writers()
+            first, inner = len(plan.reports), {each for link in chain.links for each in link.kept}
             plan.chains.append(replace(chain, launches=range(first, first + len(chain.links))))
             # All its kernels run at once.
             outer = [each for link in chain.launches for each in uses[link] if each not in inner]
