@@ -22,13 +22,13 @@ from inloco._compiler.rows import Reach, Rows, Strides, ways_to_cut
 from inloco._schedule.stage import Stage, Storage, typical
 
 # What a kernel should touch of a band, so that it stays in L2 with the weights. Twice as much still pays.
-_BAND_BYTES = 512 << 10
+_BAND_BYTES = 384 << 10
 _LONGEST_CHAIN = 8
 # Estimates in nanoseconds: a multiply-add, the rest of an element's work, a byte from beyond L2, a byte of
 # weights, which are fetched ahead, and what threads lose by meeting after a kernel.
-_MULTIPLY_ADD, _ELEMENT, _BYTE, _WEIGHT_BYTE, _BARRIER = 0.012, 0.12, 0.045, 0.02, 3000
+_MULTIPLY_ADD, _ELEMENT, _BYTE, _WEIGHT_BYTE, _BARRIER = 0.012, 0.12, 0.045, 0.02, 2000
 # The share of their time that kernels lose in bands: launches are short, and threads are harder to balance.
-_OVERHEAD = 0.04
+_OVERHEAD = 0.05
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ class Chain:
     links: tuple[Link, ...]
 
     def division(self, assembler: Assembler) -> Division:
-        """Bands fit the cache and go evenly to the threads. Where the sizes do not allow that, an image is one
-        band and there is one task, whose kernels use the threads themselves."""
+        """Bands fit the cache and go evenly to the threads. Where the sizes do not allow that, an image
+        is one band and there is one task, whose kernels use the threads themselves."""
         least, greatest, images = assembler.least, assembler.greatest, self.links[0].rows.images
         threads, footprint = assembler.named(Header.THREADS), greatest(1, *self._footprints)
         grains = greatest(1, *(ceiling_divide(extent_of(each.rows.row), each.rate) for each in self.links))
@@ -126,10 +126,10 @@ class Chain:
 
     @cached_property
     def _band_time(self) -> float:
-        """The time that each further band adds: it has a halo, and reads all weights."""
+        """The time that each further band adds. It reads all weights, and a halo costs twice its arithmetic."""
         constants = (each.constant for link in self.links for each in link.rows.storages)
         halo = sum(each.row_time * (each.above + each.below) for each in self.links)
-        return halo + _WEIGHT_BYTE * sum(each.nbytes for each in constants if each is not None)
+        return 2 * halo + _WEIGHT_BYTE * sum(each.nbytes for each in constants if each is not None)
 
     def _lowest(self) -> int:
         """The grains that a band needs to pay for itself."""
