@@ -39,6 +39,7 @@ class Winograd:
     tile: Tile
     # The panels in a band of output channels.
     panels: int
+    # As in a `Window`.
     groups, lengths, dilations = 1, (3, 3), (1, 1)
 
     @property
@@ -76,16 +77,19 @@ def transformed_weights(weights: Array, way: Winograd) -> Array:
     powers = np.array([*([1, each, each * each] for each in points), [0, 0, 1]])
     norms = np.array([*(math.prod(each - other for other in points if other != each) for each in points), 1])
     # These products are exact in float64, so it does not matter whether NumPy fuses them with their sums.
-    powers, factors = np.kron(powers, powers), 1 / np.kron(norms, norms)[:, None]
+    powers, factors = np.kron(powers, powers), 1 / np.kron(norms, norms)[:, None, None]
     taps = pack(weights.reshape(9, -1, weights.shape[-1]), way.tile)[..., 0]
     result, done = aligned_empty((taps.size // 9 * way.points,), FLOAT32), 0
     for band in range(0, taps.shape[1], way.panels):
         for start in range(0, taps.shape[2], PIECE):
-            piece = np.moveaxis(taps[:, band : band + way.panels, start : start + PIECE], 0, -2)
-            values = powers @ piece.astype(np.float64)
-            place = result[done : done + values.size].reshape(way.points, *piece.shape[:2], -1)
+            piece = taps[:, band : band + way.panels, start : start + PIECE].astype(np.float64)
+            piece = piece.reshape(9, -1, way.tile.columns)
+            values = np.empty((way.points, *piece.shape[1:]))
+            # As many small products, for which BLAS starts no threads.
+            np.matmul(powers, piece.swapaxes(0, 1), out=values.swapaxes(0, 1))
+            values *= factors
             # A weight that overflows spoils its sums, and the kernel then takes those directly.
             with np.errstate(over="ignore", under="ignore"):
-                np.multiply(values, factors, out=np.moveaxis(place, 0, -2))
+                result[done : done + values.size] = values.ravel()
             done += values.size
     return result

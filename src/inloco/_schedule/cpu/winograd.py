@@ -13,7 +13,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from inloco._base.dtypes import FLOAT32, UINT64
-from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, product, substitute
+from inloco._base.symbolic import (
+    Integer,
+    Symbol,
+    ceiling_divide,
+    dot,
+    extent_of,
+    loop_variable,
+    packed_strides,
+    product,
+    substitute,
+)
 from inloco._base.target import Machine
 from inloco._graph.origin import NAN
 from inloco._kernel.ir import Buffer, Value
@@ -27,12 +37,14 @@ from inloco._schedule.cpu.winograd_transforms import LINE_BYTES, input_transform
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.reporting import is_suspect
 from inloco._schedule.scope import Scope
-from inloco._schedule.stage import Stage, Term
+from inloco._schedule.stage import Stage, Term, substituted
 from inloco._schedule.windows import as_product
 from inloco._schedule.winograd import PIECE, Winograd
 
 # For a block's input and sums at the points. They share an L2 cache with the weights that stream past.
 _BLOCK_BYTES = 384 << 10
+_STACK_BYTES = _BLOCK_BYTES + (8 << 10)
+_MOST_TILES = 48
 # Between the matrices of two points, which would otherwise all meet in a few sets of the cache.
 _SKEW_BYTES = 64
 _SIZE = FLOAT32.itemsize
@@ -54,7 +66,7 @@ class _Winograd:
         self.builder, self.machine = emitter.builder, machine
         self.builder.kernel.needs_few_passes = True
         self.way: Winograd = opaque.detail.settings
-        self.side, self.tile = self.way.side, self.way.tile
+        self.tile = self.way.tile
         channel, *corner, batch, y, x = opaque.integers
         # Pixels are counted row by row, in whatever order the epilogue has its axes.
         variables = tuple(each for each in (batch, y, x, channel) if isinstance(each, Symbol))
@@ -62,7 +74,7 @@ class _Winograd:
         self.images, self.height, self.width = (
             extent_of(each) if isinstance(each, Symbol) else 1 for each in (batch, y, x)
         )
-        self.down, self.across = (ceiling_divide(each, self.side) for each in (self.height, self.width))
+        self.down, self.across = (ceiling_divide(each, self.way.side) for each in (self.height, self.width))
         _, self.channel, *positions = opaque.bound
         origin: dict[Symbol, Integer] = dict.fromkeys((*variables, *opaque.bound), 0)
         offset = opaque.operands[0].integers[0]
@@ -85,13 +97,20 @@ class _Winograd:
         way, tile, builder = self.way, self.tile, self.builder
         self.row_bytes = tile.columns * _SIZE
         tile_bytes = way.points * (LINE_BYTES + way.panels * self.row_bytes)
-        self.most_tiles = max(_BLOCK_BYTES // tile_bytes // tile.rows, 1) * tile.rows
-        self.panel_bytes = self.most_tiles * self.row_bytes
-        self.patch_spacing = self.most_tiles * LINE_BYTES + _SKEW_BYTES
-        self.sum_spacing = way.panels * self.panel_bytes + _SKEW_BYTES
-        size = max(way.points * self.patch_spacing, self.side**2 * self.sum_spacing)
-        self.patches = self.pixels = builder.moved(builder.scratch(_SKEW_BYTES + size), _SKEW_BYTES)
-        self.sums = builder.scratch(way.points * self.sum_spacing)
+        self.most_tiles = min(_BLOCK_BYTES // tile_bytes, _MOST_TILES) // tile.rows * tile.rows
+        panel_bytes, patch_spacing = (
+            self.most_tiles * self.row_bytes,
+            self.most_tiles * LINE_BYTES + _SKEW_BYTES,
+        )
+        sum_spacing = way.panels * panel_bytes + _SKEW_BYTES
+        patch_bytes = max(way.points * patch_spacing, way.side**2 * sum_spacing)
+        # Both sizes of tile have one text, and differ in their routines and in these arguments.
+        self.side, self.points, self.panel_bytes, self.patch_spacing, self.sum_spacing = map(
+            self.emitter.argument, (way.side, way.points, panel_bytes, patch_spacing, sum_spacing)
+        )
+        stack = builder.scratch(max(_SKEW_BYTES + patch_bytes + way.points * sum_spacing, _STACK_BYTES))
+        self.patches = self.pixels = builder.moved(stack, _SKEW_BYTES)
+        self.sums = builder.moved(self.patches, self.emitter.argument(patch_bytes))
 
     def schedule(self) -> Schedule:
         emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
@@ -156,7 +175,7 @@ class _Winograd:
         microkernel.call(builder, kind, operands)
 
     def _sum_at_points(self) -> None:
-        builder, points = self.builder, self.way.points
+        builder, points = self.builder, self.points
         weights = self.emitter.buffer(self.opaque.operands[2].detail)
         used = builder.variable(self.first_column * self.channels * (points * _SIZE))
         with self._pieces() as (start, steps):
@@ -169,9 +188,9 @@ class _Winograd:
                     *self.sizes,
                     *self.strides,
                     steps * _SIZE,
-                    builder.constant(self.patch_spacing),
+                    self.patch_spacing,
                 ]
-                builder.call(input_transform(self.machine, self.side), arguments)
+                builder.call(input_transform(self.machine, self.way.side), arguments)
             with builder.loop(0, points) as point, builder.loop(0, self.panels) as panel:
                 left = builder.moved(self.patches, point * self.patch_spacing)
                 sums = builder.moved(self.sums, point * self.sum_spacing + panel * self.panel_bytes)
@@ -180,20 +199,20 @@ class _Winograd:
 
     def _pixel(self, panel: Value, row: Value | int, tile: Value) -> Buffer:
         """The first in one row of a tile."""
-        lines = (panel * self.side + row) * self.most_tiles + tile
-        return self.builder.moved(self.pixels, lines * (self.side * self.row_bytes))
+        offset = (panel * self.side + row) * self.panel_bytes + tile * self.row_bytes
+        return self.builder.moved(self.pixels, offset * self.side)
 
     def _to_pixels(self) -> Value:
         """Gives whether any may be Inf or NaN."""
         builder, lanes = self.builder, self.tile.lanes
         probe = builder.scratch(self.machine.vector_bytes)
         builder.store(probe, 0, builder.constant(0, FLOAT32, lanes))
-        distances = self.sum_spacing, self.side * self.panel_bytes, self.row_bytes
+        distances = self.sum_spacing, self.side * self.panel_bytes, builder.constant(self.row_bytes)
         with builder.loop(0, self.panels) as panel, builder.loop(0, self.last - self.first) as tile:
             sums = builder.moved(self.sums, panel * self.panel_bytes + tile * self.row_bytes)
             builder.call(
-                output_transform(self.machine, self.side),
-                [sums, self._pixel(panel, 0, tile), probe, *map(builder.constant, distances)],
+                output_transform(self.machine, self.way.side),
+                [sums, self._pixel(panel, 0, tile), probe, *distances],
             )
         return is_suspect(builder.load(probe, 0, FLOAT32, lanes), NAN)
 
@@ -204,15 +223,18 @@ class _Winograd:
         """
         builder, side, lanes = self.builder, self.side, self.tile.lanes
         sum_bytes = side * side * self.panel_bytes
-        right, left = builder.scratch(PIECE * self.row_bytes), builder.scratch(self.patch_spacing)
+        right, left = builder.scratch(PIECE * self.row_bytes), builder.scratch(_MOST_TILES * LINE_BYTES)
         with builder.loop(0, self.panels) as panel:
-            with builder.loop(0, 9) as tap, self._pieces() as (start, steps):
-                depth = tap * self.channels + start
-                self._copy_weights(right, panel, depth, steps)
+            with builder.loop(0, 3) as row, builder.loop(0, 3) as column, self._pieces() as (start, steps):
+                self._copy_weights(right, panel, [row, column], start, steps)
                 with builder.loop(0, side * side) as place:
-                    self._copy_pixels(left, place / side + tap / 3, place % side + tap % 3, start, steps)
+                    self._copy_pixels(left, place / side + row, place % side + column, start, steps)
                     self._multiply(
-                        left, right, builder.moved(self.sums, place * self.panel_bytes), steps, depth
+                        left,
+                        right,
+                        builder.moved(self.sums, place * self.panel_bytes),
+                        steps,
+                        row + column + start,
                     )
             with builder.loop(0, sum_bytes, self.machine.vector_bytes) as offset:
                 place, tile = offset / self.panel_bytes, offset % self.panel_bytes / self.row_bytes
@@ -224,12 +246,17 @@ class _Winograd:
                 )
                 builder.store(pixel, within, builder.select(abs(old) < float("inf"), old, new))
 
-    def _copy_weights(self, right: Buffer, panel: Value, depth: Value, steps: Value) -> None:
+    def _copy_weights(
+        self, right: Buffer, panel: Value, tap: list[Value], start: Value, steps: Value
+    ) -> None:
         builder, loops, width = self.builder, self.loops, self.tile.columns
+        axes = [loop_variable("tap row", 3), loop_variable("tap column", 3), self.channel]
+        depth = dot(axes, packed_strides(tuple(map(extent_of, axes))))
+        (weights,) = substituted([self.opaque.operands[1]], {loops.depth: depth})
         with builder.loop(0, width) as place, builder.loop(0, steps) as step:
             column = builder.lesser(self.first_column + panel * width + place, self.columns - 1)
-            scope = Scope().having_all([loops.depth, loops.column], [depth + step, column])
-            weight = self.emitter.value(self.opaque.operands[1], scope)
+            scope = Scope().having_all([*axes, loops.column], [*tap, start + step, column])
+            weight = self.emitter.value(weights, scope)
             builder.store(right, step * self.row_bytes + place * _SIZE, weight)
 
     def _copy_pixels(self, left: Buffer, row: Value, column: Value, start: Value, steps: Value) -> None:
