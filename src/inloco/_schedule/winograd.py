@@ -7,7 +7,9 @@ at a few points give it with 16 multiplications for 2x2 pixels, or 36 for 4x4, i
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -71,25 +73,29 @@ def fastest_winograd(height: int, width: int, channels: int, outputs: int, tile:
     return best if cycles(best) < 0.85 * products(9, height * width) else None
 
 
+def _at_points(taps: Array, roots: Sequence[float], out: Array) -> None:
+    """Along the first axis: the taps' polynomial, over the product of a point's distances to the rest."""
+    points = [0.0, *(sign * root for root in roots for sign in (1, -1))]
+    factors = [1 / math.prod(each - other for other in points if other != each) for each in points]
+    out[0], out[-1] = taps[0] * factors[0], taps[2]
+    for number in range(1, len(points), 2):
+        root, factor = points[number], factors[number]
+        even, odd = (taps[0] + taps[2] * root**2) * factor, taps[1] * (root * factor)
+        np.add(even, odd, out=out[number])
+        np.subtract(even, odd, out=out[number + 1])
+
+
 def transformed_weights(weights: Array, way: Winograd) -> Array:
     """(9 * channels, outputs) at the points, in the order of use: band, piece, point, panel, step, column."""
-    points = [0.0, *(sign * root for root in ROOTS[way.side] for sign in (1, -1))]
-    powers = np.array([*([1, each, each * each] for each in points), [0, 0, 1]])
-    norms = np.array([*(math.prod(each - other for other in points if other != each) for each in points), 1])
-    # These products are exact in float64, so it does not matter whether NumPy fuses them with their sums.
-    powers, factors = np.kron(powers, powers), 1 / np.kron(norms, norms)[:, None, None]
-    taps = pack(weights.reshape(9, -1, weights.shape[-1]), way.tile)[..., 0]
-    result, done = aligned_empty((taps.size // 9 * way.points,), FLOAT32), 0
-    for band in range(0, taps.shape[1], way.panels):
-        for start in range(0, taps.shape[2], PIECE):
-            piece = taps[:, band : band + way.panels, start : start + PIECE].astype(np.float64)
-            piece = piece.reshape(9, -1, way.tile.columns)
-            values = np.empty((way.points, *piece.shape[1:]))
-            # As many small products, for which BLAS starts no threads.
-            np.matmul(powers, piece.swapaxes(0, 1), out=values.swapaxes(0, 1))
-            values *= factors
-            # A weight that overflows spoils its sums, and the kernel then takes those directly.
-            with np.errstate(over="ignore", under="ignore"):
-                result[done : done + values.size] = values.ravel()
-            done += values.size
+    taps = pack(weights.reshape(3, 3, -1, weights.shape[-1]), way.tile)
+    result, done, count = aligned_empty((taps.size // 9 * way.points,), FLOAT32), 0, way.side + 2
+    # A weight that overflows spoils its sums, and the kernel then takes those directly.
+    with np.errstate(all="ignore"):
+        for band, start in product(range(0, taps.shape[2], way.panels), range(0, taps.shape[3], PIECE)):
+            piece = taps[:, :, band : band + way.panels, start : start + PIECE].reshape(3, 3, -1)
+            half = np.empty((count, *piece.shape[1:]), FLOAT32)
+            whole = result[done : done + way.points * piece.shape[2]].reshape(count, count, -1)
+            _at_points(piece, ROOTS[way.side], half)
+            _at_points(half.swapaxes(0, 1), ROOTS[way.side], whole.swapaxes(0, 1))
+            done += whole.size
     return result

@@ -21,7 +21,6 @@ from inloco._base.symbolic import (
     extent_of,
     loop_variable,
     packed_strides,
-    product,
     substitute,
 )
 from inloco._base.target import Machine
@@ -116,10 +115,11 @@ class _Winograd:
         emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
         tiles, band_columns = self.images * self.down * self.across, self.way.panels * tile.columns
         blocks = ceiling_divide(tiles, self.most_tiles)
-        # A thread keeps to one band's weights if it can.
-        extents = [ceiling_divide(extent_of(loops.column), band_columns), blocks]
+        units = ceiling_divide(extent_of(loops.column), band_columns) * blocks
         groups, block_count = emitter.argument(ceiling_divide(tiles, tile.rows)), emitter.argument(blocks)
-        with emitter.work_units(extents) as ((band,), start, stop), builder.loop(start, stop) as block:
+        with builder.loop(builder.kernel.begin, builder.kernel.end) as unit:
+            # A thread keeps to one band's weights if it can.
+            band, block = unit / block_count, unit % block_count
             # Blocks differ by one register tile at most.
             self.first = block * groups / block_count * tile.rows
             self.last = builder.lesser(
@@ -134,7 +134,7 @@ class _Winograd:
             self._finish()
         elements = extent_of(loops.row) * extent_of(loops.column)
         epilogue = sum(each.cost for each in cost.varying(self.stores, loops.column))
-        return emitter.finish(product(extents), elements * (4 * extent_of(self.channel) + epilogue))
+        return emitter.finish(units, elements * (4 * extent_of(self.channel) + epilogue))
 
     @contextmanager
     def _strips(self) -> Iterator[_Strip]:
