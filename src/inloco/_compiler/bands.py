@@ -126,7 +126,7 @@ class Chain:
 
     @cached_property
     def _band_time(self) -> float:
-        """The time that each further band adds. It reads all weights, and a halo costs twice its arithmetic."""
+        """What each further band adds. It reads all weights, and a halo costs twice its arithmetic."""
         constants = (each.constant for link in self.links for each in link.rows.storages)
         halo = sum(each.row_time * (each.above + each.below) for each in self.links)
         return 2 * halo + _WEIGHT_BYTE * sum(each.nbytes for each in constants if each is not None)
