@@ -24,8 +24,8 @@ CONV = "y = Conv<pads=[1,1,1,1]>(x, w)"
 def side(request, monkeypatch):
     """Tiles of this side, also for images that are too small to gain by them."""
 
-    def forced(height, width, channels, outputs, tile):
-        return Winograd(request.param, tile, min(-(-outputs // tile.columns), 2))
+    def forced(shape, channels, tile):
+        return Winograd(request.param, tile, min(-(-shape[1] // tile.columns), 2))
 
     monkeypatch.setattr(convolution, "fastest_winograd", forced)
     monkeypatch.setattr(planar_convolutions, "_pays", lambda *_: False)
@@ -138,5 +138,5 @@ def test_only_models_with_finite_weights_take_it():
 @pytest.mark.parametrize("machine", [AVX512, AVX2])
 def test_fewer_pixels_get_smaller_tiles(machine):
     tile = tile_for(machine, np.dtype("float32"), 256, is_packed=True)
-    ways = [fastest_winograd(size, size, 256, 256, tile) for size in (56, 6, 1)]
+    ways = [fastest_winograd((1, 256, size, size), 256, tile) for size in (56, 10, 2)]
     assert [way and way.side for way in ways] == [4, 2, None]

@@ -24,8 +24,10 @@ ROOTS = {2: (1.0,), 4: (0.625, 1.5)}
 PIECE = 64
 # The output channels that share one transform of the input.
 _BAND = 64
-# Cycles to transform one vector to or from the points, and the bytes of weights that arrive in a cycle.
-_TRANSFORM_CYCLES, _BYTES_PER_CYCLE = 4, 12
+# Cycles to transform one vector to or from the points.
+_TRANSFORM_CYCLES = 4
+# Of weights. They come from memory, which all cores share.
+_BYTES_PER_CYCLE = 4
 # Tiles of 4x4 take four times the memory for their weights, which a very wide layer is spared.
 _MOST_BYTES = 16 << 20
 
@@ -49,8 +51,9 @@ class Winograd:
         return (self.side + 2) ** 2
 
 
-def fastest_winograd(height: int, width: int, channels: int, outputs: int, tile: Tile) -> Winograd | None:
-    """None if the direct convolution would take hardly longer."""
+def fastest_winograd(shape: Sequence[int], channels: int, tile: Tile) -> Winograd | None:
+    """For a result of this shape. None if the direct convolution would take hardly longer."""
+    images, outputs, height, width = shape
     if channels < tile.lanes:
         return None
     panels = -(-outputs // tile.columns)
@@ -64,13 +67,13 @@ def fastest_winograd(height: int, width: int, channels: int, outputs: int, tile:
         return matrices * rows * channels * vectors / 2 + weight_bytes(matrices) / _BYTES_PER_CYCLE
 
     def cycles(way: Winograd) -> float:
-        tiles = -(-height // way.side) * -(-width // way.side)
+        tiles = images * -(-height // way.side) * -(-width // way.side)
         transformed = tiles * way.points * (-(-channels // tile.lanes) * bands + vectors)
         return products(way.points, tiles) + transformed * _TRANSFORM_CYCLES
 
     small, large = (Winograd(side, tile, band) for side in ROOTS)
     best = min(small, large, key=cycles) if weight_bytes(large.points) <= _MOST_BYTES else small
-    return best if cycles(best) < 0.85 * products(9, height * width) else None
+    return best if cycles(best) < 0.95 * products(9, images * height * width) else None
 
 
 def _at_points(taps: Array, roots: Sequence[float], out: Array) -> None:

@@ -90,9 +90,10 @@ def winograd_for(node: Convolution, machine: Machine) -> Winograd | None:
     )
     if not is_possible:
         return None
-    _, outputs, height, width = map(typical, node.shape)
-    tile = tile_for(machine, FLOAT32, outputs, is_packed=True)
-    way = fastest_winograd(height, width, typical(node.operands[0].shape[1]), outputs, tile)
+    # A batch of unknown size is most often one image.
+    shape = [node.shape[0] if isinstance(node.shape[0], int) else 1, *map(typical, node.shape[1:])]
+    tile = tile_for(machine, FLOAT32, shape[1], is_packed=True)
+    way = fastest_winograd(shape, typical(node.operands[0].shape[1]), tile)
     return way if way and fact_of(beneath_views(weights), _is_finite) else None
 
 
