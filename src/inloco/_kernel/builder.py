@@ -9,7 +9,6 @@ from inloco._artifact.checks import REPORT_DETAILS
 from inloco._base.dtypes import BOOL, INT32, INT64, Array, DType, signed_like
 from inloco._base.target import AVX512, Machine
 from inloco._kernel.ir import (
-    STREAM_BYTES,
     Branch,
     Buffer,
     Instruction,
@@ -302,9 +301,9 @@ class Builder:
     def address(self, buffer: Buffer) -> Value:
         return self.emit("address", INT64, 1, detail=buffer)
 
-    def stream(self, buffer: Buffer, offset: Value, value: Value) -> None:
-        """A store past the caches, to a multiple of STREAM_BYTES. Other threads see it after a `fence`."""
-        lanes = STREAM_BYTES // value.dtype.itemsize
+    def stream(self, buffer: Buffer, offset: Value, value: Value, alignment: int) -> None:
+        """A store past the caches, to an aligned address. Other threads see it after a `fence`."""
+        lanes = min(alignment // value.dtype.itemsize, value.lanes)
         for first in range(0, value.lanes, lanes):
             piece = self.shuffle([value], range(first, first + lanes))
             self.effect("stream", offset + first * value.dtype.itemsize, piece, detail=buffer)

@@ -19,8 +19,6 @@ from inloco._base.dtypes import Array, DType
 if TYPE_CHECKING:
     from inloco._kernel.builder import Builder
 
-# The size and alignment of a streaming store: no more than NumPy's allocations have.
-STREAM_BYTES = 16
 
 Operand: TypeAlias = "Value | int | float"
 

@@ -13,7 +13,6 @@ import numpy as np
 from inloco._artifact.image import KERNEL_ENTRY
 from inloco._base.dtypes import BOOL, DType
 from inloco._kernel.ir import (
-    STREAM_BYTES,
     Branch,
     Buffer,
     Instruction,
@@ -198,8 +197,11 @@ class _Renderer:
             case "store":
                 text = f"store {_typed(operands[1])}, ptr {self.address(detail, operands[0])}, align 1"
             case "stream":
-                address = self.address(detail, operands[0])
-                text = f"store {_typed(operands[1])}, ptr {address}, align {STREAM_BYTES}, !nontemporal !1"
+                address, size = (
+                    self.address(detail, operands[0]),
+                    operands[1].lanes * operands[1].dtype.itemsize,
+                )
+                text = f"store {_typed(operands[1])}, ptr {address}, align {size}, !nontemporal !1"
             case "move":
                 text = f"{_base(detail[1])} = getelementptr i8, ptr {_base(detail[0])}, {_typed(operands[0])}"
             case "arguments":

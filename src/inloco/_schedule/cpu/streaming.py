@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from inloco._base.dtypes import INT64
 from inloco._base.symbolic import Symbol, extent_of, product, step, total
 from inloco._kernel import conversion
-from inloco._kernel.ir import STREAM_BYTES, Value
+from inloco._kernel.ir import Value
 from inloco._schedule import cost
 from inloco._schedule.access import Strip
 from inloco._schedule.emitter import Emitter
@@ -18,9 +18,11 @@ from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, is_lookup, plain, walk
 
 # Hardware prefetchers stop at each page; this far ahead covers the wait for memory.
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 4096
 # A core has only a few buffers in which to gather whole lines.
 _MOST_STREAMS = 2
+# That of NumPy's allocations. Whole vectors are faster, where the address allows them.
+_ALIGNMENT = 16
 # The ends of a row are stored the usual way, and a line that gets both kinds of store is very slow.
 _LEAST_ROW_BYTES = 64 << 10
 
@@ -64,7 +66,7 @@ class Streaming:
         if (
             lanes is None
             or lanes.active is not None
-            or any(lanes.count * each.dtype.itemsize < 2 * STREAM_BYTES for each in stores)
+            or any(lanes.count * each.dtype.itemsize < 2 * _ALIGNMENT for each in stores)
         ):
             emitter.store(scope, roots)
             return
@@ -76,15 +78,21 @@ class Streaming:
         for strip in strips.values():
             assert isinstance(strip, Strip)
             misalignment = misalignment | (builder.address(strip.buffer) + strip.offset)
-        with builder.when((misalignment & (STREAM_BYTES - 1)).equals(0)):
+
+        def stream(alignment: int) -> None:
+            for each, strip in strips.items():
+                assert isinstance(strip, Strip)
+                value = builder.coerce(values[each], values[each].dtype, lanes.count)
+                builder.stream(strip.buffer, strip.offset, value, alignment)
+
+        with builder.when((misalignment & (_ALIGNMENT - 1)).equals(0)):
             for load in cost.varying(roots, lanes.variable):
                 if load.kind == "load" and load.free <= scope.known:
                     emitter.prefetch(load, load.integers[0] + _PREFETCH_BYTES, scope.nested())
-            for each, strip in strips.items():
-                assert isinstance(strip, Strip)
-                builder.stream(
-                    strip.buffer, strip.offset, builder.coerce(values[each], values[each].dtype, lanes.count)
-                )
+            with builder.when((misalignment & (emitter.machine.vector_bytes - 1)).equals(0)):
+                stream(emitter.machine.vector_bytes)
+            with builder.otherwise():
+                stream(_ALIGNMENT)
         with builder.otherwise():
             emitter.store(scope.nested(), roots)
 
