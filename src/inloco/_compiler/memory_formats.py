@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from inloco._base.symbolic import (
     dot,
     loop_variable,
     packed_strides,
+    product,
     slope,
     symbols_of,
     variables_of,
@@ -28,6 +30,9 @@ from inloco._compiler.passes import constant_values, is_constant
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node
+from inloco._schedule.stage import typical
+
+_CACHE_WAYS, _CACHE_WAY_BYTES = 16, 4096
 
 
 def innermost_axes(graph: Graph) -> dict[Node, int]:
@@ -42,6 +47,26 @@ def _running_axis(node: Node, entry: Integer) -> int | None:
     return next((each for each in range(len(node.shape)) if slope(entry, nodes.axis(each)) in (1, -1)), None)
 
 
+def _positions(node: Node) -> nodes.Index:
+    """Unlike the symbols for axes these have bounds, which let the remainders of a reshape cancel."""
+    return tuple(
+        0 if size == 1 else loop_variable(f"p{number}", size) for number, size in enumerate(node.shape)
+    )
+
+
+def _makes_channels(view: nodes.View) -> bool:
+    """Whether it rearranges rows, such as a matmul's, into an image whose channels they are."""
+    if len(view.shape) < 4 or product(view.shape[2:]) == 1:
+        return False
+    views, source = peel(view)
+    if not source.shape or any(isinstance(each, nodes.View) and each.inverse is None for each in views):
+        return False
+    if source.shape[-1] != view.shape[1]:
+        return False
+    index = _positions(view)
+    return source_index(views, index)[-1] == index[1]
+
+
 def _inherit(node: Node, found: dict[Node, int]) -> None:
     number = None
     if isinstance(node, Convolution):
@@ -50,6 +75,8 @@ def _inherit(node: Node, found: dict[Node, int]) -> None:
         number = node.innermost
     elif isinstance(node, nodes.View | nodes.Gather) and node.operands[0] in found:
         number = _running_axis(node, node.index[found[node.operands[0]]])
+    elif isinstance(node, nodes.View) and _makes_channels(node):
+        number = 1
     elif isinstance(node, nodes.Update) and node.operands[1] in found and not node.limits:
         along = nodes.axis(found[node.operands[1]])
         number = next((each for each, entry in enumerate(node.index) if slope(entry, along) == 1), None)
@@ -73,6 +100,13 @@ def _scrambles(view: nodes.View, innermost: Mapping[Node, int]) -> bool:
         return False
     positions = symbols_of(view.index[number]).intersection(nodes.axes(len(view.shape)))
     return any(positions & symbols_of(entry) for entry in view.index[number + 1 :])
+
+
+def _collides(image: Node) -> bool:
+    """Whether a pixel's channels, in planes, would overfill one set of the cache. A convolution that stored
+    them there would fetch each line many times, where a transposing copy fetches it once."""
+    plane_bytes = product(image.shape[2:]) * image.dtype.itemsize
+    return typical(image.shape[1]) > _CACHE_WAYS and plane_bytes % _CACHE_WAY_BYTES == 0
 
 
 def _widened(weights: Node, reader: Node) -> Node:
@@ -139,4 +173,13 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
         _inherit(node, innermost)
         return node
 
-    return graph.rewritten(rule) if any(isinstance(node, nodes.Opaque) for node in graph.nodes) else graph
+    def in_planes(output: Node) -> Node:
+        is_computed = isinstance(output, nodes.Map | Convolution) and innermost.get(output) == 1
+        return (
+            arranged(output, len(output.shape) - 1, output) if is_computed and _collides(output) else output
+        )
+
+    if not any(isinstance(node, nodes.Opaque) for node in graph.nodes):
+        return graph
+    graph = graph.rewritten(rule)
+    return graph.giving(list(map(cache(in_planes), graph.outputs)))

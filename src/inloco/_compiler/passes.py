@@ -10,14 +10,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from inloco._base import guards
 from inloco._base.dtypes import Array, unsigned_like
-from inloco._base.errors import BoundsError
 from inloco._base.symbolic import dot, evaluate, packed_strides, slope, symbols_of
-from inloco._compiler.faults import is_checked
 from inloco._graph import nodes
-from inloco._graph.elements import OPERATIONS
 from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Graph, Node, beneath_views
-from inloco._graph.origin import NAN, kinds_in
 
 # The fields of nodes that hold one integer, and those that hold several.
 _FORMULAS = ("value", "condition")
@@ -90,41 +86,6 @@ def _strided(view: nodes.View, source: Array) -> Array | None:
             bits = as_strided(first.view(unsigned_like(source.dtype)), view.shape, rates, writeable=False)  # type: ignore[arg-type]
             return bits.view(source.dtype)
     return None
-
-
-def _elements(node: Node) -> int:
-    return math.prod(map(guards.example, node.shape))
-
-
-def fold_constants(graph: Graph) -> Graph:
-    """Computes now what NumPy computes to the same bits, unless the result would outgrow its sources."""
-    keeps_faults = is_checked(graph)
-
-    def rule(node: Node) -> Node:
-        is_exact = (
-            OPERATIONS[node.operation].exact
-            if isinstance(node, nodes.Map)
-            else isinstance(node, nodes.Choose | nodes.Gather)
-        )
-        if not (is_exact and all(map(is_constant, node.operands)) and is_fixed(node)):
-            return node
-        if isinstance(node, nodes.Arranged) and node.innermost != len(node.shape) - 1:
-            return node
-        if _elements(node) > sum(_elements(beneath_views(operand)) for operand in node.operands):
-            return node
-        try:
-            values = np.array(constant_values(node), order="C")
-        except BoundsError:
-            # It may lie in a branch that is never taken, so the kernel is left to report it.
-            return node
-        if keeps_faults and (kinds := kinds_in(values)):
-            # A checked run must see who made a NaN or Inf; only a mask's own may pass.
-            given = [kinds_in(constant_values(beneath_views(operand))) for operand in node.operands]
-            if kinds & NAN or not any(given):
-                return node
-        return nodes.Constant(node.dtype, node.shape, (), values, origin=node.origin, number=node.number)
-
-    return graph.rewritten(rule)
 
 
 def copy_of(node: Node, before: Node | None = None) -> Node:

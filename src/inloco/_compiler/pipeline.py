@@ -10,11 +10,14 @@ from inloco._base.target import Machine
 from inloco._compiler import passes
 from inloco._compiler.attention import recognise_attention
 from inloco._compiler.concatenations import share_concatenations
+from inloco._compiler.folding import fold_constants
 from inloco._compiler.int8_matmul import use_int8_matmul
 from inloco._compiler.long_reductions import split_long_reductions
 from inloco._compiler.memory_formats import arrange_operands
+from inloco._compiler.pads import absorb_pads
 from inloco._compiler.planar_convolutions import use_planar_convolutions
 from inloco._compiler.quantised import use_integer_matmuls
+from inloco._compiler.repeats import share_repeats
 from inloco._compiler.scales import fold_scales
 from inloco._graph.listing import listing
 from inloco._graph.nodes import Graph
@@ -23,8 +26,10 @@ from inloco._graph.nodes import Graph
 def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int], machine: Machine) -> Graph:
     rewrites: list[tuple[Callable[..., Graph], *tuple[object, ...]]] = [
         (passes.resolve_sizes,),
+        (share_repeats,),
         (use_integer_matmuls,),
-        (passes.fold_constants,),
+        (fold_constants, True),
+        (absorb_pads,),
         (share_concatenations,),
         (fold_scales,),
         (use_int8_matmul, machine),
@@ -32,7 +37,7 @@ def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int
         (recognise_attention, machine),
         (split_long_reductions, input_strides, machine),
         (arrange_operands, input_strides),
-        (passes.fold_constants,),
+        (fold_constants,),
         (passes.copy_on_write, mutated),
     ]
     is_shown = "passes" in debug.steps()

@@ -49,6 +49,9 @@ def cost_of(node: Node) -> int:
         # No processor divides vectors of integers.
         quotients = (each for each in atoms(node.value, nested=True) if isinstance(each, Quotient))
         return 16 * sum(not each.symbols.isdisjoint(nodes.axes(len(node.shape))) for each in quotients)
+    if isinstance(node, nodes.Gather) and len(node.index) - 1 in node.looked_up:
+        # It goes lane by lane.
+        return 16
     return 0 if isinstance(node, nodes.View) or not node.operands else 2
 
 

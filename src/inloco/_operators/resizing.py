@@ -185,11 +185,24 @@ def weighted(values: Tensor, weights: Tensor) -> Tensor:
 
 def blend(x: Tensor, axis: int, places: Tensor, weights: Tensor, is_wide: bool) -> Tensor:
     """A sum over neighbours, whose places and weights are small tables of shape (taps, positions)."""
-    terms = weighted(gather_along(x, {axis: places}, axis), _along(weights, x, axis))
+    return _blended(gather_along(x, {axis: places}, axis), axis, _along(weights, x, axis), is_wide)
+
+
+def _blended(neighbours: Tensor, axis: int, weights: Tensor, is_wide: bool) -> Tensor:
+    terms = weighted(neighbours, weights)
     if is_wide:
         return reduce("add", terms, axis, keepdims=False)
     # A few terms written out fuse with what follows, as a reduction would not.
-    return fold(add, (terms[(*[slice(None)] * axis, tap)] for tap in range(places.shape[0])))
+    return fold(add, (terms[(*[slice(None)] * axis, tap)] for tap in range(terms.shape[axis])))
+
+
+def _neighbours(x: Tensor, axis: _Axis, first: Integer, taps: Integer) -> Tensor:
+    """A view with (taps, positions) in place of the axis. `first` is a formula of the position."""
+    shape, index = list(x.sizes), list(nodes.axes(x.ndim + 1))
+    tap, position = index[axis.number : axis.number + 2]
+    shape[axis.number : axis.number + 1] = taps, axis.new
+    index[axis.number : axis.number + 2] = [clamp(nodes.at([first], (position,))[0] + tap, axis.old)]
+    return Tensor(build.view(x.node, shape, index))
 
 
 def cubic_weight(distance: Tensor, a: float) -> Tensor:
@@ -226,7 +239,15 @@ class _Filter(NamedTuple):
         if self.excludes_outside or is_wide:
             total = reduce("add", weights, 0)
             weights = weights / where(total == 0, 1, total)
-        return blend(x, axis.number, index_of(places, axis.old), as_tensor(weights, x.dtype), is_wide)
+        weights = as_tensor(weights, x.dtype)
+        if (
+            not (isinstance(wholes.node, nodes.Formula) and axis.up == 1 and isinstance(axis.down, int))
+            or is_wide
+        ):
+            return blend(x, axis.number, index_of(places, axis.old), weights, is_wide)
+        # Shrinking by a whole factor takes even steps, which load more quickly than places from a table.
+        seen = _neighbours(x, axis, wholes.node.value + 1 - reach, 2 * reach)
+        return _blended(seen, axis.number, _along(weights, x, axis.number), is_wide)
 
 
 def _finite(name: str, value: Any) -> float:

@@ -1,0 +1,105 @@
+"""Common subexpressions: a costly operator that repeats an earlier one takes over its result.
+
+Only whole results are shared. A step inside an operator may hold an Inf on purpose, and would be blamed for
+it if another operator read it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from inloco._graph import nodes
+from inloco._graph.convolution import Convolution
+from inloco._graph.elements import OPERATIONS
+from inloco._graph.nodes import Graph, Node
+from inloco._graph.origin import Origin
+from inloco._graph.sequences import Determinant, Ranking, Scan
+
+_SWEEPING = nodes.Reduce | nodes.Matmul | Convolution | Scan | Ranking | Determinant
+_PURE = _SWEEPING | nodes.Map | nodes.View | nodes.Choose | nodes.Gather | nodes.Formula
+# Work up to this is cheaper to repeat inside each reader than to store for them all.
+_CHEAP = 8
+# Each use of a number makes a constant of its own, so short ones are compared by their bytes.
+_SHORT_BYTES = 64
+
+
+def share_repeats(graph: Graph) -> Graph:
+    values = _value_numbers(graph)
+    results = {*graph.outputs}
+    results.update(each for node in graph.nodes for each in node.operands if each.origin is not node.origin)
+    costs: dict[Node, int] = {}
+    firsts: dict[int, Node] = {}
+    twins: dict[Node, Node] = {}
+    for node in graph.nodes:
+        costs[node] = _cost(node) + max((costs[each] for each in _own_operands(node)), default=0)
+        if costs[node] > _CHEAP and node in results and firsts.setdefault(values[node], node) is not node:
+            twins[node] = firsts[values[node]]
+    if not twins:
+        return graph
+    origins: dict[Node, Origin | None] = {}
+    for repeat, first in twins.items():
+        _inherit_checks(first, repeat, origins)
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        operands, origin = tuple(map(new.__getitem__, node.operands)), origins.get(node, node.origin)
+        is_same = operands == node.operands and origin is node.origin
+        new[node] = (
+            new[twins[node]]
+            if node in twins
+            else node
+            if is_same
+            else replace(node, operands=operands, origin=origin)
+        )
+    return Graph.of(
+        graph.inputs, [new[each] for each in graph.outputs], [new[each] for each in graph.effects]
+    )
+
+
+def _value_numbers(graph: Graph) -> dict[Node, int]:
+    """Nodes with one number are the same steps of the same operators on the same data."""
+    numbers: dict[Node, int] = {}
+    known: dict[object, int] = {}
+    for node in graph.nodes:
+        key: object = node
+        if isinstance(node, _PURE):
+            own = (
+                value for name, value in vars(node).items() if name not in ("operands", "origin", "number")
+            )
+            key = (
+                type(node),
+                node.origin and node.origin.operator,
+                *own,
+                *map(numbers.__getitem__, node.operands),
+            )
+        elif isinstance(node, nodes.Constant):
+            is_short = getattr(node.stored, "nbytes", _SHORT_BYTES + 1) <= _SHORT_BYTES
+            key = (
+                node.dtype,
+                node.shape,
+                node.has_overflowed,
+                node.values.tobytes() if is_short else id(node.stored),
+            )
+        numbers[node] = known.setdefault(key, len(known))
+    return numbers
+
+
+def _own_operands(node: Node) -> list[Node]:
+    return [each for each in node.operands if each.origin is node.origin]
+
+
+def _cost(node: Node) -> int:
+    if isinstance(node, nodes.Map):
+        return OPERATIONS[node.operation].cost
+    return (_CHEAP + 1) * isinstance(node, _SWEEPING)
+
+
+def _inherit_checks(first: Node, repeat: Node, origins: dict[Node, Origin | None]) -> None:
+    """If only the repeat is checked, the shared steps become its own. Either way they are shared."""
+    kept = origins.get(first, first.origin)
+    if kept is None or repeat.origin is None or not repeat.origin.forbidden & ~kept.forbidden:
+        return
+    pending = [first]
+    while pending:
+        if origins.get(node := pending.pop()) is not repeat.origin:
+            origins[node] = repeat.origin
+            pending += _own_operands(node)
