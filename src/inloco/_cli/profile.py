@@ -141,7 +141,7 @@ def _row(number: int, calls: Sequence[_Timing], seconds: float, least_seconds: t
     origins = dict.fromkeys(origin for stage in stages for origin in stage.origins)
     return Row(
         number,
-        "loop" if is_loop else _kind(stages[0]),
+        "loop" if is_loop else "chain" if len(stages) > 1 else _kind(stages[0]),
         [{"name": each.name or each.place, "operator": each.operator} for each in origins],
         len(calls),
         max(span.threads for _, span in calls),

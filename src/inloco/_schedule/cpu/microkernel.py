@@ -35,6 +35,7 @@ SHORT_RUN = 12
 # The sums that keep two units with a latency of four cycles busy.
 BUSY_SUMS = 8
 _UNROLL = 4
+_TILES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -272,9 +273,21 @@ class _Writer:
         else:
             middle = length & -_UNROLL
             with builder.loop(0, middle, _UNROLL) as step:
+                self._prefetch_rows(lines[0][0], step)
                 advance(step, _UNROLL, True)
             with builder.loop(middle, length) as step:
                 advance(step, 1, False)
+
+    def _prefetch_rows(self, line: Buffer, step: Value) -> None:
+        """A tile reads short rows that lie end to end in an order that the processor cannot foresee."""
+        builder, tile, spacing = self.builder, self.tile, self.operands.rows
+        if not isinstance(spacing, Value) or self.kind.has_runs:
+            return
+        size = tile.steps * self.kind.left_type.itemsize
+        distance = (spacing * _TILES_AHEAD + step * size) * tile.rows
+        coming = builder.moved(line, distance * spacing.equals(self.operands.steps * size).convert(INT64))
+        for place in range(0, _UNROLL * size * tile.rows, LINE_BYTES):
+            builder.prefetch(coming, builder.constant(place))
 
     def _panel_row(self, row: Buffer, offset: Value | int) -> list[Value]:
         tile, dtype = self.tile, self.kind.right_type
