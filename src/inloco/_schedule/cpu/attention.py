@@ -10,21 +10,24 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from inloco._base.symbolic import ceiling_divide, extent_of, product, step
+from inloco._base.memory import LINE_BYTES
+from inloco._base.symbolic import Symbol, ceiling_divide, extent_of, product, step
 from inloco._base.target import Machine
 from inloco._graph.attention import HEAD_LIMIT
 from inloco._kernel import conversion
 from inloco._kernel.elementary.exponential import magnified_exp
 from inloco._kernel.elementary.floats import inverse_bound
 from inloco._kernel.ir import Buffer, Value, Variable
+from inloco._schedule import cost
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.cpu.single_query import SingleQuery
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import Stage, Term, variable_or_unit, walk
+from inloco._schedule.stage import Stage, Term, typical, variable_or_unit, walk
 
 # About this many keys make a block, in whole tiles.
 _BLOCK_KEYS = 128
+_PREFETCHED_ELEMENTS = 64
 
 
 class _Attention:
@@ -100,6 +103,8 @@ class _Attention:
                 weight = self._exp(self._line(self.weights, key) - shift, scale)
                 builder.store(self.weights, key * self.line_bytes, weight)
                 added.set(added.get() + weight)
+                with builder.when((key < self.width) & first.equals(0)):
+                    self._prefetch_query(scope, queries.first + key)
             total.set(builder.fma(total.get(), decay, added.get()))
             self._add_values(scope, first, count, decay)
         self._finish(scope, queries, peak.get(), total.get())
@@ -137,6 +142,24 @@ class _Attention:
     def _element(self, term: Term, scope: Scope) -> Value:
         return conversion.cast(self.emitter.value(term, scope), term.dtype, self.dtype)
 
+    def _prefetch(self, access: Term, row: Scope, along: Symbol) -> None:
+        """A row of a head is too short for the processor to foresee the next."""
+        access, first = access.plain, row.having(along, self.builder.constant(0))
+        if (
+            access.kind in ("load", "store")
+            and access.free <= first.known
+            and cost.spacing(access, along) == 1
+        ):
+            size = min(typical(extent_of(along)), _PREFETCHED_ELEMENTS) * access.dtype.itemsize
+            self.emitter.prefetch_lines(access, first, -(-size // LINE_BYTES))
+
+    def _prefetch_query(self, scope: Scope, query: Value) -> None:
+        """Its result, and the query at its place in the next block."""
+        self._prefetch(self.stage.stores[0], scope.having(self.query, query), self.column)
+        if self.product:
+            later = scope.having(self.query, query + self.width)
+            self._prefetch(self.product.operands[0], later, self.product.bound[0])
+
     def _multiply_keys(self, scope: Scope, first: Value, count: Value) -> None:
         assert self.product is not None
         builder, right, (depth,) = self.builder, self.product.operands[1], self.product.bound
@@ -145,6 +168,9 @@ class _Attention:
                 scope.having(self.key, first + builder.lesser(done + each, count - 1))
                 for each in range(self.height)
             ]
+            for number, key in enumerate(keys, self.height):
+                self._prefetch(right, scope.having(self.key, first + done + number), depth)
+                self._prefetch(self.values, key, self.column)
             totals = self._tile(
                 self.queries,
                 self.emitter.parameter(extent_of(depth)),
