@@ -297,6 +297,11 @@ def _convolutions() -> Iterator[Case]:
     yield case("Conv", (64, 1, 28, 28), (6, 1, 5, 5))
     yield case("Conv", (1, 32, 64, 64), (32, 32, 3, 3), dilations=[4, 4])
     yield from (case("Conv", (1, 128, 56, 56), (128, 128 // each, 3, 3), group=each) for each in (4, 32))
+    depthwise = (3, 480, 5), (16, 224, 3), (36, 32, 3), (96, 56, 7), (256, 28, 3), (672, 14, 5), (64, 56, 31)
+    for channels, side, size in depthwise:
+        yield case("Conv", (1, channels, side, side), (channels, 1, size, size), group=channels)
+    yield case("Conv", (1, 64, 112, 112), (64, 1, 3, 3), group=64, strides=[2, 2])
+    yield from (case("Conv", (1, 256, 1000), (256, 1, size), group=256) for size in (4, 31))
     yield case("Conv", (1, 1, 160_000), (1, 1, 63))
     yield case("Conv", (1, 1, 160_000), (64, 1, 10), strides=[5])
     yield case("Conv", (1, 32, 8000), (1, 32, 7))
