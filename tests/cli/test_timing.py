@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx.numpy_helper import from_array
 
 from inloco._cli import peer, terminal
 from inloco._cli.feeds import ModelInputs, Wishes, complete_feeds
@@ -73,6 +74,18 @@ def test_profile_adds_up_the_turns_of_a_loop(inloco):
     kernels = as_json(inloco, "profile model.onnx --fill count=300")["kernels"]
     (sine,) = (each for each in kernels if {"name": "b", "operator": "Sin"} in each["nodes"])
     assert (sine["kind"], sine["operations"]) == ("loop", 300 * 40)
+
+
+@pytest.mark.cpu_only
+def test_profile_shows_a_chain_as_one_row(inloco):
+    graph = "(float[20000,8] x) => (float[20000,8] y) { h = MatMul(x, up) r = Relu(h) y = MatMul(r, down) }"
+    model = parse(graph)
+    for name, shape in ("up", (8, 256)), ("down", (256, 8)):
+        model.graph.initializer.append(from_array(np.ones(shape, np.float32), name))
+    save(model)
+    (chain,) = as_json(inloco, "profile model.onnx")["kernels"]
+    assert (chain["kind"], [each["name"] for each in chain["nodes"]]) == ("chain", ["h", "r", "y"])
+    assert chain["operations"] == 20_000 * 256 * (4 * 8 + 1)
 
 
 def test_profile_follows_sizes_that_depend_on_data(inloco):

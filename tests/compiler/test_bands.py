@@ -11,7 +11,9 @@ import inloco as il
 from inloco._base.target import runnable_targets
 from inloco._compiler import bands
 from tests.helpers.buffers import fenced
-from tests.helpers.onnx_models import parse, reference
+from tests.helpers.onnx_models import assert_matches_reference, parse, reference
+
+pytestmark = pytest.mark.cpu_only
 
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:8").split(":")))
 
@@ -96,7 +98,7 @@ def blur(x):
 def test_threads_share_the_bands_of_a_stencil(rows, fine_bands):
     x = np.random.default_rng(0).standard_normal((rows, 900), np.float32)
     program = il.jit(blur, threads=3).compile(x)
-    assert "band by band: kernels 1 to 2" in program.explain()
+    assert program.explain().startswith("2 kernels, 1 scratch buffer\nband by band: kernels 1 to 2\n")
     np.testing.assert_allclose(program(x), blur(x), rtol=1e-5)
 
 
@@ -131,3 +133,31 @@ def test_a_wide_hidden_layer_takes_no_memory_of_its_size():
     program = il.jit(block, threads=2).compile(x)
     np.testing.assert_allclose(program(x), np.maximum(x @ up, 0) @ down, atol=1e-3)
     assert program.bind(x, out=np.empty_like(x)).scratch_bytes < len(x) * 256 * 4 / 10
+
+
+STENCIL = """e = Exp(z) a = Slice(e, zero, before_last, zero) b = Slice(e, one, end, zero) y = Add(a, b)"""
+NUMBERS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] before_last = {-1}, int64[1] end = {999},
+    bool go = {1}, float half = {0.5}>"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """z = Loop("", go, x) <body = g (int64 i, bool c, float[?, ?] s) => (bool d, float[?, ?] t) {
+            t = Mul(s, half) m = ReduceMax<keepdims=0>(t) d = Greater(m, half) }>""",
+        """keep = Greater(table, half) kept = Compress(table, keep) z = Gather(kept, indices)""",
+    ],
+    ids=["the place of a loop's last state", "a count"],
+)
+def test_tasks_know_what_the_run_has_found_out(source, fine_bands):
+    inputs = "float[30, 40] x, float[9] table, int64[30, 40] indices"
+    model = parse(f"({inputs}) => (float[?, ?] y) {NUMBERS} {{ {source} {STENCIL} }}")
+    random, program = np.random.default_rng(0), il.load(model, threads=3)
+    for top in (2, 3):
+        feeds = {
+            "x": random.random((30, 40), np.float32) * top,
+            "table": np.linspace(0, top, 9, dtype=np.float32),
+            "indices": random.integers(-5, 5, (30, 40)),
+        }
+        assert_matches_reference(model, program, feeds)
+    assert "band by band" in program.explain()

@@ -51,8 +51,8 @@ class Opcode:
     # if the number of steps left is odd, and else into `even`.
     AIM = 15
     # Runs all up to its jump once for each step, in any order, as tasks of the pool. A task has variables of
-    # its own: copies of the first ones, the step in the target, and its number in the one below. Operands:
-    # tasks, work, steps (no fewer than tasks), how many variables to copy, and the piece.
+    # its own: copies of all above the target, the step in the target, and its number in the one below.
+    # Operands: tasks, work, steps (no fewer than tasks), the number after the last array's, and the piece.
     PARALLEL = 16
 
 
@@ -60,8 +60,9 @@ class Header:
     ZERO = 0
     # From the compiler: where the body starts and ends, and how many variables are set, and operands taken.
     BODY, END, VARIABLES, MOST_OPERANDS = range(1, 5)
-    # From whoever loads it: the address of the instructions, and the most threads to use. Unless `TIMES` is
-    # 0, it is the address of two words for each piece, which get the time of its end and its most threads.
+    # From whoever loads it: the address of the instructions, and the most threads to use, from 1 up. The
+    # prologue reads those. Unless `TIMES` is 0, it is the address of two words for each piece, which get the
+    # time of its end and its most threads.
     INSTRUCTIONS, THREADS, TIMES = range(5, 8)
     # From the prologue: the bytes of the arena, and an estimate of the run's operations on elements.
     SCRATCH_BYTES, WORK = 8, 9

@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
+from itertools import islice
+from typing import Any
 
 from inloco._artifact.instructions import ARITHMETIC, WORD_LIMIT, Base, Header, Opcode, Operand
 from inloco._base.symbolic import Integer, Quotient, Step, Symbol
@@ -23,6 +25,7 @@ class Assembler:
         self._words: dict[Integer, int] = {0: Header.ZERO}
         self._literals = {Header.ZERO: 0}
         self._results: dict[tuple[int, int, int], int] = {}
+        self._variables = 0
 
     def word(self, size: Integer) -> int:
         if size not in self._words:
@@ -44,6 +47,7 @@ class Assembler:
         return self.named(self.word(size))
 
     def named(self, word: int) -> Integer:
+        """A size that stands for the word."""
         if word in self._literals:
             return self._literals[word]
         self.define(symbol := Symbol(f"word {word}", None), word)
@@ -117,8 +121,9 @@ class Assembler:
         return len(self._body)
 
     def new_variable(self) -> int:
-        self.table[Header.VARIABLES] += 1
-        return -self.table[Header.VARIABLES]
+        self._variables += 1
+        self.table[Header.VARIABLES] = max(self.table[Header.VARIABLES], self._variables)
+        return -self._variables
 
     def emit(self, opcode: int, target: int, operands: Sequence[Operand], immediate: int = 0) -> None:
         self._write(self._body, opcode, target, immediate, operands)
@@ -143,11 +148,18 @@ class Assembler:
     @contextmanager
     def parallel(self, operands: Sequence[Operand]) -> Iterator[tuple[Integer, Integer]]:
         """A parallel loop, which evaluates its own sizes. Gives the numbers of the step and the task."""
-        step, task, outermost = self.new_variable(), self.new_variable(), self._outermost
+        outermost, variables = self._outermost, self._variables
+        memos: list[tuple[dict[Any, int], int]] = [(each, len(each)) for each in (self._words, self._results)]
+        step, task = self.new_variable(), self.new_variable()
         with self.skipping(Opcode.PARALLEL, step, *operands):
             self._outermost = self._body
             yield self.named(step), self.named(task)
-        self._outermost = outermost
+        # The variables that a task has set end with it, and so do the sizes that they held.
+        self._outermost, self._variables = outermost, variables
+        for memo, length in memos:
+            for key, word in list(islice(reversed(memo.items()), len(memo) - length)):
+                if word < 0:
+                    del memo[key]
 
     def emit_jump_back(self, opcode: int, target: int, operand: Operand, position: int) -> None:
         immediate = len(self._body) + 2

@@ -1,27 +1,24 @@
 """A plan in words."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
+from inloco._compiler.bands import Chain
 from inloco._compiler.plan import Loop, Plan
 
 
 def explanation(plan: Plan) -> str:
     count = len(plan.launches)
-    scratch = (
-        f"{len(plan.slots)} scratch buffer{'s' * (len(plan.slots) != 1)}" if plan.slots else "no scratch"
-    )
+    # All chains share one buffer for their bands.
+    buffers = len(plan.slots) + bool(plan.chains)
+    scratch = f"{buffers} scratch buffer{'s' * (buffers != 1)}" if buffers else "no scratch"
+    headings: dict[int, list[str]] = defaultdict(list)
+    repeated: list[Loop | Chain] = [*plan.loops, *plan.chains]
+    for each in repeated:
+        first = each.launches.start + 1
+        headings[first].append(f"{_heading(each)}: kernels {first} to {each.launches.stop}")
     lines = [f"{count} kernel{'s' * (count != 1)}, {scratch}"]
     for number, report in enumerate(plan.reports, 1):
-        lines += [
-            f"{_heading(loop)}: kernels {number} to {loop.launches.stop}"
-            for loop in plan.loops
-            if loop.launches.start == number - 1
-        ]
-        lines += [
-            f"band by band: kernels {number} to {chain.launches.stop}"
-            for chain in plan.chains
-            if chain.launches.start == number - 1
-        ]
+        lines += headings[number]
         operators = Counter(origin.operator for origin in report.stage.origins)
         names = ", ".join(name if uses == 1 else f"{name} x{uses}" for name, uses in operators.items())
         place = f" (ends at {report.stage.origins[-1].place})" if report.stage.origins else ""
@@ -31,7 +28,9 @@ def explanation(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _heading(loop: Loop) -> str:
+def _heading(loop: Loop | Chain) -> str:
+    if isinstance(loop, Chain):
+        return "band by band"
     if loop.flag is not None:
         return "if data says so" if loop.flag.truth else "otherwise"
     return "loop that data ends" if loop.moving_states else f"loop of {loop.steps} steps"

@@ -32,7 +32,7 @@ def keep(artifact: Artifact, plan: Plan) -> None:
 
 
 class Piece(NamedTuple):
-    """One kernel at the sizes of one call, or all those of an outer loop."""
+    """One kernel at the sizes of one call, or all those of a chain or an outer loop."""
 
     stages: tuple[Stage, ...]
     is_loop: bool

@@ -1,4 +1,4 @@
-"""Timing a run piece by piece: a piece is one kernel, or all those of an outer loop."""
+"""Timing a run piece by piece: a piece is one kernel, or all those of a chain or an outer loop."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager

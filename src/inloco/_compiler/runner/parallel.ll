@@ -32,7 +32,8 @@ define internal void @set_pointer(ptr %pointers, i64 %index, ptr %value) alwaysi
   ret void
 }
 
-; Runs the steps from %begin to %stop, then any that are unclaimed.
+; Runs the steps from %begin to %stop, then any that are unclaimed. No other call has the same %begin, so that
+; serves as the task's number.
 define internal void @run_steps(ptr %arguments, i64 %begin, i64 %stop) #0 {
 entry:
   %host = call ptr @pointer_at(ptr %arguments, i64 0)
@@ -58,7 +59,11 @@ entry:
   %frame = alloca i64, i64 %words
   %arrays = getelementptr i64, ptr %frame, i64 %head
   %variables = getelementptr i64, ptr %arrays, i64 -$Base_ARENA
-  call void @copy(ptr %variables, ptr %shared, i64 %count)
+  ; The target is negative, and all that the run has set so far lies above it.
+  %from = getelementptr i64, ptr %shared, i64 %target
+  %to = getelementptr i64, ptr %variables, i64 %target
+  %inherited = sub i64 %count, %target
+  call void @copy(ptr %to, ptr %from, i64 %inherited)
   %below = sub i64 %target, 1
   call void @write(ptr %variables, i64 %below, i64 %begin)
   br label %run
