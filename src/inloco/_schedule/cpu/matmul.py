@@ -297,16 +297,17 @@ class Product:
 
     def _microkernel(self) -> Microkernel:
         left, rows, most = self.left, extent_of(self.loops.row), self.tile.rows
-        heights = (
-            {min(rows, most), rows % most or most} if isinstance(rows, int) else {most, min(most, 4), 2, 1}
-        )
+        heights = microkernel.usual_heights(self.tile)
+        # A routine is shared by more layers if it knows nothing of their rows.
+        if isinstance(rows, int) and not self.emitter.shares_sizes:
+            heights = tuple(sorted({min(rows, most), rows % most or most}, reverse=True))
         return Microkernel(
             self.builder.machine,
             self.tile,
             self.dtype,
             left.term.dtype,
             self.panel_type,
-            tuple(sorted(heights, reverse=True)),
+            heights,
             left.rows,
             left.filler,
             has_runs=left.runs > 1,

@@ -96,6 +96,11 @@ class Operands:
         ]
 
 
+def usual_heights(tile: Tile) -> tuple[int, ...]:
+    """They serve any number of rows. One row would be no quicker than two, as it waits for its own sums."""
+    return tuple(sorted({tile.rows, min(tile.rows, 4), min(tile.rows, 2)}, reverse=True))
+
+
 def call(builder: Builder, microkernel: Microkernel, operands: Operands) -> None:
     builder.call(_routine(microkernel), operands.flat())
 

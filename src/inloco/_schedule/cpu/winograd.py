@@ -155,7 +155,7 @@ class _Winograd:
     def _multiply(self, left: Buffer, right: Buffer, sums: Buffer, steps: Value, start: Value) -> None:
         """A line for each tile of the block, times a piece of a panel. Unless `start` is 0, it adds."""
         builder, tile, count = self.builder, self.tile, self.last - self.first
-        heights = tuple(sorted({tile.rows, min(tile.rows, 4), 2, 1}, reverse=True))
+        heights = microkernel.usual_heights(tile)
         kind = Microkernel(self.machine, tile, FLOAT32, FLOAT32, FLOAT32, heights, "even", 0, False, True, 0)
         zero, groups = builder.constant(0), (count + (tile.rows - 1)) / tile.rows
         operands = Operands(
