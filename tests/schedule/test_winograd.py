@@ -88,8 +88,9 @@ def test_offsets_and_wide_ranges_keep_their_accuracy(side):
         assert_close(program(values), direct(values, w))
 
 
-def test_inf_and_nan_spread_as_in_the_direct_sum(target, side):
-    x, w, scale = normal(2, 70, 9, 11), normal(40, 70, 3, 3), normal(40, 1, 1)
+@pytest.mark.parametrize("outputs", [23, 90])
+def test_inf_and_nan_spread_as_in_the_direct_sum(target, side, outputs):
+    x, w, scale = normal(2, 70, 9, 11), normal(outputs, 70, 3, 3), normal(outputs, 1, 1)
     w[3, 5] = 0
     nodes = "c = Conv<pads=[1,1,1,1]>(x, w) y = Mul(c, scale)"
     program = il.load(model_of(nodes, x.shape, w=w, scale=scale))

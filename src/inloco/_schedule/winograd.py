@@ -54,7 +54,8 @@ class Winograd:
 def fastest_winograd(shape: Sequence[int], channels: int, tile: Tile) -> Winograd | None:
     """For a result of this shape. None if the direct convolution would take hardly longer."""
     images, outputs, height, width = shape
-    if channels < tile.lanes:
+    lanes = tile.lanes * tile.steps
+    if channels < lanes:
         return None
     panels = -(-outputs // tile.columns)
     band = min(-(-_BAND // tile.columns), panels)
@@ -64,11 +65,13 @@ def fastest_winograd(shape: Sequence[int], channels: int, tile: Tile) -> Winogra
         return matrices * channels * panels * tile.columns * FLOAT32.itemsize
 
     def products(matrices: int, rows: int) -> float:
-        return matrices * rows * channels * vectors / 2 + weight_bytes(matrices) / _BYTES_PER_CYCLE
+        return (
+            matrices * rows * channels // tile.steps * vectors / 2 + weight_bytes(matrices) / _BYTES_PER_CYCLE
+        )
 
     def cycles(way: Winograd) -> float:
         tiles = images * -(-height // way.side) * -(-width // way.side)
-        transformed = tiles * way.points * (-(-channels // tile.lanes) * bands + vectors)
+        transformed = tiles * way.points * (-(-channels // lanes) * bands + vectors)
         return products(way.points, tiles) + transformed * _TRANSFORM_CYCLES
 
     small, large = (Winograd(side, tile, band) for side in ROOTS)
@@ -92,10 +95,11 @@ def transformed_weights(weights: Array, way: Winograd) -> Array:
     """(9 * channels, outputs) at the points, in the order of use: band, piece, point, panel, step, column."""
     taps = pack(weights.reshape(3, 3, -1, weights.shape[-1]), way.tile)
     result, done, count = aligned_empty((taps.size // 9 * way.points,), FLOAT32), 0, way.side + 2
+    steps = PIECE // way.tile.steps
     # A weight that overflows spoils its sums, and the kernel then takes those directly.
     with np.errstate(all="ignore"):
-        for band, start in product(range(0, taps.shape[2], way.panels), range(0, taps.shape[3], PIECE)):
-            piece = taps[:, :, band : band + way.panels, start : start + PIECE].reshape(3, 3, -1)
+        for band, start in product(range(0, taps.shape[2], way.panels), range(0, taps.shape[3], steps)):
+            piece = taps[:, :, band : band + way.panels, start : start + steps].reshape(3, 3, -1)
             half = np.empty((count, *piece.shape[1:]), FLOAT32)
             whole = result[done : done + way.points * piece.shape[2]].reshape(count, count, -1)
             _at_points(piece, ROOTS[way.side], half)

@@ -20,7 +20,7 @@ from inloco._graph.nodes import Node, beneath_views
 from inloco._schedule.panels import tile_for
 from inloco._schedule.stage import Storage, Template, Term, plain, substituted, term, typical
 from inloco._schedule.windows import Window, unravelled
-from inloco._schedule.winograd import Winograd, fastest_winograd
+from inloco._schedule.winograd import PIECE, Winograd, fastest_winograd
 
 
 def _expand(node: Correlation, access: Access) -> Expansion:
@@ -92,8 +92,11 @@ def winograd_for(node: Convolution, machine: Machine) -> Winograd | None:
         return None
     # A batch of unknown size is most often one image.
     shape = [node.shape[0] if isinstance(node.shape[0], int) else 1, *map(typical, node.shape[1:])]
-    tile = tile_for(machine, FLOAT32, shape[1], is_packed=True)
-    way = fastest_winograd(shape, typical(node.operands[0].shape[1]), tile)
+    channels = typical(node.operands[0].shape[1])
+    tile = tile_for(
+        machine, FLOAT32, shape[1], is_packed=True, depth=min(channels, PIECE), may_pair=channels % 2 == 0
+    )
+    way = fastest_winograd(shape, channels, tile)
     return way if way and fact_of(beneath_views(weights), _is_finite) else None
 
 

@@ -165,11 +165,11 @@ class _Winograd:
             stride=builder.constant(_SIZE),
             runs=Entries(left, zero),
             right=right,
-            steps=steps,
+            steps=steps / tile.steps,
             sums=sums,
             start=start,
             streams=Entries(left, zero),
-            pace=(groups + (self.row_bytes - 1)) / groups,
+            pace=(groups + (self.row_bytes * tile.steps - 1)) / groups,
             across=zero,
         )
         microkernel.call(builder, kind, operands)
@@ -211,7 +211,7 @@ class _Winograd:
         with builder.loop(0, self.panels) as panel, builder.loop(0, self.last - self.first) as tile:
             sums = builder.moved(self.sums, panel * self.panel_bytes + tile * self.row_bytes)
             builder.call(
-                output_transform(self.machine, self.way.side),
+                output_transform(self.machine, self.way.side, lanes),
                 [sums, self._pixel(panel, 0, tile), probe, *distances],
             )
         return is_suspect(builder.load(probe, 0, FLOAT32, lanes), NAN)
@@ -236,7 +236,7 @@ class _Winograd:
                         steps,
                         row + column + start,
                     )
-            with builder.loop(0, sum_bytes, self.machine.vector_bytes) as offset:
+            with builder.loop(0, sum_bytes, lanes * _SIZE) as offset:
                 place, tile = offset / self.panel_bytes, offset % self.panel_bytes / self.row_bytes
                 pixel = self._pixel(panel, place / side, tile)
                 within = place % side * self.row_bytes + offset % self.row_bytes
@@ -257,7 +257,8 @@ class _Winograd:
             column = builder.lesser(self.first_column + panel * width + place, self.columns - 1)
             scope = Scope().having_all([*axes, loops.column], [*tap, start + step, column])
             weight = self.emitter.value(weights, scope)
-            builder.store(right, step * self.row_bytes + place * _SIZE, weight)
+            later = step % self.tile.steps
+            builder.store(right, ((step - later) * width + place * self.tile.steps + later) * _SIZE, weight)
 
     def _copy_pixels(self, left: Buffer, row: Value, column: Value, start: Value, steps: Value) -> None:
         """That at one place of each tile's patch."""

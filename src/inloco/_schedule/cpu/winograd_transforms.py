@@ -82,6 +82,9 @@ def input_transform(machine: Machine, side: int) -> Kernel:
         with builder.loop(0, length, size) as place:
             inward, target = builder.lesser(place, length - size), builder.moved(half, column * LINE_BYTES)
             pixels = [builder.load(line, inward, FLOAT32, lanes) for line in lines]
+            for line in lines:
+                # For the next tile.
+                builder.prefetch(builder.moved(line, across * side), inward)
             for point, value in enumerate(_at_points(pixels, ROOTS[side])):
                 builder.store(target, place + point * count * LINE_BYTES, value)
     with builder.loop(0, count) as row, builder.loop(0, length, size) as place:
@@ -94,12 +97,12 @@ def input_transform(machine: Machine, side: int) -> Kernel:
 
 
 @lru_cache(maxsize=8)
-def output_transform(machine: Machine, side: int) -> Kernel:
+def output_transform(machine: Machine, side: int, lanes: int) -> Kernel:
     """Writes `length` bytes for each pixel of a tile. The vector `probe` turns NaN if any is not finite."""
     builder = Builder(machine, is_routine=True)
     sums, result, probe = (builder.buffer_parameter() for _ in range(3))
     spacing, down, length = (builder.integer_parameter() for _ in range(3))
-    size, lanes, count = machine.vector_bytes, machine.vector_bytes // FLOAT32.itemsize, side + 2
+    size, count = lanes * FLOAT32.itemsize, side + 2
     half = builder.scratch(side * count * size)
     seen = builder.variable(builder.load(probe, 0, FLOAT32, lanes))
     with builder.loop(0, length, size) as place:
