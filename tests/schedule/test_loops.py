@@ -43,11 +43,12 @@ def test_the_first_extreme_of_a_whole_matrix(shape):
 
 @pytest.mark.parametrize("length", [500, 50_000])
 def test_a_search_skips_no_check(length):
-    x = numbers(length, "float32")
-    x[-1] = np.nan
-    for function in (lambda x: x.argmax(), lambda x: (x >= 0).any()):
-        with pytest.raises(il.NumericsError):
+    x = numbers(length, "float32") + 1
+    x[-1] = 0
+    for function in (lambda x: np.log(x).argmax(), lambda x: (np.log(x) >= 0).any()):
+        with pytest.raises(il.NumericsError) as caught:
             il.jit(function, check_numerics=True)(x)
+        assert caught.value.index == (length - 1,)
 
 
 def test_one_element_decides_any_and_all():
@@ -135,6 +136,18 @@ def test_element_wise_results_keep_the_order_of_their_inputs(order):
 
     x, y = numbers((5, 6, 7), "float32").transpose(order), np.float32([2])
     for actual, expected in zip(il.jit(results)(x, y), results(x, y), strict=True):
+        assert_same(actual, expected)
+        assert actual.strides == expected.strides
+
+
+def test_a_variable_lies_by_rows_beside_an_input_that_does_not():
+    x, state = np.asfortranarray(numbers((5, 6), "float32")), numbers((5, 6), "float32", 1)
+
+    def results(x, state):
+        return np.copy(state), np.zeros_like(state) + x, x + state
+
+    variable = il.Variable(state)
+    for actual, expected in zip(il.jit(lambda x: results(x, variable))(x), results(x, state), strict=True):
         assert_same(actual, expected)
         assert actual.strides == expected.strides
 

@@ -20,6 +20,7 @@ from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.strides import Given, Layout, Made, Order, Placed
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.variable import Variable
 
 _LIKES = ("copy", "zeros_like", "ones_like", "full_like")
 # Of rank 0, these give an array; the others give a scalar.
@@ -90,8 +91,10 @@ def _layouts(values: Sequence[Any]) -> list[Layout]:
             found.append(value.layout)
         elif isinstance(value, np.ndarray):
             found.append(Given(value.shape, array=Placed.of(value)))
+        elif isinstance(value, Variable):
+            found.append(Layout(value.shape))
         elif isinstance(value, list | tuple):
-            found += _layouts([each for each in value if isinstance(each, Tensor | np.ndarray)])
+            found += _layouts([each for each in value if not isinstance(each, list | tuple)])
     return found
 
 
