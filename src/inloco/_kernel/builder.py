@@ -388,6 +388,10 @@ class Builder:
             self.effect("leave_unless", condition())
             yield
 
+    def leave_loop(self) -> None:
+        """Ends the innermost loop. On a processor only."""
+        self.effect("leave_unless", self.constant(False, BOOL))
+
     def when(self, condition: Value, rare: bool = False) -> AbstractContextManager[None]:
         assert condition.lanes == 1
         branch = Branch(condition, rare)

@@ -328,12 +328,13 @@ class Emitter(Addresses):
         self.hoist([condition], scope)
         start = builder.variable(self.parameter(extent_of(variable) - 1) & -block)
         stop = builder.variable(start.get() + block)
-        with builder.loop(0, start.get(), block) as first, builder.when(first < start.get()):
+        with builder.loop(0, start.get(), block) as first:
             masks = self.vectors(condition, scope.spreading(Lanes(variable, first, lanes)), block // lanes)
             with self._when_any(masks, scope):
                 for number, mask in reversed(list(enumerate(masks))):
                     start.set(builder.select(builder.any(mask), first + number * lanes, start.get()))
                 stop.set(start.get() + lanes)
+                builder.leave_loop()
         return start.get(), stop.get()
 
     def _segment(self, term: Term, scope: Scope) -> Value:

@@ -24,7 +24,7 @@ from inloco._schedule.stage import Stage, Term, plain, substituted, typical, wal
 # Elements of the vector variable in one unit of work. Each is a multiple of SPAN_MULTIPLE.
 _CHUNK = 4096
 # Where each row may bring a table of its own into the cache.
-_LOOKUP_CHUNK = 8 * _CHUNK
+_LOOKUP_CHUNK = 32 * _CHUNK
 # Where each element costs a reduction.
 _SWEEPING_CHUNK = 256
 # Where each costs a cache line. The lines must last until the next row, even if they all fall in few sets.
@@ -144,11 +144,9 @@ def _chunk(emitter: Emitter, stores: Sequence[Term], vector: Symbol, has_sweeps:
         return _TILE_CHUNK
     if not has_rows:
         return _CHUNK
-    return (
-        _LOOKUP_CHUNK
-        if cost.only_looks_up(stores, vector)
-        else _CHUNK * max(4 // stores[0].dtype.itemsize, 1)
-    )
+    if cost.only_looks_up(stores, vector):
+        return _LOOKUP_CHUNK
+    return _CHUNK * max(4 // stores[0].dtype.itemsize, 1)
 
 
 def _least_stride(stores: Sequence[Term], variable: Symbol) -> int:
