@@ -107,18 +107,26 @@ class Symbol(Atom):
     """An unknown of at least `low` (None: any sign). One with an `extent` is a loop variable below it."""
 
     __slots__ = ("extent", "low", "name")
+    _KEY_SUFFIX = ""
 
     def __init__(self, name: str, low: int | None = 1, extent: Integer | None = None) -> None:
         bounds = () if extent is None else (extent,)
-        super().__init__(f"{name!r}[{low}:{','.join(map(key_of, bounds))}]", (), bounds)
+        super().__init__(f"{name!r}[{low}:{','.join(map(key_of, bounds))}]{self._KEY_SUFFIX}", (), bounds)
         self.name, self.low, self.extent = name, low, extent
         self.symbols = frozenset((self,))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Symbol, (self.name, self.low, self.extent)
+        return type(self), (self.name, self.low, self.extent)
 
     def __repr__(self) -> str:
         return self.name
+
+
+class NamedSize(Symbol):
+    """A size that a caller or a model has named. Whatever the name, it is none of our own symbols."""
+
+    __slots__ = ()
+    _KEY_SUFFIX = "named"
 
 
 class Quotient(Atom):

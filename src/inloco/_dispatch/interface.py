@@ -11,7 +11,7 @@ from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.forks import cached_property
 from inloco._base.guards import ExamplesMustChange, Guards
-from inloco._base.symbolic import Integer, Shape, Symbol
+from inloco._base.symbolic import Integer, NamedSize, Shape, Symbol
 from inloco._base.target import GPU_TARGET, Target, current_target
 from inloco._devices.device import Device
 from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc, layout_of
@@ -99,7 +99,7 @@ class Interface:
             while name in used and not self.names_bind:
                 name += "'"
             used.add(name)
-            return Symbol(name, 0 if is_past else 1)
+            return NamedSize(name, 0 if is_past else 1)
 
         return [
             tuple(
