@@ -10,7 +10,9 @@ import pytest
 import inloco as il
 from inloco._base.target import runnable_targets
 from inloco._compiler import bands
-from tests.helpers.buffers import fenced
+from inloco._compiler.rows import ROW_COUNT
+from inloco._dispatch.dispatcher import Dispatcher
+from tests.helpers.buffers import fenced, fenced_bytes
 from tests.helpers.onnx_models import assert_matches_reference, parse, reference
 
 pytestmark = pytest.mark.cpu_only
@@ -18,11 +20,19 @@ pytestmark = pytest.mark.cpu_only
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:8").split(":")))
 
 
+def spoilt_arena(_, size):
+    """Full of NaN. The last task's band ends at its fence."""
+    arena = fenced_bytes(size)
+    arena.fill(0xFF)
+    return arena
+
+
 @pytest.fixture
 def fine_bands(monkeypatch):
     monkeypatch.setattr(bands.Chain, "saving", lambda chain: len(chain.links) ** 2)
     monkeypatch.setattr(bands.Chain, "_lowest", lambda _: 1)
     monkeypatch.setattr(bands, "_BAND_BYTES", 1)
+    monkeypatch.setattr(Dispatcher, "_take_arena", spoilt_arena)
 
 
 def random_model(random, sizes):
@@ -100,6 +110,15 @@ def test_threads_share_the_bands_of_a_stencil(rows, fine_bands):
     program = il.jit(blur, threads=3).compile(x)
     assert program.explain().startswith("2 kernels, 1 scratch buffer\nband by band: kernels 1 to 2\n")
     np.testing.assert_allclose(program(x), blur(x), rtol=1e-5)
+    # Each thread has two rows at most, and their halo.
+    assert program.bind(x, out=program(x)).scratch_bytes <= 3 * 6 * x[0].nbytes
+
+
+def test_a_size_may_have_the_name_of_one_of_the_compilers(fine_bands):
+    x = np.random.default_rng(0).standard_normal((30, 900), np.float32)
+    program = il.jit(lambda x: blur(x[::-1])).compile(il.TensorDesc((ROW_COUNT.name, 900), "float32"))
+    assert "band by band" in program.explain()
+    np.testing.assert_allclose(program(x), blur(x[::-1]), rtol=1e-5)
 
 
 @pytest.mark.parametrize("row", [500, 999, 1000])

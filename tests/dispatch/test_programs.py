@@ -201,7 +201,11 @@ def test_the_arena_is_reused_and_dispatch_allocates_nothing():
 
 @pytest.mark.cpu_only
 def test_release_frees_the_scratch_of_a_huge_run():
-    program = compiled(network, il.TensorDesc(("rows", 64), "float32"))
+    def mirrored(x):
+        """No chain reaches across a mirror, so each takes a whole tensor."""
+        return network(network(network(x)[::-1])[::-1])
+
+    program = compiled(mirrored, il.TensorDesc(("rows", 64), "float32"))
     x = np.ones((40_000, 64), np.float32)
     tracemalloc.start()
     program(x)

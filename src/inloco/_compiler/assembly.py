@@ -178,6 +178,7 @@ class _Assembly:
             band = atom(counter - image * bands)
             top, bottom = (atom(each * grains // bands) for each in (band, band + 1))
             for number, link in zip(chain.launches, chain.links, strict=True):
+                assert self._plan.launches[number].workspace == 0, "the bands lie there"
                 first = greatest(top * link.rate - link.above, 0)
                 count = atom(least(bottom * link.rate + link.below, extent_of(link.rows.row)) - first)
                 for storage, strides in link.kept.items():

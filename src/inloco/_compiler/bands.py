@@ -21,8 +21,8 @@ from inloco._compiler.assembler import Assembler
 from inloco._compiler.rows import Reach, Rows, Strides, ways_to_cut
 from inloco._schedule.stage import Stage, Storage, typical
 
-# What a kernel should touch of a band, so that it stays in L2 with the weights. Twice as much still pays.
-_BAND_BYTES = 384 << 10
+# What a kernel should touch of a band, so that it stays in L2 with the weights, and the most that still pays.
+_BAND_BYTES, _MOST_BAND_BYTES = 384 << 10, 768 << 10
 _LONGEST_CHAIN = 8
 # Estimates in nanoseconds: a multiply-add, the rest of an element's work, a byte from beyond L2, a byte of
 # weights, which are fetched ahead, and what threads lose by meeting after a kernel.
@@ -78,11 +78,13 @@ class Chain:
         least, greatest, images = assembler.least, assembler.greatest, self.links[0].rows.images
         threads, footprint = assembler.named(Header.THREADS), greatest(1, *self._footprints)
         grains = greatest(1, *(ceiling_divide(extent_of(each.rows.row), each.rate) for each in self.links))
-        wanted = ceiling_divide(grains, greatest(_BAND_BYTES // footprint, 1))
+        fitting = ceiling_divide(grains, greatest(_BAND_BYTES // footprint, 1))
         most = greatest(grains // self._lowest(), 1)
-        bands = least(least(ceiling_divide(wanted, threads), greatest(most // threads, 1)) * threads, most)
+        per_thread = least(ceiling_divide(fitting, threads), greatest(most // threads, 1))
+        bands = least(per_thread * threads, most)
+        # Each is 0 or 1. Threads may idle for a fifth of the time.
         is_even = step(5 * images * bands - 4 * ceiling_divide(images * bands, threads) * threads)
-        pays = least(is_even, step(2 * _BAND_BYTES - self._lowest() * footprint))
+        pays = least(is_even, step(_MOST_BAND_BYTES - self._lowest() * footprint))
         bands = assembler.atom(1 + pays * (bands - 1))
         tasks, tallest = least(1 + pays * (threads - 1), images * bands), ceiling_divide(grains, bands)
         sizes = {
@@ -98,7 +100,7 @@ class Chain:
     def saving(self) -> float:
         """In nanoseconds for an image of typical size."""
         grains, footprint = self._typical_grains, max(map(typical, self._footprints))
-        if self._gain <= 0 or grains < 2 * self._lowest() or self._lowest() * footprint > 2 * _BAND_BYTES:
+        if self._gain <= 0 or grains < 2 * self._lowest() or self._lowest() * footprint > _MOST_BAND_BYTES:
             return 0
         height = min(max(_BAND_BYTES // footprint, self._lowest()), grains / 2)
         return grains * self._gain - (grains / height - 1) * self._band_time
@@ -139,20 +141,30 @@ class Chain:
 def chains_of(stages: Sequence[Stage | None], uses: Sequence[Sequence[Storage]]) -> list[Chain]:
     """The chains that save most together. `uses` has the memory of each step of a run, stage or not."""
     finder = _Finder(stages, uses)
-    best: list[tuple[float, list[Chain]]] = [(0, [])]
+    # For each number of steps: the most that they can save, and the chain with which they then end, if any.
+    savings: list[float] = [0]
+    endings: list[Chain | None] = [None]
     for last in range(len(stages)):
-        options = [best[-1]]
-        for chain in finder.ending_at(last):
-            saving, chains = best[chain.launches.start]
-            options.append((saving + chain.saving(), [*chains, chain]))
-        best.append(max(options, key=lambda option: option[0]))
-    return best[-1][1]
+        options: list[tuple[float, Chain | None]] = [(savings[-1], None)]
+        options += [(savings[each.launches.start] + each.saving(), each) for each in finder.ending_at(last)]
+        saving, ending = max(options, key=lambda option: option[0])
+        savings.append(saving)
+        endings.append(ending)
+    chains, end = [], len(stages)
+    while end:
+        if chain := endings[end]:
+            chains.append(chain)
+        end = chain.launches.start if chain else end - 1
+    return chains[::-1]
 
 
 class _Finder:
+    """Finds the chains that are legal, whether they pay or not."""
+
     def __init__(self, stages: Sequence[Stage | None], uses: Sequence[Sequence[Storage]]) -> None:
         self._uses = uses
         self._cuts = [ways_to_cut(each) if each else [] for each in stages]
+        # The steps from the first use of each storage to its last.
         self._spans: dict[Storage, range] = {}
         for number, storages in enumerate(uses):
             self._spans |= {each: range(self._spans.get(each, [number])[0], number + 1) for each in storages}
@@ -185,22 +197,7 @@ class _Finder:
         found = [(link, reach) for link, reach in reads if reach is not None]
         if not found or len(found) < len(reads):
             return None
-        rate, *others = {
-            Fraction(link.rate * each.step, each.period * rows.alignment) for link, each in found
-        }
-        if others:
-            return None
-        scale = math.lcm(
-            rate.denominator, *(Fraction(link.rate, each.period).denominator for link, each in found)
-        )
-        # No row is left out, so that a checked run tests them all.
-        above = max(0, *(-(-link.above // each.period * each.step + each.low) for link, each in found))
-        below = max(0, *((link.below - 1) // each.period * each.step + each.high + 1 for link, each in found))
-        counts = (
-            math.ceil(each) * rows.alignment
-            for each in (rate * scale, above / rows.alignment, below / rows.alignment)
-        )
-        return Link(rows, rows.strides, *counts), *(replace(each, rate=each.rate * scale) for each in links)
+        return _with_writer(links, rows, rows.strides, found)
 
     def _reaches_of(self, reader: Rows, writer: Rows) -> list[Reach | None]:
         if (reader, writer) not in self._reaches:
@@ -208,6 +205,24 @@ class _Finder:
             loads = (each for each in reader.loads if each.detail in strides)
             self._reaches[reader, writer] = [reader.reach(each, strides[each.detail]) for each in loads]
         return self._reaches[reader, writer]
+
+
+def _with_writer(
+    links: tuple[Link, ...], rows: Rows, kept: Mapping[Storage, Strides], reads: Sequence[tuple[Link, Reach]]
+) -> tuple[Link, ...] | None:
+    """With a first link that gives each of the `reads` its rows. None unless all move on at one rate."""
+    rate, *others = {Fraction(link.rate * reach.step, reach.period) for link, reach in reads}
+    if others:
+        return None
+    # The grain grows until it is whole periods of each reader, and whole tiles of the writer.
+    tile = rows.alignment
+    shares = [rate / tile, *(Fraction(link.rate, reach.period) for link, reach in reads)]
+    scale = math.lcm(*(each.denominator for each in shares))
+    # The halo is what a band of no grains reads. It is never negative, so that a checked run tests all rows.
+    halos = [reach.rows_read(-link.above, link.below) for link, reach in reads]
+    above, below = max(0, *(-each.start for each in halos)), max(0, *(each.stop for each in halos))
+    first = Link(rows, kept, int(rate * scale), above + -above % tile, below + -below % tile)
+    return first, *(replace(each, rate=each.rate * scale) for each in links)
 
 
 def _is_same(one: Storage, other: Storage) -> bool:

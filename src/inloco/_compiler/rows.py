@@ -45,6 +45,11 @@ class Reach(NamedTuple):
     low: int
     high: int
 
+    def rows_read(self, start: int, stop: int) -> range:
+        """By the rows from `start` up to `stop`."""
+        first, last = start // self.period, (stop - 1) // self.period
+        return range(first * self.step + self.low, last * self.step + self.high + 1)
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -165,13 +170,18 @@ class Rows:
 
 
 def ways_to_cut(stage: Stage) -> list[Rows]:
-    """Along its outermost variable, and along the next."""
+    """Along its outermost variable, and along the next.
+
+    The schedule of a stage that has any must read no row beyond those that its loads name, need no
+    workspace, and give an element the same bits whichever rows share its launch.
+    """
     terms, opaque = walk(stage.stores), stage.opaque()
     sizes = [*map(extent_of, stage.variables), *(integer for each in terms for integer in each.integers)]
     # The order of a reduction may follow from the number of rows, and that of a scatter matters.
-    if any(each.bound and each.kind not in ("opaque", "lookup") for each in terms) or any(
-        map(guards.has_counts, sizes)
-    ):
+    if any(each.bound and each.kind not in ("opaque", "lookup") for each in terms):
+        return []
+    # Bands are laid out by the prologue, which knows no count.
+    if any(map(guards.has_counts, sizes)):
         return []
     name = None if opaque is None else opaque.detail.name
     if opaque is not None and name == "matmul" and opaque.detail.settings.is_packed:
