@@ -266,8 +266,9 @@ def _resizes() -> Iterator[Case]:
         yield _model("resizes", 'out = Resize<mode="linear">(x, , , size)', shape, size=np.int64(size))
     nodes = " ".join(f'r{at} = Resize<mode="linear">({name}, , , size)' for at, name in enumerate("xyz"))
     nodes += " all = Concat<axis=1>(r0, r1, r2) out = Transpose<perm=[0,2,3,1]>(all)"
-    shapes = ((1, 64, side, side) for side in (8, 16, 32))
-    yield _model("resizes", nodes, *shapes, size=np.int64([1, 64, 64, 64]))
+    for size in (64, 128):
+        shapes = ((1, size, size // factor, size // factor) for factor in (8, 4, 2))
+        yield _model("resizes", nodes, *shapes, size=np.int64([1, size, size, size]))
 
 
 def _convolutions() -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""Folded constants, shared repeats and absorbed pads: their values, then their kernels."""
+"""Folded constants, shared repeats, absorbed pads and layouts: their values, then their kernels."""
 
 import numpy as np
 import pytest
@@ -146,3 +146,17 @@ def test_resized_rows_reach_a_convolution_with_their_channels_last():
         r = Resize<mode = "linear">(q, , twice) s = Conv(r, w) y = Transpose<perm = [0, 2, 3, 1]>(s)"""
     weights = {"shape": np.int64([1, 16, 5, 6]), "twice": np.float32([1, 1, 2, 2]), "w": normal(16, 16, 1, 1)}
     assert kernels(loaded("float[1, 30, 16] x", body, **weights)) == 3
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        lambda x: il.max_pool(x, 3, 1, 1),
+        lambda x: np.concatenate([il.resize(x, sizes=(20, 25), axes=(2, 3), mode="linear")] * 2, 1),
+    ],
+)
+def test_pools_and_joined_resizes_are_stored_before_they_are_transposed(image):
+    x = normal(1, 16, 17, 18)
+    program = il.jit(lambda x: image(x).transpose(0, 2, 3, 1).copy()).compile(x)
+    assert "its reader runs across its rows" in program.explain()
+    np.testing.assert_array_equal(program(x), image(x).transpose(0, 2, 3, 1))

@@ -46,6 +46,10 @@ class _Fuser:
         self.readers = Counter(operand for node in graph.nodes for operand in node.operands)
         self.outputs = set(graph.outputs)
         self.innermost = innermost_axes(graph)
+        self.reads_rows = all(
+            not node.shape or node.shape[-1] == 1 or _adjacent_axis(node, places[node]) == len(node.shape) - 1
+            for node in graph.inputs
+        )
         self.output_groups: dict[object, Group] = {}
 
     def run(self) -> Fusion:
@@ -117,6 +121,12 @@ class _Fuser:
         if self._hand_down(node, self._place(node)):
             return
         group = self._host(node, accesses) or self._new_group(node, position, node)
+        if (
+            self.reads_rows
+            and not group.stored
+            and (along := _adjacent_axis(node, self._place(node))) is not None
+        ):
+            group.written_along = group.index[along]
         group.stored.insert(0, node)
         if node in self.outputs:
             self.output_groups[node.shape] = group
@@ -176,6 +186,11 @@ class _Fuser:
             )
             for operand, needed in zip(node.operands, expansion.operands, strict=True):
                 self.accesses[operand][needed] = None
+
+
+def _adjacent_axis(node: Node, place: Place) -> int | None:
+    long = (number for number in reversed(range(len(node.shape))) if node.shape[number] != 1)
+    return next((each for each in long if slope(place.offset, nodes.axis(each)) == node.dtype.itemsize), None)
 
 
 def _expansion(node: Node, access: Access) -> Expansion:

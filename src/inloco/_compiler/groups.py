@@ -42,6 +42,8 @@ class Group:
     shape: Shape
     # The axis that its loops should have innermost, if not the last.
     innermost: int | None = None
+    # The variable along which its first store is contiguous, if the order of what it reads is known too.
+    written_along: Integer | None = None
     stored: list[Node] = field(default_factory=list)
     # The variables that its reductions and kept rows depend on. They all agree, so none is recomputed.
     row_variables: frozenset[Symbol] | None = None

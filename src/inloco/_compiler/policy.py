@@ -6,6 +6,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache, partial
 
 from inloco._base import dtypes, guards
 from inloco._base.symbolic import (
@@ -23,6 +24,7 @@ from inloco._base.symbolic import (
 from inloco._compiler.attention import suits_attention
 from inloco._compiler.groups import Access
 from inloco._compiler.long_reductions import SERIAL_ELEMENTS, is_split
+from inloco._compiler.memory_formats import innermost_axes
 from inloco._compiler.passes import is_constant
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
@@ -37,6 +39,8 @@ _CHEAP = 8
 # Characters of an index formula; each pad or scrambling reshape can double it.
 _INDEX_LIMIT = 3000
 _KEPT_ROW_LIMIT = 3
+# In elements: enough to fill a vector.
+_LONG_AXIS = 16
 
 
 def cost_of(node: Node) -> int:
@@ -63,6 +67,15 @@ def _widens(node: Node) -> bool:
 
 def _transposes(view: nodes.View) -> bool:
     return len(view.index) == len(view.shape) and set(view.index) == set(nodes.axes(len(view.shape)))
+
+
+def _is_pool(node: Node) -> bool:
+    """Whether it reduces a view that adds the axes of windows."""
+    if not isinstance(node, nodes.Reduce):
+        return False
+    seen = node.operands[0]
+    seen = seen.operands[0] if isinstance(seen, nodes.Choose) else seen
+    return isinstance(seen, nodes.View) and seen.inverse is None and len(seen.index) < len(seen.shape)
 
 
 def _nesting_cost(node: Node) -> int:
@@ -108,6 +121,9 @@ class Policy:
         self._tied: set[Node] = set()
         # The cost of a node with all that would be computed for it.
         self._weight: dict[Node, int] = {}
+        # Nodes that are computed from a gather, with no anchor in between.
+        self._gathered: set[Node] = set()
+        self._innermost = cache(partial(innermost_axes, graph))
         for node in graph.nodes:
             self._survey(node)
 
@@ -129,6 +145,10 @@ class Policy:
                 and any(each in self._tied and self._anchor[each] is anchor for each in node.operands)
             ):
                 self._tied.add(node)
+        if isinstance(node, nodes.Gather) or (
+            node not in self._tied and not self._gathered.isdisjoint(node.operands)
+        ):
+            self._gathered.add(node)
         is_free = node in self._tied or isinstance(node, nodes.Update)
         # A single element is hoisted or stored, and so costs its readers nothing.
         weight = cost_of(node) + sum(self._weight[each] for each in node.operands if product(each.shape) != 1)
@@ -234,6 +254,10 @@ class Policy:
         group = accesses[0].group
         if any(access.group is not group for access in accesses) and not self._is_trivial(node):
             return "several kernels read it"
+        is_uneven = _is_pool(node) or (isinstance(node, nodes.Choose) and node in self._gathered)
+        if is_uneven and any(self._runs_across(node, access) for access in accesses):
+            # A plain map is turned in registers, but these would go element by element.
+            return "its reader runs across its rows"
         size = math.prod(map(typical, node.shape))
         if isinstance(node, nodes.Reduce):
             variables = variables_of(accesses[0].index)
@@ -261,6 +285,15 @@ class Policy:
         ):
             return None
         return "it is costly, and its reader would compute each element several times"
+
+    def _runs_across(self, node: Node, access: Access) -> bool:
+        written = access.group.written_along
+        if not isinstance(written, Symbol) or access.sweep or written not in access.index:
+            return False
+        last = max((number for number, size in enumerate(node.shape) if size != 1), default=0)
+        along = self._innermost().get(node, last)
+        is_long = min(typical(node.shape[along]), typical(extent_of(written))) >= _LONG_AXIS
+        return is_long and written not in variables_of([access.index[along]])
 
     def _evaluations(self, access: Access, size: int) -> int:
         group, used = access.group, variables_of(access.index)

@@ -100,13 +100,31 @@ def sliding_axes(stage: Stage) -> tuple[Term, list[SlidingAxis]] | None:
     if len(found) < 2 and not any(axis.overlaps for axis in found.values()):
         return None
     axes = [found.get(each) or SlidingAxis(each, loop_variable("no tap", 1)) for each in stage.variables]
-    return reduction, [*whole, *axes]
+    return reduction, [*whole, *_in_order_of_reading(axes, reduction)]
+
+
+def _in_order_of_reading(axes: list[SlidingAxis], reduction: Term) -> list[SlidingAxis]:
+    """A pool reads more than it writes."""
+    for load in (each for each in walk([reduction]) if each.kind == "load"):
+        rates = {axis: slope(_inside(load.integers[0]), axis.window) for axis in axes}
+        steps = {
+            axis: typical(rate) / axis.stride
+            for axis, rate in rates.items()
+            if rate is not None and rate != 0
+        }
+        if len(steps) == len(axes):
+            return sorted(axes, key=lambda axis: -steps[axis])
+    return axes
+
+
+def _inside(integer: Integer) -> Integer:
+    """Its form away from the edges."""
+    return substitute(integer, {each: 0 for each in atoms(integer) if isinstance(each, Step)})
 
 
 def _paired(integers: Sequence[Integer], window: Symbol, tap: Symbol) -> SlidingAxis | None:
     for integer in integers:
-        inside = substitute(integer, {each: 0 for each in atoms(integer) if isinstance(each, Step)})
-        rates = [slope(inside, window), slope(inside, tap)]
+        rates = [slope(_inside(integer), each) for each in (window, tap)]
         factors = [
             abs(max(terms_of(rate).values(), key=abs, default=0)) for rate in rates if rate is not None
         ]
