@@ -126,6 +126,15 @@ def test_a_convolution_supplies_a_border_of_zeros(group, pads, value, count):
     assert kernels(loaded(f"float[1, 7, 9, {16 - pads[3]}] x", body, **weights)) == count
 
 
+def test_what_is_cropped_from_a_padded_image_stays_unseen():
+    x, w = normal(1, 16, 6, 6), normal(16, 1, 3, 3)
+
+    def function(x):
+        return il.conv(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])[..., :5, :5], w, pads=1, group=16)
+
+    np.testing.assert_allclose(il.jit(function).compile(x)(x), function(x), atol=1e-5)
+
+
 def test_an_infinite_weight_still_meets_a_pads_zeros():
     w = np.ones((16, 1, 3, 3), "float32")
     w[:, :, 0, 0] = np.inf

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.dtypes import Array
-from inloco._base.symbolic import Integer, Step, atoms, substitute
+from inloco._base.symbolic import Integer, Step, atoms, is_nonnegative, substitute
 from inloco._compiler.movement import peel
+from inloco._compiler.narrow import in_place_of
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import fact_of
 from inloco._graph import build, nodes
@@ -18,32 +20,26 @@ from inloco._graph.nodes import Graph, Node, axes, axis
 
 
 def absorb_pads(graph: Graph) -> Graph:
-    def rule(node: Node) -> Node:
-        if not isinstance(node, Convolution) or node.is_inside or node.support:
-            return node
-        (source, weights), order = node.operands, axes(len(node.shape))
-        while isinstance(source, nodes.View) and sorted(source.index, key=str) == sorted(order, key=str):
-            order, source = nodes.at(source.index, order), source.operands[0]
-        if not dtypes.is_float(node.dtype) or (found := _unpadded(source)) is None:
-            return node
-        places = [order.index(each) for each in axes(len(order))]
-        inner, starts = found[0], [found[1][place] for place in places]
-        shape = tuple(inner.shape[place] for place in places)
-        # A kernel may skip its pads, where an infinite weight would make NaN of a zero.
-        if (
-            shape[:2] != node.operands[0].shape[:2]
-            or any(each != 0 for each in starts[:2])
-            or not _has_finite(weights)
-        ):
-            return node
-        inverse = tuple(map(axis, places))
-        turned = nodes.View(
-            inner.dtype, shape, (inner,), order, inverse, origin=node.origin, number=node.number
-        )
-        pads = tuple(old + added for old, added in zip(node.pads, starts[2:], strict=True))
-        return replace(node, operands=(turned, weights), pads=pads)
+    return graph.rewritten(_absorbed) if any(isinstance(node, Convolution) for node in graph.nodes) else graph
 
-    return graph.rewritten(rule) if any(isinstance(node, Convolution) for node in graph.nodes) else graph
+
+def _absorbed(node: Node) -> Node:
+    if not isinstance(node, Convolution) or node.is_inside or node.support or not dtypes.is_float(node.dtype):
+        return node
+    (source, weights), every = node.operands, axes(len(node.shape))
+    padded, index = source, every
+    while isinstance(padded, nodes.View) and padded.inverse and Counter(padded.index) == Counter(every):
+        index, padded = nodes.at(padded.index, index), padded.operands[0]
+    # A kernel may skip its pads, where an infinite weight would make NaN of a zero.
+    if (found := _unpadded(padded)) is None or not _is_finite_constant(weights):
+        return node
+    (inner, starts), order = found, list(map(index.index, every))
+    shape = tuple(inner.shape[number] for number in order)
+    if shape[:2] != source.shape[:2]:
+        return node
+    turned = nodes.View(inner.dtype, shape, (inner,), index, tuple(map(axis, order)), **in_place_of(node))
+    pads = tuple(pad + starts[number] for pad, number in zip(node.pads, order[2:], strict=True))
+    return replace(node, operands=(turned, weights), pads=pads)
 
 
 def _unpadded(node: Node) -> tuple[Node, list[Integer]] | None:
@@ -54,20 +50,20 @@ def _unpadded(node: Node) -> tuple[Node, list[Integer]] | None:
     shown, zeros = node.operands
     if not isinstance(shown, nodes.View) or len(shown.index) != len(node.shape):
         return None
-    outside = {atom: 0 for entry in shown.index for atom in atoms(entry) if isinstance(atom, Step)}
-    starts = [axis(number) - substitute(entry, outside) for number, entry in enumerate(shown.index)]
-    if not all(isinstance(start, int) for start in starts):
-        return None
-    again = build.embed(shown.operands[0], starts, zeros)
-    is_same = isinstance(again, nodes.Choose) and again.condition == node.condition
-    return (
-        (shown.operands[0], starts)
-        if is_same and getattr(again.operands[0], "index", ()) == shown.index
-        else None
-    )
+    inner = shown.operands[0]
+    edges = {atom: 0 for entry in shown.index for atom in atoms(entry) if isinstance(atom, Step)}
+    starts = [axis(number) - substitute(entry, edges) for number, entry in enumerate(shown.index)]
+    for start, size, whole in zip(starts, inner.shape, node.shape, strict=True):
+        is_within = isinstance(start, int) and start >= 0 and is_nonnegative(whole - start - size)
+        if not is_within or build.may_be_zero(size):
+            return None
+    match build.embed(inner, starts, zeros):
+        case nodes.Choose(condition=node.condition, operands=(nodes.View(index=shown.index), _)):
+            return inner, starts
+    return None
 
 
-def _has_finite(weights: Node) -> bool:
+def _is_finite_constant(weights: Node) -> bool:
     return is_constant(weights) and fact_of(nodes.beneath_views(weights), _is_finite)
 
 
