@@ -486,3 +486,20 @@ def test_a_bad_element_is_found_in_every_lane_among_zeros_and_huge_values(target
                 checked(x)
             assert failure.value.index == (place,)
             x[place] = filler
+
+
+@pytest.mark.parametrize("norm", [il.layer_norm, il.log_softmax])
+def test_a_nan_from_both_infinities_of_an_exempt_operand_is_reported(norm):
+    checked = il.jit(lambda x: norm(x), check_numerics=True, unchecked=["x"])
+    with pytest.raises(il.NumericsError, match=r"made NaN at index \(1, 0\)"):
+        checked(np.float32([[1, 2, 3], [np.inf, -np.inf, 0]]))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_log_softmax_passes_on_the_inf_of_a_mask_and_reports_its_own(dtype):
+    checked = il.jit(lambda x: il.log_softmax(x), check_numerics=True, unchecked=["x"])
+    x = np.array([[0, -np.inf, -np.inf], [np.finfo(dtype).max, -np.inf, 0]], dtype)
+    np.testing.assert_array_equal(checked(x), x - x[:, :1])
+    x[1, 2] = np.finfo(dtype).min
+    with pytest.raises(il.NumericsError, match=r"log_softmax .* made -Inf at index \(1, 2\)"):
+        checked(x)

@@ -29,8 +29,10 @@ _PASSING = frozenset(
 _NEARLY_PASSING = frozenset(("floor", "ceil", "trunc", "rint", "softplus"))
 # These give at most 4, even for an Inf.
 _SQUASHING = frozenset(("tanh", "sigmoid", "erf", "erfc", "arctan", "arctan2"))
-# These subtract each row's peak first. An Inf on the way is meant, and one in the result only passed on.
-_SHIFTING = frozenset(("softmax", "log_softmax", "logsumexp", "sparse.softmax"))
+# These need only `exp(x - peak)`. An Inf on the way is meant, and one in the result only passed on.
+_EXPONENTIATING = frozenset(("softmax", "logsumexp", "sparse.softmax"))
+# These subtract each row's peak first, so their sums cannot overflow.
+_SHIFTING = _EXPONENTIATING | {"log_softmax"}
 # The relative growth that one rounding may add.
 _ROUNDING = 1.01
 
@@ -124,7 +126,10 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
             elif makes and node not in watched:
                 tests[node] += _hidden_sum_tests(node, forbidden & ~tolerated, shapes.get(node.origin))
             # What such an operator is given cannot be seen at its result, so each of its steps is judged.
-            meant = NAN | INF if node in watched else INF * (operator_name(node) in _SHIFTING)
+            meant = INF * (operator_name(node) in _EXPONENTIATING)
+            if node in watched:
+                # Two overflows may cancel to a NaN. But a sum makes one only if it is given both infinities.
+                meant = INF if isinstance(node, nodes.Reduce) else NAN | INF
             kinds = forbidden & tolerated & ~meant
             if makes and kinds and isinstance(node, Convolution) and node.destination:
                 first = first_parts.setdefault(node.origin, node)
