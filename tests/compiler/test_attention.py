@@ -42,7 +42,7 @@ def test_random_shapes_and_masks(seed, target):
     left, right = wide(q, k)
     result = expected(left @ right.mT * 0.25 + mask, v)
     np.testing.assert_allclose(program(q, k, v, mask), result, rtol=0, atol=100 * np.finfo(dtype).eps)
-    assert seed % 2 == 0 or program.kernel_count == 1
+    assert seed % 2 == 0 or program.kernel_count == 1 or queries <= 16 < keys / 8
 
 
 @pytest.mark.cpu_only
@@ -66,9 +66,10 @@ def test_a_single_query_shares_the_kernel_of_many(seed, target):
 
 
 @pytest.mark.cpu_only
-def test_single_queries_that_share_their_keys_are_the_rows_of_a_matmul():
-    q, k, v = operands(np.random.default_rng(2), 1, 150, 8, 8)
-    k, v = k[:, :1].copy(), v[:, :1].copy()
+@pytest.mark.parametrize(("queries", "heads"), [(1, 1), (3, 3)])
+def test_a_few_queries_or_single_ones_that_share_keys_are_the_rows_of_a_matmul(queries, heads):
+    q, k, v = operands(np.random.default_rng(2), queries, 150, 8, 8)
+    k, v = k[:, :heads].copy(), v[:, :heads].copy()
     program = il.jit(lambda q, k, v: attend(q, k, v, 0)).compile(q, k, v)
     np.testing.assert_allclose(program(q, k, v), expected(q.astype(float) @ k.mT * 0.25, v), atol=1e-5)
     assert program.kernel_count > 1

@@ -305,3 +305,19 @@ def test_a_checked_attention_reports_no_nan_for_a_row_that_is_all_masked(has_bre
     given[3, 0] = -np.inf
     with pytest.raises(il.NumericsError, match=r"Attention.* made NaN at index \(0, 0, 3, 0\)"):
         program(x, given, np.float32([2, 3]))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])
+def test_attention_stores_no_scores_and_zeroes_the_rows_that_are_all_masked(kind, dtype):
+    text = f"""({kind}[1,2,N,8] x, {kind}[1,2,N,8] v, bool[N,N] mask) => ({kind}[1,2,N,8] y) {{
+        y = Attention<is_causal=1>(x, x, v, mask)
+    }}"""
+    program, x = il.load(parse(text, 23), check_numerics=True), sparse((1, 2, 20, 8), 0).astype(dtype)
+    mask, wide = np.random.default_rng(0).random((20, 20)) < 0.5, x.astype(np.float64)
+    mask[7, :8] = False
+    weights = np.exp(wide @ wide.mT / np.sqrt(8)) * np.tril(mask)
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-30)
+    np.testing.assert_allclose(program(x, x, mask), weights @ wide, atol=20 * np.finfo(dtype).eps)
+    x, mask = np.zeros((1, 2, 1000, 8), dtype), np.ones((1000, 1000), bool)
+    # There is room for the mask as floats, but not for the scores of both heads.
+    assert program.bind(x, x, mask, out=x.copy()).scratch_bytes < 5 * mask.size

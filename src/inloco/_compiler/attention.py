@@ -12,6 +12,8 @@ from inloco._graph.nodes import Graph, Node, beneath_views
 
 # Scaling, masks, biases and caps take a handful.
 _STEP_LIMIT = 16
+# With fewer, further launches cost as much as idle lanes.
+_MANY_KEYS = 128
 
 
 def recognise_attention(graph: Graph, machine: Machine) -> Graph:
@@ -35,6 +37,10 @@ def recognise_attention(graph: Graph, machine: Machine) -> Graph:
             return node
         # One query, as in decoding, suits no GPU's tiles.
         if (machine.is_gpu or not _has_own_keys(product)) and queries != keys and guards.is_equal(queries, 1):
+            return node
+        # A few queries would leave half of a processor's lanes idle, or more.
+        is_few = isinstance(queries, int) and 1 < queries <= machine.vector_bytes // node.dtype.itemsize
+        if is_few and not machine.is_gpu and (not isinstance(keys, int) or keys >= _MANY_KEYS):
             return node
         if not (suits_attention(product) and guards.is_at_most(node.shape[-1], HEAD_LIMIT)):
             return node

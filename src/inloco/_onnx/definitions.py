@@ -11,6 +11,7 @@ from onnx import FunctionProto, NodeProto
 from inloco._base.errors import ModelError
 from inloco._models.blocks import Block
 from inloco._models.programs import refuse
+from inloco._onnx.attention import rearranged
 from inloco._onnx.model import missing_from
 from inloco._onnx.nodes import Node, Reader
 from inloco._onnx.structure import in_order, instantiate
@@ -24,33 +25,11 @@ def body_of(node: Node, operands: Sequence[Tensor | None]) -> Block:
     opset = next((each.version for each in function.opset_import if not each.domain), node.opset)
     made = [name for name in node.outputs if name]
     body = instantiate(function, call, node.schema.defaults.values())
-    nodes = in_order(
-        _without_discarded_nan(body) if node.operator == "Attention" else body, node.inputs, made
-    )
+    nodes = in_order(rearranged(body) if node.operator == "Attention" else body, node.inputs, made)
     refuse("its definition", missing_from(nodes, opset))
     reader = Reader(opset, None, node.origin)
     # An output that is left out needs some tensor in its place.
     return Block([reader.node(each) for each in nodes], (), [name or made[0] for name in node.outputs], {})
-
-
-def _without_discarded_nan(body: list[NodeProto]) -> list[NodeProto]:
-    """Attention puts zeros in place of the softmax of a row that is all masked. Zeros in place of its
-    scores too leave the result as it is, and make no NaN on the way for a checked run to report."""
-    makers = {name: each for each in body for name in each.output}
-    for where in (each for each in body if each.op_type == "Where"):
-        step = makers.get(where.input[2])
-        while step is not None and step.op_type == "Cast":
-            step = makers.get(step.input[0])
-        if step is not None and step.op_type == "Softmax":
-            (scores,) = step.input
-            zero, cast, step.input[0] = (f"{scores}::{name}" for name in ("zero", "cast", "unmasked"))
-            return [
-                *body,
-                onnx.helper.make_node("Constant", [], [zero], value_float=0.0),
-                onnx.helper.make_node("CastLike", [zero, scores], [cast]),
-                onnx.helper.make_node("Where", [where.input[0], cast, scores], step.input),
-            ]
-    return body
 
 
 def _function(node: Node, operands: Sequence[Tensor | None]) -> FunctionProto:
