@@ -181,10 +181,8 @@ def drive(
         old, states, rows = states, results[: len(states)], [*map(_as_row, results[len(states) :])]
         if not _fit(states, slots):
             check_state_types(old, states)
-            slots, body = (
-                [_slot(f"state {at}", state, slots[at].shape) for at, state in enumerate(states)],
-                None,
-            )
+            slots = [_slot(f"state {at}", state, slots[at].shape) for at, state in enumerate(states)]
+            body = None
         stacks = _stacked(stacks, rows, traced[len(states) :], device)
         if is_loop and not states[0]:
             break

@@ -126,10 +126,8 @@ class _Product:
                 for offset, total in summing(row, start, stop):
                     builder.store(self.sums, (number - first_row) * self.row_bytes + offset * size, total)
 
-        low, high = (
-            rows.span(scope.having(rows.row, first_row))[0],
-            rows.span(scope.having(rows.row, last_row - 1))[1],
-        )
+        low, _ = rows.span(scope.having(rows.row, first_row))
+        _, high = rows.span(scope.having(rows.row, last_row - 1))
         self._by_width(first, width, high, sum_rows)
         if self.pieces != 0:
             with (

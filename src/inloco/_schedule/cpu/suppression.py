@@ -66,10 +66,8 @@ class _Suppression(RankedRows):
 
     def _is_covered(self, box: Box, taken: Value, threshold: Value) -> Value:
         builder, dtype, lanes = self.builder, self.edge_type, self.box_lanes
-        met, is_covered = (
-            builder.variable(builder.constant(0)),
-            builder.variable(builder.constant(False, BOOL)),
-        )
+        met = builder.variable(builder.constant(0))
+        is_covered = builder.variable(builder.constant(False, BOOL))
         with builder.loop_while(lambda: (met.get() < taken) & ~is_covered.get()):
             kept = Box(*(builder.load(self.kept, place, dtype, lanes) for place in self._places(met.get())))
             exists = builder.first_lanes(builder.lesser(taken - met.get(), lanes), lanes, dtype)

@@ -20,11 +20,8 @@ from inloco._schedule.stage import Stage, Term, variable_or_unit
 
 def schedule_suppression(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     emitter, (score, is_candidate, *edges, threshold, flags) = GroupEmitter(machine), opaque.operands
-    builder, (position,), (axis, descending, is_inclusive) = (
-        emitter.builder,
-        opaque.bound,
-        opaque.detail.settings,
-    )
+    builder, (position,) = emitter.builder, opaque.bound
+    axis, descending, is_inclusive = opaque.detail.settings
     rank, order = variable_or_unit(opaque.integers[axis], "rank"), Order(score.dtype, descending)
     rows, group = [each for each in stage.variables if each != rank], Subgroups(emitter, GROUP_SIZE)
     scope, length = emitter.at(Scope(), rows, emitter.group), emitter.parameter(extent_of(position))
