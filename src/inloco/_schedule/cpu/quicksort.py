@@ -7,7 +7,7 @@ go through a bitonic network in registers. Places in the lists are offsets in by
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -131,7 +131,7 @@ class _Quicksort:
         self.top.set(top + (part.start < part.stop).convert(INT64) * _RANGE_BYTES)
 
     def _pivot(self, source: Buffer, part: _Range) -> Value:
-        """Tukey's ninther. It lies from `low` to below `high`, so both sides have narrower bounds."""
+        """Tukey's ninther. It lies below `high`, so both sides have narrower bounds."""
         builder, size = self.builder, self.dtype.itemsize
 
         def median(first: Value, second: Value, third: Value) -> Value:
@@ -144,9 +144,6 @@ class _Quicksort:
             builder.load(source, (part.stop - part.start) * at >> 16 & -size, self.dtype) for at in places
         ]
         sampled = median(*(median(*samples[first::3]) for first in range(3))).convert(INT64)
-        # If no sample is greater, few keys are, and the right side had better take the equal ones.
-        is_greatest = sampled.equals(reduce(builder.greater, samples).convert(INT64))
-        sampled = builder.select(is_greatest & (sampled > part.low), sampled - 1, sampled)
         halfway = (part.low & part.high) + ((part.low ^ part.high) >> 1)
         return builder.select(
             part.depth < self.sampled_depth, builder.lesser(sampled, part.high - 1), halfway
