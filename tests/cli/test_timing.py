@@ -86,6 +86,7 @@ def test_profile_shows_a_chain_as_one_row(inloco):
     (chain,) = as_json(inloco, "profile model.onnx")["kernels"]
     assert (chain["kind"], [each["name"] for each in chain["nodes"]]) == ("chain", ["h", "r", "y"])
     assert chain["operations"] == 20_000 * 256 * (4 * 8 + 1)
+    assert chain["bytes"] == 2 * 4 * 8 * (20_000 + 256)
 
 
 def test_profile_follows_sizes_that_depend_on_data(inloco):

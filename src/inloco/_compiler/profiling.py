@@ -69,4 +69,6 @@ def _tally(
         # The positions in a body are those of its cursors, whose memory has no stated end.
         array_bytes = [sys.maxsize] * len(loops[-1].cursors)
     turns = evaluate(product(loop.steps for loop in loops), sizes)
-    return tally(plan.reports[number].stage, sizes, array_bytes), turns
+    links = (link for chain in plan.chains if number in chain.launches for link in chain.links)
+    kept = {storage for link in links for storage in link.kept}
+    return tally(plan.reports[number].stage, sizes, array_bytes, kept), turns

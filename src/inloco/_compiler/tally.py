@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT8, INT32, DType
@@ -26,8 +26,10 @@ class Tally(NamedTuple):
     dtype: DType
 
 
-def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]) -> Tally:
-    """`array_bytes` are the sizes of the call's arrays, by position."""
+def tally(
+    stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int], kept: Container[Storage] = ()
+) -> Tally:
+    """`array_bytes` are the sizes of the call's arrays, by position. What a chain has `kept` is left out."""
     terms = walk(plain(stage.stores), operands=_usual_operands)
     # An index read from data takes no more values than there are places to read it from.
     sources = {each.bound[0]: each.operands[0].free for each in terms if each.kind == "lookup"}
@@ -70,7 +72,11 @@ def tally(stage: Stage, sizes: Mapping[Symbol, int], array_bytes: Sequence[int])
             operations += 2 * points({*stage.variables, *each.bound[:1]})
         elif each.kind == "opaque":
             operations += points(stage.variables)
-    counts = [(storage, min(count, capacity(storage))) for (storage, _), count in touched.items()]
+    counts = [
+        (storage, min(count, capacity(storage)))
+        for (storage, _), count in touched.items()
+        if storage not in kept
+    ]
     constant_bytes = sum(count for storage, count in counts if storage.constant is not None)
     return Tally(operations, sum(count for _, count in counts), constant_bytes, _peak_type(terms))
 
