@@ -82,6 +82,21 @@ def test_a_deep_product_has_the_same_bits_on_any_threads_and_when_checked():
         checked(x, y)
 
 
+@pytest.mark.cpu_only
+def test_a_batch_of_deep_products_has_the_same_bits_at_fixed_sizes():
+    generator, function = np.random.default_rng(0), il.jit(lambda x, y, bias: x @ y + bias)
+    arguments = [
+        generator.standard_normal(shape, np.float32) for shape in [(6, 50, 4100), (4100, 9), (6, 1, 9)]
+    ]
+    np.testing.assert_array_equal(function.compile(*arguments)(*arguments), function(*arguments))
+
+
+@pytest.mark.cpu_only
+def test_the_workspace_of_deep_products_does_not_grow_with_their_batch():
+    x, y = np.ones((30, 1, 9, 4096), np.float32), np.ones((30, 4096, 9), np.float32)
+    assert il.jit(lambda x, y: x @ y).compile(x, y).bind(x, y, out=x @ y).scratch_bytes == 0
+
+
 @pytest.mark.parametrize(
     ("channels", "outputs", "window"), [(16, 3, 1), (24, 16, 3), (64, 24, 1), (300, 37, 1), (90, 72, 3)]
 )

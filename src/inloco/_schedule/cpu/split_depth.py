@@ -30,8 +30,9 @@ _Range = tuple[Value, Value]
 
 def suits_split_depth(loops: Loops) -> Integer:
     """1 for the sizes at which it does, else 0."""
-    is_small = product(step(_LONGEST_SIDE - extent_of(each)) for each in (loops.row, loops.column))
-    return is_small * step(extent_of(loops.depth) - _LEAST_DEPTH)
+    # A batch counts as more rows, since it may or may not have been joined to them.
+    sides = product(map(extent_of, (*loops.batch, loops.row))), extent_of(loops.column)
+    return product(step(_LONGEST_SIDE - each) for each in sides) * step(extent_of(loops.depth) - _LEAST_DEPTH)
 
 
 class SplitDepth:
@@ -79,10 +80,8 @@ class SplitDepth:
         emitter, builder, dtype, lanes = self.emitter, self.builder, self.dtype, self.tile.lanes
 
         def add_up(read: Callable[[Buffer], Value], place: Value) -> None:
-            total, spacing = (
-                builder.variable(builder.constant(0, dtype, lanes)),
-                emitter.parameter(self._chunk_bytes),
-            )
+            total = builder.variable(builder.constant(0, dtype, lanes))
+            spacing = emitter.parameter(self._chunk_bytes)
             with builder.loop(0, emitter.parameter(self.chunks)) as chunk:
                 total.set(total.get() + read(builder.moved(emitter.buffer(WORKSPACE), chunk * spacing)))
             builder.store(sums, place, total.get())
@@ -106,8 +105,5 @@ class SplitDepth:
     def _vectors(self, rows: _Range, columns: _Range) -> Iterator[tuple[Value, Value, Value]]:
         """The row and first column of each, and its place among a block's sums."""
         with self.builder.loop(*rows) as row, self.builder.loop(*columns, self.tile.lanes) as column:
-            yield (
-                row,
-                column,
-                ((row - rows[0]) * self.tile.columns + column - columns[0]) * self.dtype.itemsize,
-            )
+            element = (row - rows[0]) * self.tile.columns + column - columns[0]
+            yield row, column, element * self.dtype.itemsize
