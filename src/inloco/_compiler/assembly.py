@@ -102,7 +102,7 @@ class _Assembly:
         return (self._sites[each] for each in arguments if isinstance(each, Check))
 
     def _lay_out_arena(self, alignment: int) -> None:
-        """After the slots comes the workspace, which a GPU's kernel or a chain has while it runs."""
+        """After the slots comes the workspace, which a kernel or a chain has while it runs."""
         assembler, divisions = self._assembler, self._divisions.values()
         starts, end = laid_out(
             self._plan.slots, lambda each: self._upper_bound(each.size), alignment, assembler

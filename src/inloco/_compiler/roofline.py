@@ -85,11 +85,8 @@ class Roofline:
     def _rate(self, body: _Body, share: int, turns: int, seconds: float) -> float:
         """The turns that all threads make in a second."""
         builder = Builder(self._target.machine)
-        memory, size, count = (
-            builder.buffer_parameter(),
-            builder.integer_parameter(),
-            builder.integer_parameter(),
-        )
+        memory = builder.buffer_parameter()
+        size, count = builder.integer_parameter(), builder.integer_parameter()
         with builder.loop(builder.kernel.begin, builder.kernel.end) as thread:
             body(builder, builder.moved(memory, thread * size), size, count)
         image = engine.image_of(render(builder.kernel), self._target, [KERNEL_ENTRY])

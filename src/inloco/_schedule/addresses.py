@@ -37,7 +37,7 @@ from inloco._schedule.stage import term as make_term
 
 # Stands, among a kernel's arguments, for the words in which a run records a failure.
 STATUS = Storage()
-# Likewise for memory in which the passes of a GPU's kernel leave things for each other.
+# Likewise for memory in which the passes of a kernel leave things for each other.
 WORKSPACE = Storage()
 
 

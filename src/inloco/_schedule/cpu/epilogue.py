@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
-from inloco._base.symbolic import (
-    extent_of,
-    loop_variable,
-    slope,
-)
+from inloco._base.symbolic import extent_of, loop_variable, slope
+from inloco._graph.origin import NAN
 from inloco._kernel.ir import Buffer, Value
 from inloco._schedule import cost
 from inloco._schedule.cpu.microkernel import STREAM_BYTES, Entries
@@ -16,8 +14,10 @@ from inloco._schedule.cpu.packing import by_columns
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.loop_splitting import segments
 from inloco._schedule.panels import Tile
+from inloco._schedule.reporting import is_suspect
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Term, plain, walk
+from inloco._schedule.support import has_support, within_support
 from inloco._schedule.windows import Loops
 
 
@@ -52,7 +52,8 @@ class Epilogue:
     ) -> None:
         """A loop over the rows, so that a long epilogue is compiled once and has the registers."""
         emitter, builder = self.emitter, self.builder
-
+        if has_support(self.opaque):
+            self._keep_to_support(scope, sums, first_column, width, first_row, last_row)
         if len(segments(self.stores, self.loops.column, scope.known)) > 1:
             self._in_segments(scope, sums, (first_column, first_column + width), (first_row, last_row))
             return
@@ -67,6 +68,27 @@ class Epilogue:
                 emitter.store(inner, self.stores)
 
         by_columns(self.tile, self.loops.column, first_column, width, finish)
+
+    def _keep_to_support(
+        self, scope: Scope, sums: Buffer, first_column: Value, width: Value, first_row: Value, last_row: Value
+    ) -> None:
+        """One quick look at the block's sums tells whether any is NaN."""
+        builder, loops, dtype, lanes = self.builder, self.loops, self.dtype, self.tile.lanes
+        probe = builder.variable(builder.constant(0, dtype, lanes))
+        with builder.loop(0, (last_row - first_row) * self.row_bytes, self.row_bytes) as line:
+            places = range(0, self.row_bytes, lanes * dtype.itemsize)
+            vectors = (builder.load(sums, line + place, dtype, lanes) for place in places)
+            probe.set(probe.get() + reduce(Value.__add__, vectors))
+        with (
+            builder.when(is_suspect(probe.get(), NAN), rare=True),
+            builder.loop(0, width, lanes) as place,
+            builder.loop(first_row, last_row) as row,
+        ):
+            columns = Lanes(loops.column, first_column + place, lanes, builder.lesser(width - place, lanes))
+            inner = scope.having(loops.row, row).spreading(columns)
+            offset = (row - first_row) * self.row_bytes + place * dtype.itemsize
+            old = builder.load(sums, offset, dtype, lanes)
+            builder.store(sums, offset, within_support(self.emitter, self.opaque, inner, old))
 
     def _in_segments(
         self, scope: Scope, sums: Buffer, columns: tuple[Value, Value], rows: tuple[Value, Value]

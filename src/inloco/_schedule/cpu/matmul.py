@@ -12,13 +12,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 
 from inloco._base import symbolic
 from inloco._base.dtypes import BOOL, DType
 from inloco._base.symbolic import ceiling_divide, extent_of, loop_variable, product, slope, substitute
 from inloco._base.target import Machine
-from inloco._graph.origin import NAN
 from inloco._kernel.ir import Buffer, Value
 from inloco._schedule import cost
 from inloco._schedule.addresses import Pass, Schedule
@@ -38,10 +37,8 @@ from inloco._schedule.cpu.packing import Packer, Piece
 from inloco._schedule.cpu.split_depth import SplitDepth, suits_split_depth
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.panels import Tile, usual_vectors
-from inloco._schedule.reporting import is_suspect
-from inloco._schedule.scope import Lanes, Scope
+from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, substituted, typical, variable_or_unit
-from inloco._schedule.support import has_support, within_support
 from inloco._schedule.windows import Loops, unravelled
 
 # A block of the left matrix is reused by every panel, so it should stay in a small L2 cache.
@@ -49,13 +46,13 @@ _LEFT_BLOCK_BYTES = 256 << 10
 _LEAST_ROWS = 48
 # A piece of a panel is reused by every tile of the block, from L1.
 _PIECE_BYTES = 24 << 10
-# The last piece and the epilogue take turns on bands of rows, whose sums and results so stay in L1.
-_BAND_BYTES = 6 << 10
+# The last piece and the epilogue take turns on slabs of rows, whose sums and results so stay in L1.
+_SLAB_BYTES = 6 << 10
 
 
 @dataclass(frozen=True)
 class _Unit:
-    """A unit of work, or a band of one. Each pair is where a range starts and stops."""
+    """A unit of work, or a slab of one. Each pair is where a range starts and stops."""
 
     scope: Scope
     panel: Value
@@ -85,7 +82,7 @@ class Product:
         self.longest_piece = self.piece_steps * 4 // 3 if left.runs > 1 else self.piece_steps
         if left.runs > 1 and typical(self.run) <= self.longest_piece:
             self.piece_steps = max(self.piece_steps // typical(self.run), 1) * typical(self.run)
-        self.band_tiles = max(_BAND_BYTES // (tile.rows * self.row_bytes), 1)
+        self.slab_tiles = max(_SLAB_BYTES // (tile.rows * self.row_bytes), 1)
         # One row has too few sums in a panel to keep the units busy, so it takes several panels at once.
         self.wide = max(BUSY_SUMS // tile.vectors, 1)
         self.is_vector = symbolic.step(1 - extent_of(loops.row)) if self._may_be_vector() else 0
@@ -138,7 +135,8 @@ class Product:
     def _unit(self, unit: _Unit) -> None:
         emitter, builder, tile, left = self.emitter, self.builder, self.tile, self.left
         scope, (first_row, last_row), (first_step, last_step) = unit.scope, unit.rows, unit.steps
-        steps, is_summed, first_line = emitter.argument(self.piece_steps), *self._sum_at_once(unit)
+        steps = emitter.argument(self.piece_steps)
+        is_summed, first_line = self._sum_at_once(unit)
         tiles = (last_row - first_row + (tile.rows - 1)) / tile.rows
         pace = (tiles + (self.step_bytes - 1)) / tiles if tile.is_packed else builder.constant(0)
         # Sums that are ready go round this loop once, for the epilogue.
@@ -146,21 +144,20 @@ class Product:
             stop = builder.lesser(start + steps, last_step)
             is_last, runs = stop.equals(last_step), left.list_runs(scope, start, stop)
             right = self._piece(unit, start, stop, is_summed)
-            band = builder.select(is_last, builder.constant(self.band_tiles), MOST_ROWS)
-            with builder.loop(0, tiles, band) as done:
+            slab = builder.select(is_last, builder.constant(self.slab_tiles), MOST_ROWS)
+            with builder.loop(0, tiles, slab) as done:
                 top = first_row + done * tile.rows
-                part = replace(unit, rows=(top, builder.lesser(top + band * tile.rows, last_row)))
-                # With nothing to keep between pieces, all bands use the same lines.
+                part = replace(unit, rows=(top, builder.lesser(top + slab * tile.rows, last_row)))
+                # With nothing to keep between pieces, all slabs use the same lines.
                 line = first_line + builder.select(is_summed | (start > first_step), done * tile.rows, 0)
                 sums = builder.moved(self.sums, line * self.row_bytes)
                 with builder.when(~is_summed):
                     corner = scope.having_all([self.loops.row, self.loops.column], [top, unit.columns[0]])
-                    streams, fetched = (
-                        self.epilogue.streams(corner, sums, is_last),
-                        done * (stop - start) * pace,
-                    )
+                    streams = self.epilogue.streams(corner, sums, is_last)
                     operands = self._operands(part, start, stop, runs, sums, streams)
-                    self._multiply(operands(right=right, pace=pace, across=fetched), unit)
+                    self._multiply(
+                        operands(right=right, pace=pace, across=done * (stop - start) * pace), unit
+                    )
                 with builder.when(is_last):
                     self._finish(part, sums)
 
@@ -200,7 +197,7 @@ class Product:
     def _multiply(self, operands: Operands, unit: _Unit) -> None:
         builder, tile, kind, size = self.builder, self.tile, self._microkernel(), self.dtype.itemsize
         if self.has_strips:
-            assert self.band_tiles * tile.rows % BUSY_SUMS == 0, "a strip would spoil the next band's sums"
+            assert self.slab_tiles * tile.rows % BUSY_SUMS == 0, "a strip would spoil the next slab's sums"
             strip = replace(kind, heights=(BUSY_SUMS, BUSY_SUMS // 2), short_run=0, is_strip=True)
             with (
                 builder.when(self._is_narrow(unit)),
@@ -258,30 +255,7 @@ class Product:
             with self.builder.when(self.split.is_saving):
                 self.split.save(unit.scope, sums, unit.rows, unit.columns, unit.chunk)
         with self.builder.otherwise() if self.split else nullcontext():
-            if has_support(self.opaque):
-                self._keep_to_support(unit.scope, sums, unit.columns[0], unit.width, *unit.rows)
             self.epilogue.emit(unit.scope.nested(), sums, unit.columns[0], unit.width, *unit.rows)
-
-    def _keep_to_support(
-        self, scope: Scope, sums: Buffer, first_column: Value, width: Value, first_row: Value, last_row: Value
-    ) -> None:
-        """One quick look at the block's sums tells whether any is NaN."""
-        builder, loops, dtype, lanes = self.builder, self.loops, self.dtype, self.tile.lanes
-        probe = builder.variable(builder.constant(0, dtype, lanes))
-        with builder.loop(0, (last_row - first_row) * self.row_bytes, self.row_bytes) as line:
-            places = range(0, self.row_bytes, lanes * dtype.itemsize)
-            vectors = (builder.load(sums, line + place, dtype, lanes) for place in places)
-            probe.set(probe.get() + reduce(Value.__add__, vectors))
-        with (
-            builder.when(is_suspect(probe.get(), NAN), rare=True),
-            builder.loop(0, width, lanes) as place,
-            builder.loop(first_row, last_row) as row,
-        ):
-            columns = Lanes(loops.column, first_column + place, lanes, builder.lesser(width - place, lanes))
-            inner = scope.having(loops.row, row).spreading(columns)
-            offset = (row - first_row) * self.row_bytes + place * dtype.itemsize
-            old = builder.load(sums, offset, dtype, lanes)
-            builder.store(sums, offset, within_support(self.emitter, self.opaque, inner, old))
 
     def _may_be_vector(self) -> bool:
         columns, right = extent_of(self.loops.column), self.right

@@ -151,10 +151,8 @@ class _Writer:
         builder, operands = self.builder, self.operands
         tallest, *others = self.kind.heights
         # While it works, each tile fetches its share of the next piece, at an even pace.
-        ahead, done = (
-            builder.variable(operands.steps * self.step_bytes + operands.across),
-            builder.variable(builder.constant(0)),
-        )
+        ahead = builder.variable(operands.steps * self.step_bytes + operands.across)
+        done = builder.variable(builder.constant(0))
         with builder.loop(0, operands.row_count - max(others, default=0), tallest) as first:
             self._tile(first, tallest, ahead.get())
             ahead.set(ahead.get() + operands.steps * operands.pace)

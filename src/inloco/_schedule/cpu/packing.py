@@ -94,11 +94,8 @@ class Packer:
 @lru_cache(maxsize=16)
 def _transposing(machine: Machine, dtype: DType, source_type: DType, tile: Tile) -> Kernel:
     """Packs a matrix whose columns are contiguous, in squares. The last may write past the piece's end."""
-    builder, lanes, stored = (
-        Builder(machine, is_routine=True),
-        tile.lanes,
-        conversion.memory_type(source_type),
-    )
+    builder = Builder(machine, is_routine=True)
+    lanes, stored = tile.lanes, conversion.memory_type(source_type)
     source, panel = builder.buffer_parameter(), builder.buffer_parameter()
     spacing, width, steps = (builder.integer_parameter() for _ in range(3))
     square = [builder.variable(builder.constant(0, stored, lanes)) for _ in range(lanes)]
