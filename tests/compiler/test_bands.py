@@ -1,6 +1,7 @@
 """Chains of kernels that run band by band. Here every chain is taken, and cut as finely as it can be."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import numpy as np
@@ -141,6 +142,30 @@ def test_a_result_may_overwrite_the_input(fine_bands):
     assert "band by band" in function.compile(x).explain()
     expected = function(x)
     np.testing.assert_array_equal(function(x, out=x), expected)
+
+
+def test_a_variable_may_be_read_and_written_by_neighbouring_kernels(fine_bands):
+    def advance(state):
+        state[2:-2, 1:] = blur(state) / 100
+
+    expected = np.random.default_rng(0).random((200, 900), np.float32)
+    state, function = il.Variable(expected.copy()), il.jit(advance, threads=3)
+    for _ in range(2):
+        function(state)
+        advance(expected)
+    np.testing.assert_allclose(np.asarray(state), expected, rtol=1e-5)
+
+
+def test_calls_from_several_threads_keep_their_bands_apart():
+    inputs = [
+        np.random.default_rng(rows).standard_normal((rows, 900), np.float32) for rows in range(300, 304)
+    ]
+    program = il.jit(blur, threads=3).compile(il.TensorDesc(("n", 900), "float32"))
+    assert "band by band" in program.explain()
+    expected = list(map(program, inputs))
+    with ThreadPoolExecutor(4) as pool:
+        for result, each in zip(pool.map(program, inputs * 10), expected * 10, strict=True):
+            np.testing.assert_array_equal(result, each)
 
 
 def test_a_wide_hidden_layer_takes_no_memory_of_its_size():

@@ -19,14 +19,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"
 
 WIDTH = 64
 # With a limit of 0 it never ends, and a negative one has no root.
-MODEL = """(float[N,64] x, float limit) => (float[?,64] y) <bool go = {1}, float one = {1}, float zero = {0},
+MODEL = """(float[N,64] x, float limit) => (float[?,64] y) <bool go = {1}, float zero = {0},
+    int64[1] back = {-1}, int64[1] far = {-99},
     int64[1] second = {1}, int64[1] third = {2}, int64[1] first_axis = {0}> {
     row = Slice(x, second, third, first_axis)
     [root] end = Sqrt(limit)
     z = Loop("", go, x) <body = g (int64 i, bool c, float[?,64] s) => (bool d, float[?,64] t) {
         p = MatMul(s, w) q = Add(p, row) t = Tanh(q)
         f = Cast<to=1>(i) early = Less(f, end) endless = Equal(end, zero) d = Or(early, endless) }>
-    y = Add(z, one)
+    e = Exp(z) mirrored = Slice(e, back, far, second, back) y = Add(e, mirrored)
 }"""
 
 
@@ -58,6 +59,7 @@ def test_a_c_program_runs_an_artifact(tmp_path):
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
     program = il.load(model, check_numerics=True)
     program.run(feeds(5, 4))
+    assert "band by band" in program.explain()
     artifact = program._executables()[0].artifact
     (tmp_path / "artifact.h").write_text(header_of(artifact))
     folders = ["-I", tmp_path, "-I", Path(runner.__file__).parent]
