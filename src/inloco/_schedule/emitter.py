@@ -19,7 +19,7 @@ from inloco._schedule import cost, replay, reporting
 from inloco._schedule.access import Strip
 from inloco._schedule.accumulator import Accumulator
 from inloco._schedule.addresses import STATUS, Addresses
-from inloco._schedule.gates import gate_of, sought_by
+from inloco._schedule.gates import Sought, gate_of, sought_by
 from inloco._schedule.loop_splitting import segments
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import ROW_ELEMENTS, Term, typical, walk
@@ -322,9 +322,10 @@ class Emitter(Addresses):
             folded = combine(builder.fold(folded, combine, part.lanes), part)
         return builder.fold(folded, combine)
 
-    def _search(self, condition: Term, variable: Symbol, scope: Scope) -> tuple[Value, Value]:
-        """The span of the first vector along `variable` in which `condition` holds, else of the last few."""
-        builder, (block, lanes) = self.builder, self.widths([condition], variable)
+    def _search(self, sought: Sought, variable: Symbol, scope: Scope) -> tuple[Value, Value]:
+        """The span of the first vector along `variable` that has a hit, else of the last few."""
+        builder, (condition, extreme) = self.builder, sought
+        block, lanes = self.widths([condition], variable)
         self.hoist([condition], scope)
         start = builder.variable(self.parameter(extent_of(variable) - 1) & -block)
         stop = builder.variable(start.get() + block)
@@ -335,6 +336,10 @@ class Emitter(Addresses):
                     start.set(builder.select(builder.any(mask), first + number * lanes, start.get()))
                 stop.set(start.get() + lanes)
                 builder.leave_loop()
+        if extreme is not None:
+            # A NaN gave no hit, and may lie anywhere.
+            value = self.value(extreme, scope)
+            start.set(builder.select(value.differs(value), 0, start.get()))
         return start.get(), stop.get()
 
     def _segment(self, term: Term, scope: Scope) -> Value:
