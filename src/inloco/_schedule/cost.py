@@ -117,7 +117,10 @@ def loop_cost(roots: Sequence[Term], variable: Symbol | None, machine: Machine) 
     def is_inline(each: Term) -> bool:
         return each.kind not in SWEEPS or (variable in each.free and not gate_of(each))
 
-    for each in walk(plain(roots), is_inline):
+    terms = walk(plain(roots), is_inline)
+    # What is read at an index from data is read again wherever that index changes.
+    sources = {each.bound[0]: each.operands[0].free for each in terms if each.kind == "lookup"}
+    for each in terms:
         if gate_of(each):
             choices = [variable] if variable in each.free else each.bound
             cost += _GATED_SHARE * min(loop_cost(each.operands, inner, machine) for inner in choices)
@@ -137,8 +140,9 @@ def loop_cost(roots: Sequence[Term], variable: Symbol | None, machine: Machine) 
             unit *= lanes * (1.5 if each.kind == "store" else 1) if is_scattered(each, variable) else distance
         elif each.kind == "lookup" and variable in each.operands[0].free:
             unit *= lanes
+        loops = each.free.union(*(sources.get(one, ()) for one in each.free))
         # A partial vector pays for its masks.
-        cost += unit * (vectors + 4 * bool(remainder)) * _repeats(each.free - {variable})
+        cost += unit * (vectors + 4 * bool(remainder)) * _repeats(loops - {variable})
     return cost
 
 
