@@ -1,6 +1,7 @@
 """Pools that go by tiles, against NumPy."""
 
 import os
+import re
 from random import Random
 
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import inloco as il
+from inloco._base.target import TARGETS
 from tests.helpers.buffers import fenced, scattered
+from tests.helpers.kernels import kernel_texts
 from tests.helpers.onnx_models import reference
 from tests.onnx.test_vision import one_node
 
@@ -94,3 +97,13 @@ def test_indices_of_a_wide_pool(storage_order):
     window = {"kernel_shape": [5, 6], "strides": [1, 2], "pads": [2, 3, 4, 0], "storage_order": storage_order}
     model = one_node("MaxPool", feeds, outputs=["y", "indices"], **window)
     np.testing.assert_equal(il.load(model).run(feeds), reference(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("space", "length", "stride"),
+    [((90_000,), 20_000, 10_001), ((900, 9000), (2, 1000), (2, 1000)), ((600, 600), 45, 1)],
+)
+def test_a_huge_window_takes_little_stack(monkeypatch, space, length, stride):
+    x = il.TensorDesc((1, 1, *space), "float32")
+    for text in kernel_texts(monkeypatch, TARGETS["avx512"], lambda x: il.max_pool(x, length, stride), x):
+        assert sum(map(int, re.findall(r"alloca \[(\d+) x i8", text))) <= 200 << 10

@@ -43,7 +43,7 @@ def schedule_pooling(stage: Stage, reduction: Term, axes: list[SlidingAxis], mac
     elif axes[-1].length == 1 and math.prod(axis.length for axis in axes) <= _FEW_TAPS:
         # With lanes across channels, a small window is read as quickly from where it lies.
         return schedule_loops(_written_out(stage, reduction), machine)
-    if (tile := _tile(axes, reduction.dtype.itemsize)) is None:
+    if (tile := _tile(axes, reduction.dtype.itemsize, machine)) is None:
         return schedule_loops(stage, machine)
     return _Pooling(stage, reduction, axes, tile, machine).schedule()
 
@@ -67,7 +67,12 @@ def _elements(axes: Sequence[SlidingAxis], tile: Sequence[int]) -> int:
     return math.prod(spans) * -(-row // axes[-1].stride) * axes[-1].stride
 
 
-def _tile(axes: Sequence[SlidingAxis], size: int) -> list[int] | None:
+def _overrun(axes: Sequence[SlidingAxis], machine: Machine) -> int:
+    """In bytes. No loop has a tail: its last vector runs into what is written later, or past the end."""
+    return machine.vector_bytes * axes[-1].stride
+
+
+def _tile(axes: Sequence[SlidingAxis], size: int, machine: Machine) -> list[int] | None:
     """Its windows along each axis. It grows wherever that saves most; of equals, along the innermost."""
 
     def effort(tile: Sequence[int]) -> float:
@@ -77,14 +82,14 @@ def _tile(axes: Sequence[SlidingAxis], size: int) -> list[int] | None:
         for number, count in reversed(list(enumerate(tile))):
             extent, larger = extent_of(axes[number].window), list(tile)
             larger[number] = min(2 * count, extent) if isinstance(extent, int) else 2 * count
-            room = _LARGEST_TILE_BYTES if effort(larger) < (1 - _WORTHWHILE) * effort(tile) else _TILE_BYTES
+            room = largest if effort(larger) < (1 - _WORTHWHILE) * effort(tile) else min(largest, _TILE_BYTES)
             if larger != tile and _elements(axes, larger) * size <= room:
                 yield larger
 
-    tile = [1] * len(axes)
+    tile, largest = [1] * len(axes), _LARGEST_TILE_BYTES - _overrun(axes, machine)
     while larger := min(doublings(tile), key=effort, default=None):
         tile = larger
-    return tile if _elements(axes, tile) * size <= _LARGEST_TILE_BYTES else None
+    return tile if _elements(axes, tile) * size <= largest else None
 
 
 @cache
@@ -120,8 +125,7 @@ class _Pooling:
         self.operand = by_positions(checked.operands[0], axes)
         self.result = term("supplied", self.dtype, integers=stage.variables)
         self.stores = replaced(stage.stores, reduction, self.result)
-        # No loop has a tail. Its last vector runs into what is written later, or past the tile's end.
-        room = (_elements(axes, tile) + self.lanes * axes[-1].stride) * self.size
+        room = _elements(axes, tile) * self.size + _overrun(axes, machine)
         self.source, self.target = self.builder.scratch(room), self.builder.scratch(room)
 
     def schedule(self) -> Schedule:
