@@ -34,15 +34,42 @@ def kernels(program):
 @pytest.mark.parametrize(
     "work",
     [
-        "p = MatMul(u, v) w = Tanh(p)",
-        "p = MatMul(u, v) w = Softmax(p)",
+        "p = MatMul(u, v) w = Relu(p)",
+        "p = MatMul(u, v) q = ReduceL2(p, last) w = Div(p, q)",
+        "p = Conv(image, filters) w = Squeeze(p)",
         "p = MatMul(u, v) top = ReduceMax(p) w = Div(p, top)",
-        "p = MatMul(u, v) q = CumSum(p, one) w = Sin(q)",
+        "p = MatMul(u, v) w = CumSum(p, one)",
     ],
 )
 def test_work_on_a_models_constants_is_done_once(work):
-    weights = {"u": normal(12, 3), "v": normal(3, 20), "one": np.array(1)}
+    weights = {"u": normal(12, 3), "v": normal(3, 20), "one": np.array(1), "last": np.array([1])}
+    weights |= {"image": normal(1, 9, 22), "filters": normal(12, 9, 3)}
     assert kernels(loaded("float[2, 12] x", f"{work} y = MatMul(x, w)", **weights)) == 1
+
+
+def test_a_folded_product_adds_in_order_whatever_blas_would_do():
+    u, v = np.ones((20, 900), "float32"), np.ones((900, 20), "float32")
+    u[:, 0], u[:, 600] = 2.0**60, -(2.0**60)
+    program = il.load(model_of("float[20, 20] x", "p = MatMul(u, v) y = Mul(x, p)", u=u, v=v))
+    np.testing.assert_array_equal(program(v[:20]), np.full((20, 20), 299))
+
+
+def test_a_folded_sum_ignores_numpys_settings():
+    half = np.exp(normal(5000) * 9)
+    w = np.random.default_rng(0).permutation(np.concatenate([half, -half]))
+    model = model_of("float[1] x", "s = ReduceSum(w) y = Mul(x, s)", w=w)
+    results = set()
+    for size in (16, 1024, 8192):
+        with np.errstate():
+            np.setbufsize(size)
+            results.add(il.load(model)(np.float32([1])).item())
+    assert len(results) == 1
+
+
+def test_elementary_functions_of_constants_have_the_kernels_bits():
+    """NumPy's differ from one processor to the next."""
+    body = "a = Sin(w) b = Sin(x) y = Sub(a, b)"
+    assert not il.load(model_of("float[999] x", body, w=normal(999)))(normal(999)).any()
 
 
 def test_a_product_far_larger_than_its_constants_is_not_kept():
@@ -52,9 +79,12 @@ def test_a_product_far_larger_than_its_constants_is_not_kept():
     assert kernels(il.load(model)) == 2
 
 
-def test_a_folded_sum_stays_out_of_the_code(monkeypatch):
+@pytest.mark.parametrize("work", ["ReduceSum(w)", "Gather(w, one)"])
+def test_a_number_folded_from_an_array_stays_out_of_the_code(monkeypatch, work):
     def texts(w):
-        program = il.load(model_of("float[70] x", "s = ReduceSum(w) r = Sqrt(s) y = Mul(x, r)", w=w))
+        program = il.load(
+            model_of("float[70] x", f"s = {work} r = Sqrt(s) y = Mul(x, r)", w=w, one=np.array(1))
+        )
         return kernel_texts(monkeypatch, TARGETS["avx2"], lambda x: program(x), normal(70))
 
     assert texts(normal(50) + 3) == texts(normal(50) + 4)
@@ -65,6 +95,13 @@ def test_a_product_of_constants_that_overflows_is_blamed():
     program = il.load(model_of("float[4, 4] x", "p = MatMul(w, w) y = Min(x, p)", w=w), check_numerics=True)
     with pytest.raises(il.NumericsError, match="MatMul"):
         program(w)
+
+
+def test_a_nan_among_ranked_constants_is_blamed():
+    weights = {"w": np.float32([np.nan, 5, 2]), "k": np.int64([1])}
+    model = model_of("float[4] x", "least, at = TopK<largest = 0>(w, k) y = Mul(x, least)", **weights)
+    with pytest.raises(il.NumericsError):
+        il.load(model, check_numerics=True)(normal(4))
 
 
 def test_repeated_operators_run_once():
@@ -107,6 +144,17 @@ def test_a_repeat_is_checked_if_either_use_is(exempt):
     with pytest.raises(il.NumericsError) as caught:
         function(np.float32([1, 2, -1]))
     assert (caught.value.operator, caught.value.index) == ("log", (2,))
+
+
+def test_the_checks_of_what_leads_to_a_repeat_are_kept():
+    def function(x):
+        with il.unchecked():
+            first = il.tanh(x * 1e30)
+        return first + il.tanh(x * 1e30)
+
+    with pytest.raises(il.NumericsError) as caught:
+        il.jit(function, check_numerics=True)(np.float32([1, 1e30]))
+    assert (caught.value.operator, caught.value.index) == ("multiply", (1,))
 
 
 @pytest.mark.parametrize("group", [1, 16])

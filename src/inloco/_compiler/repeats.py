@@ -31,25 +31,22 @@ def share_repeats(graph: Graph) -> Graph:
     firsts: dict[int, Node] = {}
     twins: dict[Node, Node] = {}
     for node in graph.nodes:
-        costs[node] = _cost(node) + max((costs[each] for each in _own_operands(node)), default=0)
+        own = (each for each in node.operands if each.origin is node.origin)
+        costs[node] = _cost(node) + max((costs[each] for each in own), default=0)
         if costs[node] > _CHEAP and node in results and firsts.setdefault(values[node], node) is not node:
             twins[node] = firsts[values[node]]
     if not twins:
         return graph
-    origins: dict[Node, Origin | None] = {}
-    for repeat, first in twins.items():
-        _inherit_checks(first, repeat, origins)
+    origins = _stricter_origins(twins)
     new: dict[Node, Node] = {}
     for node in graph.nodes:
-        operands, origin = tuple(map(new.__getitem__, node.operands)), origins.get(node, node.origin)
-        is_same = operands == node.operands and origin is node.origin
-        new[node] = (
-            new[twins[node]]
-            if node in twins
-            else node
-            if is_same
-            else replace(node, operands=operands, origin=origin)
-        )
+        operands = tuple(map(new.__getitem__, node.operands))
+        if node in twins:
+            new[node] = new[twins[node]]
+        elif operands == node.operands and node not in origins:
+            new[node] = node
+        else:
+            new[node] = replace(node, operands=operands, origin=origins.get(node, node.origin))
     return Graph.of(
         graph.inputs, [new[each] for each in graph.outputs], [new[each] for each in graph.effects]
     )
@@ -83,23 +80,25 @@ def _value_numbers(graph: Graph) -> dict[Node, int]:
     return numbers
 
 
-def _own_operands(node: Node) -> list[Node]:
-    return [each for each in node.operands if each.origin is node.origin]
-
-
 def _cost(node: Node) -> int:
     if isinstance(node, nodes.Map):
         return OPERATIONS[node.operation].cost
     return (_CHEAP + 1) * isinstance(node, _SWEEPING)
 
 
-def _inherit_checks(first: Node, repeat: Node, origins: dict[Node, Origin | None]) -> None:
-    """If only the repeat is checked, the shared steps become its own. Either way they are shared."""
-    kept = origins.get(first, first.origin)
-    if kept is None or repeat.origin is None or not repeat.origin.forbidden & ~kept.forbidden:
-        return
-    pending = [first]
-    while pending:
-        if origins.get(node := pending.pop()) is not repeat.origin:
-            origins[node] = repeat.origin
-            pending += _own_operands(node)
+def _stricter_origins(twins: dict[Node, Node]) -> dict[Node, Origin]:
+    """A repeat and all that leads to it may vanish, so their checks pass to the steps that stay.
+
+    Leaving it unshared instead would let checks change the kernels, and with them the order of sums.
+    """
+    origins: dict[Node, Origin] = {}
+    pending, seen = list(twins.items()), set()
+    for repeat, first in pending:
+        if repeat is (first := twins.get(first, first)) or (repeat, first) in seen:
+            continue
+        seen.add((repeat, first))
+        kept = origins.get(first, first.origin)
+        if kept and repeat.origin and repeat.origin.forbidden & ~kept.forbidden:
+            origins[first] = repeat.origin
+        pending += zip(repeat.operands, first.operands, strict=True)
+    return origins

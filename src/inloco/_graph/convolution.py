@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,7 +50,9 @@ class Correlation(Opaque):
     def is_depthwise(self) -> bool:
         return len(self.operands[1].shape) == 2
 
-    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
+    def meaning(
+        self, operands: Sequence[Array], sizes: Mapping[Symbol, int], matmul: Callable[..., Array] = np.matmul
+    ) -> Array:
         source, weights = (each.astype(FLOAT64 if is_float(self.dtype) else self.dtype) for each in operands)
         weights = weights.T[..., None] if self.is_depthwise else weights
         batch, _, *space = (evaluate(size, sizes) for size in self.shape)
@@ -69,7 +71,7 @@ class Correlation(Opaque):
                 if self.support:
                     first, length = (evaluate(each, sizes) for each in self.support[number :: len(space)])
                     counts = np.logical_and.outer(counts, (positions >= first) & (positions < first + length))
-            terms = factors.mT @ seen.reshape(batch, groups, depth // len(taps), -1)
+            terms = matmul(factors.mT, seen.reshape(batch, groups, depth // len(taps), -1))
             np.add(result, terms, out=result, where=counts.ravel())
         if self.scales is not None:
             result *= self.scales.reshape(groups, outputs, 1)
