@@ -70,8 +70,7 @@ def task_for(model: Model, sizes: Sizes, peer: Contestant, contest: Contest) -> 
         model.feeds(*sizes),
         model.original and model.original.fetch(),
     )
-    check = replace(made, sensitive=model.sensitive).check
-    return ModelTask(f"{model.title} at {spell(sizes)}", made.path, made.feeds, made.expected, check)
+    return ModelTask(f"{model.title} at {spell(sizes)}", made.path, made.feeds, made.expected, made.check)
 
 
 def spell(sizes: Sizes) -> str:

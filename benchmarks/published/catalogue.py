@@ -25,8 +25,6 @@ class Model:
     timed: Sequence[Sizes]
     # For a quantised model, the float model that it was made from.
     original: "Model | None" = None
-    # An output that rounding alone moves by more than the usual tolerance, in the peer too.
-    sensitive: str | None = None
 
 
 def _text(batch: int, length: int) -> Feeds:
@@ -121,7 +119,6 @@ def _mediapipe(name: str, height: int, width: int) -> Model:
         partial(mediapipe.fetch, name),
         lambda _, height, width, __: {"input_1": inputs.portrait(height, width)},
         [(1, height, width, 3)],
-        sensitive=mediapipe.MASKS.get(name),
     )
 
 

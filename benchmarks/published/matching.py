@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from benchmarks.libraries import Feeds
 
 # Of each output's range.
 TOLERANCE = 1e-4
-SENSITIVE_TOLERANCE = 1e-3
 # How much further from the float model than ONNX Runtime's a quantised result may be.
 QUANTISED_MARGIN = 1.25
 
@@ -22,12 +22,11 @@ class Reference:
     expected: Feeds
     # For a quantised model, the results of the float model.
     unquantised: Feeds | None = None
-    sensitive: str | None = None
 
     def check(self, results: Feeds) -> None:
         assert list(results) == list(self.expected), f"the outputs are {list(results)}"
         for name, expected in self.expected.items():
-            result, tolerance = results[name], SENSITIVE_TOLERANCE if name == self.sensitive else TOLERANCE
+            result = results[name]
             assert (result.shape, result.dtype) == (expected.shape, expected.dtype), (
                 f"{name} is {result.dtype} {result.shape}, and not {expected.dtype} {expected.shape}"
             )
@@ -36,12 +35,19 @@ class Reference:
                 assert own <= QUANTISED_MARGIN * peer, (
                     f"{name} is {own / peer:.2f} times as far from the float model as ONNX Runtime's"
                 )
-            elif not (share := _distance(result, expected) / _range(expected)) <= tolerance:
-                assert not self.path.endswith(".tflite"), f"{name} is {share:.1e} of its range from LiteRT's"
-                exact = in_float64(self.path, self.feeds)[name]
+            elif not (share := _distance(result, expected) / _range(expected)) <= TOLERANCE:
+                exact = self._in_float64(name)
                 assert _distance(result, exact) <= _distance(expected, exact), (
-                    f"{name} is {share:.1e} of its range from ONNX Runtime's, and further from a float64 run"
+                    f"{name} is {share:.1e} of its range from the peer's, and further from a float64 run"
                 )
+
+    def _in_float64(self, name: str) -> np.ndarray:
+        if not self.path.endswith(".tflite"):
+            return in_float64(self.path, self.feeds)[name]
+        from benchmarks.published import tflite_float64
+
+        results = tflite_float64.in_float64(Path(self.path).read_bytes(), *self.feeds.values())
+        return results[list(self.expected).index(name)]
 
 
 def reference(run: Callable[[str, Feeds], Feeds], path: str, feeds: Feeds, original: str | None) -> Reference:

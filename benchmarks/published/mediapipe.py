@@ -21,12 +21,6 @@ NAMES = (
     "selfie_segmentation",
     "selfie_segmentation_landscape",
 )
-# Rounding alone moves these outputs by more than the usual tolerance, in LiteRT too.
-MASKS = {
-    "pose_landmark_full": "Identity_2",
-    "selfie_segmentation": "activation_10",
-    "selfie_segmentation_landscape": "segment_back",
-}
 _REQUIREMENT = "mediapipe==0.10.14"
 # It has wheels for only some Pythons and platforms, so every machine takes this one.
 _TAGS = ("--python-version=3.11", "--implementation=cp", "--abi=cp311", "--platform=manylinux2014_x86_64")

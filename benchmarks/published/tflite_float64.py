@@ -1,10 +1,9 @@
 """A float64 run, in NumPy, of the few operators that a model needs for judging rounding errors."""
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import expit
-
-from tests.helpers.tflite_models import schema
 
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {getattr(schema.TensorType, name.upper()): name for name in ("float16", "float32", "int32")}

@@ -15,7 +15,6 @@ from benchmarks.published import mediapipe
 from benchmarks.published.fetching import cached, download_wheel, verified
 from benchmarks.published.matching import Reference
 from inloco._tflite.file import open_model
-from tests.helpers.tflite_float64 import in_float64
 from tests.helpers.tflite_models import Peer, layer_differences
 
 pytestmark = pytest.mark.skipif(
@@ -25,6 +24,12 @@ CUSTOM = {
     "face_landmark_with_attention": "Landmarks2TransformMatrix.*TransformLandmarks.*TransformTensorBilinear",
 }
 BENCHMARKED = ("face_detection_short_range", "hand_landmark_full")
+# Rounding alone moves these outputs by more than the usual tolerance, in LiteRT too.
+MASKS = {
+    "pose_landmark_full": "Identity_2",
+    "selfie_segmentation": "activation_10",
+    "selfie_segmentation_landscape": "segment_back",
+}
 
 ASTRONAUT = photographs.astronaut()
 PORTRAIT = ASTRONAUT[:300, 70:370]
@@ -53,17 +58,19 @@ def test_mediapipe_model_matches_litert(name):
     path, program, peer = loaded(name)
     feeds = dict.fromkeys(program.inputs, fitted(PORTRAIT, program))
     results, expected = program.run(feeds), dict(zip(program.outputs, peer(*feeds.values()), strict=True))
-    if name in mediapipe.MASKS:
-        del results[mediapipe.MASKS[name]], expected[mediapipe.MASKS[name]]
+    if name in MASKS:
+        del results[MASKS[name]], expected[MASKS[name]]
     Reference(path, feeds, expected).check(results)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", mediapipe.MASKS)
+@pytest.mark.parametrize("name", MASKS)
 def test_mask_is_no_further_from_float64_than_litert(name):
     """On one photograph either may be the closer, so the worst of several is compared."""
+    from benchmarks.published.tflite_float64 import in_float64
+
     path, program, peer = loaded(name)
-    place, distances = list(program.outputs).index(mediapipe.MASKS[name]), []
+    place, distances = list(program.outputs).index(MASKS[name]), []
     crops = [PORTRAIT, ASTRONAUT, ASTRONAUT[:, ::-1], ASTRONAUT[:400, :400], ASTRONAUT[50:, 30:400]]
     for photograph in (
         *crops,
