@@ -97,6 +97,16 @@ def test_the_workspace_of_deep_products_does_not_grow_with_their_batch():
     assert il.jit(lambda x, y: x @ y).compile(x, y).bind(x, y, out=x @ y).scratch_bytes == 0
 
 
+def test_a_depth_that_comes_from_data_crosses_the_sizes_of_the_chunks():
+    graph = "(float[N,K] x, bool[N] m) => (float[K,K] y) { c = Compress<axis=0>(x, m) t = Transpose(c) "
+    program = il.load(parse(graph + "y = MatMul(t, c) }"))
+    x = whole_numbers(np.random.default_rng(0), (50_000, 5), "float32")
+    # Fewer steps may make more chunks, and so need more of the workspace.
+    for depth in (0, 4095, 4096, 49_152, 49_153):
+        result = program.run({"x": x, "m": np.arange(len(x)) < depth})["y"]
+        np.testing.assert_array_equal(result, x[:depth].T @ x[:depth])
+
+
 @pytest.mark.parametrize(
     ("channels", "outputs", "window"), [(16, 3, 1), (24, 16, 3), (64, 24, 1), (300, 37, 1), (90, 72, 3)]
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from inloco._base.forks import cached_property
 from inloco._base.symbolic import Integer, extent_of, loop_variable, slope, substitute, variables_of
 from inloco._kernel.ir import Buffer, Value
 from inloco._schedule.cpu.microkernel import LONGEST_PIECE, ROW_BYTES, RUN_BYTES, Entries
@@ -45,6 +46,10 @@ class Left:
             return "padded"
         return "even" if self.is_copied or slope(self.row_offset, self.loops.row) is not None else "listed"
 
+    @cached_property
+    def _copy(self) -> Buffer:
+        return self.builder.scratch(COPIED_ROWS * LONGEST_PIECE * self.term.dtype.itemsize)
+
     def inside(self, row: Scope) -> Value:
         """A bit for each of a padded row's runs that lies inside the input."""
         raise NotImplementedError
@@ -83,8 +88,7 @@ class Left:
         """The matrix for one piece of some rows of a block, and their distance or else their entries."""
         emitter, builder, loops = self.emitter, self.builder, self.loops
         if self.is_copied:
-            size = self.term.dtype.itemsize
-            copy = builder.scratch(COPIED_ROWS * LONGEST_PIECE * size)
+            copy, size = self._copy, self.term.dtype.itemsize
             with builder.loop(first_row, last_row) as row, builder.loop(start, stop) as step:
                 value = emitter.value(self.term, scope.having_all([loops.row, loops.depth], [row, step]))
                 builder.store(copy, ((row - first_row) * LONGEST_PIECE + step - start) * size, value)

@@ -198,7 +198,7 @@ class Product:
         builder, tile, kind, size = self.builder, self.tile, self._microkernel(), self.dtype.itemsize
         if self.has_strips:
             assert self.slab_tiles * tile.rows % BUSY_SUMS == 0, "a strip would spoil the next slab's sums"
-            strip = replace(kind, heights=(BUSY_SUMS, BUSY_SUMS // 2), short_run=0, is_strip=True)
+            strip = replace(kind, heights=(BUSY_SUMS,), short_run=0, is_strip=True)
             with (
                 builder.when(self._is_narrow(unit)),
                 builder.loop(0, unit.width * size, tile.lanes * size) as place,

@@ -30,7 +30,7 @@ _Range = tuple[Value, Value]
 
 def suits_split_depth(loops: Loops) -> Integer:
     """1 for the sizes at which it does, else 0."""
-    # A batch counts as more rows, since it may or may not have been joined to them.
+    # A batch counts as more rows, so that the bits do not depend on whether it was joined to them.
     sides = product(map(extent_of, (*loops.batch, loops.row))), extent_of(loops.column)
     return product(step(_LONGEST_SIDE - each) for each in sides) * step(extent_of(loops.depth) - _LEAST_DEPTH)
 
