@@ -47,13 +47,13 @@ def test_random_shapes_and_masks(seed, target):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("seed", range(4))
-def test_a_single_query_shares_the_kernel_of_many(seed, target):
+def test_a_few_queries_share_the_kernel_of_many(seed, target):
     generator = np.random.default_rng(seed)
     depth, width = generator.choice([5, 16, 20, 64, 70, 256], 2)
     dtype, tolerance = [("float32", 1e-5), ("float64", 1e-13), ("float16", 5e-3)][seed % 3]
     function = il.jit(lambda q, k, v, mask: attend(q, k, v, mask[:, None, None]))
     before = il.stats()["plans"]
-    for queries, keys in [(1, 5), (9, 40), (1, 64), (1, 2100)]:
+    for queries, keys in [(1, 5), (9, 40), (1, 64), (2, 130), (8, 21), (1, 2100)]:
         q, k, v = operands(generator, queries, keys, depth, width, dtype)
         q, k = fenced(q / 4), fenced(k.mT.copy()).mT if seed % 2 else fenced(k)
         v = fenced(v.mT.copy()).mT if seed // 2 else fenced(v)

@@ -28,6 +28,8 @@ from inloco._schedule.stage import Stage, Term, typical, variable_or_unit, walk
 # About this many keys make a block, in whole tiles.
 _BLOCK_KEYS = 128
 _PREFETCHED_ELEMENTS = 64
+# A query that is taken alone costs about as much as this many lanes of a block.
+_SINGLE_LANES = 4
 
 
 class _Attention:
@@ -52,21 +54,21 @@ class _Attention:
         batch = [each for each in self.stage.variables if each not in (self.query, self.column)]
         extents = [*map(extent_of, batch), ceiling_divide(extent_of(self.query), self.width)]
         queries = extent_of(self.query)
-        # With as many keys as queries, one query is no work to speak of.
-        is_single = 0 if queries == extent_of(self.key) else step(1 - queries)
+        # With as many keys as queries, a few queries are no work to speak of.
+        is_few = 0 if queries == extent_of(self.key) else step(self.width // _SINGLE_LANES - queries)
         with emitter.work_units(extents) as (position, start, stop), builder.loop(start, stop) as block:
             scope, first = Scope().having_all(batch, position), block * self.width
             count = builder.lesser(emitter.parameter(queries) - first, self.width)
-            if is_single != 0:
-                with builder.when(emitter.parameter(queries).equals(1)):
+            if is_few != 0:
+                with builder.when(emitter.parameter(is_few).differs(0)), builder.loop(0, count) as query:
                     single = SingleQuery(emitter, self.stage, self.opaque, self.product, self.column)
-                    single.emit(scope.having(self.query, first))
-            if is_single != 1:
-                with builder.otherwise() if is_single != 0 else nullcontext():
+                    single.emit(scope.having(self.query, query))
+            if is_few != 1:
+                with builder.otherwise() if is_few != 0 else nullcontext():
                     self._block(scope, Lanes(self.query, first, self.width, count))
         depth = extent_of(self.product.bound[0]) if self.product else 0
-        # A single query waits for memory, and so costs as much as two.
-        scores = product(extents) * (self.width + (2 - self.width) * is_single) * extent_of(self.key)
+        lanes = self.width + (_SINGLE_LANES * queries - self.width) * is_few
+        scores = product(extents) * lanes * extent_of(self.key)
         return emitter.finish(product(extents), scores * (depth + extent_of(self.column) + 30))
 
     def _line(self, buffer: Buffer, number: Value) -> Value:
