@@ -248,7 +248,7 @@ def test_a_models_constant_scales_are_folded(group, scale, is_folded):
 
 def test_a_packed_weight_lets_its_array_go_and_can_restore_it():
     generator = np.random.default_rng(0)
-    original = generator.standard_normal((20, 9, 3, 3), np.float32)
+    original = generator.standard_normal((320, 9, 3, 3), np.float32)
     array = original.copy()
     weight, alive = Weight(array), weakref.ref(array)
     del array

@@ -56,12 +56,7 @@ def _once(matrix: nodes.Node, layout: Hashable, scales: Array | None, make: Call
 
 def winograd_weights(matrix: nodes.Node, way: Winograd, scales: Array | None) -> Array:
     """The constant is kept too, since these do not give it back to the bit."""
-
-    def transformed() -> Array:
-        values = constant_values(matrix)
-        return transformed_weights(values if scales is None else values * scales, way)
-
-    return _once(matrix, way, scales, transformed)
+    return _once(matrix, way, scales, lambda: transformed_weights(constant_values(matrix), way, scales))
 
 
 def row_major_place(matrices: nodes.Node, dtype: DType, scales: Array | None) -> Place:

@@ -91,15 +91,21 @@ def _at_points(taps: Array, roots: Sequence[float], out: Array) -> None:
         np.subtract(even, odd, out=out[number + 1])
 
 
-def transformed_weights(weights: Array, way: Winograd) -> Array:
-    """(9 * channels, outputs) at the points, in the order of use: band, piece, point, panel, step, column."""
-    taps = pack(weights.reshape(3, 3, -1, weights.shape[-1]), way.tile)
-    result, done, count = aligned_empty((taps.size // 9 * way.points,), FLOAT32), 0, way.side + 2
-    steps = PIECE // way.tile.steps
+def transformed_weights(weights: Array, way: Winograd, scales: Array | None) -> Array:
+    """(9 * channels, outputs) at the points, in the order of use: band, piece, point, panel, step, column.
+
+    It goes piece by piece, since touching fresh memory takes longer than the arithmetic.
+    """
+    taps, width = weights.reshape(3, 3, -1, weights.shape[-1]), way.panels * way.tile.columns
+    channels, outputs = taps.shape[2:]
+    columns = -(-outputs // way.tile.columns) * way.tile.columns
+    result, done, count = aligned_empty((way.points * channels * columns,), FLOAT32), 0, way.side + 2
     # A weight that overflows spoils its sums, and the kernel then takes those directly.
     with np.errstate(all="ignore"):
-        for band, start in product(range(0, taps.shape[2], way.panels), range(0, taps.shape[3], steps)):
-            piece = taps[:, :, band : band + way.panels, start : start + steps].reshape(3, 3, -1)
+        for first, start in product(range(0, outputs, width), range(0, channels, PIECE)):
+            piece = taps[:, :, start : start + PIECE, first : first + width]
+            piece = piece if scales is None else piece * scales[first : first + width]
+            piece = pack(piece, way.tile).reshape(3, 3, -1)
             half = np.empty((count, *piece.shape[1:]), FLOAT32)
             whole = result[done : done + way.points * piece.shape[2]].reshape(count, count, -1)
             _at_points(piece, ROOTS[way.side], half)

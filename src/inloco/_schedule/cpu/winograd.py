@@ -40,9 +40,9 @@ from inloco._schedule.stage import Stage, Term, substituted
 from inloco._schedule.windows import as_product
 from inloco._schedule.winograd import PIECE, Winograd
 
-# For a block's input and sums at the points. They share an L2 cache with the weights that stream past.
-_BLOCK_BYTES = 384 << 10
-_STACK_BYTES = _BLOCK_BYTES + (8 << 10)
+# For a block's input and sums at the points. A thread's stack may be as small as 256 KB.
+_BLOCK_BYTES = 216 << 10
+_STACK_BYTES = _BLOCK_BYTES + (5 << 10)
 _MOST_TILES = 48
 # Between the matrices of two points, which would otherwise all meet in a few sets of the cache.
 _SKEW_BYTES = 64
@@ -92,6 +92,7 @@ class _Winograd:
         """`patches` is (point, tile, channel), and `sums` is (point, panel, tile, column).
 
         `pixels` then takes the place of `patches`, as (panel, row of a tile, tile, pixel of the row, column).
+        A direct sum takes that of `sums`, for its own and for its operands.
         """
         way, tile, builder = self.way, self.tile, self.builder
         self.row_bytes = tile.columns * _SIZE
@@ -107,7 +108,9 @@ class _Winograd:
         self.side, self.points, self.panel_bytes, self.patch_spacing, self.sum_spacing = map(
             self.emitter.argument, (way.side, way.points, panel_bytes, patch_spacing, sum_spacing)
         )
-        stack = builder.scratch(max(_SKEW_BYTES + patch_bytes + way.points * sum_spacing, _STACK_BYTES))
+        direct_bytes = way.side**2 * panel_bytes + PIECE * self.row_bytes + self.most_tiles * LINE_BYTES
+        sum_bytes = max(way.points * sum_spacing, direct_bytes)
+        stack = builder.scratch(max(_SKEW_BYTES + patch_bytes + sum_bytes, _STACK_BYTES))
         self.patches = self.pixels = builder.moved(stack, _SKEW_BYTES)
         self.sums = builder.moved(self.patches, self.emitter.argument(patch_bytes))
 
@@ -223,7 +226,8 @@ class _Winograd:
         """
         builder, side, lanes = self.builder, self.side, self.tile.lanes
         sum_bytes = side * side * self.panel_bytes
-        right, left = builder.scratch(PIECE * self.row_bytes), builder.scratch(_MOST_TILES * LINE_BYTES)
+        right = builder.moved(self.sums, sum_bytes)
+        left = builder.moved(right, PIECE * self.row_bytes)
         with builder.loop(0, self.panels) as panel:
             with builder.loop(0, 3) as row, builder.loop(0, 3) as column, self._pieces() as (start, steps):
                 self._copy_weights(right, panel, [row, column], start, steps)
