@@ -18,6 +18,7 @@ LAYERS = [
     ((2, 5, 30, 64), (7, 5, 1, 1), {}),
     ((1, 2, 6, 190), (3, 2, 2, 4), {"strides": (1, 7)}),
     ((5, 4, 3, 3), (2, 4, 3, 3), {}),
+    ((2, 3, 7, 70), (6, 1, 3, 6), {"strides": (1, 3), "pads": 2, "group": 3}),
 ]
 
 
@@ -72,3 +73,26 @@ def test_an_overflow_is_placed_and_an_idle_lane_is_not_blamed():
     with pytest.raises(il.NumericsError) as error:
         checked(x)
     assert (error.value.operator, error.value.index) == ("conv", (0, 1, 3, 17))
+
+
+@pytest.mark.parametrize(("side", "template"), [(100, "planar"), (14, "depthwise")])
+def test_a_lone_depthwise_layer_keeps_long_rows(side, template):
+    generator = np.random.default_rng(0)
+    x, w = whole(generator, (1, 16, side, side)), whole(generator, (16, 1, 3, 3))
+    function = il.jit(lambda x: il.conv(x, w, pads=1, group=16))
+    assert templates(lambda: function.compile(x)) == [template]
+    assert_same(function.compile(x)(x), expected_conv(x, w, pads=1, group=16))
+
+
+def test_a_transposed_convolution_reports_the_index_in_its_result():
+    x, w = np.ones((1, 8, 5, 32), "float32"), np.ones((8, 1, 2, 2), "float32")
+    w[3, 0, 1, 0] = 4
+    # After a mask's Inf, the sums are tested before they are moved.
+    function = il.jit(lambda x: il.conv_transpose(il.where(x > 0, x, -np.inf), w, strides=2), check_numerics=True)
+    assert templates(lambda: function.compile(x)) == ["planar"]
+    checked = function.compile(x)
+    assert_same(checked(x), np.tile(w.sum(0), (1, 1, 5, 32)))
+    x[0, 3, 2, 20] = 1e38
+    with pytest.raises(il.NumericsError) as error:
+        checked(x)
+    assert (error.value.operator, error.value.index) == ("conv_transpose", (0, 0, 5, 40))

@@ -16,7 +16,7 @@ from inloco._base.dtypes import Array, DType
 from inloco._base.symbolic import Shape, product
 from inloco._graph import nodes
 from inloco._graph.attention import Attention, Probe
-from inloco._graph.convolution import Convolution
+from inloco._graph.convolution import Correlation
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN, Origin, kinds_in
 from inloco._graph.weight import remembered
@@ -131,7 +131,7 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
                 # Two overflows may cancel to a NaN. But a sum makes one only if it is given both infinities.
                 meant = INF if isinstance(node, nodes.Reduce) else NAN | INF
             kinds = forbidden & tolerated & ~meant
-            if makes and kinds and isinstance(node, Convolution) and node.destination:
+            if makes and kinds and isinstance(node, Correlation) and node.destination:
                 first = first_parts.setdefault(node.origin, node)
                 shape = (node.shape[0], *node.final_sizes)
                 tests[node].append(Test(kinds, shape, "node", index=node.destination, site=first))

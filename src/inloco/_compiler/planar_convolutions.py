@@ -17,7 +17,7 @@ from inloco._base.target import Machine
 from inloco._compiler.memory_formats import innermost_axes
 from inloco._compiler.movement import peel, source_index
 from inloco._compiler.narrow import in_place_of
-from inloco._compiler.opaque.convolution import winograd_for
+from inloco._compiler.opaque.convolution import has_finite_weights, winograd_for
 from inloco._compiler.passes import is_constant
 from inloco._graph import build, nodes
 from inloco._graph.convolution import Convolution, PlanarConvolution
@@ -28,8 +28,10 @@ from inloco._schedule.windows import unravelled
 
 # The weights of a group are read where they lie, again for every few pixels.
 _MOST_WEIGHTS = 16384
-# Cycles to finish one vector of a pixel's channels.
-_EPILOGUE_CYCLES = 4
+# Cycles to finish one vector of a pixel's channels, and to pad and start one row of a lone channel.
+_EPILOGUE_CYCLES, _ROW_CYCLES = 4, 70
+# In one row of all channels, if its width is not known: images of many channels tend to be small.
+_USUAL_ROW_ELEMENTS = 2048
 
 
 def use_planar_convolutions(graph: Graph, machine: Machine) -> Graph:
@@ -69,11 +71,17 @@ def _is_interleaved(source: Node, innermost: Mapping[Node, int]) -> bool:
     return bool(index) and slope(index[innermost.get(base, -1)], nodes.axis(1)) == 1
 
 
+def _sizes(node: Convolution) -> list[int]:
+    """The groups, and the depth and outputs of each."""
+    sizes = list(map(typical, node.operands[1].shape))
+    return [*sizes[::-1], 1] if node.is_depthwise else sizes
+
+
 def _is_possible(node: Convolution) -> bool:
     weights = node.operands[1]
-    if node.is_depthwise or node.destination or node.support or not dtypes.is_float(node.dtype):
+    if not dtypes.is_float(node.dtype) or (node.support and not has_finite_weights(node)):
         return False
-    _, depth, outputs = map(typical, weights.shape)
+    _, depth, outputs = _sizes(node)
     is_small = depth <= DEEPEST and depth * outputs <= _MOST_WEIGHTS
     is_data = not isinstance(nodes.beneath_views(weights), nodes.Constant)
     return is_small and (weights.dtype == node.dtype if is_data else is_constant(weights))
@@ -87,8 +95,11 @@ def _phases(node: Convolution) -> int:
 
 def _pays(node: Convolution, reads_interleaved: bool, gives_interleaved: bool, machine: Machine) -> bool:
     """Compares the cycles for one pixel of a group."""
-    _, depth, outputs = map(typical, node.operands[1].shape)
+    groups, depth, outputs = _sizes(node)
     lanes, width, phases = machine.vector_bytes // node.dtype.itemsize, node.shape[-1], _phases(node)
+    if node.destination and 2 * typical(node.final_sizes[0]) > lanes:
+        # A transposed convolution's sums are then moved into place faster by vectors of channels.
+        return False
     stride = node.strides[-1] // phases
     tile, vectors = planar_tile(machine, outputs), -(-outputs // lanes)
     # A load takes two of a cycle's two turns, since it is not aligned, and a weight takes one.
@@ -97,12 +108,17 @@ def _pays(node: Convolution, reads_interleaved: bool, gives_interleaved: bool, m
     # A row of unknown length may well be short.
     filled = width / (-(-width // lanes) * lanes) if isinstance(width, int) else 0.7
     planar = (depth * max(sums / 2, loads, 4) / sums + _EPILOGUE_CYCLES) * outputs / lanes / filled
-    direct = depth * max(vectors / 2, 0.75) * (0.5 if winograd_for(node, machine) else 1)
-    direct += vectors * _EPILOGUE_CYCLES
+    if node.is_depthwise:
+        row = width if isinstance(width, int) else _USUAL_ROW_ELEMENTS / groups
+        planar += _ROW_CYCLES * math.prod(node.strides) / row
+        direct = (depth / 2 + _EPILOGUE_CYCLES) * -(-groups // lanes) / groups
+    else:
+        direct = depth * max(vectors / 2, 0.75) * (0.5 if winograd_for(node, machine) else 1)
+        direct += vectors * _EPILOGUE_CYCLES
     channels = depth // math.prod(node.window)
     # An element takes about a cycle to change its layout.
-    reading = channels * math.prod(node.strides) * (channels > 1 or phases > 1)
-    writing = outputs * (node.shape[1] != 1)
+    reading = channels * math.prod(node.strides) * (channels * groups > 1 or phases > 1)
+    writing = outputs * (node.shape[1] != 1 and not node.destination)
     planar += reading * (reads_interleaved or phases > 1) + writing * gives_interleaved
     direct += reading * (not reads_interleaved) + writing * (not gives_interleaved)
     return planar < 0.85 * direct
@@ -111,6 +127,8 @@ def _pays(node: Convolution, reads_interleaved: bool, gives_interleaved: bool, m
 def _planar(node: Convolution, machine: Machine) -> Node:
     """Its source has all the zeros that it reads, also for the idle lanes at the end of a row."""
     (source, weights), lanes = node.operands, machine.vector_bytes // node.dtype.itemsize
+    if node.is_depthwise:
+        weights = _before(node, build.view(weights, _sizes(node), nodes.axes(2)[::-1]))
     *space, width = node.shape[2:]
     reach = [
         (size - 1) * stride + (length - 1) * gap + 1
@@ -137,6 +155,8 @@ def _planar(node: Convolution, machine: Machine) -> Node:
         *geometry,
         True,
         scales=node.scales,
+        destination=node.destination,
+        final_sizes=node.final_sizes,
         **in_place_of(node),
     )
 

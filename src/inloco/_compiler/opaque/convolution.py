@@ -66,14 +66,19 @@ def _is_finite(values: Array) -> bool:
     return bool(np.isfinite(values).all())
 
 
+def has_finite_weights(node: Convolution) -> bool:
+    weights = node.operands[1]
+    return is_constant(weights) and fact_of(beneath_views(weights), _is_finite)
+
+
 def _needed_support(node: Convolution, corner: Sequence[Integer]) -> Shape:
     """Nothing, if no tap leaves the support or no weight could make anything of a zero."""
     if not node.support:
         return ()
-    weights, starts, sizes = node.operands[1], node.support[: len(corner)], node.support[len(corner) :]
+    starts, sizes = node.support[: len(corner)], node.support[len(corner) :]
     if not any(_crossings(node, [first - start for first, start in zip(corner, starts, strict=True)], sizes)):
         return ()
-    return () if is_constant(weights) and fact_of(beneath_views(weights), _is_finite) else node.support
+    return () if has_finite_weights(node) else node.support
 
 
 def winograd_for(node: Convolution, machine: Machine) -> Winograd | None:
@@ -97,7 +102,7 @@ def winograd_for(node: Convolution, machine: Machine) -> Winograd | None:
         machine, FLOAT32, shape[1], is_packed=True, depth=min(channels, PIECE), may_pair=channels % 2 == 0
     )
     way = fastest_winograd(shape, channels, tile)
-    return way if way and fact_of(beneath_views(weights), _is_finite) else None
+    return way if way and has_finite_weights(node) else None
 
 
 def _winograd_weights(node: Convolution, way: Winograd, weights: Term, output: Integer) -> list[Term]:
