@@ -88,7 +88,9 @@ def test_a_transposed_convolution_reports_the_index_in_its_result():
     x, w = np.ones((1, 8, 5, 32), "float32"), np.ones((8, 1, 2, 2), "float32")
     w[3, 0, 1, 0] = 4
     # After a mask's Inf, the sums are tested before they are moved.
-    function = il.jit(lambda x: il.conv_transpose(il.where(x > 0, x, -np.inf), w, strides=2), check_numerics=True)
+    function = il.jit(
+        lambda x: il.conv_transpose(il.where(x > 0, x, -np.inf), w, strides=2), check_numerics=True
+    )
     assert templates(lambda: function.compile(x)) == ["planar"]
     checked = function.compile(x)
     assert_same(checked(x), np.tile(w.sum(0), (1, 1, 5, 32)))

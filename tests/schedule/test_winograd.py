@@ -141,3 +141,12 @@ def test_fewer_pixels_get_smaller_tiles(machine):
     tile = tile_for(machine, np.dtype("float32"), 256, is_packed=True)
     ways = [fastest_winograd((1, 256, size, size), 256, tile) for size in (56, 10, 2)]
     assert [way and way.side for way in ways] == [4, 2, None]
+
+
+@pytest.mark.parametrize("make", [np.ones_like, np.abs, np.sign])
+def test_weights_that_count_or_have_one_sign_keep_exact_zeros(make):
+    """A partial convolution divides by the sums of its mask, and a binarised layer takes their signs."""
+    x, w = np.float32(normal(1, 32, 30, 30) > 0), make(normal(80, 32, 3, 3))
+    x[..., 13:] = 0
+    program = il.load(model_of("c = Conv<pads=[1,1,1,1]>(x, w) y = Sign(c)", x.shape, w=w))
+    np.testing.assert_array_equal(program(x), np.sign(direct(x, w)))

@@ -81,6 +81,12 @@ def _needed_support(node: Convolution, corner: Sequence[Integer]) -> Shape:
     return () if has_finite_weights(node) else node.support
 
 
+def _look_learned(values: Array) -> bool:
+    """Whole weights give exact sums, and those of one sign keep signs and zeros. A model may rely on both."""
+    is_mixed = -np.inf < values.min() < 0 < values.max() < np.inf
+    return bool(is_mixed) and any((each % 1).any() for each in values)
+
+
 def winograd_for(node: Convolution, machine: Machine) -> Winograd | None:
     """Only for a model, whose nodes have names. A jitted function's sums stay as accurate as NumPy's."""
     weights = node.operands[1]
@@ -102,7 +108,7 @@ def winograd_for(node: Convolution, machine: Machine) -> Winograd | None:
         machine, FLOAT32, shape[1], is_packed=True, depth=min(channels, PIECE), may_pair=channels % 2 == 0
     )
     way = fastest_winograd(shape, channels, tile)
-    return way if way and has_finite_weights(node) else None
+    return way if way and fact_of(beneath_views(weights), _look_learned) else None
 
 
 def _winograd_weights(node: Convolution, way: Winograd, weights: Term, output: Integer) -> list[Term]:
