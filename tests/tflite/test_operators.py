@@ -5,6 +5,7 @@ import pytest
 
 import inloco as il
 from inloco._tflite.flattening import SUPPORTED
+from tests.helpers.onnx_models import compiled
 from tests.helpers.tflite_models import Peer, assert_matches, new_graph
 
 random = np.random.default_rng(0)
@@ -327,3 +328,17 @@ def test_mediapipes_transposed_convolution(padding, length, size):
     graph.gives(graph.add("Convolution2DTransposeBias", operands, graph.tensor("float32", (1, *size, 4))))
     graph.table.operators[0].customOptions = np.int32([padding, 3, 2]).view(np.uint8)
     assert_matches(graph, [x], resolver="AUTO")
+
+
+def test_mediapipes_transposed_convolution_keeps_sizes_open():
+    graph, w = new_graph(), weights(4, 2, 2, 3)
+    operands = [graph.input(shape=(1, -1, -1, 3)), w, np.zeros(4, "float32")]
+    graph.gives(graph.add("Convolution2DTransposeBias", operands, "float32"))
+    graph.table.operators[0].customOptions = np.int32([1, 2, 2]).view(np.uint8)
+    program, counts = il.load(graph.serialised()), set()
+    for height, width in ((6, 8), (12, 10)):
+        x = weights(1, height, width, 3)
+        expected = np.einsum("nhwc,oijc->nhiwjo", x, w).reshape(1, 2 * height, 2 * width, 4)
+        np.testing.assert_allclose(program(x), expected, atol=1e-5)
+        counts.add(compiled())
+    assert len(counts) == 1

@@ -121,7 +121,7 @@ def _transposed_with_bias(x: Tensor, w: Tensor, bias: Tensor, *, custom_options:
     strides, pads = [as_count("a stride", each) for each in reversed(steps)], [0] * 4
     if chosen("padding", padding, {1: True, 2: False}):
         for number, (old, length, stride) in enumerate(zip(x.sizes[1:3], w.sizes[1:3], strides, strict=True)):
-            cut = max(guards.specialise(length) - (guards.specialise(old) - 1) % stride - 1, 0)
+            cut = max(guards.specialise(length) - guards.specialise((old - 1) % stride) - 1, 0)
             pads[number::2] = cut // 2, cut - cut // 2
     return moveaxis(
         conv_transpose(moveaxis(x, -1, 1), transpose(w, (3, 0, 1, 2)), bias, strides, pads), 1, -1
