@@ -259,7 +259,9 @@ def _resizes() -> Iterator[Case]:
     for mode, shape, percent in product(("nearest", "linear", "cubic"), images, (50, 200, 270)):
         scales = {f"percent{percent}": np.float32([100, 100, percent, percent]) / 100}
         yield _model("resizes", f'out = Resize<mode="{mode}">(x, , percent{percent})', shape, **scales)
-    for mode, shape in product(("nearest", "linear"), ((1, 240, 320, 3), (1, 128, 128, 8), (1, 32, 32, 64))):
+    for mode, shape in product(
+        ("nearest", "linear"), ((1, 240, 320, 3), (1, 240, 320, 6), (1, 128, 128, 8), (1, 32, 32, 64))
+    ):
         twice = np.float32([1, 2, 2, 1])
         yield _model("resizes", f'out = Resize<mode="{mode}">(x, , twice)', shape, twice=twice)
     for shape, size in (((1, 1, 100_000), [1, 1, 400_000]), ((1, 2, 24, 32, 32), [1, 2, 48, 64, 64])):

@@ -217,3 +217,15 @@ def test_pools_and_joined_resizes_are_stored_before_they_are_transposed(image):
     program = il.jit(lambda x: image(x).transpose(0, 2, 3, 1).copy()).compile(x)
     assert "its reader runs across its rows" in program.explain()
     np.testing.assert_array_equal(program(x), image(x).transpose(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize(
+    ("mode", "transformation"),
+    [("linear", "half_pixel"), ("linear", "align_corners"), ("cubic", "asymmetric")],
+)
+def test_a_resize_to_a_fixed_size_takes_any_number_of_rows(mode, transformation):
+    """Up to as many as it has taps, it stores them all; beyond that, only those that it reads."""
+    body = f'y = Resize<mode = "{mode}", coordinate_transformation_mode = "{transformation}">(x, , , sizes)'
+    program = il.load(model := model_of("float[1, 2, H, W] x", body, sizes=np.int64([1, 2, 5, 19])))
+    for rows in (2, 5, 9, 10, 11, 19, 20, 21, 67):
+        assert_matches_reference(model, program, {"x": normal(1, 2, rows, 13) / 5})

@@ -25,7 +25,7 @@ from inloco._base.symbolic import (
     variables_of,
 )
 from inloco._compiler.groups import axis_order
-from inloco._compiler.movement import peel, source_index
+from inloco._compiler.movement import bounded_axes, peel, source_index
 from inloco._compiler.passes import constant_values, is_constant
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
@@ -47,13 +47,6 @@ def _running_axis(node: Node, entry: Integer) -> int | None:
     return next((each for each in range(len(node.shape)) if slope(entry, nodes.axis(each)) in (1, -1)), None)
 
 
-def _positions(node: Node) -> nodes.Index:
-    """Unlike the symbols for axes these have bounds, which let the remainders of a reshape cancel."""
-    return tuple(
-        0 if size == 1 else loop_variable(f"p{number}", size) for number, size in enumerate(node.shape)
-    )
-
-
 def _makes_channels(view: nodes.View) -> bool:
     """Whether it rearranges rows, such as a matmul's, into an image whose channels they are."""
     if len(view.shape) < 4 or product(view.shape[2:]) == 1:
@@ -63,7 +56,7 @@ def _makes_channels(view: nodes.View) -> bool:
         return False
     if source.shape[-1] != view.shape[1]:
         return False
-    index = _positions(view)
+    index = bounded_axes(view)
     return source_index(views, index)[-1] == index[1]
 
 

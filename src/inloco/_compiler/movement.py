@@ -55,8 +55,14 @@ def source_index(moves: Sequence[Node], index: Index) -> Index:
     return index
 
 
+def bounded_axes(node: Node) -> Index:
+    """Unlike the symbols for axes these have bounds, which let the remainders of a reshape cancel."""
+    return tuple(
+        0 if size == 1 else loop_variable(f"p{number}", size) for number, size in enumerate(node.shape)
+    )
+
+
 def varies_along(views: Sequence[Node], top: Node, axis: int) -> bool:
     """Whether a step along `axis` of `top`, the outermost of `views`, may reach another element."""
-    # Unlike the symbols for axes these have bounds, which let the remainders of a reshape cancel.
-    positions = tuple(loop_variable(f"p{number}", size) for number, size in enumerate(top.shape))
+    positions = bounded_axes(top)
     return top.shape[axis] != 1 and positions[axis] in variables_of(source_index(views, positions))

@@ -19,6 +19,7 @@ from inloco._base.symbolic import (
     packed_strides,
     product,
     slope,
+    symbols_of,
     variables_of,
 )
 from inloco._compiler.attention import suits_attention
@@ -76,6 +77,15 @@ def _is_pool(node: Node) -> bool:
     seen = node.operands[0]
     seen = seen.operands[0] if isinstance(seen, nodes.Choose) else seen
     return isinstance(seen, nodes.View) and seen.inverse is None and len(seen.index) < len(seen.shape)
+
+
+def _has_unrelated_size(node: Node, access: Access) -> bool:
+    """Whether it is looked up along an axis that may be any number of times shorter than its reader's."""
+    shared = {symbol for size in access.group.shape for symbol in symbols_of(size)}
+    return any(
+        isinstance(entry, Symbol) and is_lookup(entry) and symbols_of(size) - shared
+        for entry, size in zip(access.index, node.shape, strict=True)
+    )
 
 
 def _nesting_cost(node: Node) -> int:
@@ -275,7 +285,11 @@ class Policy:
             )
         if len(distinct) > 8 and len(distinct) > len({access.group for access in accesses}):
             return "it is read at many different indices"
-        if (
+        if len(distinct) > 1 and node in self._gathered and _has_unrelated_size(node, distinct[0]):
+            # As in a resize to a fixed size. Rows that are only picked cost no more than their source.
+            if self._weight[node.operands[0] if isinstance(node, nodes.Gather) else node] <= _CHEAP:
+                return None
+        elif (
             self._weight[node] <= _CHEAP
             or sum(self._evaluations(access, size) for access in distinct) <= 1.5 * size
         ):

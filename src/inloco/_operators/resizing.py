@@ -14,7 +14,7 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT32, INT64, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
-from inloco._base.symbolic import Integer, ceiling_divide, clamp, is_below, loop_variable
+from inloco._base.symbolic import Integer, ceiling_divide, clamp, is_below, loop_variable, step
 from inloco._graph import build, nodes, reals
 from inloco._operators.arithmetic import absolute, add, ceil, clip, floor, maximum, rint
 from inloco._operators.definition import operator
@@ -218,6 +218,25 @@ class _Filter(NamedTuple):
     excludes_outside: bool
     antialiases: bool
 
+    def skips_unforeseeably(self, axis: _Axis) -> bool:
+        """Whether only the call tells if it reads each row many times, or most rows not at all."""
+        is_plain = self.mode in _SUPPORTS and not (self.antialiases or self.excludes_outside)
+        return is_plain and isinstance(axis.new, int) and not isinstance(axis.old, int)
+
+    def needed_rows(self, x: Tensor, axis: _Axis, transformation: str) -> tuple[Tensor, Tensor]:
+        """All rows, or one for each tap if those are fewer; and the whole parts of coordinates among them."""
+        at, reach = nodes.axis(0), _SUPPORTS[self.mode]
+        taps, surplus = 2 * reach, axis.old - 2 * reach * axis.new
+        is_sparse = step(surplus - 1)
+
+        def whole(position: Integer) -> Integer:
+            numerator, divisor = axis.source(position, transformation)
+            return numerator // divisor
+
+        rows = at + is_sparse * (whole(at // taps) + at % taps + 1 - reach - at)
+        wholes = whole(at) + is_sparse * (taps * at + reach - 1 - whole(at))
+        return _picked(x, axis, formula(rows, [axis.old - is_sparse * surplus])), formula(wholes, [axis.new])
+
     def apply(self, x: Tensor, axis: _Axis, wholes: Tensor, fractions: Tensor) -> Tensor:
         # Against aliasing, the filter widens to cover all that shrinks into one element.
         is_wide = self.antialiases and guards.is_less(axis.up, axis.down)
@@ -330,9 +349,13 @@ def resize(
     ]
     if mode != "nearest" and steps:
         x = as_tensor(x, interpolated_type(dtype))
-    outside = []
+    outside, compact = [], {}
     # The last axis goes first: only there can a gather not load whole vectors, and enlarging adds rows.
-    for axis, region in sorted(steps, key=lambda each: -each[0].number):
+    steps.sort(key=lambda each: -each[0].number)
+    for axis, region in steps[1:]:
+        if region is None and smoothing.skips_unforeseeably(axis):
+            x, compact[axis] = smoothing.needed_rows(x, axis, transformation)
+    for axis, region in steps:
         if region is not None:
             coordinates, is_outside = _cropped(axis, *region)
             outside.append(_along(is_outside, x, axis.number))
@@ -342,7 +365,10 @@ def resize(
             else:
                 x = smoothing.apply(x, axis, wholes := floor(coordinates), coordinates - wholes)
         elif mode != "nearest":
-            x = smoothing.apply(x, axis, *_coordinates(axis, transformation, x.dtype))
+            wholes, fractions = _coordinates(axis, transformation, x.dtype)
+            x = smoothing.apply(
+                x, axis._replace(old=x.sizes[axis.number]), compact.get(axis, wholes), fractions
+            )
         elif 1 in (axis.up, axis.down) and isinstance(axis.up, int) and transformation != "align_corners":
             x = _repeated(x, axis, transformation, nearest_mode)
         else:

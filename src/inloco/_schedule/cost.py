@@ -141,8 +141,8 @@ def loop_cost(roots: Sequence[Term], variable: Symbol | None, machine: Machine) 
         elif each.kind == "lookup" and variable in each.operands[0].free:
             unit *= lanes
         loops = each.free.union(*(sources.get(one, ()) for one in each.free))
-        # A partial vector pays for its masks.
-        cost += unit * (vectors + 4 * bool(remainder)) * _repeats(loops - {variable})
+        # A partial vector pays for its masks. That weighs less where other loops would go lane by lane.
+        cost += unit * (vectors + (2 if sources else 4) * bool(remainder)) * _repeats(loops - {variable})
     return cost
 
 
