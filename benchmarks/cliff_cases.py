@@ -319,6 +319,9 @@ def _convolutions() -> Iterator[Case]:
 def _layers() -> Iterator[Case]:
     for shape, axis in product(_SOME_SHAPES, (0, 1)):
         yield _model("layers", f"out = Softmax<axis={axis}>(x)", shape)
+    yield from (
+        _model("layers", "out = Softmax(x)", shape) for shape in (SHAPES[2], (32, 32_000), (8, 128_000))
+    )
     for shape in _SOME_SHAPES:
         yield _model("layers", "out = LayerNormalization(x, w)", shape, w=Operand(shape[1:]))
     square = Operand((512, 512))

@@ -26,8 +26,8 @@ class Fusion:
     places: dict[Node, Place]
     groups: list[Group] = field(default_factory=list)
     expansions: dict[Node, dict[Access, Expansion]] = field(default_factory=dict)
-    # For a node kept a row at a time: the access that fills the row, and those that read it.
-    rows: dict[Node, tuple[Access, list[Access]]] = field(default_factory=dict)
+    # For a node kept a row at a time: the access that fills the row, those that read it, and its room.
+    rows: dict[Node, tuple[Access, list[Access], int]] = field(default_factory=dict)
     reasons: dict[Node, str] = field(default_factory=dict)
 
 
@@ -109,9 +109,9 @@ class _Fuser:
             if (
                 not isinstance(node, nodes.View)
                 and not self.policy.why_illegal(node, accesses)
-                and self.policy.keeps_row(node, accesses)
+                and (capacity := self.policy.row_capacity(node, accesses))
             ):
-                self._keep_row(node, accesses)
+                self._keep_row(node, accesses, capacity)
                 return
             reason = self.policy.refusal(node, accesses)
             if reason is None:
@@ -167,12 +167,12 @@ class _Fuser:
             return None
         return None if self.policy.refusal(node, [group.whole()]) else group
 
-    def _keep_row(self, node: Node, accesses: list[Access]) -> None:
+    def _keep_row(self, node: Node, accesses: list[Access], capacity: int) -> None:
         group = accesses[0].group
         variable = group.new_variable(node.shape[-1])
         group.kept_rows += 1
         filling = Access(group, (*accesses[0].index[:-1], variable), (variable,))
-        self.result.rows[node] = filling, accesses
+        self.result.rows[node] = filling, accesses, capacity
         self._expand(node, [filling])
 
     def _expand(self, node: Node, accesses: list[Access]) -> None:

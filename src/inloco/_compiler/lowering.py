@@ -39,8 +39,8 @@ class _Lowering:
                 if node.origin is not None:
                     origins[access.group][node.origin] = None
             if node in self.fusion.rows:
-                filling, readers = self.fusion.rows[node]
-                row = term("row", node.dtype, [self.terms[node, filling]], bound=filling.sweep)
+                filling, readers, capacity = self.fusion.rows[node]
+                row = term("row", node.dtype, [self.terms[node, filling]], capacity, bound=filling.sweep)
                 for access in readers:
                     self.terms[node, access] = term(
                         "row_element", node.dtype, [row], integers=access.index[-1:]

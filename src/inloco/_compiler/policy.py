@@ -31,7 +31,7 @@ from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.nodes import Graph, Node, beneath_views
-from inloco._schedule.stage import ROW_ELEMENTS, is_lookup, typical
+from inloco._schedule.stage import is_lookup, typical
 
 # In vector instructions. LLVM's time grows faster than a kernel's length.
 _KERNEL_COST_LIMIT = 1500
@@ -39,7 +39,8 @@ _KERNEL_COST_LIMIT = 1500
 _CHEAP = 8
 # Characters of an index formula; each pad or scrambling reshape can double it.
 _INDEX_LIMIT = 3000
-_KEPT_ROW_LIMIT = 3
+# The stack that each kept row of a kernel may take.
+_KEPT_ROW_BYTES = (128 << 10, 32 << 10, 32 << 10)
 # In elements: enough to fill a vector.
 _LONG_AXIS = 16
 
@@ -326,19 +327,21 @@ class Policy:
         # What a pad or a concatenation adds to the loops is cut away again, or is a thin border.
         return min(count, size) if loops == used and not repeats else count
 
-    def keeps_row(self, node: Node, accesses: Sequence[Access]) -> bool:
-        """Whether to compute the node once for each row, into fast memory, for several sweeps to read."""
+    def row_capacity(self, node: Node, accesses: Sequence[Access]) -> int:
+        """Unless 0, the node is computed once a row, into so many elements that several sweeps read."""
         first = accesses[0]
         group, outer = first.group, first.index[:-1]
         if len({access.index for access in accesses}) < 2 or self._weight[node] <= _CHEAP:
-            return False
-        return (
+            return 0
+        if not (
             all(access.index[:-1] == outer for access in accesses)
             and any(access.sweep for access in accesses)
             and group.row_variables == variables_of(outer)
-            and group.kept_rows < _KEPT_ROW_LIMIT
+            and group.kept_rows < len(_KEPT_ROW_BYTES)
             and all(access.group is group for access in accesses)
             # Rows shorter than a vector or two are better spread across the lanes.
             and typical(node.shape[-1]) >= 16
-            and guards.is_always_at_most(node.shape[-1], ROW_ELEMENTS)
-        )
+        ):
+            return 0
+        capacity: int = _KEPT_ROW_BYTES[group.kept_rows] // node.dtype.itemsize
+        return capacity if guards.is_always_at_most(node.shape[-1], capacity) else 0

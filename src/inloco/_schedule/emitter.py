@@ -22,7 +22,7 @@ from inloco._schedule.addresses import STATUS, Addresses
 from inloco._schedule.gates import Sought, gate_of, sought_by
 from inloco._schedule.loop_splitting import segments
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import ROW_ELEMENTS, Term, typical, walk
+from inloco._schedule.stage import Term, typical, walk
 
 # The ends of a loop's span are multiples of this, and so of the lanes of any one register.
 SPAN_MULTIPLE = 64
@@ -258,7 +258,7 @@ class Emitter(Addresses):
         (variable,), size = row.bound, row.dtype.itemsize
         extent = extent_of(variable)
         buffer = self._rows[row] = self.builder.scratch(
-            size * (extent if isinstance(extent, int) else ROW_ELEMENTS)
+            size * (extent if isinstance(extent, int) else row.detail)
         )
         self.vector_loop(
             replace(scope, lanes=None),

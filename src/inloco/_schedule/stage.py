@@ -28,8 +28,6 @@ from inloco._base.symbolic import (
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.origin import Origin
 
-# The longest row that a kernel keeps beside it: 16 KB of float32, half of a small L1 cache.
-ROW_ELEMENTS = 4096
 # Keys that a ranking makes and tests at once. A multiple of the lanes of any register.
 RANKING_BLOCK = 64
 # In bytes: the longest list to sort that lies on the stack, and the room that any needs after its end.
@@ -69,7 +67,7 @@ Kind = Literal[
     "choose",  # operands[0] where integers[0] is 1, else operands[1]
     "lookup",  # operands[1], with bound[0] set to the index operands[0]; detail: an IndexCheck or None
     "reduce",  # operands[0] over all of bound; detail: the operation
-    "row",  # operands[0] for each value of bound[0], kept in fast memory
+    "row",  # operands[0] for each value of bound[0], kept on the stack; detail: the most that there may be
     "row_element",  # element integers[0] of the row operands[0]
     "segment",  # operands[0] for bound[0] from operands[1] up to operands[2]; detail: the operation
     "contract",  # operands[0] * operands[1] summed over bound[0], which an attention computes
