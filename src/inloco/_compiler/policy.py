@@ -292,7 +292,7 @@ class Policy:
                 return None
         elif (
             self._weight[node] <= _CHEAP
-            or sum(self._evaluations(access, size) for access in distinct) <= 1.5 * size
+            or sum(self._evaluations(node, access) for access in distinct) <= 1.5 * size
         ):
             return None
         if self._avoids_scratch or (
@@ -310,7 +310,7 @@ class Policy:
         is_long = min(typical(node.shape[along]), typical(extent_of(written))) >= _LONG_AXIS
         return is_long and written not in variables_of([access.index[along]])
 
-    def _evaluations(self, access: Access, size: int) -> int:
+    def _evaluations(self, node: Node, access: Access) -> int:
         group, used = access.group, variables_of(access.index)
         if not used:
             return 0
@@ -324,6 +324,11 @@ class Policy:
             loops = frozenset(group.variables[: last + 1])
         count = math.prod(typical(extent_of(each)) for each in loops if not is_lookup(each))
         repeats = any(isinstance(atom, Quotient) for entry in access.index for atom in atoms(entry))
+        size = math.prod(
+            typical(length)
+            for length, entry in zip(node.shape, access.index, strict=True)
+            if variables_of([entry])
+        )
         # What a pad or a concatenation adds to the loops is cut away again, or is a thin border.
         return min(count, size) if loops == used and not repeats else count
 
