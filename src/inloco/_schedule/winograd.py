@@ -23,7 +23,7 @@ ROOTS = {2: (1.0,), 4: (0.625, 1.5)}
 # The input channels that are transformed and summed at a time.
 PIECE = 64
 # The output channels that share one transform of the input.
-_BAND = 64
+_CHUNK = 64
 # Cycles to transform one vector to or from the points.
 _TRANSFORM_CYCLES = 4
 # Of weights. They come from memory, which all cores share.
@@ -41,7 +41,7 @@ class Winograd:
 
     side: int
     tile: Tile
-    # The panels in a band of output channels.
+    # The panels in a chunk of output channels.
     panels: int
     # As in a `Window`.
     groups, lengths, dilations = 1, (3, 3), (1, 1)
@@ -58,8 +58,8 @@ def fastest_winograd(shape: Sequence[int], channels: int, tile: Tile) -> Winogra
     if channels < lanes:
         return None
     panels = -(-outputs // tile.columns)
-    band = min(-(-_BAND // tile.columns), panels)
-    vectors, bands = panels * tile.vectors, -(-panels // band)
+    chunk = min(-(-_CHUNK // tile.columns), panels)
+    vectors, chunks = panels * tile.vectors, -(-panels // chunk)
 
     def weight_bytes(matrices: int) -> int:
         return matrices * channels * panels * tile.columns * FLOAT32.itemsize
@@ -71,10 +71,10 @@ def fastest_winograd(shape: Sequence[int], channels: int, tile: Tile) -> Winogra
 
     def cycles(way: Winograd) -> float:
         tiles = images * -(-height // way.side) * -(-width // way.side)
-        transformed = tiles * way.points * (-(-channels // lanes) * bands + vectors)
+        transformed = tiles * way.points * (-(-channels // lanes) * chunks + vectors)
         return products(way.points, tiles) + transformed * _TRANSFORM_CYCLES
 
-    small, large = (Winograd(side, tile, band) for side in ROOTS)
+    small, large = (Winograd(side, tile, chunk) for side in ROOTS)
     best = min(small, large, key=cycles) if weight_bytes(large.points) <= _MOST_BYTES else small
     return best if cycles(best) < 0.95 * products(9, images * height * width) else None
 
@@ -92,7 +92,7 @@ def _at_points(taps: Array, roots: Sequence[float], out: Array) -> None:
 
 
 def transformed_weights(weights: Array, way: Winograd, scales: Array | None) -> Array:
-    """(9 * channels, outputs) at the points, in the order of use: band, piece, point, panel, step, column.
+    """(9 * channels, outputs) at the points, in the order of use: chunk, piece, point, panel, step, column.
 
     It goes piece by piece, since touching fresh memory takes longer than the arithmetic.
     """

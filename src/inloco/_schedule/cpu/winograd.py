@@ -1,6 +1,6 @@
 """The CPU schedule for a Winograd convolution.
 
-A unit of work is a block of tiles for one band of output channels. Piece by piece of the input's channels,
+A unit of work is a block of tiles for one chunk of output channels. Piece by piece of the input's channels,
 the block is taken to the points, where each point has a matmul of its own. The sums are then taken back to
 pixels, for the epilogue. All of that happens on the stack, and so in the thread's cache.
 """
@@ -116,19 +116,19 @@ class _Winograd:
 
     def schedule(self) -> Schedule:
         emitter, builder, tile, loops = self.emitter, self.builder, self.tile, self.loops
-        tiles, band_columns = self.images * self.down * self.across, self.way.panels * tile.columns
+        tiles, chunk_columns = self.images * self.down * self.across, self.way.panels * tile.columns
         blocks = ceiling_divide(tiles, self.most_tiles)
-        units = ceiling_divide(extent_of(loops.column), band_columns) * blocks
+        units = ceiling_divide(extent_of(loops.column), chunk_columns) * blocks
         groups, block_count = emitter.argument(ceiling_divide(tiles, tile.rows)), emitter.argument(blocks)
         with builder.loop(builder.kernel.begin, builder.kernel.end) as unit:
-            # A thread keeps to one band's weights if it can.
-            band, block = unit / block_count, unit % block_count
+            # A thread keeps to one chunk's weights if it can.
+            chunk, block = unit / block_count, unit % block_count
             # Blocks differ by one register tile at most.
             self.first = block * groups / block_count * tile.rows
             self.last = builder.lesser(
                 (block + 1) * groups / block_count * tile.rows, emitter.argument(tiles)
             )
-            self.first_column = band * band_columns
+            self.first_column = chunk * chunk_columns
             rest = self.columns - self.first_column
             self.panels = builder.lesser((rest + (tile.columns - 1)) / tile.columns, self.way.panels)
             self._sum_at_points()
