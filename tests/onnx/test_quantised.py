@@ -14,7 +14,7 @@ from onnxruntime import quantization
 
 import inloco as il
 from inloco._compiler import plan
-from inloco._graph.convolution import Convolution
+from inloco._graph.convolution import Correlation
 from inloco._graph.nodes import Matmul
 from tests.helpers.onnx_models import compiled, parse, random_feeds, reference
 
@@ -53,7 +53,7 @@ def run(model, feeds, **options):
     """The first output, and the types of the sums and of the weights in each product."""
     with mock.patch.object(plan, "fuse", wraps=plan.fuse) as fuse:
         result = next(iter(il.load(model, **options).run(feeds).values()))
-    products = [node for node in fuse.call_args.args[0].nodes if isinstance(node, Matmul | Convolution)]
+    products = [node for node in fuse.call_args.args[0].nodes if isinstance(node, Matmul | Correlation)]
     return result, [(str(node.dtype), str(node.operands[1].dtype)) for node in products]
 
 

@@ -32,9 +32,10 @@ def assert_same(actual, expected):
 
 
 def test_both_back_ends_schedule_every_primitive():
-    assert gpu.TEMPLATES.keys() == cpu.TEMPLATES.keys()
-    # A convolution has two templates, and loops, branches and their results have no kernel.
-    assert len(gpu.TEMPLATES) == len(RULES) + 1 - 4
+    # The other two are forms of a convolution that only a processor is given.
+    assert gpu.TEMPLATES.keys() == cpu.TEMPLATES.keys() - {"planar", "winograd"}
+    # A convolution has two templates. Loops, branches, their results and a planar convolution have none.
+    assert len(gpu.TEMPLATES) == len(RULES) + 1 - 5
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64"])

@@ -6,14 +6,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from inloco._base import guards
 from inloco._base.forks import cached_property
-from inloco._base.intervals import interval
 from inloco._base.symbolic import (
     Integer,
     Quotient,
     Symbol,
     atoms,
+    evaluate,
     extent_of,
     loop_variable,
     slope,
@@ -22,10 +24,12 @@ from inloco._base.symbolic import (
     variables_of,
 )
 from inloco._schedule.normalise import normalise
-from inloco._schedule.stage import Stage, Storage, Term, rewrite, term, walk
+from inloco._schedule.stage import Stage, Storage, Term, rewrite, term, typical, walk
 from inloco._schedule.support import has_support
 from inloco._schedule.winograd import Winograd
 
+# The rows that a load reads in one period are found by trying all its positions, up to so many.
+_MOST_POINTS = 1 << 16
 # What a stage that is restricted to some rows is passed.
 IMAGE, FIRST_ROW, ROW_COUNT = Symbol("image", 0), Symbol("first row", 0), Symbol("row count")
 
@@ -129,12 +133,11 @@ class Rows:
         divisors = [each.parts[1] for each in quotients if self.row in each.symbols]
         period = math.prod(each for each in divisors if isinstance(each, int))
         step = substitute(row, {self.row: self.row + period}) - row
-        first = substitute(row, {self.row: loop_variable("phase", period)})
-        ends = {each: extent_of(each) - 1 for each in symbols_of(first)}
-        low, high = (substitute(each, ends) for each in interval(first, ends))
-        if isinstance(step, int) and step > 0 and isinstance(low, int) and isinstance(high, int):
-            return Reach(period, step, low, high)
-        return None
+        extents = {self.row: period, **{each: typical(extent_of(each)) for each in others}}
+        if not isinstance(step, int) or step <= 0 or math.prod(extents.values()) > _MOST_POINTS:
+            return None
+        rows = evaluate(row, dict(zip(extents, np.ix_(*map(range, extents.values())), strict=True)))
+        return Reach(period, step, int(np.min(rows)), int(np.max(rows)))
 
     @cached_property
     def _windows(self) -> dict[Symbol, Integer]:
