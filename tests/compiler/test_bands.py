@@ -156,7 +156,8 @@ def test_a_variable_may_be_read_and_written_by_neighbouring_kernels(fine_bands):
     np.testing.assert_allclose(np.asarray(state), expected, rtol=1e-5)
 
 
-def test_calls_from_several_threads_keep_their_bands_apart():
+def test_calls_from_several_threads_keep_their_bands_apart(monkeypatch):
+    monkeypatch.setattr(bands, "_CACHED_BYTES", 1)
     inputs = [
         np.random.default_rng(rows).standard_normal((rows, 900), np.float32) for rows in range(300, 304)
     ]

@@ -12,7 +12,7 @@ import pytest
 import inloco as il
 from inloco._artifact.image import KERNEL_ENTRY
 from inloco._artifact.instructions import Outcome
-from inloco._compiler import runner
+from inloco._compiler import bands, runner
 from tests.helpers.onnx_models import parse, reference
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it needs cc")
@@ -54,7 +54,9 @@ def feeds(rows, limit):
 
 
 @pytest.mark.cpu_only
-def test_a_c_program_runs_an_artifact(tmp_path):
+def test_a_c_program_runs_an_artifact(tmp_path, monkeypatch):
+    monkeypatch.setattr(bands.Chain, "saving", lambda _: 1)
+    monkeypatch.setattr(bands.Chain, "_lowest", lambda _: 1)
     model, weights = parse(MODEL), np.random.default_rng(0).standard_normal((WIDTH, WIDTH), np.float32) / 16
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
     program = il.load(model, check_numerics=True)

@@ -23,10 +23,14 @@ from inloco._schedule.stage import Stage, Storage, typical
 
 # What a kernel should touch of a band, so that it stays in L2 with the weights, and the most that still pays.
 _BAND_BYTES, _MOST_BAND_BYTES = 384 << 10, 768 << 10
+# What the caches of a few cores hold anyway.
+_CACHED_BYTES = 1 << 20
 _LONGEST_CHAIN = 8
-# Estimates in nanoseconds: a multiply-add, the rest of an element's work, a byte from beyond L2, a byte of
-# weights, which are fetched ahead, and what threads lose by meeting after a kernel.
-_MULTIPLY_ADD, _ELEMENT, _BYTE, _WEIGHT_BYTE, _BARRIER = 0.012, 0.12, 0.045, 0.02, 2000
+# Cores differ in speed, so threads need several bands each to finish together.
+_BANDS_PER_THREAD, _LEAST_BANDS = 4, 6
+# Estimates in nanoseconds: a multiply-add, the rest of an element's work, a byte from beyond L2, and a byte
+# of weights, which are fetched ahead.
+_MULTIPLY_ADD, _ELEMENT, _BYTE, _WEIGHT_BYTE = 0.012, 0.12, 0.045, 0.02
 # The share of their time that kernels lose in bands: launches are short, and threads are harder to balance.
 _OVERHEAD = 0.05
 
@@ -80,7 +84,8 @@ class Chain:
         grains = greatest(1, *(ceiling_divide(extent_of(each.rows.row), each.rate) for each in self.links))
         fitting = ceiling_divide(grains, greatest(_BAND_BYTES // footprint, 1))
         most = greatest(grains // self._lowest(), 1)
-        per_thread = least(ceiling_divide(fitting, threads), greatest(most // threads, 1))
+        wanted = greatest(ceiling_divide(fitting, threads), step(threads - 2) * _BANDS_PER_THREAD)
+        per_thread = least(wanted, greatest(most // threads, 1))
         bands = least(per_thread * threads, most)
         # Each is 0 or 1. Threads may idle for a fifth of the time.
         is_even = step(5 * images * bands - 4 * ceiling_divide(images * bands, threads) * threads)
@@ -100,9 +105,13 @@ class Chain:
     def saving(self) -> float:
         """In nanoseconds for an image of typical size."""
         grains, footprint = self._typical_grains, max(map(typical, self._footprints))
-        if self._gain <= 0 or grains < 2 * self._lowest() or self._lowest() * footprint > _MOST_BAND_BYTES:
+        if (
+            self._gain <= 0
+            or grains < _LEAST_BANDS * self._lowest()
+            or self._lowest() * footprint > _MOST_BAND_BYTES
+        ):
             return 0
-        height = min(max(_BAND_BYTES // footprint, self._lowest()), grains / 2)
+        height = min(max(_BAND_BYTES // footprint, self._lowest()), grains / _LEAST_BANDS)
         return grains * self._gain - (grains / height - 1) * self._band_time
 
     @property
@@ -118,10 +127,10 @@ class Chain:
     @cached_property
     def _gain(self) -> float:
         """The time saved for each grain."""
-        gain = _BARRIER * (len(self.links) - 1) / self._typical_grains
+        gain = 0.0
         for link, footprint in zip(self.links, map(typical, self._footprints), strict=True):
             # Small tensors stay in the cache anyway, and arithmetic hides part of the wait for others.
-            missed = footprint * min(footprint * self._typical_grains / _BAND_BYTES, 1)
+            missed = footprint * min(max(footprint * self._typical_grains / _CACHED_BYTES - 1, 0), 1)
             time = link.row_time * link.rate
             gain += math.hypot(time, missed * _BYTE) - time * (1 + _OVERHEAD)
         return gain
