@@ -25,6 +25,7 @@ calls = [
     (il.jit(lambda x: il.softmax(x @ x.T, -1) @ x), rows),
     (il.jit(softmaxes), normal(3, 4096).astype("float64")),
     (il.jit(softmaxes), normal(3, 16384).astype("float64")),
+    (il.jit(lambda x: il.argmax(il.softmax(x, -1), -1), check_numerics=True), normal(3, 32768)),
     (il.jit(lambda x: il.argsort(x)), series),
     (il.jit(lambda x: il.max_pool(x, 6000, strides=256)), series),
     (il.jit(lambda x: il.max_pool(x, 4000, strides=3000)), series),
@@ -43,4 +44,4 @@ print(len(results))
 
 @pytest.mark.cpu_only
 def test_threads_of_256_kilobytes_compile_and_run_them():
-    assert run_fresh(SCRIPT) == ["9"]
+    assert run_fresh(SCRIPT) == ["10"]

@@ -127,9 +127,8 @@ class Emitter(Addresses):
                 return self._load(self.buffer(term.detail), term.integers[0], term, scope)
             case "row_element":
                 self.value(term.operands[0], scope)
-                return self._load(
-                    self._rows[term.operands[0]], term.integers[0] * term.dtype.itemsize, term, scope
-                )
+                buffer = self._rows[term.operands[0].plain]
+                return self._load(buffer, term.integers[0] * term.dtype.itemsize, term, scope)
             case "map":
                 operands = [scope.values[operand] for operand in term.operands]
                 return arithmetic.compute(term.detail, operands, term.operands[-1].dtype, term.dtype)
@@ -257,9 +256,11 @@ class Emitter(Addresses):
     def _fill_row(self, row: Term, scope: Scope) -> Value:
         (variable,), size = row.bound, row.dtype.itemsize
         extent = extent_of(variable)
-        buffer = self._rows[row] = self.builder.scratch(
-            size * (extent if isinstance(extent, int) else row.detail)
-        )
+        # The stack has room for one copy, though a row may be filled both with its checks and without.
+        if row.plain not in self._rows:
+            capacity = extent if isinstance(extent, int) else row.detail
+            self._rows[row.plain] = self.builder.scratch(size * capacity)
+        buffer = self._rows[row.plain]
         self.vector_loop(
             replace(scope, lanes=None),
             variable,
