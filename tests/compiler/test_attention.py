@@ -66,6 +66,14 @@ def test_a_few_queries_share_the_kernel_of_many(seed, target):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.parametrize("size", [2, 4])
+def test_as_many_keys_as_queries_give_the_same_bits_with_fixed_sizes(size):
+    arrays = *operands(np.random.default_rng(size), size, size, 16, 16), np.zeros(size, np.float32)
+    function = il.jit(attend)
+    np.testing.assert_array_equal(function.compile(*arrays)(*arrays), function(*arrays))
+
+
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(("queries", "heads"), [(1, 1), (3, 3)])
 def test_a_few_queries_or_single_ones_that_share_keys_are_the_rows_of_a_matmul(queries, heads):
     q, k, v = operands(np.random.default_rng(2), queries, 150, 8, 8)

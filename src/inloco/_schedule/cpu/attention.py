@@ -53,9 +53,11 @@ class _Attention:
         emitter, builder = self.emitter, self.builder
         batch = [each for each in self.stage.variables if each not in (self.query, self.column)]
         extents = [*map(extent_of, batch), ceiling_divide(extent_of(self.query), self.width)]
-        queries = extent_of(self.query)
-        # With as many keys as queries, a few queries are no work to speak of.
-        is_few = 0 if queries == extent_of(self.key) else step(self.width // _SINGLE_LANES - queries)
+        queries, keys = extent_of(self.query), extent_of(self.key)
+        # With about as many keys as queries, a few queries are no work to speak of. The choice, and so the
+        # bits, must be the same whether the sizes are known to be equal or only turn out so.
+        has_more_keys = 0 if queries == keys else step(keys + 1 - 2 * queries)
+        is_few = has_more_keys * step(self.width // _SINGLE_LANES - queries)
         with emitter.work_units(extents) as (position, start, stop), builder.loop(start, stop) as block:
             scope, first = Scope().having_all(batch, position), block * self.width
             count = builder.lesser(emitter.parameter(queries) - first, self.width)
@@ -68,7 +70,7 @@ class _Attention:
                     self._block(scope, Lanes(self.query, first, self.width, count))
         depth = extent_of(self.product.bound[0]) if self.product else 0
         lanes = self.width + (_SINGLE_LANES * queries - self.width) * is_few
-        scores = product(extents) * lanes * extent_of(self.key)
+        scores = product(extents) * lanes * keys
         return emitter.finish(product(extents), scores * (depth + extent_of(self.column) + 30))
 
     def _line(self, buffer: Buffer, number: Value) -> Value:
