@@ -1,9 +1,11 @@
+import compileall
 import gc
 import os
 import tempfile
 
 import pytest
 
+import inloco
 from inloco._base.target import runnable_targets
 from inloco._llvm import codegen
 from inloco._operators.definition import definition_of
@@ -22,6 +24,8 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="inloco-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["INLOCO_CACHE_DIR"] = folder.name
+        # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile all the source again.
+        compileall.compile_dir(os.path.dirname(inloco.__file__), quiet=2)
 
 
 def pytest_collection_finish():
