@@ -317,6 +317,11 @@ def clamp(value: Integer, size: Integer) -> Integer:
     return value - value * step(-1 - value) + (size - 1 - value) * step(value - size)
 
 
+def unclamped(value: Integer) -> Integer:
+    """The form of a clamped or mirrored index away from the edges."""
+    return substitute(value, {each: 0 for each in atoms(value) if isinstance(each, Step)})
+
+
 def linear_part(value: Integer, atom: Atom) -> tuple[Integer, Integer] | None:
     """c and r with `value = c * atom + r`, where neither has `atom` as a factor; None for a power."""
     inside: _Terms = {}

@@ -16,15 +16,13 @@ from inloco._base import dtypes
 from inloco._base.symbolic import (
     Integer,
     Shape,
-    Step,
-    atoms,
     dot,
     loop_variable,
     packed_strides,
     product,
     slope,
-    substitute,
     symbols_of,
+    unclamped,
     variables_of,
 )
 from inloco._compiler.groups import axis_order
@@ -50,12 +48,6 @@ def _running_axis(node: Node, entry: Integer) -> int | None:
     return next((each for each in range(len(node.shape)) if slope(entry, nodes.axis(each)) in (1, -1)), None)
 
 
-def _clamped_axis(node: Node, entry: Integer) -> int | None:
-    """The axis that `entry` follows between two ends, as for a part of a concatenation."""
-    steps = [each for each in atoms(entry) if isinstance(each, Step)]
-    return _running_axis(node, substitute(entry, dict.fromkeys(steps, 0)))
-
-
 def _makes_channels(view: nodes.View) -> bool:
     """Whether it rearranges rows, such as a matmul's, into an image whose channels they are."""
     if len(view.shape) < 4 or product(view.shape[2:]) == 1:
@@ -76,7 +68,8 @@ def _inherit(node: Node, found: dict[Node, int]) -> None:
     elif isinstance(node, nodes.Arranged):
         number = node.innermost
     elif isinstance(node, nodes.View | nodes.Gather) and node.operands[0] in found:
-        number = _clamped_axis(node, node.index[found[node.operands[0]]])
+        # A part of a concatenation follows its axis between two ends.
+        number = _running_axis(node, unclamped(node.index[found[node.operands[0]]]))
     elif isinstance(node, nodes.View) and _makes_channels(node):
         number = 1
     elif isinstance(node, nodes.Update) and node.operands[1] in found and not node.limits:

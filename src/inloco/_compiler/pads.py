@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-import numpy as np
-
 from inloco._base import dtypes
-from inloco._base.dtypes import Array
-from inloco._base.symbolic import Integer, Step, atoms, is_nonnegative, substitute
+from inloco._base.symbolic import Integer, is_nonnegative, unclamped
 from inloco._compiler.movement import peel
 from inloco._compiler.narrow import in_place_of
-from inloco._compiler.passes import is_constant
-from inloco._compiler.weights import fact_of
+from inloco._compiler.opaque.convolution import has_finite_weights
 from inloco._graph import build, nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node, axes, axis
@@ -31,7 +27,7 @@ def _absorbed(node: Node) -> Node:
     while isinstance(padded, nodes.View) and padded.inverse and Counter(padded.index) == Counter(every):
         index, padded = nodes.at(padded.index, index), padded.operands[0]
     # A kernel may skip its pads, where an infinite weight would make NaN of a zero.
-    if (found := _unpadded(padded)) is None or not _is_finite_constant(weights):
+    if (found := _unpadded(padded)) is None or not has_finite_weights(node):
         return node
     (inner, starts), order = found, list(map(index.index, every))
     shape = tuple(inner.shape[number] for number in order)
@@ -51,8 +47,7 @@ def _unpadded(node: Node) -> tuple[Node, list[Integer]] | None:
     if not isinstance(shown, nodes.View) or len(shown.index) != len(node.shape):
         return None
     inner = shown.operands[0]
-    edges = {atom: 0 for entry in shown.index for atom in atoms(entry) if isinstance(atom, Step)}
-    starts = [axis(number) - substitute(entry, edges) for number, entry in enumerate(shown.index)]
+    starts = [axis(number) - unclamped(entry) for number, entry in enumerate(shown.index)]
     for start, size, whole in zip(starts, inner.shape, node.shape, strict=True):
         is_within = isinstance(start, int) and start >= 0 and is_nonnegative(whole - start - size)
         if not is_within or build.may_be_zero(size):
@@ -61,11 +56,3 @@ def _unpadded(node: Node) -> tuple[Node, list[Integer]] | None:
         case nodes.Choose(condition=node.condition, operands=(nodes.View(index=shown.index), _)):
             return inner, starts
     return None
-
-
-def _is_finite_constant(weights: Node) -> bool:
-    return is_constant(weights) and fact_of(nodes.beneath_views(weights), _is_finite)
-
-
-def _is_finite(values: Array) -> bool:
-    return bool(np.isfinite(values).all())

@@ -10,9 +10,7 @@ from functools import reduce
 from inloco._base.dtypes import BOOL
 from inloco._base.symbolic import (
     Integer,
-    Step,
     Symbol,
-    atoms,
     ceiling_divide,
     extent_of,
     loop_variable,
@@ -20,6 +18,7 @@ from inloco._base.symbolic import (
     step,
     substitute,
     terms_of,
+    unclamped,
 )
 from inloco._schedule.cost import SWEEPS
 from inloco._schedule.stage import Stage, Term, integers_in, plain, typical, walk, with_integers
@@ -106,7 +105,7 @@ def sliding_axes(stage: Stage) -> tuple[Term, list[SlidingAxis]] | None:
 def _in_order_of_reading(axes: list[SlidingAxis], reduction: Term) -> list[SlidingAxis]:
     """A pool reads more than it writes."""
     for load in (each for each in walk([reduction]) if each.kind == "load"):
-        rates = {axis: slope(_inside(load.integers[0]), axis.window) for axis in axes}
+        rates = {axis: slope(unclamped(load.integers[0]), axis.window) for axis in axes}
         steps = {
             axis: typical(rate) / axis.stride
             for axis, rate in rates.items()
@@ -117,14 +116,9 @@ def _in_order_of_reading(axes: list[SlidingAxis], reduction: Term) -> list[Slidi
     return axes
 
 
-def _inside(integer: Integer) -> Integer:
-    """Its form away from the edges."""
-    return substitute(integer, {each: 0 for each in atoms(integer) if isinstance(each, Step)})
-
-
 def _paired(integers: Sequence[Integer], window: Symbol, tap: Symbol) -> SlidingAxis | None:
     for integer in integers:
-        rates = [slope(_inside(integer), each) for each in (window, tap)]
+        rates = [slope(unclamped(integer), each) for each in (window, tap)]
         factors = [
             abs(max(terms_of(rate).values(), key=abs, default=0)) for rate in rates if rate is not None
         ]
