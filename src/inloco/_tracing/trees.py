@@ -1,4 +1,4 @@
-"""Nested dicts, lists, tuples, named tuples and dataclasses, taken apart into leaves and put together again."""
+"""Nested dicts, lists, tuples, named tuples and dataclasses, as flat leaves and a structure."""
 
 from __future__ import annotations
 
