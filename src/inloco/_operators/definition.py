@@ -89,23 +89,17 @@ class _Definition:
                 ):
                     given.pop(name, None)
                 elif kind == "Sequence[Operand]":
-                    given[name] = [as_operand(each) for each in _members(given[name])]
+                    given[name] = [as_operand(each) for each in members_of(given[name])]
                 else:
                     given[name] = (as_tensor if kind == "Tensor" else as_operand)(given[name])
-            self._refuse_narrow(given.values())
+            refuse_narrow(self.name, given.values())
             result = self.function(**given)
-            self._refuse_narrow([result])
+            refuse_narrow(self.name, [result])
             if out is not None and not isinstance(result, Tensor):
                 raise ArgumentError("it has no single result, and so takes no out=")
             if out is not None:
                 return write_out(result, out)
-            return _apart(result, given.values()) if isinstance(result, Tensor) else result
-
-    def _refuse_narrow(self, values: Iterable[Any]) -> None:
-        for each in _tensors(values):
-            if dtypes.is_narrow(each.dtype) and self.name not in _TAKING_NARROW:
-                wide = dtypes.widened(each.dtype)
-                raise DTypeError(f"{each.dtype} can only be moved and converted; cast it to {wide} first")
+            return apart(result, given.values()) if isinstance(result, Tensor) else result
 
     def run(self, form: tuple[Any, ...], values: Sequence[Any], out: Any) -> Any:
         """Runs at once on arrays, as a jitted function whose last argument is `out`."""
@@ -132,7 +126,7 @@ class _Definition:
                 flat.append(Static(value))
             elif kind == "Sequence[Operand]":
                 with operating(self.name):
-                    flat += [self._operand(each, name) for each in _members(value)]
+                    flat += [self._operand(each, name) for each in members_of(value)]
                 members = len(value)
             else:
                 flat.append(value if type(value) in (ndarray, float, int) else self._operand(value, name))
@@ -191,7 +185,14 @@ def _tensors(operands: Iterable[Any]) -> Iterator[Tensor]:
     return (each for each in members if isinstance(each, Tensor))
 
 
-def _apart(result: Tensor, operands: Iterable[Any]) -> Tensor:
+def refuse_narrow(name: str, values: Iterable[Any]) -> None:
+    for each in _tensors(values):
+        if dtypes.is_narrow(each.dtype) and name not in _TAKING_NARROW:
+            wide = dtypes.widened(each.dtype)
+            raise DTypeError(f"{each.dtype} can only be moved and converted; cast it to {wide} first")
+
+
+def apart(result: Tensor, operands: Iterable[Any]) -> Tensor:
     """A view of what an operator made for itself is, to its caller, a new array."""
     owners = (each if each.owner is None else each.owner for each in _tensors(operands))
     return (
@@ -201,7 +202,7 @@ def _apart(result: Tensor, operands: Iterable[Any]) -> Tensor:
     )
 
 
-def _members(value: Any) -> Sequence[Any]:
+def members_of(value: Any) -> Sequence[Any]:
     if not isinstance(value, list | tuple | ndarray | Tensor):
         raise DTypeError(f"it takes a list of arrays, not a {type(value).__name__}")
     return list(value)

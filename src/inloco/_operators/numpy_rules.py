@@ -3,6 +3,7 @@
 These hold for the user's function alone. Inside an operator, `a & b` is just `bitwise_and`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -119,28 +120,37 @@ def _gives_scalar(name: str, arguments: Sequence[Any]) -> bool:
     return name not in _GIVING_ARRAYS
 
 
-def _following_numpy(name: str, operator: Callable[..., Any]) -> Callable[..., Any]:
+def following_numpy(
+    name: str, operator: Callable[..., Any], scalars: bool = True, order: Order | None = None
+) -> Callable[..., Any]:
+    """Without `scalars`, results of rank 0 are arrays. `order` overrides what the name implies."""
+
+    def marked(result: Any, values: Sequence[Any]) -> Any:
+        if isinstance(result, tuple | list):
+            return getattr(result, "_make", type(result))([marked(each, values) for each in result])
+        if not isinstance(result, Tensor) or result.owner is not None:
+            return result
+        gives_scalar = scalars and _gives_scalar(name, values)
+        if any(result is each for each in values):
+            if not result.is_scalar or gives_scalar:
+                return result
+            result = Tensor(result.node)
+        result.is_scalar = result.ndim == 0 and gives_scalar
+        if result.ndim > 1:
+            result.layout = Made(result.sizes, tuple(_layouts(values)), order=order or _order(name, values))
+        return result
+
+    @functools.wraps(operator)
     def spelled(*arguments: Any, **keywords: Any) -> Any:
         if current_origin() is not None:
             return operator(*arguments, **keywords)
         if name in (*_ON_BITS, "power", "pad"):
             with operating(name):
                 arguments = tuple(_checked(name, arguments, keywords))
-        result = operator(*arguments, **keywords)
-        values = [*arguments, *keywords.values()]
-        if not isinstance(result, Tensor) or result.owner is not None:
-            return result
-        if any(result is each for each in values):
-            if not result.is_scalar or _gives_scalar(name, values):
-                return result
-            result = Tensor(result.node)
-        result.is_scalar = result.ndim == 0 and _gives_scalar(name, values)
-        if result.ndim > 1:
-            result.layout = Made(result.sizes, tuple(_layouts(values)), order=_order(name, values))
-        return result
+        return marked(operator(*arguments, **keywords), [*arguments, *keywords.values()])
 
     return spelled
 
 
 def register() -> None:
-    OPERATORS.update({name: _following_numpy(name, operator) for name, operator in OPERATORS.items()})
+    OPERATORS.update({name: following_numpy(name, operator) for name, operator in OPERATORS.items()})

@@ -64,17 +64,18 @@ class Arithmetic:
     __rshift__, __rrshift__, __irshift__ = spellings("right_shift")
 
 
+def numpy_name(function: Any) -> str:
+    """The path below `numpy`, such as "linalg.norm"."""
+    return f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}".removeprefix("numpy.")
+
+
 def call_numpy(
     function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], method: str = "__call__"
 ) -> Any:
     """Traces a NumPy function or ufunc as our operator of that name."""
-    name = function.__name__
+    name = numpy_name(function)
     operator = OPERATORS.get(_NUMPY_NAMES.get(name, name))
-    if (
-        operator is None
-        or method != "__call__"
-        or getattr(function, "__module__", "numpy") not in ("numpy", None)
-    ):
+    if operator is None or method != "__call__":
         with operating(name if method == "__call__" else f"{name}.{method}"):
             raise UnsupportedError("inloco has no such operator, so it cannot be applied to a traced value")
     if isinstance(keywords.get("out"), tuple):
