@@ -63,6 +63,17 @@ class Guards:
     # Each count, with sizes that it never exceeds, which may have earlier counts. The first gives its upper
     # bound, which is also its example.
     counts: dict[Symbol, Shape] = field(default_factory=dict)
+    # The counts that a loop's body sets in each step: its counter, and those that it reads from data.
+    local_counts: frozenset[Symbol] = frozenset()
+
+    @property
+    def lasting_counts(self) -> list[Symbol]:
+        """Those that have one value in a run, which it gives to its caller."""
+        local = set(self.local_counts)
+        for count, limits in self.counts.items():
+            if any(symbols_of(each) & local for each in limits):
+                local.add(count)
+        return [each for each in self.counts if each not in local]
 
     def hold_for(self, bindings: Mapping[Symbol, int]) -> bool:
         try:
@@ -76,7 +87,13 @@ class Guards:
     def extended(self, examples: dict[Symbol, int]) -> Guards:
         """Guards that start with no answers, for work that relies on these."""
         examples |= {each: evaluate(self.upper_bound(each), examples) for each in self.counts}
-        return Guards(examples, self.invented, solved=dict(self.solved), counts=self.counts)
+        return Guards(
+            examples,
+            self.invented,
+            solved=dict(self.solved),
+            counts=self.counts,
+            local_counts=self.local_counts,
+        )
 
     def upper_bound(self, value: Integer) -> Integer:
         """An expression without counts that is never less."""
@@ -164,6 +181,17 @@ def new_count(name: str, low: int, *limits: Integer) -> Symbol:
     guards.counts[count] = tuple(map(resolve, limits))
     guards.examples[count] = example(guards.upper_bound(count))
     return count
+
+
+def new_counter(steps: Integer) -> Symbol:
+    """The number of a loop's step, from 0."""
+    counter = new_count(f"step {len(_active.get().counts)}", 0, steps - 1)
+    make_local([counter])
+    return counter
+
+
+def make_local(counts: Iterable[Symbol]) -> None:
+    _active.get().local_counts |= frozenset(counts)
 
 
 def least(left: Integer, right: Integer) -> Integer:

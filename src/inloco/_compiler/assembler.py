@@ -1,27 +1,27 @@
 """Writing instructions, and the table that they start from."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import islice
 from typing import Any
 
 from inloco._artifact.instructions import ARITHMETIC, WORD_LIMIT, Base, Header, Opcode, Operand
-from inloco._base.symbolic import Integer, Quotient, Step, Symbol
+from inloco._base.symbolic import Integer, Quotient, Shape, Step, Symbol
 
 
 class Assembler:
     """Sizes are named by their words in the table. What is known now is a literal, and the rest is left to
     the prologue. A size that depends on data is named by a variable instead, which the body sets."""
 
-    def __init__(self, addresses: int) -> None:
+    def __init__(self, addresses: int, derived: Mapping[Symbol, Shape] | None = None) -> None:
+        """Each of the `derived` counts is the least of its limits."""
+        self._derived = derived or {}
         self.table = [0] * (Header.WORDS + addresses)
         self.parameters: dict[Symbol, int] = {}
         self._prologue: list[int] = []
         self._body: list[int] = []
-        # Where the body's sizes are evaluated: ahead of any jump, so that all later instructions have them.
-        self._outermost = self._body
         self._words: dict[Integer, int] = {0: Header.ZERO}
         self._literals = {Header.ZERO: 0}
         self._results: dict[tuple[int, int, int], int] = {}
@@ -72,6 +72,8 @@ class Assembler:
             return self.apply(Opcode.DIVIDE, numerator, divisor)
         if isinstance(size, Step):
             return self.apply(Opcode.AT_LEAST, self.word(size.parts[0]), Header.ZERO)
+        if isinstance(size, Symbol) and size in self._derived:
+            return self.word(self.least(*self._derived[size]))
         if isinstance(size, Symbol):
             return self.parameters.setdefault(size, self._new_word())
         summands = (
@@ -105,9 +107,7 @@ class Assembler:
             is_late = min(left, right) < 0
             self._results[key] = self.new_variable() if is_late else self._new_word()
             operands = [self.holding(left), self.holding(right)]
-            self._write(
-                self._outermost if is_late else self._prologue, opcode, self._results[key], 0, operands
-            )
+            self._write(self._body if is_late else self._prologue, opcode, self._results[key], 0, operands)
         return self._results[key]
 
     def guard(self, word: int, answer: bool) -> None:
@@ -129,37 +129,29 @@ class Assembler:
         self._write(self._body, opcode, target, immediate, operands)
 
     @contextmanager
-    def piece(self) -> Iterator[None]:
-        """The sizes that are evaluated inside come before all that is emitted inside."""
-        self._body = []
-        yield
-        self._outermost += self._body
-        self._body = self._outermost
-
-    @contextmanager
     def skipping(self, opcode: int, target: int, *operands: Operand) -> Iterator[int]:
         """An instruction that may jump past all that is emitted inside. Gives the position after it."""
         immediate = len(self._body) + 2
         self.emit(opcode, target, operands)
         start = len(self._body)
+        memos: list[tuple[dict[Any, int], int]] = [(each, len(each)) for each in (self._words, self._results)]
         yield start
         self._body[immediate] = len(self._body) - start
-
-    @contextmanager
-    def parallel(self, operands: Sequence[Operand]) -> Iterator[tuple[Integer, Integer]]:
-        """A parallel loop, which evaluates its own sizes. Gives the numbers of the step and the task."""
-        outermost, variables = self._outermost, self._variables
-        memos: list[tuple[dict[Any, int], int]] = [(each, len(each)) for each in (self._words, self._results)]
-        step, task = self.new_variable(), self.new_variable()
-        with self.skipping(Opcode.PARALLEL, step, *operands):
-            self._outermost = self._body
-            yield self.named(step), self.named(task)
-        # The variables that a task has set end with it, and so do the sizes that they held.
-        self._outermost, self._variables = outermost, variables
+        # Later instructions cannot rely on the sizes that were evaluated inside.
         for memo, length in memos:
             for key, word in list(islice(reversed(memo.items()), len(memo) - length)):
                 if word < 0:
                     del memo[key]
+
+    @contextmanager
+    def parallel(self, operands: Sequence[Operand]) -> Iterator[tuple[Integer, Integer]]:
+        """A parallel loop. Gives the numbers of the step and the task."""
+        variables = self._variables
+        step, task = self.new_variable(), self.new_variable()
+        with self.skipping(Opcode.PARALLEL, step, *operands):
+            yield self.named(step), self.named(task)
+        # The variables that a task has set end with it.
+        self._variables = variables
 
     def emit_jump_back(self, opcode: int, target: int, operand: Operand, position: int) -> None:
         immediate = len(self._body) + 2

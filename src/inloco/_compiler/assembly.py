@@ -55,10 +55,13 @@ class _Assembly:
     def __init__(self, plan: Plan, target: Target, guards: Sequence[Guards], arrays: int) -> None:
         self._plan, self._record = plan, Base.FIRST_ARRAY + arrays
         self._counts, self._upper_bound = guards[-1].counts, guards[-1].upper_bound
+        self._lasting = guards[-1].lasting_counts
+        self._stored = {each.count for each in plan.reports} | guards[-1].local_counts
         launches = [each for launch in plan.launches for each in launch.variants]
         used: list[Any] = [each for launch in launches for each in launch.arguments]
         used += [each for loop in plan.loops for cursor in loop.cursors for each in cursor.blocks]
         used += [loop.flag.storage for loop in plan.loops if loop.flag]
+        used += [loop.condition for loop in plan.loops]
         checks = sorted(dict.fromkeys(each for each in used if isinstance(each, Check)), key=_order)
         self._sites = {check: site for site, check in enumerate(checks, 1)}
         lowest = [min(self._sites_in(each.arguments), default=len(checks) + 1) for each in plan.launches]
@@ -69,7 +72,8 @@ class _Assembly:
         self._addresses = {
             key: word for word, key in enumerate([*kernels, *map(id, constants)], Header.WORDS)
         }
-        self._assembler = assembler = Assembler(len(self._addresses))
+        derived = {count: limits for count, limits in self._counts.items() if count not in self._stored}
+        self._assembler = assembler = Assembler(len(self._addresses), derived)
         for each in guards:
             for opcode, answers in ((Opcode.EQUAL, each.zeros), (Opcode.AT_LEAST, each.signs)):
                 for size, answer in answers.items():
@@ -82,17 +86,14 @@ class _Assembly:
         self._loops = deque(plan.loops)
         self._pieces = [0]
         for covered in plan.pieces():
-            with assembler.piece():
-                self._emit(covered, 1)
-            if (report := plan.reports[covered.start]).count is not None:
-                self._count(report.count, *report.stage.storages("store"))
+            self._emit(covered, 1)
             self._pieces.append(assembler.position)
         assembler.publish(Header.WORK, assembler.word(total(map(self._upper_bound, self._work))))
         self.artifact = Artifact(
             *assembler.finish(),
             self._pieces,
             assembler.parameters,
-            list(self._counts),
+            self._lasting,
             kernels,
             constants,
             checks,
@@ -143,6 +144,8 @@ class _Assembly:
                     number, [each for each in extents if not symbols_of(each).isdisjoint(self._counts)]
                 )
                 self._work.append(self._work_of(number) * turns)
+                if (report := self._plan.reports[number]).count is not None:
+                    self._count(report.count, *report.stage.storages("store"))
                 number += 1
 
     def _work_of(self, number: int) -> Integer:
@@ -205,8 +208,9 @@ class _Assembly:
         assembler = self._assembler
         counter, steps = assembler.new_variable(), assembler.operand(loop.steps)
         # A while loop may take any time, so it must let other threads run, and Ctrl-C through.
-        inner_turns = turns if loop.moving_states else turns * loop.steps
-        self._work.append(BRIEF_WORK if loop.moving_states else _STEP_WORK * inner_turns)
+        is_open = bool(loop.moving_states or loop.condition)
+        inner_turns = turns if is_open else turns * loop.steps
+        self._work.append(BRIEF_WORK if is_open else _STEP_WORK * inner_turns)
         with ExitStack() as ends:
             if loop.flag is not None:
                 word = self._read(loop.flag.storage)
@@ -214,7 +218,14 @@ class _Assembly:
                     assembler.emit(Opcode.EQUAL, word[0], [word, assembler.operand(0)])
                 ends.enter_context(assembler.skipping(Opcode.BRANCH, 0, word))
             head = ends.enter_context(assembler.skipping(Opcode.LOOP, counter, steps))
+            if loop.counter is not None:
+                assembler.define(loop.counter, counter)
+            if loop.condition:
+                ends.enter_context(assembler.skipping(Opcode.WHILE, 0, self._read(loop.condition)))
             for each in loop.cursors:
+                if not each.moves:
+                    self._places[each] = self._operand(each.odd)
+                    continue
                 aim = map(self._operand, (each.first or 0, each.odd, each.even, each.start, each.stride))
                 self._places[each] = (variable := assembler.new_variable()), Header.ZERO
                 assembler.emit(Opcode.AIM, variable, [(counter, Header.ZERO), steps, *aim])
@@ -259,16 +270,15 @@ class _Assembly:
         return pays
 
     def _count(self, count: Symbol, storage: Storage) -> None:
-        """Sets a count that a kernel has stored, then those up to the next such: each is its least limit."""
-        assembler, stored = self._assembler, {each.count for each in self._plan.reports}
+        """Sets a count that a kernel has stored. The caller gets it, and those up to the next such."""
+        assembler = self._assembler
         # After a failed check a kernel may leave any number, and later ones must still keep within memory.
-        value = assembler.apply(Opcode.MAXIMUM, self._read(storage)[0], assembler.word(count.low or 0))
-        first = list(self._counts).index(count)
-        for number, (each, limits) in list(enumerate(self._counts.items()))[first:]:
-            if each != count and each in stored:
+        value = assembler.greatest(assembler.named(self._read(storage)[0]), count.low or 0)
+        assembler.define(count, assembler.word(assembler.least(*self._counts[count], value)))
+        first = self._lasting.index(count) if count in self._lasting else len(self._lasting)
+        for number, each in list(enumerate(self._lasting))[first:]:
+            if each != count and each in self._stored:
                 break
-            words = [*map(assembler.word, limits), *[value] * (each == count)]
-            assembler.define(each, reduce(partial(assembler.apply, Opcode.MINIMUM), words))
             place = self._record, assembler.word(8 * number)
             assembler.emit(Opcode.WRITE, 0, [place, assembler.operand(each)])
 

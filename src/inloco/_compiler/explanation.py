@@ -33,6 +33,6 @@ def _heading(loop: Loop | Chain) -> str:
         return "band by band"
     if loop.flag is not None:
         return "if data says so" if loop.flag.truth else "otherwise"
-    if loop.moving_states:
+    if loop.moving_states or loop.condition:
         return "loop that data ends"
     return f"loop of {loop.steps} steps" + ", may run beside the next" * loop.is_paired

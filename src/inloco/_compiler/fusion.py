@@ -57,6 +57,8 @@ class _Fuser:
             accesses = list(self.accesses.pop(node))
             if isinstance(node, nodes.Update):
                 self._update(node, position)
+            elif isinstance(node, nodes.Version):
+                self.result.places[node.base] = self._place(node)
             elif isinstance(node, nodes.Verify):
                 self._verify(node, position)
             elif node.operands or isinstance(node, nodes.Formula):
@@ -139,7 +141,7 @@ class _Fuser:
         (source,) = node.operands
         if self.readers[source] > 1 or source in self.result.places or source in self.apart:
             return False
-        if not source.operands or isinstance(source, nodes.Update):
+        if not source.operands or isinstance(source, nodes.Version):
             return False
         offset = place.offset_at(node.inverse)
         order = axis_order(len(source.shape), self.innermost.get(source))

@@ -51,7 +51,7 @@ class Outputs:
         in_place: dict[Node, Place] = {
             node: place
             for node, _, place in wanted
-            if isinstance(node, nodes.Update)
+            if isinstance(node, nodes.Version)
             and node in inputs
             and inputs[node].storage.position == place.storage.position
         }

@@ -100,17 +100,26 @@ def copy_on_write(graph: Graph, writable_inputs: Collection[int]) -> Graph:
     for node in graph.nodes:
         for operand in () if isinstance(node, nodes.View) else map(beneath_views, node.operands):
             last_use[operand] = max(last_use.get(operand, 0), node.number)
-    must_copy = set()
-    for node in graph.nodes:
-        if isinstance(node, nodes.Update):
-            base = node.operands[0]
-            is_foreign = isinstance(base, nodes.Input) and base.position not in writable_inputs
-            if is_foreign or isinstance(base, nodes.Constant | nodes.View) or last_use[base] > node.number:
-                must_copy.add(node.number)
+
+    def is_writable(base: Node, writer: Node) -> bool:
+        is_foreign = isinstance(base, nodes.Input) and base.position not in writable_inputs
+        is_shared = last_use.get(base, 0) > writer.number or writer.operands.count(base) > 1
+        return not (is_foreign or is_shared or isinstance(base, nodes.Constant | nodes.View))
+
+    must_copy = {
+        (node.number, at)
+        for node in graph.nodes
+        for at, base in enumerate(node.overwritten)
+        if not is_writable(base, node)
+    }
 
     def rule(node: Node) -> Node:
-        if isinstance(node, nodes.Update) and node.number in must_copy:
-            return replace(node, operands=(copy_of(node.operands[0], node), *node.operands[1:]))
-        return node
+        bases = tuple(
+            copy_of(base, node) if (node.number, at) in must_copy else base
+            for at, base in enumerate(node.overwritten)
+        )
+        return (
+            node if bases == node.overwritten else replace(node, operands=bases + node.operands[len(bases) :])
+        )
 
     return graph.rewritten(rule) if must_copy else graph

@@ -1,5 +1,6 @@
 """The compiler's pipeline: a graph and the layout of its arrays in, a list of launches out."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -18,8 +19,9 @@ from inloco._compiler.lowering import lower
 from inloco._compiler.outputs import Outputs
 from inloco._compiler.pipeline import prepared
 from inloco._compiler.policy import Policy
-from inloco._compiler.scan_loops import Body, Cursor, Flag, bodies_of
+from inloco._compiler.scan_loops import Body, Cursor, Flag, bodies_of, in_place_body
 from inloco._graph import build, nodes
+from inloco._graph.in_place_loop import InPlaceLoop, LoopResult
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from
 from inloco._graph.scan_loop import ScanLoop, ScanResult
@@ -71,6 +73,8 @@ class Loop:
     moving_states: list[Cursor]
     # Whether the next loop follows at once, and neither touches what the other writes.
     is_paired: bool = False
+    counter: Symbol | None = None
+    condition: Storage | None = None
 
 
 @dataclass(frozen=True)
@@ -139,12 +143,11 @@ def _add_to(plan: Plan, parts: Sequence[Report | Body], machine: Machine, has_ta
             for each in (part.inputs, part.outputs)
         )
         first, place = len(plan.reports), len(plan.loops)
-        _add_to(plan, _make_stages(part.graph, inputs, outputs, (), machine), machine)
+        _add_to(plan, _make_stages(part.graph, inputs, outputs, part.mutated, machine), machine)
         launches = range(first, len(plan.reports))
         is_paired = number in paired
-        plan.loops.insert(
-            place, Loop(launches, part.steps, part.cursors, part.flag, part.moving_states, is_paired)
-        )
+        steering = part.flag, part.moving_states, is_paired, part.counter, part.condition
+        plan.loops.insert(place, Loop(launches, part.steps, part.cursors, *steering))
         if is_paired:
             # Both run at once, so they share no slot.
             uses[number] = uses[number + 1] = [*uses[number], *uses[number + 1]]
@@ -222,19 +225,25 @@ def _make_stages(
         results.avoid({written for _, written, ruined in found if written is not ruined})
         assert known < len(apart) + len(results.reasons), "temporaries do not remove the hazards"
     fusion.reasons |= results.reasons
-    return [*_parts(fusion, stages), *(Report(stage, ()) for stage in results.final_copies())]
+    return [*_parts(graph, fusion, stages), *(Report(stage, ()) for stage in results.final_copies())]
 
 
-def _parts(fusion: Fusion, stages: Sequence[Stage]) -> list[Report | Body]:
+def _parts(graph: Graph, fusion: Fusion, stages: Sequence[Stage]) -> list[Report | Body]:
     reasons = {fusion.places[node].storage: reason for node, reason in fusion.reasons.items()}
     scan_results: dict[Node, list[ScanResult]] = {}
     for group in fusion.groups:
         if isinstance(group.leader, ScanResult):
             scan_results.setdefault(group.leader.operands[0], []).append(group.leader)
+    wanted: dict[Node, set[int]] = defaultdict(set)
+    for node in graph.nodes:
+        if isinstance(node, LoopResult):
+            wanted[node.operands[0]].add(node.which)
     updated = {each.leader.operands[0] for each in fusion.groups if isinstance(each.leader, nodes.Update)}
     parts: list[Report | Body] = []
     for stage, group in zip(stages, fusion.groups, strict=True):
-        if isinstance(group.leader, ScanLoop):
+        if isinstance(group.leader, InPlaceLoop):
+            parts.append(in_place_body(group.leader, wanted[group.leader], fusion.places))
+        elif isinstance(group.leader, ScanLoop):
             parts.extend(bodies_of(group.leader, scan_results[group.leader], fusion.places))
         elif isinstance(group.leader, nodes.Count):
             parts.append(Report(stage, (), group.leader.symbol))
@@ -256,6 +265,6 @@ def _input_places(graph: Graph, layouts: Sequence[Layout]) -> dict[Node, Place]:
         node: layout.place(is_input=True) for node, layout in zip(graph.inputs, layouts, strict=True)
     }
     for node in graph.nodes:
-        if isinstance(node, nodes.Update) and node.operands[0] in places:
-            places[node] = places[node.operands[0]]
+        if isinstance(node, nodes.Version) and node.base in places:
+            places[node] = places[node.base]
     return places

@@ -123,9 +123,7 @@ class Policy:
         self._avoids_scratch = avoids_scratch
         # The position of the update that overwrites each node.
         self._overwritten = {
-            node.operands[0]: position
-            for position, node in enumerate(graph.nodes)
-            if isinstance(node, nodes.Update)
+            each: position for position, node in enumerate(graph.nodes) for each in node.overwritten
         }
         # The latest reduction or product that a node depends on.
         self._anchor: dict[Node, Node] = {}
@@ -168,7 +166,7 @@ class Policy:
             node not in self._tied and not self._gathered.isdisjoint(node.operands)
         ):
             self._gathered.add(node)
-        is_free = node in self._tied or isinstance(node, nodes.Update)
+        is_free = node in self._tied or isinstance(node, nodes.Version)
         # A single element is hoisted or stored, and so costs its readers nothing.
         weight = cost_of(node) + sum(self._weight[each] for each in node.operands if product(each.shape) != 1)
         self._weight[node] = 0 if is_free else min(weight, _KERNEL_COST_LIMIT)

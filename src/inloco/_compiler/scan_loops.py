@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from inloco._base import guards
-from inloco._base.symbolic import Integer, Shape, packed_strides, product, slope
+from inloco._base.symbolic import Integer, Shape, Symbol, packed_strides, product, slope
 from inloco._compiler.faults import is_checked
 from inloco._compiler.groups import Place
 from inloco._graph import nodes
 from inloco._graph.build import shape_of
+from inloco._graph.in_place_loop import InPlaceLoop
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.scan_loop import Branch, ScanLoop, ScanResult, WhileLoop
 from inloco._schedule.stage import Storage
@@ -32,6 +33,10 @@ class Cursor(Storage):
     first: Storage | None = None
     start: Integer = 0
     stride: Integer = 0
+
+    @property
+    def moves(self) -> bool:
+        return not (self.first is None and self.odd is self.even and self.start == self.stride == 0)
 
     @property
     def blocks(self) -> list[Storage]:
@@ -57,6 +62,10 @@ class Body:
     # For a while loop, the cursors of its states, of which the first says whether it goes on. Since it may
     # end at any step, their last values lie wherever these were last aimed.
     moving_states: list[Cursor]
+    # These are an `InPlaceLoop`'s: its counter, the word that ends it, and the inputs that it may overwrite.
+    counter: Symbol | None = None
+    condition: Storage | None = None
+    mutated: Sequence[int] = ()
 
     @property
     def cursors(self) -> list[Cursor]:
@@ -65,7 +74,7 @@ class Body:
     @property
     def is_plain(self) -> bool:
         """Whether it takes all its steps, has no loop inside, and cannot fail."""
-        if self.flag or self.moving_states or is_checked(self.graph):
+        if self.flag or self.moving_states or self.counter is not None or is_checked(self.graph):
             return False
         return all(isinstance(node, _HARMLESS) for node in self.graph.nodes)
 
@@ -76,7 +85,7 @@ class Body:
     @property
     def storages(self) -> list[Storage]:
         blocks = [each for cursor in self.cursors for each in cursor.blocks]
-        return blocks if self.flag is None else [self.flag.storage, *blocks]
+        return [*filter(None, (self.flag and self.flag.storage, self.condition)), *blocks]
 
 
 def bodies_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[Node, Place]) -> list[Body]:
@@ -87,6 +96,28 @@ def bodies_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[No
     word, half = _memory(node.operands[0], places)[0], len(node.body.outputs) // 2
     others = {half + which: storage for which, storage in results.items()}
     return [_body(node, results, places, Flag(word, True)), _body(node, others, places, Flag(word, False))]
+
+
+def in_place_body(node: InPlaceLoop, wanted: set[int], places: Mapping[Node, Place]) -> Body:
+    """`wanted` are the states that something reads afterwards."""
+    flag = {each for each in range(node.states) if each == node.flag}
+    graph, given, kept = _pruned(node, wanted | flag)
+    # A state's input and output have one position, as an argument has that a function writes.
+    positions = {number: position for position, number in enumerate(dict.fromkeys([*given, *kept]))}
+
+    def fixed(number: int, is_input: bool) -> tuple[Cursor, Shape]:
+        storage, strides = _memory(node.operands[number], places)
+        return Cursor(positions[number], is_input=is_input, odd=storage, even=storage), strides
+
+    return Body(
+        *(graph, guards.resolve(node.steps)),
+        *([fixed(each, True) for each in given], [fixed(each, False) for each in kept]),
+        None,
+        [],
+        node.counter,
+        None if node.flag is None else _memory(node.operands[node.flag], places)[0],
+        [positions[each] for each in kept],
+    )
 
 
 def _body(
@@ -139,7 +170,7 @@ def _pruned(node: ScanLoop, wanted: set[int]) -> tuple[Graph, list[int], list[in
     """The body for those outputs and the states behind them, with the operands and outputs that it keeps."""
     body = node.body
     while True:
-        needed = nodes.ancestors(body.outputs[which] for which in wanted)
+        needed = nodes.ancestors([*(body.outputs[which] for which in wanted), *body.effects])
         used = {each.position for each in needed if isinstance(each, nodes.Input)}
         if wanted.issuperset(states := used.intersection(range(node.states))):
             break
@@ -157,5 +188,6 @@ def _pruned(node: ScanLoop, wanted: set[int]) -> tuple[Graph, list[int], list[in
             new[old] = inputs[-1]
             given.append(number)
     kept = sorted(wanted)
-    graph = Graph.of((), [body.outputs[which] for which in kept], ()).rewritten(lambda old: new.get(old, old))
-    return Graph.of(inputs, graph.outputs, ()), given, kept
+    graph = Graph.of((), [body.outputs[which] for which in kept], body.effects)
+    graph = graph.rewritten(lambda old: new.get(old, old))
+    return Graph.of(inputs, graph.outputs, graph.effects), given, kept

@@ -121,7 +121,7 @@ class Call:
         return error_of(status, self.executable.checks, sizes, call_site() if is_direct else None)
 
     def with_counts(self, counts: Any) -> dict[Symbol, int]:
-        return self.sizes | dict(zip(self.traced.guards.counts, counts.tolist(), strict=True))
+        return self.sizes | dict(zip(self.traced.guards.lasting_counts, counts.tolist(), strict=True))
 
 
 # `dataclasses.replace` takes longer than all the rest of `at_indices`.
@@ -245,7 +245,7 @@ def prepare(
         run = timing.runner(executable, sizes)
         run = Packing(run, loose) if loose else run
     if traced.rooms:
-        fresh.append(allocation((len(traced.guards.counts),), dtypes.INT64))
+        fresh.append(allocation((len(traced.guards.lasting_counts),), dtypes.INT64))
     indices = {argument_symbol(number) for number in numbers}
     moves = any(symbols_of(size) & indices for node in traced.rooms or traced.outputs for size in node.shape)
     fixed = {

@@ -11,20 +11,27 @@ from inloco._base.dtypes import Array
 from inloco._base.symbolic import Integer, Symbol, evaluate
 from inloco._graph import nodes
 from inloco._graph.elements import OPERATIONS
+from inloco._graph.in_place_loop import InPlaceLoop, LoopResult
 from inloco._graph.nodes import Node
 from inloco._graph.origin import originating_from
 from inloco._graph.scan_loop import Branch, ScanLoop, ScanResult, WhileLoop
 
 
-def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Array]:
+def interpret(
+    roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbol, int], effects: Sequence[Node] = ()
+) -> list[Array]:
     values: dict[Node, Array] = {}
     scan_results: dict[Node, list[Array]] = {}
-    for node in nodes.ancestors(roots):
+    for node in nodes.ancestors([*roots, *effects]):
         if isinstance(node, nodes.Input):
             values[node] = np.asarray(inputs[node.position])
+        elif isinstance(node, nodes.Count):
+            sizes = {**sizes, node.symbol: int(values[node.operands[0]])}
+        elif isinstance(node, InPlaceLoop):
+            scan_results[node] = _stepped(node, [values[operand] for operand in node.operands], sizes)
         elif isinstance(node, ScanLoop):
             scan_results[node] = _repeated(node, [values[operand] for operand in node.operands], sizes)
-        elif isinstance(node, ScanResult):
+        elif isinstance(node, ScanResult | LoopResult):
             values[node] = scan_results[node.operands[0]][node.which]
         else:
             with np.errstate(all="ignore"), originating_from(node.origin):
@@ -32,6 +39,17 @@ def interpret(roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbo
                 shape = [evaluate(size, sizes) for size in node.shape]
                 values[node] = np.broadcast_to(np.asarray(result).astype(node.dtype, copy=False), shape)
     return [values[root] for root in roots]
+
+
+def _stepped(node: InPlaceLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
+    counts = [each for each in node.body.effects if isinstance(each, nodes.Count)]
+    for step in range(evaluate(node.steps, sizes)):
+        if node.flag is not None and not operands[node.flag]:
+            break
+        operands[: node.states] = interpret(
+            node.body.outputs, operands, {**sizes, node.counter: step}, counts
+        )
+    return operands
 
 
 def _repeated(node: ScanLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:

@@ -48,6 +48,11 @@ class Node:
     # Program order, in which operands come first.
     number: int = field(default_factory=next_number, kw_only=True)
 
+    @property
+    def overwritten(self) -> tuple[Node, ...]:
+        """Its first operands, if it writes to their memory."""
+        return ()
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.dtype} {self.shape}>"
 
@@ -136,8 +141,16 @@ class Gather(Node):
     looked_up: tuple[int, ...]
 
 
+class Version(Node):
+    """New contents for the memory of `base`."""
+
+    @property
+    def base(self) -> Node:
+        return self.operands[0]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Update(Node):
+class Update(Version):
     """The first operand with the second written into it, each element at `index`.
 
     Further operands are positions, as for `Gather`, each within its entry of `limits`. In `index` they
@@ -146,6 +159,10 @@ class Update(Node):
 
     index: Index
     limits: Shape = ()
+
+    @property
+    def overwritten(self) -> tuple[Node, ...]:
+        return self.operands[:1]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -84,14 +84,18 @@ def repeat(
         return results
     roots, writing = zip(*(outputs[number] for number in filled), strict=True)
     inputs = [each for each in inputs if isinstance(each[0], Placeholder)]
-    body, captured = _body([each[0] for each in inputs], roots, hoists=kind is not Branch)
+    body, captured = body_of([each[0] for each in inputs], roots, hoists=kind is not Branch)
     states = writing.count(0)
-    operands = [_packed(each[1]) if at < states else _stored(each[1]) for at, each in enumerate(inputs)]
+    operands = [
+        _packed(each[1]) if at < states else stored_operand(each[1]) for at, each in enumerate(inputs)
+    ]
     # A branch tests the inputs that it reads, so a loop must not test those that it only hands on to one.
     readers = (node for node in body.nodes if not isinstance(node, ScanLoop))
     read = {*body.outputs, *(each for node in readers for each in node.operands)}
     operands += (
-        each if isinstance(each, nodes.Input) and (kind is Branch or inner not in read) else _stored(each)
+        each
+        if isinstance(each, nodes.Input) and (kind is Branch or inner not in read)
+        else stored_operand(each)
         for each, inner in zip(captured, body.inputs[len(inputs) :], strict=True)
     )
     reading = (*(way for *_, way in inputs), *[0] * len(captured))
@@ -115,7 +119,7 @@ def _packed(node: Node) -> Node:
     return nodes.Arranged(node.dtype, node.shape, (node,), "copy", len(node.shape) - 1)
 
 
-def _stored(node: Node) -> Node:
+def stored_operand(node: Node) -> Node:
     return build.apply("copy", node) if isinstance(node, nodes.View) else tested(node)
 
 
@@ -125,10 +129,17 @@ def tested(node: Node) -> Node:
     return build.apply("copy", node) if is_due else node
 
 
-def _body(placeholders: Sequence[Node], roots: Sequence[Node], hoists: bool) -> tuple[Graph, list[Node]]:
-    """What was made after the placeholders, and the values that it needs from outside.
+def body_of(
+    placeholders: Sequence[Node],
+    roots: Sequence[Node],
+    hoists: bool,
+    effects: Sequence[Node] = (),
+    start: int | None = None,
+    flag: Node | None = None,
+) -> tuple[Graph, list[Node]]:
+    """What was made after `start`, by default after the placeholders, and what it needs from outside.
 
-    If it `hoists`, whatever is the same in every step stays outside.
+    If it `hoists`, whatever is the same in every step stays outside. The `flag` has an input in any case.
     """
     inputs: list[nodes.Input] = []
     inner: dict[Node, Node] = {}
@@ -158,13 +169,16 @@ def _body(placeholders: Sequence[Node], roots: Sequence[Node], hoists: bool) -> 
 
     inner.update((node, new_input(node)) for node in placeholders)
     varying = set(placeholders)
-    first = min((node.number for node in placeholders), default=None)
-    for node in () if first is None else made_after(first, roots):
+    if flag is not None and flag not in inner:
+        captured.append(flag)
+        inner[flag] = new_input(flag)
+    first = min((node.number for node in placeholders), default=None) if start is None else start
+    for node in () if first is None else made_after(first, [*roots, *effects]):
         if not varying.isdisjoint(node.operands) if hoists else node.operands:
             varying.add(node)
             inner[node] = replace(node, operands=tuple(map(seen_inside, node.operands)))
     outputs = [seen_inside(root) for root in roots]
-    return Graph.of(inputs, outputs, ()), captured
+    return Graph.of(inputs, outputs, [inner[each] for each in effects]), captured
 
 
 def made_after(number: int, roots: Sequence[Node]) -> list[Node]:

@@ -150,10 +150,10 @@ class Traced:
         )
         names = [(each.origin and each.origin.name) or f"input {each.position}" for each in graph.inputs]
         traced = Traced(graph=graph, inputs=inputs, input_names=names, outputs=outputs, **fields)
-        if counts := traced.guards.counts:
+        if counts := traced.guards.lasting_counts:
             for each in outputs:
                 room = traced.guards.upper_bound(product(each.shape))
-                is_open = any(symbols_of(size) & counts.keys() for size in each.shape)
+                is_open = any(symbols_of(size).intersection(counts) for size in each.shape)
                 traced.rooms.append(ArrayType(each.dtype, (room,)) if is_open else each)
             traced.rooms.append(ArrayType(dtypes.INT64, (len(counts),)))
         return traced

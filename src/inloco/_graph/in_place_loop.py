@@ -1,0 +1,101 @@
+"""The loops and branches of a jitted function: a body that overwrites its states where they lie.
+
+A step may write a single element of a large array, and a loop may have no steps. A branch is such a loop of
+at most one step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from inloco._base import guards
+from inloco._base.dtypes import BOOL
+from inloco._base.symbolic import Integer, Symbol
+from inloco._graph import build, nodes
+from inloco._graph.nodes import Node
+from inloco._graph.origin import current_origin
+from inloco._graph.scan_loop import ScanLoop, body_of, stored_operand
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InPlaceLoop(ScanLoop):
+    """It has no sequences and no stacks. `LoopResult` gives its states."""
+
+    # The count that holds the number of the step, from 0.
+    counter: Symbol
+    # The number of an operand, a single int64. The loop ends before a step that finds it 0.
+    flag: int | None
+
+    @property
+    def overwritten(self) -> tuple[Node, ...]:
+        return self.operands[: self.states]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LoopResult(nodes.Version):
+    """State `which` of its operand, an `InPlaceLoop`, after the last step."""
+
+    which: int
+
+    @property
+    def base(self) -> Node:
+        return self.operands[0].operands[self.which]
+
+
+class State(NamedTuple):
+    # What a step was traced on.
+    placeholder: Node
+    first: Node
+    # What the step leaves.
+    next: Node
+
+
+class LoopTracing:
+    """Make one before a step is traced. All nodes from then on belong to the step."""
+
+    def __init__(self, steps: Integer, effects: list[Node]) -> None:
+        """`steps` may be 0 or less only through counts. `effects` are the trace's, which the step extends."""
+        self._steps, self._effects, self._earlier = guards.resolve(steps), effects, len(effects)
+        self._start = nodes.next_number()
+        self.counter = guards.new_counter(steps)
+
+    def finish(self, states: Sequence[State], flag: Node | None = None) -> list[Node]:
+        """The last value of each state. `flag` is a state's placeholder, or a node from before the loop."""
+        effects, self._effects[self._earlier :] = self._effects[self._earlier :], []
+        guards.make_local(each.symbol for each in effects if isinstance(each, nodes.Count))
+        states = [each._replace(first=_filled(each.first)) for each in states]
+        filled = [each for each in states if not build.is_empty(each.first.shape)]
+        # A state that a step hands on unchanged is only read.
+        moving = [each for each in filled if each.next is not each.placeholder]
+        given = [*moving, *(each for each in filled if each not in moving)]
+        may_fail = not all(isinstance(each, nodes.Count) for each in effects)
+        if not moving and not may_fail:
+            return [each.first for each in states]
+        placeholders, outputs = [each.placeholder for each in given], [each.next for each in moving]
+        body, captured = body_of(placeholders, outputs, False, effects, self._start, flag)
+        operands = [
+            *(each.first for each in moving),
+            *map(stored_operand, [*(each.first for each in given[len(moving) :]), *captured]),
+        ]
+        # The body has its own checks. What it lets pass is thereby tolerated in all that follows.
+        origin = current_origin()
+        origin = origin and replace(origin, forbidden=0)
+        loop = InPlaceLoop(
+            *(BOOL, (), tuple(operands), body, self._steps, len(moving)),
+            *((0,) * len(operands), (0,) * len(moving), self.counter),
+            None if flag is None else [*placeholders, *captured].index(flag),
+            origin=origin,
+        )
+        self._effects += [loop] * may_fail
+        results = {
+            each.placeholder: LoopResult(each.first.dtype, each.first.shape, (loop,), which, origin=origin)
+            for which, each in enumerate(moving)
+        }
+        return [results.get(each.placeholder, each.first) for each in states]
+
+
+def _filled(node: Node) -> Node:
+    """No step may come to write it."""
+    return build.full(node.shape, 0, node.dtype) if isinstance(node, nodes.Blank) else node
