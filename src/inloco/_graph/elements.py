@@ -101,6 +101,7 @@ OPERATIONS: dict[str, Operation] = {
     "divide": Operation(np.divide, 6),
     "truncating_divide": Operation(_truncating_divide, 30),
     "fmod": Operation(np.fmod, 30),
+    "gcd": Operation(np.gcd, 200),
     "power": Operation(_power, 60, exact=False),
     "negative": Operation(np.negative),
     "absolute": Operation(np.absolute),
@@ -133,7 +134,9 @@ COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 
 def identity_of(operation: str, dtype: DType) -> float:
     """The result of reducing no elements."""
-    if operation in ("add", "multiply"):
+    if operation in ("add", "multiply", "or", "xor"):
         return int(operation == "multiply")
+    if operation == "and":
+        return -1 if dtype.kind == "i" else dtypes.integer_range(dtype)[1]
     low, high = (-math.inf, math.inf) if dtypes.is_float(dtype) else dtypes.integer_range(dtype)
-    return low if operation == "maximum" else high
+    return low if operation in ("maximum", "logaddexp") else high

@@ -15,13 +15,14 @@ from inloco._graph.nodes import Index, Opaque, axes
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Opaque):
-    """Running totals along `axis`, from first to last, by add, multiply or logaddexp."""
+    """Running totals along `axis`, from first to last, by logaddexp or any associative `Map` operation."""
 
     operation: str
     axis: int
 
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
-        result: Array = getattr(np, self.operation).accumulate(operands[0], self.axis, self.dtype)
+        ufunc = getattr(np, self.operation, None) or getattr(np, f"bitwise_{self.operation}")
+        result: Array = ufunc.accumulate(operands[0], self.axis, self.dtype)
         return result
 
 

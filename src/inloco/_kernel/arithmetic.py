@@ -76,6 +76,17 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return builder.select((exponent < 0) & abs(base).differs(1), 0, result.get())
 
 
+def _greatest_common_divisor(left: Value, right: Value) -> Value:
+    """Euclid's, of unsigned integers. It takes fewer than 1.5 steps for each bit."""
+    builder = left.builder
+    kept, rest = builder.variable(left), builder.variable(right)
+    with builder.loop(0, 12 * left.dtype.itemsize + 1), builder.when(builder.any(rest.get().differs(0))):
+        dividend, divisor = kept.get(), rest.get()
+        kept.set(builder.select(divisor.equals(0), dividend, divisor))
+        rest.set(_remainder(dividend, divisor))
+    return kept.get()
+
+
 def _fits_width(count: Value) -> Value:
     return count.bitcast(dtypes.unsigned_like(count.dtype)) < 8 * count.dtype.itemsize
 
@@ -98,6 +109,7 @@ _ANY_TYPE: dict[str, Callable[..., Value]] = {
     "divide": operator.truediv,
     "truncating_divide": _truncating_divide,
     "fmod": _remainder,
+    "gcd": _greatest_common_divisor,
     "power": _integer_power,
     "negative": operator.neg,
     "absolute": lambda value: value if value.dtype.kind == "u" else abs(value),

@@ -1,16 +1,19 @@
 """The operators. Each is one function over the primitives, and no back end hears of it."""
 
-from inloco._operators import numpy_rules, numpy_spellings
+from inloco._operators import numpy_rules, numpy_spellings, ufunc_methods
 
 numpy_spellings.register()
 numpy_rules.register()
+ufunc_methods.register()
 
 # NumPy's functions and the methods of tensors find these by name, so importing the package registers all.
 from inloco._operators import (  # noqa: E402, F401
     activations,
     arithmetic,
     channel_norms,
+    contractions,
     convolution,
+    differences,
     einsum,
     functions,
     indexing,
@@ -22,12 +25,14 @@ from inloco._operators import (  # noqa: E402, F401
     padding,
     pooling,
     quantisation,
+    rearranging,
     recurrent,
     reductions,
     resizing,
     sampling,
     scans,
     scattering,
+    searching,
     sorting,
     strided,
     types,

@@ -16,7 +16,7 @@ from inloco._graph.origin import current_origin, originating_from
 from inloco._operators import arithmetic, indexing, logic, padding
 from inloco._runtime.arrays import is_array_like
 from inloco._tracing.number import Number, lift
-from inloco._tracing.operands import as_tensor, is_number
+from inloco._tracing.operands import as_operand, as_tensor, is_number, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.strides import Given, Layout, Made, Order, Placed
 from inloco._tracing.tensor import Tensor
@@ -70,7 +70,12 @@ def _checked(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> S
         if name in _ON_BITS and "f" in kinds:
             raise DTypeError(f"it takes integers and bools; inloco.{name} also acts on the bits of floats")
         if name == "power" and kinds[1:] == ["i"] and kinds[0] != "f" and keywords.get("dtype") is None:
-            return operands[0], operands[1] if _widens(operands) else _checked_exponent(operands[1])
+            if _widens(operands):
+                return operands
+            if keywords.get("where", True) is not True:
+                exponent = as_tensor(operands[1], type_of(map(as_operand, operands)))
+                operands[1] = logic.where(keywords["where"], exponent, 0)
+            return operands[0], _checked_exponent(operands[1])
     elif name == "pad" and len(arguments) + ("pad_width" in keywords) > 1:
         widths = keywords["pad_width"] if "pad_width" in keywords else arguments[1]
         if any(

@@ -8,25 +8,40 @@ import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, DTypeError, UnsupportedError
+from inloco._base.symbolic import product
 from inloco._operators import (
     arithmetic,
     functions,
     indexing,
     joining,
+    logic,
     matmuls,
     padding,
     reductions,
     scans,
     sorting,
     types,
+    ufuncs,
     views,
 )
 from inloco._operators.definition import Operator
 from inloco._operators.einsum import einsum
-from inloco._tracing.operands import as_operand, as_tensor, float_type, is_number
+from inloco._operators.masked_reductions import masked
+from inloco._operators.validation import as_mask
+from inloco._tracing.number import Number, size_number
+from inloco._tracing.operands import (
+    as_operand,
+    as_tensor,
+    check_same_kind,
+    float_type,
+    is_number,
+    some_axes,
+    write_out,
+)
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import operating
+from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.variable import Variable
 
 _RENAMED = {
     **dict.fromkeys(("a", "arr", "array", "ary", "m", "A"), "x"),
@@ -37,10 +52,9 @@ _RENAMED = {
 }
 # Parameters that our operators lack, and the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "initial": (),
+    "device": (None, "cpu"),
     "reflect_type": ("even",),
     "subok": (True, False),
-    "where": (True,),
 }
 # The layout of a new tensor is ours to choose, while the order of a reshape decides its values.
 _ANY_LAYOUT = {"order": ("K", "A", "C", "F", None)}
@@ -51,6 +65,17 @@ _ANY_SORT: dict[str, tuple[Any, ...]] = {
     "order": (None,),
     "stable": (None, True, False),
 }
+_REDUCTIONS = {
+    "sum prod": "x axis dtype out keepdims initial where",
+    "mean": "x axis dtype out keepdims",
+    "var std": "x axis dtype out ddof keepdims",
+    "max min": "x axis out keepdims initial where",
+    "any all": "x axis out keepdims",
+}
+_GIVING_BOOLS = frozenset(
+    {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+    | {"logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "isfinite", "signbit"}
+)
 
 
 def _spell(
@@ -114,6 +139,23 @@ def _ascontiguousarray(x: Tensor, dtype: Any = None) -> Tensor:
     return _asarray(x if x.ndim else x[None], dtype, "C")
 
 
+def _typed(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """For NumPy's functions that look only at their operands' types."""
+
+    def example(value: Any) -> Any:
+        if isinstance(value, Tensor | Variable):
+            return np.empty((0,) * value.ndim, value.dtype)
+        return value.example if isinstance(value, Number) else value
+
+    return function(*map(example, arguments), **{name: example(each) for name, each in keywords.items()})
+
+
+def _size(a: Any, axis: Any = None) -> Any:
+    with operating("size"):
+        x = as_tensor(a)
+        return size_number(product(x.sizes[each] for each in some_axes(axis, x.ndim)))
+
+
 def _reshape(copy: bool | None = None, **given: Any) -> Any:
     result = views.reshape(**given)
     if copy is False and not result.is_view():
@@ -152,45 +194,67 @@ def _joining(operator: Operator) -> Callable[..., Any]:
     return join
 
 
-def _spell_ufunc(operator: Operator) -> None:
-    def spelled(*operands: Any, dtype: Any = None, **keywords: Any) -> Any:
-        with operating(operator.__name__):
-            for name, values in (_NEUTRAL | _ANY_LAYOUT | {"casting": ("same_kind",)}).items():
-                value = keywords.pop(name, values)
-                if value is not values and not (isinstance(value, str | bool | None) and value in values):
-                    raise UnsupportedError(f"{name}={value!r} is not supported on traced tensors")
-            if dtype is None:
-                return operator(*operands, **keywords)
-            result = operator(*_in_type(operands, dtype), **keywords)
-            if keywords.get("out") is None and result.dtype != dtypes.as_dtype(dtype):
-                raise DTypeError(f"it cannot compute in {dtypes.as_dtype(dtype)}")
-            return result
+def _written(result: Tensor, out: Any, mask: Any) -> Any:
+    """Where NumPy leaves a new array's memory as it was, we give 0."""
+    if mask is not True and out is not None:
+        check_same_kind(result.dtype, out.dtype)
+        result = logic.where(as_mask(mask), as_tensor(result, out.dtype), out)
+    elif mask is not True:
+        result = logic.where(as_mask(mask), result, as_tensor(0, result.dtype))
+    return result if out is None else write_out(result, out)
 
-    OPERATORS[operator.__name__] = spelled
+
+def _spell_ufunc(name: str, operator: Operator) -> None:
+    count = vars(np)[name].nout
+
+    def spelled(
+        *operands: Any, out: Any = None, where: Any = True, dtype: Any = None, **keywords: Any
+    ) -> Any:
+        with operating(name):
+            for keyword, values in (_NEUTRAL | _ANY_LAYOUT | {"casting": ("same_kind",)}).items():
+                value = keywords.pop(keyword, values)
+                if value is not values and not (isinstance(value, str | bool | None) and value in values):
+                    raise UnsupportedError(f"{keyword}={value!r} is not supported on traced tensors")
+            if where is True and dtype is None and count == 1:
+                return operator(*operands, out=out, **keywords)
+            if active_trace.get() is None and (where is not True or count > 1):
+                raise UnsupportedError("such a call can write to a Variable only inside a jitted function")
+            # The type that is asked of a comparison is that of its result alone.
+            if dtype is not None and not (name in _GIVING_BOOLS and dtypes.as_dtype(dtype) == dtypes.BOOL):
+                operands = tuple(_in_type(operands, dtype))
+            results = operator(*operands, **keywords)
+            first = results[0] if count > 1 else results
+            if dtype is not None and first.dtype != dtypes.as_dtype(dtype):
+                raise DTypeError(f"it cannot compute in {dtypes.as_dtype(dtype)}")
+            if count == 1:
+                return _written(results, out, where)
+            return tuple(map(_written, results, out or [None] * count, [where] * count))
+
+    OPERATORS[name] = spelled
 
 
 def register() -> None:
-    for module in (arithmetic, functions, matmuls):
+    for module in (arithmetic, functions, logic, matmuls, ufuncs):
         for name, member in vars(module).items():
             if getattr(member, "__module__", None) == module.__name__ and isinstance(
                 vars(np).get(name), np.ufunc
             ):
-                _spell_ufunc(member)
+                _spell_ufunc(name, member)
+    _spell_ufunc("radians", ufuncs.deg2rad)
+    _spell_ufunc("degrees", ufuncs.rad2deg)
     OPERATORS["fabs"] = _fabs
-    for operator in (reductions.sum, reductions.prod):
-        _spell(operator, "x axis dtype out keepdims initial where")
-    _spell(reductions.mean, "x axis dtype out keepdims")
-    for operator in (reductions.var, reductions.std):
-        _spell(operator, "x axis dtype out ddof keepdims")
-    for operator in (reductions.max, reductions.min):
-        _spell(operator, "x axis out keepdims initial where")
-    for operator in (reductions.any, reductions.all, reductions.argmax, reductions.argmin):
+    for names, positional in _REDUCTIONS.items():
+        for operator in (vars(reductions)[name] for name in names.split()):
+            _spell(operator, positional, partial(masked, operator))
+    for operator in (reductions.argmax, reductions.argmin):
         _spell(operator, "x axis out keepdims")
     for operator in (scans.cumsum, scans.cumprod):
         _spell(operator, "x axis dtype out")
     for operator in (sorting.sort, sorting.argsort):
         _spell(operator, "x axis kind order", None, **_ANY_SORT)
-    OPERATORS["einsum"] = _einsum
+    OPERATORS.update(einsum=_einsum, size=_size)
+    for function in (np.result_type, np.can_cast):
+        OPERATORS[function.__name__] = partial(_typed, function)
     _spell("asarray", "x dtype order", _asarray)
     _spell("array", "x dtype", partial(_asarray, copy=True))
     _spell("ascontiguousarray", "x dtype", _ascontiguousarray)

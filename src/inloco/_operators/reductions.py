@@ -92,7 +92,7 @@ def element_count(x: Tensor, axes: list[int]) -> Tensor:
     return as_tensor(count if isinstance(count, int) else formula(count), x.dtype)
 
 
-def _for_averaging(x: Tensor, dtype: Any) -> tuple[Tensor, DType]:
+def for_averaging(x: Tensor, dtype: Any) -> tuple[Tensor, DType]:
     result = dtypes.as_dtype(dtype) if dtype is not None else x.dtype if dtypes.is_float(x.dtype) else FLOAT64
     return as_tensor(x, dtypes.widened(result) if dtypes.is_float(result) else FLOAT64), result
 
@@ -100,7 +100,7 @@ def _for_averaging(x: Tensor, dtype: Any) -> tuple[Tensor, DType]:
 @operator
 def mean(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The average; integers give float64."""
-    (x, dtype), axes = _for_averaging(x, dtype), some_axes(axis, x.ndim)
+    (x, dtype), axes = for_averaging(x, dtype), some_axes(axis, x.ndim)
     return as_tensor(reduce("add", x, axes, keepdims) / element_count(x, axes), dtype)
 
 
@@ -109,7 +109,7 @@ def var(
     x: Tensor, axis: Any = None, dtype: Any = None, *, ddof: Operand = 0, keepdims: bool = False
 ) -> Tensor:
     """The variance, from deviations about the mean."""
-    (x, dtype), axes = _for_averaging(x, dtype), some_axes(axis, x.ndim)
+    (x, dtype), axes = for_averaging(x, dtype), some_axes(axis, x.ndim)
     squares = reduce("add", square(x - mean(x, axes, keepdims=True)), axes, keepdims)
     return as_tensor(squares / maximum(element_count(x, axes) - ddof, 0), dtype)
 
@@ -119,7 +119,7 @@ def std(
     x: Tensor, axis: Any = None, dtype: Any = None, *, ddof: Operand = 0, keepdims: bool = False
 ) -> Tensor:
     """The standard deviation."""
-    x, dtype = _for_averaging(x, dtype)
+    x, dtype = for_averaging(x, dtype)
     return as_tensor(sqrt(var(x, axis, ddof=ddof, keepdims=keepdims)), dtype)
 
 

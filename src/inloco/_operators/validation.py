@@ -6,10 +6,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from inloco._base import guards
-from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.dtypes import BOOL
+from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer
 from inloco._tracing.number import as_int
-from inloco._tracing.operands import as_sequence
+from inloco._tracing.operands import as_sequence, as_tensor
 from inloco._tracing.tensor import Tensor
 
 # Keeps every position that a window can reach far inside 64 bits.
@@ -36,6 +37,13 @@ def as_flag(name: str, value: Any) -> bool:
     if getattr(value, "ndim", 0) or value not in (False, True):
         raise ArgumentError(f"{name} must be true or false, not {value!r}")
     return bool(value)
+
+
+def as_mask(value: Any) -> Tensor:
+    """NumPy's `where=`. Python's numbers and lists are converted, but an array must hold bools."""
+    if getattr(value, "dtype", BOOL) != BOOL:
+        raise DTypeError(f"where= takes bools, not {value.dtype}")
+    return as_tensor(value, BOOL)
 
 
 def as_count(name: str, value: Any, low: int = 1, high: int = _LIMIT) -> int:

@@ -6,13 +6,11 @@ import math
 from dataclasses import dataclass
 
 from inloco._base.dtypes import DType
+from inloco._graph.elements import identity_of
 from inloco._kernel import arithmetic
 from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Value
 from inloco._schedule.stage import Stage, Term, walk
-
-# Adding to -0 keeps the sign of a first element that is a zero.
-_STARTS = {"add": -0.0, "multiply": 1, "logaddexp": -math.inf, "maximum": 0}
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,8 @@ class Total:
         return self.term.dtype
 
     def start(self, builder: Builder, lanes: int = 1) -> Value:
-        number = _STARTS[self.operation]
+        # Adding to -0 keeps the sign of a first element that is a zero.
+        number = -0.0 if self.operation == "add" else identity_of(self.operation, self.dtype)
         return builder.constant(number if self.dtype.kind == "f" else int(number), self.dtype, lanes)
 
     def combine(self, total: Value, value: Value) -> Value:

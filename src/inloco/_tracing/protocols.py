@@ -29,6 +29,11 @@ def forward(name: str) -> Method:
     return lambda self, *arguments, **keywords: OPERATORS[name](self, *arguments, **keywords)
 
 
+def as_method(function: Callable[..., Any]) -> Method:
+    """NumPy's `function`, as the method of its first operand."""
+    return lambda self, *arguments, **keywords: call_numpy(function, (self, *arguments), keywords)
+
+
 def spellings(name: str) -> tuple[Method, Method, Method]:
     """The methods behind `x + y`, `y + x` and `x += y`."""
     return (
@@ -55,6 +60,7 @@ class Arithmetic:
     __truediv__, __rtruediv__, __itruediv__ = spellings("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = spellings("floor_divide")
     __mod__, __rmod__, __imod__ = spellings("remainder")
+    __divmod__, __rdivmod__ = spellings("divmod")[:2]
     __pow__, __rpow__, __ipow__ = spellings("power")
     __matmul__, __rmatmul__, __imatmul__ = spellings("matmul")
     __and__, __rand__, __iand__ = spellings("bitwise_and")
@@ -73,11 +79,11 @@ def call_numpy(
     function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], method: str = "__call__"
 ) -> Any:
     """Traces a NumPy function or ufunc as our operator of that name."""
-    name = numpy_name(function)
+    name = numpy_name(function) + ("" if method == "__call__" else f".{method}")
     operator = OPERATORS.get(_NUMPY_NAMES.get(name, name))
-    if operator is None or method != "__call__":
-        with operating(name if method == "__call__" else f"{name}.{method}"):
+    if operator is None:
+        with operating(name):
             raise UnsupportedError("inloco has no such operator, so it cannot be applied to a traced value")
-    if isinstance(keywords.get("out"), tuple):
+    if isinstance(keywords.get("out"), tuple) and len(keywords["out"]) == 1:
         (keywords["out"],) = keywords["out"]
     return operator(*arguments, **keywords)

@@ -11,14 +11,16 @@ from dataclasses import replace
 from itertools import count, pairwise
 from typing import Any, NoReturn
 
+import numpy as np
+
 from inloco._base import guards
 from inloco._base.dtypes import DType
 from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Quotient, Shape, atoms, product
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
-from inloco._tracing.number import size_number
-from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy, forward
+from inloco._tracing.number import as_int, size_number
+from inloco._tracing.protocols import OPERATORS, Arithmetic, as_method, call_numpy, forward
 from inloco._tracing.strides import Given, Layout, Reshaped, Viewed
 from inloco._tracing.trace import check_is_current, current_trace, operating
 
@@ -216,6 +218,25 @@ class Tensor(Arithmetic):
         return self.dtype.itemsize
 
     @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> str:
+        """NumPy's only one, wherever the call runs."""
+        return "cpu"
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
+        if device != "cpu" or stream is not None:
+            with operating("to_device"):
+                raise ArgumentError("it takes only x.device; choose where a call runs with jit's device=")
+        return self
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """NumPy itself, as for the array that this stands for."""
+        return np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+
+    @property
     def T(self) -> Tensor:
         return self.transpose()
 
@@ -237,6 +258,15 @@ class Tensor(Arithmetic):
     def copy(self, order: str = "C") -> Tensor:
         result: Tensor = self if self.is_scalar else OPERATORS["copy"](self, order)
         return result
+
+    def __copy__(self) -> Tensor:
+        return self.copy("K")
+
+    def __deepcopy__(self, _: Any) -> Tensor:
+        return self.copy("K")
+
+    def sort(self, axis: int = -1, *arguments: Any, **keywords: Any) -> None:
+        self[...] = OPERATORS["sort"](self, as_int(axis), *arguments, **keywords)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -284,6 +314,9 @@ class Tensor(Arithmetic):
     ravel, squeeze, swapaxes = map(forward, ("ravel", "squeeze", "swapaxes"))
     sum, prod, mean, var, std = map(forward, ("sum", "prod", "mean", "var", "std"))
     cumsum, cumprod, argsort = map(forward, ("cumsum", "cumprod", "argsort"))
+    repeat, searchsorted, diagonal, trace = map(
+        as_method, (np.repeat, np.searchsorted, np.diagonal, np.trace)
+    )
     max, min, argmax, argmin, any, all = map(forward, ("max", "min", "argmax", "argmin", "any", "all"))
 
 

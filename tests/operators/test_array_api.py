@@ -1,0 +1,103 @@
+"""NumPy's functions of the array API standard, on traced tensors, against NumPy."""
+
+import numpy as np
+import pytest
+
+import inloco as il
+from tests.helpers.edge_values import assert_same, check_expressions, edge_values, sample
+
+REARRANGING = """
+    np.roll(x, 2)
+    np.roll(x, -1, 1)
+    np.roll(x, (1, -17), (0, 2))
+    np.roll(x, (1, 2), 2)
+    np.roll(x, 1, (0, 1))
+    np.roll(x, n, -1)
+    np.roll(x, -n)
+    np.roll(x, x.shape[1] // 2, 1)
+    np.roll(x, k[0], 2)
+    np.roll(x[:0], 3, 0)
+    np.roll(x[0, 0, 0], 1)
+    np.repeat(x, 2)
+    x.repeat(3, axis=1)
+    np.repeat(x, [2, 0], 0)
+    np.repeat(x, 0, -1)
+    np.repeat(x[0, 0, 0], v.shape[0])
+    np.tril(x)
+    np.triu(x, 1)
+    np.tril(x, -n)
+    np.triu(x, k[0])
+    np.triu(v, -1)
+    np.tril(x > 0)
+    np.matrix_transpose(x)
+    np.unstack(x)[1]
+    np.unstack(v, axis=-1)[2]
+    np.stack(np.broadcast_arrays(x, v, 2))
+    np.stack(np.meshgrid(v, k, x))
+    np.stack(np.meshgrid(v, k, indexing="ij"))
+    np.meshgrid(v, k, sparse=True)[0]
+    np.meshgrid(v)[0]
+"""
+SUMMING = """
+    np.diff(x)
+    np.diff(x, 2, 1)
+    np.diff(x, 0)
+    np.diff(x, 7)
+    np.diff(x > 0, axis=0)
+    np.diff(x, prepend=0, append=x[..., :2])
+    np.diff(k, prepend=0.5)
+    np.cumulative_sum(k)
+    np.cumulative_sum(x, axis=-2, include_initial=True)
+    np.cumulative_prod(v, dtype="float64", include_initial=True)
+    np.cumulative_sum(v[0], include_initial=True)
+    np.cumulative_prod(v[:0], include_initial=True)
+    np.tensordot(x, v, 1)
+    np.tensordot(v, k, 0)
+    np.tensordot(x, x[0])
+    np.tensordot(x, x.T, ([2, 0], [0, 2]))
+    np.tensordot(v, v, (0, -1))
+    np.vecdot(x, v)
+    np.vecdot(x, x[0], axis=-2)
+    np.vecdot(x > 0, v > 0)
+    np.vecdot(k, k)
+    np.matvec(x, v)
+    np.vecmat(x[:, :, 0], x)
+"""
+SEARCHING = """
+    np.searchsorted(np.sort(a), v)
+    np.sort(a).searchsorted(v, side="right")
+    np.searchsorted(a, v[:, None], sorter=np.argsort(a))
+    np.searchsorted(np.sort(a), 1.5)
+    np.isin(v, a)
+    np.isin(v, a[a.size // 2 :], invert=True)
+    np.isin(v, a // 4 % 16)
+    np.isin(1, a)
+"""
+
+
+@pytest.mark.parametrize("expressions", [REARRANGING, SUMMING], ids=["rearranging", "summing"])
+def test_functions_of_shapes(expressions):
+    check_expressions(expressions, x=sample((2, 3, 5)), v=sample(5, seed=1), k=np.int8([2, -3, 1]), n=7)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [0, 5, 65, 600])
+@pytest.mark.parametrize("dtype", ["float32", "int16", "int64"])
+def test_searches(dtype, size):
+    edges = edge_values(dtype)
+    check_expressions(SEARCHING, a=np.random.default_rng(size).choice(edges[::2], size), v=edges)
+
+
+def test_a_search_serves_many_sizes():
+    search, traces = il.jit(lambda a, v: np.searchsorted(a, v)), il.stats()["traces"]
+    for size in range(65, 513, 3):
+        a, v = np.arange(size) // 2, np.arange(-1, size)
+        assert_same(search(a, v), np.searchsorted(a, v))
+    assert il.stats()["traces"] == traces + 1
+
+
+def test_signed_and_unsigned_members_are_told_apart():
+    signed = np.arange(-50, 50) * 3
+    unsigned = np.append(signed.astype("uint64"), np.uint64(2**62 + 1))
+    found = il.jit(lambda a, b: np.isin(a, b))(np.append(signed, 2**62), unsigned)
+    assert found.tolist() == [False] * 50 + [True] * 50 + [False]
