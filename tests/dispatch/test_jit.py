@@ -262,7 +262,7 @@ def test_errors_name_the_operator_the_values_and_the_line():
 
 
 def test_numpy_functions_that_we_lack_raise():
-    for function in (np.median, np.add.accumulate, np.linalg.norm, np.cbrt):
+    for function in (np.packbits, np.subtract.accumulate, np.linalg.eig, np.emath.sqrt):
         with pytest.raises(il.UnsupportedError, match="no such operator"):
             il.jit(lambda x, function=function: function(x))(np.ones(3))
     with pytest.raises(il.ArgumentError, match="where"):
