@@ -31,6 +31,7 @@ class Origin:
     forbidden: int = 0
     # What is wrong if one of its lookups fails, where that is no matter of an index.
     refusal: str | None = None
+    refuses_shape: bool = False
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.place}"

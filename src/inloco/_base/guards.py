@@ -16,8 +16,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain, combinations, islice
 
-from inloco._base.intervals import interval
+from inloco._base.errors import UnsupportedError
+from inloco._base.intervals import greater, interval
 from inloco._base.symbolic import (
+    CountedSize,
     Expression,
     Integer,
     Shape,
@@ -42,8 +44,14 @@ class ExamplesMustChange(Exception):
         self.symbol, self.value = symbol, value
 
 
-class DependsOnData(Exception):
-    """What is asked would need the value of a count."""
+class DependsOnData(UnsupportedError):
+    """What is asked would need the value of a count. A model then breaks its graph; a function cannot."""
+
+    def __init__(self, reason: str = "it must know the size when compiling") -> None:
+        super().__init__(
+            f"a size here depends on data or on a compiled loop's index, and {reason}; keep the size fixed "
+            "and blank elements with where(), use cond() for a condition, or do this step outside jit"
+        )
 
 
 @dataclass
@@ -131,7 +139,8 @@ def examples() -> Mapping[Symbol, int]:
 
 def spell(shape: Sequence[Integer]) -> str:
     """A shape for a message: the caller's own numbers if there are any, else the sizes' names."""
-    return str(tuple(resolve(size) if _active.get().invented else example(size) for size in shape))
+    is_named = _active.get().invented
+    return str(tuple(resolve(size) if is_named or has_counts(size) else example(size) for size in shape))
 
 
 def example(value: Integer) -> int:
@@ -177,7 +186,7 @@ def is_always_at_most(left: Integer, right: Integer) -> bool:
 
 
 def new_count(name: str, low: int, *limits: Integer) -> Symbol:
-    guards, count = _active.get(), Symbol(name, low)
+    guards, count = _active.get(), CountedSize(name, low)
     guards.counts[count] = tuple(map(resolve, limits))
     guards.examples[count] = example(guards.upper_bound(count))
     return count
@@ -208,6 +217,15 @@ def least(left: Integer, right: Integer) -> Integer:
         left, right = right, left
     low = is_always_at_most(1, left) and is_always_at_most(1, right)
     return new_count(f"min({resolve(left)}, {resolve(right)})", int(low), left, right)
+
+
+def within(value: Integer, size: Integer) -> Integer:
+    """`value`, brought within 0 to `size`, whatever the counts."""
+    if is_always_at_most(0, value):
+        return least(value, size)
+    if is_always_at_most(value, size):
+        return size - least(size - value, size)
+    return new_count(f"clip({resolve(value)}, {resolve(size)})", 0, size, greater(value, 0))
 
 
 def is_less(left: Integer, right: Integer) -> bool:
@@ -262,7 +280,7 @@ def note_no_broadcast(*sizes: Integer) -> None:
     """For sizes that do not fit, and would if one were 1. One that is to follow another is never that 1."""
     guards = _active.get()
     if not guards.invented and all(guards.following.isdisjoint(symbols_of(size)) for size in sizes):
-        for size in sizes:
+        for size in (each for each in sizes if not has_counts(each)):
             is_equal(size, 1)
 
 

@@ -129,6 +129,13 @@ class NamedSize(Symbol):
     _KEY_SUFFIX = "named"
 
 
+class CountedSize(Symbol):
+    """A size that only the run knows. Memory is laid out for the most that it can be."""
+
+    __slots__ = ()
+    _KEY_SUFFIX = "counted"
+
+
 class Quotient(Atom):
     __slots__ = ()
 
@@ -167,6 +174,10 @@ def key_of(value: Integer) -> str:
 
 def symbols_of(value: Integer) -> frozenset[Symbol]:
     return frozenset() if isinstance(value, int) else value.symbols
+
+
+def is_counted(value: Integer) -> bool:
+    return any(isinstance(each, CountedSize) for each in symbols_of(value))
 
 
 def variables_of(values: Iterable[Integer]) -> frozenset[Symbol]:

@@ -39,6 +39,8 @@ def recognise_attention(graph: Graph, machine: Machine) -> Graph:
         queries, keys = scores.shape[-2:]
         if product is None:
             return node
+        if any(map(guards.has_counts, (*scores.shape, node.shape[-1], product.operands[0].shape[-1]))):
+            return node
         # One query, as in decoding, suits no GPU's tiles.
         if (machine.is_gpu or not _has_own_keys(product)) and queries != keys and guards.is_equal(queries, 1):
             return node

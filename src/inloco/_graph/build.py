@@ -186,6 +186,15 @@ def embed(inner: Node, starts: Sequence[Integer], outer: Node) -> Node:
     return choose(inside, view(_readable(inner, shape_of(outer)), shape_of(outer), index), outer)
 
 
+def resized(source: Node, shape: Shape) -> Node:
+    """For a run that fails unless `source` has this shape. Until then it must still keep within memory."""
+    index = [
+        position if guards.is_always_at_most(new, old) else position * step(old - 1 - position)
+        for position, new, old in zip(nodes.axes(len(shape)), shape, shape_of(source), strict=True)
+    ]
+    return view(_readable(source, shape), shape, index)
+
+
 def gather(source: Node, index: Sequence[Integer | Node], shape: Shape) -> Node:
     """`index` has, for each axis of `source`, a formula or an int64 node of `shape`."""
     if is_empty(shape):

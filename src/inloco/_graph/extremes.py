@@ -18,7 +18,7 @@ def position_of(operation: str, source: Node, axes: Sequence[int], is_last: bool
     )
     sizes = tuple(shape[axis] for axis in axes)
     # Narrow positions fill twice the lanes, and have a minimum instruction of their own.
-    dtype = INT32 if guards.is_less(product(sizes), 2**31) else INT64
+    dtype = INT32 if guards.is_always_at_most(product(sizes), 2**31 - 1) else INT64
     positions = build.cast(build.formula(shape, dot(map(nodes.axis, axes), packed_strides(sizes))), dtype)
     nowhere = build.full(shape, -1 if is_last else dtypes.integer_range(dtype)[1], dtype)
     candidates = build.apply("where" if is_last else "candidate", is_extreme, positions, nowhere)

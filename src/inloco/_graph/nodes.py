@@ -3,7 +3,7 @@
 Every size of a node that is not the int 0 is at least 1 in every call that passes the guards, and
 every index that a node computes lies inside its operand. No back end has to think about either. Only the
 value of an update may turn out empty, as a decoder's past does, and so may a node whose shape has a count
-(`_models/counts.py`). Their launches then have no units.
+(`counts.py`). Their launches then have no units. A count may also leave a reduction or a matmul no terms.
 """
 
 from __future__ import annotations

@@ -1,8 +1,7 @@
 """Sizes that come from data, inside one plan.
 
 Such a size is a *count*: a symbol that the run reads, with a limit for which memory is laid out. It may be 0.
-A kernel whose own shape is empty is skipped, so all that remains is that no other reads an empty operand.
-Operators know nothing of this. Their nodes are examined, and where those would not do, the model is cut.
+Where a node cannot serve one (`_graph/counts.py`), or real sizes would pay, the model is cut.
 """
 
 from __future__ import annotations
@@ -12,12 +11,13 @@ from collections.abc import Sequence
 from inloco._base import guards
 from inloco._base.guards import DependsOnData
 from inloco._base.symbolic import Integer, product
-from inloco._graph import build, nodes
+from inloco._graph import nodes
+from inloco._graph.counts import why_unserved
 from inloco._graph.known import size_symbols
-from inloco._graph.nodes import Node
 from inloco._graph.scan_loop import ScanLoop, ScanResult, made_after
 from inloco._graph.sequences import Ranking, Scan, Suppression
 from inloco._models.arguments import integers
+from inloco._tracing.counts import as_count
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsValues, current_trace
 
@@ -26,11 +26,8 @@ from inloco._tracing.trace import NeedsValues, current_trace
 _ELEMENT_LIMIT = 1 << 21
 # Proofs take time in the square of the number of counts.
 _COUNT_LIMIT = 128
-# The others choose their schedules by the real sizes, and have so much work that a break costs little.
-_KINDS = (
-    *(nodes.Blank, nodes.Choose, nodes.Count, nodes.Formula, nodes.Gather, nodes.Map, nodes.Reduce),
-    *(nodes.Update, nodes.View, Ranking, Scan, ScanLoop, ScanResult, Suppression),
-)
+# The other opaque operators have so much work that a break costs little.
+_LIGHT = (Ranking, Scan, ScanLoop, ScanResult, Suppression)
 
 
 def counted(value: Tensor, limit: Integer, low: int = 0) -> Integer:
@@ -41,9 +38,7 @@ def counted(value: Tensor, limit: Integer, low: int = 0) -> Integer:
     except NeedsValues:
         if not trace.may_count:
             raise
-    count = guards.new_count(f"count {len(trace.guards.counts)}", low, limit)
-    trace.effects.append(nodes.Count(value.dtype, (), (build.reshape(value.node, ()),), count))
-    return count
+    return as_count(value.node, limit, low)
 
 
 def check_counts(results: Sequence[Tensor], start: int) -> None:
@@ -56,14 +51,6 @@ def check_counts(results: Sequence[Tensor], start: int) -> None:
         if not counts.isdisjoint(frozenset().union(*map(size_symbols, (node, *node.operands)))):
             size = product(node.shape)
             is_small = not guards.has_counts(size) or guards.is_always_at_most(size, _ELEMENT_LIMIT)
-            if not (isinstance(node, _KINDS) and is_small and _reads_nothing_empty(node)):
+            is_light = isinstance(node, _LIGHT) or not isinstance(node, nodes.Opaque)
+            if not (is_light and is_small) or why_unserved(node):
                 raise DependsOnData
-
-
-def _reads_nothing_empty(node: Node) -> bool:
-    if isinstance(node, nodes.Update):
-        return all(build.is_filled(size, node.operands[1].shape) for size in node.limits)
-    if isinstance(node, ScanLoop) or (isinstance(node, nodes.View) and node.inverse is not None):
-        return True
-    operands = (each for each in node.operands if not isinstance(each, nodes.Reserved))
-    return all(build.is_filled(size, node.shape) for each in operands for size in each.shape)

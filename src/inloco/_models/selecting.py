@@ -20,7 +20,6 @@ from inloco._operators.formulas import formula, iota
 from inloco._operators.indexing import range_along, take
 from inloco._operators.joining import concatenate, stack
 from inloco._operators.logic import isnan, where
-from inloco._operators.padding import pad
 from inloco._operators.placing import placed, unravel
 from inloco._operators.scan_loop import repeat
 from inloco._operators.scans import cumsum
@@ -34,11 +33,6 @@ from inloco._tracing.trace import current_trace
 
 def _once(x: Tensor) -> Tensor:
     return Tensor(current_trace().carried(x.node))
-
-
-def _true_count(mask: Tensor) -> Tensor:
-    """Along the last axis, which may turn out empty."""
-    return reductions.sum(pad(mask, {-1: (0, int(build.may_be_zero(mask.sizes[-1])))}), -1)
 
 
 def _unless_none(count: Integer, x: Tensor) -> Tensor:
@@ -59,7 +53,7 @@ def _selected(x: Tensor) -> Tensor:
 
 def _true_positions(mask: Tensor, low: int = 0) -> Tensor:
     """Those of a mask with one axis, in order. There are at least `low`."""
-    count = 0 if build.is_empty(mask.sizes) else counted(_true_count(mask), mask.sizes[0], low)
+    count = 0 if build.is_empty(mask.sizes) else counted(reductions.sum(mask), mask.sizes[0], low)
     if count == 0:
         return iota([0])
     mask = _unless_none(count, mask)
@@ -160,7 +154,7 @@ def suppress(
         return nothing
     is_candidate = ~isnan(scores) if least is None else scores > least
     # No class keeps more boxes than the most candidates that one has, which are usually few.
-    count = counted(reductions.max(_true_count(is_candidate)), scores.sizes[2])
+    count = counted(reductions.max(reductions.sum(is_candidate, -1)), scores.sizes[2])
     if (steps := guards.least(steps, count)) == 0:
         return nothing
     boxes, scores = (each if each.dtype == FLOAT64 else as_tensor(each, FLOAT32) for each in (boxes, scores))

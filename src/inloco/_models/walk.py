@@ -110,7 +110,7 @@ class Walk:
             elif trace.guards.counts:
                 check_counts(flattened(as_list(results)), start)
             return results
-        except (DependsOnData, InlocoError):
+        except InlocoError:
             if trace.depth or not trace.guards.counts:
                 raise
         trace.inquiries, trace.guards.counts, trace.effects[effects:] = [], counts, []

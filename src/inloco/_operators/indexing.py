@@ -8,7 +8,7 @@ from typing import Any
 from numpy import integer, ndarray
 
 from inloco._artifact.checks import NO_WRAP, index_error
-from inloco._base import dtypes, guards
+from inloco._base import dtypes, guards, symbolic
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, Shape, ceiling_divide
@@ -28,10 +28,17 @@ from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating
 
 
+def _from_end(position: Integer, size: Integer) -> Integer:
+    try:
+        return position + size if guards.is_less(position, 0) else position
+    except guards.DependsOnData:
+        return position + size * symbolic.step(-1 - position)
+
+
 def clamped(value: Integer, size: Integer, low: Integer, high: Integer) -> Integer:
     """A slice's bound, counted from the end if negative, and brought within `low` to `high`."""
-    if (guards.has_counts(value) or guards.has_counts(size)) and (low, high) == (0, size):
-        return size - guards.least(-value, size) if guards.is_less(value, 0) else guards.least(value, size)
+    if (guards.has_counts(value) or guards.has_counts(size)) and guards.is_at_most(low, high):
+        return low + guards.within(_from_end(value, size) - low, high - low)
     if guards.is_less(value, 0):
         value = value + size
     # Asked in this order, "to the end" spelled as a huge number needs the same guard as any call.
@@ -41,7 +48,10 @@ def clamped(value: Integer, size: Integer, low: Integer, high: Integer) -> Integ
 def range_along(x: Tensor, axis: int, start: Integer, stop: Integer, step: int = 1) -> Tensor:
     """A view of the positions `range(start, stop, step)`, which must lie inside the axis."""
     shape, index = list(x.sizes), list(nodes.axes(x.ndim))
-    shape[axis] = ceiling_divide((stop - start) * (1 if step > 0 else -1), abs(step))
+    length = (stop - start) * (1 if step > 0 else -1)
+    if guards.has_counts(length) and not guards.is_always_at_most(0, length):
+        length = guards.within(length, shape[axis])
+    shape[axis] = ceiling_divide(length, abs(step))
     # A step past the end picks one element, however large it is.
     index[axis] = start if abs(step) >= 1 << 56 else start + index[axis] * step
     return x.viewed(build.view(x.node, shape, index))
@@ -58,12 +68,25 @@ def _slice_along(x: Tensor, axis: int, entry: slice) -> Tensor:
     return range_along(x, axis, start, stop, step)
 
 
+def _is_inside(position: Integer, size: Integer) -> bool:
+    return guards.is_always_at_most(-size, position) and guards.is_always_at_most(position + 1, size)
+
+
+def _tested_if_counted(position: Integer, size: Integer) -> Integer | Tensor:
+    """A tensor, whose look-up tests it, if only the run can tell whether it is in range."""
+    if not (guards.has_counts(position) or guards.has_counts(size)) or _is_inside(position, size):
+        return position
+    tested = Tensor(build.formula((), position))
+    tested.is_scalar = True
+    return tested
+
+
 def _pick_along(x: Tensor, axis: int, position: Integer) -> Tensor:
     size = x.sizes[axis]
-    if guards.is_less(position, -size) or guards.is_at_most(size, position):
+    if not _is_inside(position, size):
         raise index_error(guards.example(position), guards.example(size))
     index = list(nodes.axes(x.ndim - 1))
-    index.insert(axis, position + size if guards.is_less(position, 0) else position)
+    index.insert(axis, _from_end(position, size))
     return x.viewed(build.view(x.node, x.sizes[:axis] + x.sizes[axis + 1 :], index))
 
 
@@ -88,7 +111,7 @@ def gather_along(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
 
 
 def _lookup_index(x: Tensor, indices: dict[int, Tensor], place: int) -> tuple[list[Integer | Node], Shape]:
-    common = broadcast_shape([each.sizes for each in indices.values()])
+    common = broadcast_shape([each.sizes for each in indices.values()], will_stretch=True)
     kept = [axis for axis in range(x.ndim) if axis not in indices]
     shape = [x.sizes[axis] for axis in kept]
     shape[place:place] = common
@@ -152,6 +175,7 @@ def _select(x: Tensor, entries: Sequence[Any]) -> tuple[Tensor, dict[int, Tensor
         else:
             place = place if advanced else axis
             advanced.append(number)
+            entry = entry if isinstance(entry, Tensor) else _tested_if_counted(entry, x.sizes[axis])
             if isinstance(entry, Tensor):
                 looked_up[axis], axis = entry, axis + 1
             else:

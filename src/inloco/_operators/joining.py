@@ -13,8 +13,8 @@ from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._operators.definition import operator
 from inloco._operators.indexing import range_along
-from inloco._operators.validation import has_shape
 from inloco._operators.views import expand_dims, ravel
+from inloco._tracing.counts import fitted, may_equal
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import Operand, as_tensor, one_axis, type_of
 from inloco._tracing.tensor import Tensor
@@ -37,15 +37,16 @@ def concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
         tensors, axis = [ravel(each) for each in tensors], 0
     first = tensors[0]
     axis = one_axis(axis, first.ndim)
+    others = [number for number in range(first.ndim) if number != axis]
     for other in tensors[1:]:
         if other.ndim != first.ndim or not all(
-            guards.must_equal(first.sizes[number], other.sizes[number])
-            for number in range(first.ndim)
-            if number != axis
+            may_equal(first.sizes[number], other.sizes[number]) for number in others
         ):
             raise ShapeError(
                 f"shapes {guards.spell(first.sizes)} and {guards.spell(other.sizes)} differ off axis {axis}"
             )
+    for number in others:
+        tensors = [Tensor(fitted(each.node, number, first.sizes[number])) for each in tensors]
     shape = build.settle(
         [*first.sizes[:axis], total(each.sizes[axis] for each in tensors), *first.sizes[axis + 1 :]]
     )
@@ -81,7 +82,7 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
     dtype = type_of(arrays)
     tensors, axis = [as_tensor(each, dtype) for each in arrays], as_int(axis)
     for first, other in pairwise(tensors):
-        if not has_shape(first, other.sizes):
+        if first.ndim != other.ndim or not all(map(may_equal, first.sizes, other.sizes)):
             raise ShapeError(f"shapes {guards.spell(first.sizes)} and {guards.spell(other.sizes)} differ")
     result: Tensor = concatenate([expand_dims(each, axis) for each in tensors], axis)
     return result

@@ -9,6 +9,7 @@ from inloco._graph import build
 from inloco._operators.arithmetic import multiply
 from inloco._operators.definition import operator
 from inloco._operators.views import expand_dims, squeeze
+from inloco._tracing.counts import fitted, may_equal
 from inloco._tracing.operands import as_tensor, broadcast_shape, type_of
 from inloco._tracing.tensor import Tensor
 
@@ -19,14 +20,14 @@ def _product(a: Tensor, b: Tensor, widens: bool = False) -> Tensor:
     if not a.ndim or not b.ndim:
         raise ShapeError(f"it needs at least one axis on each side, not shapes {shapes}")
     left, right = a if a.ndim > 1 else expand_dims(a, 0), b if b.ndim > 1 else expand_dims(b, 1)
-    if not guards.must_equal(left.sizes[-1], right.sizes[-2]):
+    if not may_equal(left.sizes[-1], right.sizes[-2]):
         raise ShapeError(f"inner sizes of {shapes} differ")
     try:
         batch = broadcast_shape([left.sizes[:-2], right.sizes[:-2]])
     except ShapeError:
         raise ShapeError(f"leading sizes of {shapes} do not broadcast") from None
     shape = (*batch, left.sizes[-2], right.sizes[-1])
-    result = Tensor(build.matmul(left.node, right.node, shape, widens))
+    result = Tensor(build.matmul(left.node, fitted(right.node, -2, left.sizes[-1]), shape, widens))
     return squeeze(result, [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
 
 

@@ -14,6 +14,7 @@ from inloco._operators.definition import float_operator, operator
 from inloco._operators.formulas import formula
 from inloco._operators.functions import exp, log
 from inloco._operators.logic import isfinite, where
+from inloco._tracing.counts import require_at_most
 from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes, widened
 from inloco._tracing.tensor import Tensor
 
@@ -60,6 +61,8 @@ def _occupied_axes(x: Tensor, axis: Any) -> list[int]:
     axes = some_axes(axis, x.ndim)
     if 0 in (x.sizes[number] for number in axes):
         raise ShapeError(f"it has no value over an empty axis, and the shape is {guards.spell(x.sizes)}")
+    for size in filter(guards.has_counts, (x.sizes[number] for number in axes)):
+        require_at_most(1, size, "it has no value over an empty axis")
     return axes
 
 

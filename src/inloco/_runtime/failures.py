@@ -17,7 +17,7 @@ from inloco._artifact.checks import (
     index_error,
 )
 from inloco._base import dtypes
-from inloco._base.errors import ArgumentError, InlocoError, NumericsError, locate
+from inloco._base.errors import ArgumentError, InlocoError, NumericsError, ShapeError, locate
 from inloco._base.symbolic import Symbol, evaluate
 
 _SPELLINGS = {SAW_MINUS_INF: "-Inf", SAW_PLUS_INF: "+Inf", SAW_NAN: "NaN"}
@@ -39,7 +39,8 @@ def error_of(
     origin = replace(origin, place=place) if place else origin
     if isinstance(check, IndexCheck):
         size = evaluate(check.size, sizes)
-        error = ArgumentError(origin.refusal) if origin.refusal else index_error(index, size)
+        refusal = ShapeError if origin.refuses_shape else ArgumentError
+        error = refusal(origin.refusal) if origin.refusal else index_error(index, size)
         locate(error, str(origin))
         return error
     assert isinstance(check, NumericsCheck)

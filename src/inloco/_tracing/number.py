@@ -19,7 +19,7 @@ from inloco._base import guards
 from inloco._base.dtypes import FLOAT64, DType
 from inloco._base.errors import ArgumentError, NumericsError
 from inloco._base.symbolic import Integer, Symbol, evaluate, is_nonnegative, symbols_of
-from inloco._graph import reals
+from inloco._graph import build, reals
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now
 from inloco._runtime.arrays import refuse_lazy
@@ -78,6 +78,8 @@ class Number:
         return self._slot
 
     def node(self, dtype: DType) -> Node:
+        if self.symbolic is not None and guards.has_counts(self.symbolic):
+            return build.cast(build.formula((), as_position(self)), dtype)
         return self.trace.scalar_input(self.slot(), self.example, dtype, self.symbols)
 
     def fixed(self, use: str) -> Any:

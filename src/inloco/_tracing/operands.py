@@ -16,6 +16,7 @@ from inloco._graph import build
 from inloco._graph.nodes import Constant, Node, axis
 from inloco._graph.weight import Weight
 from inloco._runtime.arrays import as_argument, is_array_like
+from inloco._tracing.counts import fitted, may_equal
 from inloco._tracing.number import Number, as_int, as_size, is_typed
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
@@ -122,6 +123,8 @@ def as_tensor(operand: Any, dtype: DType | None = None) -> Tensor:
 def _stretches(size: Integer, wanted: Integer) -> bool:
     """Whether `size` is 1 and `wanted` is not. Two sizes of 1 always count as equal, whichever call came
     first, since a trace for a stretched size may sum in another order."""
+    if guards.has_counts(size) or guards.has_counts(wanted):
+        return not guards.has_counts(size) and guards.example(size) == 1 and guards.is_equal(size, 1)
     is_likely = guards.example(size) == 1 != guards.example(wanted)
     # A length that Dask does not know has no calls to tell apart, and must not be asked about.
     is_unknown = current_trace().guards.invented
@@ -133,8 +136,10 @@ def widened(x: Tensor) -> Tensor:
     return as_tensor(x, dtypes.widened(x.dtype))
 
 
-def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+def broadcast_shape(shapes: Sequence[Shape], will_stretch: bool = False) -> Shape:
+    """If the caller `will_stretch` each tensor to it, sizes from data are left for the run to compare."""
     result: list[Integer] = []
+    fits = may_equal if will_stretch else guards.must_equal
     for offset in range(-max(map(len, shapes)), 0):
         size: Integer = 1
         for other in (shape[offset] for shape in shapes if len(shape) >= -offset):
@@ -142,33 +147,36 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
                 size = other if size == 1 else size
             elif _stretches(size, other):
                 size = other
-            elif not _stretches(other, size) and not guards.must_equal(size, other):
-                guards.note_no_broadcast(size, other)
-                raise ShapeError(f"shapes {' and '.join(map(guards.spell, shapes))} do not broadcast")
+            elif not _stretches(other, size):
+                if not fits(size, other):
+                    guards.note_no_broadcast(size, other)
+                    raise ShapeError(f"shapes {' and '.join(map(guards.spell, shapes))} do not broadcast")
+                size = other if guards.has_counts(size) and not guards.has_counts(other) else size
         result.append(size)
     return tuple(map(guards.resolve, result))
 
 
 def stretch(tensor: Tensor, shape: Shape) -> Node:
     """The tensor's node broadcast to `shape`."""
-    added = len(shape) - tensor.ndim
+    added, node = len(shape) - tensor.ndim, tensor.node
     index: list[Integer] = []
     for number, size in enumerate(tensor.sizes if added >= 0 else ()):
         wanted = shape[added + number]
         if size == 1 or _stretches(size, wanted):
             index.append(0)
-        elif guards.must_equal(size, wanted):
+        elif may_equal(size, wanted):
+            node = fitted(node, number, wanted)
             index.append(axis(added + number))
         else:
             guards.note_no_broadcast(size)
     if len(index) != tensor.ndim:
         raise ShapeError(f"shape {guards.spell(tensor.sizes)} does not broadcast to {guards.spell(shape)}")
-    return build.view(tensor.node, shape, index)
+    return build.view(node, shape, index)
 
 
 def apply(operation: str, *tensors: Tensor, dtype: DType | None = None) -> Tensor:
     """An element-wise primitive on tensors that already have their types."""
-    shape = broadcast_shape([tensor.sizes for tensor in tensors])
+    shape = broadcast_shape([tensor.sizes for tensor in tensors], will_stretch=True)
     return Tensor(build.apply(operation, *(stretch(tensor, shape) for tensor in tensors), dtype=dtype))
 
 

@@ -23,6 +23,7 @@ from inloco._graph.nodes import Graph, Map, Node, View
 from inloco._graph.origin import NAN, Origin, originating_from, stamped
 from inloco._runtime.arrays import is_on_device, refuse_lazy
 from inloco._tracing.composites import ADAPTERS, Composite
+from inloco._tracing.counts import check_counts
 from inloco._tracing.input_symbols import InputSymbol, symbols_read
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
@@ -198,9 +199,13 @@ class Traced:
         return (
             self.guards.hold_for(sizes)
             and self.has_values_of(arrays)
-            and all(layout.is_view(arrays, sizes) is answer for layout, answer in self.reshapes.items())
+            and (not self.reshapes or self._reshapes_alike(arrays, sizes))
             and self.scalar_arrays(arguments, sizes) is not None
         )
+
+    def _reshapes_alike(self, arrays: Sequence[AnyArray], sizes: Mapping[Symbol, int]) -> bool:
+        sizes = self.guards.extended(dict(sizes)).examples
+        return all(layout.is_view(arrays, sizes) is answer for layout, answer in self.reshapes.items())
 
     def has_values_of(self, arrays: Sequence[AnyArray]) -> bool:
         return all(arrays[position].tobytes() == values for position, values in self.fixed_inputs.items())
@@ -327,6 +332,7 @@ def trace_function(
         outputs += [tensors[position].node for position in mutated]
         trace.check_unused_lookups(outputs)
         graph = Graph.of(trace.inputs, outputs, trace.effects)
+        check_counts(graph)
     return Traced.of(
         graph,
         guards=guards,

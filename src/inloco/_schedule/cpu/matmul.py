@@ -235,7 +235,17 @@ class Product:
             with builder.when(is_wide & line.equals(0)):
                 self._sum_vector(unit, is_joint)
             is_summed |= is_wide
+        if symbolic.is_counted(extent_of(self.loops.depth)):
+            is_empty = emitter.argument(extent_of(self.loops.depth)).equals(0)
+            with builder.when(is_empty):
+                self._clear_sums()
+            is_summed |= is_empty
         return is_summed, line
+
+    def _clear_sums(self) -> None:
+        builder, lanes = self.builder, self.tile.lanes
+        with builder.loop(0, MOST_ROWS * self.row_bytes, lanes * self.dtype.itemsize) as place:
+            builder.store(self.sums, place, builder.constant(0, self.dtype, lanes))
 
     def _sum_vector(self, unit: _Unit, is_joint: Value) -> None:
         """One row times a panel where it lies, and if it `is_joint`, times the next panels too."""

@@ -9,7 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
-from inloco._base.symbolic import Integer, ceiling_divide, dot, extent_of, packed_strides, product, step
+from inloco._base.symbolic import (
+    Integer,
+    ceiling_divide,
+    dot,
+    extent_of,
+    is_counted,
+    packed_strides,
+    product,
+    step,
+)
 from inloco._kernel.ir import Buffer, Value
 from inloco._schedule.addresses import PASS, WORKSPACE
 from inloco._schedule.emitter import Emitter
@@ -48,7 +57,10 @@ class SplitDepth:
             (*loops.batch, loops.row, loops.column), packed_strides(shape, self.dtype.itemsize)
         )
         self._chunk_bytes = product(shape) * self.dtype.itemsize
-        self.workspace = self.is_split * self.chunks * self._chunk_bytes
+        # Memory is laid out for the most that a count can be, which may be far more than is ever split.
+        sides = (_LONGEST_SIDE if is_counted(each) else each for each in (product(shape[:-1]), width))
+        chunks = _MOST_CHUNKS if is_counted(self.chunks) else self.chunks
+        self.workspace = self.is_split * chunks * product(sides) * self.dtype.itemsize
         left, right = opaque.operands
         is_square = extent_of(loops.row) == extent_of(loops.column)
         self._is_symmetric = is_square and substituted([left], {loops.row: loops.column}) == [right]

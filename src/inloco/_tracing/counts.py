@@ -1,0 +1,73 @@
+"""Tracing with *counts*: sizes that come from data or from a compiled loop's index.
+
+What cannot be proved of one is tested when the code runs. A model breaks its graph instead, since with real
+sizes its operators may have another way, such as broadcasting.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from inloco._base import guards
+from inloco._base.dtypes import FLOAT32
+from inloco._base.guards import DependsOnData
+from inloco._base.symbolic import Integer, Symbol, step
+from inloco._graph import build, nodes
+from inloco._graph.counts import why_unserved
+from inloco._graph.nodes import Graph, Node
+from inloco._graph.origin import Origin, current_origin, originating_from
+from inloco._graph.scan_loop import with_bodies
+from inloco._tracing.trace import call_site, current_trace
+
+
+def as_count(value: Node, limit: Integer, low: int = 0) -> Symbol:
+    """A single int64 as a size, brought within `low` to `limit`."""
+    trace = current_trace()
+    count = guards.new_count(f"count {len(trace.guards.counts)}", low, limit)
+    trace.effects.append(nodes.Count(value.dtype, (), (build.reshape(value, ()),), count))
+    return count
+
+
+def fail_if(flag: Node, refusal: str) -> None:
+    """The run raises a `ShapeError` if the flag, a single int64, is 1."""
+    trace = current_trace()
+    if trace.may_break:
+        raise DependsOnData
+    origin = current_origin() or Origin("a size", call_site())
+    # A lookup is the one primitive that can fail a run.
+    with originating_from(replace(origin, refusal=refusal, refuses_shape=True)):
+        zero = build.gather(build.full((1,), 0, FLOAT32), [flag], ())
+        trace.effects.append(nodes.Verify(FLOAT32, (), (zero,), "", False))
+
+
+def require_at_most(left: Integer, right: Integer, refusal: str) -> None:
+    if not guards.is_always_at_most(left, right):
+        fail_if(build.formula((), step(left - right - 1)), refusal)
+
+
+def may_equal(left: Integer, right: Integer) -> bool:
+    """`guards.must_equal`, but True where data decides. The caller must go on with `fitted`."""
+    try:
+        return guards.must_equal(left, right)
+    except DependsOnData:
+        return True
+
+
+def fitted(node: Node, axis: int, size: Integer) -> Node:
+    """With `size` along an axis that `may_equal` it. If it does not, the run fails."""
+    shape = list(build.shape_of(node))
+    old, shape[axis] = shape[axis], guards.resolve(size)
+    if old == shape[axis] or not guards.has_counts(old - size):
+        return node
+    refusal = "two sizes that must be equal differ; one depends on data, and so does not broadcast even if 1"
+    fail_if(build.formula((), step(old - size - 1) + step(size - old - 1)), refusal)
+    return build.resized(node, tuple(shape))
+
+
+def check_counts(graph: Graph) -> None:
+    """Refuses a function that has a node which would be wrong for some value of a count."""
+    trace = current_trace()
+    for node in with_bodies(graph.nodes) if trace.guards.counts and not trace.may_break else ():
+        if reason := why_unserved(node):
+            with originating_from(node.origin):
+                raise DependsOnData(reason)
