@@ -116,7 +116,7 @@ def test_a_child_inherits_no_lock_from_a_first_call(tmp_path, inside):
 def test_ctrl_c_leaves_no_compile_running_and_the_next_call_works(monkeypatch):
     monkeypatch.setenv("INLOCO_NUM_THREADS", "2")
     function = il.jit(lambda x: [il.sin(x[: 20 + step]) + 0.731 * step for step in range(6)])
-    x, schedule, calls = np.arange(30.0), kernels._schedule, []
+    x, schedule, calls = np.arange(30.0), kernels.schedule_of, []
 
     def interrupted(*arguments):
         calls.append(arguments)
@@ -124,7 +124,7 @@ def test_ctrl_c_leaves_no_compile_running_and_the_next_call_works(monkeypatch):
             raise KeyboardInterrupt
         return schedule(*arguments)
 
-    monkeypatch.setattr(kernels, "_schedule", interrupted)
+    monkeypatch.setattr(kernels, "schedule_of", interrupted)
     with pytest.raises(KeyboardInterrupt):
         function(x)
     assert not any(
@@ -225,9 +225,9 @@ def test_a_schedule_reads_only_what_the_signature_holds(monkeypatch, target):
         attended = il.softmax(image @ image.T) @ image
         return il.take(attended @ weights[..., 1], positions, axis=0), np.cumsum(np.sort(x), 0), sparse @ x.T
 
-    stages, schedule = [], kernels._schedule
+    stages, schedule = [], kernels.schedule_of
     with monkeypatch.context() as patch:
-        patch.setattr(kernels, "_schedule", lambda stage, on: stages.append(stage) or schedule(stage, on))
+        patch.setattr(kernels, "schedule_of", lambda stage, on: stages.append(stage) or schedule(stage, on))
         descriptions = il.TensorDesc(("n", 40), "float32"), il.TensorDesc((5,), "int64")
         if target.machine.is_gpu:
             patch.setattr("inloco._dispatch.plans.Executable", lambda each: SimpleNamespace(artifact=each))

@@ -21,6 +21,8 @@ HEAD_WORDS = 4
 WORD_LIMIT = 1 << 62
 # A run with less work keeps Python's GIL, since taking it back can cost far more than the run.
 BRIEF_WORK = 100_000
+# Operations on elements that make a thread worth its hand-over: about 5 µs.
+WORK_PER_THREAD = 150_000
 # That of the arena's slots on a GPU, and of every block there, in bytes.
 DEVICE_ALIGNMENT = 128
 
@@ -54,6 +56,9 @@ class Opcode:
     # its own: copies of all above the target, the step in the target, and its number in the one below.
     # Operands: tasks, work, steps (no fewer than tasks), the number after the last array's, and the piece.
     PARALLEL = 16
+    # Runs a loop nest that was compiled whole. Operands: its kernel, then what that takes. The target is the
+    # number of its piece. On a processor only.
+    NEST = 17
 
 
 class Header:

@@ -7,7 +7,16 @@ from functools import partial, reduce
 from itertools import islice
 from typing import Any
 
-from inloco._artifact.instructions import ARITHMETIC, WORD_LIMIT, Base, Header, Opcode, Operand
+from inloco._artifact.instructions import (
+    ARITHMETIC,
+    WORD_LIMIT,
+    Base,
+    Header,
+    Instruction,
+    Opcode,
+    Operand,
+    decoded,
+)
 from inloco._base.symbolic import Integer, Quotient, Shape, Step, Symbol
 
 
@@ -23,7 +32,7 @@ class Assembler:
         self._prologue: list[int] = []
         self._body: list[int] = []
         self._words: dict[Integer, int] = {0: Header.ZERO}
-        self._literals = {Header.ZERO: 0}
+        self.literals = {Header.ZERO: 0}
         self._results: dict[tuple[int, int, int], int] = {}
         self._variables = 0
 
@@ -48,8 +57,8 @@ class Assembler:
 
     def named(self, word: int) -> Integer:
         """A size that stands for the word."""
-        if word in self._literals:
-            return self._literals[word]
+        if word in self.literals:
+            return self.literals[word]
         self.define(symbol := Symbol(f"word {word}", None), word)
         return symbol
 
@@ -87,7 +96,7 @@ class Assembler:
             high, low = map(self.word, divmod(value, 1 << 32))
             return self.apply(Opcode.ADD, self.apply(Opcode.MULTIPLY, high, self.word(1 << 32)), low)
         word = self._new_word()
-        self.table[word] = self._literals[word] = value
+        self.table[word] = self.literals[word] = value
         return word
 
     def _new_word(self) -> int:
@@ -96,7 +105,7 @@ class Assembler:
 
     def apply(self, opcode: int, left: int, right: int) -> int:
         """The word that holds a function of two others."""
-        known = self._literals
+        known = self.literals
         if (opcode, known.get(right)) in ((Opcode.ADD, 0), (Opcode.MULTIPLY, 1)):
             return left
         if left in known and right in known:
@@ -134,10 +143,24 @@ class Assembler:
         immediate = len(self._body) + 2
         self.emit(opcode, target, operands)
         start = len(self._body)
-        memos: list[tuple[dict[Any, int], int]] = [(each, len(each)) for each in (self._words, self._results)]
-        yield start
+        with self._forgetting():
+            yield start
         self._body[immediate] = len(self._body) - start
-        # Later instructions cannot rely on the sizes that were evaluated inside.
+
+    @contextmanager
+    def diverting(self) -> Iterator[list[Instruction]]:
+        """What is emitted inside ends up in the list, and not in the body."""
+        start, instructions = len(self._body), list[Instruction]()
+        with self._forgetting():
+            yield instructions
+        instructions += decoded(self._body, start, len(self._body))
+        del self._body[start:]
+
+    @contextmanager
+    def _forgetting(self) -> Iterator[None]:
+        """Later instructions cannot rely on the sizes that were evaluated inside."""
+        memos: list[tuple[dict[Any, int], int]] = [(each, len(each)) for each in (self._words, self._results)]
+        yield
         for memo, length in memos:
             for key, word in list(islice(reversed(memo.items()), len(memo) - length)):
                 if word < 0:

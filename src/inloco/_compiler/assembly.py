@@ -27,6 +27,7 @@ from inloco._compiler.arena import laid_out
 from inloco._compiler.assembler import Assembler
 from inloco._compiler.bands import Chain
 from inloco._compiler.explanation import explanation
+from inloco._compiler.nests import compile_nest, nests_of
 from inloco._compiler.plan import Loop, Plan
 from inloco._compiler.rows import FIRST_ROW, IMAGE, ROW_COUNT
 from inloco._compiler.runner import runner_image
@@ -67,6 +68,10 @@ class _Assembly:
         lowest = [min(self._sites_in(each.arguments), default=len(checks) + 1) for each in plan.launches]
         self._lowest_from = list(accumulate(reversed(lowest), min))[::-1]
         kernels: list[Any] = list(dict.fromkeys(each.code for each in launches))
+        # A nest's kernel takes the place of its identity in this list, once it is compiled.
+        self._nests = list(map(id, nests_of(plan, target)))
+        self._kernels, self._target = kernels, target
+        kernels += self._nests
         held = (each.constant for each in used if isinstance(each, Storage))
         constants = list({id(each): each for each in held if each is not None}.values())
         self._addresses = {
@@ -132,6 +137,8 @@ class _Assembly:
                 if loop.is_paired:
                     first, loop = loop, self._loops.popleft()
                     self._pair([first, loop], turns)
+                elif id(loop) in self._nests:
+                    self._nest(loop, turns)
                 else:
                     self._loop(loop, turns)
                 number = loop.launches.stop
@@ -234,6 +241,17 @@ class _Assembly:
                 ends.enter_context(assembler.skipping(Opcode.WHILE, 0, self._read(loop.moving_states[0])))
             assembler.emit_jump_back(Opcode.NEXT, counter, steps, head)
         self._places |= {each.odd: self._places[each] for each in loop.moving_states}
+
+    def _nest(self, loop: Loop, turns: Integer) -> None:
+        assembler = self._assembler
+        with assembler.diverting() as instructions:
+            self._loop(loop, turns)
+        image, given = compile_nest(
+            self._plan, loop, instructions, assembler.literals, self._operand, self._target
+        )
+        self._kernels[self._kernels.index(id(loop))] = image
+        kernel = Base.ZERO, self._addresses[id(loop)]
+        assembler.emit(Opcode.NEST, len(self._pieces) - 1, [kernel, *given])
 
     def _pair(self, loops: Sequence[Loop], turns: Integer) -> None:
         """The sizes and threads decide if they run side by side or in turn, so both ways are written."""

@@ -99,7 +99,7 @@ def _template_of(stage: Stage, target: Target, batch: engine.Batch) -> tuple[_Te
     objects: list[Argument] = [*_PLACEHOLDERS, *own]
 
     def compiled() -> _Template:
-        template = _compile(_schedule(stage, target), objects, target, batch)
+        template = _compile(schedule_of(stage, target), objects, target, batch)
         cache.write(cache.key_of(signature, target), dumps(template))
         return template
 
@@ -111,7 +111,7 @@ def _template_of(stage: Stage, target: Target, batch: engine.Batch) -> tuple[_Te
     return template if template.has_code(batch) else compiled(), objects
 
 
-def _schedule(stage: Stage, target: Target) -> Schedule:
+def schedule_of(stage: Stage, target: Target) -> Schedule:
     # A process whose kernels are on disk needs neither, and should not wait for them.
     if target.machine.is_gpu:
         from inloco._schedule.gpu import schedule
@@ -138,7 +138,7 @@ def _compile(made: Schedule, objects: list[Argument], target: Target, batch: eng
 def _show(stage: Stage, target: Target, steps: set[str]) -> None:
     """Makes the code anew, since the caches keep none of these forms."""
     title = ", ".join(dict.fromkeys(map(str, stage.origins))) or "a copy"
-    made: Schedule | None = _schedule(stage, target)
+    made: Schedule | None = schedule_of(stage, target)
     while made:
         for kernel in (made.kernel, *made.kernel.routines):
             text = cuda_text(render(kernel)) if target.machine.is_gpu else llvm_text(kernel)

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 from inloco._base.target import Target
 from inloco._llvm import calls
 from inloco._llvm.passes import optimise
-from inloco._llvm.render import FEW_PASSES
+from inloco._llvm.render import ALL_PASSES, FEW_PASSES
 
 # Set by the tests. Malformed text is then an exception, where LLVM would stop the process.
 verifies = False
@@ -72,7 +72,8 @@ def _generate(text: str, target: Target, optimises: bool, is_object: bool) -> by
         stack.callback(calls.dispose_context, context := calls.create_context())
         module = require(calls.parse(context, (machine.heading + text).encode(), message))
         require(not (verifies and calls.verify(module, message)))
-        optimise(module, machine.llvm, int(optimises), text.startswith(FEW_PASSES))
+        level = 2 if text.startswith(ALL_PASSES) else int(optimises)
+        optimise(module, machine.llvm, level, text.startswith(FEW_PASSES))
         buffer = require(calls.emit(machine.llvm, module, is_object, message))
         stack.callback(calls.dispose_buffer, buffer)
         return ctypes.string_at(calls.buffer_start(buffer), calls.buffer_size(buffer))

@@ -42,6 +42,13 @@ def image_of(text: str, target: Target, exports: Sequence[str], optimises: bool 
     return image
 
 
+def image_by_key(key: str, text: Callable[[], str], target: Target) -> Image:
+    """One kernel, whose text is written only if no cache has the key."""
+    with no_fork, Workers(1) as workers:
+        batch = Batch(target, workers)
+        return batch.image(key if batch.finds(key) else batch.add(text(), key=key))
+
+
 class Batch:
     """Kernels that LLVM compiles on other threads while the caller writes the next. Each has a key."""
 
@@ -51,8 +58,8 @@ class Batch:
         self._started: dict[str, Callable[[], Image]] = {}
         self._routines: set[str] = set()
 
-    def add(self, text: str, has_routines: bool = False, is_routine: bool = False) -> str:
-        key = cache.key_of(text, self._target)
+    def add(self, text: str, has_routines: bool = False, is_routine: bool = False, key: str = "") -> str:
+        key = key or cache.key_of(text, self._target)
         if not self.finds(key, is_routine):
             exports = [KERNEL_ENTRY, ROUTINES] if has_routines else [KERNEL_ENTRY]
             self._started[key] = self._workers.start(_job(text, self._target, exports, True))

@@ -53,9 +53,9 @@ def optimise(module: int, machine: Any, level: int, has_few_passes: bool) -> Non
 @cache
 def _options(level: int) -> Any:
     options = llvm.create_pipeline_tuning_options(speed_level=level)
-    # Schedules have made these choices already.
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
+    # Schedules have made these choices already, except for the loops of a nest.
+    options.loop_vectorization = options.loop_unrolling = options.loop_interleaving = level > 1
+    options.slp_vectorization = False
     return options
 
 

@@ -5,6 +5,7 @@ test for NaN. The text holds nothing that a user wrote.
 """
 
 import struct
+from collections.abc import Iterable
 from functools import cache
 from itertools import count
 
@@ -27,6 +28,8 @@ from inloco._llvm.report import REPORT
 
 # The first line of a kernel that `needs_few_passes`.
 FEW_PASSES = "; few passes\n"
+# That of a loop nest, whose loops no schedule has shaped.
+ALL_PASSES = "; all passes\n"
 # All arguments travel in registers, and the routine saves none.
 _ROUTINE_CONVENTION = "preserve_nonecc"
 
@@ -130,9 +133,9 @@ def _passed(argument: Buffer | Value) -> str:
 
 
 class _Renderer:
-    def __init__(self) -> None:
+    def __init__(self, declarations: dict[str, None]) -> None:
         self.lines: list[str] = []
-        self.declarations: dict[str, None] = {}
+        self.declarations = declarations
         self._numbers = count()
         self._label = "entry"
         self._loops: list[str] = []
@@ -369,7 +372,13 @@ class _Renderer:
 
 def render(kernel: Kernel) -> str:
     """A module that defines `void kernel(i64 *arguments, i64 begin, i64 end)`, or a routine by that name."""
-    renderer = _Renderer()
+    declarations: dict[str, None] = {}
+    return FEW_PASSES * kernel.needs_few_passes + module([definition(kernel, declarations)], declarations)
+
+
+def definition(kernel: Kernel, declarations: dict[str, None], inlined_as: str = "") -> str:
+    """The function and its tables. `declarations` gains what it calls. Many can be inlined in one module."""
+    renderer = _Renderer(declarations)
     tables = []
     if kernel.routines:
         tables.append(f"@{ROUTINES} = dso_local constant [{len(kernel.routines)} x i32] zeroinitializer")
@@ -391,12 +400,18 @@ def render(kernel: Kernel) -> str:
             )
     renderer.lines += [f"%r{variable.number} = alloca {_type(variable)}" for variable in kernel.variables]
     renderer.block(kernel.body)
-    header = (
-        f"define void @{KERNEL_ENTRY}(ptr %arguments, {_typed(kernel.begin)}, {_typed(kernel.end)}) #0 {{"
-    )
-    if kernel.is_routine:
+    parameters = f"ptr %arguments, {_typed(kernel.begin)}, {_typed(kernel.end)}"
+    header = f"define void @{KERNEL_ENTRY}({parameters}) #0 {{"
+    if inlined_as:
+        header = f"define internal void @{inlined_as}({parameters}) alwaysinline #0 {{"
+    elif kernel.is_routine:
         parameters = ", ".join(map(_passed, kernel.parameters))
         header = f"define {_ROUTINE_CONVENTION} void @{KERNEL_ENTRY}({parameters}) #0 {{"
+    text = "\n".join([*tables, header, "entry:", *renderer.lines, "ret void", "}"])
+    return text.replace("@table", f"@{inlined_as}table")
+
+
+def module(definitions: Iterable[str], declarations: Iterable[str]) -> str:
     footer = [
         f"attributes #0 = {{ {_ATTRIBUTES} }}",
         '!0 = !{!"branch_weights", i32 1, i32 2000}',
@@ -404,6 +419,4 @@ def render(kernel: Kernel) -> str:
         "!2 = distinct !{!2, !3}",
         '!3 = !{!"llvm.loop.align", i32 32}',
     ]
-    return FEW_PASSES * kernel.needs_few_passes + "\n".join(
-        [*tables, header, "entry:", *renderer.lines, "ret void", "}", *renderer.declarations, *footer, ""]
-    )
+    return "\n".join([*definitions, *declarations, *footer, ""])

@@ -7,11 +7,19 @@ from string import Template
 
 from inloco._artifact.checks import STATUS_WORDS
 from inloco._artifact.image import Image
-from inloco._artifact.instructions import BRIEF_WORK, HEAD_WORDS, Base, Header, Opcode, Outcome
+from inloco._artifact.instructions import (
+    BRIEF_WORK,
+    HEAD_WORDS,
+    WORK_PER_THREAD,
+    Base,
+    Header,
+    Opcode,
+    Outcome,
+)
 from inloco._base.target import Target
 from inloco._llvm import engine
 
-_FILES = ("pool.ll", "interpreter.ll", "parallel.ll", "python.ll")
+_FILES = ("pool.ll", "interpreter.ll", "parallel.ll", "nest.ll", "python.ll")
 _EXPORTS = ("inloco_set_sizes", "inloco_run", "python_set_sizes", "python_run", "python_is_interrupted")
 _SETTINGS = {
     # Longer than the gap between two calls from a Python loop; waking a sleeper takes about 50 µs.
@@ -20,8 +28,7 @@ _SETTINGS = {
     "signal_nanoseconds": 200_000_000,
     # Enough that a thread which falls behind leaves little for the others to wait on.
     "tasks_per_thread": 16,
-    # Operations on elements that make a thread worth its hand-over: about 5 µs.
-    "work_per_thread": 150_000,
+    "work_per_thread": WORK_PER_THREAD,
     "brief_work": BRIEF_WORK,
     "status_words": STATUS_WORDS,
     "head_words": HEAD_WORDS,

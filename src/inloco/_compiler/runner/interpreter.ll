@@ -162,7 +162,8 @@ choose:
   switch i64 %opcode, label %arithmetic [
     i64 $Opcode_AIM, label %aim  i64 $Opcode_NEXT, label %next  i64 $Opcode_READ, label %read
     i64 $Opcode_WHILE, label %branch  i64 $Opcode_BRANCH, label %branch  i64 $Opcode_LOOP, label %loop
-    i64 $Opcode_GUARD, label %guard  i64 $Opcode_WRITE, label %write  i64 $Opcode_PARALLEL, label %parallel]
+    i64 $Opcode_GUARD, label %guard  i64 $Opcode_WRITE, label %write  i64 $Opcode_PARALLEL, label %parallel
+    i64 $Opcode_NEST, label %nest]
 weigh:
   ; After a failure the run goes on for as long as something earlier may yet be to blame. No failure is site 0.
   %rank = sub i64 %site, 1
@@ -177,6 +178,11 @@ kernel:
 parallel:
   call void @parallel_loop(ptr %host, ptr %table, ptr %variables, ptr %operands, ptr %instruction, ptr %pair)
   br label %jump
+nest:
+  %ending = call i64 @run_nest(
+      ptr %host, ptr %table, ptr %operands, ptr %context, ptr %since, i64 %times, i64 %target_number)
+  switch i64 %ending, label %proceed [
+    i64 $Outcome_FAILED_CHECK, label %finish  i64 $Outcome_INTERRUPTED, label %abandon]
 arithmetic:
   %right = call i64 @read(ptr %operands, i64 1)
   %fits = call i1 @calculate(i64 %opcode, i64 %value, i64 %right, ptr %target)
