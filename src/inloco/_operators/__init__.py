@@ -13,6 +13,7 @@ from inloco._operators import (  # noqa: E402, F401
     channel_norms,
     contractions,
     convolution,
+    creation,
     differences,
     einsum,
     functions,

@@ -27,6 +27,7 @@ from inloco._graph.known import is_brief, known_values, size_symbols
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
 from inloco._graph.scan_loop import Placeholder
+from inloco._tracing.fresh import FreshArrays
 from inloco._tracing.input_symbols import InputSymbol, inputs_on_host
 from inloco._tracing.strides import Reshaped
 
@@ -114,6 +115,12 @@ class Trace:
     repeats: list[Callable[[Sequence[Any]], None]] = field(default_factory=list)
     # Told of the tensors whose values Python asks for. It may end the trace, to make another that has them.
     unfollow: Callable[[Iterable[Any]], None] = lambda _: None
+    fresh: FreshArrays = field(default_factory=FreshArrays)
+
+    @property
+    def size_inputs(self) -> list[Node]:
+        """The hidden inputs that are computed from sizes."""
+        return [self.scalar_inputs[each.slot, each.dtype] for each in self.scalars if each.symbols]
 
     @property
     def can_cut(self) -> bool:
@@ -358,11 +365,18 @@ def check_is_current(trace: Trace) -> None:
         raise ArgumentError("a traced value was kept from another call; pass it as an argument instead")
 
 
+def user_frames() -> Iterator[FrameType]:
+    """The callers outside this package, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            yield frame
+        frame = frame.f_back
+
+
 def call_site() -> str:
     """The line of the user's code that we were called from."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
+    frame = next(user_frames(), None)
     return (
         "an unknown line"
         if frame is None

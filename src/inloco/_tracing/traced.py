@@ -24,6 +24,7 @@ from inloco._graph.origin import NAN, Origin, originating_from, stamped
 from inloco._runtime.arrays import is_on_device, refuse_lazy
 from inloco._tracing.composites import ADAPTERS, Composite
 from inloco._tracing.counts import check_counts
+from inloco._tracing.fresh import FreshArrays, Retrace
 from inloco._tracing.input_symbols import InputSymbol, symbols_read
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_tensor
@@ -275,7 +276,26 @@ def trace_function(
     are the `captured` variables, which the function finds for itself.
     """
     register_operators()
-    trace = Trace(names, guards)
+    fresh = FreshArrays()
+    while True:
+        trace = Trace(names, guards, fresh=fresh)
+        undo = trace._undoing()
+        try:
+            return _trace_once(trace, function, arguments, types, duplicates, captured)
+        except Retrace:
+            undo()
+            fresh.tables.clear()
+
+
+def _trace_once(
+    trace: Trace,
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    types: Sequence[ArrayType],
+    duplicates: Mapping[int, int],
+    captured: Sequence[Variable],
+) -> Traced:
+    names, guards = trace.argument_names, trace.guards
     with guards.active(), trace.active():
         numbers = [
             number for number, each in enumerate(arguments) if not isinstance(each, Static | int | float)
@@ -302,7 +322,6 @@ def trace_function(
             id(each): (each, tensor) for each, tensor in zip(captured, stand_ins[own:], strict=True)
         }
         returned = function(*stand_ins[:own])
-        counters.count("traces")
         returned, continuation = (
             (returned.results, returned.continuation) if type(returned) is GraphBreak else (returned, None)
         )
@@ -326,6 +345,9 @@ def trace_function(
                     if isinstance(value, Tensor) and isinstance(value.layout, Made):
                         layouts[len(outputs)] = value.layout
                     outputs.append(as_tensor(value).node)
+        written = [tensors[position]._node for position in mutated]
+        trace.fresh.review([*outputs, *written, *trace.effects], trace.size_inputs)
+        counters.count("traces")
         if len(trace.variables) > len(captured):
             raise Captures(tuple(variable for variable, _ in trace.variables.values()))
         late_reads = set(trace.late_reads)

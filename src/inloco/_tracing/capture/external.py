@@ -14,6 +14,7 @@ from inloco._base.errors import AliasingError, InlocoError
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.exposure import Exposure, draw_refusal
 from inloco._tracing.capture.kinds import MUTABLE, contents
+from inloco._tracing.capture.made import CONVERSIONS, MadeArrays
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.number import (
     ROUNDINGS,
@@ -32,7 +33,6 @@ _READ_ONLY = (
     "an array that the function captured is a constant in a compiled program, and also where Python looks at "
     "its values, so it cannot be written; pass it as an argument, or use a Variable"
 )
-_CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _LOOKING_AT_TEXT = (len, int, float, operator.eq, operator.ne, operator.contains)
 _PLAIN_DRAWS = ("urandom", "ranf", "sample", "random_sample")
 # Packages that change no container that they are given, and what takes the stand-in of a number.
@@ -45,6 +45,7 @@ _SINGLE_CHECKS = 16
 class External:
     def __init__(self, outside: Outside, exposure: Exposure) -> None:
         self._outside, self._record, self.exposure = outside, outside.record, exposure
+        self._made = MadeArrays(outside)
 
     def call(
         self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -65,6 +66,11 @@ class External:
         if len(values) == 1 and isinstance(values[0], Number) and values[0].real and function in ROUNDINGS:
             return as_length(lift(function, *values))
         stand_ins = list(kinds.stand_ins_in(values))
+        if stand_ins:
+            with self._failures(values):
+                result = self._made.traced(function, *_split(values, keywords))
+            if result is not NotImplemented:
+                return result
         if (
             stand_ins
             and all(isinstance(each, Number) for each in stand_ins)
@@ -82,7 +88,7 @@ class External:
         if count and isinstance(values[0], Tensor):
             function = self._for_tensor(function, values[0], given[0])
         with self._failures(values), nullcontext() if package in _READING else self._changes(given, values):
-            result = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+            result = self._made.call(function, *_split(values, keywords))
         if package == "_operator":
             check_finite(function, values, result)
         if kinds.is_generator(result) and any(each is not None for each in given):
@@ -101,7 +107,7 @@ class External:
             self._record.unfollow([tensor])
         elif getattr(function, "__name__", "").endswith("_like"):
             self._record.take_shape(tensor)
-        elif function in _CONVERSIONS:
+        elif function in CONVERSIONS:
             # NumPy does not pass these on. An array made of a list is always new.
             conversion = np.array if isinstance(given, list) else function
             return lambda *arguments, **keywords: call_numpy(conversion, arguments, keywords)
@@ -143,6 +149,11 @@ class External:
             if picks <= _SINGLE_CHECKS and self.exposure.is_pinned(array):
                 return self._outside.read(source.item(key), lambda: array[key])
         return self.call(_index, (array, key), {})
+
+
+def _split(values: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    count = len(values) - len(keywords)
+    return values[:count], dict(zip(keywords, values[count:], strict=True))
 
 
 def _is_real(function: Callable[..., Any]) -> bool:

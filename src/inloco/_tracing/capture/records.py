@@ -60,6 +60,10 @@ class Record:
 
     def unfollow(self, values: Iterable[Any]) -> None:
         """Python needs what these stand for. If that can be had in another trace, this one ends."""
+        trace = current_trace()
+        for value in values:
+            if isinstance(value, Tensor):
+                trace.fresh.make_real(value.node, trace.size_inputs)
 
     def take_shape(self, tensor: Tensor) -> None:
         """A new array is made in its likeness."""
@@ -222,6 +226,7 @@ class Recording(Record):
         return self.used[extra]
 
     def unfollow(self, values: Iterable[Any]) -> None:
+        super().unfollow(values := list(values))
         reads: set[Read] = set()
         for value in values:
             if isinstance(value, Tensor):

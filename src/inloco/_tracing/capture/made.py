@@ -1,0 +1,216 @@
+"""The calls that make an array or write into a made one. `fresh.py` keeps the choices that they lead to."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from types import MethodDescriptorType
+from typing import Any
+
+import numpy as np
+
+from inloco._base import guards
+from inloco._base.errors import AliasingError, InlocoError
+from inloco._graph.nodes import Node
+from inloco._tracing.capture import kinds
+from inloco._tracing.capture.outside import Outside
+from inloco._tracing.capture.promoted import Promoted, owner_of, with_numpy
+from inloco._tracing.fresh import Site, Table
+from inloco._tracing.number import Number
+from inloco._tracing.operands import as_operand, as_tensor, write_results
+from inloco._tracing.protocols import ARITHMETIC, OPERATORS
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import current_trace, operating, user_frames
+
+_MAKERS = {
+    id(getattr(np, name)): name
+    for name in ("zeros", "ones", "empty", "full", "eye", "identity", "tri", "indices", "arange", "linspace")
+}
+_LIKES = {id(np.zeros_like): 0, id(np.empty_like): 0, id(np.ones_like): 1, id(np.full_like): None}
+CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
+# By name: the operators, functions and methods that write to their first argument.
+_WRITERS = {"setitem", "__setitem__", *(f"i{name}" for name in ARITHMETIC.values()), "fill", "at", "copyto"}
+_WRITERS |= {"put", "putmask", "place", "put_along_axis", "fill_diagonal"}
+# A table that Python indexes this often is quicker to leave to NumPy than to compile.
+_TRACED_INDEXINGS = 32
+
+
+class MadeArrays:
+    def __init__(self, outside: Outside) -> None:
+        self._outside, self._trace = outside, current_trace()
+        # Where NumPy made each array that owns memory, by identity; and each constant that was made of one.
+        self._sites: dict[int, tuple[weakref.ref[Any], Site]] = {}
+        self._constants: dict[Node, Any] = {}
+        self._indexings: Counter[int] = Counter()
+
+    def traced(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """The result of a call with stand-ins; `NotImplemented` if it is an ordinary one."""
+        if (result := with_numpy(function, arguments, keywords, self.call)) is not NotImplemented:
+            return result
+        if function is operator.getitem or function is operator.setitem:
+            self._count_indexing(arguments[0])
+        if id(function) in _LIKES:
+            if (plain := _as_full(function, arguments, keywords)) is None:
+                return NotImplemented
+            return self._made("full", (), plain)
+        if id(function) in _MAKERS:
+            return self._made(_MAKERS[id(function)], arguments, keywords)
+        is_conversion = any(function is each for each in CONVERSIONS) and arguments
+        if is_conversion and not isinstance(arguments[0], Tensor) and _has_run_time_values(arguments[0]):
+            least = {"ndmin": 1} if function is np.ascontiguousarray else {}
+            return OPERATORS["array of items"](*arguments[:2], **least, **keywords)
+        return NotImplemented
+
+    def _made(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        given, fresh = [*arguments, *keywords.values()], self._trace.fresh
+        if _has_run_time_values(given):
+            return OPERATORS[name](*arguments, **keywords)
+        if (site := _site()) in fresh.real:
+            return NotImplemented
+        try:
+            result = OPERATORS[name](*arguments, **keywords)
+        except (InlocoError, TypeError):
+            # NumPy has more types and parameters.
+            return NotImplemented
+        symbols = frozenset().union(*(each.symbols for each in kinds.stand_ins_in(given)))
+        for tensor in kinds.stand_ins_in(result):
+            fresh.tables[tensor.node] = Table(site, tensor, symbols)
+        return result
+
+    def _count_indexing(self, tensor: Any) -> None:
+        if isinstance(tensor, Tensor) and self._trace.fresh.tables:
+            owner = tensor if tensor.owner is None else tensor.owner
+            self._indexings[id(owner)] += 1
+            count = self._indexings[id(owner)]
+            if count >= _TRACED_INDEXINGS and count.bit_count() == 1 and owner.position is None:
+                self._trace.fresh.make_real(owner.node, self._trace.size_inputs, or_all=False)
+
+    def call(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """Calls it, unless that would write to one of NumPy's arrays what only a run can."""
+        given = [*arguments, *keywords.values()]
+        targets = _writable(_written(function, arguments, keywords))
+        if targets and (self._trace.depth or _has_run_time_values(given)):
+            self._promote(targets[0])
+        if function is np.empty_like and arguments and isinstance(arguments[0], Tensor):
+            function = np.zeros_like
+        elif _is_array_method(function) and any(isinstance(each, Tensor) for each in given):
+            function, arguments = getattr(as_tensor(arguments[0]), function.__name__), arguments[1:]
+        # The body of a compiled loop runs here only once, so it must change none of them in any other way.
+        before = [(each, each.tobytes()) for each in _writable(given)] if self._trace.depth else ()
+        try:
+            result = self._tracked(partial(function, *arguments, **keywords))
+        except AliasingError:
+            for each in given:
+                if isinstance(each, Tensor):
+                    owner = each if each.owner is None else each.owner
+                    if owner._node in self._constants:
+                        self._promote(self._constants[owner._node])
+            raise
+        for array, values in before:
+            if array.tobytes() != values:
+                self._promote(array)
+        if function is as_operand and _writable(arguments):
+            self._constants[result.node] = arguments[0]
+        return result
+
+    def _tracked(self, make: partial[Any]) -> Any:
+        result = make()
+        if type(result) is not np.ndarray and type(result) not in (tuple, list):
+            return result
+        if (make.func is np.empty or make.func is np.empty_like) and not result.dtype.hasobject:
+            result = np.zeros_like(result)
+        is_single = type(result) is np.ndarray
+        items, kind = [result] if is_single else list(result), type(result)
+        owners = {
+            place: weakref.ref(owner_of(each)) for place, each in enumerate(items) if self._is_new(each)
+        }
+        if not owners:
+            return result
+        site = _site()
+        self._sites |= {id(owner()): (owner, site) for owner in owners.values()}
+        if site not in self._trace.fresh.traced:
+            return result
+        del result
+        for place in owners:
+            items[place] = Promoted(items[place])
+        if len({id(owner) for owner in owners.values()}) < len(owners) or any(
+            owner() is not None for owner in owners.values()
+        ):
+            # Something else holds it, and would miss the writes.
+            raise _refusal()
+        return items[0] if is_single else kind(items)
+
+    def _is_new(self, value: Any) -> bool:
+        if type(value) is not np.ndarray or not value.flags.writeable:
+            return False
+        owner = owner_of(value)
+        return owner.flags.owndata and self._site_of(owner) is None and self._outside.source(owner) is None
+
+    def _site_of(self, owner: Any) -> Site | None:
+        reference, site = self._sites.get(id(owner), (None, None))
+        return site if reference is not None and reference() is owner else None
+
+    def _promote(self, array: Any) -> None:
+        if (site := self._site_of(owner_of(array))) is not None:
+            self._trace.fresh.make_traced(site)
+        raise _refusal()
+
+
+def _refusal() -> InlocoError:
+    with operating("assign"):
+        raise AliasingError(
+            "a traced value is written into an array whose memory belongs to another object; write into a "
+            "copy() of it, or pass it as an argument"
+        )
+
+
+def _site() -> Site:
+    return tuple((each.f_code.co_filename, each.f_lineno, each.f_lasti) for each in user_frames())
+
+
+def _has_run_time_values(value: Any) -> bool:
+    """Whether it holds a stand-in that could not be fixed under a guard."""
+    return any(
+        not (isinstance(each, Number) and each.is_visible) or any(map(guards.has_counts, each.symbols))
+        for each in kinds.stand_ins_in(value)
+    )
+
+
+def _writable(values: Iterable[Any]) -> list[Any]:
+    return [each for each in values if isinstance(each, np.ndarray) and each.flags.writeable]
+
+
+def _written(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
+    out = arguments[1] if function is write_results else keywords.get("out")
+    if out is not None:
+        return out if isinstance(out, tuple | list) else [out]
+    if isinstance(function, np.ufunc):
+        return arguments[function.nin :]
+    if getattr(function, "__name__", None) not in _WRITERS:
+        return ()
+    # The methods of a ufunc come unbound.
+    return arguments[1:2] if arguments and isinstance(arguments[0], np.ufunc) else arguments[:1]
+
+
+def _is_array_method(function: Any) -> bool:
+    return type(function) is MethodDescriptorType and function.__objclass__ is np.ndarray
+
+
+def _as_full(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The arguments of `full` for one of the `_like` functions; None if its own operator will do."""
+    value = _LIKES[id(function)]
+    signature = inspect.signature(np.full_like if value is None else np.zeros_like)
+    given = signature.bind(*arguments, **keywords).arguments
+    model, shape, dtype = given.pop("a"), given.pop("shape", None), given.pop("dtype", None)
+    if not isinstance(model, np.ndarray) and (shape is None or not isinstance(model, Tensor)):
+        return None
+    given.pop("subok", None)
+    order = given.pop("order", "K")
+    if order in ("K", "A"):
+        order = "F" if isinstance(model, np.ndarray) and np.isfortran(model) else "C"
+    shape, dtype = model.shape if shape is None else shape, model.dtype if dtype is None else dtype
+    return {"fill_value": value, **given, "shape": shape, "dtype": dtype, "order": order}
