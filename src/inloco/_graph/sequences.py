@@ -99,6 +99,8 @@ class Accumulation(Opaque):
     operation: str
     index: Index
     limits: Shape
+    # If not, runs of values may be joined among themselves first.
+    in_order: bool = True
 
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
         base, values, *positions = operands

@@ -19,6 +19,7 @@ from inloco._operators import (  # noqa: E402, F401
     functions,
     indexing,
     joining,
+    library,
     logic,
     matmuls,
     normalisations,

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT32, INT64
 from inloco._base.errors import ShapeError, UnsupportedError
 from inloco._graph import build
+from inloco._graph.sequences import Determinant
 from inloco._operators.arithmetic import multiply
 from inloco._operators.definition import operator
 from inloco._operators.views import expand_dims, squeeze
 from inloco._tracing.counts import fitted, may_equal
-from inloco._tracing.operands import as_tensor, broadcast_shape, type_of
+from inloco._tracing.operands import as_tensor, broadcast_shape, type_of, widened
 from inloco._tracing.tensor import Tensor
 
 
@@ -54,3 +55,16 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     if b.ndim > 2 and a.ndim > 1:
         raise UnsupportedError(f"its second operand has {b.ndim} axes; use matmul for batches")
     return matmul(a, b)
+
+
+def check_square(x: Tensor) -> None:
+    if x.ndim < 2 or not guards.must_equal(*x.sizes[-2:]):
+        raise ShapeError(f"it needs square matrices, not shape {guards.spell(x.sizes)}")
+
+
+def determinant(x: Tensor) -> Tensor:
+    check_square(x)
+    if build.is_empty(x.sizes):
+        return Tensor(build.full(x.sizes[:-2], 1, x.dtype))
+    wide = widened(x)
+    return as_tensor(Tensor(Determinant(wide.dtype, x.sizes[:-2], (wide.node,))), x.dtype)

@@ -26,7 +26,10 @@ REDUCTIONS = ("none", *_OPERATIONS, "mean")
 Places = Sequence[Integer | Node]
 
 
-def scatter(x: Tensor, places: Places, updates: Tensor, reduction: str = "none") -> Tensor:
+def scatter(
+    x: Tensor, places: Places, updates: Tensor, reduction: str = "none", in_order: bool = True
+) -> Tensor:
+    """Unless `in_order`, floats that meet may be summed in pieces, which threads can share."""
     if not isinstance(reduction, str) or reduction not in REDUCTIONS:
         raise ArgumentError(f"reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {reduction!r}")
     check_same_kind(updates.dtype, x.dtype)
@@ -49,7 +52,8 @@ def scatter(x: Tensor, places: Places, updates: Tensor, reduction: str = "none")
     if x.dtype == BOOL:
         operation, wide = {"add": "maximum", "multiply": "minimum"}.get(operation, operation), UINT8
     operands = (as_tensor(x, wide).node, as_tensor(updates, wide).node, *positions.values())
-    return as_tensor(Tensor(Accumulation(wide, x.sizes, operands, operation, index, limits)), x.dtype)
+    node = Accumulation(wide, x.sizes, operands, operation, index, limits, in_order)
+    return as_tensor(Tensor(node), x.dtype)
 
 
 def _mean(x: Tensor, places: Places, updates: Tensor) -> Tensor:

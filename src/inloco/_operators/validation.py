@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from inloco._base import guards
-from inloco._base.dtypes import BOOL
+from inloco._base.dtypes import BOOL, FLOAT32, INT64
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer
+from inloco._graph import build, nodes
+from inloco._graph.interpreter import interpret
+from inloco._graph.known import is_foldable
+from inloco._graph.origin import current_origin, originating_from
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import as_sequence, as_tensor
 from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import current_trace
 
 # Keeps every position that a window can reach far inside 64 bits.
 _LIMIT = 1 << 24
@@ -26,6 +34,26 @@ def check_shape(name: str, x: Tensor | None, shape: Sequence[Integer]) -> None:
     """An operand that is left out passes."""
     if x is not None and not has_shape(x, shape):
         raise ShapeError(f"{name} must have shape {guards.spell(shape)}, not {guards.spell(x.sizes)}")
+
+
+def check_rank(name: str, x: Tensor, low: int, high: int | None) -> None:
+    if x.ndim < low or (high is not None and x.ndim > high):
+        ranks = f"at least {low}" if high is None else low if low == high else f"{low} to {high}"
+        raise ShapeError(f"{name} must have rank {ranks}, not shape {guards.spell(x.sizes)}")
+
+
+def require(holds: Tensor, refusal: str) -> None:
+    """Fails the run with an `ArgumentError` unless all of these bools are true."""
+    origin = current_origin()
+    assert origin is not None
+    with np.errstate(all="ignore"):
+        is_settled = is_foldable(holds.node, briefly=True) and interpret([holds.node], (), {})[0].all()
+    if is_settled or build.is_empty(holds.sizes):
+        return
+    # A lookup is the one primitive that can fail a run, so a false one looks past the end of a table.
+    with originating_from(replace(origin, refusal=refusal)):
+        found = build.gather(build.full((1,), 0, FLOAT32), [build.cast((~holds).node, INT64)], holds.sizes)
+        current_trace().effects.append(nodes.Verify(FLOAT32, holds.sizes, (found,), "", False))
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

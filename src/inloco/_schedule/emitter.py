@@ -125,11 +125,11 @@ class Emitter(Addresses):
             case "integer":
                 return self.integer(term.integers[0], scope)
             case "load":
-                return self._load(self.buffer(term.detail), term.integers[0], term, scope)
+                return self.read(self.buffer(term.detail), term.integers[0], term, scope)
             case "row_element":
                 self.value(term.operands[0], scope)
                 buffer = self._rows[term.operands[0].plain]
-                return self._load(buffer, term.integers[0] * term.dtype.itemsize, term, scope)
+                return self.read(buffer, term.integers[0] * term.dtype.itemsize, term, scope)
             case "map":
                 operands = [scope.values[operand] for operand in term.operands]
                 return arithmetic.compute(term.detail, operands, term.operands[-1].dtype, term.dtype)
@@ -147,7 +147,7 @@ class Emitter(Addresses):
                 return self._fill_row(term, scope)
         raise AssertionError(f"a {term.kind} term needs a schedule of its own")
 
-    def _load(self, buffer: Buffer, offset: Integer, term: Term, scope: Scope) -> Value:
+    def read(self, buffer: Buffer, offset: Integer, term: Term, scope: Scope) -> Value:
         place, stored = self.strip(buffer, offset, scope), conversion.memory_type(term.dtype)
         value = place.load(stored) if isinstance(place, Strip) else self.builder.gather(buffer, place, stored)
         return conversion.from_memory(value, term.dtype)

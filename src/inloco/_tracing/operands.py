@@ -136,6 +136,11 @@ def widened(x: Tensor) -> Tensor:
     return as_tensor(x, dtypes.widened(x.dtype))
 
 
+def as_inexact(x: Tensor) -> Tensor:
+    """Floats as they are, and any other type as float64."""
+    return x if dtypes.is_float(x.dtype) else as_tensor(x, FLOAT64)
+
+
 def broadcast_shape(shapes: Sequence[Shape], will_stretch: bool = False) -> Shape:
     """If the caller `will_stretch` each tensor to it, sizes from data are left for the run to compare."""
     result: list[Integer] = []

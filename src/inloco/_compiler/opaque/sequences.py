@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inloco._artifact.checks import IndexCheck
+from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT64, INT64, UINT8, DType
 from inloco._base.memory import LINE_BYTES
 from inloco._base.symbolic import (
     Integer,
     Symbol,
     ceiling_divide,
+    clamp,
     dot,
     extent_of,
     packed_strides,
@@ -24,7 +26,7 @@ from inloco._base.symbolic import (
 from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule, over_box
-from inloco._graph.nodes import Node, at
+from inloco._graph.nodes import Node, at, axes
 from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan, Sort, Suppression
 from inloco._schedule.boxes import Box
 from inloco._schedule.stage import (
@@ -37,6 +39,9 @@ from inloco._schedule.stage import (
     is_lookup,
     term,
 )
+
+# A piece of an accumulation has at least so many values, and enough more to pay for clearing its totals.
+_PIECE_VALUES, _VALUES_PER_TOTAL, _MOST_PIECES = 1 << 14, 16, 128
 
 
 def _scratch(dtype: DType, count: Integer, offset: Integer = 0) -> Term:
@@ -119,9 +124,20 @@ def _expand_accumulation(node: Accumulation, access: Access) -> Expansion:
     return Expansion((group.whole(), *reads), (*sweep, *map(group.new_lookup, node.limits)))
 
 
+def _copies_of(node: Accumulation) -> Integer:
+    """Where any two values may meet, threads take pieces of them, each with totals of its own."""
+    values, size = node.operands[1].shape, product(node.shape)
+    is_free = not (node.in_order and dtypes.is_float(node.dtype))
+    all_meet = set(node.index).isdisjoint(axes(len(values)))
+    if not (is_free and all_meet) or any(map(guards.has_counts, (*values, size))):
+        return 1
+    return 1 + clamp(product(values) // (_PIECE_VALUES + _VALUES_PER_TOTAL * size), _MOST_PIECES)
+
+
 def _lower_accumulation(
-    node: Accumulation, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
+    node: Accumulation, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
+    """The term's last integers are the number of copies of the totals, and the bytes of each."""
     base, value, *given = operands
     lookups = [each for each in expansion.bound if is_lookup(each)]
     positions = [
@@ -135,13 +151,15 @@ def _lower_accumulation(
         for position, variable in zip(given, lookups, strict=True)
     ]
     strides, index = packed_strides(node.shape, node.dtype.itemsize), access.group.index
-    own = _scratch(node.dtype, product(node.shape), dot(index, strides))
+    copies = 1 if machine.is_gpu else _copies_of(node)
+    room = product(node.shape) * node.dtype.itemsize
+    # Threads that share a cache line, or the pair that is fetched with it, would take it from each other.
+    room = room if copies == 1 else ceiling_divide(room, LINE_BYTES) * LINE_BYTES + 2 * LINE_BYTES
+    own = term("load", node.dtype, (), Storage(size=room * copies), [dot(index, strides)])
     offset = dot(at(node.index, (*expansion.operands[1].index, *lookups)), strides)
     target = term("load", node.dtype, (), own.detail, [offset])
-    template = Template("accumulation", node.operation)
-    return term(
-        "opaque", node.dtype, [base, own, value, target, *positions], template, index, expansion.bound
-    )
+    operands, template = [base, own, value, target, *positions], Template("accumulation", node.operation)
+    return term("opaque", node.dtype, operands, template, (*index, copies, room), expansion.bound)
 
 
 def _greatest_in_accumulation(value: Term, operands: Sequence[Term], bound: Sequence[Symbol]) -> Term:

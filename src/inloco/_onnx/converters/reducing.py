@@ -3,11 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from inloco._base import dtypes, guards
-from inloco._base.dtypes import FLOAT64
-from inloco._base.errors import ModelError, ShapeError
-from inloco._graph import build
-from inloco._graph.sequences import Determinant
+from inloco._base.errors import ModelError
 from inloco._models.arguments import Converter, Integers, checked_axes, checked_axis
 from inloco._onnx.converters import patterns
 from inloco._onnx.tensors import element_type
@@ -16,14 +12,10 @@ from inloco._operators.arithmetic import absolute, sqrt, square
 from inloco._operators.definition import Operator
 from inloco._operators.einsum import einsum
 from inloco._operators.functions import log
-from inloco._tracing.operands import as_tensor, stretch, widened
+from inloco._tracing.operands import as_inexact, as_tensor, stretch, widened
 from inloco._tracing.tensor import Tensor
 
 _sum = partial(reductions.reduce, "add")
-
-
-def _real(x: Tensor) -> Tensor:
-    return x if dtypes.is_float(x.dtype) else as_tensor(x, FLOAT64)
 
 
 def _reduction(reduce: Callable[..., Tensor]) -> Converter:
@@ -120,23 +112,14 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else as_tensor(x * factor)
 
 
-def _determinant(x: Tensor) -> Tensor:
-    if x.ndim < 2 or not guards.must_equal(*x.sizes[-2:]):
-        raise ShapeError(f"it needs square matrices, not shape {guards.spell(x.sizes)}")
-    if build.is_empty(x.sizes):
-        return Tensor(build.full(x.sizes[:-2], 1, x.dtype))
-    wide = widened(x)
-    return as_tensor(Tensor(Determinant(wide.dtype, x.sizes[:-2], (wide.node,))), x.dtype)
-
-
 CONVERTERS: dict[str, Converter] = {
     "ArgMax": _position("maximum"),
     "ArgMin": _position("minimum"),
     "ReduceL1": _reduction(lambda x, axes, keepdims: _sum(absolute(x), axes, keepdims)),
-    "ReduceL2": _reduction(lambda x, axes, keepdims: sqrt(_sum(square(_real(x)), axes, keepdims))),
-    "ReduceLogSum": _reduction(lambda x, axes, keepdims: log(_sum(_real(x), axes, keepdims))),
+    "ReduceL2": _reduction(lambda x, axes, keepdims: sqrt(_sum(square(as_inexact(x)), axes, keepdims))),
+    "ReduceLogSum": _reduction(lambda x, axes, keepdims: log(_sum(as_inexact(x), axes, keepdims))),
     "ReduceLogSumExp": _reduction(
-        lambda x, axes, keepdims: reductions.logsumexp(_real(x), axes, keepdims=keepdims)
+        lambda x, axes, keepdims: reductions.logsumexp(as_inexact(x), axes, keepdims=keepdims)
     ),
     "ReduceMax": _reduction(partial(reductions.reduce, "maximum")),
     "ReduceMean": _reduction(reductions.mean),
@@ -153,5 +136,5 @@ CONVERTERS: dict[str, Converter] = {
     "Gemm": gemm,
     "MatMul": patterns.matrix_product,
     "Einsum": lambda *operands, equation: einsum(equation, *operands),
-    "Det": _determinant,
+    "Det": matmuls.determinant,
 }

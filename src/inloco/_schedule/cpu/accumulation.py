@@ -2,78 +2,170 @@
 
 Three passes: the base goes to scratch memory, the values join it there, and the epilogue reads it.
 Values can meet only along variables that their place does not name; those run in order on one thread.
+Where their order is free, each piece of them has a copy of the totals, and the last pass joins those.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from inloco._base.symbolic import Integer, Symbol
+from inloco._base.symbolic import Integer, Symbol, extent_of
 from inloco._base.target import Machine
+from inloco._graph.elements import identity_of
 from inloco._kernel import arithmetic
+from inloco._kernel.ir import Buffer, Value
 from inloco._schedule import cost
 from inloco._schedule.addresses import PASS, Pass, Schedule
 from inloco._schedule.cpu import walking
 from inloco._schedule.emitter import Emitter
-from inloco._schedule.scope import Scope
+from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Stage, Term, is_lookup
+
+# The values that vectors compute ahead, before they join their totals one by one.
+_BLOCK = 128
+# Those in one turn of that loop.
+_UNROLLED = 4
+
+
+class _Accumulation:
+    def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
+        self.stage, self.opaque, self.dtype = stage, opaque, opaque.dtype
+        self.emitter = emitter = Emitter(machine)
+        self.builder, (self.base, self.own, self.value, self.target, *self.positions) = (
+            emitter.builder,
+            opaque.operands,
+        )
+        self.totals, (self.copies, self.room) = emitter.buffer(self.own.detail), opaque.integers[-2:]
+        self.swept = [each for each in opaque.bound if not is_lookup(each)]
+        self.lookups = opaque.bound[len(self.swept) :]
+        self.lanes = machine.vector_bytes // max(self.dtype.itemsize, 4)
+
+    def schedule(self) -> Schedule:
+        builder, which = self.builder, self.emitter.parameter(PASS)
+        with builder.when(which.equals(2)):
+            units = self._each_total(self._copy)
+        with builder.when(which.equals(1)):
+            joining_units = self._join_all()
+        with builder.when(which.equals(0)):
+            self._each_total(self._finish)
+        work = cost.work([self.base, self.own])
+        joining_work = 8 * walking.setting_count(self.swept) + cost.work([self.value, *self.positions])
+        return self.emitter.finish(
+            units, work * self.copies, Pass(units, work), Pass(joining_units, joining_work)
+        )
+
+    def _combined(self, left: Value, right: Value) -> Value:
+        return arithmetic.compute(self.opaque.detail.settings, [left, right], self.dtype, self.dtype)
+
+    def _copy(self, scope: Scope) -> None:
+        self.emitter.write(self.totals, self.own.integers[0], self.emitter.value(self.base, scope), scope)
+
+    def _finish(self, scope: Scope) -> None:
+        emitter, builder = self.emitter, self.builder
+        total = builder.variable(emitter.value(self.own, scope))
+        if self.copies != 1:
+            with builder.loop(1, emitter.parameter(self.copies)) as number:
+                total.set(self._combined(total.get(), self._read(self._copy_at(number), self.own, scope)))
+        scope.values[self.opaque] = total.get()
+        emitter.store(scope, self.stage.stores)
+
+    def _copy_at(self, number: Value) -> Buffer:
+        return self.builder.moved(self.totals, number * self.emitter.parameter(self.room))
+
+    def _read(self, totals: Buffer, place: Term, scope: Scope) -> Value:
+        return self.emitter.read(totals, place.integers[0], place, scope)
+
+    def _join(self, totals: Buffer, scope: Scope, computed: Sequence[Value] = ()) -> None:
+        given, *found = computed or self.emitter.values([self.value, *self.positions], scope)
+        scope = scope.having_all(self.lookups, found)
+        total = self._combined(self._read(totals, self.target, scope), given)
+        self.emitter.write(totals, self.target.integers[0], total, scope)
+
+    def _join_all(self) -> Integer:
+        """Gives the count of work units."""
+        emitter, builder = self.emitter, self.builder
+        ordered = [each for each in self.swept if each not in self.target.free]
+        shared = [each for each in self.swept if each not in ordered]
+        if not ordered or self.swept[-1] in shared:
+            return self._walk(shared, ordered, lambda scope: self._join(self.totals, scope))
+        if self.copies == 1:
+            with walking.each_setting(emitter, shared) as scope:
+                self._join_range(self.totals, scope, ordered, self._span(ordered[0]))
+            return walking.setting_count(shared)
+        length, copies = map(emitter.parameter, (extent_of(ordered[0]), self.copies))
+        with builder.loop(builder.kernel.begin, builder.kernel.end) as piece:
+            totals = self._copy_at(piece)
+            with (
+                builder.when(piece > 0),
+                builder.loop(0, emitter.parameter(self.room), self.lanes * self.dtype.itemsize) as offset,
+            ):
+                nothing = identity_of(self.opaque.detail.settings, self.dtype)
+                builder.store(totals, offset, builder.constant(nothing, self.dtype, self.lanes))
+            self._join_range(
+                totals, Scope(), ordered, (length * piece / copies, length * (piece + 1) / copies)
+            )
+        return self.copies
+
+    def _span(self, variable: Symbol) -> tuple[Value, Value]:
+        return self.builder.constant(0), self.emitter.parameter(extent_of(variable))
+
+    def _join_range(
+        self, totals: Buffer, scope: Scope, variables: Sequence[Symbol], span: tuple[Value, Value]
+    ) -> None:
+        """In order, with the first of the variables within `span`."""
+        builder, (variable, *inner) = self.builder, variables
+        self.emitter.hoist([self.value, *self.positions], scope)
+        if inner:
+            with builder.loop(*span) as counter:
+                self._join_range(totals, scope.having(variable, counter), inner, self._span(inner[0]))
+            return
+        start, stop = span
+        with builder.loop(start, middle := start + ((stop - start) & -_BLOCK), _BLOCK) as first:
+            self._join_block(totals, scope, variable, first)
+        with builder.loop(middle, stop) as counter:
+            self._join(totals, scope.having(variable, counter))
+
+    def _join_block(self, totals: Buffer, scope: Scope, variable: Symbol, first: Value) -> None:
+        emitter, builder, terms = self.emitter, self.builder, [self.value, *self.positions]
+        lists = {
+            each: builder.scratch(_BLOCK * each.dtype.itemsize) for each in terms if variable in each.free
+        }
+        lanes = min(2 * emitter.machine.vector_bytes // 8, _BLOCK)
+        with builder.loop(0, _BLOCK, lanes) as at:
+            inner = scope.spreading(Lanes(variable, first + at, lanes))
+            for each, listed in lists.items():
+                computed = builder.coerce(emitter.value(each, inner), each.dtype, lanes)
+                builder.store(listed, at * each.dtype.itemsize, computed)
+        with builder.loop(0, _BLOCK, _UNROLLED) as turn:
+            for at in (turn + each for each in range(_UNROLLED)):
+                ready = [
+                    builder.load(lists[each], at * each.dtype.itemsize, each.dtype)
+                    if each in lists
+                    else emitter.value(each, scope)
+                    for each in terms
+                ]
+                self._join(totals, scope, ready)
+
+    def _each_total(self, body: Callable[[Scope], None]) -> Integer:
+        return self._walk(self.stage.variables, [], body)
+
+    def _walk(
+        self, shared: Sequence[Symbol], ordered: Sequence[Symbol], body: Callable[[Scope], None]
+    ) -> Integer:
+        """Calls `body` with lanes along the last shared variable, and gives the count of work units."""
+        emitter = self.emitter
+        if not shared:
+            with walking.each_setting(emitter, shared) as scope:
+                body(scope)
+            return 1
+        *outer, vector = shared
+        with (
+            walking.each_chunk(emitter, outer, vector) as (scope, span),
+            emitter.scalar_loops(scope, ordered, []) as inner,
+        ):
+            walking.each_vector(emitter, vector, span, self.lanes, lambda each: body(inner.spreading(each)))
+        return walking.chunk_count(outer, vector)
 
 
 def schedule_accumulation(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
-    emitter, dtype = Emitter(machine), opaque.dtype
-    builder, (base, own, value, target, *positions) = emitter.builder, opaque.operands
-    totals = emitter.buffer(own.detail)
-    swept = [each for each in opaque.bound if not is_lookup(each)]
-    ordered = [each for each in swept if each not in target.free]
-    lanes = machine.vector_bytes // max(dtype.itemsize, 4)
-
-    def copy(scope: Scope) -> None:
-        emitter.write(totals, own.integers[0], emitter.value(base, scope), scope)
-
-    def join(scope: Scope) -> None:
-        given, *found = (emitter.value(each, scope) for each in (value, *positions))
-        scope = scope.having_all(opaque.bound[len(swept) :], found)
-        total = arithmetic.compute(
-            opaque.detail.settings, [emitter.value(target, scope), given], dtype, dtype
-        )
-        emitter.write(totals, target.integers[0], total, scope)
-
-    def finish(scope: Scope) -> None:
-        scope.values[opaque] = emitter.value(own, scope)
-        emitter.store(scope, stage.stores)
-
-    with builder.when(emitter.parameter(PASS).equals(2)):
-        units = _walk(emitter, stage.variables, [], lanes, copy)
-    with builder.when(emitter.parameter(PASS).equals(1)):
-        joining_units = _walk(emitter, swept, ordered, lanes, join)
-    with builder.when(emitter.parameter(PASS).equals(0)):
-        _walk(emitter, stage.variables, [], lanes, finish)
-    work = cost.work([base, own])
-    return emitter.finish(
-        units, work, Pass(units, work), Pass(joining_units, 8 * walking.setting_count(swept))
-    )
-
-
-def _walk(
-    emitter: Emitter,
-    variables: Sequence[Symbol],
-    ordered: Sequence[Symbol],
-    lanes: int,
-    body: Callable[[Scope], None],
-) -> Integer:
-    """Calls `body` throughout the box of `variables`, and gives the count of work units."""
-    shared = [each for each in variables if each not in ordered]
-    if not variables or variables[-1] in ordered:
-        with (
-            walking.each_setting(emitter, shared) as scope,
-            emitter.scalar_loops(scope, ordered, []) as inner,
-        ):
-            body(inner)
-        return walking.setting_count(shared)
-    *outer, vector = shared
-    with (
-        walking.each_chunk(emitter, outer, vector) as (scope, span),
-        emitter.scalar_loops(scope, ordered, []) as inner,
-    ):
-        walking.each_vector(emitter, vector, span, lanes, lambda each: body(inner.spreading(each)))
-    return walking.chunk_count(outer, vector)
+    return _Accumulation(stage, opaque, machine).schedule()

@@ -1,0 +1,16 @@
+"""NumPy's functions beyond the array API standard, for traced tensors. Importing them registers them."""
+
+from inloco._operators.library import (  # noqa: F401
+    calculus,
+    choosing,
+    closeness,
+    correlation,
+    diagonals,
+    histograms,
+    linear_algebra,
+    nan_reductions,
+    quantiles,
+    stacking,
+    statistics,
+    views,
+)
