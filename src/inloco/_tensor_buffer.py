@@ -40,7 +40,7 @@ class TensorBuffer:
     def __init__(self, shape: Sequence[int], dtype: Any, *, is_dynamic: bool = False) -> None:
         with operating("TensorBuffer"):
             # Only ever replaced, never resized, so a view keeps the memory that it was taken from.
-            self._array = _zeros(_as_shape(shape), dtypes.as_dtype(dtype))
+            self._array = _zeros(_as_shape(shape), dtypes.as_real_dtype(dtype))
         self._is_dynamic = is_dynamic
 
     @classmethod
@@ -258,7 +258,9 @@ def _as_values(values: Any, dtype: DType) -> Array:
                 return np.array([scalar_array(each, FLOAT64) for each in values])
             low, high = dtypes.integer_range(dtype)
             return np.array([min(max(each, low), high) for each in values], dtype)
-    return as_input(values, "values")
+    array = as_input(values, "values")
+    dtypes.as_real_dtype(array.dtype)
+    return array
 
 
 def _as_bytes(source: Any) -> Array:

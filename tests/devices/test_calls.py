@@ -296,8 +296,7 @@ def test_a_sparse_matrix_is_sent_once(device):
         product(matrix, there)
     assert not seen.upload
     assert_array_equal(il.sparse.multiply(matrix, put(device, np.float32(2))).to_dense(), dense * 2)
-    with pytest.raises(il.DeviceError, match="complex"):
-        il.sparse.CSRMatrix.from_dense(dense * 1j) @ there
+    assert_array_equal(product(il.sparse.CSRMatrix.from_dense(dense * 1j), vector), dense @ vector * 1j)
 
 
 def test_each_kernel_can_be_timed(device):

@@ -72,7 +72,7 @@ def test_arrays_that_no_kernel_could_use_are_refused():
         (il.ShapeError, "outside its buffer", array(strides=(-4,))),
         (il.DeviceError, "write-only", array(flags.WRITE_ONLY)),
         (il.AliasingError, "read-only", array(flags.READ_ONLY)),
-        (il.DTypeError, "complex64", array(dtype=np.complex64)),
+        (il.DTypeError, "timedelta64", array(dtype="m8[s]")),
     ]:
         with pytest.raises(error, match=message):
             il.jit(affine)(floats(10), out=out)

@@ -238,7 +238,7 @@ class OnlyCopies:
 @pytest.mark.parametrize(
     ("value", "error"),
     [
-        (np.ones(2, np.complex64), il.DTypeError),
+        (np.ones(2, "m8[s]"), il.DTypeError),
         (np.array(["a"]), il.DTypeError),
         ([[1], [2, 3]], il.ShapeError),
         ([object()], il.DTypeError),

@@ -11,7 +11,7 @@ REFUSALS = [
     ("il.add(x, x.T)", il.ShapeError, r"add at .*\(2, 5\) and \(5, 2\) do not broadcast"),
     ("il.add(x)", il.ArgumentError, "add at .*'b'"),
     ("il.add(x, 'one')", il.DTypeError, "add at "),
-    ("il.add(x, 1j)", il.DTypeError, "add at "),
+    ("il.maximum(x, 1j)", il.DTypeError, "maximum at "),
     ("il.exp(x, base=2)", il.ArgumentError, "exp at .*base"),
     ("il.subtract(x > 0, x > 1)", il.DTypeError, "subtract at .*bool"),
     ("il.left_shift(x, 1)", il.DTypeError, "left_shift at .*float32"),
@@ -80,6 +80,7 @@ def test_refusal_when_tracing(expression, error, text):
 OPERATORS = [name for name in il.__all__ if "._operators." in getattr(getattr(il, name), "__module__", "")]
 
 
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 def test_nonsense_in_any_parameter_never_gives_a_foreign_error():
     usual = {"dtype": "int32", "shape": (2, 2), "indices": [[0]], "axis": 0, "axis1": 0, "axis2": 1}
     usual |= {"source": 0, "destination": 1, "reps": 2, "pad_width": 1, "indices_or_sections": 2}

@@ -341,8 +341,6 @@ EYE = np.eye(3, dtype=np.float32)
         (lambda a: il.jit(lambda a: a * 2)(a, out=EYE[0].copy()), il.ArgumentError, "no out="),
         (lambda a: il.jit(lambda a: a @ a)(a), il.UnsupportedError, "outside jit"),
         (lambda a: il.jit(lambda a: sparse.add(a, a))(a), il.UnsupportedError, "outside jit"),
-        (lambda a: il.jit(lambda a, x: a @ x)(a * 1j, EYE), il.DTypeError, "outside jit"),
-        (lambda a: il.jit(lambda x: (a * 1j) @ x)(EYE), il.DTypeError, "outside jit"),
         (lambda a: il.jit(lambda a, x: a @ x).compile(a, EYE), il.ArgumentError, "capture it"),
     ],
 )

@@ -178,7 +178,7 @@ REFUSALS = [
     (lambda: zeros(2, 2, dtype="nonsense"), il.DTypeError, "nonsense"),
     (lambda: zeros(2, 2).components(0.0), il.DTypeError, "integer"),
     (lambda: zeros(3, 2, 2).components(3), il.BoundsError, r"index \(3\) not in \[0, 3\)"),
-    (lambda: CSRMatrix.from_dense([["a"]]), il.DTypeError, "numbers"),
+    (lambda: CSRMatrix.from_dense([["a"]]), il.DTypeError, "is not supported"),
     (lambda: CSRMatrix.from_dense([[1], [1, 2]]), il.ShapeError, "regular"),
     (lambda: CSRMatrix.from_dense(np.eye(2), [[0, 2]]), il.BoundsError, r"\(0, 2\)"),
     (lambda: coo([[2, 0]]), il.BoundsError, r"entry 0 is at \(2, 0\), outside shape \(2, 3\)"),

@@ -1,5 +1,6 @@
 """Element types: NumPy dtypes, plus bfloat16 and the narrow types from ml_dtypes, imported on first use.
 
+No node is complex: `_tracing/complex_tensor.py` holds such arrays as two real ones.
 A narrow type has 8 bits or fewer, and is only moved and cast. Each element of an array takes a byte.
 """
 
@@ -26,12 +27,24 @@ UINT64: DType = np.dtype("uint64")
 FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
+COMPLEX64: DType = np.dtype("complex64")
+COMPLEX128: DType = np.dtype("complex128")
 
 _SIGNED = {1: INT8, 2: INT16, 4: INT32, 8: INT64}
 _UNSIGNED = {1: UINT8, 2: UINT16, 4: UINT32, 8: UINT64}
 # Maps equal spellings (long and long long) to one object.
 _STANDARD = {
-    dtype: dtype for dtype in (BOOL, *_SIGNED.values(), *_UNSIGNED.values(), FLOAT16, FLOAT32, FLOAT64)
+    dtype: dtype
+    for dtype in (
+        BOOL,
+        *_SIGNED.values(),
+        *_UNSIGNED.values(),
+        FLOAT16,
+        FLOAT32,
+        FLOAT64,
+        COMPLEX64,
+        COMPLEX128,
+    )
 }
 _NARROW_INTEGER_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4}
 NARROW_BITS = {
@@ -66,8 +79,28 @@ def as_dtype(spelling: Any) -> DType:
         return _extension(dtype.name)
     raise DTypeError(
         f"type {dtype} is not supported; use bool, an 8- to 64-bit integer, "
-        "float16, bfloat16, float32 or float64"
+        "float16, bfloat16, float32, float64, complex64 or complex128"
     )
+
+
+def as_real_dtype(spelling: Any) -> DType:
+    if is_complex(dtype := as_dtype(spelling)):
+        raise DTypeError(f"type {dtype} is not supported here; use a real type")
+    return dtype
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def part_type(dtype: DType) -> DType:
+    """That of a complex type's real and imaginary parts. Any other is its own."""
+    return (FLOAT32 if dtype == COMPLEX64 else FLOAT64) if is_complex(dtype) else dtype
+
+
+def complex_like(dtype: DType) -> DType:
+    """The least complex type that holds `dtype`."""
+    return promote(dtype, COMPLEX64)
 
 
 def is_bfloat16(dtype: DType) -> bool:
@@ -93,6 +126,7 @@ def float_facts(dtype: DType) -> Any:
 
 
 def is_float(dtype: DType) -> bool:
+    """True also for the complex types."""
     return dtype.kind not in "biu" and dtype.type.__name__ not in _NARROW_INTEGER_BITS
 
 
@@ -146,5 +180,7 @@ def promote(first: DType, second: DType) -> DType:
 
 
 def can_cast_same_kind(source: DType, target: DType) -> bool:
+    if is_complex(source) or is_complex(target):
+        return is_complex(target)
     source, target = (FLOAT16 if is_float(each) else widened(each) for each in (source, target))
     return bool(np.can_cast(source, target, "same_kind"))

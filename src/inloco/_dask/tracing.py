@@ -155,7 +155,9 @@ def _described(
     wholes: list[Any] = []
     for name, array in arrays:
         try:
-            dtype = dtypes.as_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+            dtype = dtypes.as_real_dtype(
+                array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+            )
         except DTypeError as error:
             raise DTypeError(f"{name}: {error}") from None
         shape = tuple(_EXAMPLE_LENGTH if math.isnan(size) else int(size) for size in array.shape)
@@ -181,5 +183,9 @@ def _check_results(traced: Traced, names: Sequence[str]) -> None:
             raise UnsupportedError(
                 f"it writes to {name}, which a call on Dask arrays cannot do; return the new values instead"
             )
+    if any(dtypes.is_complex(each.dtype) for each in traced.outputs):
+        raise DTypeError(
+            "a call on Dask arrays cannot give complex numbers; return .real and .imag, or abs()"
+        )
     if traced.finishers or not traced.results:
         raise UnsupportedError("a call on Dask arrays must return one or more dense arrays")

@@ -46,7 +46,7 @@ def travelling_strides(array: Array) -> tuple[int, ...]:
 
 def _distinct(array: Array) -> Array:
     """Its bits, with one entry of each broadcast axis."""
-    bits: Array = array.view(unsigned_like(array.dtype))
+    bits: Array = array if array.dtype.kind == "c" else array.view(unsigned_like(array.dtype))
     return bits[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 

@@ -22,7 +22,7 @@ from inloco._tracing.traced import Static
 from inloco._tracing.variable import Captures, Locks, Variable
 
 _USUAL_KINDS = PLAIN_KINDS | {ndarray}
-_NEVER_ADOPTED = (ndarray, DeviceArray, Variable, Composite, int, float)
+_NEVER_ADOPTED = (ndarray, DeviceArray, Variable, Composite, int, float, complex)
 
 
 class Adapted(NamedTuple):

@@ -132,7 +132,9 @@ def unserved(
             return f"the values of {traced.input_names[position]} were needed while tracing, and have changed"
     if any(layout.is_view(arrays, sizes) is not answer for layout, answer in traced.reshapes.items()):
         return "other strides change whether a reshape is a view"
-    numbers = [name for name, each in zip(names, arguments, strict=True) if isinstance(each, int | float)]
+    numbers = [
+        name for name, each in zip(names, arguments, strict=True) if isinstance(each, int | float | complex)
+    ]
     return f"the trace relied on a number from {' or '.join(numbers) or 'its sizes'}, which has changed"
 
 

@@ -23,6 +23,13 @@ from inloco._tracing.trace import operating, scalar_array
 from inloco._tracing.traced import ArrayType
 from inloco._tracing.variable import Variable
 
+# What may be passed for each kind of Python number.
+_NUMBERS: dict[type, Any] = {
+    int: int | np.integer,
+    float: int | float | np.integer | np.floating,
+    complex: int | float | complex | np.number,
+}
+
 
 class Declarations:
     """Those of one program's inputs and outputs."""
@@ -69,9 +76,7 @@ class Declarations:
         description, label = self._interface.inputs[name], f"input {name!r}"
         if name in self._interface.numbers:
             kind = type(self._interface.numbers[name])
-            if not isinstance(
-                value, (int, np.integer) if kind is int else (int, float, np.integer, np.floating)
-            ):
+            if not isinstance(value, _NUMBERS[kind]):
                 raise DTypeError(
                     f"{label} was compiled as a Python {kind.__name__}; compile it as a 0-d array to pass one"
                 )

@@ -98,7 +98,7 @@ class Dispatcher(Adapter):
             if kind is ndarray:
                 key.append((argument.shape, argument.strides, argument.dtype))
                 arrays.append(argument)
-            elif kind is float or kind is int:
+            elif kind is float or kind is int or kind is complex:
                 key.append(kind)
             elif kind is Static:
                 key.append((argument.key,))

@@ -42,7 +42,7 @@ class Interface:
     # Stands until tracing knows better, and gives outputs their strides and quantisation.
     declared_outputs: Mapping[str, TensorDesc] = field(default_factory=dict)
     # Inputs that are Python numbers, with an example of each.
-    numbers: Mapping[str, int | float] = field(default_factory=dict)
+    numbers: Mapping[str, int | float | complex] = field(default_factory=dict)
     # Whether sizes with one name must be equal. Models name sizes too carelessly for that.
     names_bind: bool = True
     # Takes the function's place where that is not called inside another, and may end in a `GraphBreak`.

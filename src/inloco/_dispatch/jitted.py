@@ -119,7 +119,7 @@ class Jitted(Wrapper):
                         f"a program takes only arrays, and {name} is a {type(value).__name__}; "
                         "capture it, or name it in static="
                     )
-                if isinstance(value, int | float) and not isinstance(value, np.generic):
+                if isinstance(value, int | float | complex) and not isinstance(value, np.generic):
                     numbers[name], inputs[name] = value, TensorDesc((), type(value))
                     continue
                 if isinstance(value, np.generic):

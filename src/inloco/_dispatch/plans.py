@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from inloco._artifact.artifact import Artifact
 from inloco._artifact.encoding import TRANSIENT, stored
-from inloco._base import guards
+from inloco._base import dtypes, guards
 from inloco._base.capacity import allocating
 from inloco._base.dtypes import DType
 from inloco._base.forks import no_fork
 from inloco._base.guards import Guards
+from inloco._base.symbolic import Shape
 from inloco._base.target import Target
 from inloco._devices.device import Device
-from inloco._graph import build
+from inloco._graph import build, pairs
+from inloco._graph.nodes import Node
 from inloco._runtime.executable import Executable, Runnable
 from inloco._runtime.scripts import DeviceExecutable
 from inloco._runtime.stride_classes import StrideClass, symbolic_strides, with_open_sizes
@@ -58,6 +60,25 @@ class Compiled:
         return self._loaded[device]
 
 
+def _output(traced: Traced, destination: Destination) -> Node:
+    """A real result that goes to a complex array gets imaginary parts."""
+    node, dtype = (
+        traced.graph.outputs[destination.graph_output],
+        traced.outputs[destination.graph_output].dtype,
+    )
+    if dtypes.is_complex(dtype) or not dtypes.is_complex(destination.dtype):
+        return node
+    return pairs.interleaved(node, build.full(node.shape, 0, dtype))
+
+
+def _strides(node: Node, kind: StrideClass, dtype: DType, position: int) -> Shape:
+    """`kind` and `dtype` are those of the node's array, which lacks the axis of pairs if it is complex."""
+    shape = build.shape_of(node)
+    if dtypes.is_complex(dtype):
+        return (*symbolic_strides(kind, shape[:-1], dtype.itemsize, position), dtype.itemsize // 2)
+    return symbolic_strides(kind, shape, dtype.itemsize, position)
+
+
 def compile_trace(traced: Traced, key: PlanKey, conditions: Guards, target: Target) -> Artifact:
     """What it must assume of the sizes goes into `conditions`."""
     # A process that finds all its programs in the cache never loads these.
@@ -69,9 +90,9 @@ def compile_trace(traced: Traced, key: PlanKey, conditions: Guards, target: Targ
     aliases, destinations, classes = key.aliases, key.destinations, dict(key.classes)
     inputs = traced.graph.inputs
     with conditions.active(), allocating("its constants"):
-        outputs = [traced.graph.outputs[each.graph_output] for each in destinations]
+        outputs = [_output(traced, each) for each in destinations]
         placed = [
-            *((node, alias, node.dtype) for node, alias in zip(inputs, aliases, strict=True)),
+            *zip(inputs, aliases, (each.dtype for each in traced.inputs), strict=True),
             *((node, each.position, each.dtype) for node, each in zip(outputs, destinations, strict=True)),
         ]
         if has_sums(traced.graph):
@@ -85,15 +106,13 @@ def compile_trace(traced: Traced, key: PlanKey, conditions: Guards, target: Targ
             # Tensors in one array must spell its sizes alike, or their offsets could not be compared.
             for node, position, _ in placed:
                 if position < len(inputs):
-                    for size, other in zip(node.shape, inputs[position].shape, strict=True):
+                    for size, other in zip(node.shape, inputs[position].shape, strict=False):
                         guards.is_equal(size, other)
         layouts = [
             Layout(
                 position,
-                symbolic_strides(
-                    classes.get(position, "packed"), build.shape_of(node), dtype.itemsize, position
-                ),
-                dtype=dtype,
+                _strides(node, classes.get(position, "packed"), dtype, position),
+                dtype=dtypes.part_type(dtype),
             )
             for node, position, dtype in placed
         ]

@@ -199,7 +199,11 @@ class Variants:
 
 def _signature(arguments: Sequence[Any], types: Sequence[ArrayType], duplicates: Mapping[int, int]) -> Any:
     kinds = tuple(
-        (each.key,) if isinstance(each, Static) else type(each) if isinstance(each, int | float) else None
+        (each.key,)
+        if isinstance(each, Static)
+        else type(each)
+        if isinstance(each, int | float | complex)
+        else None
         for each in arguments
     )
     return kinds, tuple(types), tuple(duplicates.items())

@@ -66,7 +66,7 @@ def element_type(code: int) -> DType:
 
 
 def type_code(dtype: DType) -> int:
-    return _CODES[dtype]
+    return _CODES[dtypes.as_real_dtype(dtype)]
 
 
 def declared_type(value: onnx.ValueInfoProto) -> str | None:

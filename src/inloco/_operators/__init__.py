@@ -11,6 +11,8 @@ from inloco._operators import (  # noqa: E402, F401
     activations,
     arithmetic,
     channel_norms,
+    complex_arithmetic,
+    complex_functions,
     contractions,
     convolution,
     creation,

@@ -18,6 +18,7 @@ from inloco._base.errors import ArgumentError, DTypeError, InlocoError
 from inloco._devices.device import on_host
 from inloco._dispatch.dispatcher import Dispatcher
 from inloco._graph.origin import current_origin, forbidden_now, kinds_in
+from inloco._operators.complex_rules import for_operands
 from inloco._runtime.arrays import as_argument, as_buffer, is_dask_array, is_on_device
 from inloco._tracing.arguments import is_dynamic
 from inloco._tracing.operands import Operand, as_operand, as_tensor, float_type, is_traced, type_of, write_out
@@ -38,7 +39,7 @@ _TAKING_NARROW = frozenset(
     | {"flip", "tile", "pad", "concatenate", "stack", "split", "take", "gather", "take_along_axis"}
     | {"clamping_cast"}
 )
-_PLAIN = frozenset((ndarray, float, int))
+_PLAIN = frozenset((ndarray, float, int, complex))
 
 
 class Operator(Protocol):
@@ -93,7 +94,7 @@ class _Definition:
                 else:
                     given[name] = (as_tensor if kind == "Tensor" else as_operand)(given[name])
             refuse_narrow(self.name, given.values())
-            result = self.function(**given)
+            result = for_operands(self.name, self.function, given)(**given)
             refuse_narrow(self.name, [result])
             if out is not None and not isinstance(result, Tensor):
                 raise ArgumentError("it has no single result, and so takes no out=")
@@ -129,7 +130,7 @@ class _Definition:
                     flat += [self._operand(each, name) for each in members_of(value)]
                 members = len(value)
             else:
-                flat.append(value if type(value) in (ndarray, float, int) else self._operand(value, name))
+                flat.append(value if type(value) in _PLAIN else self._operand(value, name))
         if is_dynamic(out):
             return self._dispatcher_for(form, members, False)(flat, out)
         if out is not None:
@@ -148,7 +149,7 @@ class _Definition:
     def _operand(self, value: Any, name: str, convert: Callable[[Any, str], Any] = as_argument) -> Any:
         if isinstance(value, Variable):
             return value
-        if convert is as_argument and (type(value) in (bool, int, float) or is_dask_array(value)):
+        if convert is as_argument and (type(value) in (bool, int, float, complex) or is_dask_array(value)):
             return value
         try:
             return convert(value, name)
@@ -194,11 +195,11 @@ def refuse_narrow(name: str, values: Iterable[Any]) -> None:
 
 def apart(result: Tensor, operands: Iterable[Any]) -> Tensor:
     """A view of what an operator made for itself is, to its caller, a new array."""
-    owners = (each if each.owner is None else each.owner for each in _tensors(operands))
+    owners = (
+        part if part.owner is None else part.owner for each in _tensors(operands) for part in each.parts
+    )
     return (
-        result
-        if result.owner is None or any(each is result.owner for each in owners)
-        else Tensor(result.node)
+        result if result.owner is None or any(each is result.owner for each in owners) else result.detached()
     )
 
 

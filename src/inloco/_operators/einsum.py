@@ -17,6 +17,7 @@ from inloco._operators.definition import operator
 from inloco._operators.matmuls import matmul
 from inloco._operators.reductions import reduce
 from inloco._operators.types import copy
+from inloco._operators.views import transpose
 from inloco._tracing.operands import Operand, as_tensor, broadcast_shape, type_of
 from inloco._tracing.tensor import Tensor
 
@@ -35,15 +36,15 @@ class _Factor:
     def arranged(self, labels: Sequence[str], sizes: Mapping[str, Integer]) -> Tensor:
         """With the axes `labels`, among which are all its own."""
         kept = [each for each in labels if each in self.labels]
-        ordered = build.transpose(self.tensor.node, list(map(self.labels.index, kept)))
-        return Tensor(build.reshape(ordered, [sizes[each] if each in kept else 1 for each in labels]))
+        ordered = transpose(self.tensor, list(map(self.labels.index, kept)))
+        return ordered.reshaped([sizes[each] if each in kept else 1 for each in labels])
 
     def keeping(self, needed: Collection[str]) -> _Factor:
         summed = [axis for axis, label in enumerate(self.labels) if label not in needed]
         if not summed:
             return self
         kept = [label for label in self.labels if label in needed]
-        return _Factor(reduce("add", self.tensor, summed, keepdims=False), kept)
+        return _Factor(self.tensor.mapped(lambda part: reduce("add", part, summed, keepdims=False)), kept)
 
 
 def _labels(term: str, rank: int | None, spread: int = 0) -> list[str]:
@@ -84,11 +85,15 @@ def _own_sizes(x: Tensor, labels: Sequence[str]) -> dict[str, Integer]:
     return own
 
 
+def _view(x: Tensor, shape: Sequence[Integer], index: Sequence[Integer]) -> Tensor:
+    return x.mapped(lambda part: part.viewed(build.view(part.node, shape, index)))
+
+
 def _diagonal(x: Tensor, labels: Sequence[str], sizes: Mapping[str, Integer]) -> _Factor:
     """One axis for each label, and none for an axis that is broadcast."""
     kept = [label for label, size in _own_sizes(x, labels).items() if guards.resolve(size) != 1]
     index = [nodes.axis(kept.index(label)) if label in kept else 0 for label in labels]
-    return _Factor(Tensor(build.view(x.node, [sizes[label] for label in kept], index)), kept)
+    return _Factor(_view(x, [sizes[label] for label in kept], index), kept)
 
 
 def _contract(
@@ -106,10 +111,10 @@ def _contract(
     def matrices(factor: _Factor, *groups: Sequence[str]) -> Tensor:
         ordered = factor.arranged([*batch, *groups[0], *groups[1]], sizes)
         merged = (product(sizes[each] for each in group) for group in groups)
-        return Tensor(build.reshape(ordered.node, [*(sizes[each] for each in batch), *merged]))
+        return ordered.reshaped([*(sizes[each] for each in batch), *merged])
 
     result = matmul(matrices(left, rows, depth), matrices(right, depth, columns))
-    return _Factor(Tensor(build.reshape(result.node, [sizes[each] for each in labels])), labels)
+    return _Factor(result.reshaped([sizes[each] for each in labels]), labels)
 
 
 def _einsum(subscripts: str, operands: Sequence[Operand]) -> Tensor:
@@ -130,7 +135,7 @@ def _einsum(subscripts: str, operands: Sequence[Operand]) -> Tensor:
                 raise ShapeError(f"shapes {shapes} do not fit {subscripts!r}") from None
     if len(operands) == 1 and isinstance(x := operands[0], Tensor) and set(inputs[0]) == set(output):
         own, index = _own_sizes(x, inputs[0]), [nodes.axis(output.index(label)) for label in inputs[0]]
-        return x.viewed(build.view(x.node, [own[label] for label in output], index)) if output else copy(x)
+        return _view(x, [own[label] for label in output], index) if output else copy(x)
     factors = [_diagonal(tensor, labels, sizes) for tensor, labels in zip(tensors, inputs, strict=True)]
 
     def needed(pair: Sequence[_Factor]) -> set[str]:
@@ -145,7 +150,7 @@ def _einsum(subscripts: str, operands: Sequence[Operand]) -> Tensor:
         pairs = [each for each in pairs if not set(each[0].labels).isdisjoint(each[1].labels)] or pairs
         pair = pairs[guards.first_least(list(map(size_of, pairs)))]
         factors = [_contract(*pair, needed(pair), sizes), *(each for each in factors if each not in pair)]
-    return Tensor(as_tensor(factors[0].keeping(output).arranged(output, sizes), dtype).node)
+    return as_tensor(factors[0].keeping(output).arranged(output, sizes), dtype).detached()
 
 
 # Operators take several arrays as one list, where NumPy's function takes them one by one.

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import Any
 
 from inloco._base.errors import ArgumentError, UnsupportedError
+from inloco._operators.complex_rules import for_operands
 from inloco._operators.definition import Operator, apart, members_of, refuse_narrow
 from inloco._operators.numpy_rules import following_numpy
 from inloco._tracing.operands import as_operand, as_tensor, write_out
@@ -65,10 +66,10 @@ def _call(name: str, function: Callable[..., Any], views: bool, /, *arguments: A
             bound.arguments["out"] = None
         operands = [*bound.args, *bound.kwargs.values()]
         refuse_narrow(name, [] if views else operands)
-        result = function(*bound.args, **bound.kwargs)
+        result = for_operands(name, function, bound.arguments)(*bound.args, **bound.kwargs)
         if out is not None:
             return write_out(result, out)
-        return _each(result, lambda each: apart(each, operands) if views else Tensor(each.node))
+        return _each(result, lambda each: apart(each, operands) if views else each.detached())
 
 
 def _bound(signature: inspect.Signature, arguments: Any, keywords: Any) -> inspect.BoundArguments:

@@ -139,7 +139,7 @@ def following_numpy(
         if any(result is each for each in values):
             if not result.is_scalar or gives_scalar:
                 return result
-            result = Tensor(result.node)
+            result = result.detached()
         result.is_scalar = result.ndim == 0 and gives_scalar
         if result.ndim > 1:
             result.layout = Made(result.sizes, tuple(_layouts(values)), order=order or _order(name, values))

@@ -9,7 +9,7 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.errors import DTypeError
 from inloco._operators.definition import operator
-from inloco._tracing.operands import Operand, apply, as_tensor, constant, stretch
+from inloco._tracing.operands import Operand, apply, as_tensor, constant, stretched
 from inloco._tracing.tensor import Tensor
 
 
@@ -37,9 +37,7 @@ def copy(x: Tensor) -> Tensor:
 @operator
 def full_like(x: Tensor, fill_value: Operand, dtype: Any = None) -> Tensor:
     """The shape of `x`, filled with a value."""
-    return Tensor(
-        stretch(as_tensor(fill_value, x.dtype if dtype is None else dtypes.as_dtype(dtype)), x.sizes)
-    )
+    return stretched(as_tensor(fill_value, x.dtype if dtype is None else dtypes.as_dtype(dtype)), x.sizes)
 
 
 @operator

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from inloco._base.dtypes import Array, unsigned_like
+from inloco._base.dtypes import Array
 from inloco._base.memory import address_of, reach_of
 from inloco._devices.device import AnyArray, DeviceArray
 
@@ -63,7 +63,7 @@ def _shares(one: AnyArray, other: AnyArray) -> bool:
 
 
 def _phantom(anchor: Array, array: DeviceArray, offset: int) -> Array:
-    first = as_strided(anchor, (offset + array.itemsize,), (1,))[offset:].view(unsigned_like(array.dtype))
+    first = as_strided(anchor, (offset + array.itemsize,), (1,))[offset:].view(f"V{array.itemsize}")
     return as_strided(first, array.shape, array.strides)
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from inloco._base.dtypes import INT64, Array
 from inloco._base.errors import ArgumentError, BoundsError, ShapeError
+from inloco._runtime.arrays import as_input
 from inloco._sparse.assembly import Parts, assembled
 from inloco._sparse.pattern import Pattern, running_total
 from inloco._sparse.validation import (
-    as_numbers,
     as_shape,
     check_is_vector,
     copied_indices,
@@ -43,7 +43,7 @@ def _positions(indices: Any, shape: tuple[int, ...]) -> Array:
 
 
 def from_dense(dense: Any, indices: Any) -> Parts:
-    array = as_numbers(dense, "dense")
+    array = as_input(dense, "dense")
     shape = as_shape(array.shape)
     positions = np.flatnonzero(array != 0) if indices is None else _positions(indices, shape)
     if indices is not None and not np.all(positions[1:] > positions[:-1]):
@@ -71,7 +71,7 @@ def _joined(
         raise ArgumentError(f"{name} must be a list with a vector for each member of shape {shape}")
     elif len(parts) != shape[0]:
         raise ShapeError(f"{name} has {len(parts)} items, but shape {shape} needs a vector for each member")
-    vectors = [part if type(part) is np.ndarray else as_numbers(part, name) for part in parts]
+    vectors = [part if type(part) is np.ndarray else as_input(part, name) for part in parts]
     for vector in vectors:
         check_is_vector(vector, name if len(shape) == 2 else f"each member's {name}")
     # An empty list has no type of its own, so it must not widen the others.

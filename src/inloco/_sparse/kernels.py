@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import ShapeError
@@ -11,8 +12,10 @@ from inloco._graph import build
 from inloco._graph.nodes import Node
 from inloco._graph.sparse import SampledMatmul, SparseMatmul, SparseSoftmax
 from inloco._operators.arithmetic import divide, multiply
+from inloco._operators.complex_rules import bilinear, in_precision
 from inloco._sparse.traced import TracedMatrix, TracedPattern
-from inloco._tracing.operands import Operand, as_tensor, broadcast_shape, type_of
+from inloco._tracing.complex_tensor import ComplexTensor
+from inloco._tracing.operands import Operand, as_tensor, broadcast_shape, stretched, type_of
 from inloco._tracing.tensor import Tensor
 
 
@@ -35,12 +38,25 @@ def product(a: TracedMatrix, b: Tensor) -> Tensor:
     batch, pattern = _common_batch(a.sizes, b.sizes), a.pattern
     if not guards.must_equal(pattern.width, b.sizes[-min(b.ndim, 2)]):
         raise ShapeError(f"the inner sizes of shapes {_spelled(a.sizes, b.sizes)} differ")
-    dtype = type_of([a.values, b])
+    if not isinstance(b, ComplexTensor) or b.ndim == 1:
+        return bilinear(partial(_product, pattern, batch), a.values, b)
+    # Side by side, the two parts of `b` are one real matrix, and each pass over `a` serves both.
+    dtype, width = type_of([a.values, b]), b.sizes[-1]
+    both = Tensor(build.reshape(as_tensor(b, dtype).stored(), (*b.sizes[:-1], 2 * width)))
+    products = (_product(pattern, batch, part, both) for part in in_precision(a.values, dtype).parts)
+    first, *others = (
+        ComplexTensor.of_pairs(build.reshape(each.node, (*each.sizes[:-1], width, 2))) for each in products
+    )
+    return sum((ComplexTensor(-each.parts[1], each.parts[0]) for each in others), first)
+
+
+def _product(pattern: TracedPattern, batch: Shape, values: Tensor, b: Tensor) -> Tensor:
+    dtype = type_of([values, b])
     shape = build.settle((*batch, pattern.rows, *b.sizes[1:][-1:]))
     if build.is_empty(shape) or pattern.entries == 0:
         return Tensor(build.full(shape, 0, dtype))
     spans = [each if batch else build.reshape(each, each.shape[1:]) for each in pattern.spans()]
-    factors = (as_tensor(each, dtype).node for each in (a.values, b))
+    factors = (as_tensor(each, dtype).node for each in (values, b))
     operands = (*spans, pattern.columns.node, *factors, pattern.pieces.node)
     return Tensor(SparseMatmul(dtype, shape, operands, (pattern.piece_count,), b.ndim > 1))
 
@@ -75,7 +91,9 @@ def sampled(where: TracedMatrix, a: Tensor, b: Tensor) -> TracedMatrix:
             f"{_spelled(a.sizes, b.sizes)}"
         )
     dtype = dtypes.promote(type_of([a, b]), dtypes.FLOAT32)
-    values = _sampled(where.pattern, batch, as_tensor(a, dtype), as_tensor(b, dtype).mT)
+    values = bilinear(
+        partial(_sampled, where.pattern, batch), in_precision(a, dtype), in_precision(b, dtype).mT
+    )
     return TracedMatrix(where.pattern, values, bool(batch))
 
 
@@ -97,11 +115,11 @@ def scaled(a: TracedMatrix, factor: Operand, divides: bool) -> TracedMatrix:
         )
     batch, pattern = _common_batch(a.sizes, factor.sizes), a.pattern
     if guards.resolve(pattern.members) == 1:
-        return TracedMatrix(
-            pattern, combine(a.values, Tensor(build.reshape(factor.node, factor.sizes[:2]))), True
-        )
+        return TracedMatrix(pattern, combine(a.values, factor.reshaped(factor.sizes[:2])), True)
     # A sampled matmul of depth 1 brings each entry its member's factor.
     dtype, count = type_of([a.values, factor]), factor.sizes[0]
-    left = build.broadcast(as_tensor(factor, dtype).node, (count, guards.resolve(pattern.rows), 1))
-    right = build.full((pattern.width, 1), 1, dtype)
-    return replace(a, values=combine(a.values, _sampled(pattern, batch, Tensor(left), Tensor(right))))
+    left = stretched(in_precision(factor, dtype), (count, guards.resolve(pattern.rows), 1))
+    right = Tensor(build.full((pattern.width, 1), 1, dtypes.part_type(dtype)))
+    return replace(
+        a, values=combine(a.values, left.mapped(lambda part: _sampled(pattern, batch, part, right)))
+    )

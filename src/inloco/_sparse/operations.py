@@ -8,11 +8,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from inloco._base.dtypes import Array, DType
-from inloco._base.errors import ArgumentError, DeviceError, DTypeError, UnsupportedError
+from inloco._base.dtypes import DType
+from inloco._base.errors import ArgumentError, DTypeError, UnsupportedError
 from inloco._dispatch.dispatcher import Dispatcher
-from inloco._runtime.arrays import is_on_device
-from inloco._sparse import complex_numbers, kernels, structure
+from inloco._runtime.arrays import as_input, is_on_device
+from inloco._sparse import kernels, structure
 from inloco._sparse.matrix import CSRMatrix
 from inloco._sparse.traced import TracedMatrix, as_traced
 from inloco._tracing.operands import as_operand, as_tensor, is_traced, write_out
@@ -60,10 +60,15 @@ def _kernel(name: str, *names: str) -> Callable[[Callable[..., Any]], Callable[.
 
 
 @_kernel("sparse.matmul", "a", "b")
-def _product(a: TracedMatrix, b: Any, flips_a: bool, flips_b: bool, flips_output: bool) -> Tensor:
+def _product(a: TracedMatrix, b: Any, flips: tuple[bool, ...], conjugates: tuple[bool, ...]) -> Tensor:
+    """The flags are for `a`, `b` and the result."""
+
+    def oriented(x: Tensor, number: int) -> Tensor:
+        x = x.conj() if conjugates[number] and x.dtype.kind == "c" else x
+        return x.mT if flips[number] and b.ndim > 1 else x
+
     b = as_tensor(b)
-    result = kernels.product(a.transposed() if flips_a else a, b.mT if flips_b and b.ndim > 1 else b)
-    return Tensor((result.mT if flips_output and b.ndim > 1 else result).node)
+    return oriented(kernels.product(a.oriented(flips[0], conjugates[0]), oriented(b, 1)), 2).detached()
 
 
 @_kernel("sparse.sampled_matmul", "pattern", "a", "b")
@@ -96,25 +101,17 @@ def _check_sparse(name: str, **values: Any) -> None:
 
 
 def _dense(name: str, label: str, value: Any) -> Any:
-    """A dense operand, as an array if it is complex."""
-    if type(value) is np.ndarray or is_traced(value) or type(value) in (int, float) or is_on_device(value):
+    if (
+        type(value) is np.ndarray
+        or is_traced(value)
+        or type(value) in (int, float, complex)
+        or is_on_device(value)
+    ):
         return value
     with operating(name):
         if isinstance(value, CSRMatrix | TracedMatrix) or hasattr(value, "tocsr"):
             raise DTypeError(f"{label} must be dense here, not a {type(value).__name__}{_advice(value)}")
-        return complex_numbers.as_array(value, label)
-
-
-def _is_complex(name: str, *values: Any) -> bool:
-    if not any(getattr(getattr(each, "dtype", None), "kind", "") == "c" for each in values):
-        return False
-    if _is_traced(*values):
-        with operating(name):
-            raise DTypeError("traced tensors are real, so complex operands work only outside jit")
-    if any(map(is_on_device, values)):
-        with operating(name):
-            raise DeviceError("complex operands work only with arrays on the host; copy them there first")
-    return True
+        return as_input(value, label)
 
 
 def _promoted(a: Any, b: Any) -> list[CSRMatrix]:
@@ -156,17 +153,9 @@ def matmul(
             a, b = _promoted(a, b)
             result = structure.product(_oriented(a, flips[0], adjoint_a), _oriented(b, flips[1], adjoint_b))
             return _oriented(result, flips[2], conjugate_output)
-    b = _dense(name, "b", b)
-    if not _is_complex(name, a, b, out):
-        return _product(a, b, *flips, out=out)
-    with operating(name):
-        array: Array = complex_numbers.product(
-            lambda left, right: _product(left, right, flips[0], False, False),
-            _oriented(a, False, adjoint_a),
-            complex_numbers.oriented(np.asarray(b), flips[1], adjoint_b),
-        )
-        array = complex_numbers.oriented(array, flips[2] and np.ndim(b) > 1, conjugate_output)
-        return complex_numbers.delivered(array, out)
+    return _product(
+        a, _dense(name, "b", b), flips, tuple(map(bool, (adjoint_a, adjoint_b, conjugate_output))), out=out
+    )
 
 
 def _oriented(a: CSRMatrix, flips: bool, conjugates: bool) -> CSRMatrix:
@@ -189,12 +178,7 @@ def sampled_matmul(pattern: Any, a: Any, b: Any) -> Any:
     """
     name = "sparse.sampled_matmul"
     _check_sparse(name, pattern=pattern)
-    a, b = _dense(name, "a", a), _dense(name, "b", b)
-    if pattern.dtype.kind == "c":
-        pattern = complex_numbers.parts(pattern)[0]
-    if _is_complex(name, a, b):
-        return complex_numbers.sampled(lambda left, right: _sampled(pattern, left, right), a, b)
-    return _sampled(pattern, a, b)
+    return _sampled(pattern, _dense(name, "a", a), _dense(name, "b", b))
 
 
 @_public
@@ -221,12 +205,7 @@ def divide(a: Any, b: Any) -> Any:
 
 def _times(name: str, a: Any, b: Any, divides: bool) -> Any:
     _check_sparse(name, a=a)
-    b = b if type(b) is complex else _dense(name, "b", b)
-    if not _is_complex(name, a, np.asarray(b) if type(b) is complex else b):
-        return (_divided if divides else _scaled)(a, b)
-    if not divides:
-        return complex_numbers.scaled(_scaled, a, b)
-    return complex_numbers.divided(_scaled, _divided, a, b)
+    return (_divided if divides else _scaled)(a, _dense(name, "b", b))
 
 
 @_public
@@ -234,7 +213,11 @@ def transpose(a: Any, conjugate: bool = False) -> Any:
     """`a` with its last two axes swapped. The new pattern is worked out once for each old one."""
     _check_sparse("sparse.transpose", a=a)
     with operating("sparse.transpose"):
-        return a.transposed() if isinstance(a, TracedMatrix) else structure.transposed(a, bool(conjugate))
+        return (
+            a.oriented(True, bool(conjugate))
+            if isinstance(a, TracedMatrix)
+            else structure.transposed(a, bool(conjugate))
+        )
 
 
 @_public

@@ -9,10 +9,11 @@ import numpy as np
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import DTypeError, InlocoError, ShapeError
+from inloco._runtime.arrays import as_input
 from inloco._sparse import conversions
 from inloco._sparse.assembly import Parts
 from inloco._sparse.pattern import running_total
-from inloco._sparse.validation import as_numbers, as_shape, check_is_vector, copied_indices, copied_values
+from inloco._sparse.validation import as_shape, check_is_vector, copied_indices, copied_values
 
 Components = tuple[Array, Array, Array]
 
@@ -58,7 +59,7 @@ def _from_blocks(matrix: Any) -> Parts:
 
 
 def _from_diagonals(matrix: Any) -> Parts:
-    offsets, data = copied_indices(matrix.offsets, "offsets"), as_numbers(matrix.data, "data")
+    offsets, data = copied_indices(matrix.offsets, "offsets"), as_input(matrix.data, "data")
     check_is_vector(offsets, "offsets")
     if data.ndim != 2 or len(data) != len(offsets):
         raise ShapeError(f"there are {len(offsets)} offsets, but the diagonals have shape {data.shape}")

@@ -6,10 +6,11 @@ import numpy as np
 
 from inloco._base.dtypes import Array, DType
 from inloco._base.errors import DTypeError, ShapeError
+from inloco._runtime.arrays import as_input
 from inloco._sparse.assembly import assembled
 from inloco._sparse.matrix import CSRMatrix
 from inloco._sparse.pattern import Pattern, index_type
-from inloco._sparse.validation import as_numbers, as_shape
+from inloco._sparse.validation import as_shape
 
 
 def transposed(a: CSRMatrix, conjugate: bool) -> CSRMatrix:
@@ -44,7 +45,7 @@ def _scaled(values: Array, factor: Array) -> Array:
 
 
 def _as_factor(value: Any, name: str, dtype: DType) -> Array:
-    factor = as_numbers(float(value) if isinstance(value, int) else value, name)
+    factor = as_input(float(value) if isinstance(value, int) else value, name)
     if factor.ndim:
         raise ShapeError(f"{name} must be a scalar, but has shape {factor.shape}")
     if factor.dtype.kind == "c" and dtype.kind != "c":

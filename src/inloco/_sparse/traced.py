@@ -11,7 +11,7 @@ import numpy as np
 
 from inloco._base import guards
 from inloco._base.dtypes import BOOL, INT64, Array, DType
-from inloco._base.errors import DTypeError, UnsupportedError
+from inloco._base.errors import UnsupportedError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build
 from inloco._graph.nodes import Node, axis
@@ -88,8 +88,15 @@ class TracedMatrix(Sparse):
         pattern, order = self.pattern.transpose()
         shape = self.values.sizes
         positions = build.broadcast(as_tensor(order, INT64).node, shape)
-        values = build.gather(self.values.node, [*[axis(0)] * (len(shape) - 1), positions], shape)
-        return replace(self, pattern=pattern, values=Tensor(values))
+        index = [*[axis(0)] * (len(shape) - 1), positions]
+        values = self.values.mapped(lambda part: Tensor(build.gather(part.node, index, shape)))
+        return replace(self, pattern=pattern, values=values)
+
+    def oriented(self, flips: bool, conjugates: bool) -> TracedMatrix:
+        matrix = self.transposed() if flips else self
+        return (
+            replace(matrix, values=matrix.values.conj()) if conjugates and self.dtype.kind == "c" else matrix
+        )
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(CSRMatrix, name):
@@ -99,10 +106,6 @@ class TracedMatrix(Sparse):
 
     def __repr__(self) -> str:
         return f"<traced sparse matrix, {self.dtype}>"
-
-
-def _refuse_complex(matrix: CSRMatrix) -> NoReturn:
-    raise DTypeError(f"traced tensors are real, so a {matrix.dtype} matrix works only outside jit")
 
 
 def _captured(pattern: Pattern) -> TracedPattern:
@@ -118,8 +121,6 @@ def as_traced(matrix: CSRMatrix | TracedMatrix) -> TracedMatrix:
     """A captured matrix never changes, so it needs no copy."""
     if isinstance(matrix, TracedMatrix):
         return matrix
-    if matrix.dtype.kind == "c":
-        _refuse_complex(matrix)
     return TracedMatrix(_captured(matrix._pattern), constant(matrix._values), matrix.ndim == 3)
 
 
@@ -194,8 +195,6 @@ def _finished(pattern: Pattern, is_batch: bool, values: Array) -> CSRMatrix:
 class _Adapter:
     def split(self, value: CSRMatrix, is_extended: bool) -> tuple[_Form, list[Array]]:
         pattern = value._pattern
-        if value._values.dtype.kind == "c":
-            _refuse_complex(value)
         sizes = pattern.members, pattern.rows, pattern.width
         parts = [value._values, *map(_carrier, sizes), pattern.pieces, pattern.pointers, pattern.columns]
         if is_extended:

@@ -44,34 +44,20 @@ def as_value_type(spelling: Any) -> DType:
         ) from None
 
 
-def as_numbers(value: Any, name: str) -> Array:
-    """As `as_input`, but complex numbers pass too."""
-    try:
-        return as_input(value, name)
-    except DTypeError:
-        array = np.asarray(value)
-        if array.dtype.kind != "c" or array.dtype.itemsize > 16:
-            raise DTypeError(
-                f"{name} must be an array of numbers of at most double precision, "
-                f"not a {type(value).__name__} of type {array.dtype}"
-            ) from None
-        return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
 def stored_type(dtype: DType) -> DType:
     """The type in which a matrix keeps values of `dtype`."""
     return FLOAT32 if dtype.itemsize <= 2 else np.promote_types(dtype, FLOAT32)
 
 
 def copied_values(value: Any, name: str) -> Array:
-    array = as_numbers(value, name)
+    array = as_input(value, name)
     check_is_vector(array, name)
     return array.astype(stored_type(array.dtype), order="C")
 
 
 def copied_indices(value: Any, name: str) -> Array:
     """A private int64 copy, so that what is checked cannot change afterwards."""
-    array = np.array(as_numbers(value, name))
+    array = np.array(as_input(value, name))
     # An empty list has no type of its own.
     if array.size and not dtypes.is_integer(array.dtype):
         raise DTypeError(f"{name} must hold integers, not {array.dtype}")

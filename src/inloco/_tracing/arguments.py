@@ -16,8 +16,8 @@ from inloco._runtime.arrays import as_argument, is_array_like
 from inloco._tracing.traced import ArrayType, Static
 from inloco._tracing.variable import Variable
 
-PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQefd")
-PLAIN_KINDS = frozenset((int, float, Static, DeviceArray, Variable))
+PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQefdFD")
+PLAIN_KINDS = frozenset((int, float, complex, Static, DeviceArray, Variable))
 
 
 def describe_freely(
@@ -56,8 +56,8 @@ def is_plain(value: object) -> bool:
 
 
 def normalised(value: Any, name: str) -> Any:
-    """An argument as a plain ndarray, a `DeviceArray`, a Python int or float, or a `Static`."""
-    if isinstance(value, Static) or type(value) in (int, float):
+    """An argument as a plain ndarray, a `DeviceArray`, a Python number, or a `Static`."""
+    if isinstance(value, Static) or type(value) in (int, float, complex):
         return value
     if isinstance(value, Variable):
         return value._array

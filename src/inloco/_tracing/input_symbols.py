@@ -10,6 +10,7 @@ from inloco._artifact.encoding import stored
 from inloco._base.symbolic import Integer, Symbol
 from inloco._devices.device import AnyArray, on_host
 from inloco._graph import nodes
+from inloco._graph.pairs import as_pairs
 
 # A greater number is no size, but a way to say "to the end".
 _SYMBOL_LIMIT = 1 << 56
@@ -60,4 +61,6 @@ def symbols_read(
 def inputs_on_host(wanted: Iterable[nodes.Node], arrays: Sequence[Any]) -> list[Any]:
     """The arrays, for the interpreter to compute these nodes from."""
     positions = {each.position for each in wanted if isinstance(each, nodes.Input)}
-    return [on_host(each) if position in positions else each for position, each in enumerate(arrays)]
+    return [
+        as_pairs(on_host(each)) if position in positions else each for position, each in enumerate(arrays)
+    ]

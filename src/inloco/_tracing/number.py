@@ -24,7 +24,7 @@ from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now
 from inloco._runtime.arrays import refuse_lazy
 from inloco._tracing.protocols import OPERATORS, call_numpy
-from inloco._tracing.trace import active_trace, check_is_current, current_trace, operating
+from inloco._tracing.trace import OtherNumber, active_trace, check_is_current, current_trace, operating
 
 _PLACEHOLDER = re.compile(r"<(size|run-time number), now ")
 
@@ -37,7 +37,11 @@ def _binary(function: Callable[[Any, Any], Any], name: str, is_reflected: bool =
             return _combine(function, *operands)
         if isinstance(other, np.generic | np.ndarray):
             return OPERATORS[name](*operands)
-        return _combine(function, *operands) if isinstance(other, Number | int | float) else NotImplemented
+        return (
+            _combine(function, *operands)
+            if isinstance(other, Number | int | float | complex)
+            else NotImplemented
+        )
 
     return method
 
@@ -61,7 +65,7 @@ class Number:
         # Whether it comes from `len` or `math`, whose callers may need a plain number, and then get one.
         self.is_length = False
         # For a float that is linear in a size: what makes it, so that rounding gives a size again.
-        self.real: reals.Real | None = None
+        self.linear: reals.Real | None = None
 
     @property
     def is_visible(self) -> bool:
@@ -97,6 +101,20 @@ class Number:
             guards.specialise(value)
         return self.example
 
+    @property
+    def real(self) -> Any:
+        return lift(_part, self, "real") if is_complex_number(self) else self
+
+    @property
+    def imag(self) -> Any:
+        return lift(_part, self, "imag") if is_complex_number(self) else self.example.imag
+
+    def conjugate(self) -> Any:
+        return lift(lambda value: value.conjugate(), self)
+
+    def __complex__(self) -> complex:
+        return complex(self.fixed("a plain complex number"))
+
     def __index__(self) -> int:
         return operator.index(self.fixed("an axis or a count"))
 
@@ -129,7 +147,7 @@ class Number:
         return call_numpy(ufunc, arguments, keywords, method)
 
     def __neg__(self) -> Any:
-        return self * -1
+        return lift(operator.neg, self) if is_complex_number(self) else self * -1
 
     def __pos__(self) -> Number:
         return self
@@ -192,6 +210,17 @@ _SIZE_COMPARISONS: dict[Any, Callable[[Integer, Integer], bool]] = {
 }
 
 
+def is_complex_number(value: Any) -> bool:
+    return isinstance(value.example if isinstance(value, Number) else value, complex | np.complexfloating)
+
+
+def _part(value: Any, name: str) -> Any:
+    # A power of Python's is complex or real by the sign of its base.
+    if not is_complex_number(value):
+        raise OtherNumber
+    return getattr(value, name)
+
+
 def size_number(size: Integer) -> Any:
     """A size as the user's function sees it: an int if it is fixed."""
     size = guards.resolve(size)
@@ -238,7 +267,7 @@ def _checked(function: Callable[..., Any], origin: Origin | None, *operands: Any
 def lift(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of Python numbers, evaluated anew in each call if any of them is a `Number`."""
     numbers = [each for each in operands if isinstance(each, Number)]
-    real = numbers[0].real if len(operands) == len(numbers) == 1 else None
+    real = numbers[0].linear if len(operands) == len(numbers) == 1 else None
     if real and function in ROUNDINGS and (whole := reals.rounded(real, ROUNDINGS[function])) is not None:
         return as_length(size_number(whole))
     name = _LINEAR.get(function)
@@ -264,10 +293,10 @@ def lift(function: Callable[..., Any], *operands: Any) -> Any:
     result.is_captured = not result.is_size and all(each.is_visible for each in numbers)
     if name and result.is_size and type(example) is float:
         parts: list[Any] = [
-            (each.real or each.symbolic) if isinstance(each, Number) else each for each in operands
+            (each.linear or each.symbolic) if isinstance(each, Number) else each for each in operands
         ]
         if not any(each is None for each in parts):
-            result.real = reals.combined(name, FLOAT64, parts)
+            result.linear = reals.combined(name, FLOAT64, parts)
     return result
 
 

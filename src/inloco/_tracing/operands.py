@@ -16,19 +16,24 @@ from inloco._graph import build
 from inloco._graph.nodes import Constant, Node, axis
 from inloco._graph.weight import Weight
 from inloco._runtime.arrays import as_argument, is_array_like
+from inloco._tracing.complex_tensor import ComplexTensor
 from inloco._tracing.counts import fitted, may_equal
-from inloco._tracing.number import Number, as_int, as_size, is_typed
+from inloco._tracing.number import Number, as_int, as_size, is_complex_number, is_typed
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating, scalar_array
 from inloco._tracing.variable import Variable
 
 # A Python number has no type of its own: it takes that of the tensor it meets.
-Operand: TypeAlias = Tensor | Number | int | float
+Operand: TypeAlias = Tensor | Number | int | float | complex
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Number | int | float) and not isinstance(value, np.generic)
+    return isinstance(value, Number | int | float | complex) and not isinstance(value, np.generic)
+
+
+def is_complex(value: object) -> bool:
+    return isinstance(value, ComplexTensor) or is_complex_number(value)
 
 
 def is_traced(value: object) -> bool:
@@ -41,6 +46,8 @@ def is_traced(value: object) -> bool:
 
 def constant(values: Array | Weight) -> Tensor:
     """A tensor for a packed array that nothing will change."""
+    if isinstance(values, np.ndarray) and dtypes.is_complex(values.dtype):
+        return ComplexTensor(*(constant(each.copy()) for each in (values.real, values.imag)))
     return Tensor(build.constant(values), refusal="it is a constant")
 
 
@@ -72,7 +79,7 @@ def _tensor_of(variable: Variable) -> Tensor:
 
 def as_operand(value: Any) -> Operand:
     if isinstance(value, Number) and is_typed(value):
-        return Tensor(value.node(dtypes.as_dtype(value.example.dtype)), refusal="it is a number")
+        return _number_in(value, dtypes.as_dtype(value.example.dtype))
     if isinstance(value, Tensor) or is_number(value):
         return value  # type: ignore[no-any-return]
     if isinstance(value, Variable):
@@ -97,7 +104,7 @@ def type_of(operands: Iterable[Operand]) -> DType:
             kinds.add(type(operand.example if isinstance(operand, Number) else operand))
     dtype = reduce(dtypes.promote, strong, BOOL)
     if any(issubclass(kind, complex) for kind in kinds):
-        raise DTypeError("complex numbers are not supported")
+        return dtypes.complex_like(dtype) if dtypes.is_float(dtype) else dtypes.COMPLEX128
     if any(issubclass(kind, float) for kind in kinds) and not dtypes.is_float(dtype):
         return FLOAT64
     return INT64 if dtype == BOOL and kinds - {bool} else dtype
@@ -111,8 +118,25 @@ def float_type(dtype: DType) -> DType:
 def as_tensor(operand: Any, dtype: DType | None = None) -> Tensor:
     operand = as_operand(operand)
     dtype = dtype if dtype is not None else type_of([operand])
-    if isinstance(operand, Tensor):
-        return operand if operand.dtype == dtype else Tensor(build.cast(operand.node, dtype))
+    if is_complex(operand) and not dtypes.is_complex(dtype):
+        if dtype != BOOL:
+            raise DTypeError(f"a complex value cannot be taken as {dtype}; take .real, .imag or abs() first")
+        return as_tensor(operand) != 0
+    if not isinstance(operand, Tensor):
+        return _number_in(operand, dtype)
+    if operand.dtype == dtype:
+        return operand
+    result = operand.mapped(lambda part: Tensor(build.cast(part.node, dtypes.part_type(dtype))))
+    if result.dtype == dtype:
+        return result
+    return ComplexTensor(result, Tensor(build.full(result.sizes, 0, result.dtype)))
+
+
+def _number_in(operand: Any, dtype: DType) -> Tensor:
+    if dtypes.is_complex(dtype):
+        return ComplexTensor(
+            *(_number_in(each, dtypes.part_type(dtype)) for each in (operand.real, operand.imag))
+        )
     if isinstance(operand, Number):
         return Tensor(operand.node(dtype), refusal="it is a number")
     values = scalar_array(operand, dtype)
@@ -179,6 +203,11 @@ def stretch(tensor: Tensor, shape: Shape) -> Node:
     return build.view(node, shape, index)
 
 
+def stretched(tensor: Tensor, shape: Shape) -> Tensor:
+    """A new array, which may be complex."""
+    return tensor.mapped(lambda part: Tensor(stretch(part, shape)))
+
+
 def apply(operation: str, *tensors: Tensor, dtype: DType | None = None) -> Tensor:
     """An element-wise primitive on tensors that already have their types."""
     shape = broadcast_shape([tensor.sizes for tensor in tensors], will_stretch=True)
@@ -201,7 +230,7 @@ def write_out(result: Tensor, given: Any) -> Any:
             "inside a traced function, out= must be an argument, a Variable or another traced tensor"
         )
     check_same_kind(result.dtype, out.dtype)
-    out.assign(Tensor(stretch(as_tensor(result, out.dtype), out.sizes)))
+    out.assign(stretched(as_tensor(result, out.dtype), out.sizes))
     return given
 
 
@@ -214,7 +243,7 @@ def write_results(results: Any, out: Any) -> Any:
         if len(values) != len(outs):
             raise ArgumentError(f"there are {len(outs)} arrays for {len(values)} results")
         # Taken before the first write, as a result may be a view of an output.
-        for value, target in zip([Tensor(as_tensor(value).node) for value in values], outs, strict=True):
+        for value, target in zip([as_tensor(value).detached() for value in values], outs, strict=True):
             write_out(value, target)
     return out
 

@@ -74,6 +74,15 @@ class Given(Layout):
         return super().strides(shape, sources, call) if array is None else Placed.of(array).strides
 
 
+class Part(Layout):
+    """That of the real or imaginary part of a complex array."""
+
+    def strides(
+        self, shape: tuple[int, ...], sources: Sequence[Placed], call: _Call
+    ) -> Sequence[float] | None:
+        return sources[0].strides and [2 * each for each in sources[0].strides]
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Viewed(Layout):
     index: nodes.Index

@@ -6,7 +6,7 @@ shows, so that a write through either is seen by both.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, pairwise
 from typing import Any, NoReturn
@@ -21,7 +21,7 @@ from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
 from inloco._tracing.number import as_int, size_number
 from inloco._tracing.protocols import OPERATORS, Arithmetic, as_method, call_numpy, forward
-from inloco._tracing.strides import Given, Layout, Reshaped, Viewed
+from inloco._tracing.strides import Given, Layout, Part, Reshaped, Viewed
 from inloco._tracing.trace import check_is_current, current_trace, operating
 
 
@@ -41,6 +41,8 @@ class Tensor(Arithmetic):
 
     def __init__(self, node: Node, position: int | None = None, refusal: str | None = None) -> None:
         """`position` is that of the input it stands for; `refusal` says why it may not be written."""
+        if node.dtype.kind == "c":
+            raise DTypeError(f"it cannot make a tensor of {node.dtype}")
         self._trace = current_trace()
         self._node, self.position, self._refusal = node, position, refusal
         self._parent: Tensor | None = None
@@ -70,6 +72,29 @@ class Tensor(Arithmetic):
     def sizes(self) -> Shape:
         check_is_current(self._trace)
         return build.shape_of(self._node)
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        """The real tensors that hold its values: itself, unless it is complex."""
+        return (self,)
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """`function` of each part."""
+        return function(self)
+
+    def detached(self) -> Tensor:
+        """A new array with the present contents."""
+        return self.mapped(lambda part: Tensor(part.node))
+
+    def stored(self) -> Node:
+        """The present contents, as they lie in a caller's array."""
+        return self.node
+
+    def as_part(self) -> Tensor:
+        """The view of a complex tensor's part that a user gets. It has gaps, where the other part lies."""
+        view = self.detached() if build.is_empty(self.sizes) else self.viewed(self._shown_whole())
+        view.layout = Part(self.sizes, (self.layout,))
+        return view
 
     def viewed(self, node: Node, refusal: str | None = None) -> Tensor:
         """A tensor for `node`, which `build` has made as a view of `self.node`, or a gather at one place."""
@@ -129,7 +154,7 @@ class Tensor(Arithmetic):
 
     def _shown_whole(self) -> Node:
         axes = nodes.axes(self.ndim)
-        return nodes.View(self.dtype, self.sizes, (self._node,), axes, axes)
+        return nodes.View(self.dtype, self.sizes, (self.node,), axes, axes)
 
     def _ancestry(self) -> list[Tensor]:
         """From the owner of the memory down to this view."""
@@ -244,6 +269,10 @@ class Tensor(Arithmetic):
     def mT(self) -> Any:
         return self.swapaxes(-1, -2)
 
+    real = property(forward("real"), lambda self, value: self.real.fill(value))
+    imag = property(forward("imag"), lambda self, value: self.imag.fill(value))
+    conj = conjugate = forward("conjugate")
+
     def reshape(self, *shape: Any, **keywords: Any) -> Tensor:
         result: Tensor = OPERATORS["reshape"](self, shape[0] if len(shape) == 1 else shape, **keywords)
         return result
@@ -292,7 +321,7 @@ class Tensor(Arithmetic):
                 "use where() for a condition, or pass a plain value and name it in static="
             )
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = item = tolist = _refuse_value
+    __bool__ = __int__ = __float__ = __complex__ = __index__ = __array__ = item = tolist = _refuse_value
 
     def __hash__(self) -> int:
         check_is_current(self._trace)

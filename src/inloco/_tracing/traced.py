@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,10 +18,10 @@ from inloco._base.forks import cached_property
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Shape, Symbol, product, symbols_of
 from inloco._devices.device import AnyArray
-from inloco._graph import build
 from inloco._graph.nodes import Graph, Map, Node, View
 from inloco._graph.origin import NAN, Origin, originating_from, stamped
 from inloco._runtime.arrays import is_on_device, refuse_lazy
+from inloco._tracing.complex_tensor import input_tensor
 from inloco._tracing.composites import ADAPTERS, Composite
 from inloco._tracing.counts import check_counts
 from inloco._tracing.fresh import FreshArrays, Retrace
@@ -146,10 +146,15 @@ class Traced:
     plans: dict[Any, list[Any]] = field(default_factory=dict)
 
     @staticmethod
-    def of(graph: Graph, **fields: Any) -> Traced:
-        inputs, outputs = (
-            [ArrayType(each.dtype, each.shape) for each in ends] for ends in (graph.inputs, graph.outputs)
-        )
+    def of(graph: Graph, pairs: Collection[Node] = (), **fields: Any) -> Traced:
+        """`pairs` are the inputs and outputs that the caller has as complex arrays."""
+
+        def type_of(node: Node) -> ArrayType:
+            if node in pairs:
+                return ArrayType(dtypes.complex_like(node.dtype), node.shape[:-1])
+            return ArrayType(node.dtype, node.shape)
+
+        inputs, outputs = (list(map(type_of, ends)) for ends in (graph.inputs, graph.outputs))
         names = [(each.origin and each.origin.name) or f"input {each.position}" for each in graph.inputs]
         traced = Traced(graph=graph, inputs=inputs, input_names=names, outputs=outputs, **fields)
         if counts := traced.guards.lasting_counts:
@@ -248,7 +253,7 @@ def argument_symbol(number: int) -> Symbol:
 
 
 def _stand_in(argument: Any, number: int) -> Any:
-    if isinstance(argument, int | float):
+    if isinstance(argument, int | float | complex):
         return Number(
             argument,
             argument_symbol(number) if isinstance(argument, int) else None,
@@ -298,20 +303,19 @@ def _trace_once(
     names, guards = trace.argument_names, trace.guards
     with guards.active(), trace.active():
         numbers = [
-            number for number, each in enumerate(arguments) if not isinstance(each, Static | int | float)
+            number
+            for number, each in enumerate(arguments)
+            if not isinstance(each, Static | int | float | complex)
         ]
         tensors = [
-            Tensor(
-                trace.new_input(
-                    dtypes.as_dtype(kind.dtype),
-                    build.within_limits(kind.shape),
-                    arguments[number],
-                    names[number],
-                    *((NAN, "constant") if kind.is_captured else ()),
-                ),
-                position,
+            input_tensor(
+                kind.dtype,
+                kind.shape,
+                arguments[number],
+                names[number],
+                *((NAN, "constant") if kind.is_captured else ()),
             )
-            for position, (number, kind) in enumerate(zip(numbers, types, strict=True))
+            for number, kind in zip(numbers, types, strict=True)
         ]
         tensors = [tensors[duplicates.get(position, position)] for position in range(len(tensors))]
         stand_ins = [_stand_in(argument, number) for number, argument in enumerate(arguments)]
@@ -329,9 +333,9 @@ def _trace_once(
         mutated = [
             position
             for position in sorted(trace.written_inputs)
-            if tensors[position].node is not trace.inputs[position]
+            if tensors[position].stored() is not trace.inputs[position]
         ]
-        outputs: list[Node] = []
+        given: list[Tensor] = []
         results: list[int] = []
         finishers, layouts = {}, {}
         with operating("return"):
@@ -340,23 +344,28 @@ def _trace_once(
                     value, finishers[len(results)] = ADAPTERS[type(value)].result(value)
                 value = as_tensor(value) if isinstance(value, Variable) else value
                 same = [position for position in mutated if tensors[position] is value]
-                results.append(~same[0] if same else len(outputs))
+                results.append(~same[0] if same else len(given))
                 if not same:
                     if isinstance(value, Tensor) and isinstance(value.layout, Made):
-                        layouts[len(outputs)] = value.layout
-                    outputs.append(as_tensor(value).node)
-        written = [tensors[position]._node for position in mutated]
+                        layouts[len(given)] = value.layout
+                    given.append(as_tensor(value))
+            outputs = [each.stored() for each in given]
+        written = [part._node for position in mutated for part in tensors[position].parts]
         trace.fresh.review([*outputs, *written, *trace.effects], trace.size_inputs)
         counters.count("traces")
         if len(trace.variables) > len(captured):
             raise Captures(tuple(variable for variable, _ in trace.variables.values()))
         late_reads = set(trace.late_reads)
-        outputs += [tensors[position].node for position in mutated]
+        given += [tensors[position] for position in mutated]
+        outputs += [each.stored() for each in given[len(outputs) :]]
+        ends = zip([*trace.inputs[: len(tensors)], *outputs], [*tensors, *given], strict=True)
+        pairs = {node for node, tensor in ends if dtypes.is_complex(tensor.dtype)}
         trace.check_unused_lookups(outputs)
         graph = Graph.of(trace.inputs, outputs, trace.effects)
         check_counts(graph)
     return Traced.of(
         graph,
+        pairs,
         guards=guards,
         results=results,
         is_tuple=is_tuple,
@@ -371,7 +380,7 @@ def _trace_once(
         late_reads=late_reads,
         reshapes=trace.reshapes,
         layouts=layouts
-        if all(isinstance(each, Map | View) or not each.operands for each in graph.nodes)
+        if all(isinstance(each, Map | View) or not each.operands or each in pairs for each in graph.nodes)
         else {},
         finishers=finishers,
         continuation=continuation,

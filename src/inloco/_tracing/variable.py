@@ -44,7 +44,8 @@ class Variable(Arithmetic):
             values = (
                 initial.read() if isinstance(initial, Variable) else as_argument(initial, "the initial value")
             )
-        self._array = aligned_empty(values.shape, dtypes.as_dtype(values.dtype))
+            dtype = dtypes.as_real_dtype(values.dtype)
+        self._array = aligned_empty(values.shape, dtype)
         self._array[...] = on_host(values)
         self._residence = Residence(self._array)
         if isinstance(values, DeviceArray):

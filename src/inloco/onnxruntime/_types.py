@@ -51,7 +51,7 @@ def as_element(element_type: Any) -> DType:
     if isinstance(element_type, int) and 0 <= element_type < len(_NAMES):
         element_type = _NAMES[element_type] or element_type
     try:
-        return dtypes.as_dtype(element_type)
+        return dtypes.as_real_dtype(element_type)
     except DTypeError:
         raise unsupported(f"tensors of type {element_type}") from None
 

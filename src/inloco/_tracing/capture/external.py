@@ -63,7 +63,7 @@ class External:
         values = [self.exposure.exposed(each, is_traced) for each in given]
         if function is len and isinstance(values[0], Tensor) and values[0].ndim:
             return as_length(values[0].shape[0])
-        if len(values) == 1 and isinstance(values[0], Number) and values[0].real and function in ROUNDINGS:
+        if len(values) == 1 and isinstance(values[0], Number) and values[0].linear and function in ROUNDINGS:
             return as_length(lift(function, *values))
         stand_ins = list(kinds.stand_ins_in(values))
         if stand_ins:
@@ -165,7 +165,7 @@ def _is_arithmetic(function: Callable[..., Any], values: Sequence[Any]) -> bool:
     is_python = (
         kinds.package_of(function) == "_operator" or function in (bool, abs, min, max) or _is_real(function)
     )
-    return is_python and all(type(each) in (Number, bool, int, float) for each in values)
+    return is_python and all(type(each) in (Number, bool, int, float, complex) for each in values)
 
 
 def _without_lengths(value: Any) -> Any:
@@ -175,10 +175,11 @@ def _without_lengths(value: Any) -> Any:
 
 
 def _gives_number(function: Callable[..., Any], values: Sequence[Any]) -> bool:
-    if not all(isinstance(each, Number | int | float | np.number) for each in values):
+    if not all(isinstance(each, Number | int | float | complex | np.number) for each in values):
         return False
     package = kinds.package_of(function)
-    if function in (float, int, min, max) or (package == "math" and function not in (math.frexp, math.modf)):
+    is_math = package in ("math", "cmath") and function.__name__ not in ("frexp", "modf", "polar")
+    if is_math or function in (float, int, complex, min, max):
         return True
     # NumPy's arithmetic on captured numbers stays in Python too, where the function can look at the result.
     is_ufunc = isinstance(function, np.ufunc) and function.nout == 1

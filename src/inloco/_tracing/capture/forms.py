@@ -43,7 +43,7 @@ class Form:
                     f"{name} is a {type(value).__name__}, whose operators and methods mean something else "
                     "than an array's; pass np.asarray() of it"
                 )
-        is_number = type(value) in (int, float)
+        is_number = type(value) in (int, float, complex)
         return (
             is_number or isinstance(value, Composite) or hasattr(type(value), "tocsr") or is_array_like(value)
         )

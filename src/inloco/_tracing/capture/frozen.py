@@ -17,7 +17,6 @@ from inloco._tracing.capture.outside import Outside
 from inloco._tracing.capture.reads import FUNCTION, argument, lacks
 from inloco._tracing.capture.records import Snapshot
 from inloco._tracing.capture.watch import Watch
-from inloco._tracing.tensor import Tensor
 
 _WRAPPERS = {
     MethodType: ("__func__", "__self__"),
@@ -45,7 +44,7 @@ class Frozen:
             if name not in values:
                 values[name] = next(given)
                 if name in self.scalars:
-                    values[name] = Tensor(values[name].node)
+                    values[name] = values[name].detached()
                     values[name].is_scalar = True
         try:
             return self.form.run(watch, self.function, [values[name] for name in self.form.names])

@@ -143,7 +143,7 @@ def compares_by_identity(value: Any) -> bool:
 
 def is_number_list(value: Any) -> bool:
     return type(value) is list and all(
-        type(each) in (bool, int, float) or isinstance(each, np.number) or is_number_list(each)
+        type(each) in (bool, int, float, complex) or isinstance(each, np.number) or is_number_list(each)
         for each in value
     )
 

@@ -40,8 +40,8 @@ class Outside:
 
     def read(self, source: Read, fetch: Callable[[], Any], may_vary: bool = False) -> Any:
         value = self.record.value(source, fetch)
-        is_number = type(value) in (int, float) or (
-            isinstance(value, np.number) and type(value.item()) in (int, float)
+        is_number = type(value) in (int, float, complex) or (
+            isinstance(value, np.number) and type(value.item()) in (int, float, complex)
         )
         if may_vary and is_number and (stand_in := self.record.stand_in(source, value)) is not None:
             self._require(source.through("type({})"), "is", type(value))

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inloco._base import dtypes
 from inloco._base.errors import ArgumentError
 from inloco._devices.device import on_host
 from inloco._graph import nodes
 from inloco._runtime.arrays import as_argument
 from inloco._tracing.capture.kinds import is_array, is_atom, is_fixed, with_contents
 from inloco._tracing.capture.reads import Check, Read, reader
+from inloco._tracing.complex_tensor import input_tensor
 from inloco._tracing.number import Number, lift
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
@@ -198,7 +198,7 @@ class Recording(Record):
                 Extra(read.through("array({})"), True, True, read.is_argument),
                 as_argument(value, read.label),
             )
-        elif isinstance(value, int | float | np.generic):
+        elif isinstance(value, int | float | complex | np.generic):
             return self._number(read, value) if history.varies(read, value) else None
         else:
             shape = as_argument(value, read.label).shape
@@ -263,7 +263,11 @@ class Recording(Record):
     def _reads_behind(self, tensor: Tensor) -> set[Read]:
         """Empty if it also depends on the function's own arrays."""
         trace = current_trace()
-        behind = [each for each in nodes.ancestors([tensor.node]) if isinstance(each, nodes.Input)]
+        behind = [
+            each
+            for each in nodes.ancestors(part.node for part in tensor.parts)
+            if isinstance(each, nodes.Input)
+        ]
         arrays = [each for each in behind if each not in trace.scalar_inputs.values()]
         if not all(each in self._inputs for each in arrays):
             return set()
@@ -272,8 +276,7 @@ class Recording(Record):
 
 def _provisional(value: Any) -> Any:
     """Good enough to finish this trace, which is then repeated with the value as an argument."""
-    if type(value) in (int, float, Static):
+    if type(value) in (int, float, complex, Static):
         return value
-    array, trace = as_argument(value, "a captured value"), current_trace()
-    node = trace.new_input(dtypes.as_dtype(array.dtype), array.shape, array, "a captured value", 0)
-    return Tensor(node, node.position)
+    array = as_argument(value, "a captured value")
+    return input_tensor(array.dtype, array.shape, array, "a captured value", 0)

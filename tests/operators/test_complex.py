@@ -1,0 +1,233 @@
+"""Complex numbers, against NumPy."""
+
+import cmath
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import inloco as il
+
+TYPES = ("complex64", "complex128")
+
+
+def draw(*shape, dtype="complex128", seed=0):
+    return (np.random.default_rng(seed).normal(size=(*shape, 2)) @ [1, 1j]).astype(dtype)
+
+
+def agree(function, *arguments, jitted=None):
+    """In the results, and in what is written to the arguments."""
+    copies = [each.copy("K") if isinstance(each, np.ndarray) else each for each in arguments]
+    with np.errstate(all="ignore"):
+        wanted = function(*copies)
+    found = (jitted or il.jit(function))(*arguments)
+    wanted, found = (each if isinstance(each, tuple) else (each,) for each in (wanted, found))
+    for number, (ours, theirs) in enumerate(zip((*found, *arguments), (*wanted, *copies), strict=True)):
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), number
+        if theirs.dtype.kind in "fc":
+            step = 64 * np.finfo(theirs.dtype).eps
+            assert_allclose(ours, theirs, step, step, err_msg=str(number))
+        else:
+            assert_array_equal(ours, theirs, str(number))
+
+
+def edge_values(dtype):
+    facts = np.finfo(dtype)
+    sizes = [0, facts.smallest_subnormal, facts.tiny, 1e-20, 1e-5, 0.6, 0.8, 1, 2, 30, 1e19, facts.max / 4]
+    parts = np.array([*sizes, np.log(facts.max) + 0.2, np.inf, np.nan], facts.dtype)
+    parts = np.concatenate([parts, -parts])
+    grid = np.stack(np.meshgrid(parts, parts), -1).reshape(-1, 2).view(dtype)[:, 0]
+    return np.concatenate([grid, draw(200, dtype=dtype) * 3])
+
+
+def assert_near(found, wanted, operands, steps):
+    """Within so many rounding steps of the result's size; and not finite wherever NumPy's is not."""
+    assert found.dtype == wanted.dtype
+    facts = np.finfo(wanted.dtype)
+    with np.errstate(all="ignore"):
+        size = np.maximum(abs(wanted.real), abs(wanted.imag))
+        is_near = abs(found - wanted) <= steps * (facts.eps * size + facts.smallest_subnormal)
+    is_right = np.where(np.isfinite(wanted), is_near, ~np.isfinite(found))
+    assert is_right.all(), list(zip(operands[~is_right], found[~is_right], wanted[~is_right], strict=True))[
+        :5
+    ]
+
+
+INVERSES = "arcsin arccos arctan arcsinh arccosh arctanh"
+FUNCTIONS = "absolute sqrt exp log log2 log10 sin cos tan sinh cosh tanh angle sign"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", [*FUNCTIONS.split(), *INVERSES.split()])
+def test_functions_on_edge_values(name, dtype):
+    z, function = edge_values(dtype), getattr(np, name)
+    with np.errstate(all="ignore"):
+        wanted = function(z)
+        # NumPy's own rounds twice below the normal numbers.
+        kept = abs(z) >= np.finfo(dtype).tiny if name == "sign" else slice(None)
+    assert_near(il.jit(function)(z)[kept], wanted[kept], z[kept], 8)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_division_has_numpys_values_also_at_the_ends_of_the_range(dtype):
+    z = edge_values(dtype)
+    a, b = z[:, None], z[::7]
+    with np.errstate(all="ignore"):
+        wanted = a / b
+    assert_near(il.divide(a, b), wanted, np.broadcast_to(a, wanted.shape), 4)
+
+
+def test_arithmetic_and_promotion():
+    def function(z, w, x, k):
+        mixed = z * w - x / z + k, x + 1j * x, k * 2j, z * np.float64(2), z + np.complex64(1j), 2.5 - z
+        parts = z.real, z.imag, x.real, x.imag, z.conj(), np.conj(x), np.angle(x, deg=True), -z, np.square(z)
+        truths = z == w, z != z.conj(), np.isnan(z), np.isfinite(z), np.isinf(z), z.astype(bool), x == 1j
+        casts = np.where(x > 0, z, 1), z.astype(complex), k.astype("complex64"), x.astype("e") * 1j
+        return *mixed, *parts, *truths, *casts, np.full_like(z, 2j), np.zeros_like(x, complex), np.round(z, 1)
+
+    z = draw(37, dtype="complex64")
+    agree(function, z, z[::-1] * 1, z.real - 1, np.arange(37, dtype="int8"))
+
+
+def test_powers():
+    def function(z, w, n):
+        return z**2, z**5, z**-3, z**0, z**0.5, z**1.5, z**n, z**w, np.exp2(z), np.expm1(z), np.log1p(z)
+
+    z, w = np.append(draw(20), [0, 0, 1j]), np.append(draw(20, seed=1), [0, 2.5, 2])
+    agree(function, z, w, 4)
+    assert il.power(np.array([1j, 1 + 1j]), 6).tolist() == [-1, -8j]
+
+
+def test_reductions_and_products():
+    def function(z, x):
+        totals = z.sum(), z.mean(0), z.var(1, ddof=1), z.std(), z.cumsum(1), x.sum(dtype=complex), z.any(0)
+        products = z @ z.T, x @ z.T, z[0].dot(z[1]), np.einsum("ij,kj,k->i", z, x, z[:, 0])
+        return *totals, *products, z.prod(1), np.prod(z[:2], keepdims=True), z.cumprod(0)
+
+    agree(function, draw(5, 7), draw(5, 7, seed=1).real)
+
+
+def test_movement():
+    def function(z, x, at):
+        views = z.T.reshape(-1), z[::-1, 1], z[1, 2], np.flip(z, 0)[None], np.split(z, [2], 1)[1]
+        joined = np.stack([z, x]), np.concatenate([x, z], 1), np.pad(z, 1, constant_values=2j), np.tile(z, 2)
+        return *views, *joined, z[at], np.take(z, at, 1), z[:0]
+
+    agree(function, draw(5, 6), draw(5, 6, seed=1).real, np.array([3, -1, 0]))
+
+
+@pytest.mark.parametrize("layout", [lambda z: z, lambda z: z.T, lambda z: z[::-1, ::2]])
+def test_writes_reach_the_caller_through_views_and_parts(layout):
+    def function(z, w, at):
+        w[1:] = z[:-1] * 1j
+        row, real = z[0], z.real
+        row *= row
+        real[1] += 1
+        z.imag[2] = z.real[1]
+        z[at, 0] = 3
+        z[abs(z) > 2] = 1j
+        z.imag = z.imag * 2
+        z.real.ravel()[0] = 5
+        z.ravel()[1] = 7j
+        return row, z
+
+    z, w, at = layout(draw(6, 12)), layout(draw(6, 12, seed=1)), np.array([4, 3])
+    wanted = layout(draw(6, 12)), layout(draw(6, 12, seed=1))
+    row, _ = function(*wanted, at)
+    results = il.jit(function)(z, w, at)
+    assert results[1] is z
+    for ours, theirs in zip((z, w, results[0]), (*wanted, row), strict=True):
+        assert_allclose(ours, theirs, 1e-14)
+
+
+def test_writing_a_slice_leaves_the_rest_alone():
+    def function(z):
+        z[3] = 1j
+
+    program = il.jit(function).compile(il.TensorDesc((1000,), "complex64"))
+    z = np.zeros(1000, "complex64")
+    binding = program.bind(z)
+    binding.dispatch()
+    assert (z.sum(), z[3], program.kernel_count, binding.scratch_bytes) == (1j, 1j, 1, 0)
+
+
+def test_out():
+    z, jitted = draw(40), il.jit(lambda z: z * z[::-1])
+    wanted = z * z[::-1]
+    for out in (np.empty(40, "complex64"), np.empty(80, complex)[::2], z):
+        assert jitted(z, out=out) is out
+        assert_allclose(out, wanted, 1e-6)
+    assert_array_equal(il.jit(lambda x: -x)(np.ones(40), out=z), -1)
+    assert_array_equal(il.multiply(z, 2j, out=z), -2j)
+    assert_array_equal(il.add(z.imag, 1, out=z), -1)
+    with pytest.raises(il.DTypeError, match="complex128 result cannot be written"):
+        jitted(z, out=np.empty(40))
+
+
+def test_numbers_and_captured_arrays_are_read_in_each_call():
+    state = {"table": draw(9), "shift": 1j}
+
+    def function(x, c, t):
+        return x * c + state["table"] * c.conjugate() + state["shift"], x * cmath.exp(1j * t) - c.imag
+
+    jitted, x = il.jit(function), draw(9).real
+    for step in range(4):
+        state.update(table=draw(9, seed=step), shift=step * 2j + 1)
+        traces = il.stats()["traces"]
+        agree(function, x, complex(step, 2), step / 3, jitted=jitted)
+    assert il.stats()["traces"] == traces
+    agree(function, x, np.complex64(2 - 1j), 0.5, jitted=jitted)
+
+
+def test_programs_and_their_pickles():
+    table = draw(3)
+    program = il.jit(lambda z, c: z * table + c).compile(il.TensorDesc(("n", 3), "complex64"), 1j)
+    assert program.outputs["output"] == il.TensorDesc(("n", 3), "complex128")
+    cloudpickle = pytest.importorskip("cloudpickle")
+    z = draw(5, 3, dtype="complex64")
+    assert_allclose(pickle.loads(cloudpickle.dumps(program))(z, 2 - 1j), z * table + (2 - 1j), 1e-14)
+
+
+def test_results_keep_the_order_of_their_operands():
+    assert il.jit(lambda z: z * 2j)(draw(6, 7).T).flags.f_contiguous
+
+
+def test_a_checked_run_blames_the_operator_and_none_of_its_steps():
+    jitted = il.jit(lambda z, w: np.sqrt(abs(z) / w), check_numerics=True)
+    assert np.isfinite(jitted(np.array([1e300 + 1e300j, 0]), np.array([1e300j, 1]))).all()
+    with pytest.raises(il.NumericsError, match=r"divide at test_complex\.py"):
+        jitted(np.array([1j, 1j]), np.array([1j, 0]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z, x: z.max(),
+        lambda z, x: z < x,
+        lambda z, x: np.floor(z),
+        lambda z, x: np.sort(z),
+        lambda z, x: il.softmax(z),
+        lambda z, x: il.leaky_relu(x, 1j),
+        lambda z, x: x % 1j,
+        lambda z, x: x[z],
+        lambda z, x: x.__setitem__(0, z[0]),
+        lambda z, x: x.__iadd__(z),
+        lambda z, x: z.sum(dtype=float),
+    ],
+)
+def test_nothing_is_computed_on_one_part(function):
+    with pytest.raises(il.DTypeError, match="complex"):
+        il.jit(function)(draw(5), np.ones(5))
+
+
+def test_a_cast_to_a_real_type_warns_as_numpys_does():
+    with pytest.warns(np.exceptions.ComplexWarning):
+        assert il.cast(np.array([1.5 + 2j]), "float32").tolist() == [1.5]
+
+
+def test_a_variable_is_real():
+    with pytest.raises(il.DTypeError, match=r"Variable at .*complex128"):
+        il.Variable(draw(3))
