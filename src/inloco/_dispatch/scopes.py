@@ -10,6 +10,7 @@ from itertools import accumulate, compress
 from typing import Any
 
 from inloco._base import log
+from inloco._base.errors import ArgumentError
 from inloco._base.symbolic import Symbol
 from inloco._devices.device import AnyArray
 from inloco._dispatch import causes
@@ -20,10 +21,12 @@ from inloco._tracing.capture import kinds
 from inloco._tracing.capture.forms import Form
 from inloco._tracing.capture.frozen import Frozen
 from inloco._tracing.capture.reads import Check, Read, Reader, argument, reader
-from inloco._tracing.capture.records import Extra, History, Recording, Snapshot, Unfollowed
+from inloco._tracing.capture.records import MAILBOX, Extra, History, Recording, Snapshot, Unfollowed
 from inloco._tracing.capture.watch import Watch
 from inloco._tracing.capture.writes import Writes
+from inloco._tracing.trace import operating
 from inloco._tracing.traced import ArrayType
+from inloco._tracing.trees import is_branch
 from inloco._tracing.variable import Variable
 
 # These bound the memory, and the search, of a function whose surroundings keep changing.
@@ -43,6 +46,28 @@ class Scope:
     read: Reader = field(init=False)
     is_reusable: bool = False
     is_listed: bool = False
+    # Where its values have the `MAILBOX`, if any of its traces needs that.
+    mailbox: int | None = None
+    takes_out: bool = True
+
+    def run(self, values: Sequence[Any], out: Any) -> Any:
+        if self.mailbox is None:
+            return self.dispatcher(values, out)
+        self.check_out(out)
+        result = self.dispatcher(values, out)
+        for finish in values[self.mailbox].value[-1:]:
+            given = result if isinstance(result, tuple | list) else [result]
+            delivered = finish(given)
+            return delivered if out is None else out
+        return result
+
+    def check_out(self, out: Any) -> None:
+        if out is not None and not self.takes_out:
+            with operating(self.dispatcher.title):
+                raise ArgumentError(
+                    "out= needs a function that gives only an array or a sequence of new arrays; pass the "
+                    "arrays to fill as arguments, and write into them"
+                )
 
 
 @dataclass
@@ -56,6 +81,7 @@ class _Attempt:
     values: dict[Extra, Any]
     # Those of its last run.
     writes: Writes | None = None
+    out: Any = None
 
 
 class _Untraced(Exception):
@@ -92,7 +118,7 @@ class Scopes:
             values = scope.read(function, arguments)
             if values is not None:
                 try:
-                    return scope.dispatcher(values, out)
+                    return scope.dispatcher(values, out) if scope.mailbox is None else scope.run(values, out)
                 except _Untraced:
                     extras = dict(zip(scope.extras, values[len(arguments) :], strict=True))
                     break
@@ -102,7 +128,7 @@ class Scopes:
             scope, extras = self._blank(arguments), {}
             if log.is_on():
                 scope.dispatcher.variants.cause = self._why(function, arguments)
-        attempt = _Attempt(function, arguments, self._history.copy(), scope, extras)
+        attempt = _Attempt(function, arguments, self._history.copy(), scope, extras, out=out)
         result = self._traced(attempt, out)
         self._is_restless = not attempt.scope.is_reusable
         return result
@@ -134,6 +160,8 @@ class Scopes:
 
     def _scope(self, checks: dict[Read, Check], arguments: list[Read], extras: list[Extra]) -> Scope:
         scope, form = Scope(checks, arguments, extras), self._form
+        if MAILBOX in extras:
+            scope.mailbox = len(arguments) + extras.index(MAILBOX)
         names = [*form.names, *(each.read.label for each in extras)]
         scope.dispatcher = Dispatcher(
             partial(_run, form, id(scope)), form.title, names, form.options, partial(_describe, extras)
@@ -147,7 +175,7 @@ class Scopes:
             while True:
                 scope = attempt.scope
                 try:
-                    return scope.dispatcher([*own, *map(attempt.values.get, scope.extras)], out)
+                    return scope.run([*own, *map(attempt.values.get, scope.extras)], out)
                 except _Outgrown as found:
                     reads = {each.read for each in found.extras}
                     extras = [*(each for each in scope.extras if each.read not in reads), *found.extras]
@@ -207,6 +235,8 @@ def _run(form: Form, scope_id: int, *stand_ins: Any) -> Any:
         elif not passed.operands:
             if name in form.static:
                 attempt.history.pinned.add(read)
+            elif is_branch(value):
+                recording.trees.add(read)
             values[number] = value
             watch.outside.meet(value, read)
     try:
@@ -224,6 +254,8 @@ def _run(form: Form, scope_id: int, *stand_ins: Any) -> Any:
     if not scope.is_listed:
         scope.checks |= recording.checks
     scope.is_reusable = recording.is_reusable
+    scope.takes_out &= recording.takes_out
+    scope.check_out(attempt.out)
     return result
 
 

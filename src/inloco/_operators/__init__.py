@@ -18,6 +18,7 @@ from inloco._operators import (  # noqa: E402, F401
     creation,
     differences,
     einsum,
+    extremes,
     functions,
     indexing,
     joining,

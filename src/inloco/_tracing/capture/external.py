@@ -26,7 +26,7 @@ from inloco._tracing.number import (
     refuse_placeholder,
 )
 from inloco._tracing.operands import as_tensor
-from inloco._tracing.protocols import call_numpy
+from inloco._tracing.protocols import OPERATORS, call_numpy
 from inloco._tracing.tensor import Tensor
 
 _READ_ONLY = (
@@ -65,6 +65,12 @@ class External:
             return as_length(values[0].shape[0])
         if len(values) == 1 and isinstance(values[0], Number) and values[0].linear and function in ROUNDINGS:
             return as_length(lift(function, *values))
+        if (function is min or function is max) and count and not keywords:
+            if kinds.is_iterator(values[0]):
+                values[0] = list(values[0])
+            if _is_extreme_of_tensors(items := values[0] if count == 1 else values):
+                with self._failures(values):
+                    return OPERATORS["min or max"](function.__name__, items)
         stand_ins = list(kinds.stand_ins_in(values))
         if stand_ins:
             with self._failures(values):
@@ -154,6 +160,14 @@ class External:
 def _split(values: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
     count = len(values) - len(keywords)
     return values[:count], dict(zip(keywords, values[count:], strict=True))
+
+
+def _is_extreme_of_tensors(items: Any) -> bool:
+    if isinstance(items, Tensor):
+        return items.ndim == 1
+    return (
+        isinstance(items, list | tuple) and len(items) > 1 and any(isinstance(each, Tensor) for each in items)
+    )
 
 
 def _is_real(function: Callable[..., Any]) -> bool:

@@ -28,6 +28,8 @@ class Outside:
         self._consulted: set[int] = set()
         self._opened: dict[int, Any] = {}
         self._pinned: set[int] = set()
+        self._shown_numbers: dict[Location, Any] = {}
+        self._deferred: set[type] = set()
 
     def source(self, value: Any) -> Read | None:
         """None for what the trace has made."""
@@ -185,15 +187,38 @@ class Outside:
             else:
                 keys = items[: len(items) // 2] if isinstance(container, kinds.MAPPINGS) else ()
                 count = self.read(whole.through("len({})"), lambda: len(items))
-                found = [self._opened_item(whole, items, keys, number) for number in range(count)]
+                found = [self._opened_item(container, whole, items, keys, number) for number in range(count)]
             if key not in before:
                 self._opened[key] = kinds.with_contents(container, found)
         return self._opened[key]
 
-    def _opened_item(self, whole: Read, items: tuple[Any, ...], keys: tuple[Any, ...], number: int) -> Any:
+    def _opened_item(self, container: Any, whole: Read, items: tuple[Any, ...], keys: tuple[Any, ...], number: int) -> Any:
         place = keys[number % len(keys)] if keys else number
         label = f"{whole.label}[{place!r}]" if is_atom(place) else whole.label
-        return self.opened(self.read(Read("{}[{}]", (whole, number), label), lambda: items[number]))
+        read = Read("{}[{}]", (whole, number), label)
+        if self.record.is_in_tree(whole) and number >= len(keys) and type(items[number]) in (int, float):
+            return self._opened_number(container, place, read, items[number])
+        item = self.read(read, lambda: items[number])
+        opened = self.opened(item)
+        return opened if self.record.is_snapshot else item
+
+    def _opened_number(self, container: Any, place: Any, read: Read, value: Any) -> Any:
+        """One that lies beside an argument's arrays may change in each call, as a time does."""
+        if (id(container), place) in self.writes.places:
+            return value
+        is_mutable = type(container) in (dict, list) and self.is_keyed(container, place)
+        found = self.read(read, lambda: value, may_vary=is_mutable or isinstance(container, tuple))
+        if is_mutable and found is not value:
+            self.writes.item(container, self.source_of_shared(container), place, found)
+            self._shown_numbers[id(container), place] = found
+        return found
+
+    def hide_numbers(self) -> None:
+        """Takes the stand-ins of opened numbers out of their containers again."""
+        for location, number in self._shown_numbers.items():
+            if (write := self.writes.places[location]).new is number and location[0] not in self.writes.rearranged:
+                write.store(write.owner, write.key, write.old)
+                del self.writes.places[location]
 
     def is_opened(self, container: Any) -> bool:
         return id(container) in self._opened
@@ -207,19 +232,25 @@ class Outside:
         if (source := self.source(container)) is not None and isinstance(container, kinds.MUTABLE):
             self.writes.rearranging(container, source)
 
-    def finish(self) -> None:
-        def was_read(owner: Any, key: Any) -> bool:
-            if key is ABSENT:
-                return id(owner) in self._consulted
-            if isinstance(owner, CONTAINERS):
-                return (id(owner), key) in self._read or id(owner) in self._opened
-            location = location_of(owner, key, True)
-            is_inherited = any((id(each), key) in self._read for each in type(owner).__mro__)
-            return location in self._read or location[0] in self._opened or is_inherited
+    def was_read(self, owner: Any, key: Any) -> bool:
+        """Whether the trace depends on what the owner held at a key; for `ABSENT`, at any."""
+        if key is ABSENT:
+            return id(owner) in self._consulted
+        if isinstance(owner, CONTAINERS):
+            return (id(owner), key) in self._read or id(owner) in self._opened
+        location = location_of(owner, key, True)
+        is_inherited = any((id(each), key) in self._read for each in type(owner).__mro__)
+        return location in self._read or location[0] in self._opened or is_inherited
 
-        self.writes.finish(was_read)
+    def take_back(self, owner: Any) -> None:
+        """Undoes the writes to an object, which each call will make after its run."""
+        self._deferred.add(type(owner))
+        self.writes.take_back(owner)
+
+    def finish(self) -> None:
+        self.writes.finish(self.was_read)
         # A write to one object is not seen through another, as long as they are two.
-        for kind in {type(each.owner) for each in self.writes.places.values()}:
+        for kind in self._deferred | {type(each.owner) for each in self.writes.places.values()}:
             reads = [read for value, read in self.record.known.values() if type(value) is kind]
             if len(reads) > 1:
                 identities = Read("len({{" + "id({}), " * len(reads) + "}})", tuple(reads))

@@ -46,6 +46,12 @@ class Read:
     def is_argument(self) -> bool:
         return self.template.startswith("arguments[")
 
+    @property
+    def root(self) -> Read:
+        """Where its path starts."""
+        first = self.operands[0] if self.operands else None
+        return first.root if isinstance(first, Read) else self
+
     def through(self, template: str, *operands: Any) -> Read:
         return Read(template, (self, *operands), self.label)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
 from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
@@ -46,6 +47,11 @@ class Record:
         self.checks: dict[Read, Check] = {}
         # False if the function has changed what it read, in a way that only running it can repeat.
         self.is_reusable = True
+        # The arguments that are dicts, lists, tuples or dataclasses.
+        self.trees: set[Read] = set()
+
+    def is_in_tree(self, read: Read) -> bool:
+        return read.root in self.trees
 
     def value(self, read: Read, fetch: Callable[[], Any]) -> Any:
         return fetch()
@@ -171,6 +177,10 @@ class Extra(NamedTuple):
     is_argument: bool = False
 
 
+# A new list for each call, in which it finds what turns the arrays of its run into its result.
+MAILBOX = Extra(Read("carried([])"), False)
+
+
 class Unfollowed(BaseException):
     """Ends a trace, which is to be made again with more things pinned. The user's handlers let it pass."""
 
@@ -186,6 +196,14 @@ class Recording(Record):
         self._inputs: dict[nodes.Node, Read] = {}
         self._numbers: set[Read] = set()
         self._shapes: set[Read] = set()
+        self.takes_out = True
+
+    def deliver(self, finish: Callable[[Sequence[Any], Sequence[Any]], Any], takes_out: bool) -> None:
+        """Has each call end in `finish`, which gets its arguments and numbers, and then its arrays."""
+        slot, self.takes_out = self._passed(MAILBOX, carried([])), takes_out
+        current_trace().repeats.append(
+            lambda values: values[slot.number].value.append(partial(finish, values))
+        )
 
     def stand_in(self, read: Read, value: Any) -> Any:
         history = self._history
@@ -202,7 +220,7 @@ class Recording(Record):
             return self._number(read, value) if history.varies(read, value) else None
         else:
             shape = as_argument(value, read.label).shape
-            extra = Extra(read, True, history.varies(read.attribute("shape"), shape))
+            extra = Extra(read, True, self.is_in_tree(read) or history.varies(read.attribute("shape"), shape))
         tensor = self._passed(extra, value)
         self._inputs[current_trace().inputs[tensor.position]] = read
         return tensor
@@ -238,25 +256,25 @@ class Recording(Record):
             raise Unfollowed
 
     def repeat(self, store: Store, owner: Any, source: Read, key: Any, value: Any) -> bool:
-        if (new := self._getter(value)) is None:
+        if (new := self.getter(value)) is None:
             return False
-        target = self._carried(source, owner)
+        target = self.carried(source, owner)
         current_trace().repeats.append(lambda values: store(target(values), key, new(values)))
         return True
 
-    def _getter(self, value: Any) -> Callable[[Sequence[Any]], Any] | None:
+    def getter(self, value: Any) -> Callable[[Sequence[Any]], Any] | None:
         """What gives it from a call's arguments and numbers."""
         if isinstance(value, Number):
             return itemgetter(value.slot())
         if is_atom(value) or (is_fixed(value) and id(value) not in self.known):
             return lambda _: value
         if id(value) in self.known:
-            return self._carried(self.known[id(value)][1], value)
-        if type(value) is tuple and all(parts := list(map(self._getter, value))):
+            return self.carried(self.known[id(value)][1], value)
+        if type(value) is tuple and all(parts := list(map(self.getter, value))):
             return lambda values: tuple(each(values) for each in parts if each)
         return None
 
-    def _carried(self, read: Read, value: Any) -> Callable[[Sequence[Any]], Any]:
+    def carried(self, read: Read, value: Any) -> Callable[[Sequence[Any]], Any]:
         slot = self._passed(Extra(read.through("carried({})"), False), carried(value))
         return lambda values: values[slot.number].value
 

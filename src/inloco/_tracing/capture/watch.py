@@ -25,7 +25,7 @@ from typing import Any
 
 import numpy as np
 
-from inloco._tracing.capture import kinds, rewriting
+from inloco._tracing.capture import kinds, results, rewriting
 from inloco._tracing.capture.attributes import Attributes
 from inloco._tracing.capture.calling import Copies, Overloads
 from inloco._tracing.capture.containers import Containers, settled
@@ -108,9 +108,8 @@ class Watch:
         trace, token = current_trace(), rewriting.performer.set(self.call)
         unfollow, trace.unfollow = trace.unfollow, self.outside.record.unfollow
         try:
-            result = self._exposure.exposed(self.call(function, *arguments, **keywords), True)
-            self.outside.finish()
-            return result
+            result = self.call(function, *arguments, **keywords)
+            return results.finish(result, self.outside, self._exposure, self._arguments)
         except BaseException:
             self.outside.writes.undo()
             raise

@@ -57,7 +57,7 @@ class _Write(NamedTuple):
 class Writes:
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._undo: list[Callable[[], object]] = []
+        self._undo: list[partial[object]] = []
         self.places: dict[Location, _Write] = {}
         # Containers by identity, with what they held before the first write.
         self.before: dict[int, tuple[Any, ...]] = {}
@@ -72,6 +72,19 @@ class Writes:
             step = self._undo.pop()
             if not (keeps_logs and step in self._appends):
                 step()
+
+    def take_back(self, owner: Any) -> None:
+        """Undoes and forgets the writes to one object."""
+        for step in [each for each in reversed(self._undo) if each.args[0] is owner]:
+            self._undo.remove(step)
+            step()
+        self.places = {place: each for place, each in self.places.items() if each.owner is not owner}
+        self.rearranged.pop(id(owner), None)
+
+    def only_appends(self, container: Any) -> bool:
+        return id(container) not in self._saved and all(
+            each.owner is not container for each in self.places.values()
+        )
 
     def show(self, container: Any) -> None:
         """Has it hold the stand-ins of the numbers written to it, for code that goes through its items."""

@@ -1,0 +1,44 @@
+"""Python's own `min` and `max` of traced scalars. Each keeps the first of equals, and a NaN only if first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from inloco._base import dtypes, guards
+from inloco._base.errors import ArgumentError
+from inloco._base.symbolic import product
+from inloco._operators import logic, reductions
+from inloco._tracing.operands import as_operand
+from inloco._tracing.protocols import OPERATORS
+from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import operating
+
+
+def _extreme(name: str, items: Tensor | Sequence[Any]) -> Tensor:
+    with operating(name):
+        best = _of_vector(name, items) if isinstance(items, Tensor) else _of_items(name, items)
+        result = Tensor(best.node)
+        result.is_scalar = not result.ndim
+        return result
+
+
+def _of_items(name: str, items: Sequence[Any]) -> Any:
+    best, *others = operands = list(map(as_operand, items))
+    if any(isinstance(each, Tensor) and not guards.is_equal(product(each.sizes), 1) for each in operands):
+        raise ArgumentError(f"Python's own compares single numbers; use np.{name}imum for arrays")
+    for each in others:
+        best = logic.where((logic.greater if name == "max" else logic.less)(each, best), each, best)
+    return best
+
+
+def _of_vector(name: str, x: Tensor) -> Tensor:
+    find = reductions.argmax if name == "max" else reductions.argmin
+    if not dtypes.is_float(x.dtype):
+        return x[find(x)]
+    place = find(logic.where(logic.isnan(x), -math.inf if name == "max" else math.inf, x))
+    return x[logic.where(logic.isnan(x[0]), 0, place)]
+
+
+OPERATORS["min or max"] = _extreme
