@@ -60,7 +60,10 @@ def test_functions_mean_what_they_mean_on_numpy(random, writes):
 
 @pytest.mark.sweep
 def test_everyday_programs_do_what_plain_python_does(random):
-    _, source, pattern, kind, inputs = random_program(random, writes=True, is_everyday=True)
+    is_fresh = random.random() < 0.4
+    _, source, pattern, kind, inputs = random_program(
+        random, writes=True, is_everyday=True, is_fresh=is_fresh
+    )
     print(source, kind)
     plain, ours = (namespace_of(kind, source) for _ in range(2))
     compiled = il.jit(ours["program"])

@@ -23,7 +23,7 @@ def fresh_step(random, values):
             f"np.linspace(n, 90, {size}, dtype=np.int32)",
             f"np.array([{a}, {b}])",
             f"np.array([[{a}.max(), 2], [n, {b}.min()]])",
-            f"np.bincount([1, 1, {size} % 3])",
+            f"np.cumsum([1, 1, {size}])",
             f"max({a}.min(), {a}.max() // 2)",
             f"dict(x=[{a}], y=({b},))[{random.choice(['x', 'y'])!r}][0]",
         ]

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests.helpers.random_fresh import fresh_step
+
 SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 40, 70)
 _MOST_ELEMENTS = 60_000
 
@@ -182,7 +184,7 @@ def random_inputs(random, pattern, kind):
     return [np.array(generator.integers(0, 100, [sizes[each] for each in axes]), kind) for axes in pattern]
 
 
-def random_program(random, writes=False, is_everyday=False):
+def random_program(random, writes=False, is_everyday=False, is_fresh=False):
     """A function, its source, its input pattern and type, and inputs that it is known to accept.
 
     An everyday one takes `i` and `n` too, and captures its last two inputs: see `set_surroundings`.
@@ -207,6 +209,8 @@ def random_program(random, writes=False, is_everyday=False):
                 if is_everyday and random.random() < 0.7
                 else (_writing_step, _pure_step)
             )
+            if is_fresh and (len(values) == 2 or random.random() < 0.4):
+                steps = steps[0], fresh_step
             line = steps[0](random, values) if is_write else f"{name} = {steps[1](random, values)}"
             if _is_acceptable(line, namespace, values, None if is_write else name, is_everyday):
                 lines.append(line)

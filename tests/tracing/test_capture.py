@@ -532,16 +532,19 @@ def test_a_log_grows_only_while_tracing_and_keeps_what_other_threads_add():
     assert sorted(log) == ["other", "own"]
 
 
-def test_updating_parameters_by_assignment_is_refused_and_loses_nothing():
+def test_parameters_are_updated_by_assignment_but_not_by_a_program():
     parameters = {"w": X, "b": TABLE}
 
     def step(x):
         for name in parameters:
             parameters[name] = parameters[name] - x
 
-    with pytest.raises(il.ArgumentError, match=r"parameters\['w'\] is read"):
-        il.jit(step)(X)
+    il.jit(step).compile(X)(X)
     assert parameters["w"] is X
+    jitted = il.jit(step)
+    jitted(X), jitted(X)
+    assert_array_equal(parameters["w"], -X)
+    assert_array_equal(parameters["b"], TABLE - X - X)
 
 
 class Doubling(dict):
@@ -680,15 +683,18 @@ def test_a_program_knows_that_its_example_was_a_scalar():
     assert_array_equal(program(X, np.float32(3)), X * 3)
 
 
-def test_state_that_would_hold_a_traced_value_is_refused_and_kept():
+def test_state_takes_a_traced_value_in_each_call_but_not_from_a_program():
     state = types.SimpleNamespace(hidden=X)
 
     def step(x):
-        state.hidden = np.tanh(state.hidden + x)
+        state.hidden = state.hidden * 2 + x
 
     with pytest.raises(il.ArgumentError, match=r"state\.hidden .* Variable"):
-        il.jit(step)(X)
+        il.jit(step).compile(X)
     assert state.hidden is X
+    jitted = il.jit(step)
+    jitted(X), jitted(X)
+    assert_array_equal(state.hidden, X * 7)
 
 
 def test_the_functions_own_handlers_do_not_hide_a_look_at_a_captured_array():

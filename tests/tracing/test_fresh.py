@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.special
 
 import inloco as il
 
@@ -132,7 +133,15 @@ def test_lists_of_traced_values_become_arrays_of_numpys_types():
     def listed(x, a):
         nested = np.array([[x[0], 0.1], [a, len(x)]])
         nested[0, 0] += 1
-        return nested, np.array([x[0], x[1]]), np.asarray((x, x * 2)), np.array([a, 1], np.int8), np.array(a)
+        return (
+            nested,
+            np.array([x[0], x[1]]),
+            np.asarray((x, x * 2)),
+            np.array([a, 1], np.int8),
+            np.array(a),
+            np.sum([x[0], a]),
+            np.abs([x, -x]),
+        )
 
     assert traces_for(listed, (np.float32([1.5, 2]), 2.5), (np.float32([3, 2, 1]), 7.0)) == 1
 
@@ -170,3 +179,30 @@ def test_an_array_that_another_object_holds_is_refused():
 
     with pytest.raises(il.AliasingError, match=r"test_fresh.py.*belongs to another object"):
         il.jit(fill)(np.ones(2))
+
+
+def test_pythons_min_and_max_treat_nan_and_zeros_as_python_does():
+    def extremes(x, limit):
+        return max(x[0], x[1]), min(x[0], x[1], x[2]), max(x), min(x), max(v for v in x[:2]), min(x[2], limit)
+
+    rows = [[np.nan, 1, 2], [1, np.nan, 2], [0.0, -0.0, 0.0], [-0.0, 0.0, np.nan], [-np.inf, np.nan, -np.inf]]
+    assert traces_for(extremes, *((np.array(each), 1.5) for each in rows)) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "remedy"),
+    [
+        (lambda x, n: x if x[0] > 0 else -x, r"np\.where.*il\.cond.*il\.while_loop"),
+        (lambda x, n: x if n > 0 else -x, r"il\.cond.*static="),
+        (lambda x, n: range(x.argmax()), r"il\.range"),
+        (lambda x, n: range(n), r"il\.range.*static="),
+        (lambda x, n: math.sqrt(x[0]), r"np\.sqrt"),
+        (lambda x, n: x[0].item(), "compute with the tensor"),
+        (lambda x, n: max(x, -x), r"np\.maximum"),
+        (lambda x, n: scipy.special.j0(x), "before or after"),
+        (lambda x, n: scipy.linalg.expm(x[:, None] * x), "before or after"),
+    ],
+)
+def test_a_refusal_names_the_line_and_the_remedy(function, remedy):
+    with pytest.raises(il.InlocoError, match=rf"test_fresh\.py:\d+.*{remedy}"):
+        il.jit(function)(np.ones(5), 2)

@@ -125,6 +125,7 @@ def _astype(x: Tensor, order: str = "K", casting: str = "unsafe", copy: bool = T
 
 
 def _asarray(x: Tensor, dtype: Any = None, order: str | None = None, copy: bool | None = None) -> Tensor:
+    copy = None if copy is np._CopyMode.IF_NEEDED else copy  # type: ignore[comparison-overlap]
     if dtype is None or dtypes.as_dtype(dtype) == x.dtype:
         if not copy and order in (None, "K", "A"):
             return x

@@ -27,6 +27,11 @@ from inloco._tracing.protocols import OPERATORS, call_numpy
 from inloco._tracing.trace import OtherNumber, active_trace, check_is_current, current_trace, operating
 
 _PLACEHOLDER = re.compile(r"<(size|run-time number), now ")
+# By the use that a number is put to: what serves besides `static=`.
+_REMEDIES = {
+    "an axis or a count": "loop with il.range(), or ",
+    "a condition": "use il.cond() or np.where(), or ",
+}
 
 
 def _binary(function: Callable[[Any, Any], Any], name: str, is_reflected: bool = False) -> Callable[..., Any]:
@@ -95,7 +100,8 @@ class Number:
         if not self.is_size:
             with operating("a run-time number"):
                 raise ArgumentError(
-                    f"it is used as {use}, which must be known when compiling; name it in static="
+                    f"it is used as {use}, which must be known when compiling; "
+                    f"{_REMEDIES.get(use, '')}name it in static="
                 )
         for value in self.symbols if self.symbolic is None else [self.symbolic]:
             guards.specialise(value)

@@ -83,7 +83,10 @@ def call_numpy(
     operator = OPERATORS.get(_NUMPY_NAMES.get(name, name))
     if operator is None:
         with operating(name):
-            raise UnsupportedError("inloco has no such operator, so it cannot be applied to a traced value")
+            raise UnsupportedError(
+                "inloco has no such operator, so it cannot be applied to a traced value; call it before or "
+                "after the jitted function"
+            )
     if isinstance(keywords.get("out"), tuple) and len(keywords["out"]) == 1:
         (keywords["out"],) = keywords["out"]
     return operator(*arguments, **keywords)

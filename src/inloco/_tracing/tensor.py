@@ -25,6 +25,18 @@ from inloco._tracing.strides import Given, Layout, Part, Reshaped, Viewed
 from inloco._tracing.trace import check_is_current, current_trace, operating
 
 
+def _refusing(use: str) -> Callable[..., NoReturn]:
+    """A method that would need a tensor's values. `use` ends in the remedy."""
+
+    def refuse(self: Tensor, *_: Any, **__: Any) -> NoReturn:
+        check_is_current(self._trace)
+        self._trace.unfollow([self])
+        with operating("a traced tensor"):
+            raise ArgumentError(f"it has no values until the compiled code runs, so it cannot serve {use}")
+
+    return refuse
+
+
 class Tensor(Arithmetic):
     __slots__ = (
         "_is_doubtful",
@@ -312,16 +324,22 @@ class Tensor(Arithmetic):
     def __repr__(self) -> str:
         return f"<traced tensor, {self.dtype} {self._node.shape}>"
 
-    def _refuse_value(self, *_: Any, **__: Any) -> NoReturn:
-        check_is_current(self._trace)
-        self._trace.unfollow([self])
-        with operating("a traced tensor"):
-            raise ArgumentError(
-                "Python cannot look at its values, which exist only when the compiled code runs; "
-                "use where() for a condition, or pass a plain value and name it in static="
-            )
-
-    __bool__ = __int__ = __float__ = __complex__ = __index__ = __array__ = item = tolist = _refuse_value
+    __bool__ = _refusing(
+        "as a condition; use np.where() to choose elements, il.cond() for an if, il.while_loop() for a "
+        "while, and &, | and ~ for and, or and not"
+    )
+    __index__ = _refusing(
+        "as a count, a bound or an index of a list; loop with il.range(), index an array, or pass a Python "
+        "int and name it in static="
+    )
+    __int__ = __float__ = __complex__ = item = tolist = _refusing(
+        "as a Python number; compute with the tensor itself, with np.sqrt() and its kin in place of math's, "
+        "and with astype() in place of float() and int()"
+    )
+    __array__ = _refusing(
+        "as a NumPy array, which the compiled code of SciPy and other libraries needs; call that before or "
+        "after the jitted function"
+    )
 
     def __hash__(self) -> int:
         check_is_current(self._trace)

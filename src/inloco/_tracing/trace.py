@@ -376,7 +376,9 @@ def user_frames() -> Iterator[FrameType]:
 
 def call_site() -> str:
     """The line of the user's code that we were called from."""
-    frame = next(user_frames(), None)
+    # SciPy's Python runs under the watch too.
+    frames = (each for each in user_frames() if not str(each.f_globals.get("__name__")).startswith("scipy."))
+    frame = next(frames, None)
     return (
         "an unknown line"
         if frame is None

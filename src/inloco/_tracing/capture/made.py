@@ -7,6 +7,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from types import MethodDescriptorType
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base import guards
-from inloco._base.errors import AliasingError, InlocoError
+from inloco._base.errors import AliasingError, ArgumentError, InlocoError
 from inloco._graph.nodes import Node
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.outside import Outside
@@ -56,7 +57,8 @@ class MadeArrays:
         if id(function) in _LIKES:
             if (plain := _as_full(function, arguments, keywords)) is None:
                 return NotImplemented
-            return self._made("full", (), plain)
+            result = self._made("full", (), plain)
+            return self.call(np.full, (), plain) if result is NotImplemented else result
         if id(function) in _MAKERS:
             return self._made(_MAKERS[id(function)], arguments, keywords)
         is_conversion = any(function is each for each in CONVERSIONS) and arguments
@@ -92,7 +94,7 @@ class MadeArrays:
     def call(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """Calls it, unless that would write to one of NumPy's arrays what only a run can."""
         given = [*arguments, *keywords.values()]
-        targets = _writable(_written(function, arguments, keywords))
+        targets = list(filter(kinds.is_array, _writable(_written(function, arguments, keywords))))
         if targets and (self._trace.depth or _has_run_time_values(given)):
             self._promote(targets[0])
         if function is np.empty_like and arguments and isinstance(arguments[0], Tensor):
@@ -109,6 +111,12 @@ class MadeArrays:
                     owner = each if each.owner is None else each.owner
                     if owner._node in self._constants:
                         self._promote(self._constants[owner._node])
+            raise
+        except ArgumentError:
+            # NumPy does not pass on a call whose traced values are all in a list.
+            if kinds.package_of(function) == "numpy" and arguments and _is_traced_list(arguments[0]):
+                with suppress(InlocoError):
+                    return function(OPERATORS["array of items"](arguments[0]), *arguments[1:], **keywords)
             raise
         for array, values in before:
             if array.tobytes() != values:
@@ -178,6 +186,10 @@ def _has_run_time_values(value: Any) -> bool:
         not (isinstance(each, Number) and each.is_visible) or any(map(guards.has_counts, each.symbols))
         for each in kinds.stand_ins_in(value)
     )
+
+
+def _is_traced_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and _has_run_time_values(value)
 
 
 def _writable(values: Iterable[Any]) -> list[Any]:

@@ -192,7 +192,9 @@ class Outside:
                 self._opened[key] = kinds.with_contents(container, found)
         return self._opened[key]
 
-    def _opened_item(self, container: Any, whole: Read, items: tuple[Any, ...], keys: tuple[Any, ...], number: int) -> Any:
+    def _opened_item(
+        self, container: Any, whole: Read, items: tuple[Any, ...], keys: tuple[Any, ...], number: int
+    ) -> Any:
         place = keys[number % len(keys)] if keys else number
         label = f"{whole.label}[{place!r}]" if is_atom(place) else whole.label
         read = Read("{}[{}]", (whole, number), label)
@@ -216,7 +218,9 @@ class Outside:
     def hide_numbers(self) -> None:
         """Takes the stand-ins of opened numbers out of their containers again."""
         for location, number in self._shown_numbers.items():
-            if (write := self.writes.places[location]).new is number and location[0] not in self.writes.rearranged:
+            if (write := self.writes.places[location]).new is number and location[
+                0
+            ] not in self.writes.rearranged:
                 write.store(write.owner, write.key, write.old)
                 del self.writes.places[location]
 
