@@ -146,6 +146,26 @@ def test_lists_of_traced_values_become_arrays_of_numpys_types():
     assert traces_for(listed, (np.float32([1.5, 2]), 2.5), (np.float32([3, 2, 1]), 7.0)) == 1
 
 
+def test_complex_arrays_are_filled_too():
+    def fill(x):
+        sized, fixed, table = np.zeros(len(x), complex), np.ones(2, np.complex64), np.full(len(x), 2j)
+        sized[1:] = x[1:] * 1j
+        fixed[0] = x[0]
+        return sized, fixed, np.array([x[0], 1j]), np.eye(len(x), dtype=complex), x * complex(table[0])
+
+    traces_for(fill, *vectors(5))
+
+
+def test_the_first_writes_into_a_new_array_fuse_with_its_fill():
+    def bordered(x):
+        out = np.zeros((len(x) + 2, 3), np.float32)
+        out[1:-1, 0], out[2:, 1], out[0] = x, x * 2, x[:3]
+        return (out,)
+
+    assert traces_for(bordered, *vectors(5, 40)) == 1
+    assert il.jit(bordered).compile(il.TensorDesc(("n",), "float64")).kernel_count == 1
+
+
 def test_empty_arrays_hold_zeros_and_pass_a_checked_run():
     @il.jit(check_numerics=True)
     def make(x):

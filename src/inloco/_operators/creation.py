@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, FLOAT64, INT64, DType
+from inloco._base.dtypes import FLOAT64, INT64, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build
 from inloco._operators import joining, logic, reductions, views
 from inloco._operators.formulas import diagonals, formula, integer_range, iota
 from inloco._tracing.number import Number, as_position, lift
-from inloco._tracing.operands import as_operand, as_sequence, as_tensor, stretch, type_of
+from inloco._tracing.operands import as_operand, as_sequence, as_tensor, stretched, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.strides import Made
 from inloco._tracing.tensor import Tensor
@@ -66,7 +66,7 @@ def _ordered(tensor: Tensor, order: str | None) -> Tensor:
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str | None = "C") -> Tensor:
     value = array(fill_value, dtype)
-    return _ordered(Tensor(stretch(value, _shape(shape))), order)
+    return _ordered(stretched(value, _shape(shape)), order)
 
 
 def zeros(shape: Any, dtype: Any = None, order: str | None = "C") -> Tensor:
@@ -97,8 +97,9 @@ def array(
 
     target = common_type(object) if dtype is None else dtypes.as_dtype(dtype)
     result = stacked(object)
-    node = build.reshape(result.node, (1,) * (ndmin - result.ndim) + result.sizes)
-    return _ordered(Tensor(node), None if order in ("K", "A") else order)
+    return _ordered(
+        stretched(result, (1,) * (ndmin - result.ndim) + result.sizes), None if order in ("K", "A") else order
+    )
 
 
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None, order: str = "C") -> Tensor:
@@ -135,7 +136,7 @@ def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = N
     given = [0 if start is None else start, stop, 1 if step is None else step]
     natural = np.result_type(INT64, *map(_own_type, given))
     dtype = dtypes.as_dtype(natural if dtype is None else dtype)
-    if dtype == BOOL or dtype.itemsize < 4 * dtypes.is_float(dtype):
+    if dtype.kind in "bc" or dtype.itemsize < 4 * dtypes.is_float(dtype):
         raise DTypeError(f"it cannot count in {dtype} up to a run-time number; count in float32, and cast")
     start, stop, step = given
     if all(map(_is_whole, given)):
@@ -188,6 +189,8 @@ def linspace(
     (count,) = _shape([num])
     ends = [array(each) if isinstance(each, list | tuple) else as_operand(each) for each in (start, stop)]
     exact = type_of([*ends, 1.0])
+    if dtypes.is_complex(exact):
+        raise DTypeError("its ends cannot be complex and known only at run time; space each part by itself")
     start, stop = (as_tensor(each, exact) for each in ends)
     delta = stop - start
     position = iota([count, *[1] * delta.ndim])
@@ -205,10 +208,10 @@ def linspace(
         dtype = dtypes.as_dtype(dtype)
         result = as_tensor(OPERATORS["floor"](result) if dtypes.is_integer(dtype) else result, dtype)
     if not retstep:
-        return Tensor(result.node)
+        return result.detached()
     step = Tensor(logic.where(steps > 0, step, math.nan).node)
     step.is_scalar = not step.ndim
-    return Tensor(result.node), step
+    return result.detached(), step
 
 
 def _register(name: str, function: Callable[..., Any]) -> None:

@@ -51,9 +51,12 @@ class FreshArrays:
             self.traced.add(site)
             raise Retrace
 
-    def make_real(self, node: Node, size_inputs: Collection[Node], or_all: bool = True) -> None:
-        """Ends the trace if NumPy could compute the node. `or_all` is for one with just a table's shape."""
-        if self.tables and (sites := self._sources([node], size_inputs).get(node)) is not None:
+    def make_real(self, tensor: Any, size_inputs: Collection[Node], or_all: bool = True) -> None:
+        """Ends the trace if NumPy could compute it. `or_all` is for one with just a table's shape."""
+        parts = [each.node for each in tensor.parts] if self.tables else []
+        sources = self._sources(parts, size_inputs) if parts else {}
+        if parts and all(each in sources for each in parts):
+            sites = [site for each in parts for site in sources[each]]
             self._retrace(sites or [each.site for each in self.tables.values() if or_all])
 
     def review(self, results: Sequence[Node], size_inputs: Collection[Node]) -> None:

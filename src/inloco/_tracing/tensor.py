@@ -19,6 +19,7 @@ from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeE
 from inloco._base.symbolic import Integer, Quotient, Shape, atoms, product
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
+from inloco._tracing.fills import overlaid
 from inloco._tracing.number import as_int, size_number
 from inloco._tracing.protocols import OPERATORS, Arithmetic, as_method, call_numpy, forward
 from inloco._tracing.strides import Given, Layout, Part, Reshaped, Viewed
@@ -150,7 +151,9 @@ class Tensor(Arithmetic):
                 assert isinstance(step, nodes.View) and step.inverse is not None
                 node = build.view(node, step.operands[0].shape, step.inverse, step.index)
         else:
-            node = build.update(root._node, node, _composed(chain))
+            index = _composed(chain)
+            fused = None if self._trace.depth else overlaid(root._node, node, index)
+            node = fused or build.update(root._node, node, index)
         root._replace(node)
 
     def scatter(self, value: Node, index: Sequence[Integer | Node]) -> None:
@@ -340,6 +343,8 @@ class Tensor(Arithmetic):
         "as a NumPy array, which the compiled code of SciPy and other libraries needs; call that before or "
         "after the jitted function"
     )
+
+    flags = strides = base = data = ctypes = property(__array__)
 
     def __hash__(self) -> int:
         check_is_current(self._trace)

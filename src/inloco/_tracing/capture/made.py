@@ -19,7 +19,7 @@ from inloco._base.errors import AliasingError, ArgumentError, InlocoError
 from inloco._graph.nodes import Node
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.outside import Outside
-from inloco._tracing.capture.promoted import Promoted, owner_of, with_numpy
+from inloco._tracing.capture.promoted import owner_of, promoted, with_numpy
 from inloco._tracing.fresh import Site, Table
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_operand, as_tensor, write_results
@@ -79,17 +79,17 @@ class MadeArrays:
             # NumPy has more types and parameters.
             return NotImplemented
         symbols = frozenset().union(*(each.symbols for each in kinds.stand_ins_in(given)))
-        for tensor in kinds.stand_ins_in(result):
+        for tensor in (part for each in kinds.stand_ins_in(result) for part in each.parts):
             fresh.tables[tensor.node] = Table(site, tensor, symbols)
         return result
 
     def _count_indexing(self, tensor: Any) -> None:
         if isinstance(tensor, Tensor) and self._trace.fresh.tables:
-            owner = tensor if tensor.owner is None else tensor.owner
+            owner = _owner(tensor.parts[0])
             self._indexings[id(owner)] += 1
             count = self._indexings[id(owner)]
             if count >= _TRACED_INDEXINGS and count.bit_count() == 1 and owner.position is None:
-                self._trace.fresh.make_real(owner.node, self._trace.size_inputs, or_all=False)
+                self._trace.fresh.make_real(owner, self._trace.size_inputs, or_all=False)
 
     def call(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """Calls it, unless that would write to one of NumPy's arrays what only a run can."""
@@ -106,11 +106,9 @@ class MadeArrays:
         try:
             result = self._tracked(partial(function, *arguments, **keywords))
         except AliasingError:
-            for each in given:
-                if isinstance(each, Tensor):
-                    owner = each if each.owner is None else each.owner
-                    if owner._node in self._constants:
-                        self._promote(self._constants[owner._node])
+            for part in (each.parts[0] for each in given if isinstance(each, Tensor)):
+                if (node := _owner(part)._node) in self._constants:
+                    self._promote(self._constants[node])
             raise
         except ArgumentError:
             # NumPy does not pass on a call whose traced values are all in a list.
@@ -122,7 +120,7 @@ class MadeArrays:
             if array.tobytes() != values:
                 self._promote(array)
         if function is as_operand and _writable(arguments):
-            self._constants[result.node] = arguments[0]
+            self._constants[result.parts[0].node] = arguments[0]
         return result
 
     def _tracked(self, make: partial[Any]) -> Any:
@@ -144,7 +142,7 @@ class MadeArrays:
             return result
         del result
         for place in owners:
-            items[place] = Promoted(items[place])
+            items[place] = promoted(items[place])
         if len({id(owner) for owner in owners.values()}) < len(owners) or any(
             owner() is not None for owner in owners.values()
         ):
@@ -174,6 +172,10 @@ def _refusal() -> InlocoError:
             "a traced value is written into an array whose memory belongs to another object; write into a "
             "copy() of it, or pass it as an argument"
         )
+
+
+def _owner(tensor: Tensor) -> Tensor:
+    return tensor if tensor.owner is None else tensor.owner
 
 
 def _site() -> Site:

@@ -13,6 +13,7 @@ from inloco._base.dtypes import Array
 from inloco._graph import build
 from inloco._graph.nodes import Node
 from inloco._tracing.capture import kinds
+from inloco._tracing.complex_tensor import ComplexTensor
 from inloco._tracing.strides import Given, Placed
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
@@ -47,6 +48,14 @@ class Promoted(Tensor):
         """A constant shares the memory of the values, while a uniform fill does not."""
         if self.values.flags.writeable and self._node.operands:
             self._node = self._initial = _node_of(self.values)
+
+
+def promoted(array: Array) -> Tensor:
+    if not dtypes.is_complex(array.dtype):
+        return Promoted(array)
+    tensor = ComplexTensor(*(Tensor(_node_of(each.copy())) for each in (array.real, array.imag)))
+    tensor.layout = Given(array.shape, array=Placed.of(array))
+    return tensor
 
 
 def _node_of(values: Array) -> Node:

@@ -69,7 +69,7 @@ class Record:
         trace = current_trace()
         for value in values:
             if isinstance(value, Tensor):
-                trace.fresh.make_real(value.node, trace.size_inputs)
+                trace.fresh.make_real(value, trace.size_inputs)
 
     def take_shape(self, tensor: Tensor) -> None:
         """A new array is made in its likeness."""
