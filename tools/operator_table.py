@@ -22,6 +22,7 @@ GROUPS = {
     "views": "Views",
     "indexing": "Gathers and scatters",
     "scattering": "Gathers and scatters",
+    "selecting": "Sizes that depend on data",
     "strided": "Strided slices",
     "joining": "Joining and splitting",
     "padding": "Padding",

@@ -151,6 +151,7 @@ from inloco._operators.resizing import resize
 from inloco._operators.sampling import grid_sample
 from inloco._operators.scans import cumprod, cumsum
 from inloco._operators.scattering import gather_nd, scatter_elements, scatter_nd
+from inloco._operators.selecting import compress, nonzero, unique
 from inloco._operators.sorting import argsort, sort, top_k
 from inloco._operators.strided import strided_slice, strided_slice_assign
 from inloco._operators.types import bitcast, cast, copy, full_like, ones_like, zeros_like
@@ -224,6 +225,7 @@ __all__ = [
     "check",
     "check_numerics",
     "clip",
+    "compress",
     "concatenate",
     "conv",
     "conv_transpose",
@@ -300,6 +302,7 @@ __all__ = [
     "moveaxis",
     "multiply",
     "negative",
+    "nonzero",
     "normalize",
     "not_equal",
     "ones_like",
@@ -360,6 +363,7 @@ __all__ = [
     "trunc",
     "truncate_divide",
     "unchecked",
+    "unique",
     "var",
     "where",
     "zeros_like",

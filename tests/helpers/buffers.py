@@ -5,6 +5,9 @@ import mmap
 import sys
 
 import numpy as np
+import pytest
+
+from inloco._dispatch import dispatcher
 
 _libc = None if sys.platform == "win32" else ctypes.CDLL(None)
 
@@ -33,6 +36,18 @@ def fenced(values, at_end=True):
     array = np.ndarray(values.shape, values.dtype, fenced_bytes(values.nbytes, at_end))
     array[...] = values
     return array
+
+
+@pytest.fixture
+def spoilt_arenas(monkeypatch):
+    """Scratch memory holds no zeros, and ends at a fence."""
+
+    def take(_, size):
+        arena = fenced_bytes(size)
+        arena.fill(0xFE)
+        return arena
+
+    monkeypatch.setattr(dispatcher.Dispatcher, "_take_arena", take)
 
 
 def scattered(values, random):

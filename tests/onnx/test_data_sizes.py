@@ -68,8 +68,12 @@ def test_a_model_with_sizes_from_data_is_a_program_like_any(is_cut):
         binding.dispatch()
     np.testing.assert_array_equal(outs[1], kept)
     program.release()
-    with pytest.raises(il.UnsupportedError, match=r"NonZero at node 'at'.*jitted"):
-        il.jit(lambda x: program(x))(sparse((9, 9, 3), 0))
+    jitted, x = il.jit(lambda x: program(x)), sparse((9, 9, 3), 0)
+    if is_cut:
+        with pytest.raises(il.UnsupportedError, match=r"Squeeze at node 'y'.*depends on data"):
+            jitted(x)
+    else:
+        np.testing.assert_array_equal(jitted(x)[0], np.nonzero(x))
 
 
 def test_threads_may_share_it():

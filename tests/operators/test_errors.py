@@ -51,7 +51,7 @@ TRACED_REFUSALS = [
     ("x[..., ...]", il.BoundsError, "ellipsis"),
     ("x[::0]", il.ArgumentError, "step"),
     ("x[0.5]", il.DTypeError, "integer"),
-    ("x[x > 0]", il.UnsupportedError, "where"),
+    ("x[x > 0].squeeze()", il.UnsupportedError, "where"),
     ("np.unwrap(x)", il.UnsupportedError, "unwrap at "),
     ("np.sum(x, where=x)", il.DTypeError, "sum at .*where= takes bools"),
     ("np.subtract.reduce(x)", il.UnsupportedError, "subtract.reduce at "),

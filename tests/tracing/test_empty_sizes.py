@@ -6,26 +6,16 @@ import numpy as np
 import pytest
 
 import inloco as il
-from inloco._dispatch import dispatcher
 from inloco._tracing.counts import as_count
 from inloco._tracing.number import size_number
-from tests.helpers.buffers import fenced, fenced_bytes
+from tests.helpers.buffers import fenced, spoilt_arenas
 
+pytestmark = pytest.mark.usefixtures(spoilt_arenas.__name__)
 SIDE = 37
 
 
 def counted(value, limit=SIDE):
     return size_number(as_count(value.node, limit))
-
-
-@pytest.fixture(autouse=True)
-def spoilt_arenas(monkeypatch):
-    def take(_, size):
-        arena = fenced_bytes(size)
-        arena.fill(0xFE)
-        return arena
-
-    monkeypatch.setattr(dispatcher.Dispatcher, "_take_arena", take)
 
 
 def with_counts(function, counted=counted):

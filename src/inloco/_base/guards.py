@@ -137,6 +137,10 @@ def examples() -> Mapping[Symbol, int]:
     return _active.get().examples
 
 
+def counts() -> Mapping[Symbol, Shape]:
+    return _active.get().counts
+
+
 def spell(shape: Sequence[Integer]) -> str:
     """A shape for a message: the caller's own numbers if there are any, else the sizes' names."""
     is_named = _active.get().invented

@@ -22,7 +22,7 @@ from inloco._compiler.opaque.rule import over_box
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN
-from inloco._schedule.stage import Term, literal, term
+from inloco._schedule.stage import Term, literal, term, walk
 
 # These give a NaN or Inf whenever an operand is one, so the test of the result can stand in for those
 # of the operands, which then run only after a hit. A quotient does so for its numerator alone.
@@ -83,13 +83,22 @@ class Checker:
             return value.plain
         if not self._is_checked:
             return value
+        excuse, maker = None, node
+        if isinstance(node, nodes.Map) and node.operation == "masked":
+            excuse, maker = (
+                term("map", UINT8, [operands[0].plain, _byte(0), _byte(NAN)], "where"),
+                node.operands[1],
+            )
+            value = _sparing(value, excuse)
+            operands = [value]
         given = self._given[node, access] = []
-        for operand, need, read in zip(node.operands, needs, operands, strict=True):
+        first = len(node.operands) - len(operands)
+        for operand, need, read in zip(node.operands[first:], needs[first:], operands, strict=True):
             given += self._given.get((operand, need), [read]) if operand.origin is node.origin else [read]
         if isinstance(node, nodes.Gather):
             # The element that was picked: a read of the table means nothing outside its lookup.
             given[:] = [value]
-        is_whole_operator = isinstance(node, nodes.Map) and node.operation == operator_name(node)
+        is_whole_operator = isinstance(maker, nodes.Map) and maker.operation == operator_name(node)
         if not is_whole_operator:
             given[:] = dict.fromkeys(given)
         tests = self._tests.get(node, [])
@@ -107,6 +116,7 @@ class Checker:
         covered: list[Term] = []
         if (
             value.kind == "map"
+            and excuse is None
             and value.detail in _SPREADING
             and [test.kinds for test in tests] == [NAN | INF]
         ):
@@ -126,6 +136,7 @@ class Checker:
                 worst = _worst(
                     node, access, given if test.compares_with == "operator" else judged, operands, bound
                 )
+            worst = _worse(worst, excuse) if excuse else worst
             # The numbers inside a composite operator are its own, and would only confuse.
             shown = [each for each in given if is_whole_operator or each.plain.kind != "literal"]
             value = self._wrap(
@@ -190,8 +201,30 @@ def _byte(value: int) -> Term:
 def _excusing(worst: Term | None, index: nodes.Index, shape: Shape) -> Term:
     """`worst`, but NAN where the index is out of range, so that nothing is blamed there."""
     is_inside = product(step(at) * step(size - 1 - at) for at, size in zip(index, shape, strict=True))
-    excuse = term("map", UINT8, [term("integer", INT64, integers=[(1 - is_inside) * NAN])], "cast")
+    return _worse(
+        worst, term("map", UINT8, [term("integer", INT64, integers=[(1 - is_inside) * NAN])], "cast")
+    )
+
+
+def _worse(worst: Term | None, excuse: Term) -> Term:
     return term("map", UINT8, [worst or _byte(0), excuse], "maximum")
+
+
+def _sparing(value: Term, excuse: Term) -> Term:
+    """With the excuse for the tests of all that is computed element by element for this value."""
+
+    def is_open(each: Term) -> bool:
+        is_spared = each.kind == "check" and excuse in each.operands[1].operands
+        is_own = each.kind in ("map", "check", "choose") and excuse.free <= each.free
+        return is_own and each.plain is not each and not is_spared
+
+    new: dict[Term, Term] = {}
+    for old in filter(is_open, walk([value], is_open)):
+        operands = [new.get(each, each) for each in old.operands]
+        if old.kind == "check":
+            operands[1] = _worse(operands[1], excuse)
+        new[old] = term(old.kind, old.dtype, operands, old.detail, old.integers, old.bound)
+    return new.get(value, value)
 
 
 def _worst(

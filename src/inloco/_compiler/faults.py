@@ -23,7 +23,7 @@ from inloco._graph.weight import remembered
 
 # These give a NaN or an Inf only if they are given one, and never a larger magnitude.
 _PASSING = frozenset(
-    ("copy", "where", "gate", "negative", "absolute", "maximum", "minimum", "arcsinh", "gelu")
+    ("copy", "where", "gate", "masked", "negative", "absolute", "maximum", "minimum", "arcsinh", "gelu")
 )
 # These, likewise, add at most 1.
 _NEARLY_PASSING = frozenset(("floor", "ceil", "trunc", "rint", "softplus"))

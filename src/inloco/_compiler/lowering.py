@@ -95,6 +95,8 @@ class _Lowering:
         match node:
             case nodes.View() | nodes.Verify() | nodes.Count() | nodes.Map(operation="copy"):
                 return operands[0]
+            case nodes.Map(operation="masked"):
+                return operands[1]
             case nodes.Map():
                 return term("map", node.dtype, operands, node.operation)
             case nodes.Formula():

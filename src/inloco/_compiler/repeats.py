@@ -9,22 +9,17 @@ from __future__ import annotations
 from dataclasses import replace
 
 from inloco._graph import nodes
-from inloco._graph.convolution import Convolution
 from inloco._graph.elements import OPERATIONS
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin
-from inloco._graph.sequences import Determinant, Ranking, Scan
+from inloco._graph.value_numbers import SWEEPING, ValueNumbers
 
-_SWEEPING = nodes.Reduce | nodes.Matmul | Convolution | Scan | Ranking | Determinant
-_PURE = _SWEEPING | nodes.Map | nodes.View | nodes.Choose | nodes.Gather | nodes.Formula
 # Work up to this is cheaper to repeat inside each reader than to store for them all.
 _CHEAP = 8
-# Each use of a number makes a constant of its own, so short ones are compared by their bytes.
-_SHORT_BYTES = 64
 
 
 def share_repeats(graph: Graph) -> Graph:
-    values = _value_numbers(graph)
+    values = ValueNumbers()
     results = {*graph.outputs}
     results.update(each for node in graph.nodes for each in node.operands if each.origin is not node.origin)
     costs: dict[Node, int] = {}
@@ -52,38 +47,10 @@ def share_repeats(graph: Graph) -> Graph:
     )
 
 
-def _value_numbers(graph: Graph) -> dict[Node, int]:
-    """Nodes with one number are the same steps of the same operators on the same data."""
-    numbers: dict[Node, int] = {}
-    known: dict[object, int] = {}
-    for node in graph.nodes:
-        key: object = node
-        if isinstance(node, _PURE):
-            own = (
-                value for name, value in vars(node).items() if name not in ("operands", "origin", "number")
-            )
-            key = (
-                type(node),
-                node.origin and node.origin.operator,
-                *own,
-                *map(numbers.__getitem__, node.operands),
-            )
-        elif isinstance(node, nodes.Constant):
-            is_short = getattr(node.stored, "nbytes", _SHORT_BYTES + 1) <= _SHORT_BYTES
-            key = (
-                node.dtype,
-                node.shape,
-                node.has_overflowed,
-                node.values.tobytes() if is_short else id(node.stored),
-            )
-        numbers[node] = known.setdefault(key, len(known))
-    return numbers
-
-
 def _cost(node: Node) -> int:
     if isinstance(node, nodes.Map):
         return OPERATIONS[node.operation].cost
-    return (_CHEAP + 1) * isinstance(node, _SWEEPING)
+    return (_CHEAP + 1) * isinstance(node, SWEEPING)
 
 
 def _stricter_origins(twins: dict[Node, Node]) -> dict[Node, Origin]:

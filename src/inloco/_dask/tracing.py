@@ -187,5 +187,9 @@ def _check_results(traced: Traced, names: Sequence[str]) -> None:
         raise DTypeError(
             "a call on Dask arrays cannot give complex numbers; return .real and .imag, or abs()"
         )
+    if traced.rooms:
+        raise UnsupportedError(
+            "a size in it depends on data, which a call on Dask arrays cannot have; use where() instead"
+        )
     if traced.finishers or not traced.results:
         raise UnsupportedError("a call on Dask arrays must return one or more dense arrays")

@@ -14,7 +14,7 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.capacity import require
 from inloco._base.dtypes import DType
-from inloco._base.errors import AliasingError, ArgumentError, InlocoError
+from inloco._base.errors import AliasingError, ArgumentError, InlocoError, UnsupportedError
 from inloco._base.guards import Guards
 from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Symbol, evaluate, symbols_of
@@ -175,6 +175,12 @@ def prepare(
     sizes |= symbols_read(traced.input_symbols, arrays) or {}
     outs = None if traced.is_indirect else given_outs
     first_output = len(traced.inputs)
+    if traced.rooms and given_outs is not None and (traced.mutated or traced.finishers):
+        # The results are copied to `out=` after the run, when it would be too late to refuse them.
+        if traced.rooms[:-1] != traced.outputs:
+            raise UnsupportedError("a result's size depends on data, so this function takes no out=")
+        if isinstance(found := _destinations(traced, given_outs, sizes, first_output), Misfit):
+            return found
     if isinstance(found := _destinations(traced, outs, sizes, first_output), Misfit):
         return found
     destinations, fresh = found

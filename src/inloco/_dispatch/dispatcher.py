@@ -148,7 +148,7 @@ class Dispatcher(Adapter):
         traced = call.traced
         if traced.rooms:
             outputs = _trimmed(call, outputs, bool(adapted and adapted.placement.exports))
-        if traced.is_indirect and (traced.continuation or outs is not None or call.device):
+        if traced.is_indirect and (traced.continuation or outs is not None):
             try:
                 return self._go_on(call, outputs + arrays, outs, out, adapted)
             except NotStored:
@@ -175,7 +175,7 @@ class Dispatcher(Adapter):
             results = (
                 traced.continuation(values, run_state)
                 if traced.continuation
-                else values[: len(traced.results)]
+                else [values[each if each >= 0 else len(call.fresh) - 1 + ~each] for each in traced.results]
             )
             self.latest = list(run_state.executables)
             self.save()
@@ -308,7 +308,7 @@ def _results(
             if isinstance(new, ndarray | DeviceArray)
         ]
         outputs = [outputs[each] if each >= 0 else _as_passed(passed[~each]) for each in traced.results]
-    if not (exports or traced.finishers):
+    if not (exports or traced.finishers or traced.rooms):
         return outputs
     return [
         traced.finishers[number](on_host(each)) if number in traced.finishers else for_caller(each, exports)

@@ -100,6 +100,7 @@ class Transaction:
             updates = _updates(call.traced, position)
             if (
                 updates is None
+                or call.traced.guards.counts
                 or not array.flags.c_contiguous
                 or not all(self._can_foresee(update) for update in updates)
             ):

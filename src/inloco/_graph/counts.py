@@ -6,15 +6,18 @@ empty axis. All that remains is that nothing else reads an empty operand. Operat
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import fields
+
 from inloco._base import guards
-from inloco._base.symbolic import Integer, Shape, symbols_of
+from inloco._base.symbolic import Expression, Integer, Shape, Symbol, symbols_of
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._graph.scan_loop import ScanLoop, ScanResult
-from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan, Suppression
+from inloco._graph.sequences import Accumulation, Compaction, Determinant, Ranking, Scan, Suppression
 
 # The others choose their schedules by the real sizes.
-_SERVING = (nodes.Matmul, Determinant, Ranking, Scan, Suppression)
+_SERVING = (nodes.Matmul, Compaction, Determinant, Ranking, Scan, Suppression)
 
 
 def why_unserved(node: Node) -> str | None:
@@ -27,6 +30,40 @@ def why_unserved(node: Node) -> str | None:
     if isinstance(node, nodes.Opaque) and not isinstance(node, _SERVING):
         return "its kernel is made for sizes that are known beforehand"
     return None if _are_filled(_sizes_read(node), build.shape_of(node)) else "it may read an empty axis"
+
+
+def size_symbols(node: Node) -> frozenset[Symbol]:
+    """The sizes that a node's shape and formulas depend on."""
+    found: set[Symbol] = set()
+    pending = [getattr(node, each.name) for each in fields(node) if each.name != "operands"]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Expression):
+            found |= value.symbols
+        elif isinstance(value, tuple):
+            pending += value
+        elif isinstance(value, nodes.Graph):
+            found.update(*map(size_symbols, value.nodes))
+    return frozenset(found & guards.examples().keys())
+
+
+def counts_used(roots: Sequence[Node]) -> set[Symbol]:
+    """Those in the nodes that lead to `roots`, and in the limits of those."""
+    used = set[Symbol]().union(*map(size_symbols, nodes.ancestors(roots)))
+    for count, limits in reversed(guards.counts().items()):
+        used.update(*map(symbols_of, limits if count in used else ()))
+    return used & guards.counts().keys()
+
+
+def live_effects(outputs: Sequence[Node], effects: Sequence[Node]) -> list[Node]:
+    """Without the reading of counts that nothing needs."""
+    idle = [each for each in effects if isinstance(each, nodes.Count)]
+    while idle:
+        used = counts_used([*outputs, *(each for each in effects if each not in idle)])
+        if not any(each.symbol in used for each in idle):
+            break
+        idle = [each for each in idle if each.symbol not in used]
+    return [each for each in effects if each not in idle]
 
 
 def _are_filled(sizes: Shape, shape: Shape) -> bool:
@@ -48,7 +85,7 @@ def _sizes_read(node: Node) -> Shape:
     """Those of its operands' axes that must have an element whenever the node has."""
     first = node.operands[0].shape if node.operands else ()
     match node:
-        case nodes.Reduce() | nodes.Matmul():
+        case nodes.Reduce() | nodes.Matmul() | Compaction():
             return ()
         case nodes.View() if node.inverse is not None:
             return ()

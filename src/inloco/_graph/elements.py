@@ -95,6 +95,8 @@ OPERATIONS: dict[str, Operation] = {
     "gate": Operation(np.where, moves_bits=True),
     # As `where`, for positions that rise along a minimum, which may skip all but the first one chosen.
     "candidate": Operation(np.where, moves_bits=True),
+    # The second operand, which a checked run tests only where the first is true.
+    "masked": Operation(lambda _, values: values, 0, moves_bits=True),
     "add": Operation(np.add),
     "subtract": Operation(np.subtract),
     "multiply": Operation(np.multiply),

@@ -14,6 +14,7 @@ from inloco._base import guards
 from inloco._base.dtypes import BOOL
 from inloco._base.symbolic import Integer, Symbol
 from inloco._graph import build, nodes
+from inloco._graph.counts import live_effects
 from inloco._graph.nodes import Node
 from inloco._graph.origin import current_origin
 from inloco._graph.scan_loop import ScanLoop, body_of, stored_operand
@@ -74,6 +75,7 @@ class LoopTracing:
         if not moving and not may_fail:
             return [each.first for each in states]
         placeholders, outputs = [each.placeholder for each in given], [each.next for each in moving]
+        effects = live_effects(outputs, effects)
         body, captured = body_of(placeholders, outputs, False, effects, self._start, flag)
         operands = [
             *(each.first for each in moving),

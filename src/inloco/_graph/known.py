@@ -4,15 +4,15 @@ import math
 import operator
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields
 from functools import cache
 
 import numpy as np
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import BoundsError
-from inloco._base.symbolic import Expression, Integer, Symbol
+from inloco._base.symbolic import Integer
 from inloco._graph import nodes, reals
+from inloco._graph.counts import size_symbols
 from inloco._graph.elements import COMPARISONS
 from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Node
@@ -219,18 +219,3 @@ def is_foldable(node: Node, briefly: bool = False) -> bool:
             return False
         pending += each.operands
     return True
-
-
-def size_symbols(node: Node) -> frozenset[Symbol]:
-    """The sizes that a node's shape and formulas depend on."""
-    found: set[Symbol] = set()
-    pending = [getattr(node, each.name) for each in fields(node) if each.name != "operands"]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Expression):
-            found |= value.symbols
-        elif isinstance(value, tuple):
-            pending += value
-        elif isinstance(value, nodes.Graph):
-            found.update(*map(size_symbols, value.nodes))
-    return frozenset(found & guards.examples().keys())

@@ -12,6 +12,9 @@ from inloco._base.errors import BoundsError
 from inloco._base.symbolic import Shape, Symbol, evaluate
 from inloco._graph.nodes import Index, Opaque, axes
 
+# So many elements of any type stay in the first cache.
+COMPACTION_CHUNK = 2048
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Opaque):
@@ -55,6 +58,20 @@ class Sort(Ranking):
 
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
         return np.take_along_axis(operands[0], super().meaning(operands, sizes), self.axis)
+
+
+class Compaction(Opaque):
+    """The elements of a vector for which a mask is true, in order.
+
+    The third operand counts the true ones in each `COMPACTION_CHUNK` elements of the mask.
+    """
+
+    # For checks: it makes no value of its own.
+    operation = "copy"
+
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
+        result: Array = operands[0][operands[1]]
+        return result
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,7 +8,7 @@ from inloco._base.dtypes import INT64, is_float
 from inloco._base.errors import ModelError, ShapeError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
-from inloco._graph.known import size_symbols
+from inloco._graph.counts import size_symbols
 from inloco._graph.scan_loop import Placeholder
 from inloco._tracing.number import size_number
 from inloco._tracing.operands import as_tensor

@@ -196,7 +196,7 @@ def stretch(
 def trimmed(results: Sequence[Tensor], states: int, done: Tensor) -> list[Tensor]:
     """The outputs of a loop that may have ended early."""
     results = [Tensor(current_trace().carried(each.node)) for each in results]
-    length = counted(done, results[-1].sizes[0], low=1)
+    length = counted(done.node, results[-1].sizes[0], low=1)
     # Every index must be known to lie inside its operand.
     guards.is_at_most(length, results[-1].sizes[0])
     return [*results[:states], *(_first_rows(each.node, length) for each in results[states:])]

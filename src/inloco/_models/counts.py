@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inloco._base import guards
+from inloco._base.errors import UnsupportedError
 from inloco._base.guards import DependsOnData
 from inloco._base.symbolic import Integer, product
 from inloco._graph import nodes
-from inloco._graph.counts import why_unserved
-from inloco._graph.known import size_symbols
+from inloco._graph.counts import size_symbols, why_unserved
 from inloco._graph.scan_loop import ScanLoop, ScanResult, made_after
-from inloco._graph.sequences import Ranking, Scan, Suppression
+from inloco._graph.sequences import Compaction, Ranking, Scan, Suppression
 from inloco._models.arguments import integers
 from inloco._tracing.counts import as_count
 from inloco._tracing.tensor import Tensor
@@ -27,18 +27,22 @@ _ELEMENT_LIMIT = 1 << 21
 # Proofs take time in the square of the number of counts.
 _COUNT_LIMIT = 128
 # The other opaque operators have so much work that a break costs little.
-_LIGHT = (Ranking, Scan, ScanLoop, ScanResult, Suppression)
+_LIGHT = (Compaction, Ranking, Scan, ScanLoop, ScanResult, Suppression)
 
 
-def counted(value: Tensor, limit: Integer, low: int = 0) -> Integer:
+def counted(value: nodes.Node, limit: Integer, low: int = 0) -> Integer:
     """A single int64 of at most `limit`, as a size. If it is below `low`, the size may be `low` instead."""
     trace = current_trace()
     try:
-        return integers(value)[0]
+        return integers(Tensor(value))[0]
     except NeedsValues:
         if not trace.may_count:
             raise
-    return as_count(value.node, limit, low)
+    except UnsupportedError:
+        # Inside a jitted function, it follows from more than can be fixed.
+        if trace.may_break:
+            raise
+    return as_count(value, limit, low)
 
 
 def check_counts(results: Sequence[Tensor], start: int) -> None:

@@ -1,4 +1,4 @@
-"""Operators whose results have a size that depends on data.
+"""A model's operators whose results have a size that depends on data.
 
 Where that size cannot be a count, asking for it cuts the model, and the converter then runs a second time
 with its value as a symbol. Costly work that is needed on both sides is marked by `_once`.
@@ -6,27 +6,26 @@ with its value as a symbol. Costly work that is needed on both sides is marked b
 
 from __future__ import annotations
 
-from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from inloco._base import guards
+from inloco._base.dtypes import FLOAT32, FLOAT64, INT64
 from inloco._base.errors import ModelError, ShapeError
-from inloco._base.symbolic import Integer, product, step
 from inloco._graph import build, nodes
 from inloco._graph.sequences import Suppression
 from inloco._models.arguments import checked_axis, chosen, integers, scalar
 from inloco._models.counts import counted
 from inloco._operators import reductions
 from inloco._operators.arithmetic import maximum, minimum
-from inloco._operators.formulas import formula, iota
+from inloco._operators.formulas import iota
 from inloco._operators.indexing import range_along, take
-from inloco._operators.joining import concatenate, stack
-from inloco._operators.logic import isnan, where
+from inloco._operators.joining import stack
+from inloco._operators.logic import isnan
 from inloco._operators.placing import placed, unravel
-from inloco._operators.scan_loop import repeat
-from inloco._operators.scans import cumsum
+from inloco._operators.selecting import Runs, compressed, coordinates
 from inloco._operators.sorting import argsort
 from inloco._operators.validation import has_shape
-from inloco._operators.views import moveaxis, ravel
+from inloco._operators.views import ravel
 from inloco._tracing.operands import as_tensor
+from inloco._tracing.selections import select
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 
@@ -35,38 +34,9 @@ def _once(x: Tensor) -> Tensor:
     return Tensor(current_trace().carried(x.node))
 
 
-def _unless_none(count: Integer, x: Tensor) -> Tensor:
-    """With an empty last axis if the count is 0, so that no work is done on it then."""
-    return range_along(x, x.ndim - 1, 0, x.sizes[-1] * step(count - 1))
-
-
-def _selected(x: Tensor) -> Tensor:
-    """The flat positions of what is not zero. All that one mask selects gets the same count."""
-    trace = current_trace()
-    if x.node in trace.selections:
-        return Tensor(trace.selections[x.node])
-    positions = _true_positions(_once(ravel(as_tensor(x, BOOL))))
-    if guards.has_counts(positions.sizes[0]):
-        trace.selections[x.node] = positions.node
-    return positions
-
-
-def _true_positions(mask: Tensor, low: int = 0) -> Tensor:
-    """Those of a mask with one axis, in order. There are at least `low`."""
-    count = 0 if build.is_empty(mask.sizes) else counted(reductions.sum(mask), mask.sizes[0], low)
-    if count == 0:
-        return iota([0])
-    mask = _unless_none(count, mask)
-    # All the other positions go to one place past the end.
-    places = where(mask, cumsum(mask) - 1, formula(count))
-    return range_along(placed(iota([mask.sizes[0]]), places, count + 1), 0, 0, count)
-
-
 def non_zero(x: Tensor) -> Tensor:
-    flat = _selected(x)
-    if not x.ndim:
-        return Tensor(nodes.Blank(INT64, (0, *flat.sizes), ()))
-    result: Tensor = stack(unravel(flat, x.sizes))
+    found = coordinates(x, counted)
+    result: Tensor = stack(found) if x.ndim else Tensor(nodes.Blank(INT64, (0, *found[0].sizes), ()))
     return result
 
 
@@ -76,42 +46,18 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     x, axis = (ravel(x), 0) if axis is None else (x, checked_axis(axis, x.ndim))
     if guards.is_less(x.sizes[axis], condition.sizes[0]):
         condition = range_along(condition, 0, 0, x.sizes[axis])
-    return take(x, _selected(condition), axis)
-
-
-def _row_order(rows: Tensor) -> Tensor:
-    """Sorts by each column in turn, from the last. Sorting is stable, so the first decides in the end."""
-    count, columns = rows.sizes
-    if columns == 1:
-        return argsort(rows[:, 0])
-
-    def by_column(order: Tensor, column: Tensor) -> list[Tensor]:
-        return [take(order, argsort(take(column, order)))]
-
-    return repeat(columns, by_column, [iota([count])], [(rows.T, -1)])[0]
+    return compressed(x, condition, axis, counted)
 
 
 def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
     x, axis = (ravel(x), 0) if axis is None else (x, checked_axis(axis, x.ndim))
-    size, width = x.sizes[axis], product(x.sizes[:axis] + x.sizes[axis + 1 :])
-    if size == 0:
-        return [x, *[iota([0])] * 3]
-    rows = Tensor(build.reshape(moveaxis(x, axis, 0).node, (size, width)))
-    order = _once(_row_order(rows))
-    here, before = (take(rows, take(order, maximum(iota([size]) - back, 0)), 0) for back in (0, 1))
-    differs = here != before
-    if dtypes.is_float(x.dtype):
-        differs = differs & ~(isnan(here) & isnan(before))
-    is_new = _once(reductions.any(differs, 1) | (iota([size]) == 0))
-    starts = _true_positions(is_new, low=1)
-    (count,) = starts.sizes
-    ends = concatenate([range_along(starts, 0, 1, count), formula(size)[None]])
-    firsts, counts, groups = take(order, starts), ends - starts, cumsum(is_new) - 1
+    runs = Runs(x, axis, True, counted)
+    firsts, numbers, lengths = runs.firsts(), runs.numbers(), runs.lengths()
     if not sorted:
-        by_appearance = argsort(firsts)
-        firsts, counts = take(firsts, by_appearance), take(counts, by_appearance)
-        groups = take(placed(iota([count]), by_appearance, count), groups)
-    return [take(x, firsts, axis), firsts, placed(groups, order, size), counts]
+        by_appearance, (count,) = argsort(firsts), firsts.sizes
+        firsts, lengths = take(firsts, by_appearance), take(lengths, by_appearance)
+        numbers = take(placed(iota([count]), by_appearance, count), numbers)
+    return [take(x, firsts, axis), firsts, numbers, lengths]
 
 
 def _extents(boxes: Tensor, is_centred: bool) -> list[tuple[Tensor, Tensor]]:
@@ -154,7 +100,7 @@ def suppress(
         return nothing
     is_candidate = ~isnan(scores) if least is None else scores > least
     # No class keeps more boxes than the most candidates that one has, which are usually few.
-    count = counted(reductions.max(reductions.sum(is_candidate, -1)), scores.sizes[2])
+    count = counted(reductions.max(reductions.sum(is_candidate, -1)).node, scores.sizes[2])
     if (steps := guards.least(steps, count)) == 0:
         return nothing
     boxes, scores = (each if each.dtype == FLOAT64 else as_tensor(each, FLOAT32) for each in (boxes, scores))
@@ -163,6 +109,6 @@ def suppress(
     operands = (scores, is_candidate, *edges, threshold)
     shape = build.settle((*scores.sizes[:2], steps))
     taken = _once(Tensor(Suppression(INT64, shape, tuple(each.node for each in operands), is_inclusive)))
-    found = _true_positions(ravel(taken >= 0))
+    found = Tensor(select((taken >= 0).node, counted).positions)
     result: Tensor = stack([*unravel(found, taken.sizes)[:2], take(taken, found)], 1)
     return result

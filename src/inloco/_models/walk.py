@@ -99,6 +99,8 @@ class Walk:
         """A node that cannot work on counts, or fails on them, is left until it can have real sizes."""
         trace, start = current_trace(), nodes.next_number()
         trace.inquiries, trace.may_count = [], may_count
+        if not trace.may_break:
+            return self._convert(node, operands, self)
         counts, effects = dict(trace.guards.counts), len(trace.effects)
         try:
             results = self._convert(node, operands, self)
@@ -116,7 +118,6 @@ class Walk:
         trace.inquiries, trace.guards.counts, trace.effects[effects:] = [], counts, []
         if counts:
             raise NeedsValues
-        trace.selections.clear()
         return self._converted(node, operands, False)
 
 

@@ -38,6 +38,7 @@ from inloco._operators import (  # noqa: E402, F401
     scans,
     scattering,
     searching,
+    selecting,
     sorting,
     strided,
     types,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import integer, ndarray
+from numpy import bool_, integer, ndarray
 
 from inloco._artifact.checks import NO_WRAP, index_error
 from inloco._base import dtypes, guards, symbolic
 from inloco._base.dtypes import BOOL, INT64, UINT64
-from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, UnsupportedError
+from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Shape, ceiling_divide
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
@@ -18,11 +18,19 @@ from inloco._graph.origin import current_origin
 from inloco._operators.arithmetic import minimum
 from inloco._operators.definition import operator
 from inloco._operators.logic import where
+from inloco._operators.masks import Masked
 from inloco._operators.types import copy
 from inloco._operators.views import expand_dims, ravel
 from inloco._runtime.arrays import is_array_like
 from inloco._tracing.number import Number, as_int, as_position
-from inloco._tracing.operands import as_tensor, broadcast_shape, is_number, one_axis, stretch
+from inloco._tracing.operands import (
+    as_tensor,
+    broadcast_shape,
+    is_number,
+    one_axis,
+    stretch,
+    stretch_assigned,
+)
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating
@@ -92,7 +100,7 @@ def _pick_along(x: Tensor, axis: int, position: Integer) -> Tensor:
 
 def as_positions(indices: Tensor) -> Tensor:
     if indices.dtype == BOOL:
-        raise UnsupportedError("a bool mask gives a size that depends on data; use where()")
+        raise DTypeError("indices must be integers, not bool; for a mask, write x[mask]")
     if not dtypes.is_integer(indices.dtype) and not build.is_empty(indices.sizes):
         raise DTypeError(f"indices must be integers, not {indices.dtype}")
     # Wrapped round, a huge unsigned index would pass for a negative one.
@@ -131,13 +139,18 @@ def _is_integer(number: Any) -> bool:
 
 
 def _entry(entry: Any) -> Any:
-    """One entry of an index as None, Ellipsis, a slice, a tensor of positions, or an int."""
+    """One entry of an index as None, Ellipsis, a slice, a mask, a tensor of positions, or an int."""
     if entry is None or entry is Ellipsis or isinstance(entry, slice):
         return entry
+    if isinstance(entry, Number) and isinstance(entry.example, bool | bool_):
+        return as_tensor(entry)
     if isinstance(entry, Tensor | bool | list | tuple) or (
         not is_number(entry) and is_array_like(entry) and getattr(entry, "shape", None) != ()
     ):
-        positions = as_positions(as_tensor(entry))
+        positions = as_tensor(entry)
+        if _is_mask(positions):
+            return positions
+        positions = as_positions(positions)
         if positions is not entry:
             positions.is_scalar = isinstance(entry, Tensor) and entry.is_scalar
         return positions
@@ -150,20 +163,29 @@ def _entry(entry: Any) -> Any:
     return as_position(entry)
 
 
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype == BOOL
+
+
+def _axes_used(entries: Sequence[Any]) -> int:
+    return sum(each.ndim if _is_mask(each) else each is not None and each is not Ellipsis for each in entries)
+
+
 def _entries(x: Tensor, key: Any) -> list[Any]:
     entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else [key])]
-    used = sum(entry is not None and entry is not Ellipsis for entry in entries)
-    if used > x.ndim:
+    if (used := _axes_used(entries)) > x.ndim:
         raise BoundsError(f"{used} indices are too many for shape {guards.spell(x.sizes)}")
     if sum(entry is Ellipsis for entry in entries) > 1:
         raise BoundsError("an index can have only one ellipsis")
     return entries
 
 
-def _select(x: Tensor, entries: Sequence[Any]) -> tuple[Tensor, dict[int, Tensor], int]:
-    """The view that ints and slices give; then the tensors that index it, by axis, and their place."""
-    skipped = x.ndim - sum(entry is not None and entry is not Ellipsis for entry in entries)
-    axis, place, looked_up = 0, 0, {}
+def _select(x: Tensor, entries: Sequence[Any]) -> tuple[Tensor, dict[int, Tensor] | Masked, int]:
+    """The view that ints and slices give; then a lone mask, or the tensors that index it, by axis; and the
+    place of their axes in the result."""
+    skipped = x.ndim - _axes_used(entries)
+    axis, place = 0, 0
+    looked_up: list[tuple[int, Tensor]] = []
     advanced: list[int] = []
     for number, entry in enumerate(entries):
         if entry is None:
@@ -177,17 +199,35 @@ def _select(x: Tensor, entries: Sequence[Any]) -> tuple[Tensor, dict[int, Tensor
             advanced.append(number)
             entry = entry if isinstance(entry, Tensor) else _tested_if_counted(entry, x.sizes[axis])
             if isinstance(entry, Tensor):
-                looked_up[axis], axis = entry, axis + 1
+                looked_up.append((axis, entry))
+                axis += entry.ndim if _is_mask(entry) else 1
             else:
                 x = _pick_along(x, axis, entry)
     # NumPy moves the looked-up axes to the front unless their entries, ints included, stand together.
-    return x, looked_up, place if advanced and advanced[-1] - advanced[0] == len(advanced) - 1 else 0
+    place = place if advanced and advanced[-1] - advanced[0] == len(advanced) - 1 else 0
+    if len(looked_up) == 1 and _is_mask(looked_up[0][1]):
+        return x, Masked(x, looked_up[0][1], looked_up[0][0]), place
+    return *_with_positions(x, looked_up), place
+
+
+def _with_positions(x: Tensor, indices: Sequence[tuple[int, Tensor]]) -> tuple[Tensor, dict[int, Tensor]]:
+    """Each mask becomes the positions that it selects, along one axis that takes the place of its own."""
+    positions, rank = {}, x.ndim
+    for axis, entry in indices:
+        axis += x.ndim - rank
+        if _is_mask(entry):
+            masked = Masked(x, entry, axis)
+            x, entry = masked.merged(), masked.positions()
+        positions[axis] = entry
+    return x, positions
 
 
 def _index(x: Tensor, key: Any) -> Tensor:
     with operating("index"):
         entries = _entries(x, key)
         result, looked_up, place = _select(x, entries)
+        if isinstance(looked_up, Masked):
+            return looked_up.read(place)
         if looked_up:
             gathered = gather_along(result, looked_up, place)
             current_trace().lookups += [
@@ -202,32 +242,18 @@ def _index(x: Tensor, key: Any) -> Tensor:
         return copy(result) if is_element or any(isinstance(each, ndarray) for each in parts) else result
 
 
-def _assign_where(x: Tensor, mask: Tensor, value: Tensor) -> None:
-    if mask.ndim > x.ndim or not all(map(guards.must_equal, mask.sizes, x.sizes)):
-        raise BoundsError(
-            f"a mask of shape {guards.spell(mask.sizes)} does not fit shape {guards.spell(x.sizes)}"
-        )
-    if value.ndim > x.ndim - mask.ndim:
-        raise UnsupportedError("a value for each element that a mask picks needs a size that depends on data")
-    spread = expand_dims(mask, list(range(mask.ndim, x.ndim)))
-    x.assign(where(spread, Tensor(stretch(value, x.sizes)), x))
-
-
 def _assign(x: Tensor, key: Any, value: Any) -> None:
     with operating("assign"):
-        mask = key[0] if isinstance(key, tuple) and len(key) == 1 else key
-        if getattr(mask, "dtype", None) == BOOL and mask.ndim:
-            _assign_where(x, as_tensor(mask), as_tensor(value, x.dtype))
-            return
         (target, looked_up, place), source = _select(x, _entries(x, key)), as_tensor(value, x.dtype)
-        index, shape = _lookup_index(target, looked_up, place) if looked_up else ([], target.sizes)
-        surplus = source.ndim - len(shape)
-        if surplus > 0 and all(guards.is_equal(size, 1) for size in source.sizes[:surplus]):
-            source = source.viewed(build.reshape(source.node, source.sizes[surplus:]))
-        if looked_up:
-            target.scatter(stretch(source, shape), index)
+        if isinstance(looked_up, Masked):
+            looked_up.write(source, place)
+        elif looked_up:
+            index, shape = _lookup_index(target, looked_up, place)
+            target.scatter(stretch_assigned(source, shape), index)
         else:
-            target.assign(source.viewed(stretch(source, shape)))
+            stretched = stretch_assigned(source, target.sizes)
+            is_view = stretched is source.node or source.node in stretched.operands
+            target.assign(source.viewed(stretched) if is_view else Tensor(stretched))
 
 
 OPERATORS.update(index=_index, assign=_assign)

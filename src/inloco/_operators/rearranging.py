@@ -14,6 +14,7 @@ from inloco._operators.formulas import diagonals, formula, iota
 from inloco._operators.indexing import as_positions, take
 from inloco._operators.logic import where
 from inloco._operators.numpy_function import numpy_function
+from inloco._operators.selecting import repeated
 from inloco._operators.types import zeros_like
 from inloco._operators.validation import as_flag, check_choice
 from inloco._operators.views import expand_dims, moveaxis, ravel, reshape, swapaxes
@@ -92,7 +93,9 @@ def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
 def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     if axis is None or not a.ndim:
         a, axis = ravel(a), 0 if axis is None else axis
-    axis, counts = one_axis(axis, a.ndim), as_sequence(repeats)
+    axis, counts = one_axis(axis, a.ndim), repeats if isinstance(repeats, Tensor) else as_sequence(repeats)
+    if isinstance(counts, Tensor):
+        return repeated(a, counts, axis)
     if any(guards.is_less(as_size(each), 0) for each in counts):
         raise ArgumentError("repeats cannot be negative")
     before, size, after = a.sizes[:axis], a.sizes[axis], a.sizes[axis + 1 :]

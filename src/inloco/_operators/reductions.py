@@ -14,9 +14,13 @@ from inloco._operators.definition import float_operator, operator
 from inloco._operators.formulas import formula
 from inloco._operators.functions import exp, log
 from inloco._operators.logic import isfinite, where
-from inloco._tracing.counts import require_at_most
+from inloco._operators.masks import reduced
+from inloco._tracing.counts import fail_if, require_at_most
 from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes, widened
+from inloco._tracing.selections import selection_of
 from inloco._tracing.tensor import Tensor
+
+_EMPTY = "it has no value over an empty axis"
 
 
 def reduce(operation: str, x: Tensor, axis: Any, keepdims: bool = True) -> Tensor:
@@ -25,7 +29,7 @@ def reduce(operation: str, x: Tensor, axis: Any, keepdims: bool = True) -> Tenso
     if x.dtype == BOOL:
         logical = {"add": "maximum", "multiply": "minimum"}.get(operation, operation)
         return as_tensor(reduce(logical, as_tensor(x, UINT8), axes, keepdims), BOOL)
-    result = Tensor(build.reduce(operation, widened(x).node, axes))
+    result = Tensor(reduced(operation, widened(x).node, axes))
     return as_tensor(_finish(result, axes, keepdims), x.dtype)
 
 
@@ -60,9 +64,13 @@ def prod(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
 def _occupied_axes(x: Tensor, axis: Any) -> list[int]:
     axes = some_axes(axis, x.ndim)
     if 0 in (x.sizes[number] for number in axes):
-        raise ShapeError(f"it has no value over an empty axis, and the shape is {guards.spell(x.sizes)}")
+        raise ShapeError(f"{_EMPTY}, and the shape is {guards.spell(x.sizes)}")
     for size in filter(guards.has_counts, (x.sizes[number] for number in axes)):
-        require_at_most(1, size, "it has no value over an empty axis")
+        if (selection := selection_of(size)) and build.may_be_zero(size):
+            # This stops at the first true element, where a count would go through them all.
+            fail_if(as_tensor(~any(Tensor(selection.mask)), INT64).node, _EMPTY)
+        else:
+            require_at_most(1, size, _EMPTY)
     return axes
 
 

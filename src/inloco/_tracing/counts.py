@@ -6,6 +6,7 @@ sizes its operators may have another way, such as broadcasting.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from inloco._base import guards
@@ -13,7 +14,7 @@ from inloco._base.dtypes import FLOAT32
 from inloco._base.guards import DependsOnData
 from inloco._base.symbolic import Integer, Symbol, step
 from inloco._graph import build, nodes
-from inloco._graph.counts import why_unserved
+from inloco._graph.counts import counts_used, live_effects, why_unserved
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, current_origin, originating_from
 from inloco._graph.scan_loop import with_bodies
@@ -64,10 +65,21 @@ def fitted(node: Node, axis: int, size: Integer) -> Node:
     return build.resized(node, tuple(shape))
 
 
-def check_counts(graph: Graph) -> None:
-    """Refuses a function that has a node which would be wrong for some value of a count."""
+def finished_graph(outputs: Sequence[Node]) -> Graph:
+    """That of the trace, without the counts that it turned out not to need.
+
+    A function is refused here if one of its nodes would be wrong for some value of a count.
+    """
     trace = current_trace()
-    for node in with_bodies(graph.nodes) if trace.guards.counts and not trace.may_break else ():
+    if trace.may_break or not trace.guards.counts:
+        return Graph.of(trace.inputs, outputs, trace.effects)
+    graph = Graph.of(trace.inputs, outputs, live_effects(outputs, trace.effects))
+    for node in with_bodies(graph.nodes):
         if reason := why_unserved(node):
             with originating_from(node.origin):
                 raise DependsOnData(reason)
+    # The layouts of reshapes are worked out again for each call, from the sizes that they were traced with.
+    if not trace.reshapes:
+        used = counts_used([*graph.outputs, *graph.effects])
+        trace.guards.counts = {each: limits for each, limits in trace.guards.counts.items() if each in used}
+    return graph

@@ -208,6 +208,14 @@ def stretched(tensor: Tensor, shape: Shape) -> Tensor:
     return tensor.mapped(lambda part: Tensor(stretch(part, shape)))
 
 
+def stretch_assigned(tensor: Tensor, shape: Shape) -> Node:
+    """`stretch`, for the value of an assignment, which may have further leading axes of size 1."""
+    surplus = tensor.ndim - len(shape)
+    if surplus > 0 and all(guards.is_equal(size, 1) for size in tensor.sizes[:surplus]):
+        tensor = Tensor(build.reshape(tensor.node, tensor.sizes[surplus:]))
+    return stretch(tensor, shape)
+
+
 def apply(operation: str, *tensors: Tensor, dtype: DType | None = None) -> Tensor:
     """An element-wise primitive on tensors that already have their types."""
     shape = broadcast_shape([tensor.sizes for tensor in tensors], will_stretch=True)

@@ -366,6 +366,11 @@ class Tensor(Arithmetic):
     ravel, squeeze, swapaxes = map(forward, ("ravel", "squeeze", "swapaxes"))
     sum, prod, mean, var, std = map(forward, ("sum", "prod", "mean", "var", "std"))
     cumsum, cumprod, argsort = map(forward, ("cumsum", "cumprod", "argsort"))
+    nonzero = forward("nonzero")
+
+    def compress(self, condition: Any, *arguments: Any, **keywords: Any) -> Any:
+        return OPERATORS["compress"](condition, self, *arguments, **keywords)
+
     repeat, searchsorted, diagonal, trace = map(
         as_method, (np.repeat, np.searchsorted, np.diagonal, np.trace)
     )

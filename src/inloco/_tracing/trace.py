@@ -22,11 +22,14 @@ from inloco._base.guards import Guards
 from inloco._base.symbolic import Integer, Shape, Symbol, product, symbols_of
 from inloco._devices.device import AnyArray
 from inloco._graph import build, nodes
+from inloco._graph.counts import size_symbols
 from inloco._graph.interpreter import interpret
-from inloco._graph.known import is_brief, known_values, size_symbols
+from inloco._graph.known import is_brief, known_values
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
 from inloco._graph.scan_loop import Placeholder
+from inloco._graph.selection import Selection
+from inloco._graph.value_numbers import ValueNumbers
 from inloco._tracing.fresh import FreshArrays
 from inloco._tracing.input_symbols import InputSymbol, inputs_on_host
 from inloco._tracing.strides import Reshaped
@@ -89,9 +92,11 @@ class Trace:
     may_break: bool = False
     inquiries: list[Node] = field(default_factory=list)
     answers: Sequence[Node] = ()
-    # Whether the operator may make counts instead; and the positions that each mask was found to select.
+    # Whether the operator may make counts instead.
     may_count: bool = False
-    selections: dict[Node, Node] = field(default_factory=dict)
+    # What each mask selects, by its value number.
+    selections: dict[int, Selection] = field(default_factory=dict)
+    value_numbers: ValueNumbers = field(default_factory=ValueNumbers)
     # The bodies of loops and branches that are being traced in place.
     depth: int = 0
     # Python ints that serve as indices, and so are evaluated with the sizes.

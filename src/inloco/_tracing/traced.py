@@ -23,7 +23,7 @@ from inloco._graph.origin import NAN, Origin, originating_from, stamped
 from inloco._runtime.arrays import is_on_device, refuse_lazy
 from inloco._tracing.complex_tensor import input_tensor
 from inloco._tracing.composites import ADAPTERS, Composite
-from inloco._tracing.counts import check_counts
+from inloco._tracing.counts import finished_graph
 from inloco._tracing.fresh import FreshArrays, Retrace
 from inloco._tracing.input_symbols import InputSymbol, symbols_read
 from inloco._tracing.number import Number
@@ -361,8 +361,7 @@ def _trace_once(
         ends = zip([*trace.inputs[: len(tensors)], *outputs], [*tensors, *given], strict=True)
         pairs = {node for node, tensor in ends if dtypes.is_complex(tensor.dtype)}
         trace.check_unused_lookups(outputs)
-        graph = Graph.of(trace.inputs, outputs, trace.effects)
-        check_counts(graph)
+        graph = finished_graph(outputs)
     return Traced.of(
         graph,
         pairs,

@@ -1,4 +1,4 @@
-"""Scans, sorts, suppression, accumulating scatters and determinants.
+"""Scans, sorts, compaction, suppression, accumulating scatters and determinants.
 
 Their kernels read each element of an operand once, so what makes the operands fuses into them too.
 An opaque term lists the group's index among its integers, which keeps the stage's loops apart.
@@ -27,7 +27,7 @@ from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule, over_box
 from inloco._graph.nodes import Node, at, axes
-from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan, Sort, Suppression
+from inloco._graph.sequences import Accumulation, Compaction, Determinant, Ranking, Scan, Sort, Suppression
 from inloco._schedule.boxes import Box
 from inloco._schedule.stage import (
     LIST_SLACK,
@@ -92,6 +92,19 @@ def _lower_ranking(
     template = Template("sort" if is_sort else "ranking", (node.axis, node.descending))
     operands = [*operands, _for_each_row(node, node.axis, 2 * room)]
     return term("opaque", node.dtype, operands, template, (*access.group.index, room), expansion.bound)
+
+
+def _expand_compaction(node: Compaction, access: Access) -> Expansion:
+    group = access.group
+    position, chunk = (group.new_variable(each.shape[0]) for each in node.operands[1:])
+    element, tally = (Access(group, (each,), (each,)) for each in (position, chunk))
+    return Expansion((element, element, tally), (position, chunk))
+
+
+def _lower_compaction(
+    node: Compaction, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
+) -> Term:
+    return term("opaque", node.dtype, operands, Template("compaction"), access.index, expansion.bound)
 
 
 def _expand_suppression(node: Suppression, access: Access) -> Expansion:
@@ -184,6 +197,7 @@ RULES: dict[type[Node], Rule] = {
     Scan: Rule(_expand_scan, _lower_scan, _greatest_so_far, tests_operands=True),
     Ranking: Rule(_expand_ranking, _lower_ranking, tests_operands=True),
     Sort: Rule(_expand_ranking, _lower_ranking, tests_operands=True),
+    Compaction: Rule(_expand_compaction, _lower_compaction, tests_operands=True),
     Suppression: Rule(_expand_suppression, _lower_suppression, tests_operands=True),
     Accumulation: Rule(
         _expand_accumulation, _lower_accumulation, _greatest_in_accumulation, tests_operands=True

@@ -15,6 +15,7 @@ TEMPLATES = {
     "accumulation": ("accumulation", "schedule_accumulation"),
     "attention": ("attention", "schedule_attention"),
     "block matmul": ("block_matmul", "schedule_block_matmul"),
+    "compaction": ("compaction", "schedule_compaction"),
     "convolution": ("convolution", "schedule_convolution"),
     "depthwise": ("depthwise", "schedule_depthwise"),
     "determinant": ("determinant", "schedule_determinant"),

@@ -6,6 +6,7 @@ No result depends on the order in which groups run: there are no atomic sums.
 from inloco._base.target import Machine
 from inloco._schedule.addresses import Schedule
 from inloco._schedule.gpu.attention import schedule_attention
+from inloco._schedule.gpu.compaction import schedule_compaction
 from inloco._schedule.gpu.determinant import schedule_determinant
 from inloco._schedule.gpu.maps import schedule_map
 from inloco._schedule.gpu.matmul import schedule_convolution, schedule_depthwise, schedule_matmul
@@ -21,6 +22,7 @@ from inloco._schedule.stage import Stage
 TEMPLATES = {
     "accumulation": schedule_accumulation,
     "attention": schedule_attention,
+    "compaction": schedule_compaction,
     "convolution": schedule_convolution,
     "depthwise": schedule_depthwise,
     "determinant": schedule_determinant,

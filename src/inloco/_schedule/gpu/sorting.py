@@ -13,6 +13,7 @@ from inloco._base.symbolic import (
     Integer,
     ceiling_divide,
     extent_of,
+    is_counted,
     product,
     step,
     total,
@@ -86,7 +87,9 @@ class Sorter:
 
     def _sort_blocks(self, key: Callable[[Value, Value], Value], is_due: Value) -> Integer:
         builder, subgroups = self.builder, Subgroups(self.emitter, self._block)
-        sizes = self._rows, ceiling_divide(self._length, self._block)
+        # Every pass divides by the number of blocks, also those of a scatter that data leaves no values.
+        is_empty = step(-self._length) if is_counted(self._length) else 0
+        sizes = self._rows, ceiling_divide(self._length, self._block) + is_empty
         (row, block), is_live = subgroups.row(sizes)
         first = block * self._block
         count = builder.lesser(self.emitter.parameter(self._length) - first, self._block)
