@@ -81,5 +81,5 @@ def test_a_stored_artifact_runs_on_other_constants_and_names_its_failures():
     assert run(artifact) is None
     np.testing.assert_array_equal(y, expected)
     status = run(replace(artifact, constants=[-each for each in artifact.constants]))
-    error = error_of(status, artifact.checks, {rows: len(x)}, None)
+    error = error_of(status, artifact, {rows: len(x)}, None)
     assert (error.operator, error.index, error.kind) == ("log", (0, 0), "nan")

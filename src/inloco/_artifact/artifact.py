@@ -1,13 +1,13 @@
 """The compiler's result for one graph and one layout of its arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from inloco._artifact.checks import Check
+from inloco._artifact.checks import Check, Iteration
 from inloco._artifact.encoding import stored
 from inloco._artifact.image import Image
 from inloco._artifact.source import Source
 from inloco._base.dtypes import Array
-from inloco._base.symbolic import Symbol
+from inloco._base.symbolic import Shape, Symbol
 
 
 @stored
@@ -37,3 +37,8 @@ class Artifact:
     # Those of a loop count once.
     kernel_count: int
     explanation: str
+    # For errors. A failed run leaves each count that it has set in a variable, and the others are the least
+    # of their limits. By site, the loops around a check, from the outermost.
+    count_variables: dict[Symbol, int] = field(default_factory=dict)
+    derived_counts: dict[Symbol, Shape] = field(default_factory=dict)
+    iterations: dict[int, list[Iteration]] = field(default_factory=dict)

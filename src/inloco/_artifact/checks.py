@@ -1,6 +1,7 @@
 """The places where a run can fail, and the status words in which kernels record that one has."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from inloco._artifact.encoding import stored
 from inloco._base.dtypes import DType
@@ -35,6 +36,14 @@ class Origin:
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.place}"
+
+
+@stored
+class Iteration(NamedTuple):
+    """A step of a loop, as its author knows it."""
+
+    place: str
+    value: Integer
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,7 +46,8 @@ class Opcode:
     LOOP = 12
     # Jumps past the loop's `NEXT` if the operand is 0.
     WHILE = 13
-    # The counter grows by 1. Jumps to just after `LOOP` if it is below the steps and no check has failed.
+    # Unless a check has failed, the counter grows by 1, and jumps to just after `LOOP` if below the steps. So
+    # the variables stay as they were in the step that failed.
     NEXT = 14
     # Points the target at a step's memory. Operands: counter, steps, first, odd, even, start and stride.
     # That is `first` in step 0, unless it is 0. Otherwise it is `start + counter * stride` bytes into `odd`

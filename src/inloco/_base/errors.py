@@ -48,10 +48,12 @@ class NumericsError(InlocoError, FloatingPointError):
 
     `operator` made it, or is "input" or "constant"; `origin` is the source line, or the name of the
     node or input; `index` is the first such element; `kind` is "nan" or "inf"; and `operands` are the
-    numbers that an element-wise operator made it from.
+    numbers that an element-wise operator made it from. `iterations` has the index of each compiled loop
+    around the operator, from the outermost.
     """
 
     _located = True
+    iterations: tuple[int, ...] = ()
 
     def __init__(
         self,

@@ -11,10 +11,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import chain, combinations, islice
+from functools import cache
+from itertools import chain, combinations, dropwhile, islice
 
 from inloco._base.errors import UnsupportedError
 from inloco._base.intervals import greater, interval
@@ -28,6 +29,7 @@ from inloco._base.symbolic import (
     atoms,
     evaluate,
     is_nonnegative,
+    loop_variable,
     slope,
     substitute,
     symbols_of,
@@ -201,6 +203,45 @@ def new_counter(steps: Integer) -> Symbol:
     counter = new_count(f"step {len(_active.get().counts)}", 0, steps - 1)
     make_local([counter])
     return counter
+
+
+def counts_from(counter: Symbol) -> frozenset[Symbol]:
+    """It and the later counts. Of those that a loop's body has, these may differ from step to step."""
+    return frozenset(dropwhile(lambda each: each != counter, _active.get().counts))
+
+
+def with_count(sizes: Mapping[Symbol, int], count: Symbol, value: int) -> dict[Symbol, int]:
+    """`sizes` once a run has read the count. Each later one is the least of its limits until it is read."""
+    counts = _active.get(Guards({})).counts
+    value = min([max(value, count.low or 0), *(evaluate(each, sizes) for each in counts.get(count, ()))])
+    later = dropwhile(lambda each: each != count, counts)
+    return at_limits({**sizes, count: value}, {each: counts[each] for each in later if each != count})
+
+
+def at_limits(sizes: Mapping[Symbol, int], counts: Mapping[Symbol, Shape]) -> dict[Symbol, int]:
+    """`sizes`, and each of the `counts` in turn as the least of its limits, where those have values."""
+    found = dict(sizes)
+    for count, limits in counts.items():
+        with suppress(KeyError, ZeroDivisionError):
+            found[count] = min(evaluate(each, found) for each in limits)
+    return found
+
+
+def with_bounded_counts(value: Integer) -> Integer:
+    """With a loop variable up to its first limit for each count. Proofs about that record no guard."""
+    counts = _active.get().counts
+
+    @cache
+    def bounded(symbol: Symbol) -> Integer:
+        low = symbol.low or 0
+        if symbol in counts:
+            return low + loop_variable(symbol.name, replaced(resolve(counts[symbol][0])) + 1 - low)
+        return symbol if symbol.extent is None else loop_variable(symbol.name, replaced(symbol.extent))
+
+    def replaced(size: Integer) -> Integer:
+        return substitute(size, {each: bounded(each) for each in symbols_of(size)})
+
+    return replaced(value)
 
 
 def make_local(counts: Iterable[Symbol]) -> None:

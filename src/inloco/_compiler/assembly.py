@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from inloco._artifact.artifact import Artifact
-from inloco._artifact.checks import Check
+from inloco._artifact.checks import Check, Iteration
 from inloco._artifact.instructions import BRIEF_WORK, DEVICE_ALIGNMENT, Base, Header, Opcode, Operand
 from inloco._base.guards import Guards
 from inloco._base.memory import LINE_BYTES
@@ -16,9 +16,10 @@ from inloco._base.symbolic import (
     Integer,
     Symbol,
     extent_of,
+    is_counted,
+    product,
     step,
     substitute,
-    symbols_of,
     total,
 )
 from inloco._base.target import Target
@@ -89,11 +90,12 @@ class _Assembly:
         self._lay_out_arena(DEVICE_ALIGNMENT if target.machine.is_gpu else LINE_BYTES)
         self._work: list[Integer] = []
         self._loops = deque(plan.loops)
+        self._variables: dict[Symbol, int] = {}
         self._pieces = [0]
         for covered in plan.pieces():
-            self._emit(covered, 1)
+            self._emit(covered)
             self._pieces.append(assembler.position)
-        assembler.publish(Header.WORK, assembler.word(total(map(self._upper_bound, self._work))))
+        assembler.publish(Header.WORK, assembler.word(total(map(self._most, self._work))))
         self.artifact = Artifact(
             *assembler.finish(),
             self._pieces,
@@ -106,17 +108,30 @@ class _Assembly:
             bool(checks or plan.loops),
             len(plan.launches),
             explanation(plan),
+            *((self._variables, derived, self._iterations()) if checks else ()),
         )
+
+    def _iterations(self) -> dict[int, list[Iteration]]:
+        """No iteration is to blame for what an input or a constant holds."""
+        found: dict[int, list[Iteration]] = {}
+        for loop in self._plan.loops:
+            used = {each for number in loop.launches for each in self._plan.launches[number].arguments}
+            for check in used.intersection(self._sites):
+                if loop.iteration and getattr(check, "role", None) not in ("input", "constant"):
+                    found.setdefault(self._sites[check], []).append(loop.iteration)
+        return found
 
     def _sites_in(self, arguments: Iterable[Argument]) -> Iterator[int]:
         return (self._sites[each] for each in arguments if isinstance(each, Check))
 
+    def _most(self, size: Integer) -> Integer:
+        """Its upper bound, which in a loop of no steps could be negative."""
+        return self._assembler.greatest(self._upper_bound(size), 0) if is_counted(size) else size
+
     def _lay_out_arena(self, alignment: int) -> None:
         """After the slots comes the workspace, which a kernel or a chain has while it runs."""
         assembler, divisions = self._assembler, self._divisions.values()
-        starts, end = laid_out(
-            self._plan.slots, lambda each: self._upper_bound(each.size), alignment, assembler
-        )
+        starts, end = laid_out(self._plan.slots, lambda each: self._most(each.size), alignment, assembler)
         self._places |= {each: (Base.ARENA, assembler.word(start)) for each, start in starts.items()}
         self._places[WORKSPACE] = Base.ARENA, assembler.word(end)
         # A task has the same memory in every chain, so that its lines stay with its core.
@@ -128,32 +143,31 @@ class _Assembly:
         )
         assembler.publish(Header.SCRATCH_BYTES, assembler.word(end + workspace))
 
-    def _emit(self, launches: range, turns: Integer) -> None:
-        """`turns` is how many times they run."""
+    def _emit(self, launches: range) -> None:
         number = launches.start
         while number < launches.stop:
             if self._loops and self._loops[0].launches.start == number:
                 loop = self._loops.popleft()
                 if loop.is_paired:
                     first, loop = loop, self._loops.popleft()
-                    self._pair([first, loop], turns)
+                    self._pair([first, loop])
                 elif id(loop) in self._nests:
-                    self._nest(loop, turns)
+                    self._nest(loop)
                 else:
-                    self._loop(loop, turns)
+                    self._loop(loop)
                 number = loop.launches.stop
             elif chain := self._chains.get(number):
                 self._chain(chain)
                 number = chain.launches.stop
             else:
-                extents = map(extent_of, self._plan.reports[number].stage.variables)
-                self._launch(
-                    number, [each for each in extents if not symbols_of(each).isdisjoint(self._counts)]
-                )
-                self._work.append(self._work_of(number) * turns)
+                self._launch(number, self._counted_extents(number))
+                self._work.append(self._work_of(number))
                 if (report := self._plan.reports[number]).count is not None:
                     self._count(report.count, *report.stage.storages("store"))
                 number += 1
+
+    def _counted_extents(self, number: int) -> list[Integer]:
+        return list(filter(is_counted, map(extent_of, self._plan.reports[number].stage.variables)))
 
     def _work_of(self, number: int) -> Integer:
         return total(run.work for launch in self._plan.launches[number].variants for run in launch.passes)
@@ -211,13 +225,13 @@ class _Assembly:
                     assembler.emit(Opcode.ADD, variable, [self._places[WORKSPACE], assembler.operand(start)])
                 self._launch(number, [count], {IMAGE: image, FIRST_ROW: first, ROW_COUNT: count})
 
-    def _loop(self, loop: Loop, turns: Integer) -> None:
+    def _loop(self, loop: Loop) -> None:
         assembler = self._assembler
         counter, steps = assembler.new_variable(), assembler.operand(loop.steps)
-        # A while loop may take any time, so it must let other threads run, and Ctrl-C through.
-        is_open = bool(loop.moving_states or loop.condition)
-        inner_turns = turns if is_open else turns * loop.steps
-        self._work.append(BRIEF_WORK if is_open else _STEP_WORK * inner_turns)
+        outside, self._work = self._work, [_STEP_WORK]
+        homes = {block: self._operand(block) for each in loop.rotations for block in each.blocks}
+        for block, home in homes.items():
+            self._places[block] = self._copy(home)
         with ExitStack() as ends:
             if loop.flag is not None:
                 word = self._read(loop.flag.storage)
@@ -226,7 +240,7 @@ class _Assembly:
                 ends.enter_context(assembler.skipping(Opcode.BRANCH, 0, word))
             head = ends.enter_context(assembler.skipping(Opcode.LOOP, counter, steps))
             if loop.counter is not None:
-                assembler.define(loop.counter, counter)
+                self._define(loop.counter, counter)
             if loop.condition:
                 ends.enter_context(assembler.skipping(Opcode.WHILE, 0, self._read(loop.condition)))
             for each in loop.cursors:
@@ -236,34 +250,65 @@ class _Assembly:
                 aim = map(self._operand, (each.first or 0, each.odd, each.even, each.start, each.stride))
                 self._places[each] = (variable := assembler.new_variable()), Header.ZERO
                 assembler.emit(Opcode.AIM, variable, [(counter, Header.ZERO), steps, *aim])
-            self._emit(loop.launches, inner_turns)
+            repeated = loop.launches.stop - len(loop.rotations)
+            self._emit(range(loop.launches.start, repeated))
+            for rotation in loop.rotations:
+                self._rotate([self._places[each] for each in rotation.blocks])
             if loop.moving_states:
                 ends.enter_context(assembler.skipping(Opcode.WHILE, 0, self._read(loop.moving_states[0])))
             assembler.emit_jump_back(Opcode.NEXT, counter, steps, head)
         self._places |= {each.odd: self._places[each] for each in loop.moving_states}
+        for number, rotation in enumerate(loop.rotations, repeated):
+            for block, end in zip(rotation.blocks, rotation.ends, strict=True):
+                self._places[end], self._places[block] = self._places[block], homes[block]
+            self._launch(
+                number, [assembler.named(counter) % len(rotation.blocks), *self._counted_extents(number)]
+            )
+        # It only matters whether a run is brief, and the product could overflow.
+        factors = self._most(loop.steps), total(map(self._most, self._work))
+        self._work = [*outside, product(assembler.least(each, BRIEF_WORK) for each in factors)]
 
-    def _nest(self, loop: Loop, turns: Integer) -> None:
+    def _copy(self, operand: Operand) -> Operand:
+        variable = self._assembler.new_variable()
+        self._assembler.emit(Opcode.ADD, variable, [operand, self._assembler.operand(0)])
+        return variable, Header.ZERO
+
+    def _rotate(self, places: Sequence[Operand]) -> None:
+        for (variable, _), following in zip(places, [*places[1:], self._copy(places[0])], strict=True):
+            self._assembler.emit(Opcode.ADD, variable, [following, self._assembler.operand(0)])
+
+    def _define(self, count: Symbol, variable: int) -> None:
+        self._assembler.define(count, variable)
+        self._variables[count] = variable
+
+    def _nest(self, loop: Loop) -> None:
         assembler = self._assembler
         with assembler.diverting() as instructions:
-            self._loop(loop, turns)
+            self._loop(loop)
         image, given = compile_nest(
-            self._plan, loop, instructions, assembler.literals, self._operand, self._target
+            self._plan,
+            loop,
+            instructions,
+            assembler.literals,
+            self._operand,
+            self._variables.values(),
+            self._target,
         )
         self._kernels[self._kernels.index(id(loop))] = image
         kernel = Base.ZERO, self._addresses[id(loop)]
         assembler.emit(Opcode.NEST, len(self._pieces) - 1, [kernel, *given])
 
-    def _pair(self, loops: Sequence[Loop], turns: Integer) -> None:
+    def _pair(self, loops: Sequence[Loop]) -> None:
         """The sizes and threads decide if they run side by side or in turn, so both ways are written."""
         assembler, launches = self._assembler, self._plan.launches
         needs_workspace = any(launches[each].workspace != 0 for loop in loops for each in loop.launches)
         # There is only one workspace, and the prologue, which decides, knows no count.
-        pays = 0 if needs_workspace or self._counts else self._side_by_side(loops, turns)
+        pays = 0 if needs_workspace or self._counts else self._side_by_side(loops)
         with assembler.skipping(Opcode.BRANCH, 0, assembler.operand(1 - pays)):
             for loop in loops:
-                self._loop(loop, turns)
+                self._loop(loop)
 
-    def _side_by_side(self, loops: Sequence[Loop], turns: Integer) -> Integer:
+    def _side_by_side(self, loops: Sequence[Loop]) -> Integer:
         """Gives each loop a thread, where that pays. The result is 1 if it does, and else 0."""
         assembler, steps, counted = self._assembler, loops[0].steps, len(self._work)
         threads = assembler.named(Header.THREADS)
@@ -282,7 +327,7 @@ class _Assembly:
         ):
             for loop, is_due in zip(loops, (1 - which, which), strict=True):
                 with assembler.skipping(Opcode.BRANCH, 0, assembler.operand(is_due)):
-                    self._loop(loop, turns)
+                    self._loop(loop)
         # The other way counts the same work.
         del self._work[counted:]
         return pays
@@ -292,7 +337,7 @@ class _Assembly:
         assembler = self._assembler
         # After a failed check a kernel may leave any number, and later ones must still keep within memory.
         value = assembler.greatest(assembler.named(self._read(storage)[0]), count.low or 0)
-        assembler.define(count, assembler.word(assembler.least(*self._counts[count], value)))
+        self._define(count, assembler.word(assembler.least(*self._counts[count], value)))
         first = self._lasting.index(count) if count in self._lasting else len(self._lasting)
         for number, each in list(enumerate(self._lasting))[first:]:
             if each != count and each in self._stored:

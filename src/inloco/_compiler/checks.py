@@ -20,6 +20,7 @@ from inloco._compiler.groups import Access
 from inloco._compiler.opaque import RULES
 from inloco._compiler.opaque.rule import over_box
 from inloco._graph import nodes
+from inloco._graph.in_place_loop import InPlaceLoop
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN
 from inloco._schedule.stage import Term, literal, term, walk
@@ -39,9 +40,9 @@ class Checker:
         # The first version of what each update writes to.
         self._bases: dict[Node, Node] = {}
         for node in graph.nodes:
-            if isinstance(node, nodes.Update):
+            if isinstance(node, nodes.Version):
                 caches = (each.cache for each in node.operands[:2] if isinstance(each, nodes.Carried))
-                self._bases[node] = next(caches, self._bases.get(node.operands[0], node.operands[0]))
+                self._bases[node] = next(caches, self._bases.get(node.base, node.base))
         self._stand_ins: dict[Node, Node] = {}
         self._is_checked = is_checked(graph)
         self._sites: dict[object, NumericsCheck] = {}
@@ -54,7 +55,7 @@ class Checker:
             value = self._wrap(node, access, value, test)
         return value
 
-    def updated(self, node: nodes.Update, access: Access, value: Term) -> Term:
+    def updated(self, node: nodes.Version, access: Access, value: Term) -> Term:
         """An element of an input that has been written in place, and may still be the caller's.
 
         The test ranks just after the update, so that whoever made a value that was written wins.
@@ -81,7 +82,7 @@ class Checker:
             return term("effect", node.dtype, [self._wrap(node, access, value, Test(NAN | INF, node.shape))])
         if isinstance(node, nodes.Carried):
             return value.plain
-        if not self._is_checked:
+        if not self._is_checked or isinstance(node, InPlaceLoop):
             return value
         excuse, maker = None, node
         if isinstance(node, nodes.Map) and node.operation == "masked":

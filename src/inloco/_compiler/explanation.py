@@ -14,8 +14,10 @@ def explanation(plan: Plan) -> str:
     headings: dict[int, list[str]] = defaultdict(list)
     repeated: list[Loop | Chain] = [*plan.loops, *plan.chains]
     for each in repeated:
-        first = each.launches.start + 1
-        headings[first].append(f"{_heading(each)}: kernels {first} to {each.launches.stop}")
+        first, last = each.launches.start + 1, each.launches.stop - len(getattr(each, "rotations", ()))
+        headings[first].append(f"{_heading(each)}: kernels {first} to {last}")
+        if last < each.launches.stop:
+            headings[last + 1].append("after the loop, if its states have traded memory:")
     lines = [f"{count} kernel{'s' * (count != 1)}, {scratch}"]
     for number, report in enumerate(plan.reports, 1):
         lines += headings[number]
@@ -33,6 +35,12 @@ def _heading(loop: Loop | Chain) -> str:
         return "band by band"
     if loop.flag is not None:
         return "if data says so" if loop.flag.truth else "otherwise"
+    if loop.is_preheader:
+        return "once, if the next loop has a step"
+    if loop.condition and loop.iteration is None:
+        return "if data says so"
+    place = f" at {loop.iteration.place}" if loop.iteration else ""
     if loop.moving_states or loop.condition:
-        return "loop that data ends"
-    return f"loop of {loop.steps} steps" + ", may run beside the next" * loop.is_paired
+        return f"loop{place} that data ends"
+    counter = f", each called {loop.counter!r}" if loop.counter is not None else ""
+    return f"loop{place} of {loop.steps} steps{counter}" + ", may run beside the next" * loop.is_paired

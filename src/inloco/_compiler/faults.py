@@ -7,7 +7,8 @@ unchecked, or any Inf when only NaN is forbidden. Only then is its result compar
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from inloco._base.symbolic import Shape, product
 from inloco._graph import nodes
 from inloco._graph.attention import Attention, Probe
 from inloco._graph.convolution import Correlation
+from inloco._graph.in_place_loop import InPlaceLoop, LoopResult
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import INF, NAN, Origin, kinds_in
 from inloco._graph.weight import remembered
@@ -63,6 +65,10 @@ class _Range:
     is_risky: bool = False
 
 
+class _Tested(nodes.Input):
+    """An input of a loop's body. Whoever made it has tested it for all that its origin forbids."""
+
+
 def is_checked(graph: Graph) -> bool:
     return any(node.origin is not None and node.origin.forbidden for node in graph.nodes)
 
@@ -103,14 +109,20 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
     watched = _watched(graph)
     ranges: dict[Node, _Range] = {}
     first_parts: dict[Origin | None, Node] = {}
+    ends: dict[Node, list[int]] = {}
     for node in graph.nodes:
         forbidden = node.origin.forbidden if node.origin else 0
+        if isinstance(node, InPlaceLoop):
+            ends[node] = checked_body(node, {each: ranges[each].tolerated for each in node.operands})[1]
         if not dtypes.is_float(node.dtype):
             ranges[node] = _Range(_largest(node.dtype))
             if _quantises(node) and (steps := ranges[node.operands[0]]).is_risky:
                 # An Inf saturates, as it is meant to. A NaN would vanish.
                 kinds = forbidden & NAN & ~steps.tolerated
                 tests[node.operands[0]] += [Test(kinds, node.shape)] if kinds else []
+            continue
+        if isinstance(node, LoopResult):
+            ranges[node] = _any_value(node, ends[node.operands[0]][node.which])
             continue
         if not node.operands:
             ranges[node], kinds = _source(node, forbidden)
@@ -157,6 +169,34 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
             limit = _largest(node.dtype) if node in results and not tolerated & INF else math.inf
         ranges[node] = _Range(limit, tolerated if limit == math.inf else tolerated & ~INF, is_risky)
     return tests, {node: each.tolerated for node, each in ranges.items()}
+
+
+def checked_body(loop: InPlaceLoop, tolerated: Mapping[Node, int]) -> tuple[Graph, list[int]]:
+    """The body with origins on its inputs, and the tolerated kinds that each state may come to hold.
+
+    So a step tests what it reads of the caller's arrays, and nothing scans them beforehand.
+    """
+    kinds = [tolerated[each] for each in loop.operands]
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, nodes.Input):
+            return node
+        first, forbidden = (
+            nodes.first_version(loop.operands[node.position]),
+            (NAN | INF) & ~kinds[node.position],
+        )
+        if type(first) is nodes.Input and first.origin:
+            return replace(node, origin=replace(first.origin, forbidden=first.origin.forbidden & forbidden))
+        origin = Origin("input", "a loop", forbidden=forbidden)
+        return _Tested(node.dtype, node.shape, (), node.position, origin=origin, number=node.number)
+
+    while True:
+        body, before = loop.body.rewritten(rule), kinds[: loop.states]
+        inside = place_tests(body)[1]
+        for state, output in enumerate(body.outputs):
+            kinds[state] |= inside.get(output, NAN | INF)
+        if kinds[: loop.states] == before:
+            return body, before
 
 
 def operator_name(node: Node) -> str | None:
@@ -220,10 +260,12 @@ def _source(node: Node, forbidden: int) -> tuple[_Range, int]:
     if isinstance(node, Probe):
         return _Range(0, NAN & ~forbidden), NAN & forbidden
     if isinstance(node, nodes.Input):
-        return _Range(
-            _largest(node.dtype) if forbidden & INF else math.inf, (NAN | INF) & ~forbidden
-        ), forbidden
+        return _any_value(node, (NAN | INF) & ~forbidden), 0 if isinstance(node, _Tested) else forbidden
     return _Range(0), 0
+
+
+def _any_value(node: Node, tolerated: int) -> _Range:
+    return _Range(math.inf if tolerated & INF else _largest(node.dtype), tolerated)
 
 
 def _limit(node: Node, limits: list[float]) -> float | None:
@@ -260,7 +302,7 @@ def _results(graph: Graph) -> dict[Node, Shape]:
     shapes = {output: output.shape for output in graph.outputs}
     for node in reversed(graph.nodes):
         for operand in node.operands:
-            if operand.origin is not node.origin or isinstance(node, nodes.Update):
+            if operand.origin is not node.origin or isinstance(node, nodes.Update | nodes.Loop):
                 shapes[operand] = operand.shape
             elif node in shapes and _moves(node):
                 shapes.setdefault(operand, shapes[node] if _only_drops_axes(node) else operand.shape)

@@ -87,7 +87,7 @@ class _Lowering:
             self.constants[storage := Storage()] = node
             self.fusion.places[node] = Place.strided(storage, packed_strides(node.shape, node.dtype.itemsize))
         value = self.fusion.places[node].load(node.dtype, access.index)
-        if isinstance(node, nodes.Update):
+        if isinstance(node, nodes.Version):
             return self.checker.updated(node, access, value)
         return value if node.operands else self.checker.source(node, access, value)
 

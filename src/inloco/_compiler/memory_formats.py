@@ -135,7 +135,7 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
         moving = variables_of(index)
         views, node = peel(node)
         index = source_index(views, index)
-        if node in outputs or isinstance(node, nodes.Update):
+        if node in outputs or isinstance(node, nodes.Version):
             # It lies in the caller's memory, or may.
             return False
         strides = (

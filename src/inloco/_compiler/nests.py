@@ -5,7 +5,7 @@ runs the same kernels with the same arguments, and gives the same bits.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from inloco._artifact import cache
 from inloco._artifact.image import Image
@@ -36,9 +36,11 @@ def nests_of(plan: Plan, target: Target) -> list[Loop]:
     nests: list[Loop] = []
     for number, loop in enumerate(() if target.machine.is_gpu else plan.loops):
         is_inner = bool(nests) and loop.launches.start < nests[-1].launches.stop
-        inner = (each for each in plan.loops[number:] if each.launches.start in loop.launches)
+        inner = [each for each in plan.loops[number:] if each.launches.start in loop.launches]
+        # Inside a nest, addresses that rotate would hide from the inner loops that their arrays are apart.
+        is_worse = loop.is_preheader or (len(inner) > 1 and any(each.rotations for each in inner))
         if (
-            not is_inner
+            not (is_inner or is_worse)
             and 0 < len(loop.launches) <= _MOST_LAUNCHES
             and all(each.counter is not None for each in inner)
         ):
@@ -52,10 +54,18 @@ def compile_nest(
     instructions: Sequence[Instruction],
     literals: Mapping[int, int],
     place_of: Callable[[Storage], Operand],
+    counts: Collection[int],
     target: Target,
 ) -> tuple[Image, list[Operand]]:
-    """The kernel, and the operands that it takes. `literals` are the table's known words."""
-    memories = _memories(plan, loop, instructions, place_of)
+    """The kernel, and the operands that it takes. `literals` are the table's known words, and `counts` the
+    variables that an error needs."""
+    places = {place_of(each) for each in loop.cursors}
+    # An address in a variable may point anywhere if it is a cursor of a scan loop, or rotates in the nest.
+    around = (each for each in plan.loops if loop.launches.start in each.launches)
+    may_alias = bool(loop.rotations) or (
+        any(variable < 0 for variable, _ in places) and any(each.counter is None for each in around)
+    )
+    memories = _memories(plan, loop, instructions, place_of, may_alias)
     given = {_STATUS: Given(0, is_address=True)}
     variables: dict[int, Local] = {}
     numbers = {each.end: number for number, each in enumerate(instructions, 1)}
@@ -73,16 +83,20 @@ def compile_nest(
         inputs = tuple(map(translated, operands))
         local = None if opcode in _WITHOUT_TARGET else variables.setdefault(variable, Local(len(variables)))
         steps.append(Step(opcode, local, numbers[end + immediate] if opcode in _JUMPS else immediate, inputs))
-    # An address in a variable is a cursor of an outer scan loop, and may point anywhere.
-    nest = Nest(tuple(steps), tuple(given.values()), all(variable >= 0 for variable, _ in memories))
+    shown = tuple((each, variables[each]) for each in counts if each in variables)
+    nest = Nest(tuple(steps), tuple(given.values()), not may_alias, shown)
     return _image(nest, dict(_small_steps(plan, loop, steps)), target), list(given)
 
 
 def _memories(
-    plan: Plan, loop: Loop, instructions: Sequence[Instruction], place_of: Callable[[Storage], Operand]
+    plan: Plan,
+    loop: Loop,
+    instructions: Sequence[Instruction],
+    place_of: Callable[[Storage], Operand],
+    may_alias: bool,
 ) -> dict[Operand, Given]:
     """How the nest uses each address. Values that share a slot of the arena have the same."""
-    outer = {place_of(each) for each in (*loop.cursors, loop.condition) if each}
+    outer = {place_of(each) for each in (*loop.cursors, *loop.kept, loop.condition) if each}
     # The bytes of each access, or 0 for one that may not be to the first element.
     sizes: dict[Operand, set[int]] = defaultdict(set)
     written: set[Operand] = set()
@@ -100,7 +114,6 @@ def _memories(
     for each in instructions:
         if each.opcode in (Opcode.READ, Opcode.WRITE):
             sizes[each.operands[0]].add(8 if each.opcode == Opcode.READ else 0)
-    may_alias = any(variable < 0 for variable, _ in sizes)
     return {
         place: Given(0, True, 0 if may_alias or 0 in found else max(found), place in written, place in outer)
         for place, found in sizes.items()

@@ -13,13 +13,12 @@ from inloco._compiler.groups import Group, Place
 from inloco._graph import nodes
 from inloco._graph.build import is_empty
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.scan_loop import ScanLoop
 from inloco._schedule.stage import Stage, Storage, term
 
 
 def has_sums(graph: Graph) -> bool:
     """Whether the bits of its results may depend on the loops that compute them."""
-    return any(isinstance(node, nodes.Reduce | nodes.Opaque | ScanLoop) for node in graph.nodes)
+    return any(isinstance(node, nodes.Reduce | nodes.Opaque) for node in graph.nodes)
 
 
 def _packed(node: Node, storage: Storage) -> Place:

@@ -14,6 +14,7 @@ from inloco._compiler.byte_tables import use_byte_tables
 from inloco._compiler.concatenations import share_concatenations
 from inloco._compiler.dequantised_weights import use_block_matmuls
 from inloco._compiler.folding import fold_constants
+from inloco._compiler.in_place_loops import trim_loops
 from inloco._compiler.int8_matmul import use_int8_matmul
 from inloco._compiler.long_reductions import split_long_reductions
 from inloco._compiler.memory_formats import arrange_operands
@@ -48,6 +49,7 @@ def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int
         (fold_constants,),
         (pack_weights,),
         (share_tied_tables, machine),
+        (trim_loops,),
         (passes.copy_on_write, mutated),
     ]
     is_shown = "passes" in debug.steps()

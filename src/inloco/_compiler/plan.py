@@ -1,27 +1,32 @@
 """The compiler's pipeline: a graph and the layout of its arrays in, a list of launches out."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from inloco._artifact.checks import Iteration
 from inloco._base import counters, guards
 from inloco._base.dtypes import DType
-from inloco._base.symbolic import Integer, Shape, Symbol
+from inloco._base.symbolic import CountedSize, Integer, Shape, Symbol, step, substitute
 from inloco._base.target import Machine, Target
 from inloco._compiler.arena import assign_slots
 from inloco._compiler.bands import Chain, chains_of
+from inloco._compiler.faults import place_tests
 from inloco._compiler.fusion import Fusion, fuse
 from inloco._compiler.groups import Place
 from inloco._compiler.hazards import copies_onto_itself, hazards
+from inloco._compiler.hoisting import hoisted, steady_nodes, worth_keeping
+from inloco._compiler.in_place_loops import in_place_body
 from inloco._compiler.kernels import Launch, launches_of
 from inloco._compiler.lowering import lower
 from inloco._compiler.outputs import Outputs
+from inloco._compiler.parts import Body, Cursor, Flag, InPlaceBody, Part, Report
 from inloco._compiler.pipeline import prepared
 from inloco._compiler.policy import Policy
-from inloco._compiler.scan_loops import Body, Cursor, Flag, bodies_of, in_place_body
+from inloco._compiler.rotation import Rotation, homecoming, rotated
+from inloco._compiler.scan_loops import bodies_of, is_plain
 from inloco._graph import build, nodes
-from inloco._graph.in_place_loop import InPlaceLoop, LoopResult
+from inloco._graph.in_place_loop import InPlaceLoop
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from
 from inloco._graph.scan_loop import ScanLoop, ScanResult
@@ -44,24 +49,6 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Report:
-    """What one kernel computes, and why each value that it leaves in scratch memory is not fused further."""
-
-    stage: Stage
-    kept: tuple[tuple[Origin | None, str], ...]
-    # The count that it stores, if it does.
-    count: Symbol | None = None
-
-    @property
-    def storages(self) -> list[Storage]:
-        return self.stage.storages("load") + self.written
-
-    @property
-    def written(self) -> list[Storage]:
-        return self.stage.storages("store")
-
-
-@dataclass(frozen=True)
 class Loop:
     """Launches, by number, that run `steps` times over."""
 
@@ -69,12 +56,20 @@ class Loop:
     steps: Integer
     cursors: list[Cursor]
     # As in `Body`.
-    flag: Flag | None
-    moving_states: list[Cursor]
+    flag: Flag | None = None
+    moving_states: Sequence[Cursor] = ()
     # Whether the next loop follows at once, and neither touches what the other writes.
     is_paired: bool = False
+    # As in `InPlaceBody`.
     counter: Symbol | None = None
+    iteration: Iteration | None = None
     condition: Storage | None = None
+    # The last launches, one for each of these, run after the last step.
+    rotations: Sequence[Rotation] = ()
+    # Whether it has the kernels that were hoisted out of the next loop, and one step if that has any.
+    is_preheader: bool = False
+    # What its preheader leaves for it.
+    kept: Sequence[Storage] = ()
 
 
 @dataclass(frozen=True)
@@ -119,8 +114,15 @@ def make_plan(
     return plan
 
 
-def _add_to(plan: Plan, parts: Sequence[Report | Body], machine: Machine, has_tasks: bool = False) -> None:
-    """`has_tasks` is whether parallel loops may be used, for chains and for pairs of loops."""
+def _add_to(
+    plan: Plan,
+    parts: Sequence[Part],
+    machine: Machine,
+    has_tasks: bool = False,
+    lasting: Sequence[Storage] = (),
+) -> None:
+    """`has_tasks` is whether parallel loops may be used, for chains and for pairs of loops. The `lasting`
+    temporaries of a body keep their contents from step to step."""
     parts, paired = _with_paired_loops(parts) if has_tasks else (parts, [])
     uses = [part.storages for part in parts]
     stages = [each.stage if isinstance(each, Report) and each.count is None else None for each in parts]
@@ -138,34 +140,75 @@ def _add_to(plan: Plan, parts: Sequence[Report | Body], machine: Machine, has_ta
             plan.reports.append(part)
             continue
         spares |= {each.odd: each.even for each in part.moving_states}
-        inputs, outputs = (
-            [Layout(cursor.position or 0, strides, cursor) for cursor, strides in each]
-            for each in (part.inputs, part.outputs)
-        )
-        first, place = len(plan.reports), len(plan.loops)
-        _add_to(plan, _make_stages(part.graph, inputs, outputs, part.mutated, machine), machine)
-        launches = range(first, len(plan.reports))
-        is_paired = number in paired
-        steering = part.flag, part.moving_states, is_paired, part.counter, part.condition
-        plan.loops.insert(place, Loop(launches, part.steps, part.cursors, *steering))
-        if is_paired:
+        _add_loop(plan, part, machine, is_paired=number in paired)
+        if number in paired:
             # Both run at once, so they share no slot.
             uses[number] = uses[number + 1] = [*uses[number], *uses[number + 1]]
-    plan.slots.extend(
-        assign_slots([[*used, *filter(None, map(spares.get, used))] for used in uses], guards.example)
+    alive = [[*used, *filter(None, map(spares.get, used))] for used in uses]
+    plan.slots.extend(assign_slots([lasting, *alive, lasting], guards.example))
+
+
+def _add_loop(plan: Plan, body: Body, machine: Machine, is_paired: bool) -> None:
+    inputs, outputs = (
+        [Layout(cursor.position or 0, strides, cursor) for cursor, strides in each]
+        for each in (body.inputs, body.outputs)
+    )
+    first, place = len(plan.reports), len(plan.loops)
+    if not isinstance(body, InPlaceBody):
+        _add_to(plan, _make_stages(body.graph, inputs, outputs, (), machine), machine)
+        launches = range(first, len(plan.reports))
+        plan.loops.insert(
+            place, Loop(launches, body.steps, body.cursors, body.flag, body.moving_states, is_paired)
+        )
+        return
+    parts, rotations = rotated(
+        body, _make_stages(body.graph, inputs, outputs, body.mutated, machine, body=body)
+    )
+    spares = [block for each in rotations for block in each.blocks if block not in body.movable]
+    once = hoisted(body, parts, spares)
+    steps = [each for each in parts if each not in once]
+    read = {storage for each in steps for storage in each.storages}
+    kept = [storage for each in once for storage in each.written if storage in read]
+    _add_to(plan, [*once, *steps], machine, lasting=[*spares, *kept])
+    plan.reports.extend(homecoming(each, body.movable) for each in rotations)
+    loop = Loop(
+        range(first + len(once), len(plan.reports)),
+        body.steps,
+        body.cursors,
+        counter=body.counter,
+        iteration=body.iteration,
+        condition=body.condition,
+        rotations=rotations,
+        kept=kept,
+    )
+    plan.loops[place:place] = [_preheader(loop, first), loop] if once else [loop]
+
+
+def _preheader(loop: Loop, first: int) -> Loop:
+    """For the launches from `first` up to the loop's."""
+    assert loop.counter is not None and loop.iteration is not None
+    counter = CountedSize(f"before {loop.counter}", 0)
+    return replace(
+        loop,
+        launches=range(first, loop.launches.start),
+        steps=step(loop.steps - 1),
+        counter=counter,
+        iteration=loop.iteration._replace(value=substitute(loop.iteration.value, {loop.counter: 0})),
+        rotations=(),
+        is_preheader=True,
     )
 
 
-def _with_paired_loops(parts: Sequence[Report | Body]) -> tuple[list[Report | Body], list[int]]:
+def _with_paired_loops(parts: Sequence[Part]) -> tuple[list[Part], list[int]]:
     """Brings independent loops together, as the two directions of a recurrent layer are, so that they can
     run side by side. Gives the place of the first in each pair."""
     parts, paired, taken = list(parts), [], set[int]()
     bodies = [(number, each) for number, each in enumerate(parts) if isinstance(each, Body)]
     for (start, first), (stop, second) in pairwise(bodies):
-        if not (first.is_plain and second.is_plain and first.steps == second.steps) or start in taken:
+        if not (is_plain(first) and is_plain(second) and first.steps == second.steps) or start in taken:
             continue
-        ahead: list[Report | Body] = []
-        behind: list[Report | Body] = [first]
+        ahead: list[Part] = []
+        behind: list[Part] = [first]
         for part in parts[start + 1 : stop]:
             (ahead if _may_pass(part, behind) else behind).append(part)
         if _may_pass(second, behind):
@@ -175,7 +218,7 @@ def _with_paired_loops(parts: Sequence[Report | Body]) -> tuple[list[Report | Bo
     return parts, paired
 
 
-def _may_pass(part: Report | Body, others: Sequence[Report | Body]) -> bool:
+def _may_pass(part: Part, others: Sequence[Part]) -> bool:
     """Whether it may go before them. The call's arrays may overlap, so all must write to scratch."""
     return all(
         not (isinstance(one, Report) and one.count is not None)
@@ -192,7 +235,9 @@ def _make_stages(
     mutated: Sequence[int],
     machine: Machine,
     origin: Origin | None = None,
-) -> list[Report | Body]:
+    body: InPlaceBody | None = None,
+) -> list[Part]:
+    """`body` is given if the graph is that of an in-place loop."""
     inputs, outputs = (
         [replace(each, strides=tuple(map(guards.resolve, each.strides))) for each in layouts]
         for layouts in (inputs, outputs)
@@ -206,43 +251,47 @@ def _make_stages(
         ]
     results = Outputs(graph, values, [each.place(is_input=False) for each in outputs], places)
     is_in_place = not {each.position for each in inputs}.isdisjoint(each.position for each in outputs)
-    avoids_scratch = is_in_place and all(
-        isinstance(node, nodes.Map | nodes.View | nodes.Verify) or not node.operands for node in graph.nodes
+    avoids_scratch = (
+        is_in_place
+        and body is None
+        and all(
+            isinstance(node, nodes.Map | nodes.View | nodes.Verify) or not node.operands
+            for node in graph.nodes
+        )
     )
-    apart: set[Node] = {node for node in graph.nodes if isinstance(node, ScanLoop | ScanResult | nodes.Count)}
+    apart: set[Node] = {
+        node for node in graph.nodes if isinstance(node, nodes.Loop | ScanResult | nodes.Count)
+    }
     graph = graph.giving(list(results.places))
+    kept = worth_keeping(graph, steady_nodes(graph, body)) if body else set()
+    apart |= kept
     # Each round moves the values whose stores would do harm into temporaries.
     while True:
         fusion = fuse(graph, places | results.places, apart, Policy(graph, avoids_scratch))
         stages = lower(graph, fusion, machine)
-        found = list(hazards(stages))
-        if not found:
+        aside, avoided = hazards(stages, fusion, is_body=body is not None)
+        if not aside and not avoided:
             break
         known = len(apart) + len(results.reasons)
-        for number, written, ruined in found:
-            if written is ruined:
-                apart.update(fusion.groups[number].leader.operands[1:])
-        results.avoid({written for _, written, ruined in found if written is not ruined})
+        apart |= aside
+        results.avoid(avoided)
         assert known < len(apart) + len(results.reasons), "temporaries do not remove the hazards"
-    fusion.reasons |= results.reasons
+    fusion.reasons |= results.reasons | dict.fromkeys(kept, "it is the same in every step")
     return [*_parts(graph, fusion, stages), *(Report(stage, ()) for stage in results.final_copies())]
 
 
-def _parts(graph: Graph, fusion: Fusion, stages: Sequence[Stage]) -> list[Report | Body]:
+def _parts(graph: Graph, fusion: Fusion, stages: Sequence[Stage]) -> list[Part]:
     reasons = {fusion.places[node].storage: reason for node, reason in fusion.reasons.items()}
     scan_results: dict[Node, list[ScanResult]] = {}
     for group in fusion.groups:
         if isinstance(group.leader, ScanResult):
             scan_results.setdefault(group.leader.operands[0], []).append(group.leader)
-    wanted: dict[Node, set[int]] = defaultdict(set)
-    for node in graph.nodes:
-        if isinstance(node, LoopResult):
-            wanted[node.operands[0]].add(node.which)
+    tolerated = place_tests(graph)[1] if any(isinstance(each, InPlaceLoop) for each in graph.nodes) else {}
     updated = {each.leader.operands[0] for each in fusion.groups if isinstance(each.leader, nodes.Update)}
-    parts: list[Report | Body] = []
+    parts: list[Part] = []
     for stage, group in zip(stages, fusion.groups, strict=True):
         if isinstance(group.leader, InPlaceLoop):
-            parts.append(in_place_body(group.leader, wanted[group.leader], fusion.places))
+            parts.append(in_place_body(group.leader, fusion.places, tolerated))
         elif isinstance(group.leader, ScanLoop):
             parts.extend(bodies_of(group.leader, scan_results[group.leader], fusion.places))
         elif isinstance(group.leader, nodes.Count):

@@ -62,8 +62,8 @@ def _tally(
     plan: Plan, number: int, sizes: Mapping[Symbol, int], array_bytes: Sequence[int]
 ) -> tuple[Tally, int] | None:
     loops = [loop for loop in plan.loops if number in loop.launches]
-    if any(loop.moving_states for loop in loops):
-        # Nothing counts its steps.
+    if any(loop.moving_states or loop.counter is not None for loop in loops):
+        # Nothing counts its steps, or they differ in size.
         return None
     if loops:
         # The positions in a body are those of its cursors, whose memory has no stated end.

@@ -145,11 +145,11 @@ class _Runner(Dispatcher):
             results = self._run(call, arrays, arrays, None, None)
         except _Failure as failure:
             locate = partial(_in_whole, self.graph, sizes, job, spans)
-            raise error_of(failure.status, call.executable.checks, sizes, None, locate) from None
+            raise error_of(failure.status, call.executable.artifact, sizes, None, locate) from None
         assert results is not None
         return results
 
-    def _error(self, call: Call, status: bytes, outputs: Sequence[Any] = ()) -> InlocoError:
+    def _error(self, call: Call, status: bytes) -> InlocoError:
         return _Failure(status)
 
 

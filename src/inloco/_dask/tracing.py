@@ -21,6 +21,7 @@ from inloco._dask.index_formulas import simplified
 from inloco._dask.node_fields import substituted
 from inloco._dask.split import COMPUTE_SIZES, Chunked, ChunkedAxis, Questions, Split, check_split
 from inloco._dispatch.dispatcher import Dispatcher
+from inloco._graph.in_place_loop import InPlaceLoop
 from inloco._graph.origin import Checking, checked_as, originating_from
 from inloco._runtime.arrays import is_dask_array
 from inloco._tracing.arguments import describe_freely
@@ -130,6 +131,13 @@ def _traced(
             "a size or a branch in it depends on the elements, or the unknown size, of a Dask array; "
             "pass that input as a NumPy array"
         ) from None
+    for node in traced.graph.nodes:
+        if isinstance(node, InPlaceLoop):
+            with originating_from(node.origin):
+                raise UnsupportedError(
+                    "a compiled loop or branch cannot run on Dask arrays; use Python's range, or give the "
+                    "function to map_blocks"
+                )
     shapes = [substituted(each.shape, guards.solved) for each in types]
     axes: dict[Symbol, ChunkedAxis] = {}
     for (position, number), axis in chunked.items():

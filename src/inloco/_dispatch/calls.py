@@ -115,10 +115,9 @@ class Call:
             and all(allocate is np.empty for allocate, _, _ in self.fresh)
         )
 
-    def error(self, status: bytes, is_direct: bool = False, outputs: Sequence[Any] = ()) -> InlocoError:
-        sizes = self.with_counts(outputs[-1]) if self.traced.rooms else self.sizes
+    def error(self, status: bytes, is_direct: bool = False) -> InlocoError:
         # An operator called on arrays is traced once, for all the lines that call it.
-        return error_of(status, self.executable.checks, sizes, call_site() if is_direct else None)
+        return error_of(status, self.executable.artifact, self.sizes, call_site() if is_direct else None)
 
     def with_counts(self, counts: Any) -> dict[Symbol, int]:
         return self.sizes | dict(zip(self.traced.guards.lasting_counts, counts.tolist(), strict=True))

@@ -278,10 +278,10 @@ class Dispatcher(Adapter):
             status = run(call.words, NO_SCRATCH, *arrays, *outs)
         if not status:
             return outs if status is None else None
-        raise self._error(call, status, outs)
+        raise self._error(call, status)
 
-    def _error(self, call: Call, status: bytes, outputs: Sequence[AnyArray] = ()) -> InlocoError:
-        return call.error(status, self._is_direct, outputs)
+    def _error(self, call: Call, status: bytes) -> InlocoError:
+        return call.error(status, self._is_direct)
 
     def _take_arena(self, size: int) -> Array:
         try:

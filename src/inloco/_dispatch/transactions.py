@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,16 +19,16 @@ from inloco._artifact.checks import NumericsCheck
 from inloco._base.dtypes import Array, is_float
 from inloco._base.errors import NumericsError
 from inloco._base.interrupts import deferring_ctrl_c
-from inloco._base.symbolic import Symbol, dot, evaluate
+from inloco._base.symbolic import evaluate
 from inloco._devices import transfers
 from inloco._devices.device import AnyArray, DeviceArray, on_host
 from inloco._dispatch.calls import Call
+from inloco._dispatch.footprints import hull_of, slice_of, updates_of
 from inloco._graph import nodes
 from inloco._graph.interpreter import interpret, written_index
-from inloco._graph.scan_loop import ScanLoop
 from inloco._tracing.input_symbols import inputs_on_host
 from inloco._tracing.protocols import OPERATORS
-from inloco._tracing.traced import NO_GRAPH, Traced
+from inloco._tracing.traced import NO_GRAPH
 from inloco._tracing.variable import Variable
 
 # The transactions that may be writing now, with their threads.
@@ -97,23 +97,24 @@ class Transaction:
             array = inputs[position]
             if id(array) not in owned:
                 continue
-            updates = _updates(call.traced, position)
-            if (
-                updates is None
-                or call.traced.guards.counts
-                or not array.flags.c_contiguous
-                or not all(self._can_foresee(update) for update in updates)
-            ):
+            updates = updates_of(call.traced, position)
+            if updates is not None and call.traced.guards.counts:
+                parts += hull_of(array, updates, call.traced.guards, call.sizes)
+            elif updates is None or not array.flags.c_contiguous or not all(map(self._can_foresee, updates)):
                 parts.append(array)
             else:
-                parts += [_slice_of(array, update, call.sizes) for update in updates if not update.limits]
+                parts += [slice_of(array, update, call.sizes) for update in updates if not update.limits]
                 self._scatters += [(array, update) for update in updates if update.limits]
         self._parts = parts
 
     def _find_suspects(self, call: Call) -> list[AnyArray] | None:
         """The inputs that are checked, if nothing else can stop the run and testing them beats saving."""
         graph, checks = call.traced.graph, call.executable.artifact.checks
-        if self._is_divisible or graph is NO_GRAPH or any(isinstance(each, ScanLoop) for each in graph.nodes):
+        if (
+            self._is_divisible
+            or graph is NO_GRAPH
+            or any(isinstance(each, nodes.Loop) for each in graph.nodes)
+        ):
             return None
         arrays = {id(node.origin): array for node, array in zip(graph.inputs, self._inputs, strict=False)}
         if not all(isinstance(each, NumericsCheck) and id(each.origin) in arrays for each in checks):
@@ -220,28 +221,3 @@ def _empty_like(array: AnyArray) -> AnyArray:
     if isinstance(array, DeviceArray):
         return transfers.empty(array.memory.device, array.shape, array.dtype)
     return np.empty_like(array)
-
-
-def _updates(traced: Traced, position: int) -> list[nodes.Update] | None:
-    """All that may write to an input; None if it is replaced as a whole, or that is not known."""
-    if (graph := traced.graph) is NO_GRAPH:
-        return None
-    versions: set[nodes.Node] = {graph.inputs[position]}
-    updates = []
-    for node in graph.nodes:
-        if isinstance(node, nodes.Update) and node.operands[0] in versions:
-            versions.add(node)
-            updates.append(node)
-    last = graph.outputs[len(graph.outputs) - len(traced.mutated) + traced.mutated.index(position)]
-    return updates if last in versions else None
-
-
-def _slice_of(array: AnyArray, update: nodes.Update, sizes: Mapping[Symbol, int]) -> AnyArray:
-    shape = [evaluate(size, sizes) for size in update.operands[1].shape]
-    offset = dot(update.index, array.strides)
-    corner = {**sizes, **dict.fromkeys(map(nodes.axis, range(len(shape))), 0)}
-    start = evaluate(offset, corner)
-    strides = [evaluate(offset, corner | {nodes.axis(number): 1}) - start for number in range(len(shape))]
-    if isinstance(array, DeviceArray):
-        return array.showing(start, shape, strides)
-    return np.ndarray(shape, array.dtype, array.reshape(-1).view(np.uint8), start, strides)

@@ -12,8 +12,9 @@ from dataclasses import fields
 from inloco._base import guards
 from inloco._base.symbolic import Expression, Integer, Shape, Symbol, symbols_of
 from inloco._graph import build, nodes
+from inloco._graph.in_place_loop import InPlaceLoop
 from inloco._graph.nodes import Node
-from inloco._graph.scan_loop import ScanLoop, ScanResult
+from inloco._graph.scan_loop import ScanResult
 from inloco._graph.sequences import Accumulation, Compaction, Determinant, Ranking, Scan, Suppression
 
 # The others choose their schedules by the real sizes.
@@ -25,7 +26,7 @@ def why_unserved(node: Node) -> str | None:
     if isinstance(node, nodes.Update | Accumulation):
         return None if _writes_within(node) else "it may write to an empty axis"
     sizes = (size for each in (node, *node.operands) for size in build.shape_of(each))
-    if isinstance(node, ScanLoop | ScanResult | nodes.Version) or not any(map(guards.has_counts, sizes)):
+    if isinstance(node, nodes.Loop | ScanResult | nodes.Version) or not any(map(guards.has_counts, sizes)):
         return None
     if isinstance(node, nodes.Opaque) and not isinstance(node, _SERVING):
         return "its kernel is made for sizes that are known beforehand"
@@ -44,6 +45,8 @@ def size_symbols(node: Node) -> frozenset[Symbol]:
             pending += value
         elif isinstance(value, nodes.Graph):
             found.update(*map(size_symbols, value.nodes))
+    if isinstance(node, InPlaceLoop):
+        found -= guards.counts_from(node.counter)
     return frozenset(found & guards.examples().keys())
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from inloco._artifact.checks import Iteration
 from inloco._base import guards
 from inloco._base.dtypes import BOOL
 from inloco._base.symbolic import Integer, Symbol
@@ -17,17 +18,19 @@ from inloco._graph import build, nodes
 from inloco._graph.counts import live_effects
 from inloco._graph.nodes import Node
 from inloco._graph.origin import current_origin
-from inloco._graph.scan_loop import ScanLoop, body_of, stored_operand
+from inloco._graph.scan_loop import body_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class InPlaceLoop(ScanLoop):
-    """It has no sequences and no stacks. `LoopResult` gives its states."""
+class InPlaceLoop(nodes.Loop):
+    """Every step sees its operands whole. `LoopResult` gives the states afterwards."""
 
     # The count that holds the number of the step, from 0.
     counter: Symbol
     # The number of an operand, a single int64. The loop ends before a step that finds it 0.
     flag: int | None
+    # How an error names the step; None for a branch.
+    iteration: Iteration | None
 
     @property
     def overwritten(self) -> tuple[Node, ...]:
@@ -56,11 +59,15 @@ class State(NamedTuple):
 class LoopTracing:
     """Make one before a step is traced. All nodes from then on belong to the step."""
 
-    def __init__(self, steps: Integer, effects: list[Node]) -> None:
-        """`steps` may be 0 or less only through counts. `effects` are the trace's, which the step extends."""
+    def __init__(self, steps: Integer, effects: list[Node], start: Integer = 0, stride: Integer = 1) -> None:
+        """`steps` may be 0 or less only through counts. `effects` are the trace's, which the step extends.
+
+        An error names the loop by the current origin, and its step by the index `start + counter * stride`.
+        """
         self._steps, self._effects, self._earlier = guards.resolve(steps), effects, len(effects)
-        self._start = nodes.next_number()
+        self._start, self._origin = nodes.next_number(), current_origin()
         self.counter = guards.new_counter(steps)
+        self._index = start + self.counter * stride
 
     def finish(self, states: Sequence[State], flag: Node | None = None) -> list[Node]:
         """The last value of each state. `flag` is a state's placeholder, or a node from before the loop."""
@@ -77,17 +84,14 @@ class LoopTracing:
         placeholders, outputs = [each.placeholder for each in given], [each.next for each in moving]
         effects = live_effects(outputs, effects)
         body, captured = body_of(placeholders, outputs, False, effects, self._start, flag)
-        operands = [
-            *(each.first for each in moving),
-            *map(stored_operand, [*(each.first for each in given[len(moving) :]), *captured]),
-        ]
-        # The body has its own checks. What it lets pass is thereby tolerated in all that follows.
-        origin = current_origin()
-        origin = origin and replace(origin, forbidden=0)
+        # The body has its own checks.
+        origin = self._origin and replace(self._origin, forbidden=0)
+        is_branch = flag is not None and self._steps == 1
         loop = InPlaceLoop(
-            *(BOOL, (), tuple(operands), body, self._steps, len(moving)),
-            *((0,) * len(operands), (0,) * len(moving), self.counter),
+            *(BOOL, (), (*(each.first for each in given), *captured), body, self._steps, len(moving)),
+            self.counter,
             None if flag is None else [*placeholders, *captured].index(flag),
+            None if is_branch else Iteration(origin.place if origin else "an unknown line", self._index),
             origin=origin,
         )
         self._effects += [loop] * may_fail

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from inloco._artifact.checks import index_error
-from inloco._base import dtypes
+from inloco._base import dtypes, guards
 from inloco._base.dtypes import Array
 from inloco._base.symbolic import Integer, Symbol, evaluate
 from inloco._graph import nodes
@@ -26,7 +26,7 @@ def interpret(
         if isinstance(node, nodes.Input):
             values[node] = np.asarray(inputs[node.position])
         elif isinstance(node, nodes.Count):
-            sizes = {**sizes, node.symbol: int(values[node.operands[0]])}
+            sizes = guards.with_count(sizes, node.symbol, int(values[node.operands[0]]))
         elif isinstance(node, InPlaceLoop):
             scan_results[node] = _stepped(node, [values[operand] for operand in node.operands], sizes)
         elif isinstance(node, ScanLoop):
@@ -42,13 +42,11 @@ def interpret(
 
 
 def _stepped(node: InPlaceLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
-    counts = [each for each in node.body.effects if isinstance(each, nodes.Count)]
     for step in range(evaluate(node.steps, sizes)):
         if node.flag is not None and not operands[node.flag]:
             break
-        operands[: node.states] = interpret(
-            node.body.outputs, operands, {**sizes, node.counter: step}, counts
-        )
+        inner = guards.with_count(sizes, node.counter, step)
+        operands[: node.states] = interpret(node.body.outputs, operands, inner, node.body.effects)
     return operands
 
 
@@ -102,7 +100,7 @@ def _meaning(node: Node, operands: list[Array], sizes: Mapping[Symbol, int]) -> 
     match node:
         case nodes.Constant():
             return node.values
-        case nodes.Blank():
+        case nodes.Blank() | nodes.Verify():
             return 0
         case nodes.Formula():
             return _on_grid([node.value], node, sizes)[0]

@@ -17,7 +17,7 @@ from inloco._graph.elements import COMPARISONS
 from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Node
 from inloco._graph.reals import Real
-from inloco._graph.scan_loop import Placeholder, ScanLoop
+from inloco._graph.scan_loop import Placeholder
 
 # Real shape arithmetic is a few dozen nodes deep; this keeps well inside Python's own limit.
 _DEPTH_LIMIT = 150
@@ -205,7 +205,7 @@ def _combine(operation: str, values: list[Integer]) -> Integer:
 def is_brief(node: Node) -> bool:
     """Whether the interpreter may compute it while tracing. A tiny model can ask for endless work."""
     is_small = math.prod(map(guards.example, node.shape)) <= _INTERPRETED_ELEMENTS
-    return isinstance(node, nodes.Constant) or (is_small and not isinstance(node, ScanLoop))
+    return isinstance(node, nodes.Constant) or (is_small and not isinstance(node, nodes.Loop))
 
 
 def is_foldable(node: Node, briefly: bool = False) -> bool:
@@ -213,7 +213,7 @@ def is_foldable(node: Node, briefly: bool = False) -> bool:
     pending, budget = [node], _CONSTANT_NODES
     while pending:
         each, budget = pending.pop(), budget - 1
-        if isinstance(each, nodes.Input | Placeholder | ScanLoop) or not budget or size_symbols(each):
+        if isinstance(each, nodes.Input | Placeholder | nodes.Loop) or not budget or size_symbols(each):
             return False
         if briefly and not is_brief(each):
             return False

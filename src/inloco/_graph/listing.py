@@ -1,10 +1,10 @@
-"""A graph as text, with a line for each node."""
+"""A graph as text, with a line for each node. The body of a loop is indented, and has its own names."""
 
 from dataclasses import fields
 
 from inloco._base.log import printable
 from inloco._base.symbolic import Expression
-from inloco._graph.nodes import Constant, Graph, Node
+from inloco._graph.nodes import Constant, Graph, Loop, Node
 
 _COMMON = frozenset(each.name for each in fields(Node))
 
@@ -17,6 +17,8 @@ def listing(graph: Graph) -> str:
         arguments = ", ".join([*(names[each] for each in node.operands), *_attributes(node)])
         line = f"{name}: {node.dtype}{list(node.shape)} = {type(node).__name__}({arguments})"
         lines.append(f"{line}  # {node.origin}" if node.origin else line)
+        if isinstance(node, Loop):
+            lines += (f"    {each}" for each in listing(node.body).splitlines())
     lines.append(f"return {', '.join(names[each] for each in graph.outputs)}")
     return "\n".join(map(printable, lines))
 

@@ -198,6 +198,28 @@ class Matmul(Opaque):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Loop(Opaque):
+    """Runs `body` for `steps`, of which only a count can leave none. It has no value of its own.
+
+    The body has an input for each operand. The first `states` operands are the first values of the states,
+    and the body's first outputs are their next values.
+    """
+
+    body: Graph
+    steps: Integer
+    states: int
+
+    def needs(self, wanted: set[int]) -> tuple[list[int], list[int]]:
+        """The body's outputs and inputs, by number, on which those outputs and its effects depend."""
+        while True:
+            needed = ancestors([*(self.body.outputs[which] for which in wanted), *self.body.effects])
+            used = {each.position for each in needed if isinstance(each, Input)}
+            if wanted.issuperset(states := used.intersection(range(self.states))):
+                return sorted(wanted), sorted(used)
+            wanted = wanted | states
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Verify(Node):
     """Fails the run if the operand holds a NaN or an Inf. It has no value, and nothing reads it."""
 
@@ -250,6 +272,12 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
                 pending.append(operand)
     # A node that a pass puts in front of another shares its number, and is last found after it.
     return sorted(found, key=lambda node: -node.number)[::-1]
+
+
+def first_version(node: Node) -> Node:
+    while isinstance(node, Version):
+        node = node.base
+    return node
 
 
 def beneath_views(node: Node) -> Node:

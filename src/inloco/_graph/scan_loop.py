@@ -17,16 +17,12 @@ class Placeholder(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ScanLoop(nodes.Opaque):
-    """Runs `body` for `steps`, which only a count makes 0. It has no value; `ScanResult` gives its results.
+class ScanLoop(nodes.Loop):
+    """A model's loop. Each step makes its states anew, and further outputs that are stacked.
 
-    The body has an input for each operand. The first `states` operands are the first values of the
-    states, and the body's first outputs are their next values. Further outputs are stacked.
+    `ScanResult` gives both.
     """
 
-    body: Graph
-    steps: Integer
-    states: int
     # For each operand: 1 or -1 if a step sees one entry of its first axis, counted from the start or
     # from the end; 0 if it sees the whole.
     reading: tuple[int, ...]
@@ -57,7 +53,7 @@ class ScanResult(nodes.Opaque):
 
 def with_bodies(listed: Sequence[Node]) -> list[Node]:
     """The nodes, and all those inside the loops and branches among them."""
-    inner = [each for node in listed if isinstance(node, ScanLoop) for each in with_bodies(node.body.nodes)]
+    inner = [each for node in listed if isinstance(node, nodes.Loop) for each in with_bodies(node.body.nodes)]
     return [*listed, *inner]
 
 
@@ -86,16 +82,12 @@ def repeat(
     inputs = [each for each in inputs if isinstance(each[0], Placeholder)]
     body, captured = body_of([each[0] for each in inputs], roots, hoists=kind is not Branch)
     states = writing.count(0)
-    operands = [
-        _packed(each[1]) if at < states else stored_operand(each[1]) for at, each in enumerate(inputs)
-    ]
+    operands = [_packed(each[1]) if at < states else _stored(each[1]) for at, each in enumerate(inputs)]
     # A branch tests the inputs that it reads, so a loop must not test those that it only hands on to one.
-    readers = (node for node in body.nodes if not isinstance(node, ScanLoop))
+    readers = (node for node in body.nodes if not isinstance(node, nodes.Loop))
     read = {*body.outputs, *(each for node in readers for each in node.operands)}
     operands += (
-        each
-        if isinstance(each, nodes.Input) and (kind is Branch or inner not in read)
-        else stored_operand(each)
+        each if isinstance(each, nodes.Input) and (kind is Branch or inner not in read) else _stored(each)
         for each, inner in zip(captured, body.inputs[len(inputs) :], strict=True)
     )
     reading = (*(way for *_, way in inputs), *[0] * len(captured))
@@ -119,13 +111,13 @@ def _packed(node: Node) -> Node:
     return nodes.Arranged(node.dtype, node.shape, (node,), "copy", len(node.shape) - 1)
 
 
-def stored_operand(node: Node) -> Node:
-    return build.apply("copy", node) if isinstance(node, nodes.View) else tested(node)
+def _stored(node: Node) -> Node:
+    return build.apply("copy", node) if isinstance(node, nodes.View) else _tested(node)
 
 
-def tested(node: Node) -> Node:
+def _tested(node: Node) -> Node:
     """A checked run tests an input where a kernel reads it, so one that only a body reads is copied."""
-    is_due = isinstance(node, nodes.Input | nodes.Update) and node.origin and node.origin.forbidden
+    is_due = isinstance(node, nodes.Input | nodes.Version) and node.origin and node.origin.forbidden
     return build.apply("copy", node) if is_due else node
 
 

@@ -16,6 +16,7 @@ from inloco._llvm.render import ALL_PASSES, definition, module
 
 # The clock is read after so many steps. A call counts as a step for every 16 of its operations.
 _WATCHED_STEPS, _WORK_SHIFT = 1 << 16, 4
+_VARIABLES_WORD = 8
 _ARITHMETIC = {Opcode.ADD: "add", Opcode.MULTIPLY: "mul"}
 _EXTREMES = {Opcode.MAXIMUM: "smax", Opcode.MINIMUM: "smin"}
 _COMPARISONS = {Opcode.AT_LEAST: "sge", Opcode.EQUAL: "eq"}
@@ -62,6 +63,8 @@ class Nest(NamedTuple):
     given: tuple[Given, ...]
     # Whether no two addresses lead to the same memory, where that is written.
     are_apart: bool
+    # After a failure, each of these variables of the run gets the value of its local.
+    shown: tuple[tuple[int, Local], ...]
 
 
 def render_nest(nest: Nest, inlined: Mapping[int, Kernel]) -> str:
@@ -116,6 +119,12 @@ class _Writer:
         self._start(f"at{len(nest.steps)}")
         self._start("exit")
         self._copy((each for each in scalars if each.is_outer and each.is_written), is_inward=False)
+        if self._can_fail:
+            variables = self._callback(_VARIABLES_WORD)
+            for variable, local in nest.shown:
+                self._store(
+                    self._integer(local), self._new(f"getelementptr i64, ptr {variables}, i64 {variable}")
+                )
         self.lines.append(f"ret i64 {self._load('%outcome')}")
         for label, outcome in (("failed", Outcome.FAILED_CHECK), ("interrupted", Outcome.INTERRUPTED)):
             self.lines += f"{label}:", f"store i64 {outcome}, ptr %outcome", "br label %exit"
@@ -147,6 +156,8 @@ class _Writer:
     def _integer(self, operand: Operand) -> str:
         if isinstance(operand, int):
             return str(operand)
+        if isinstance(operand, Given) and operand.is_address:
+            return self._new(f"ptrtoint ptr %g{operand.number} to i64")
         return self._load(f"%x{operand.variable}") if isinstance(operand, Local) else f"%g{operand.number}"
 
     def _address(self, operand: Operand) -> str:
@@ -228,9 +239,9 @@ class _Writer:
             self._integer(step.operands[0]),
         )
         head, after = f"at{loop + 1}", f"at{self._steps[loop].immediate}"
-        self._store(following, counter)
         if self._can_fail:
             self._go_on_if(self._is_sound(), after)
+        self._store(following, counter)
         if self._is_simple(loop):
             end = f"%end{loop}" if self._has_strips(loop) else steps
             self._leave_if(self._new(f"icmp slt i64 {following}, {end}"), head)

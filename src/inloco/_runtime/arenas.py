@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from inloco._devices.device import Device
-from inloco._runtime.scripts import Piece, Script
+from inloco._runtime.scripts import Bases, Piece, Script
 
 # A recording, or pieces that are launched one by one.
 Replay = Callable[[], None] | list[Piece]
@@ -18,6 +18,8 @@ class Arena:
         self.memory, self.size = device.allocate(size), size
         # How many bytes at its start are known to be zero.
         self.clean = 0
+        # By block of status words: the variables that its kernels saw, for an error's message.
+        self.variables: dict[int, Bases] = {}
         # How the scripts that have run here are launched; None for one that has run only once.
         self.replays: weakref.WeakKeyDictionary[Script, list[Replay] | None] = weakref.WeakKeyDictionary()
 

@@ -76,6 +76,7 @@ class DeviceRun:
         ]
         self._changed = [each for each in written if each not in travelling]
         self._lying = executable.positions - travelling.keys()
+        self._counts = list(executable.artifact.count_variables.values())
 
     def __call__(self, script: Script, arenas: Arenas, *arrays: AnyArray) -> bytes | None:
         for each in script.distances:
@@ -124,12 +125,22 @@ class DeviceRun:
                 launch()
         else:
             launch()
-        if status and (failure := _failure(_blocks(arena, status))):
+        if status and (failure := self._failure(arena, status)):
             return failure
         arena.clean = status
         for position, offset in self._received:
             transfers.receive(arena.memory, status + offset, arrays[position])
         return None
+
+    def _failure(self, arena: Arena, status: int) -> bytes | None:
+        """The earlier of what failed outside loops and what failed in the first step to fail."""
+        blocks = _blocks(arena, status)
+        (failed,) = blocks[:, 0].nonzero()
+        if not failed.size:
+            return None
+        first = min(failed[: 1 if failed[0] else 2].tolist(), key=lambda block: blocks[block, 0])
+        seen, lowest = arena.variables.get(first, {}), min(self._counts, default=0)
+        return np.array([*blocks[first], *(seen.get(each, 0) for each in range(lowest, 0))], INT64).tobytes()
 
     def _send(self, memory: Memory, start: int, arrays: Sequence[Any]) -> None:
         if self._small:
@@ -165,13 +176,15 @@ class DeviceRun:
 
         def is_recordable(piece: Piece) -> bool:
             is_short = piece.earlier_marks + piece.marks <= _BATCH_STEPS and piece.commands <= _MOST_RECORDED
-            return is_short and moving.isdisjoint(piece.positions) and not piece.is_dynamic
+            # A replay would not note the counters that an error names.
+            is_watched = piece.marks and self.executable.artifact.iterations
+            return is_short and moving.isdisjoint(piece.positions) and not (piece.is_dynamic or is_watched)
 
         replays: list[Replay] = []
         for is_fixed, group in groupby(script.pieces, is_recordable):
             pieces = list(group)
             if is_fixed and sum(piece.commands for piece in pieces) >= least:
-                (commands,) = self._batches(pieces, bases)
+                (commands,) = self._batches(pieces, bases, {})
                 assert isinstance(commands, list)
                 replays.append(self.device.record(commands))
             else:
@@ -192,7 +205,7 @@ class DeviceRun:
     def _launch_pieces(self, script: Script, arena: Arena, pieces: Sequence[Piece], bases: Bases) -> bool:
         """False if it has stopped early, in a long loop that failed."""
         status = self._status_bytes(script)
-        for batch in self._batches(pieces, bases):
+        for batch in self._batches(pieces, bases, arena.variables):
             if isinstance(batch, list):
                 self.device.launch(batch)
             elif batch is not None:
@@ -206,8 +219,15 @@ class DeviceRun:
                 return False
         return True
 
-    def _batches(self, pieces: Sequence[Piece], bases: Bases) -> Iterator[list[Command] | Reading | None]:
-        """After each None, the steps' blocks of status words are used again."""
+    def _batches(
+        self, pieces: Sequence[Piece], bases: Bases, variables: dict[int, Bases]
+    ) -> Iterator[list[Command] | Reading | None]:
+        """After each None, the steps' blocks of status words are used again. `variables` are an arena's."""
+
+        def note_counts(block: int) -> None:
+            if self._counts:
+                variables[block] = {each: bases.get(each, 0) for each in self._counts}
+
         memory, marks = bases[SCRATCH][0], pieces[0].earlier_marks if pieces else 0
         batch: list[Command] = []
         for piece in pieces:
@@ -216,6 +236,9 @@ class DeviceRun:
                 if isinstance(each, Command):
                     batch.append(each)
                     continue
+                if each is None:
+                    note_counts(bases[STATUS][1] // _STATUS_BYTES)
+                    note_counts(0)
                 if each is not None or (marks and not marks % _BATCH_STEPS):
                     yield from (batch, each)
                     batch = []
@@ -223,6 +246,7 @@ class DeviceRun:
                     if self.executable.checks:
                         bases[STATUS] = memory, (1 + marks % _BATCH_STEPS) * _STATUS_BYTES
                     marks += 1
+            note_counts(0)
         yield batch
 
 
@@ -230,12 +254,3 @@ def _blocks(arena: Arena, size: int) -> Array:
     row = np.empty(size, UINT8)
     arena.memory.device.download(arena.memory, 0, row)
     return row.view(INT64).reshape(size // _STATUS_BYTES, -1)[:, :STATUS_WORDS]
-
-
-def _failure(blocks: Array) -> bytes | None:
-    """The earlier of what failed outside loops and what failed in the first step to fail."""
-    (failed,) = blocks[:, 0].nonzero()
-    if not failed.size:
-        return None
-    first: Array = min(blocks[failed[: 1 if failed[0] else 2]], key=lambda words: words[0])
-    return first.tobytes()

@@ -117,5 +117,5 @@ class Executable(Runnable):
             if (exact := self._evaluated(sizes, words[: len(self._start)])) is None:
                 return None
             words[: len(exact)] = exact
-        is_atomic = view[Header.WORK] < BRIEF_WORK and not self.artifact.can_stop
+        is_atomic = view[Header.WORK] < BRIEF_WORK and not self.checks
         return Table(words, view[Header.SCRATCH_BYTES], is_atomic)

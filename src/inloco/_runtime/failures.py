@@ -1,16 +1,17 @@
 """The error that a run's status words stand for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from inloco._artifact.artifact import Artifact
 from inloco._artifact.checks import (
     SAW_MINUS_INF,
     SAW_NAN,
     SAW_PLUS_INF,
-    Check,
+    STATUS_WORDS,
     IndexCheck,
     NumericsCheck,
     Origin,
@@ -18,6 +19,7 @@ from inloco._artifact.checks import (
 )
 from inloco._base import dtypes
 from inloco._base.errors import ArgumentError, InlocoError, NumericsError, ShapeError, locate
+from inloco._base.guards import at_limits
 from inloco._base.symbolic import Symbol, evaluate
 
 _SPELLINGS = {SAW_MINUS_INF: "-Inf", SAW_PLUS_INF: "+Inf", SAW_NAN: "NaN"}
@@ -27,20 +29,30 @@ Relocate = Callable[[NumericsCheck, tuple[int, ...]], tuple[tuple[int, ...], str
 
 def error_of(
     status: bytes,
-    checks: Sequence[Check],
+    artifact: Artifact,
     sizes: Mapping[Symbol, int],
     place: str | None,
     relocate: Relocate | None = None,
 ) -> InlocoError:
-    """`place` replaces the traced source line, for an operator that many lines share."""
-    site, index, seen, _, *details = np.frombuffer(status, np.int64).tolist()
-    check = checks[site - 1]
+    """`place` replaces the traced source line, for an operator that many lines share.
+
+    The run's variables follow the status words, so that their negative numbers index the whole.
+    """
+    words = np.frombuffer(status, np.int64).tolist()
+    site, index, seen, _, *details = words[:STATUS_WORDS]
+    counts = {count: words[variable] for count, variable in artifact.count_variables.items()}
+    check, sizes = artifact.checks[site - 1], at_limits({**sizes, **counts}, artifact.derived_counts)
+    loops = artifact.iterations.get(site, ())
+    iterations = tuple(int(evaluate(each.value, sizes)) for each in loops)
+    places = [f"the loop at {each.place} is at {at}" for each, at in zip(loops, iterations, strict=True)]
+    when = f", in the iteration where {' and '.join(places)}" if places else ""
     origin = check.origin or Origin("a copy", "an unknown line")
     origin = replace(origin, place=place) if place else origin
     if isinstance(check, IndexCheck):
         size = evaluate(check.size, sizes)
         refusal = ShapeError if origin.refuses_shape else ArgumentError
         error = refusal(origin.refusal) if origin.refusal else index_error(index, size)
+        error.args = (f"{error}{when}",)
         locate(error, str(origin))
         return error
     assert isinstance(check, NumericsCheck)
@@ -66,7 +78,11 @@ def error_of(
     operator = origin.alias or origin.operator if check.role in ("operator", "message") else check.role
     kind = "nan" if details[0] == SAW_NAN else "inf"
     numbers = tuple(each.item() for each in operands)
-    return NumericsError(text + remark, operator, origin.name or origin.place, position, kind, numbers)
+    failure = NumericsError(
+        text + when + remark, operator, origin.name or origin.place, position, kind, numbers
+    )
+    failure.iterations = iterations
+    return failure
 
 
 def _number(bits: int, dtype: dtypes.DType) -> Any:

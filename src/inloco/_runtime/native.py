@@ -29,8 +29,8 @@ _OBJECT_FUNCTIONS = (
     "Py_IncRef",
 )
 
-# run(table, arena, *arrays) gives None, the status words of a failure, or no bytes if the arrays do not lie
-# as the table expects.
+# run(table, arena, *arrays) gives None, the status words and the variables of a failure, or no bytes if the
+# arrays do not lie as the table expects.
 Run = Callable[..., bytes | None]
 
 

@@ -126,6 +126,8 @@ def unrolled(steps: Sequence[Step], bases: Bases) -> Iterator[Command | Reading 
             bases[target] = reading.value
         elif opcode == Opcode.WRITE:
             bases[COUNTS][values[0] // INT64.itemsize] = values[1]
+        elif type(values[0]) is tuple:
+            bases[target] = _moved(*values)
         else:
             bases[target] = (ARITHMETIC[opcode](*values) + (1 << 63)) % (1 << 64) - (1 << 63)
 
@@ -142,7 +144,7 @@ def _counts(steps: Iterable[Step]) -> tuple[int, int]:
             commands += turns[-1]
         elif opcode == Opcode.LOOP:
             marks += turns[-1]
-            turns.append(turns[-1] * (first if isinstance(first, int) else WORD_LIMIT))
+            turns.append(turns[-1] * (max(first, 0) if isinstance(first, int) else WORD_LIMIT))
         elif opcode == Opcode.NEXT:
             marks += turns.pop()
     return commands, marks
@@ -215,6 +217,6 @@ def _positions(instructions: Iterable[Instruction]) -> frozenset[int]:
 
 
 def _is_dynamic(piece: Sequence[Instruction]) -> bool:
-    """Whether it reads data, has a count, or follows a cursor that an earlier while loop has left."""
-    own = {each.target for each in piece if each.opcode in (Opcode.AIM, Opcode.LOOP)}
+    """Whether it reads data, or has a count or a cursor that an earlier piece has left."""
+    own = {each.target for each in piece} - {each.target for each in piece if each.opcode == Opcode.READ}
     return any(base < 0 and base not in own for each in piece for base, _ in each.operands)

@@ -20,6 +20,7 @@ from inloco._base.symbolic import (
     Step,
     Symbol,
     extent_of,
+    is_counted,
     key_of,
     loop_variable,
     substitute,
@@ -280,4 +281,7 @@ def _guess(value: Integer) -> int:
         return _guess(value.parts[0]) // max(_guess(value.parts[1]), 1)
     if isinstance(value, Step):
         return int(_guess(value.parts[0]) >= 0)
-    return sum(factor * math.prod(map(_guess, atoms)) for atoms, factor in terms_of(value).items())
+    parts = {atoms: factor * math.prod(map(_guess, atoms)) for atoms, factor in terms_of(value).items()}
+    # What a count leaves of an axis, as in `x[i:]`, is mostly long too.
+    whole = sum(part for atoms, part in parts.items() if part > 0 or not any(map(is_counted, atoms)))
+    return whole if whole > 0 else sum(parts.values())

@@ -1,4 +1,4 @@
-"""Scan loops. Their stages only show what they read; `_compiler/scan_loops.py` puts a body in their place."""
+"""Loops. Their stages only show what they read; the plan puts a body in their place."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _expand(node: Node, access: Access) -> Expansion:
 
 
 def _lower(node: Node, _: Access, expansion: Expansion, operands: Sequence[Term], __: Machine) -> Term:
-    return term("opaque", node.dtype, plain(operands), Template("scan loop"), bound=expansion.bound)
+    return term("opaque", node.dtype, plain(operands), Template("loop"), bound=expansion.bound)
 
 
 RULES: dict[type[Node], Rule] = dict.fromkeys(

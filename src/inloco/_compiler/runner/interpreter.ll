@@ -180,7 +180,7 @@ parallel:
   br label %jump
 nest:
   %ending = call i64 @run_nest(
-      ptr %host, ptr %table, ptr %operands, ptr %context, ptr %since, i64 %times, i64 %target_number)
+      ptr %host, ptr %table, ptr %operands, ptr %context, ptr %since, i64 %times, i64 %target_number, ptr %variables)
   switch i64 %ending, label %proceed [
     i64 $Outcome_FAILED_CHECK, label %finish  i64 $Outcome_INTERRUPTED, label %abandon]
 arithmetic:
@@ -220,10 +220,11 @@ loop:
 next:
   %step = load i64, ptr %target
   %next_step = add i64 %step, 1
-  store i64 %next_step, ptr %target
   %has_steps = icmp slt i64 %next_step, %value
   ; The step that fails is the last, so that no later one can take the blame.
   %is_sound = icmp eq i64 %site, 0
+  %counter = select i1 %is_sound, i64 %next_step, i64 %step
+  store i64 %counter, ptr %target
   %repeats = and i1 %has_steps, %is_sound
   br i1 %repeats, label %again, label %proceed
 again:

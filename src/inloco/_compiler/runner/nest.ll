@@ -1,10 +1,12 @@
 ; Runs the kernel of a loop nest, which `_llvm/nest.py` writes. That calls back through the first words of a
 ; "run": 0 to launch a large step, 1 to look for Ctrl-C. The others are for those two functions:
-; 2 host, 3 table, 4 context, 5 the address of the time of the last look, 6 times, 7 piece.
+; 2 host, 3 table, 4 context, 5 the address of the time of the last look, 6 times, 7 piece. Word 8 is the
+; address of the variables.
 
 define internal i64 @run_nest(
-    ptr %host, ptr %table, ptr %operands, ptr %context, ptr %since, i64 %times, i64 %piece) #0 {
-  %run = alloca [8 x i64]
+    ptr %host, ptr %table, ptr %operands, ptr %context, ptr %since, i64 %times, i64 %piece,
+    ptr %variables) #0 {
+  %run = alloca [9 x i64]
   call void @set_pointer(ptr %run, i64 0, ptr @launch_from_nest)
   call void @set_pointer(ptr %run, i64 1, ptr @is_nest_interrupted)
   call void @set_pointer(ptr %run, i64 2, ptr %host)
@@ -13,6 +15,7 @@ define internal i64 @run_nest(
   call void @set_pointer(ptr %run, i64 5, ptr %since)
   call void @write(ptr %run, i64 6, i64 %times)
   call void @write(ptr %run, i64 7, i64 %piece)
+  call void @set_pointer(ptr %run, i64 8, ptr %variables)
   %kernel = load ptr, ptr %operands
   %given = getelementptr i64, ptr %operands, i64 1
   %outcome = call i64 %kernel(ptr %given, ptr %run)

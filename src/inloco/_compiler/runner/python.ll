@@ -30,8 +30,9 @@ define $system ptr @python_set_sizes(ptr %self, ptr %array) #0 {
   ret ptr %result
 }
 
-; run(table, arena, *arrays) gives None, the status words of a failure, or no bytes if the arrays do not lie as
-; the table's distances expect. Each of those is two arrays by number, least and range, as in `aliasing.py`.
+; run(table, arena, *arrays) gives None, the status words and the variables of a failure, or no bytes if the arrays
+; do not lie as the table's distances expect. Each of those is two arrays by number, least and range, as in
+; `aliasing.py`.
 define $system ptr @python_run(ptr %self, ptr %objects, i64 %object_count) #0 {
 entry:
   %status = alloca [$status_words x i64], align 64
@@ -100,14 +101,28 @@ succeed:
   call $system void %keep(ptr %none)
   ret ptr %none
 fail:
-  %status_bytes = mul i64 $status_words, 8
   %has_raised = icmp eq i64 %outcome, $Outcome_INTERRUPTED
-  br i1 %has_raised, label %raise, label %report
+  br i1 %has_raised, label %raise, label %record
 raise:
   ret ptr null
+record:
+  %variable_count = call i64 @read(ptr %table, i64 $Header_VARIABLES)
+  %record_words = add i64 %variable_count, $status_words
+  %record_bytes = mul i64 %record_words, 8
+  ; A copy has at least one word, so it takes the zero after the variables too.
+  %copied = add i64 %variable_count, 1
+  %room = add i64 %record_words, 1
+  %failure = alloca i64, i64 %room
+  call void @copy(ptr %failure, ptr %status, i64 $status_words)
+  %after_status = getelementptr i64, ptr %failure, i64 $status_words
+  %operand_count = call i64 @read(ptr %table, i64 $Header_MOST_OPERANDS)
+  %variables = getelementptr i64, ptr %frame, i64 %operand_count
+  call void @copy(ptr %after_status, ptr %variables, i64 %copied)
+  br label %report
 report:
-  %length = phi i64 [0, %measure], [%status_bytes, %fail]
+  %contents = phi ptr [%status, %measure], [%failure, %record]
+  %length = phi i64 [0, %measure], [%record_bytes, %record]
   %make_bytes = call ptr @pointer_at(ptr %host, i64 9)
-  %bytes = call $system ptr %make_bytes(ptr %status, i64 %length)
+  %bytes = call $system ptr %make_bytes(ptr %contents, i64 %length)
   ret ptr %bytes
 }

@@ -1,0 +1,122 @@
+"""Letting the states of an in-place loop trade memory after each step, where they would be copied.
+
+So `u, v = v, u` moves no element, and `u = step(u)` alternates between its own block and a spare. One copy
+after the loop brings each state home, unless it is there already.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from inloco._base.symbolic import Integer, Shape, loop_variable, packed_strides, product
+from inloco._compiler.parts import Cursor, InPlaceBody, Part, Report
+from inloco._graph import nodes
+from inloco._graph.build import shape_of
+from inloco._graph.nodes import Graph, Node
+from inloco._schedule.stage import Stage, Storage, term
+
+# Less is quicker to copy.
+_LEAST_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """After each step, every one of `blocks` takes over the memory of the next, and the last the first's."""
+
+    blocks: list[Storage]
+    # These stand for where the contents of each lie after the loop.
+    ends: list[Storage]
+
+
+def _bytes_of(node: Node) -> Integer:
+    return product(shape_of(node)) * node.dtype.itemsize
+
+
+def is_movable(state: Node, strides: Shape) -> bool:
+    shape, size = shape_of(state), _bytes_of(state)
+    packed = packed_strides(shape, state.dtype.itemsize)
+    is_packed = all(length == 1 or a == b for length, a, b in zip(shape, strides, packed, strict=True))
+    return is_packed and not (isinstance(size, int) and size < _LEAST_BYTES)
+
+
+def new_homes(
+    body: Graph, blocks: Sequence[Storage], movable: Mapping[Storage, Node]
+) -> tuple[Graph, list[int]]:
+    """For each state, the one in whose memory a step leaves it. The body loses the copies that this saves."""
+    kinds = {
+        state: (movable[block].dtype, shape_of(movable[block]))
+        for state, block in enumerate(blocks)
+        if block in movable and not _is_argument(block)
+    }
+    outputs, homes = list(body.outputs), {each: each for each in range(len(blocks)) if each not in kinds}
+
+    def claim(state: int, home: int) -> bool:
+        if state not in homes and home not in homes.values() and kinds.get(home) == kinds[state]:
+            homes[state] = home
+        return homes.get(state) == home
+
+    for state in kinds:
+        source = _beneath_copies(outputs[state])
+        if isinstance(source, nodes.Input) and source.position != state and claim(state, source.position):
+            outputs[state] = source
+    for state in kinds:
+        if isinstance(first := nodes.first_version(outputs[state]), nodes.Input):
+            claim(state, first.position)
+    for state, home in (*zip(kinds, kinds, strict=True), *((a, b) for a in kinds for b in kinds)):
+        claim(state, home)
+    return body.giving(outputs), [homes[each] for each in range(len(blocks))]
+
+
+def _is_argument(block: Storage) -> bool:
+    """A checked run tests an argument where it is read, which under another state's name it would miss."""
+    return _is_argument(block.odd) if isinstance(block, Cursor) else block.is_input
+
+
+def _beneath_copies(node: Node) -> Node:
+    is_copy = type(node) is nodes.Map and node.operation == "copy"
+    return _beneath_copies(node.operands[0]) if is_copy else node
+
+
+def rotated(body: InPlaceBody, parts: Sequence[Part]) -> tuple[list[Part], list[Rotation]]:
+    """A step's parts, without the last copies of temporaries to states. Those become spares."""
+    parts, moves, copies = list(parts), dict(body.moves), list[Part]()
+    while len(parts) > 1 and (ends := _copied(parts[-1], body)):
+        (spare, block), copy = ends, parts.pop()
+        if spare in moves or block not in body.movable or spare.size != _bytes_of(body.movable[block]):
+            copies.insert(0, copy)
+        else:
+            moves[next((key for key, value in moves.items() if value is block), block)] = spare
+            moves[spare] = block
+    rotations = []
+    while moves:
+        blocks = [next(iter(moves))]
+        while (following := moves.pop(blocks[-1])) is not blocks[0]:
+            blocks.append(following)
+        rotations.append(Rotation(blocks, [Storage() for _ in blocks]))
+    return [*parts, *copies], rotations
+
+
+def _copied(part: Part, body: InPlaceBody) -> tuple[Storage, Storage] | None:
+    """The temporary and the state's block, if it only copies one to the other."""
+    if not isinstance(part, Report) or len(part.stage.stores) != 1:
+        return None
+    (store,) = part.stage.stores
+    load = store.operands[0]
+    is_copy = store.kind == "store" and load.kind == "load" and load.integers == store.integers
+    if is_copy and load.detail.size != 0 and store.detail in (cursor for cursor, _ in body.outputs):
+        return load.detail, store.detail.odd
+    return None
+
+
+def homecoming(rotation: Rotation, states: Mapping[Storage, Node]) -> Report:
+    """The copy after the loop. It may work in place, as it reads all blocks before it writes any."""
+    state = next(states[each] for each in rotation.blocks if each in states)
+    element = loop_variable("i1", product(shape_of(state)))
+    offset = [element * state.dtype.itemsize]
+    stores = [
+        term("store", state.dtype, [term("load", state.dtype, (), end, offset)], block, offset)
+        for block, end in zip(rotation.blocks, rotation.ends, strict=True)
+        if block in states
+    ]
+    return Report(Stage((element,), tuple(stores)), ())
