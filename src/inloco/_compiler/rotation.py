@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from inloco._base.symbolic import Integer, Shape, loop_variable, packed_strides, product
+from inloco._compiler.faults import is_checked
+from inloco._compiler.outputs import has_sums
 from inloco._compiler.parts import Cursor, InPlaceBody, Part, Report
 from inloco._graph import nodes
 from inloco._graph.build import shape_of
@@ -44,10 +46,13 @@ def new_homes(
     body: Graph, blocks: Sequence[Storage], movable: Mapping[Storage, Node]
 ) -> tuple[Graph, list[int]]:
     """For each state, the one in whose memory a step leaves it. The body loses the copies that this saves."""
+    # A checked run tests an argument where it is read, which under another state's name it would miss. And
+    # the order of a sum must not depend on checks.
+    moves_arguments = not (is_checked(body) or has_sums(body))
     kinds = {
         state: (movable[block].dtype, shape_of(movable[block]))
         for state, block in enumerate(blocks)
-        if block in movable and not _is_argument(block)
+        if block in movable and (moves_arguments or not _is_argument(block))
     }
     outputs, homes = list(body.outputs), {each: each for each in range(len(blocks)) if each not in kinds}
 
@@ -56,20 +61,20 @@ def new_homes(
             homes[state] = home
         return homes.get(state) == home
 
-    for state in kinds:
-        source = _beneath_copies(outputs[state])
-        if isinstance(source, nodes.Input) and source.position != state and claim(state, source.position):
-            outputs[state] = source
-    for state in kinds:
-        if isinstance(first := nodes.first_version(outputs[state]), nodes.Input):
-            claim(state, first.position)
+    sources = {state: _beneath_copies(outputs[state]) for state in kinds}
+    # A state that is handed on untouched has the first claim, since an update of it then needs a copy anyway.
+    for state in sorted(kinds, key=lambda each: isinstance(sources[each], nodes.Version)):
+        if isinstance(first := nodes.first_version(sources[state]), nodes.Input):
+            is_same = sources[state] is first and first.position == state
+            outputs[state] = (
+                sources[state] if claim(state, first.position) and not is_same else outputs[state]
+            )
     for state, home in (*zip(kinds, kinds, strict=True), *((a, b) for a in kinds for b in kinds)):
         claim(state, home)
     return body.giving(outputs), [homes[each] for each in range(len(blocks))]
 
 
 def _is_argument(block: Storage) -> bool:
-    """A checked run tests an argument where it is read, which under another state's name it would miss."""
     return _is_argument(block.odd) if isinstance(block, Cursor) else block.is_input
 
 

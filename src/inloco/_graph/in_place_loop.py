@@ -62,10 +62,10 @@ class LoopTracing:
     def __init__(self, steps: Integer, effects: list[Node], start: Integer = 0, stride: Integer = 1) -> None:
         """`steps` may be 0 or less only through counts. `effects` are the trace's, which the step extends.
 
-        An error names the loop by the current origin, and its step by the index `start + counter * stride`.
+        An error names a step by the index `start + counter * stride`, and the loop by the origin at `finish`.
         """
         self._steps, self._effects, self._earlier = guards.resolve(steps), effects, len(effects)
-        self._start, self._origin = nodes.next_number(), current_origin()
+        self._start = nodes.next_number()
         self.counter = guards.new_counter(steps)
         self._index = start + self.counter * stride
 
@@ -85,7 +85,8 @@ class LoopTracing:
         effects = live_effects(outputs, effects)
         body, captured = body_of(placeholders, outputs, False, effects, self._start, flag)
         # The body has its own checks.
-        origin = self._origin and replace(self._origin, forbidden=0)
+        origin = current_origin()
+        origin = origin and replace(origin, forbidden=0)
         is_branch = flag is not None and self._steps == 1
         loop = InPlaceLoop(
             *(BOOL, (), (*(each.first for each in given), *captured), body, self._steps, len(moving)),

@@ -112,10 +112,10 @@ def _packed(node: Node) -> Node:
 
 
 def _stored(node: Node) -> Node:
-    return build.apply("copy", node) if isinstance(node, nodes.View) else _tested(node)
+    return build.apply("copy", node) if isinstance(node, nodes.View) else tested(node)
 
 
-def _tested(node: Node) -> Node:
+def tested(node: Node) -> Node:
     """A checked run tests an input where a kernel reads it, so one that only a body reads is copied."""
     is_due = isinstance(node, nodes.Input | nodes.Version) and node.origin and node.origin.forbidden
     return build.apply("copy", node) if is_due else node
