@@ -12,7 +12,6 @@ from dataclasses import fields
 from inloco._base import guards
 from inloco._base.symbolic import Expression, Integer, Shape, Symbol, symbols_of
 from inloco._graph import build, nodes
-from inloco._graph.in_place_loop import InPlaceLoop
 from inloco._graph.nodes import Node
 from inloco._graph.scan_loop import ScanResult
 from inloco._graph.sequences import Accumulation, Compaction, Determinant, Ranking, Scan, Suppression
@@ -45,8 +44,8 @@ def size_symbols(node: Node) -> frozenset[Symbol]:
             pending += value
         elif isinstance(value, nodes.Graph):
             found.update(*map(size_symbols, value.nodes))
-    if isinstance(node, InPlaceLoop):
-        found -= guards.counts_from(node.counter)
+    if (counter := getattr(node, "counter", None)) is not None:
+        found -= guards.counts_from(counter)
     return frozenset(found & guards.examples().keys())
 
 
