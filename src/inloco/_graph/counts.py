@@ -44,8 +44,6 @@ def size_symbols(node: Node) -> frozenset[Symbol]:
             pending += value
         elif isinstance(value, nodes.Graph):
             found.update(*map(size_symbols, value.nodes))
-    if (counter := getattr(node, "counter", None)) is not None:
-        found -= guards.counts_from(counter)
     return frozenset(found & guards.examples().keys())
 
 
