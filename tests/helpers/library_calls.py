@@ -84,12 +84,14 @@ ROUNDED = {
     "trapezoid": "(x{|, t|, y|, dx=q}{|, axis=0})",
     "interp": "({x|v|t|q}, {t, u|t, v|t, u, -1, k|t, t, right=q|np.cumsum(abs(t) + 1), u, period=4.321})",
     **dict.fromkeys(("convolve", "correlate"), "({u, v|v, u|u, u|v, [1, 2]}, '{full|same|valid}')"),
+    "pad": "(x, {1|(2, 0)|(3, 5)}, {'maximum'|'mean'|'median', stat_length=2|'minimum', stat_length=(1, 3)"
+    "|'linear_ramp'|'linear_ramp', end_values=(5, 2)|'edge', stat_length=1})",
     "sinc": "(x)",
     "histogram ": f"(x, {_BINS}, {{weights=y|density=True|weights=abs(y), density=True}})",
 }
 CALLS = EXACT | ROUNDED
 NAMES = ("x", "y", "u", "v", "t", "s", "k", "q")
-_KINDS = ("float64", "float64", "float32", "float32", "int32", "int64", "uint8")
+_KINDS = ("float64", "float64", "float32", "float32", "int32", "int64", "uint8", "complex128")
 
 
 def random_call(random, name):
@@ -111,7 +113,7 @@ def random_operands(random, form):
         values = generator.integers(0 if kind.kind == "u" else -40, 50, shape) / 8
         if specials and kind.kind == "f":
             values = np.where(generator.random(shape) < 0.2, generator.choice(specials, shape), values)
-        return np.array(values, kind)
+        return np.array(values + 1j * np.flip(values) if kind.kind == "c" else values, kind)
 
     length, side = shape[-1:] or [4], random.randint(1, 5)
     x, y, u = array(shape, kind, specials), array(shape, other), array(length, kind, specials)

@@ -133,7 +133,17 @@ def test_the_schedules_of_other_machines_are_right(monkeypatch, other):
 
 
 def test_every_element_wise_operation_has_a_lowering():
-    lowered = {*FUNCTIONS, *arithmetic._ANY_TYPE, "copy", "where", "gate", "candidate", "cast", "bitcast"}
+    lowered = {
+        *FUNCTIONS,
+        *arithmetic._ANY_TYPE,
+        "copy",
+        "where",
+        "gate",
+        "candidate",
+        "seldom",
+        "cast",
+        "bitcast",
+    }
     assert set(OPERATIONS) == lowered
 
 

@@ -168,6 +168,7 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
         if limit is None:
             limit = _largest(node.dtype) if node in results and not tolerated & INF else math.inf
         ranges[node] = _Range(limit, tolerated if limit == math.inf else tolerated & ~INF, is_risky)
+    _index_into_wholes(graph, tests)
     return tests, {node: each.tolerated for node, each in ranges.items()}
 
 
@@ -197,6 +198,18 @@ def checked_body(loop: InPlaceLoop, tolerated: Mapping[Node, int]) -> tuple[Grap
             kinds[state] |= inside.get(output, NAN | INF)
         if kinds[: loop.states] == before:
             return body, before
+
+
+def _index_into_wholes(graph: Graph, tests: dict[Node, list[Test]]) -> None:
+    """Where an operator writes its result in parts, a report on one gives its place in the whole."""
+    for update in (each for each in graph.nodes if isinstance(each, nodes.Update) and not each.limits):
+        (base, part), index = update.operands, update.index
+        if base.origin is not update.origin or part.origin is not update.origin:
+            continue
+        if isinstance(part, nodes.View) and part.inverse is not None:
+            part, index = part.operands[0], nodes.at(index, part.inverse)
+        if part.origin is update.origin and part.operands and part in tests:
+            tests[part] = [replace(each, shape=update.shape, index=index) for each in tests[part]]
 
 
 def operator_name(node: Node) -> str | None:

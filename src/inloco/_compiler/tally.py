@@ -10,7 +10,7 @@ from inloco._base.symbolic import Symbol, evaluate, extent_of, variables_of
 from inloco._schedule.stage import Stage, Storage, Term, plain, walk
 
 # These move or relabel a value.
-_NOT_ARITHMETIC = frozenset(("bitcast", "cast", "copy", "where", "gate", "candidate"))
+_NOT_ARITHMETIC = frozenset(("bitcast", "cast", "copy", "where", "gate", "candidate", "seldom"))
 # Other primitives that stay whole, such as scans and sorts, count one operation for each result.
 _PRODUCTS = ("attention", "block matmul", "convolution", "depthwise", "matmul", "planar", "winograd")
 

@@ -19,7 +19,7 @@ from inloco._graph.block_matmul import BlockMatmul
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Index, Node
 from inloco._graph.scan_loop import ScanLoop, ScanResult
-from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan
+from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan, Search
 from inloco._graph.sparse import SparseMatmul
 
 COMBINES = "combines the elements along"
@@ -120,6 +120,8 @@ class _Proof:
                 return self._aligned(node, batch_axis, operands)
             case Scan() | Ranking() if node.axis != batch_axis.axis:
                 return self._aligned(node, batch_axis, operands)
+            case Search() if operands[0] not in self.batch_axes:
+                return self._aligned(node, batch_axis, operands[1:])
             case Determinant():
                 return self._aligned(node, batch_axis, operands)
             case Attention() if batch_axis.axis < rank - 2:

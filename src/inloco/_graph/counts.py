@@ -14,10 +14,10 @@ from inloco._base.symbolic import Expression, Integer, Shape, Symbol, symbols_of
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._graph.scan_loop import ScanResult
-from inloco._graph.sequences import Accumulation, Compaction, Determinant, Ranking, Scan, Suppression
+from inloco._graph.sequences import Accumulation, Compaction, Determinant, Ranking, Scan, Search, Suppression
 
 # The others choose their schedules by the real sizes.
-_SERVING = (nodes.Matmul, Compaction, Determinant, Ranking, Scan, Suppression)
+_SERVING = (nodes.Matmul, Compaction, Determinant, Ranking, Scan, Search, Suppression)
 
 
 def why_unserved(node: Node) -> str | None:
@@ -85,7 +85,7 @@ def _sizes_read(node: Node) -> Shape:
     """Those of its operands' axes that must have an element whenever the node has."""
     first = node.operands[0].shape if node.operands else ()
     match node:
-        case nodes.Reduce() | nodes.Matmul() | Compaction():
+        case nodes.Reduce() | nodes.Matmul() | Compaction() | Search():
             return ()
         case nodes.View() if node.inverse is not None:
             return ()

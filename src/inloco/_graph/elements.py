@@ -97,6 +97,8 @@ OPERATIONS: dict[str, Operation] = {
     "candidate": Operation(np.where, moves_bits=True),
     # The second operand, which a checked run tests only where the first is true.
     "masked": Operation(lambda _, values: values, 0, moves_bits=True),
+    # As `where`, but a kernel computes the second operand only if the condition holds in some lane.
+    "seldom": Operation(np.where, moves_bits=True),
     "add": Operation(np.add),
     "subtract": Operation(np.subtract),
     "multiply": Operation(np.multiply),

@@ -75,6 +75,18 @@ class Compaction(Opaque):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Search(Opaque):
+    """Where in the first operand, a sorted vector, each element of the second belongs. NaN sorts last."""
+
+    # Of the entries that equal it.
+    side: str
+
+    def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
+        entries, values = operands
+        return np.asarray(entries.searchsorted(values, "left" if self.side == "left" else "right"))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Suppression(Opaque):
     """For each image and class, the positions of the boxes that greedy suppression keeps, and then -1.
 

@@ -136,7 +136,7 @@ def compute(operation: str, operands: Sequence[Value], source: DType, result: DT
     match operation:
         case "copy":
             return operands[0]
-        case "where" | "gate" | "candidate":
+        case "where" | "gate" | "candidate" | "seldom":
             return builder.select(*operands)
         case "cast":
             return conversion.cast(operands[0], source, result)

@@ -1,4 +1,4 @@
-"""TensorFlow's CheckNumerics."""
+"""TensorFlow's CheckNumerics, and what operators do for the sake of checked runs."""
 
 from __future__ import annotations
 
@@ -13,6 +13,14 @@ from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 
 Checked = TypeVar("Checked")
+
+
+def reported_whole(x: Tensor) -> Tensor:
+    """The same values, for a result that is cut or put together from others.
+
+    A checked run tests an operator's last arithmetic, and should report an index into the result.
+    """
+    return x.mapped(lambda part: part + -0.0) if dtypes.is_float(x.dtype) else x
 
 
 def _verify(x: Tensor, message: str, signed: Any = False) -> None:

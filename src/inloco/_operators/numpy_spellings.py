@@ -11,6 +11,7 @@ from inloco._base.errors import ArgumentError, DTypeError, UnsupportedError
 from inloco._base.symbolic import product
 from inloco._operators import (
     arithmetic,
+    borders,
     functions,
     indexing,
     joining,
@@ -264,7 +265,7 @@ def register() -> None:
     _spell(matmuls.dot, "a b out")
     _spell(indexing.take, "x indices axis out mode", mode=("raise",))
     _spell(indexing.take_along_axis, "x indices axis")
-    _spell(padding.pad, "x pad_width mode")
+    _spell(padding.pad, "x pad_width mode", borders.pad)
     _spell(joining.split, "x indices_or_sections axis")
     for operator in (joining.concatenate, joining.stack):
         _spell(operator, "arrays axis out", _joining(operator), casting=("same_kind",))

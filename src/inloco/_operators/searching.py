@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, INT32, INT64, UINT64
+from inloco._base.dtypes import BOOL, INT64, UINT8, UINT64
 from inloco._base.errors import DTypeError, ShapeError
-from inloco._base.symbolic import Integer, ceiling_divide, product, step
+from inloco._base.symbolic import product, step
 from inloco._graph import build
-from inloco._operators.arithmetic import minimum
+from inloco._graph.sequences import Search
+from inloco._operators.arithmetic import maximum, minimum
 from inloco._operators.control_flow import cond
 from inloco._operators.formulas import formula
 from inloco._operators.indexing import take
-from inloco._operators.logic import isnan, where
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.padding import pad
 from inloco._operators.reductions import reduce
@@ -27,26 +27,8 @@ from inloco._tracing.tensor import Tensor
 
 # Up to this many entries, comparing with all of them in vectors beats looking some up lane by lane.
 _FEW = 64
-# Sizes share a trace if the steps of their searches differ by less than this.
-_STEPS_PER_GUARD = 3
 # As in NumPy, a table of flags may have this many bytes for each element that is given.
 _TABLE_BYTES = 6
-
-
-def _halvings(size: Integer) -> int:
-    """Enough to bring `size` down to 1."""
-    if isinstance(size, int):
-        return (size - 1).bit_length()
-    return next(
-        count for count in range(0, 64, _STEPS_PER_GUARD) if guards.is_always_at_most(size, 1 << count)
-    )
-
-
-def _precedes(entry: Tensor, value: Tensor, side: str) -> Tensor:
-    """NaN sorts last."""
-    if not dtypes.is_float(entry.dtype):
-        return entry < value if side == "left" else entry <= value
-    return ~(entry >= value) & ~isnan(entry) if side == "left" else (entry <= value) | isnan(value)
 
 
 def _in_front(entries: Tensor, values: Tensor) -> Tensor:
@@ -59,13 +41,12 @@ def _readable(entries: Tensor) -> Tensor:
     return pad(entries, (0, 1)) if build.may_be_zero(entries.sizes[0]) else entries
 
 
-def _bisect(entries: Tensor, values: Tensor, side: str) -> Tensor:
-    """The last entry that precedes each value, or else the first. All take the same steps, with no branch."""
-    (size,), table, low = entries.sizes, _readable(entries), zeros_like(values, INT64)
-    for count in range(_halvings(size)):
-        middle = low + formula(ceiling_divide(size, 1 << count) // 2)
-        low = where(_precedes(take(table, middle), values, side), middle, low)
-    return low
+def _places(entries: Tensor, values: Tensor, side: str) -> Tensor:
+    if build.is_empty((*entries.sizes, *values.sizes)):
+        return zeros_like(values, INT64)
+    dtype = UINT8 if values.dtype == BOOL else dtypes.widened(values.dtype)
+    operands = tuple(as_tensor(each, dtype).node for each in (entries, values))
+    return Tensor(Search(INT64, values.sizes, operands, side))
 
 
 @numpy_function(order="C")
@@ -74,18 +55,13 @@ def searchsorted(a: Tensor, v: Tensor, side: str = "left", sorter: Tensor | None
     if a.ndim != 1:
         raise ShapeError(f"it searches an array with one axis, not of shape {guards.spell(a.sizes)}")
     check_shape("sorter", sorter, a.sizes)
-    dtype, (size,) = type_of([a, v]), a.sizes
-    entries, values = as_tensor(a if sorter is None else take(a, sorter), dtype), as_tensor(v, dtype)
-    if guards.is_always_at_most(size, _FEW):
-        before = _precedes(_in_front(entries, values), values, side)
-        return as_tensor(reduce("add", as_tensor(before, INT32), 0, keepdims=False), INT64)
-    low = _bisect(entries, values, side)
-    return minimum(low + _precedes(take(_readable(entries), low), values, side), formula(size))
+    dtype = type_of([a, v])
+    return _places(as_tensor(a if sorter is None else take(a, sorter), dtype), as_tensor(v, dtype), side)
 
 
 def _is_found(values: Tensor, entries: Tensor) -> Tensor:
     ordered = sort(entries)
-    is_equal = take(_readable(ordered), _bisect(ordered, values, "right")) == values
+    is_equal = take(_readable(ordered), maximum(_places(ordered, values, "right") - 1, 0)) == values
     return is_equal & formula(step(entries.sizes[0] - 1), dtype=BOOL)
 
 

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from inloco._base import guards
-from inloco._base.dtypes import BOOL, FLOAT32, INT64
+from inloco._base.dtypes import BOOL, INT64
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer
-from inloco._graph import build, nodes
+from inloco._graph import build
 from inloco._graph.interpreter import interpret
 from inloco._graph.known import is_foldable
-from inloco._graph.origin import current_origin, originating_from
+from inloco._graph.origin import current_origin
+from inloco._tracing.counts import refuse_where
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import as_sequence, as_tensor
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import current_trace
 
 # Keeps every position that a window can reach far inside 64 bits.
 _LIMIT = 1 << 24
@@ -48,12 +48,8 @@ def require(holds: Tensor, refusal: str) -> None:
     assert origin is not None
     with np.errstate(all="ignore"):
         is_settled = is_foldable(holds.node, briefly=True) and interpret([holds.node], (), {})[0].all()
-    if is_settled or build.is_empty(holds.sizes):
-        return
-    # A lookup is the one primitive that can fail a run, so a false one looks past the end of a table.
-    with originating_from(replace(origin, refusal=refusal)):
-        found = build.gather(build.full((1,), 0, FLOAT32), [build.cast((~holds).node, INT64)], holds.sizes)
-        current_trace().effects.append(nodes.Verify(FLOAT32, holds.sizes, (found,), "", False))
+    if not is_settled and not build.is_empty(holds.sizes):
+        refuse_where(as_tensor(~holds, INT64).node, replace(origin, refusal=refusal))
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

@@ -22,11 +22,12 @@ class Elimination:
 
     def best_row(self, corner: Value) -> Value:
         builder = self._builder
-        best = builder.variable(corner)
+        best, greatest = builder.variable(corner), builder.variable(abs(self.entry(corner, corner)))
         with builder.loop(corner + 1, self._order) as row:
             size = abs(self.entry(row, corner))
-            is_better = (size > abs(self.entry(best.get(), corner))) | size.differs(size)
+            is_better = (size > greatest.get()) | size.differs(size)
             best.set(builder.select(is_better, row, best.get()))
+            greatest.set(builder.select(is_better, size, greatest.get()))
         return best.get()
 
     def swap(self, corner: Value, best: Value, column: Value) -> None:

@@ -37,6 +37,11 @@ def eager_operands(term: Term) -> Sequence[Term]:
     return term.operands[:1] if term.kind == "check" else term.operands
 
 
+def _is_straight(term: Term) -> bool:
+    """Whether its operands are computed before it, whatever their values."""
+    return term.kind == "check" or (term.kind == "map" and term.detail != "seldom")
+
+
 def _is_load(key: object) -> bool:
     return isinstance(key, Term) and key.plain.kind == "load"
 
@@ -54,9 +59,7 @@ class Emitter(Addresses):
         return scope.values[root] if root in scope.values else self.values([root], scope)[0]
 
     def values(self, roots: Sequence[Term], scope: Scope) -> list[Value]:
-        terms = walk(
-            roots, lambda each: each.kind in ("map", "check") and each not in scope.values, eager_operands
-        )
+        terms = walk(roots, lambda each: _is_straight(each) and each not in scope.values, eager_operands)
         may_defer = not self.machine.is_gpu and any(root.plain is not root for root in roots)
         run, probe = replay.Run(terms if may_defer else (), scope.values, self._rare_paths), replay.Probe()
         for term in terms:
@@ -130,6 +133,8 @@ class Emitter(Addresses):
                 self.value(term.operands[0], scope)
                 buffer = self._rows[term.operands[0].plain]
                 return self.read(buffer, term.integers[0] * term.dtype.itemsize, term, scope)
+            case "map" if term.detail == "seldom":
+                return self._seldom(term, scope)
             case "map":
                 operands = [scope.values[operand] for operand in term.operands]
                 return arithmetic.compute(term.detail, operands, term.operands[-1].dtype, term.dtype)
@@ -173,6 +178,13 @@ class Emitter(Addresses):
             result.set(self.value(term.operands[0], scope.nested()))
         with builder.otherwise():
             result.set(self.value(term.operands[1], scope.nested()))
+        return result.get()
+
+    def _seldom(self, term: Term, scope: Scope) -> Value:
+        builder, (condition, usual) = self.builder, self.values(term.operands[::2], scope)
+        result = builder.variable(builder.coerce(usual, usual.dtype, scope.width(term)))
+        with builder.when(builder.any(condition), rare=True):
+            result.set(builder.select(condition, self.value(term.operands[1], scope.nested()), result.get()))
         return result.get()
 
     def _lookup(self, term: Term, scope: Scope) -> Value:

@@ -35,6 +35,9 @@ RANKING_BLOCK = 64
 # In bytes: the longest list to sort that lies on the stack, and the room that any needs after its end.
 SHORT_LIST, LIST_SLACK = 2048, 256
 BYTE_VALUES = 256
+# The values that an accumulation joins in one turn of its loop, each perhaps to a copy of the totals.
+ACCUMULATION_WAYS = 4
+_SIZE_GUESS = 256
 
 
 @dataclass(eq=False)
@@ -269,13 +272,23 @@ class Stage:
 
 def typical(value: Integer) -> int:
     """A stand-in for a size or stride in cost estimates. Real sizes would tie a kernel to one call."""
-    return abs(value) if isinstance(value, int) else max(abs(_guess(value)), 1)
+    if isinstance(value, int):
+        return abs(value)
+    return _SIZE_GUESS if _is_difference(value) else max(abs(_guess(value)), 1)
+
+
+@lru_cache(maxsize=4096)
+def _is_difference(value: Integer) -> bool:
+    """One size less another, as a count of windows is. Equal guesses at the two would leave nothing."""
+    terms = {atoms: factor for atoms, factor in terms_of(value).items() if atoms}
+    are_sizes = all(isinstance(first, Symbol) and first.low == 1 and not rest for first, *rest in terms)
+    return are_sizes and sorted(terms.values()) == [-1, 1]
 
 
 @lru_cache(maxsize=4096)
 def _guess(value: Integer) -> int:
     if isinstance(value, Symbol):
-        return 1 << 20 if value.low is None else 256
+        return 1 << 20 if value.low is None else _SIZE_GUESS
     if isinstance(value, Quotient):
         # Strided layers may shrink a guessed length to nothing.
         return _guess(value.parts[0]) // max(_guess(value.parts[1]), 1)

@@ -35,10 +35,15 @@ def fail_if(flag: Node, refusal: str) -> None:
     if trace.may_break:
         raise DependsOnData
     origin = current_origin() or Origin("a size", call_site())
+    refuse_where(flag, replace(origin, refusal=refusal, refuses_shape=True))
+
+
+def refuse_where(flags: Node, origin: Origin) -> None:
+    """The run raises the origin's refusal if any of these int64 is 1."""
     # A lookup is the one primitive that can fail a run.
-    with originating_from(replace(origin, refusal=refusal, refuses_shape=True)):
-        zero = build.gather(build.full((1,), 0, FLOAT32), [flag], ())
-        trace.effects.append(nodes.Verify(FLOAT32, (), (zero,), "", False))
+    with originating_from(origin):
+        zeros = build.gather(build.full((1,), 0, FLOAT32), [flags], shape := build.shape_of(flags))
+        current_trace().effects.append(nodes.Verify(FLOAT32, shape, (zeros,), "", False))
 
 
 def require_at_most(left: Integer, right: Integer, refusal: str) -> None:

@@ -365,6 +365,7 @@ class Tensor(Arithmetic):
     astype, clip, round, dot, take = map(forward, ("cast", "clip", "round", "dot", "take"))
     ravel, squeeze, swapaxes = map(forward, ("ravel", "squeeze", "swapaxes"))
     sum, prod, mean, var, std = map(forward, ("sum", "prod", "mean", "var", "std"))
+    diagonal, trace = forward("diagonal"), forward("trace")
     cumsum, cumprod, argsort = map(forward, ("cumsum", "cumprod", "argsort"))
     nonzero = forward("nonzero")
 

@@ -1,4 +1,4 @@
-"""Scans, sorts, compaction, suppression, accumulating scatters and determinants.
+"""Scans, sorts, searches, compaction, suppression, accumulating scatters and determinants.
 
 Their kernels read each element of an operand once, so what makes the operands fuses into them too.
 An opaque term lists the group's index among its integers, which keeps the stage's loops apart.
@@ -27,9 +27,19 @@ from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule, over_box
 from inloco._graph.nodes import Node, at, axes
-from inloco._graph.sequences import Accumulation, Compaction, Determinant, Ranking, Scan, Sort, Suppression
+from inloco._graph.sequences import (
+    Accumulation,
+    Compaction,
+    Determinant,
+    Ranking,
+    Scan,
+    Search,
+    Sort,
+    Suppression,
+)
 from inloco._schedule.boxes import Box
 from inloco._schedule.stage import (
+    ACCUMULATION_WAYS,
     LIST_SLACK,
     RANKING_BLOCK,
     SHORT_LIST,
@@ -41,7 +51,9 @@ from inloco._schedule.stage import (
 )
 
 # A piece of an accumulation has at least so many values, and enough more to pay for clearing its totals.
-_PIECE_VALUES, _VALUES_PER_TOTAL, _MOST_PIECES = 1 << 14, 16, 128
+_PIECE_VALUES, _VALUES_PER_TOTAL, _MOST_PIECES = 1 << 15, 32, 128
+# Several copies of so many totals still fit the first cache.
+_FEW_TOTALS = 512
 
 
 def _scratch(dtype: DType, count: Integer, offset: Integer = 0) -> Term:
@@ -107,6 +119,18 @@ def _lower_compaction(
     return term("opaque", node.dtype, operands, Template("compaction"), access.index, expansion.bound)
 
 
+def _expand_search(node: Search, access: Access) -> Expansion:
+    group = access.group
+    bound = (group.new_variable(node.operands[0].shape[0]),)
+    return Expansion((Access(group, bound, bound, "stored"), group.whole()), bound)
+
+
+def _lower_search(
+    node: Search, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine
+) -> Term:
+    return term("opaque", INT64, operands, Template("search", node.side), access.group.index, expansion.bound)
+
+
 def _expand_suppression(node: Suppression, access: Access) -> Expansion:
     group, (image, label, _) = access.group, access.group.index
     bound = (group.new_variable(node.operands[0].shape[2]),)
@@ -137,20 +161,24 @@ def _expand_accumulation(node: Accumulation, access: Access) -> Expansion:
     return Expansion((group.whole(), *reads), (*sweep, *map(group.new_lookup, node.limits)))
 
 
-def _copies_of(node: Accumulation) -> Integer:
-    """Where any two values may meet, threads take pieces of them, each with totals of its own."""
+def _copies_of(node: Accumulation) -> tuple[Integer, Integer]:
+    """Where any two values may meet, threads take pieces of them, each with totals of its own.
+
+    Few totals have several copies in each piece too, lest a value wait for the sum of the one before.
+    """
     values, size = node.operands[1].shape, product(node.shape)
     is_free = not (node.in_order and dtypes.is_float(node.dtype))
     all_meet = set(node.index).isdisjoint(axes(len(values)))
     if not (is_free and all_meet) or any(map(guards.has_counts, (*values, size))):
-        return 1
-    return 1 + clamp(product(values) // (_PIECE_VALUES + _VALUES_PER_TOTAL * size), _MOST_PIECES)
+        return 1, 1
+    pieces = 1 + clamp(product(values) // (_PIECE_VALUES + _VALUES_PER_TOTAL * size), _MOST_PIECES)
+    return pieces, 1 + (ACCUMULATION_WAYS - 1) * step(_FEW_TOTALS - size)
 
 
 def _lower_accumulation(
     node: Accumulation, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
-    """The term's last integers are the number of copies of the totals, and the bytes of each."""
+    """The term's last integers are the pieces, the copies of the totals in each, and the bytes of a copy."""
     base, value, *given = operands
     lookups = [each for each in expansion.bound if is_lookup(each)]
     positions = [
@@ -164,7 +192,8 @@ def _lower_accumulation(
         for position, variable in zip(given, lookups, strict=True)
     ]
     strides, index = packed_strides(node.shape, node.dtype.itemsize), access.group.index
-    copies = 1 if machine.is_gpu else _copies_of(node)
+    pieces, ways = (1, 1) if machine.is_gpu else _copies_of(node)
+    copies = pieces * ways
     room = product(node.shape) * node.dtype.itemsize
     # Threads that share a cache line, or the pair that is fetched with it, would take it from each other.
     room = room if copies == 1 else ceiling_divide(room, LINE_BYTES) * LINE_BYTES + 2 * LINE_BYTES
@@ -172,7 +201,7 @@ def _lower_accumulation(
     offset = dot(at(node.index, (*expansion.operands[1].index, *lookups)), strides)
     target = term("load", node.dtype, (), own.detail, [offset])
     operands, template = [base, own, value, target, *positions], Template("accumulation", node.operation)
-    return term("opaque", node.dtype, operands, template, (*index, copies, room), expansion.bound)
+    return term("opaque", node.dtype, operands, template, (*index, pieces, ways, room), expansion.bound)
 
 
 def _greatest_in_accumulation(value: Term, operands: Sequence[Term], bound: Sequence[Symbol]) -> Term:
@@ -198,6 +227,7 @@ RULES: dict[type[Node], Rule] = {
     Ranking: Rule(_expand_ranking, _lower_ranking, tests_operands=True),
     Sort: Rule(_expand_ranking, _lower_ranking, tests_operands=True),
     Compaction: Rule(_expand_compaction, _lower_compaction, tests_operands=True),
+    Search: Rule(_expand_search, _lower_search, tests_operands=True),
     Suppression: Rule(_expand_suppression, _lower_suppression, tests_operands=True),
     Accumulation: Rule(
         _expand_accumulation, _lower_accumulation, _greatest_in_accumulation, tests_operands=True

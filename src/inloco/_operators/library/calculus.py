@@ -8,10 +8,12 @@ from typing import Any
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT64
 from inloco._base.errors import ArgumentError, ShapeError
+from inloco._operators.complex_rules import as_written
 from inloco._operators.functions import sin
 from inloco._operators.indexing import take
 from inloco._operators.joining import concatenate
 from inloco._operators.logic import isnan, where
+from inloco._operators.numerics import reported_whole
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.searching import searchsorted
 from inloco._operators.sorting import argsort
@@ -69,8 +71,7 @@ def _slopes(f: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
         inside, head, tail = (after - before) / (2.0 * spacing), [spacing] * 2, [spacing] * 2
     first, last = from_ends(f, edge_order + 1)
     pieces = _end_slope(first, head), inside, _end_slope(last, [-1.0 * each for each in tail])
-    joined: Tensor = concatenate([as_tensor(each, f.dtype) for each in pieces], axis)
-    return joined
+    return reported_whole(concatenate([as_tensor(each, f.dtype) for each in pieces], axis))
 
 
 @numpy_function(order="K")
@@ -150,3 +151,6 @@ def sinc(x: Tensor) -> Tensor:
     angle = x * math.pi
     angle = where(angle == 0, float(dtypes.float_facts(angle.dtype).eps), angle)
     return sin(angle) / angle
+
+
+as_written("gradient trapezoid polyval")

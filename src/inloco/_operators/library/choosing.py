@@ -9,6 +9,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import BOOL
 from inloco._base.errors import ArgumentError, DTypeError
 from inloco._operators import logic
+from inloco._operators.complex_rules import as_written, part_by_part
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.types import copy as copied
 from inloco._tracing.operands import Operand, as_tensor, type_of
@@ -56,3 +57,7 @@ def nan_to_num(
         copyto(result, largest if posinf is None else posinf, where=logic.isposinf(given))
         copyto(result, -largest if neginf is None else neginf, where=logic.isneginf(given))
     return result if x.ndim else copied(result)
+
+
+as_written("select copyto")
+part_by_part("nan_to_num")

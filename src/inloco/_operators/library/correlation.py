@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from inloco._base import dtypes, guards
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, clamp, step
 from inloco._graph import build, nodes
-from inloco._operators.joining import concatenate
+from inloco._operators.complex_rules import as_written, bilinear
 from inloco._operators.library.stacking import with_rank
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.reductions import reduce
@@ -35,8 +37,19 @@ def _correlated(signal: Tensor, taps: Tensor, mode: str) -> Tensor:
     check_choice("mode", mode, overhangs)
     signal, taps = (as_tensor(each, dtypes.widened(dtype)) for each in (signal, taps))
     (before, after), whole = overhangs[mode], length - reach + 1
-    parts = (-before, before, True), (0, whole, False), (whole, after, True)
-    return as_tensor(concatenate([_sums(signal, taps, *each) for each in parts]), dtype)
+    if mode == "valid":
+        return as_tensor(_sums(signal, taps, 0, whole, overhangs=False), dtype)
+    # Each part is written where it belongs, which a concatenation of so few would do by a copy.
+    result: nodes.Node = nodes.Blank(dtype, (before + whole + after,), ())
+    for first, count, is_edge in ((-before, before, True), (0, whole, False), (whole, after, True)):
+        part = as_tensor(_sums(signal, taps, first, count, is_edge), dtype)
+        result = build.update(result, part.node, [nodes.axis(0) + before + first])
+    return Tensor(result)
+
+
+def _reversed(taps: Tensor) -> Tensor:
+    """In memory, so that it is not done again for each window."""
+    return Tensor(nodes.Arranged(taps.dtype, taps.sizes, (taps[::-1].node,), "copy", 0))
 
 
 def _is_shorter(a: Tensor, v: Tensor) -> bool:
@@ -49,11 +62,15 @@ def _is_shorter(a: Tensor, v: Tensor) -> bool:
 
 @numpy_function()
 def correlate(a: Tensor, v: Tensor, mode: str = "valid") -> Tensor:
-    return _correlated(v, a, mode)[::-1] if _is_shorter(a, v) else _correlated(a, v, mode)
+    sums, v = partial(_correlated, mode=mode), v.conj() if dtypes.is_complex(v.dtype) else v
+    return bilinear(sums, v, a)[::-1] if _is_shorter(a, v) else bilinear(sums, a, v)
 
 
 @numpy_function()
 def convolve(a: Tensor, v: Tensor, mode: str = "full") -> Tensor:
     a, v = with_rank(a, 1), with_rank(v, 1)
     signal, taps = (v, a) if _is_shorter(a, v) else (a, v)
-    return _correlated(signal, taps[::-1], mode)
+    return bilinear(partial(_correlated, mode=mode), signal, taps.mapped(_reversed))
+
+
+as_written("correlate convolve")

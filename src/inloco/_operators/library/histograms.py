@@ -5,25 +5,30 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, DType
 from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._base.symbolic import Integer
 from inloco._graph import build
 from inloco._operators.arithmetic import floor
 from inloco._operators.formulas import formula, iota
+from inloco._operators.indexing import range_along
 from inloco._operators.joining import concatenate
 from inloco._operators.logic import isfinite, where
+from inloco._operators.numerics import reported_whole
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.scattering import scatter
 from inloco._operators.searching import searchsorted
+from inloco._operators.types import bitcast
 from inloco._operators.validation import check_rank, check_shape, require
 from inloco._operators.views import broadcast_to, ravel
 from inloco._tracing.number import as_position
-from inloco._tracing.operands import Operand, as_operand, as_sequence, as_tensor, type_of
+from inloco._tracing.operands import Operand, apply, as_operand, as_sequence, as_tensor, type_of
 from inloco._tracing.tensor import Tensor
 
-# Up to here float32 holds every whole number.
-_EXACT_IN_FLOAT32 = 1 << 24
+# Up to so many bins, a quotient in float32 is less than one bin off.
+_FLOAT32_BINS = 1 << 20
+# An edge and a quotient together take fewer roundings than twice this, each of half an epsilon of the range.
+_ROUNDINGS = 8
 
 
 def _inexact_type(operands: list[Operand]) -> DType:
@@ -31,15 +36,21 @@ def _inexact_type(operands: list[Operand]) -> DType:
     return dtype if dtypes.is_float(dtype) else FLOAT64
 
 
+def _slots(count: Integer) -> Integer:
+    """For the bins, and the elements on either side. Within a power of 2, a masked index needs no test."""
+    return 1 << (count + 1).bit_length() if isinstance(count, int) else count + 2
+
+
 class _EvenBins(NamedTuple):
     """`count` bins from `low` to `high`, in whose type the edges are computed and then rounded to `dtype`."""
 
     low: Tensor
     high: Tensor
+    width: Tensor
     count: Integer
     dtype: DType
-    # The range as it was given, unless it comes from the elements.
-    bounds: list[Operand] | None
+    # The range in its own type.
+    ends: list[Operand]
 
     @staticmethod
     def of(x: Tensor, count: Integer, given: Any) -> _EvenBins:
@@ -52,12 +63,12 @@ class _EvenBins(NamedTuple):
         low, high = (as_tensor(each, _inexact_type(ends)) for each in ends)
         require(isfinite(low) & isfinite(high) & (low <= high), "the range must be finite, and cannot fall")
         low, high = where(low == high, low - 0.5, low), where(low == high, high + 0.5, high)
-        return _EvenBins(low, high, count, _inexact_type([x, *ends]), bounds)
+        width = (high - low) / formula(count, (), low.dtype)
+        return _EvenBins(low, high, width, count, _inexact_type([x, *ends]), ends)
 
     def _edge(self, number: Tensor) -> Tensor:
         """With the roundings of `linspace`."""
-        width = (self.high - self.low) / formula(self.count, (), self.low.dtype)
-        return as_tensor(as_tensor(number, self.low.dtype) * width + self.low, self.dtype)
+        return as_tensor(as_tensor(number, self.low.dtype) * self.width + self.low, self.dtype)
 
     def edges(self) -> Tensor:
         edges: Tensor = concatenate([self._edge(iota([self.count])), as_tensor(self.high, self.dtype)[None]])
@@ -65,26 +76,47 @@ class _EvenBins(NamedTuple):
         return edges
 
     def numbers(self, x: Tensor) -> Tensor:
-        """The bin of each element, or `count` for none. The edges decide, where a quotient may be one off."""
-        is_few = guards.is_at_most(self.count, _EXACT_IN_FLOAT32)
-        count = formula(self.count, (), FLOAT32 if is_few and self.low.dtype.itemsize < 8 else FLOAT64)
-        value, low, high = (as_tensor(each, self.dtype) for each in (x, self.low, self.high))
-        share = (value - low) / (self.high - self.low)
-        guess = as_tensor(floor(share * formula(self.count, (), share.dtype)), count.dtype)
-        guess = where(guess < count, guess, count - 1)
-        is_above = (value >= self._edge(guess + 1)) & (guess + 1 < count)
-        number = where(value < self._edge(guess), guess - 1, where(is_above, guess + 1, guess))
-        if self.bounds is not None:
-            # Integers may have more digits than an edge.
-            compared, first, last = (
-                (value, low, high) if dtypes.is_float(type_of([x, *self.bounds])) else (x, *self.bounds)
-            )
-            number = where((compared >= first) & (compared <= last), number, count)
-        return as_tensor(as_tensor(number, INT32 if is_few else INT64), INT64)
+        """The bin of each element, from 1 on. A quotient tells it, unless an edge is too near."""
+        is_coarse = self.dtype.itemsize < 8 and guards.is_at_most(self.count, _FLOAT32_BINS)
+        real = FLOAT32 if is_coarse else FLOAT64
+        value, low, high, width = (
+            as_tensor(each, real) for each in (as_tensor(x, self.dtype), self.low, self.high, self.width)
+        )
+        origin, scale, beyond = low - width / 2, 1 / width, formula(self.count + 1, (), real)
+        # This is whole in the middle of a bin.
+        place = (value - origin) * scale
+        place = where(place > 0, place, 0)
+        place = where(place < beyond, place, beyond)
+        nearest, number = _rounded(place)
+        facts = [dtypes.float_facts(each) for each in (self.dtype, self.low.dtype)]
+        eps, tiny = (max(float(getattr(each, name)) for each in facts) for name in ("eps", "tiny"))
+        error = (_ROUNDINGS * eps * (abs(origin) + abs(high)) + tiny) * scale
+        is_clear = abs(place - nearest) < 0.5 - error
+        number = apply("seldom", ~is_clear, self._numbers_by_edges(x, (value - low) / width), number)
+        limit = _slots(self.count) if isinstance(self.count, int) else 1 << dtypes.float_facts(real).nmant
+        return as_tensor(number & formula(limit - 1, (), number.dtype), INT64)
+
+    def _numbers_by_edges(self, x: Tensor, quotient: Tensor) -> Tensor:
+        """The quotient may be one off. The last edge is never asked, as it belongs to the bin before it."""
+        value, limit = as_tensor(x, self.dtype), formula(self.count - 2, (), quotient.dtype)
+        guess = floor(where(quotient < limit, quotient, limit))
+        following, number = _rounded(guess + 1)
+        number = number - (value < self._edge(guess)) + (value >= self._edge(following))
+        # Integers are compared as such, since they may have more digits than an edge.
+        is_exact = not dtypes.is_float(type_of([x, *self.ends]))
+        low, high = self.ends if is_exact else (as_tensor(each, self.dtype) for each in (self.low, self.high))
+        return where((x >= low) & (x <= high), number, 0)
+
+
+def _rounded(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest whole numbers to small positive floats: as floats, and in the low bits of integers."""
+    # In the sum, the last bit counts 1. This takes fewer instructions than a cast, which saturates.
+    offset = 2.0 ** dtypes.float_facts(x.dtype).nmant
+    return (total := x + offset) - offset, bitcast(total, dtypes.signed_like(x.dtype))
 
 
 def _binned(a: Tensor, bins: Any, given: Any) -> tuple[Tensor, Tensor]:
-    """The edges; and the bin of each element, which is one past the last for those outside."""
+    """The edges; and the bin of each element, from 1 on. Those outside are at 0, or past the last."""
     x = ravel(as_tensor(a, UINT8) if a.dtype == BOOL else a)
     if isinstance(bins, str):
         raise UnsupportedError(f"bins={bins!r} chooses by the elements; give a number of bins, or edges")
@@ -96,8 +128,7 @@ def _binned(a: Tensor, bins: Any, given: Any) -> tuple[Tensor, Tensor]:
     require(~(edges[:-1] > edges[1:]), "the edges of the bins cannot fall")
     if edges.sizes == (0,):
         return edges, broadcast_to(as_tensor(0), x.shape)
-    inside = searchsorted(edges[1:-1], x, "right")
-    return edges, where((x >= edges[0]) & (x <= edges[-1]), inside, formula(edges.sizes[0] - 1))
+    return edges, where(x <= edges[-1], searchsorted(edges[:-1], x, "right"), 0)
 
 
 @numpy_function()
@@ -116,9 +147,9 @@ def histogram(
     edges, numbers = _binned(a, bins, range)
     terms = broadcast_to(as_tensor(1), numbers.shape) if weights is None else ravel(weights)
     wide = FLOAT64 if dtypes.is_float(terms.dtype) else INT64
-    zeros = Tensor(build.full([1] if edges.sizes == (0,) else edges.sizes, 0, wide))
+    zeros = Tensor(build.full([_slots(edges.sizes[0] - 1)], 0, wide))
     sums = scatter(zeros, [numbers.node], as_tensor(terms, wide), "add", in_order=False)
-    totals = as_tensor(sums[:-1], terms.dtype)
+    totals = reported_whole(as_tensor(range_along(sums, 0, 1, edges.sizes[0]), terms.dtype))
     if density:
         totals = totals / as_tensor(edges[1:] - edges[:-1], FLOAT64) / totals.sum()
     return totals, edges

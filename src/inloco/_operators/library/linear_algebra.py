@@ -10,10 +10,12 @@ from inloco._base.errors import ArgumentError, DTypeError, ShapeError, Unsupport
 from inloco._base.symbolic import product
 from inloco._operators import reductions
 from inloco._operators.arithmetic import maximum, sqrt, square
+from inloco._operators.complex_rules import as_written
 from inloco._operators.formulas import diagonals
 from inloco._operators.joining import stack
 from inloco._operators.library.stacking import with_rank
 from inloco._operators.matmuls import check_square, determinant
+from inloco._operators.numerics import reported_whole
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.validation import check_rank
 from inloco._operators.views import expand_dims, moveaxis, ravel, squeeze
@@ -39,14 +41,16 @@ def inner(a: Tensor, b: Tensor, /) -> Tensor:
     if not a.ndim or not b.ndim:
         return a * b
     rows = b.reshaped([product(b.sizes[:-1]), b.sizes[-1]])
-    return (a @ rows.T).reshaped([*a.sizes[:-1], *b.sizes[:-1]])
+    sums = (a @ rows.T).reshaped([*a.sizes[:-1], *b.sizes[:-1]])
+    return sums if b.ndim < 3 else reported_whole(sums)
 
 
 @numpy_function()
 def kron(a: Tensor, b: Tensor) -> Tensor:
     a, b = with_rank(a, b.ndim), with_rank(b, a.ndim)
     blocks = expand_dims(a, range(1, 2 * a.ndim, 2)) * expand_dims(b, range(0, 2 * a.ndim, 2))
-    return blocks.reshaped([left * right for left, right in zip(a.sizes, b.sizes, strict=True)])
+    shape = [left * right for left, right in zip(a.sizes, b.sizes, strict=True)]
+    return reported_whole(blocks.reshaped(shape))
 
 
 @numpy_function(order="unknown")
@@ -59,7 +63,8 @@ def cross(
     if not all(guards.must_equal(each.sizes[-1], 3) for each in (a, b)):
         lengths = " and ".join(str(guards.example(each.sizes[-1])) for each in (a, b))
         raise ShapeError(f"it needs vectors of 3 elements, not of {lengths}")
-    return stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
+    parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return reported_whole(stack(parts, axisc))
 
 
 @numpy_function("linalg.cross", order="unknown")
@@ -89,6 +94,7 @@ def matrix_power(a: Tensor, n: int) -> Tensor:
 
 def _vector_norm(x: Tensor, order: Any, axes: list[int]) -> Tensor:
     """It keeps the axes."""
+    x = abs(x) if dtypes.is_complex(x.dtype) else x
 
     def total(terms: Tensor) -> Tensor:
         return as_tensor(reductions.reduce("add", terms, axes), x.dtype)
@@ -137,3 +143,7 @@ def vector_norm(x: Tensor, /, *, axis: Any = None, keepdims: bool = False, ord: 
 @numpy_function("linalg.matrix_norm")
 def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
     return norm(x, ord, (-2, -1), keepdims)
+
+
+as_written("outer linalg.outer inner kron cross linalg.cross linalg.matrix_power")
+as_written("linalg.norm linalg.vector_norm linalg.matrix_norm")

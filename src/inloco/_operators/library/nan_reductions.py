@@ -12,6 +12,7 @@ from inloco._base import dtypes
 from inloco._base.errors import DTypeError
 from inloco._graph import build
 from inloco._operators.arithmetic import maximum, sqrt, square
+from inloco._operators.complex_rules import as_written
 from inloco._operators.logic import isnan, where
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.types import bitcast
@@ -57,7 +58,7 @@ def _for_averaging(a: Tensor, dtype: Any) -> tuple[Tensor, dtypes.DType]:
 
 
 def _count(a: Tensor, axis: Any, keepdims: bool) -> Tensor:
-    return as_tensor((~isnan(a)).sum(axis, keepdims=keepdims), a.dtype)
+    return as_tensor((~isnan(a)).sum(axis, keepdims=keepdims), dtypes.part_type(a.dtype))
 
 
 @numpy_function()
@@ -133,3 +134,6 @@ def nanargmax(a: Tensor, axis: Any = None, out: Any = None, *, keepdims: bool = 
 @numpy_function()
 def nanargmin(a: Tensor, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
     return _for_searching(a, axis, math.inf).argmin(axis, keepdims=keepdims)
+
+
+as_written("nansum nanprod nancumsum nancumprod nanmean")

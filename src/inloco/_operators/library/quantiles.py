@@ -13,7 +13,9 @@ from inloco._graph import build
 from inloco._operators.arithmetic import ceil, clip, floor, maximum, rint
 from inloco._operators.formulas import formula
 from inloco._operators.indexing import take_along_axis
+from inloco._operators.joining import concatenate
 from inloco._operators.logic import isnan, where
+from inloco._operators.numerics import reported_whole
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.sorting import sort
 from inloco._operators.validation import check_choice, check_rank, require
@@ -81,7 +83,7 @@ class _Rows(NamedTuple):
         """`result`, but NaN for a row in which one takes part."""
         if self.skips_nan or not dtypes.is_float(self.ordered.dtype):
             return result
-        last = self.ordered[..., -1:]
+        last = self.at(self.count - 1)
         return where(isnan(last), last, result)
 
 
@@ -89,6 +91,9 @@ def _median(a: Tensor, axis: Any, keepdims: bool, skips_nan: bool) -> Tensor:
     if build.is_empty(a.sizes):
         return a.mean(axis, keepdims=keepdims)
     rows = _Rows.of(a, some_axes(axis, a.ndim), keepdims, skips_nan)
+    if build.may_be_zero(rows.ordered.sizes[-1]):
+        # Where data leaves no element, their mean stands in, which is NaN.
+        rows = rows._replace(ordered=concatenate([rows.ordered, rows.ordered.mean(-1, keepdims=True)], -1))
     low, high = (as_inexact(rows.at(rank >> 1)) for rank in (rows.count - 1, rows.count))
     is_odd = rows.count & 1
     # An element that is the median by itself is added to 0, lest the sum overflow.
@@ -122,7 +127,7 @@ def _quantile(
     ranks = (_PICKING | _INTERPOLATING)[method](as_tensor(rows.count, shares.dtype), shares)
     picks = method in _PICKING or (method == "linear" and not dtypes.is_float(given.dtype))
     result = rows.spoilt(rows.at(ranks) if picks else _interpolated(rows, ranks, is_number(q)))
-    return moveaxis(result, -1, 0).reshaped([*given.sizes, *result.sizes[:-1]])
+    return reported_whole(moveaxis(result, -1, 0).reshaped([*given.sizes, *result.sizes[:-1]]))
 
 
 def _register(prefix: str, skips_nan: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from inloco._base.errors import ArgumentError
 from inloco._base.symbolic import clamp
+from inloco._operators.complex_rules import as_written, part_by_part
 from inloco._operators.indexing import range_along
 from inloco._operators.joining import concatenate, split
 from inloco._operators.numpy_function import numpy_function
@@ -105,3 +106,7 @@ def vsplit(ary: Tensor, indices_or_sections: Any) -> list[Tensor]:
 @numpy_function(views=True)
 def dsplit(ary: Tensor, indices_or_sections: Any) -> list[Tensor]:
     return list(split(ary, indices_or_sections, 2))
+
+
+as_written("atleast_1d atleast_2d atleast_3d hstack vstack dstack column_stack append hsplit vsplit dsplit")
+part_by_part("array_split")

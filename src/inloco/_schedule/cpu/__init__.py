@@ -25,6 +25,7 @@ TEMPLATES = {
     "ranking": ("ranking", "schedule_ranking"),
     "sampled matmul": ("sparse_entries", "schedule_sampled"),
     "scan": ("scan", "schedule_scan"),
+    "search": ("search", "schedule_search"),
     "sort": ("sorting", "schedule_sort"),
     "sparse matmul": ("sparse_matmul", "schedule_sparse_matmul"),
     "sparse softmax": ("sparse_entries", "schedule_softmax"),

@@ -19,12 +19,10 @@ from inloco._schedule.addresses import PASS, Pass, Schedule
 from inloco._schedule.cpu import walking
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Lanes, Scope
-from inloco._schedule.stage import Stage, Term, is_lookup
+from inloco._schedule.stage import ACCUMULATION_WAYS, Stage, Term, is_lookup
 
 # The values that vectors compute ahead, before they join their totals one by one.
-_BLOCK = 128
-# Those in one turn of that loop.
-_UNROLLED = 4
+_BLOCK = 32
 
 
 class _Accumulation:
@@ -35,8 +33,11 @@ class _Accumulation:
             emitter.builder,
             opaque.operands,
         )
-        self.totals, (self.copies, self.room) = emitter.buffer(self.own.detail), opaque.integers[-2:]
+        self.totals = emitter.buffer(self.own.detail)
+        self.pieces, self.ways, self.room = opaque.integers[-3:]
         self.swept = [each for each in opaque.bound if not is_lookup(each)]
+        # A single value needs no pieces.
+        self.copies = self.pieces * self.ways if self.swept else 1
         self.lookups = opaque.bound[len(self.swept) :]
         self.lanes = machine.vector_bytes // max(self.dtype.itemsize, 4)
 
@@ -90,56 +91,62 @@ class _Accumulation:
             return self._walk(shared, ordered, lambda scope: self._join(self.totals, scope))
         if self.copies == 1:
             with walking.each_setting(emitter, shared) as scope:
-                self._join_range(self.totals, scope, ordered, self._span(ordered[0]))
+                self._join_range([self.totals] * ACCUMULATION_WAYS, scope, ordered, self._span(ordered[0]))
             return walking.setting_count(shared)
-        length, copies = map(emitter.parameter, (extent_of(ordered[0]), self.copies))
         with builder.loop(builder.kernel.begin, builder.kernel.end) as piece:
-            totals = self._copy_at(piece)
-            with (
-                builder.when(piece > 0),
-                builder.loop(0, emitter.parameter(self.room), self.lanes * self.dtype.itemsize) as offset,
-            ):
-                nothing = identity_of(self.opaque.detail.settings, self.dtype)
-                builder.store(totals, offset, builder.constant(nothing, self.dtype, self.lanes))
-            self._join_range(
-                totals, Scope(), ordered, (length * piece / copies, length * (piece + 1) / copies)
-            )
-        return self.copies
+            self._join_piece(piece, ordered)
+        return self.pieces
+
+    def _join_piece(self, piece: Value, variables: Sequence[Symbol]) -> None:
+        builder, sizes = self.builder, (extent_of(variables[0]), self.pieces, self.ways, self.room)
+        length, pieces, ways, room = map(self.emitter.parameter, sizes)
+        nothing = builder.constant(
+            identity_of(self.opaque.detail.settings, self.dtype), self.dtype, self.lanes
+        )
+        # The very first copy holds the base.
+        first, end = builder.greater(piece * ways, 1), (piece + 1) * ways
+        with builder.loop(first * room, end * room, self.lanes * self.dtype.itemsize) as offset:
+            builder.store(self.totals, offset, nothing)
+        copies = [
+            self._copy_at(piece * ways + builder.lesser(ways - 1, way)) for way in range(ACCUMULATION_WAYS)
+        ]
+        self._join_range(copies, Scope(), variables, (length * piece / pieces, length * (piece + 1) / pieces))
 
     def _span(self, variable: Symbol) -> tuple[Value, Value]:
         return self.builder.constant(0), self.emitter.parameter(extent_of(variable))
 
     def _join_range(
-        self, totals: Buffer, scope: Scope, variables: Sequence[Symbol], span: tuple[Value, Value]
+        self, copies: Sequence[Buffer], scope: Scope, variables: Sequence[Symbol], span: tuple[Value, Value]
     ) -> None:
         """In order, with the first of the variables within `span`."""
         builder, (variable, *inner) = self.builder, variables
         self.emitter.hoist([self.value, *self.positions], scope)
         if inner:
             with builder.loop(*span) as counter:
-                self._join_range(totals, scope.having(variable, counter), inner, self._span(inner[0]))
+                self._join_range(copies, scope.having(variable, counter), inner, self._span(inner[0]))
             return
         start, stop = span
         with builder.loop(start, middle := start + ((stop - start) & -_BLOCK), _BLOCK) as first:
-            self._join_block(totals, scope, variable, first)
+            self._join_block(copies, scope, variable, first)
         with builder.loop(middle, stop) as counter:
-            self._join(totals, scope.having(variable, counter))
+            self._join(copies[0], scope.having(variable, counter))
 
-    def _join_block(self, totals: Buffer, scope: Scope, variable: Symbol, first: Value) -> None:
+    def _join_block(self, copies: Sequence[Buffer], scope: Scope, variable: Symbol, first: Value) -> None:
         emitter, builder, terms = self.emitter, self.builder, [self.value, *self.positions]
         lists = {
             each: builder.scratch(_BLOCK * each.dtype.itemsize) for each in terms if variable in each.free
         }
-        lanes = min(2 * emitter.machine.vector_bytes // 8, _BLOCK)
+        # Two registers of 32-bit lanes, so that a long chain of steps has others beside it.
+        lanes = emitter.machine.vector_bytes // 2
         with builder.loop(0, _BLOCK, lanes) as at:
             inner = scope.spreading(Lanes(variable, first + at, lanes))
             for each, listed in lists.items():
                 computed = builder.coerce(emitter.value(each, inner), each.dtype, lanes)
                 builder.store(listed, at * each.dtype.itemsize, computed)
-        with builder.loop(0, _BLOCK, _UNROLLED) as turn:
-            for at in (turn + each for each in range(_UNROLLED)):
+        with builder.loop(0, _BLOCK, ACCUMULATION_WAYS) as turn:
+            for way, totals in enumerate(copies):
                 ready = [
-                    builder.load(lists[each], at * each.dtype.itemsize, each.dtype)
+                    builder.load(lists[each], (turn + way) * each.dtype.itemsize, each.dtype)
                     if each in lists
                     else emitter.value(each, scope)
                     for each in terms

@@ -14,6 +14,8 @@ from inloco._schedule.emitter import Emitter
 from inloco._schedule.stage import Stage, Term
 
 _SIZE = FLOAT64.itemsize
+# The columns that are eliminated in one pass over the rest of the matrix.
+_PANEL = 8
 
 
 def schedule_determinant(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
@@ -31,20 +33,39 @@ def schedule_determinant(stage: Stage, opaque: Term, machine: Machine) -> Schedu
     return emitter.finish(count, count * order * order * (order + 32))
 
 
-def _eliminate(builder: Builder, buffer: Buffer, order: Value) -> Value:
-    matrix, lanes = Elimination(builder, buffer, order), builder.machine.vector_bytes // _SIZE
-    with builder.loop(0, order) as corner:
-        best = matrix.best_row(corner)
-        with builder.loop(corner, order) as column:
-            matrix.swap(corner, best, column)
-        pivot = matrix.take_pivot(corner, best)
-        with builder.loop(corner + 1, order) as row:
-            factor = matrix.factor(row, corner, pivot)
-            with builder.loop(corner + 1, order, lanes) as column:
-                active = builder.lesser(order - column, lanes)
-                upper, lower = (
-                    builder.load(buffer, matrix.place(each, column), FLOAT64, lanes, active)
-                    for each in (corner, row)
+class _Panels(Elimination):
+    def subtract(self, row: Value, corners: list[Value], start: Value, stop: Value) -> None:
+        """From some columns of a row, the rows of these pivots, each times the factor in its column."""
+        builder, lanes = self._builder, self._builder.machine.vector_bytes // _SIZE
+        factors, middle = [self.entry(row, each) for each in corners], start + ((stop - start) & -lanes)
+        for low, high, width in ((start, middle, lanes), (middle, stop, 1)):
+            with builder.loop(low, high, width) as column:
+                lower, *uppers = (
+                    builder.load(self._buffer, self.place(each, column), FLOAT64, width)
+                    for each in (row, *corners)
                 )
-                builder.store(buffer, matrix.place(row, column), lower - factor * upper, active)
+                for factor, upper in zip(factors, uppers, strict=True):
+                    lower = lower - factor * upper
+                builder.store(self._buffer, self.place(row, column), lower)
+
+
+def _eliminate(builder: Builder, buffer: Buffer, order: Value) -> Value:
+    """A panel at a time. Each entry meets its factors in order, so the bits are those of single steps."""
+    matrix = _Panels(builder, buffer, order)
+    with builder.loop(0, order, _PANEL) as first:
+        end = builder.lesser(first + _PANEL, order)
+        with builder.loop(first, end) as corner:
+            best = matrix.best_row(corner)
+            with builder.loop(first, order) as column:
+                matrix.swap(corner, best, column)
+            pivot = matrix.take_pivot(corner, best)
+            with builder.loop(corner + 1, order) as row:
+                # The factor takes the place of the entry that it clears.
+                builder.store(buffer, matrix.place(row, corner), matrix.factor(row, corner, pivot))
+                matrix.subtract(row, [corner], corner + 1, end)
+        with builder.when(end < order):
+            with builder.loop(first, end) as corner, builder.loop(corner + 1, end) as row:
+                matrix.subtract(row, [corner], end, order)
+            with builder.loop(end, order) as row:
+                matrix.subtract(row, [first + each for each in range(_PANEL)], end, order)
     return matrix.determinant.get()

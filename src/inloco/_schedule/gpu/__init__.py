@@ -13,6 +13,7 @@ from inloco._schedule.gpu.matmul import schedule_convolution, schedule_depthwise
 from inloco._schedule.gpu.reductions import reductions_in, schedule_reductions, without_rows
 from inloco._schedule.gpu.scan import schedule_scan
 from inloco._schedule.gpu.scatters import schedule_accumulation, schedule_scatter
+from inloco._schedule.gpu.search import schedule_search
 from inloco._schedule.gpu.sorting import schedule_ranking
 from inloco._schedule.gpu.sparse import schedule_sampled, schedule_softmax, schedule_sparse_matmul
 from inloco._schedule.gpu.suppression import schedule_suppression
@@ -30,6 +31,7 @@ TEMPLATES = {
     "ranking": schedule_ranking,
     "sampled matmul": schedule_sampled,
     "scan": schedule_scan,
+    "search": schedule_search,
     "sort": schedule_ranking,
     "suppression": schedule_suppression,
     "sparse matmul": schedule_sparse_matmul,
