@@ -91,8 +91,10 @@ def test_tables_of_sizes_keep_numpys_bits_and_functions():
         for i in range(n):
             looped[i] = math.sqrt(i)
         angles, grid = np.arange(n) / n, np.linspace(0, 1, n)
+        square = np.ones(n)
+        square.shape = (n // 2, 2)
         steps = [float(each) for each in np.arange(n)]
-        return x * looped, x * np.tan(angles), grid**3, scipy.linalg.toeplitz(np.ones(n)), x * steps
+        return x * looped, x * np.tan(angles), grid**3, scipy.linalg.toeplitz(np.ones(n)), x * steps, square
 
     traces_for(tables, *vectors(70))
 
@@ -166,12 +168,14 @@ def test_the_first_writes_into_a_new_array_fuse_with_its_fill():
     assert il.jit(bordered).compile(il.TensorDesc(("n",), "float64")).kernel_count == 1
 
 
-def test_empty_arrays_hold_zeros_and_pass_a_checked_run():
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_empty_arrays_hold_zeros_and_tables_pass_a_checked_run():
     @il.jit(check_numerics=True)
     def make(x):
         np.full(64, np.nan)
         fixed, sized = np.empty(64), np.empty(x.shape)
-        return x + fixed, sized, np.empty_like(x)
+        counts = np.arange(len(x))
+        return x + fixed, sized * np.where(counts > 0, 1 / counts, 0), np.empty_like(x)
 
     assert_same(make(np.zeros(64)), [np.zeros(64)] * 3)
 

@@ -126,10 +126,14 @@ def test_what_cannot_be_delivered_is_refused():
         named(x)
     with pytest.raises(il.UnsupportedError, match="must return an array, a tuple"):
         named.compile(x)
+    with pytest.raises(il.ArgumentError, match="x is a dict"):
+        named.compile({"x": il.TensorDesc((3,), "float32")})
     with pytest.raises(il.DTypeError, match="SimpleNamespace that the function has made"):
         il.jit(lambda x: [SimpleNamespace(y=x)])(x)
     with pytest.raises(il.AliasingError, match="store its copy"):
         il.jit(lambda state, x: state.update(head=x[:2]))({}, x)
+    with pytest.raises(il.AliasingError, match="store its copy"):
+        il.jit(lambda state, x: state.update(head=(y := x + 1)[:2], whole=y))({}, x)
     assert x.tolist() == [1, 1, 1]
 
 

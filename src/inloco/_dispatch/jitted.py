@@ -26,13 +26,14 @@ from inloco._runtime.arrays import is_dask_array
 from inloco._tracing.arguments import normalised
 from inloco._tracing.capture.forms import Form
 from inloco._tracing.capture.frozen import Frozen
-from inloco._tracing.capture.kinds import Wrapper
+from inloco._tracing.capture.kinds import Wrapper, stand_ins_in
 from inloco._tracing.capture.records import Snapshot
 from inloco._tracing.capture.rewriting import performer
 from inloco._tracing.composites import Composite
 from inloco._tracing.operands import as_operand, write_results
 from inloco._tracing.options import OptionKeywords, Options
 from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.trees import is_branch
 from inloco._tracing.variable import Variable
 
 _WRAPPED = ".__wrapped__"
@@ -109,6 +110,11 @@ class Jitted(Wrapper):
         inputs, numbers, fixed, scalars = {}, {}, {}, []
         with operating(self._title):
             for name, value in zip(form.names, (*arguments, *keywords.values()), strict=True):
+                if is_branch(value) and any(True for _ in stand_ins_in(value, TensorDesc)):
+                    raise ArgumentError(
+                        f"a program takes only arrays, and {name} is a {type(value).__name__}; compile a "
+                        "function that takes its arrays one by one"
+                    )
                 if name in self._static or not (
                     isinstance(value, TensorDesc | list) or form.is_passed(name, value)
                 ):

@@ -55,11 +55,13 @@ class Scope:
             return self.dispatcher(values, out)
         self.check_out(out)
         result = self.dispatcher(values, out)
-        for finish in values[self.mailbox].value[-1:]:
-            given = result if isinstance(result, tuple | list) else [result]
-            delivered = finish(given)
-            return delivered if out is None else out
-        return result
+        if not (mailbox := values[self.mailbox].value):
+            return result
+        finish = mailbox[-1]
+        # What it holds refers to it in turn, and would keep the caller's arrays until a collection.
+        mailbox.clear()
+        delivered = finish(result if isinstance(result, tuple | list) else [result])
+        return delivered if out is None else out
 
     def check_out(self, out: Any) -> None:
         if out is not None and not self.takes_out:

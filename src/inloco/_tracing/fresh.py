@@ -66,6 +66,7 @@ class FreshArrays:
         tables = self.tables.values()
         sources = self._sources([*results, *(each.tensor._node for each in tables)], size_inputs)
         sites = {site for node, found in sources.items() if found and _is_inexact(node) for site in found}
+        sites.update(*(sources.get(each.operands[-1], ()) for each in sources if _may_fail_check(each)))
         sites.update(
             each.site
             for each in tables
@@ -91,6 +92,12 @@ class FreshArrays:
 
 def _is_fixed(symbol: Symbol) -> bool:
     return isinstance(guards.resolve(symbol), int)
+
+
+def _may_fail_check(node: Node) -> bool:
+    """A table such as `1 / np.arange(n)` is a constant to a checked run, and its Inf a mask."""
+    is_checked = node.origin is not None and bool(node.origin.forbidden)
+    return is_checked and isinstance(node, nodes.Map) and node.operation in ("divide", "sqrt")
 
 
 def _is_inexact(node: Node) -> bool:

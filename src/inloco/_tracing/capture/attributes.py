@@ -147,6 +147,8 @@ class Attributes:
             outside.source_of_shared(owner) if isinstance(owner, ModuleType | type) else outside.source(owner)
         )
         if source is None:
+            if isinstance(owner, STAND_INS) and name not in ("real", "imag"):
+                outside.record.unfollow([owner])
             set_attribute(owner, name, value)
         else:
             outside.writes.attribute(owner, source, name, value)

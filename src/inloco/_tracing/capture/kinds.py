@@ -192,11 +192,11 @@ def are_identical(items: Sequence[Any], others: Sequence[Any]) -> bool:
     return len(items) == len(others) and all(map(operator.is_, items, others))
 
 
-def stand_ins_in(value: Any) -> Iterator[Any]:
+def stand_ins_in(value: Any, classes: Any = STAND_INS) -> Iterator[Any]:
     pending, seen = [value], set()
     while pending:
         each = pending.pop()
-        if isinstance(each, STAND_INS):
+        if isinstance(each, classes):
             yield each
         elif isinstance(each, slice):
             pending += (each.start, each.stop, each.step)

@@ -5,6 +5,7 @@ A graph gives only arrays. Anything else is put together from them after each ru
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -72,6 +73,8 @@ class _Delivery:
         self._outputs: list[Any] = []
         # By identity, so that one array stays one wherever it appears.
         self._places: dict[int, int] = {}
+        # The tensors that are stored outside.
+        self._kept: list[Tensor] = []
 
     def arranged(self, result: Any, is_flat: bool) -> Any:
         if not is_flat:
@@ -82,6 +85,7 @@ class _Delivery:
             get = self._leaf(None) if result is None else self._output(result)
         count = len(self._outputs)
         stores = self._stores()
+        self._refuse_kept_views()
         if is_flat and not stores:
             return result
 
@@ -145,7 +149,7 @@ class _Delivery:
 
     def _stores(self) -> list[Getter]:
         """Takes over the writes to those objects that are given something which only a run can make."""
-        writes, stores = self._outside.writes, []
+        writes, stores = self._outside.writes, list[Getter]()
         owners = {id(each.owner): (each.owner, each.source) for each in writes.places.values()}
         for key, (owner, source) in (owners | writes.rearranged).items():
             own = [each for each in writes.places.values() if each.owner is owner]
@@ -191,15 +195,24 @@ class _Delivery:
         return kinds.refill, self._stored(items)
 
     def _stored(self, value: Any) -> Getter:
-        for each in self._flattened(value)[0]:
-            owner = each.owner if isinstance(each, Tensor) else None
-            if owner is not None and (owner.position is not None or id(owner) in self._places):
-                with operating("return"):
-                    raise AliasingError(
-                        "a view of an argument or a result is stored outside the function, where it would "
-                        "be a copy; store its copy()"
-                    )
+        leaves = self._flattened(value)[0]
+        self._kept += (each for each in leaves if isinstance(each, Tensor) and id(each) not in self._arguments)
         return self._tree(value)
+
+    def _refuse_kept_views(self) -> None:
+        """Later calls would miss the writes through the other array."""
+        owners = Counter(map(_memory_of, {id(each): each for each in self._kept}.values()))
+        if any(each.position is not None or owners[_memory_of(each)] > 1 for each in self._kept):
+            with operating("return"):
+                raise AliasingError(
+                    "a view of an argument or of another stored array is stored outside the function, where "
+                    "it would be a copy; store its copy()"
+                )
+
+
+def _memory_of(tensor: Tensor) -> int:
+    part = tensor.parts[0]
+    return id(part if part.owner is None else part.owner)
 
 
 def _from_values(get: Callable[[Sequence[Any]], Any]) -> Getter:

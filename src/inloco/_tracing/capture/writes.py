@@ -57,7 +57,7 @@ class _Write(NamedTuple):
 class Writes:
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._undo: list[partial[object]] = []
+        self._undo: list[partial[Any]] = []
         self.places: dict[Location, _Write] = {}
         # Containers by identity, with what they held before the first write.
         self.before: dict[int, tuple[Any, ...]] = {}
