@@ -196,7 +196,9 @@ class _Delivery:
 
     def _stored(self, value: Any) -> Getter:
         leaves = self._flattened(value)[0]
-        self._kept += (each for each in leaves if isinstance(each, Tensor) and id(each) not in self._arguments)
+        self._kept += (
+            each for each in leaves if isinstance(each, Tensor) and id(each) not in self._arguments
+        )
         return self._tree(value)
 
     def _refuse_kept_views(self) -> None:
