@@ -119,6 +119,51 @@ def test_movement():
     agree(function, draw(5, 6), draw(5, 6, seed=1).real, np.array([3, -1, 0]))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "source",
+    [
+        "np.roll(z, 2, 1), np.repeat(z, 2, 0), np.tril(z), np.diag(z), np.diag(z[0], 1), np.rot90(z), z.mT",
+        "np.vstack([z, x]), np.column_stack([z[0], x[0]]), np.append(z, 1j), *np.meshgrid(z[0], x[0])",
+        "np.outer(z[0], x[0]), np.kron(z[:2], z[2]), np.inner(z, z), np.trace(z), np.tensordot(z, z, 1)",
+        "np.vdot(z, z.T), np.vecdot(z, z[0]), np.vecmat(z[0], z), np.matvec(z, z[0]), z @ x, z[0] @ z",
+        "np.linalg.norm(z), np.linalg.norm(z, 1), np.linalg.matrix_power(z, 3), np.cross(z[:, :3], x[0, :3])",
+        "np.convolve(z[0], z[1, :2]), np.correlate(z[0, :2], z[1], 'full'), np.polyval(z[0, :3], x)",
+        "np.diff(z, prepend=1), np.gradient(z, axis=0), np.trapezoid(z), np.interp(x, np.arange(5), z[0])",
+        "np.isclose(z, z.T), np.array_equal(z, x), np.select([x > 0], [z], 1j), np.nan_to_num(z / (x > 0))",
+        "np.average(z, 0, abs(x)), np.nanmean(z), np.add.reduce(z), np.multiply.outer(z[0], x[0])",
+        "z.var(where=x > 0), z.mean(where=x > 0), z.sum(where=x > 0, initial=1j), np.sinc(z)",
+        "np.zeros(z.shape, complex) + z, np.full(len(z), z[0, 0]), np.array([z[0, 0], 2j])",
+        "np.exp(2j * np.pi * np.arange(len(x)) / len(x)) * x, np.asarray(x, 'D')",
+        "z[x > 0], z[abs(z) > 1].sum(), z[x[0] > 0].conj(), np.count_nonzero(z), np.nonzero(z * (x > 0))[1]",
+    ],
+)
+def test_numpys_other_functions(source):
+    agree(eval(f"lambda z, x: ({source})"), draw(5, 5), draw(5, 5, seed=1).real.copy())
+
+
+def filling(z, c):
+    out, fixed = np.zeros(z.shape, complex), np.ones((4, 2), "complex64")
+    out[1:] = z[:-1]
+    out.real[0] = 2
+    fixed[1, 0] = z[0, 0]
+    np.add.at(out, np.array([0, 0]), c[:2])
+    np.fill_diagonal(out, 1j)
+    return out, fixed
+
+
+def escaping(z, c):
+    for _ in range(2):
+        inside = abs(z) < 1.5
+        z[inside] = z[inside] ** 2 + c[inside]
+    return z
+
+
+@pytest.mark.parametrize("function", [filling, escaping])
+def test_fresh_arrays_and_masks(function):
+    agree(function, draw(6, 7), draw(6, 7, seed=1))
+
+
 @pytest.mark.parametrize("layout", [lambda z: z, lambda z: z.T, lambda z: z[::-1, ::2]])
 def test_writes_reach_the_caller_through_views_and_parts(layout):
     def function(z, w, at):

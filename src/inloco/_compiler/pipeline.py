@@ -19,6 +19,7 @@ from inloco._compiler.int8_matmul import use_int8_matmul
 from inloco._compiler.long_reductions import split_long_reductions
 from inloco._compiler.memory_formats import arrange_operands
 from inloco._compiler.narrow import pack_weights
+from inloco._compiler.opaque.fourier import decompose_transforms
 from inloco._compiler.pads import absorb_pads
 from inloco._compiler.planar_convolutions import use_planar_convolutions
 from inloco._compiler.quantised import use_integer_matmuls
@@ -33,6 +34,7 @@ def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int
     rewrites: list[tuple[Callable[..., Graph], *tuple[object, ...]]] = [
         (passes.resolve_sizes,),
         (share_repeats,),
+        (decompose_transforms, machine),
         (use_integer_matmuls,),
         (use_block_matmuls, machine),
         (fold_constants, True),

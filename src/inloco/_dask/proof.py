@@ -17,6 +17,7 @@ from inloco._graph import nodes
 from inloco._graph.attention import Attention
 from inloco._graph.block_matmul import BlockMatmul
 from inloco._graph.convolution import Convolution
+from inloco._graph.fourier import Fourier
 from inloco._graph.nodes import Graph, Index, Node
 from inloco._graph.scan_loop import ScanLoop, ScanResult
 from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan, Search
@@ -118,7 +119,7 @@ class _Proof:
                 return self._writing(node, self._aligned(node, batch_axis, operands[:1]), node.index)
             case nodes.Reduce():
                 return self._aligned(node, batch_axis, operands)
-            case Scan() | Ranking() if node.axis != batch_axis.axis:
+            case Scan() | Ranking() | Fourier() if node.axis != batch_axis.axis:
                 return self._aligned(node, batch_axis, operands)
             case Search() if operands[0] not in self.batch_axes:
                 return self._aligned(node, batch_axis, operands[1:])

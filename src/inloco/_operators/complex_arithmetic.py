@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build
-from inloco._operators import arithmetic, functions, logic, matmuls, reductions, views
-from inloco._operators.complex_rules import RULES, Function, as_written, bilinear, complex_form
+from inloco._operators import arithmetic, functions, logic, reductions, views
+from inloco._operators.complex_rules import Function, around, as_written, bilinear, complex_form
 from inloco._operators.logic import where
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.padding import pad
@@ -176,9 +175,6 @@ def _sign(x: Tensor) -> Tensor:
     return ComplexTensor(scaled(*x.parts), scaled(*x.parts[::-1]))
 
 
-RULES["matmul"] = lambda _: lambda a, b: bilinear(matmuls.matmul, a, b)
-
-
 # Comparisons
 
 
@@ -212,7 +208,7 @@ def _var(real_var: Function, x: Tensor, axis: Any = None, dtype: Any = None, **o
     return as_tensor(sum(others, first), wanted)
 
 
-RULES["var"] = lambda function: partial(_var, function)
+around("var", _var)
 
 
 @complex_form("std")

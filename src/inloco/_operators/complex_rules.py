@@ -48,16 +48,21 @@ def as_written(names: str) -> None:
     RULES.update(dict.fromkeys(names.split(), lambda function: function))
 
 
+def around(names: str, rule: Function) -> None:
+    """`rule` gets the real function, and then its arguments."""
+    RULES.update(dict.fromkeys(names.split(), lambda function: partial(rule, function)))
+
+
 def part_by_part(names: str, *data: str, promotes: bool = True) -> None:
     """For functions that are linear in their parameters `data`, by default the first.
 
     Unless these are promoted, all take the type of the first.
     """
-    RULES.update(dict.fromkeys(names.split(), lambda function: partial(_on_parts, function, data, promotes)))
+    around(names, partial(_on_parts, data, promotes))
 
 
 def _on_parts(
-    function: Function, data: tuple[str, ...], promotes: bool, /, *arguments: Any, **keywords: Any
+    data: tuple[str, ...], promotes: bool, function: Function, /, *arguments: Any, **keywords: Any
 ) -> Any:
     signature = inspect.signature(function)
     bound = signature.bind(*arguments, **keywords)
@@ -96,6 +101,11 @@ def _joined(real: Any, imaginary: Any, operands: list[Any]) -> Any:
     return None if real is None else next(same, ComplexTensor(real, imaginary))
 
 
+def _on_truth(function: Function, *arguments: Any, **keywords: Any) -> Any:
+    truth = {name: value != 0 for name, value in keywords.items() if isinstance(value, Tensor)}
+    return function(*(each != 0 for each in arguments[:1]), *arguments[1:], **keywords | truth)
+
+
 def in_precision(x: Tensor, dtype: DType) -> Tensor:
     """With the precision of `dtype`, which may be complex. A real tensor stays real."""
     return as_tensor(x, dtype if dtypes.is_complex(x.dtype) else dtypes.part_type(dtype))
@@ -114,9 +124,22 @@ def bilinear(function: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor)
 
 
 part_by_part("reshape ravel transpose swapaxes moveaxis squeeze expand_dims broadcast_to flip tile")
-part_by_part("copy concatenate stack split take gather take_along_axis")
-part_by_part("negative positive rint round sum mean cumsum")
+part_by_part("copy concatenate stack split roll take gather take_along_axis")
+part_by_part("repeat tril triu diagonal diag lib.stride_tricks.sliding_window_view")
+part_by_part("negative positive rint round nan_to_num sum mean cumsum gradient")
+part_by_part("add.accumulate", "array")
+part_by_part("add.reduce", "array", "initial", promotes=False)
+part_by_part("add.at subtract.at", "a", "b", promotes=False)
+part_by_part("fill_diagonal", "a", "val", promotes=False)
+part_by_part("diff", "a", "prepend", "append")
+part_by_part("interp", "fp", "left", "right")
 part_by_part("add subtract where", "a", "b")
 part_by_part("pad", "x", "constant_values", promotes=False)
 as_written("zeros_like ones_like full_like isnan any all logical_and logical_or logical_xor logical_not")
-as_written("dot einsum")
+as_written("matrix_transpose linalg.matrix_transpose linalg.diagonal fliplr flipud rot90 broadcast_arrays")
+as_written("meshgrid atleast_1d atleast_2d atleast_3d hstack vstack dstack column_stack append unstack")
+as_written("array_split hsplit vsplit dsplit select copyto isclose allclose array_equal sinc average")
+around("count_nonzero nonzero flatnonzero argwhere", _on_truth)
+part_by_part("compress", "a")
+part_by_part("extract", "arr")
+as_written("cumulative_sum cumulative_prod nansum nanprod nancumsum nancumprod nanmean")

@@ -7,18 +7,17 @@ from typing import Any
 from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import product
-from inloco._graph import build
 from inloco._operators.matmuls import matmul
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.validation import as_count
-from inloco._operators.views import expand_dims, moveaxis, squeeze
+from inloco._operators.views import expand_dims, moveaxis, squeeze, transpose
 from inloco._tracing.operands import as_sequence, some_axes
 from inloco._tracing.tensor import Tensor
 
 
 def _matrix(x: Tensor, rows: list[int], columns: list[int]) -> Tensor:
     shape = [product(x.sizes[axis] for axis in group) for group in (rows, columns)]
-    return Tensor(build.reshape(build.transpose(x.node, rows + columns), shape))
+    return transpose(x, rows + columns).reshaped(shape)
 
 
 @numpy_function("tensordot", "linalg.tensordot", scalars=False, order="C")
@@ -36,7 +35,7 @@ def tensordot(a: Tensor, b: Tensor, axes: Any = 2) -> Tensor:
     rows = [axis for axis in range(a.ndim) if axis not in left]
     columns = [axis for axis in range(b.ndim) if axis not in right]
     shape = [*(a.sizes[axis] for axis in rows), *(b.sizes[axis] for axis in columns)]
-    return Tensor(build.reshape(matmul(_matrix(a, rows, left), _matrix(b, right, columns)).node, shape))
+    return matmul(_matrix(a, rows, left), _matrix(b, right, columns)).reshaped(shape)
 
 
 @numpy_function("vecdot", "linalg.vecdot")

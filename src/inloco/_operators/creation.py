@@ -209,7 +209,7 @@ def linspace(
         result = as_tensor(OPERATORS["floor"](result) if dtypes.is_integer(dtype) else result, dtype)
     if not retstep:
         return result.detached()
-    step = Tensor(logic.where(steps > 0, step, math.nan).node)
+    step = logic.where(steps > 0, step, math.nan)
     step.is_scalar = not step.ndim
     return result.detached(), step
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from inloco._base import dtypes
 from inloco._operators import logic, reductions
 from inloco._operators.arithmetic import maximum, sqrt, square
 from inloco._operators.definition import Operator
-from inloco._operators.ufunc_methods import reduce
 from inloco._operators.validation import as_mask
 from inloco._tracing.operands import as_tensor, stretch, write_out
+from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 
 _UFUNCS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -30,15 +31,16 @@ def _moment(
     mask = Tensor(stretch(as_mask(where), x.sizes))
 
     def average(terms: Tensor, lost: Any, keepdims: Any) -> Tensor:
-        count = as_tensor(reductions.sum(mask, axis, keepdims=keepdims), x.dtype)
+        count = as_tensor(reductions.sum(mask, axis, keepdims=keepdims), dtypes.part_type(x.dtype))
         return reductions.sum(logic.where(mask, terms, 0), axis, keepdims=keepdims) / maximum(count - lost, 0)
 
     if name == "mean":
         return as_tensor(average(x, 0, keepdims), dtype)
     centre = average(x, 0, True) if mean is None else as_tensor(mean, x.dtype)
     # What is left out must not overflow, as a checked run would see that.
-    variance = average(square(logic.where(mask, x, centre) - centre), ddof, keepdims)
-    return as_tensor(sqrt(variance) if name == "std" else variance, dtype)
+    first, *others = map(square, (logic.where(mask, x, centre) - centre).parts)
+    variance = average(sum(others, first), ddof, keepdims)
+    return as_tensor(sqrt(variance) if name == "std" else variance, dtypes.part_type(dtype))
 
 
 def masked(operator: Operator, x: Any, out: Any = None, **given: Any) -> Any:
@@ -47,7 +49,7 @@ def masked(operator: Operator, x: Any, out: Any = None, **given: Any) -> Any:
     if given.keys().isdisjoint(("where", "initial", "mean")):
         return operator(x, out=out, **given)
     if name in _UFUNCS:
-        result = reduce(_UFUNCS[name], as_tensor(x), **{"axis": None} | given)
+        result = OPERATORS[f"{_UFUNCS[name]}.reduce"](x, **{"axis": None} | given)
     else:
         result = _moment(name, as_tensor(x), **given)
     return result if out is None else write_out(result, out)

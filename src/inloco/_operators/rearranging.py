@@ -42,7 +42,7 @@ def broadcast_arrays(*args: Tensor, subok: Any = False) -> tuple[Tensor, ...]:
 
 
 def _broadcast(x: Tensor, shape: Shape) -> Tensor:
-    return x.viewed(stretch(x, shape), refusal="it is a broadcast view")
+    return x.mapped(lambda part: part.viewed(stretch(part, shape), refusal="it is a broadcast view"))
 
 
 @numpy_function(views=True)
@@ -57,7 +57,7 @@ def meshgrid(*xi: Tensor, copy: Any = True, sparse: Any = False, indexing: str =
     ]
     if grids and not as_flag("sparse", sparse):
         grids = broadcast_arrays(*grids)
-    return tuple(Tensor(each.node) for each in grids) if as_flag("copy", copy) else tuple(grids)
+    return tuple(each.detached() for each in grids) if as_flag("copy", copy) else tuple(grids)
 
 
 def _rolled(x: Tensor, axis: int, shift: Any) -> Tensor:

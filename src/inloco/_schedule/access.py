@@ -54,6 +54,15 @@ class Strip:
             vector = builder.insert(vector, lane, builder.load(self.buffer, self._offset_of(lane), dtype))
         return vector
 
+    def load_pairs(self, dtype: DType) -> list[Value]:
+        """This strip and the one an element further on, which fills its gaps. All lanes are active."""
+        builder, lanes, size = self.offset.builder, self.lanes, dtype.itemsize
+        is_forward = self._spacing(dtype) == 2
+        lowest = self.offset if is_forward else self._offset_of(lanes - 1)
+        vectors = [builder.load(self.buffer, lowest + each * lanes * size, dtype, lanes) for each in (0, 1)]
+        picks = range(0, 2 * lanes, 2)[:: 1 if is_forward else -1]
+        return [builder.shuffle(vectors, [each + part for each in picks]) for part in (0, 1)]
+
     def store(self, value: Value) -> None:
         builder, spacing = self.offset.builder, self._spacing(value.dtype)
         if spacing == 1:

@@ -60,6 +60,7 @@ class Emitter(Addresses):
 
     def values(self, roots: Sequence[Term], scope: Scope) -> list[Value]:
         terms = walk(roots, lambda each: _is_straight(each) and each not in scope.values, eager_operands)
+        self._load_pairs(terms, scope)
         may_defer = not self.machine.is_gpu and any(root.plain is not root for root in roots)
         run, probe = replay.Run(terms if may_defer else (), scope.values, self._rare_paths), replay.Probe()
         for term in terms:
@@ -156,6 +157,28 @@ class Emitter(Addresses):
         place, stored = self.strip(buffer, offset, scope), conversion.memory_type(term.dtype)
         value = place.load(stored) if isinstance(place, Strip) else self.builder.gather(buffer, place, stored)
         return conversion.from_memory(value, term.dtype)
+
+    def _load_pairs(self, terms: Sequence[Term], scope: Scope) -> None:
+        """Loads that fill each other's gaps, as the parts of complex numbers do, share whole vectors."""
+        lanes = scope.lanes
+        if lanes is None or lanes.active is not None or self.machine.is_gpu:
+            return
+        loads = {
+            (each.detail, each.dtype, each.integers[0]): each
+            for each in terms
+            if each.kind == "load"
+            and each not in scope.values
+            and abs(cost.spacing(each, lanes.variable)) == 2
+        }
+        for (storage, dtype, offset), first in loads.items():
+            second = loads.get((storage, dtype, offset + dtype.itemsize))
+            if second is not None and first not in scope.values:
+                strip = self.strip(self.buffer(storage), offset, scope)
+                if isinstance(strip, Strip):
+                    values = strip.load_pairs(conversion.memory_type(dtype))
+                    scope.values[first], scope.values[second] = (
+                        conversion.from_memory(each, dtype) for each in values
+                    )
 
     def store(self, scope: Scope, stores: Sequence[Term]) -> None:
         self.values([operand for each in stores for operand in each.operands], scope)

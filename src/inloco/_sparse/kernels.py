@@ -12,9 +12,9 @@ from inloco._graph import build
 from inloco._graph.nodes import Node
 from inloco._graph.sparse import SampledMatmul, SparseMatmul, SparseSoftmax
 from inloco._operators.arithmetic import divide, multiply
+from inloco._operators.complex_products import times_matrix
 from inloco._operators.complex_rules import bilinear, in_precision
 from inloco._sparse.traced import TracedMatrix, TracedPattern
-from inloco._tracing.complex_tensor import ComplexTensor
 from inloco._tracing.operands import Operand, as_tensor, broadcast_shape, stretched, type_of
 from inloco._tracing.tensor import Tensor
 
@@ -38,16 +38,7 @@ def product(a: TracedMatrix, b: Tensor) -> Tensor:
     batch, pattern = _common_batch(a.sizes, b.sizes), a.pattern
     if not guards.must_equal(pattern.width, b.sizes[-min(b.ndim, 2)]):
         raise ShapeError(f"the inner sizes of shapes {_spelled(a.sizes, b.sizes)} differ")
-    if not isinstance(b, ComplexTensor) or b.ndim == 1:
-        return bilinear(partial(_product, pattern, batch), a.values, b)
-    # Side by side, the two parts of `b` are one real matrix, and each pass over `a` serves both.
-    dtype, width = type_of([a.values, b]), b.sizes[-1]
-    both = Tensor(build.reshape(as_tensor(b, dtype).stored(), (*b.sizes[:-1], 2 * width)))
-    products = (_product(pattern, batch, part, both) for part in in_precision(a.values, dtype).parts)
-    first, *others = (
-        ComplexTensor.of_pairs(build.reshape(each.node, (*each.sizes[:-1], width, 2))) for each in products
-    )
-    return sum((ComplexTensor(-each.parts[1], each.parts[0]) for each in others), first)
+    return times_matrix(partial(_product, pattern, batch), a.values, b)
 
 
 def _product(pattern: TracedPattern, batch: Shape, values: Tensor, b: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT64
 from inloco._base.errors import ModelError, ShapeError, UnsupportedError
-from inloco._base.symbolic import Integer, product
+from inloco._base.symbolic import Integer
 from inloco._graph import build, nodes
 from inloco._models.arguments import Converter, checked_axis, one_integer, scalar
 from inloco._onnx.tensors import element_type
@@ -11,10 +11,8 @@ from inloco._operators import fourier
 from inloco._operators.arithmetic import floor_divide, maximum
 from inloco._operators.formulas import formula
 from inloco._operators.functions import expm1, log1p
-from inloco._operators.joining import concatenate
 from inloco._operators.logic import where
-from inloco._operators.padding import pad
-from inloco._operators.views import flip, moveaxis
+from inloco._tracing.complex_tensor import ComplexTensor
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
@@ -37,26 +35,18 @@ def _fix_parts(x: Tensor) -> None:
         raise ShapeError(f"a signal needs a last axis of 1 or 2 parts, not shape {guards.spell(x.sizes)}")
 
 
-def _fitted(x: Tensor, length: int) -> Tensor:
-    return pad(x, {1: (0, length - guards.specialise(x.sizes[1]))})
-
-
-def _transform(x: Tensor, length: int, is_inverse: bool, is_onesided: bool) -> Tensor:
-    """Along the last axis before the parts."""
-    *leading, size, parts = x.sizes
-    if is_onesided and (parts == 2) != is_inverse:
+def _transform(x: Tensor, length: int, axis: int, is_inverse: bool, is_onesided: bool) -> Tensor:
+    """In float64. The last axis holds the parts."""
+    x, is_complex = as_tensor(x, FLOAT64), x.sizes[-1] == 2
+    if is_onesided and is_complex != is_inverse:
         raise ShapeError("a one-sided transform takes a real signal, and its inverse a complex one")
-    rows = Tensor(build.reshape(as_tensor(x, FLOAT64).node, [product(leading), size, parts]))
-    if is_inverse and is_onesided:
-        half = _fitted(rows, length // 2 + 1)
-        rows = concatenate([half, fourier.conjugate(flip(half[:, 1 : (length + 1) // 2], 1))], 1)
-    if is_inverse:
-        result = fourier.conjugate(fourier.transform(fourier.conjugate(_fitted(rows, length)))) / length
-    else:
-        result = fourier.transform(_fitted(rows, length))
+    signal = ComplexTensor.of_pairs(x.node) if is_complex else x[..., 0]
+    if is_onesided and is_inverse:
+        return fourier.inverse_real_transform(signal, length, axis)[..., None] / length
     if is_onesided:
-        result = result[..., :1] if is_inverse else result[:, : length // 2 + 1]
-    return Tensor(build.reshape(result.node, [*leading, *result.sizes[1:]]))
+        return Tensor(fourier.real_transform(signal, length, axis, length // 2 + 1).stored())
+    result = Tensor(fourier.transform(signal, length, axis, is_inverse).stored())
+    return result / length if is_inverse else result
 
 
 def _dft(
@@ -74,8 +64,7 @@ def _dft(
         raise ModelError("the last axis holds the real and imaginary parts, and cannot be transformed")
     default = 2 * (x.sizes[along] - 1) if inverse and onesided else x.sizes[along]
     length = _fixed_length(default if dft_length is None else one_integer(dft_length, "dft_length"))
-    result = _transform(moveaxis(x, along, -2), length, bool(inverse), bool(onesided))
-    return as_tensor(moveaxis(result, -2, along), x.dtype)
+    return as_tensor(_transform(x, length, along, bool(inverse), bool(onesided)), x.dtype)
 
 
 def _stft(
@@ -103,7 +92,7 @@ def _stft(
     index = (batch, sample + (0 if shape[1] == 1 else frame * step), part)
     frames = Tensor(build.view(as_tensor(x, FLOAT64).node, shape, index))
     frames = frames if window is None else frames * window[:, None]
-    return as_tensor(_transform(frames, length, False, bool(onesided)), x.dtype)
+    return as_tensor(_transform(frames, length, 2, False, bool(onesided)), x.dtype)
 
 
 def _mel_weights(

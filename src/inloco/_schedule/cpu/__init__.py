@@ -19,6 +19,7 @@ TEMPLATES = {
     "convolution": ("convolution", "schedule_convolution"),
     "depthwise": ("depthwise", "schedule_depthwise"),
     "determinant": ("determinant", "schedule_determinant"),
+    "fourier": ("fourier", "schedule_fourier"),
     "matmul": ("matmul", "schedule_matmul"),
     "planar": ("planar", "schedule_planar"),
     "quantised rows": ("quantised_rows", "schedule_quantised_rows"),

@@ -49,7 +49,7 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
     vector = stage.variables[-1] if ordered else _vector_variable(stage, sweeps, private, machine)
     streaming = Streaming.of(emitter, stage, vector) if vector is not None and not sweeps else None
     body = streaming.store if streaming else emitter.store
-    channel = None if vector is None else _channel_variable(stores, vector, private if sweeps else shared)
+    channel = None if vector is None else channel_variable(stores, vector, private if sweeps else shared)
     if channel is not None:
         shared, private = ([each for each in group if each != channel] for group in (shared, private))
         stores = tuple(
@@ -59,7 +59,7 @@ def schedule_loops(stage: Stage, machine: Machine) -> Schedule:
         )
 
         def body(scope: Scope, stores: Sequence[Term]) -> None:
-            _store_interleaved(emitter, scope, stores, typical(extent_of(channel)))
+            store_interleaved(emitter, scope, stores, typical(extent_of(channel)))
 
     outer = sorted((each for each in shared if each != vector), key=lambda each: -_least_stride(stores, each))
     inner = [each for each in private if each != vector]
@@ -158,7 +158,7 @@ def _least_stride(stores: Sequence[Term], variable: Symbol) -> int:
     return min((typical(rate) for rate in rates if rate is not None and rate != 0), default=0)
 
 
-def _channel_variable(stores: Sequence[Term], vector: Symbol, candidates: Sequence[Symbol]) -> Symbol | None:
+def channel_variable(stores: Sequence[Term], vector: Symbol, candidates: Sequence[Symbol]) -> Symbol | None:
     """A short variable whose elements fill the gaps between the lanes of every store, as colours do."""
     for variable in candidates:
         extent = extent_of(variable)
@@ -214,11 +214,11 @@ def _prefetch_next_row(emitter: Emitter, scope: Scope, stores: Sequence[Term], r
             emitter.prefetch(each, substitute(each.integers[0], {row: row + 1}), scope)
 
 
-def _store_interleaved(emitter: Emitter, scope: Scope, stores: Sequence[Term], channels: int) -> None:
+def store_interleaved(emitter: Emitter, scope: Scope, stores: Sequence[Term], channels: int) -> None:
     if scope.lanes is None:
         emitter.store(scope, stores)
         return
-    values = [conversion.to_memory(emitter.value(each.operands[0], scope)) for each in stores]
+    values = list(map(conversion.to_memory, emitter.values([each.operands[0] for each in stores], scope)))
     for first in range(0, len(stores), channels):
         strip = emitter.strip(emitter.buffer(stores[first].detail), stores[first].integers[0], scope)
         assert isinstance(strip, Strip)

@@ -80,7 +80,7 @@ class MadeArrays:
             return NotImplemented
         symbols = frozenset().union(*(each.symbols for each in kinds.stand_ins_in(given)))
         for tensor in (part for each in kinds.stand_ins_in(result) for part in each.parts):
-            fresh.tables[tensor.node] = Table(site, tensor, symbols)
+            fresh.tables |= {part.node: Table(site, part, symbols) for part in tensor.parts}
         return result
 
     def _count_indexing(self, tensor: Any) -> None:
