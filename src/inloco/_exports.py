@@ -168,6 +168,8 @@ from inloco._operators.views import (
     transpose,
 )
 from inloco._tensor_buffer import TensorBuffer
+from inloco._tracing.loops.conditions import cond, while_loop
+from inloco._tracing.loops.ranges import range
 from inloco._tracing.options import unchecked
 from inloco._tracing.variable import Variable
 
@@ -227,6 +229,7 @@ __all__ = [
     "clip",
     "compress",
     "concatenate",
+    "cond",
     "conv",
     "conv_transpose",
     "copy",
@@ -313,6 +316,7 @@ __all__ = [
     "prelu",
     "prod",
     "quantize",
+    "range",
     "ravel",
     "reciprocal",
     "relu",
@@ -366,5 +370,6 @@ __all__ = [
     "unique",
     "var",
     "where",
+    "while_loop",
     "zeros_like",
 ]

@@ -31,6 +31,7 @@ from inloco._operators import (  # noqa: E402, F401
     numerics,
     padding,
     pooling,
+    python_numbers,
     quantisation,
     rearranging,
     recurrent,

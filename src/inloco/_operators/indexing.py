@@ -15,14 +15,15 @@ from inloco._base.symbolic import Integer, Shape, ceiling_divide
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._graph.origin import current_origin
-from inloco._operators.arithmetic import minimum
+from inloco._operators.arithmetic import maximum, minimum
 from inloco._operators.definition import operator
 from inloco._operators.logic import where
 from inloco._operators.masks import Masked
 from inloco._operators.types import copy
 from inloco._operators.views import expand_dims, ravel
 from inloco._runtime.arrays import is_array_like
-from inloco._tracing.number import Number, as_int, as_position
+from inloco._tracing.counts import as_count
+from inloco._tracing.number import Number, as_int, as_position, varies
 from inloco._tracing.operands import (
     as_tensor,
     broadcast_shape,
@@ -65,14 +66,31 @@ def range_along(x: Tensor, axis: int, start: Integer, stop: Integer, step: int =
     return x.viewed(build.view(x.node, shape, index))
 
 
+def _bound(value: Any, size: Integer, low: Integer, high: Integer) -> Integer:
+    """`clamped`, for whatever a slice may hold. One from data becomes a count."""
+    trace = current_trace()
+    if isinstance(value, Tensor) and trace.body is None:
+        trace.unfollow([value])
+    if not (isinstance(value, Tensor) or (varies(value) and value.symbolic is None)) or trace.may_break:
+        return clamped(as_position(value), size, low, high)
+    given = as_tensor(value)
+    if given.ndim or not dtypes.is_integer(given.dtype):
+        raise DTypeError(f"a slice takes single integers, not {given.dtype} {guards.spell(given.sizes)}")
+    if size == 0:
+        return low
+    position, end = as_positions(given), Tensor(build.formula((), size))
+    position = minimum(maximum(where(position < 0, position + end, position), low), end) - low
+    return low + as_count(position.node, high - low)
+
+
 def _slice_along(x: Tensor, axis: int, entry: slice) -> Tensor:
     size, step = x.sizes[axis], 1 if entry.step is None else as_int(entry.step)
     if step == 0:
         raise ArgumentError("a slice's step cannot be 0")
     low, high = (0, size) if step > 0 else (-1, size - 1)
     first, last = (low, high) if step > 0 else (high, low)
-    start = first if entry.start is None else clamped(as_position(entry.start), size, low, high)
-    stop = last if entry.stop is None else clamped(as_position(entry.stop), size, low, high)
+    start = first if entry.start is None else _bound(entry.start, size, low, high)
+    stop = last if entry.stop is None else _bound(entry.stop, size, low, high)
     return range_along(x, axis, start, stop, step)
 
 
@@ -82,7 +100,8 @@ def _is_inside(position: Integer, size: Integer) -> bool:
 
 def _tested_if_counted(position: Integer, size: Integer) -> Integer | Tensor:
     """A tensor, whose look-up tests it, if only the run can tell whether it is in range."""
-    if not (guards.has_counts(position) or guards.has_counts(size)) or _is_inside(position, size):
+    is_open = guards.has_counts(position) or guards.has_counts(size) or current_trace().body is not None
+    if not is_open or _is_inside(position, size):
         return position
     tested = Tensor(build.formula((), position))
     tested.is_scalar = True

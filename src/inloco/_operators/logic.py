@@ -10,7 +10,7 @@ from inloco._base.dtypes import BOOL, INT8, UINT8, UINT64
 from inloco._base.errors import DTypeError
 from inloco._operators.definition import operator
 from inloco._operators.types import bitcast, zeros_like
-from inloco._tracing.number import Number, lift
+from inloco._tracing.number import Number, lift, varies
 from inloco._tracing.operands import Operand, apply, apply_in, as_tensor, type_of
 from inloco._tracing.tensor import Tensor
 
@@ -20,7 +20,7 @@ _RELATIONS = {"less": python.lt, "less_equal": python.le, "equal": python.eq, "n
 def nearest_in_range(number: Operand, dtype: dtypes.DType) -> Operand:
     """The value of an integer type that is closest to a Python int."""
     low, high = dtypes.integer_range(dtype)
-    nearest: Operand = lift(lambda value: min(max(value, low), high), number)
+    nearest: Operand = lift(min, lift(max, number, low), min(high, 2**63 - 1) if varies(number) else high)
     return nearest
 
 
@@ -31,6 +31,8 @@ def _compare(relation: str, a: Operand, b: Operand) -> Tensor:
         if not isinstance(a, Tensor) and not isinstance(b, Tensor):
             return as_tensor(lift(_RELATIONS[relation], a, b))
         number = b if isinstance(a, Tensor) else a
+        if varies(number):
+            return _compare(relation, as_tensor(a), as_tensor(b))
         nearest = nearest_in_range(number, dtype)
         result = apply_in(dtype, relation, *((a, nearest) if number is b else (nearest, b)))
         if not isinstance(number, Number) and number == nearest:

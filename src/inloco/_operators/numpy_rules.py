@@ -50,6 +50,8 @@ def _natural(exponent: Any) -> Any:
 
 
 def _checked_exponent(exponent: Any) -> Any:
+    if isinstance(exponent, Number) and exponent.varies:
+        return OPERATORS["natural number"](exponent, _NEGATIVE_POWER)
     if isinstance(exponent, Number):
         return lift(_natural, exponent)
     if active_trace.get() is None or isinstance(exponent, int | np.ndarray | np.generic):

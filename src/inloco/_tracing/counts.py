@@ -29,13 +29,13 @@ def as_count(value: Node, limit: Integer, low: int = 0) -> Symbol:
     return count
 
 
-def fail_if(flag: Node, refusal: str) -> None:
-    """The run raises a `ShapeError` if the flag, a single int64, is 1."""
+def fail_if(flag: Node, refusal: str, is_shape: bool = True) -> None:
+    """The run raises a `ShapeError`, or else an `ArgumentError`, if the flag, a single int64, is 1."""
     trace = current_trace()
     if trace.may_break:
         raise DependsOnData
     origin = current_origin() or Origin("a size", call_site())
-    refuse_where(flag, replace(origin, refusal=refusal, refuses_shape=True))
+    refuse_where(flag, replace(origin, refusal=refusal, refuses_shape=is_shape))
 
 
 def refuse_where(flags: Node, origin: Origin) -> None:

@@ -11,7 +11,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from inloco._base import guards
 from inloco._base.dtypes import FLOAT64, DType
 from inloco._base.errors import ArgumentError, NumericsError
 from inloco._base.symbolic import Integer, Symbol, evaluate, is_nonnegative, symbols_of
-from inloco._graph import build, reals
+from inloco._graph import reals
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now
 from inloco._runtime.arrays import refuse_lazy
@@ -71,6 +71,17 @@ class Number:
         self.is_length = False
         # For a float that is linear in a size: what makes it, so that rounding gives a size again.
         self.linear: reals.Real | None = None
+        # For one that kernels compute from data: its bool, int64 or float64, and the types it was used in.
+        self.data: Node | None = None
+        self.types: set[DType] = set()
+        # Those of a complex one that varies.
+        self.parts: tuple[Any, ...] = ()
+
+    @property
+    def varies(self) -> bool:
+        """Whether only the compiled code knows it, as it comes from data or from a loop's index."""
+        is_counted = self.symbolic is not None and guards.has_counts(self.symbolic)
+        return is_counted or self.data is not None or bool(self.parts)
 
     @property
     def is_visible(self) -> bool:
@@ -79,21 +90,26 @@ class Number:
     def slot(self) -> int:
         check_is_current(self.trace)
         if self._slot is None:
+            if self.varies:
+                _refuse_varying("a plain number")
             symbolic = self.symbolic
             assert symbolic is not None
-            if guards.has_counts(symbolic):
-                raise guards.DependsOnData
             self._slot = self.trace.new_step(lambda _, sizes: evaluate(symbolic, sizes))
         return self._slot
 
     def node(self, dtype: DType) -> Node:
-        if self.symbolic is not None and guards.has_counts(self.symbolic):
-            return build.cast(build.formula((), as_position(self)), dtype)
+        if self.varies:
+            check_is_current(self.trace)
+            self.types.add(dtype)
+            node: Node = OPERATORS["node of number"](self, dtype)
+            return node
         return self.trace.scalar_input(self.slot(), self.example, dtype, self.symbols)
 
     def fixed(self, use: str) -> Any:
         """Its value. The trace then serves only the calls in which it has that."""
         check_is_current(self.trace)
+        if self.varies:
+            _refuse_varying(use)
         if self.is_captured:
             self.trace.require(self.slot(), self.example)
             return self.example
@@ -109,13 +125,19 @@ class Number:
 
     @property
     def real(self) -> Any:
+        if self.parts:
+            return self.parts[0]
         return lift(_part, self, "real") if is_complex_number(self) else self
 
     @property
     def imag(self) -> Any:
+        if self.parts:
+            return self.parts[1]
         return lift(_part, self, "imag") if is_complex_number(self) else self.example.imag
 
     def conjugate(self) -> Any:
+        if self.varies:
+            return complex_number(self.real, -self.imag) if self.parts else self
         return lift(lambda value: value.conjugate(), self)
 
     def __complex__(self) -> complex:
@@ -131,6 +153,8 @@ class Number:
         return float(self.fixed("a plain float"))
 
     def __bool__(self) -> bool:
+        if self.varies and self.symbolic is not None and isinstance(truth := self != 0, bool):
+            return truth
         if self.is_size and self.symbolic is not None:
             return not guards.is_equal(self.symbolic, 0)
         return bool((lift(bool, self) if self.is_captured else self).fixed("a condition"))
@@ -147,6 +171,8 @@ class Number:
     def __repr__(self) -> str:
         if (self.is_captured or self.is_length) and active_trace.get() is self.trace:
             return repr(self.fixed("text"))
+        if self.data is not None or (active_trace.get() is self.trace and self.varies):
+            return "<run-time number, now unknown>"
         return f"<{'size' if self.is_size else 'run-time number'}, now {self.example}>"
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
@@ -230,11 +256,38 @@ def _part(value: Any, name: str) -> Any:
 def size_number(size: Integer) -> Any:
     """A size as the user's function sees it: an int if it is fixed."""
     size = guards.resolve(size)
-    return size if isinstance(size, int) else Number(guards.example(size), size, size.symbols, True)
+    if isinstance(size, int):
+        return size
+    return Number(guards.example(size), size, size.symbols, not guards.has_counts(size))
+
+
+def data_number(node: Node) -> Number:
+    """The Python number that a single bool, int64 or float64 holds."""
+    number = Number(node.dtype.type(1).item(), None, frozenset(), False)
+    number.data = node
+    return number
+
+
+def complex_number(real: Any, imaginary: Any) -> Any:
+    if not (varies(real) or varies(imaginary)):
+        return lift(complex, real, imaginary)
+    number = Number(1j, None, frozenset(), False)
+    number.parts = real, imaginary
+    return number
+
+
+def varies(value: Any) -> bool:
+    return isinstance(value, Number) and value.varies
+
+
+def _refuse_varying(use: str) -> NoReturn:
+    remedy = "use where() or cond()" if use == "a condition" else "index an array, or loop with inloco.range"
+    with operating("a run-time number"):
+        raise ArgumentError(f"it comes from data or from a compiled loop, so it cannot be {use}; {remedy}")
 
 
 def as_length(size: Any) -> Any:
-    if isinstance(size, Number):
+    if isinstance(size, Number) and not size.varies:
         size.is_length = True
     return size
 
@@ -272,6 +325,8 @@ def _checked(function: Callable[..., Any], origin: Origin | None, *operands: Any
 
 def lift(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of Python numbers, evaluated anew in each call if any of them is a `Number`."""
+    if any(map(varies, operands)):
+        return OPERATORS["function of numbers"](function, *operands)
     numbers = [each for each in operands if isinstance(each, Number)]
     real = numbers[0].linear if len(operands) == len(numbers) == 1 else None
     if real and function in ROUNDINGS and (whole := reals.rounded(real, ROUNDINGS[function])) is not None:
@@ -328,6 +383,8 @@ def _symbolic(value: Any) -> Integer | None:
 
 
 def _combine(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    if varies(left) or varies(right):
+        return lift(function, left, right)
     first, second = map(_symbolic, (left, right))
     is_size = all(each.is_size for each in (left, right) if isinstance(each, Number))
     symbolic = None
@@ -346,6 +403,8 @@ def _combine(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
 
 def as_size(value: Any) -> Integer:
     """An int or a size that an operator is given as a count."""
+    if varies(value):
+        return as_position(value)
     if isinstance(value, Number) and value.is_size and value.symbolic is not None:
         return guards.resolve(value.symbolic)
     return as_int(value)

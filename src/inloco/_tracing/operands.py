@@ -73,6 +73,7 @@ def _tensor_of(variable: Variable) -> Tensor:
     if id(variable) not in variables:
         # Good enough to finish this trace, which is then repeated with the variable as an input.
         variables[id(variable)] = variable, Tensor(build.full(variable.shape, 0, variable.dtype))
+        variables[id(variable)][1].body = None
     tensor: Tensor = variables[id(variable)][1]
     return tensor
 

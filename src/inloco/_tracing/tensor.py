@@ -25,6 +25,16 @@ from inloco._tracing.protocols import OPERATORS, Arithmetic, as_method, call_num
 from inloco._tracing.strides import Given, Layout, Part, Reshaped, Viewed
 from inloco._tracing.trace import check_is_current, current_trace, operating
 
+_RESHAPED = (
+    "its values depend on whether NumPy would make a view or a copy in a reshape, which is not certain here; "
+    "call copy() before the reshape for a view, or after it for a copy"
+)
+_REBOUND = (
+    "a compiled loop or branch has bound a name to an array that may be an older one, and one of the two is "
+    "written; bind the name to a copy()"
+)
+_MAYBE_CONSTANT = "a compiled loop or branch may have left a constant under this name; copy() that first"
+
 
 def _refusing(use: str) -> Callable[..., NoReturn]:
     """A method that would need a tensor's values. `use` ends in the remedy."""
@@ -40,16 +50,20 @@ def _refusing(use: str) -> Callable[..., NoReturn]:
 
 class Tensor(Arithmetic):
     __slots__ = (
-        "_is_doubtful",
+        "_doubt",
         "_node",
         "_parent",
         "_refusal",
         "_trace",
         "_writes",
+        "body",
         "is_scalar",
         "layout",
         "owner",
         "position",
+        "resolve",
+        "rivals",
+        "written_at",
     )
 
     def __init__(self, node: Node, position: int | None = None, refusal: str | None = None) -> None:
@@ -65,8 +79,15 @@ class Tensor(Arithmetic):
         self.layout = Layout(node.shape) if position is None else Given(node.shape, array=position)
         # Whether NumPy would have one of its scalars here, which never change.
         self.is_scalar = False
-        # Whether NumPy may or may not have written to it.
-        self._is_doubtful = False
+        # Set if NumPy may or may not have written to it: why.
+        self._doubt: str | None = None
+        # The trace's count of writes at its own last one.
+        self.written_at = 0
+        # The body of a loop or a branch that its node belongs to.
+        self.body = self._trace.body if position is None else None
+        # Those that a loop or a branch may have put in the same memory, and what would tell which it did.
+        self.rivals: list[Tensor] = []
+        self.resolve: Callable[[], None] | None = None
 
     # What operators use
 
@@ -77,9 +98,17 @@ class Tensor(Arithmetic):
         check_is_current(trace)
         if self._writes != trace.writes:
             self._refresh()
-        if self.position is not None:
-            trace.late_reads.update((self.position, written) for written in trace.written_inputs)
+        self.note_read()
         return self._node
+
+    def note_read(self) -> None:
+        if self.position is not None:
+            self._trace.late_reads.update((self.position, written) for written in self._trace.written_inputs)
+
+    @property
+    def root(self) -> Tensor:
+        """The owner of its memory."""
+        return self._ancestry()[0]
 
     @property
     def sizes(self) -> Shape:
@@ -180,25 +209,68 @@ class Tensor(Arithmetic):
 
     def _refresh(self) -> None:
         """Brings the writes since the last look down to this view."""
+        body = self._trace.body
+        if self.body is not None and not self.body.contains(body):
+            raise AliasingError(f"it was made in the body of {self.body.origin}, and is used after that")
+        if self.root.body is not body:
+            self.root.identify()
+        root = self.root._admitted()
         for parent, view in pairwise(self._ancestry()):
             old = view._node
-            if old.operands[0] is parent._node and not parent._is_doubtful:
+            if old.operands[0] is parent._node and not parent._doubt:
                 continue
             shares = view.is_view()
             if shares is False:
                 view._detach()
-            elif shares is None or parent._is_doubtful:
-                view._is_doubtful = True
+                root = view._admitted()
+            elif parent._doubt or (shares is None and root.written_at > view._writes):
+                view._doubt = parent._doubt or _RESHAPED
             else:
+                if shares is None and body is not None:
+                    body.reshaped.append(root)
                 view._node = replace(
                     old, operands=(parent._node, *old.operands[1:]), number=nodes.next_number()
                 )
-        if self._is_doubtful:
-            raise AliasingError(
-                "its values depend on whether NumPy would make a view or a copy in a reshape, which is not "
-                "certain here; call copy() before the reshape for a view, or after it for a copy"
-            )
+        if self._doubt:
+            raise AliasingError(self._doubt)
         self._writes = self._trace.writes
+
+    def _admitted(self) -> Tensor:
+        body = self._trace.body
+        if body is not None and body is not self.body and not (self.is_scalar or self._refusal):
+            body.admit(self)
+        return self
+
+    def refuse_reshape_if(self, is_written: bool) -> None:
+        if is_written:
+            raise AliasingError(_RESHAPED)
+
+    def rival(self, other: Tensor) -> None:
+        """Notes that this result of a loop or a branch may lie in the other's memory."""
+        self._refusal = self._refusal or (other._refusal and _MAYBE_CONSTANT)
+        if not any(each is other for each in self.rivals):
+            self.rivals.append(other)
+            other.rivals.append(self)
+
+    def doubt(self) -> None:
+        """For a write that may or may not have gone to its memory."""
+        self.identify()
+        if self.position is not None:
+            raise AliasingError(_REBOUND)
+        self._doubt = _REBOUND
+        self._trace.writes += 1
+
+    def identify(self) -> None:
+        """Has a loop that exchanged buffers tell which name has which."""
+        if self.resolve is not None:
+            self.resolve()
+
+    def become(self, other: Tensor) -> None:
+        """Turns into a view of the other, which has its values."""
+        self._node, self._parent, self.position = other._shown_whole(), other, other.position
+        self.owner = other.root
+        self.layout = Viewed(self.sizes, (other.layout,), index=nodes.axes(self.ndim))
+        self._trace.writes += 1
 
     def _detach(self) -> None:
         self._parent = self.position = None
@@ -208,12 +280,13 @@ class Tensor(Arithmetic):
         check_is_current(self._trace)
         if self.is_scalar:
             raise DTypeError("it is one of NumPy's scalars, which cannot be written")
+        self.root.identify()
         self._refresh()
         chain = [self]
         while (view := chain[-1])._parent is not None and isinstance(view._node, nodes.View):
             shares = view.is_view()
             if shares is None:
-                view._parent._ancestry()[0]._is_doubtful = True
+                view._parent.root._doubt = _RESHAPED
             if not shares:
                 view._detach()
                 break
@@ -230,8 +303,12 @@ class Tensor(Arithmetic):
             places = dict(zip(old.looked_up, old.operands[1:], strict=True))
             self._parent.scatter(node, [places.get(axis, entry) for axis, entry in enumerate(old.index)])
             return
+        if self.body is not self._trace.body:
+            raise AliasingError(_RESHAPED)
+        for rival in self.rivals:
+            rival.doubt()
         self._node = node
-        self._trace.writes += 1
+        self.written_at = self._trace.writes = self._trace.writes + 1
         if self.position is not None:
             self._trace.written_inputs.add(self.position)
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -33,6 +33,9 @@ from inloco._graph.value_numbers import ValueNumbers
 from inloco._tracing.fresh import FreshArrays
 from inloco._tracing.input_symbols import InputSymbol, inputs_on_host
 from inloco._tracing.strides import Reshaped
+
+if TYPE_CHECKING:
+    from inloco._tracing.loops.body import Body
 
 # The most elements of an input on whose values a program may be specialised.
 _SPECIALISED_ELEMENTS = 64
@@ -99,6 +102,10 @@ class Trace:
     value_numbers: ValueNumbers = field(default_factory=ValueNumbers)
     # The bodies of loops and branches that are being traced in place.
     depth: int = 0
+    # The innermost of them, if it is a jitted function's.
+    body: Body | None = None
+    # How many the function has applied to tensors.
+    operators: int = 0
     # Python ints that serve as indices, and so are evaluated with the sizes.
     index_symbols: set[Symbol] = field(default_factory=set)
     # Copies of the arrays that serve as constants, by the identity of the original.
@@ -243,6 +250,13 @@ class Trace:
         is_free = len(self.guards.signs) + len(self.guards.zeros) == before
         undo()
         return known[0] if known and is_free else None
+
+    def proves_at_most(self, left: Integer, right: Integer) -> bool:
+        """Whether that holds for all counts, without a further guard."""
+        undo, before = self._undoing(), len(self.guards.signs)
+        is_proved = guards.is_always_at_most(left, right) and len(self.guards.signs) == before
+        undo()
+        return is_proved
 
     def _undoing(self) -> Callable[[], None]:
         """Gives what forgets all that is learned from now on."""

@@ -6,15 +6,17 @@ from collections import Counter
 from collections.abc import Callable, ItemsView, ValuesView
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from inloco._base.errors import ArgumentError
+from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._runtime.arrays import is_on_device
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.kinds import CONTAINERS, STAND_INS, contents, is_atom
+from inloco._tracing.capture.lost import Lost
 from inloco._tracing.capture.outside import Outside
+from inloco._tracing.trace import active_trace, operating
 
 # A Python loop over more elements of an array than this would take too long to compile.
 _TRACED_PICKS = 256
@@ -34,7 +36,7 @@ class Exposure:
         """`value` with stand-ins for the arrays from outside. All else that it has from there is checked."""
         if isinstance(value, STAND_INS) or is_atom(value):
             return value
-        source = self._outside.source(value)
+        source = self._outside.source(Lost.refused(value))
         if source is not None and _is_operand(value, is_traced) and not self._was_written(value):
             stand_in = self._record.stand_in(source, value)
             if stand_in is not None:
@@ -116,6 +118,7 @@ class Exposure:
                 f"{source.label} is an iterator from outside, which would advance only while tracing; "
                 "take its next item before the call, and pass that as an argument"
             )
+        refuse_if_older(iterator)
         return iterator
 
 
@@ -126,6 +129,20 @@ def _is_operand(value: Any, is_traced: bool) -> bool:
     return (
         kinds.is_array(value) and (is_wanted or is_on_device(value)) and not kinds.has_own_arithmetic(value)
     )
+
+
+def refuse_if_older(iterator: Any) -> None:
+    trace = active_trace.get()
+    if trace is not None and trace.body is not None and trace.body.is_older(id(iterator)):
+        refuse_advancing()
+
+
+def refuse_advancing() -> NoReturn:
+    with operating("an iterator"):
+        raise UnsupportedError(
+            "the body of a compiled loop or branch would advance it only once, while tracing; put its items "
+            "in an array, and index that"
+        )
 
 
 def draw_refusal() -> ArgumentError:

@@ -24,10 +24,12 @@ from inloco._tracing.number import (
     is_typed,
     lift,
     refuse_placeholder,
+    varies,
 )
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.protocols import OPERATORS, call_numpy
 from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import current_trace
 
 _READ_ONLY = (
     "an array that the function captured is a constant in a compiled program, and also where Python looks at "
@@ -71,6 +73,11 @@ class External:
             if _is_extreme_of_tensors(items := values[0] if count == 1 else values):
                 with self._failures(values):
                     return OPERATORS["min or max"](function.__name__, items)
+        if not keywords and self._is_of_run_time_numbers(function, values):
+            return OPERATORS["function of numbers"](function, *values)
+        if package == "numpy" and any(map(varies, values)) and hasattr(function, "_implementation"):
+            # NumPy passes a call on only for an array.
+            function = function if any(map(self._is_tensor, values)) else _as_operator(function)
         stand_ins = list(kinds.stand_ins_in(values))
         if stand_ins:
             with self._failures(values):
@@ -102,6 +109,17 @@ class External:
         # `W += x` gives W, which may be stored outside again.
         return next((old for old, new in zip(given, values, strict=True) if new is result), result)
 
+    def _is_of_run_time_numbers(self, function: Any, values: Sequence[Any]) -> bool:
+        """Whether it is one of Python's own functions, on numbers that only the compiled code knows."""
+        tensors = [each for each in values if isinstance(each, Tensor)]
+        numbers = [1 if isinstance(each, Tensor) and not each.ndim else each for each in values]
+        is_pythons = function in (complex, float, int, min, max) or kinds.package_of(function) == "math"
+        if not (is_pythons and (tensors or any(map(varies, values))) and _gives_number(function, numbers)):
+            return False
+        if current_trace().body is None:
+            self._record.unfollow(tensors)
+        return True
+
     def _is_tensor(self, value: Any) -> bool:
         return isinstance(value, Tensor) or (
             isinstance(value, np.ndarray) and self._outside.source(value) is not None
@@ -116,7 +134,7 @@ class External:
         elif function in CONVERSIONS:
             # NumPy does not pass these on. An array made of a list is always new.
             conversion = np.array if isinstance(given, list) else function
-            return lambda *arguments, **keywords: call_numpy(conversion, arguments, keywords)
+            return _as_operator(conversion)
         return function
 
     @contextmanager
@@ -168,6 +186,10 @@ def _is_extreme_of_tensors(items: Any) -> bool:
     return (
         isinstance(items, list | tuple) and len(items) > 1 and any(isinstance(each, Tensor) for each in items)
     )
+
+
+def _as_operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: call_numpy(function, arguments, keywords)
 
 
 def _is_real(function: Callable[..., Any]) -> bool:

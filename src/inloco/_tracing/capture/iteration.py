@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import warnings
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,8 @@ from inloco._tracing.capture.attributes import Attributes
 from inloco._tracing.capture.exposure import Exposure
 from inloco._tracing.capture.kinds import CONTAINERS, is_atom, is_iterator
 from inloco._tracing.capture.outside import Outside
+from inloco._tracing.loops.ranges import Range, Turns
+from inloco._tracing.trace import call_site, current_trace
 
 _FIRST, _LATER, _ALL = slice(1), slice(1, None), slice(None)
 # With the arguments that they go through.
@@ -30,6 +33,9 @@ ITERATING: dict[Any, slice] = {
 _TAKING_WHOLE = (next, reversed, dict)
 # With the argument that they call.
 _CALLING: dict[Any, int] = {map: 0, filter: 0, functools.reduce: 0, itertools.accumulate: 1}
+# A plain loop of more turns than the first, that makes more operators than the second, is slow to compile.
+_FEW_TURNS, _MANY_OPERATORS = 8, 2000
+_warned: set[str] = set()
 
 
 class Iteration:
@@ -44,6 +50,9 @@ class Iteration:
             step = self._attributes.method(value, "next")
             return iter(partial(self._call, step), object()) if step else self.iterable(value)
         return self.inspected(value)
+
+    def looped(self, value: Any) -> Any:
+        return _unrolled(value) if type(value) is range and value[_FEW_TURNS:] else self.iterable(value)
 
     def inspected(self, value: Any) -> Any:
         if isinstance(value, CONTAINERS):
@@ -65,6 +74,8 @@ class Iteration:
 
     def call(self, function: Any, given: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """For one of `ITERATING`."""
+        if function is enumerate and given and isinstance(given[0], Range | Turns):
+            return given[0].enumerated(*given[1:], **keywords)
         arguments, places = list(given), ITERATING[function]
         arguments[places] = map(
             self.inspected if function in _TAKING_WHOLE else self.iterable, arguments[places]
@@ -73,3 +84,18 @@ class Iteration:
         if place < len(arguments) and arguments[place] is not None:
             arguments[place] = partial(self._call, arguments[place])
         return function(*arguments, **keywords)
+
+
+def _unrolled(turns: range) -> Iterator[int]:
+    trace = current_trace()
+    limit = trace.operators + _MANY_OPERATORS
+    for turn in turns:
+        yield turn
+        if trace.operators > limit and (line := call_site()) not in _warned:
+            _warned.add(line)
+            warnings.warn(
+                f"the loop at {line} unrolls into thousands of operators, which are slow to compile; a for "
+                "statement over inloco.range is compiled once",
+                RuntimeWarning,
+                stacklevel=2,
+            )

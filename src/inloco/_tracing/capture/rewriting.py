@@ -20,6 +20,10 @@ from inloco._tracing.protocols import ARITHMETIC
 performer: ContextVar[Callable[..., Any]] = ContextVar("performer", default=operator.call)
 
 
+def is_watched() -> bool:
+    return performer.get() is not operator.call
+
+
 def callee(function: Any) -> Any:
     """What is about to be called."""
     return function
@@ -28,6 +32,21 @@ def callee(function: Any) -> Any:
 def iterable(value: Any) -> Any:
     """What is about to be iterated or unpacked."""
     return value
+
+
+def looped(value: Any) -> Any:
+    """What a `for` is about to go through."""
+    return value
+
+
+def compared(value: Any) -> Any:
+    """What is about to be compared with None."""
+    return value
+
+
+def caught(error: BaseException) -> BaseException:
+    """What a handler is about to get."""
+    return error
 
 
 def inspected(value: Any) -> Any:
@@ -100,10 +119,11 @@ _UNARY: dict[str, Callable[..., Any]] = {
 _INTRINSIC_POSITIVE, _COMPARISON_TO_BOOL, _FORMAT_HAS_SPEC = 5, 16, 4
 # Instructions that stay as they are, once the operand at some depth has gone through an operation.
 _PREPARED: dict[str, tuple[Callable[..., Any], int]] = {
-    **dict.fromkeys(("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX"), (iterable, 1)),
+    **dict.fromkeys(("GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX"), (iterable, 1)),
     **dict.fromkeys(("LIST_EXTEND", "SET_UPDATE"), (iterable, 1)),
     **dict.fromkeys(("DICT_UPDATE", "DICT_MERGE", "MATCH_MAPPING", "MATCH_SEQUENCE"), (inspected, 1)),
     **dict.fromkeys(("FORMAT_SIMPLE", "CONVERT_VALUE"), (formatted, 1)),
+    "GET_ITER": (looped, 1),
     "FORMAT_WITH_SPEC": (formatted, 2),
     "BEFORE_WITH": (manager, 1),
     "TO_BOOL" if _VERSION >= (3, 13) else "UNARY_NOT": (bool, 1),
@@ -199,6 +219,10 @@ def _operation(old: Instruction) -> _Code:
             return [*_perform(bool, 1), old]
         case name if _VERSION == (3, 11) and name.startswith("POP_JUMP") and not name.endswith("NONE"):
             return [*_perform(bool, 1), old]
+        case name if name.startswith("POP_JUMP") and name.endswith("NONE"):
+            return [*_perform(compared, 1), old]
+        case "PUSH_EXC_INFO":
+            return [old, *_perform(caught, 1)]
         case "JUMP_IF_TRUE_OR_POP" | "JUMP_IF_FALSE_OR_POP":
             return [Instruction("COPY", 1), *_perform(bool, 1), _POP, old]
         case "FORMAT_VALUE":
@@ -244,6 +268,11 @@ _copies: dict[int, CodeType] = {}
 _MARK = object()
 
 
+def original_of(code: CodeType) -> CodeType | None:
+    """An equal of what it was rewritten from. The original itself must be free to go."""
+    return code.co_consts[-2][0] if code.co_consts[-1:] == (_MARK,) else None
+
+
 def rewritten(code: CodeType) -> CodeType:
     if code.co_consts[-1:] == (_MARK,):
         return code
@@ -258,6 +287,6 @@ def rewritten(code: CodeType) -> CodeType:
             lambda each: rewritten(each) if isinstance(each, CodeType) else each,
             _STACK,
         )
-        _copies[id(code)] = copy.replace(co_consts=(*copy.co_consts, _MARK))
+        _copies[id(code)] = copy.replace(co_consts=(*copy.co_consts, (code.replace(),), _MARK))
         weakref.finalize(code, _copies.pop, id(code), None)
     return _copies[id(code)]

@@ -29,14 +29,18 @@ from inloco._tracing.capture import kinds, results, rewriting
 from inloco._tracing.capture.attributes import Attributes
 from inloco._tracing.capture.calling import Copies, Overloads
 from inloco._tracing.capture.containers import Containers, settled
-from inloco._tracing.capture.exposure import Exposure
+from inloco._tracing.capture.exposure import Exposure, refuse_if_older
 from inloco._tracing.capture.external import External
 from inloco._tracing.capture.iteration import ITERATING, Iteration
 from inloco._tracing.capture.kinds import CONTAINERS, is_atom, is_followed
+from inloco._tracing.capture.lost import Lost
 from inloco._tracing.capture.outside import Outside
+from inloco._tracing.capture.reachable import Reachable
 from inloco._tracing.capture.reads import FUNCTION, Read
 from inloco._tracing.capture.real_types import RealTypes
 from inloco._tracing.capture.records import Record
+from inloco._tracing.loops import conditions, ranges
+from inloco._tracing.loops.body import note_caught, refuse_open_body
 from inloco._tracing.number import check_finite
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
@@ -69,6 +73,11 @@ class Watch:
         self._special: dict[Any, Callable[..., Any]] = {
             rewriting.callee: self._callee,
             rewriting.iterable: self._iteration.iterable,
+            rewriting.looped: self._iteration.looped,
+            rewriting.compared: rewriting.compared,
+            rewriting.caught: note_caught,
+            Reachable.of: partial(Reachable.of, self.outside),
+            **{each: each for each in (ranges.range, conditions.while_loop, conditions.cond)},
             rewriting.inspected: self._iteration.inspected,
             rewriting.formatted: self._formatted,
             rewriting.manager: self._overloads.manager,
@@ -107,8 +116,10 @@ class Watch:
             self.outside.meet(function, FUNCTION)
         trace, token = current_trace(), rewriting.performer.set(self.call)
         unfollow, trace.unfollow = trace.unfollow, self.outside.record.unfollow
+        around = trace.body
         try:
             result = self.call(function, *arguments, **keywords)
+            refuse_open_body(around)
             return results.finish(result, self.outside, self._exposure, self._arguments)
         except BaseException:
             self.outside.writes.undo()
@@ -121,6 +132,8 @@ class Watch:
 
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         kind = type(function)
+        if Lost in map(type, arguments):
+            list(map(Lost.refused, arguments))
         if (
             kind is BuiltinMethodType
             and function in _ON_NUMBERS
@@ -155,7 +168,10 @@ class Watch:
             return self._external.call(function, arguments, keywords)
         if function in self._special:
             return self._special[function](*arguments, **keywords)
-        return self._built_in(function, arguments, keywords)
+        result = self._built_in(function, arguments, keywords)
+        if isinstance(result, Tensor) or (function is operator.setitem and isinstance(arguments[0], Tensor)):
+            current_trace().operators += 1
+        return result
 
     def _on_numbers(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """A shortcut for loops in plain Python."""
@@ -178,7 +194,10 @@ class Watch:
 
     def _built_in(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         first = arguments[0] if arguments else None
-        if _is_unwatched(function) or (type(first) is GeneratorType and isinstance(function, _DESCRIPTORS)):
+        if _is_unwatched(function):
+            return function(*arguments, **keywords)
+        if type(first) is GeneratorType and isinstance(function, _DESCRIPTORS):
+            refuse_if_older(first)
             return function(*arguments, **keywords)
         if (result := self._overloads.result(function, arguments)) is not NotImplemented:
             return result

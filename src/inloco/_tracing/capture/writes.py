@@ -63,6 +63,8 @@ class Writes:
         self.before: dict[int, tuple[Any, ...]] = {}
         # Those that may have changed in more than some known items.
         self.rearranged: dict[int, tuple[Any, Read]] = {}
+        # What each write went to, in order.
+        self.log: list[str] = []
         self._saved: set[int] = set()
         self._shown: set[int] = set()
         self._appends: set[Callable[[], object]] = set()
@@ -117,6 +119,7 @@ class Writes:
         write.store(
             write.owner, write.key, write.new if location[0] in self._shown else examples_of(write.new)
         )
+        self.log.append(write.label)
         self._undo.append(partial(write.store, write.owner, write.key, write.old))
         self.places[location] = write._replace(old=self.places.get(location, write).old)
 
@@ -128,6 +131,7 @@ class Writes:
         self.show(container)
         self._remember(container)
         self.rearranged[id(container)] = container, source
+        self.log.append(source.label)
         if id(container) not in self._saved:
             self._saved.add(id(container))
             self._undo.append(partial(_restore, container, contents(container)))
@@ -136,6 +140,7 @@ class Writes:
         """Other threads may be appending too, so only this item is ever taken back."""
         self._remember(log)
         self.rearranged[id(log)] = log, source
+        self.log.append(source.label)
         self._undo.append(step := partial(_remove_last, log, value))
         self._appends.add(step)
 

@@ -1,0 +1,252 @@
+"""The names that a body binds anew: a fixed point for their types, and their values after the loop."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from inloco._base import dtypes, guards
+from inloco._base.errors import AliasingError
+from inloco._base.symbolic import Integer, substitute
+from inloco._graph import build, nodes
+from inloco._graph.in_place_loop import State
+from inloco._graph.origin import Origin, originating_from
+from inloco._tracing.capture import kinds
+from inloco._tracing.capture.lost import Lost
+from inloco._tracing.capture.reachable import Place, Reachable
+from inloco._tracing.loops import values
+from inloco._tracing.loops.aliases import Aliases, Carried
+from inloco._tracing.loops.body import Body
+from inloco._tracing.loops.values import Kind, Path, kind_of
+from inloco._tracing.number import Number, size_number
+from inloco._tracing.tensor import Tensor
+
+
+class Verdict(enum.Enum):
+    DONE = enum.auto()
+    # The body must be traced again, with more placeholders or wider ones.
+    AGAIN = enum.auto()
+    # The first turn differs from the later ones, and must be traced apart.
+    PEEL = enum.auto()
+
+
+@dataclass(eq=False)
+class Slot:
+    """A place that the body may change. `is_read` if a turn may see what the one before it left there."""
+
+    place: Place
+    is_read: bool = True
+    is_used_later: bool = True
+    # The parts of its value that differ from turn to turn.
+    varying: dict[Path, Kind] = field(default_factory=dict)
+    # Set if it cannot be carried. That is refused only where it is then used.
+    lost: Lost | None = None
+
+    def __post_init__(self) -> None:
+        self.first = self.start = self.end = self.place.get()
+        self.carried: dict[Path, Carried] = {}
+
+    def expect_change(self) -> Slot:
+        """Its numbers get placeholders at once, so that the first turn's values decide nothing."""
+        for path, leaf in values.leaves(self.first, lambda each: not isinstance(each, tuple)):
+            if (kind := kind_of(leaf)) and kind.form != "array":
+                self.varying[path] = kind
+        return self
+
+
+class Carrying:
+    """Call `begin`, run the body, and call `review`, until the verdict is not `AGAIN`.
+
+    It `is_certain` if there is at least one turn. `peels` counts those that were traced apart already.
+    """
+
+    def __init__(
+        self, origin: Origin, slots: Sequence[Slot], reachable: Reachable, is_certain: bool, peels: int | None
+    ) -> None:
+        self._origin, self._reachable, self._is_certain = origin, reachable, is_certain
+        self._may_peel = is_certain and peels is not None and peels < 2
+        self._is_first = peels == 0
+        # A branch has no next turn.
+        self._is_branch = peels is None
+        self.slots = list(slots)
+
+    def begin(self, steps: Integer) -> Body:
+        for slot in self.slots:
+            slot.carried = {
+                path: Carried(slot.place.label, kind, values.operand_of(values.part_at(slot.first, path)))
+                for path, kind in slot.varying.items()
+            }
+        for each in self._carried():
+            if isinstance(each.first, Tensor):
+                each.first.root.identify()
+        self._body = body = Body(self._origin, steps)
+        self._placeholders = {
+            each: body.placeholder(each.kind.dtype, each.kind.shape) for each in self._carried()
+        }
+        for each, placeholder in self._placeholders.items():
+            each.start = each.kind.stand_in(placeholder)
+        for slot in self.slots:
+            starts = {path: each.start for path, each in slot.carried.items()}
+            slot.start = slot.lost or values.replaced(slot.first, starts)
+            slot.place.set(slot.start)
+        self._made = self._reachable.beside({each.place.label: each.start for each in self.slots})
+        self._reachable.begin()
+        return body
+
+    def _carried(self) -> list[Carried]:
+        return list(dict.fromkeys(each for slot in self.slots for each in slot.carried.values()))
+
+    def review(self) -> Verdict:
+        body = self._body
+        body.check_is_innermost()
+        with originating_from(self._origin):
+            self._made.refuse_changes()
+            known = {slot.place.key for slot in self.slots}
+            for place, first in self._reachable.changes():
+                if place.key not in known:
+                    self.slots.append(slot := Slot(place, not self._is_branch))
+                    slot.first = slot.start = first
+        # The names that are bound to one new array share its state.
+        self._exports: dict[int, Carried] = {}
+        verdicts = {self._reviewed(slot) for slot in self.slots}
+        verdict = max(verdicts | {Verdict.DONE}, key=lambda each: each.value)
+        with originating_from(self._origin):
+            self._nexts = {each: _next_of(each) for each in self._carried() if verdict is Verdict.DONE}
+        body.close(list(self._nexts.values()))
+        verdict = self._aliases_reviewed() if verdict is Verdict.DONE else verdict
+        if verdict is not Verdict.DONE:
+            body.discard()
+            for slot in self.slots:
+                slot.place.set(slot.first)
+        return verdict
+
+    def _reviewed(self, slot: Slot) -> Verdict:
+        slot.end = slot.place.get()
+        if slot.end is slot.start and not slot.varying:
+            return Verdict.DONE
+        if not (slot.is_read or slot.is_used_later):
+            slot.end = self._lost(slot, "is bound in its body, and not kept")
+        elif isinstance(slot.start, Lost) or (self._is_certain and not slot.is_read):
+            self._export(slot)
+        elif isinstance(slot.end, Lost):
+            slot.lost, slot.varying = slot.end, {}
+            return Verdict.AGAIN
+        else:
+            return self._merged(slot)
+        return Verdict.DONE
+
+    def _lost(self, slot: Slot, reason: str) -> Lost:
+        return Lost(f"{self._origin}: {slot.place.label} {reason}")
+
+    def _export(self, slot: Slot) -> None:
+        """For a value that only the last turn decides."""
+        body, kept = self._body, {}
+        if not self._is_certain:
+            reason = "has no value if there are no turns; give it one before the loop"
+            slot.end = slot.lost or self._lost(slot, reason)
+            return
+        for path, leaf in values.leaves(slot.end, self._reachable.is_shared):
+            if isinstance(leaf, Number) and leaf.varies and leaf.symbolic is not None:
+                last = substitute(leaf.symbolic, {body.counter: body.steps - 1})
+                if not body.has_own_counts([last]):
+                    kept[path] = size_number(last)
+                    continue
+            if self._reachable.is_shared(leaf) or not any(map(self._is_own, kinds.stand_ins_in(leaf))):
+                continue
+            kind = kind_of(leaf)
+            if kind is None or body.has_own_counts(kind.shape):
+                what = "has a shape that varies" if kind else f"is {values.described(leaf)} of traced values"
+                slot.end, slot.carried = self._lost(slot, f"{what}, and cannot be used after the body"), {}
+                return
+            slot.carried[path] = self._exports.setdefault(id(leaf), Carried(slot.place.label, kind, end=leaf))
+        slot.end = values.replaced(slot.end, kept)
+
+    def _is_own(self, value: Tensor | Number) -> bool:
+        return value.varies if isinstance(value, Number) else self._body.has_made(value)
+
+    def _merged(self, slot: Slot) -> Verdict:
+        verdict = Verdict.DONE
+        for path, start, end in values.differences(slot.start, slot.end, self._reachable.is_shared):
+            old, new = kind_of(start), kind_of(end)
+            joined = old and new and old.joined(new)
+            if old and new and joined and path not in slot.varying:
+                slot.varying[path], verdict = old, Verdict.AGAIN
+                continue
+            if self._may_peel and not (old and new and (old.matches(new) or _is_promotable(start, new))):
+                return Verdict.PEEL
+            if not joined:
+                change = f"is {values.described(start)} before a turn, and {values.described(end)} after it"
+                remedy = "what a compiled loop carries must be numbers and arrays of one type and shape"
+                slot.lost, slot.varying = self._lost(slot, f"{change}; {remedy}"), {}
+                return Verdict.AGAIN
+            if joined != slot.varying[path] and not joined.matches(slot.varying[path]):
+                slot.varying[path], verdict = joined, Verdict.AGAIN
+        for path, each in slot.carried.items():
+            each.end = values.operand_of(values.part_at(slot.end, path))
+        return verdict
+
+    def _aliases_reviewed(self) -> Verdict:
+        self._aliases = aliases = Aliases(self._body, self._carried())
+        conflict = aliases.conflict()
+        if self._may_peel and self._is_first and (conflict or aliases.spoiled()):
+            return Verdict.PEEL
+        if conflict:
+            with originating_from(self._origin):
+                raise AliasingError(
+                    f"{conflict.label} is bound anew in each turn, to memory that the body also uses under "
+                    "another name, and writes; bind it to a copy(), or write into it with [...] ="
+                )
+        return Verdict.DONE
+
+    def finish(self, flag: Slot | nodes.Node | None = None) -> None:
+        """Makes the loop, and binds the names to its results. A `flag` that is 0 ends it before a turn."""
+        body, carried = self._body, self._carried()
+        with originating_from(self._origin):
+            states = [self._state(each) for each in carried]
+            turns = Tensor(build.formula((), body.steps))
+            if isinstance(flag, Slot):
+                following = build.formula((), body.counter + 1)
+                zero = build.full((), 0, dtypes.INT64)
+                states.append(State(body.placeholder(dtypes.INT64, ()), zero, following))
+            lasts = body.finish(
+                states, self._placeholders[flag.carried[()]] if isinstance(flag, Slot) else flag
+            )
+            for each, last in zip(carried, lasts, strict=False):
+                is_older = isinstance(each.end, Tensor) and not body.has_made(each.end)
+                is_kept = is_older and self._is_certain and each.kind == kind_of(each.end)
+                each.last = each.end if is_kept else each.kind.stand_in(last)
+                if isinstance(each.first, Tensor):
+                    each.first.note_read()
+            is_guardable = flag is None and not guards.has_counts(body.steps)
+            turns = Tensor(lasts[-1]) if isinstance(flag, Slot) else turns
+            self._aliases.finish(turns, body.steps if is_guardable else None, self._is_certain)
+        for slot in self.slots:
+            slot.place.set(
+                values.replaced(slot.end, {path: each.last for path, each in slot.carried.items()})
+            )
+
+    def _state(self, carried: Carried) -> State:
+        kind, following = carried.kind, self._nexts[carried]
+        if carried.start is None:
+            blank = nodes.Blank(kind.dtype, kind.shape, ())
+            return State(self._body.placeholder(kind.dtype, kind.shape), blank, following)
+        return State(self._placeholders[carried], kind.node_of(carried.first), following)
+
+
+def _next_of(carried: Carried) -> nodes.Node:
+    if isinstance(carried.end, Tensor):
+        carried.end.root.identify()
+    return carried.kind.node_of(carried.end)
+
+
+def _is_promotable(start: Any, kind: Kind) -> bool:
+    """Whether a Python number was used only in that kind, so that it may as well start in it."""
+    if not isinstance(start, Number) or kind.form == "array":
+        return False
+    own = kind_of(start)
+    if own is None or own.joined(kind) != kind:
+        return False
+    is_float = kind == Kind("number", dtypes.FLOAT64)
+    return all(each == kind.dtype or (is_float and dtypes.is_float(each)) for each in start.types)
