@@ -19,7 +19,7 @@ from inloco._base.errors import UnsupportedError
 from inloco._base.symbolic import Integer, terms_of
 from inloco._graph import build
 from inloco._graph.nodes import Node
-from inloco._operators.logic import isfinite, isinf, isnan, where
+from inloco._operators.logic import isfinite, isinf, isnan
 from inloco._tracing.counts import fail_if
 from inloco._tracing.number import Number, as_position, complex_number, data_number, is_typed, size_number
 from inloco._tracing.operands import as_operand, as_tensor, is_number, type_of
@@ -143,15 +143,6 @@ def _expression(function: Any, one: Integer, other: Integer | None = None) -> In
     return result if is_small or all(guards.is_at_most(each, _EXPRESSION_LIMIT) for each in bounds) else None
 
 
-def _extreme(function: Any, one: Any, other: Any) -> Any:
-    """Python keeps the first unless the second is beyond it, also if one is a NaN."""
-    operands = [as_operand(one), as_operand(other)]
-    first, second = (as_tensor(each, type_of(operands)) for each in operands)
-    result = where(second < first if function is min else second > first, second, first)
-    result.is_scalar = True
-    return result if any(isinstance(each, Tensor) for each in operands) else data_number(result.node)
-
-
 def _of_reals(function: Any, operands: Sequence[Any]) -> Tensor:
     reals = [as_tensor(each, FLOAT64) for each in operands]
     if function is float:
@@ -214,7 +205,8 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
             if (result := _expression(function, *positions)) is not None:
                 return size_number(result)
         if function in (min, max):
-            return _extreme(function, *operands)
+            extreme = OPERATORS["min or max"](function.__name__, operands)
+            return extreme if any(map(is_typed, operands)) else data_number(extreme.node)
         if function in _ROUNDINGS:
             return data_number(_rounded(function, as_tensor(*operands)).node)
         if function is complex:

@@ -17,7 +17,7 @@ import numpy as np
 
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT64, DType
-from inloco._base.errors import ArgumentError, NumericsError
+from inloco._base.errors import ArgumentError, NumericsError, UnsupportedError
 from inloco._base.symbolic import Integer, Symbol, evaluate, is_nonnegative, symbols_of
 from inloco._graph import reals
 from inloco._graph.nodes import Node
@@ -283,7 +283,7 @@ def varies(value: Any) -> bool:
 def _refuse_varying(use: str) -> NoReturn:
     remedy = "use where() or cond()" if use == "a condition" else "index an array, or loop with inloco.range"
     with operating("a run-time number"):
-        raise ArgumentError(f"it comes from data or from a compiled loop, so it cannot be {use}; {remedy}")
+        raise UnsupportedError(f"it depends on data or on a compiled loop, so it cannot be {use}; {remedy}")
 
 
 def as_length(size: Any) -> Any:

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from inloco._base import guards
 from inloco._base.errors import AliasingError, DTypeError, UnsupportedError
 from inloco._tracing import trees
 from inloco._tracing.capture import kinds
@@ -22,7 +21,7 @@ from inloco._tracing.capture.reads import Read
 from inloco._tracing.capture.records import Recording, examples_of
 from inloco._tracing.capture.writes import ABSENT
 from inloco._tracing.composites import Composite
-from inloco._tracing.number import Number
+from inloco._tracing.number import Number, varies
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import operating
 from inloco._tracing.variable import Variable
@@ -124,8 +123,7 @@ class _Delivery:
         if id(value) in self._arguments and not isinstance(value, Number):
             given, source = self._arguments[id(value)]
             return _from_values(self._record.carried(source, given))
-        is_count = isinstance(value, Number) and any(map(guards.has_counts, value.symbols))
-        if not is_count and (get := self._record.getter(value)) is not None:
+        if not varies(value) and (get := self._record.getter(value)) is not None:
             return _from_values(get)
         if not _is_operand(value):
             raise DTypeError(
@@ -135,7 +133,7 @@ class _Delivery:
         if id(value) not in self._places:
             self._output(value)
         place = self._places[id(value)]
-        if is_count:
+        if varies(value):
             return lambda _, arrays: arrays[place].item()
         if isinstance(value, Tensor) and value.is_scalar:
             return lambda _, arrays: arrays[place][()]
