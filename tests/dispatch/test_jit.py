@@ -296,7 +296,9 @@ def test_a_very_long_function_compiles_in_pieces():
         return x
 
     x = np.arange(20, dtype=np.int32)
-    assert_array_equal(il.jit(function)(x), function(x))
+    with pytest.warns(RuntimeWarning, match=r"test_jit\.py:\d+ unrolls.*il\.range") as warned:
+        assert_array_equal(il.jit(function)(x), function(x))
+    assert len(warned) == 1
 
 
 def test_offsets_are_64_bit():

@@ -110,7 +110,7 @@ def test_what_numpy_refuses_fails_the_run(function, bad, kind, message):
     [
         (lambda a, i, j: np.pad(a[:i], 1, "edge"), "pad"),
         (lambda a, i, j: np.squeeze(a[:i]), "squeeze"),
-        (lambda a, i, j: a if i > j else -a, "lambda"),
+        (lambda a, i, j: a if i > j else -a, "a run-time number"),
     ],
 )
 def test_what_cannot_serve_every_size_is_refused(function, name):

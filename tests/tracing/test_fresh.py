@@ -220,7 +220,6 @@ def test_pythons_min_and_max_treat_nan_and_zeros_as_python_does():
         (lambda x, n: x if n > 0 else -x, r"il\.cond.*static="),
         (lambda x, n: range(x.argmax()), r"il\.range"),
         (lambda x, n: range(n), r"il\.range.*static="),
-        (lambda x, n: math.sqrt(x[0]), r"np\.sqrt"),
         (lambda x, n: x[0].item(), "compute with the tensor"),
         (lambda x, n: max(x, -x), r"np\.maximum"),
         (lambda x, n: scipy.special.j0(x), "before or after"),

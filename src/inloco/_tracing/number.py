@@ -281,7 +281,11 @@ def varies(value: Any) -> bool:
 
 
 def _refuse_varying(use: str) -> NoReturn:
-    remedy = "use where() or cond()" if use == "a condition" else "index an array, or loop with inloco.range"
+    remedy = (
+        "use np.where, il.cond or il.while_loop"
+        if use == "a condition"
+        else "index an array, or loop with il.range"
+    )
     with operating("a run-time number"):
         raise UnsupportedError(f"it depends on data or on a compiled loop, so it cannot be {use}; {remedy}")
 

@@ -95,7 +95,7 @@ def _unrolled(turns: range) -> Iterator[int]:
             _warned.add(line)
             warnings.warn(
                 f"the loop at {line} unrolls into thousands of operators, which are slow to compile; a for "
-                "statement over inloco.range is compiled once",
+                "statement over il.range is compiled once",
                 RuntimeWarning,
                 stacklevel=2,
             )

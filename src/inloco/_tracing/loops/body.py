@@ -132,5 +132,5 @@ def refuse_open_body(expected: Body | None) -> None:
         with originating_from(body.origin):
             raise UnsupportedError(
                 "a break, a return or an exception leaves its body, which is compiled only once; use "
-                "while_loop() for a loop that may end early, or Python's own range"
+                "il.while_loop for a loop that may end early, or Python's own range"
             )
