@@ -20,7 +20,8 @@ from inloco._tracing.trace import current_trace
 class Body:
     """A tensor from before it gets a placeholder when first used, and is a state if it is then written."""
 
-    def __init__(self, origin: Origin, steps: Integer) -> None:
+    def __init__(self, origin: Origin, steps: Integer, start: Integer = 0, stride: Integer = 1) -> None:
+        """`start` and `stride` give the index by which an error names a turn."""
         trace = current_trace()
         self.origin, self.steps, self._trace = origin, steps, trace
         self.parent: Body | None = trace.body
@@ -28,7 +29,7 @@ class Body:
         self._effects, self._inputs = len(trace.effects), set(trace.written_inputs)
         self._counts, self._local_counts = set(trace.guards.counts), trace.guards.local_counts
         self._lookups, self._selections = trace.lookups, trace.selections
-        self._tracing = LoopTracing(steps, trace.effects)
+        self._tracing = LoopTracing(steps, trace.effects, start, stride)
         # By identity. Their states get a next value when the body closes.
         self._used: dict[int, tuple[Tensor, State]] = {}
         # Those that were read through a reshape which NumPy may or may not have copied.

@@ -72,7 +72,7 @@ class Carrying:
         self._is_branch = peels is None
         self.slots = list(slots)
 
-    def begin(self, steps: Integer) -> Body:
+    def begin(self, steps: Integer, start: Integer = 0, stride: Integer = 1) -> Body:
         for slot in self.slots:
             slot.carried = {
                 path: Carried(slot.place.label, kind, values.operand_of(values.part_at(slot.first, path)))
@@ -81,7 +81,7 @@ class Carrying:
         for each in self._carried():
             if isinstance(each.first, Tensor):
                 each.first.root.identify()
-        self._body = body = Body(self._origin, steps)
+        self._body = body = Body(self._origin, steps, start, stride)
         self._placeholders = {
             each: body.placeholder(each.kind.dtype, each.kind.shape) for each in self._carried()
         }

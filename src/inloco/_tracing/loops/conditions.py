@@ -45,7 +45,7 @@ def while_loop(condition: Callable[[_State], Any], body: Callable[[_State], _Sta
         )
         verdict = Verdict.AGAIN
         while verdict is Verdict.AGAIN:
-            carrying.begin(_ENDLESS)
+            carrying.begin(_ENDLESS, peels)
             held.place.set(call(body, held.start))
             flag.place.set(_word(origin, _flag(origin, call(condition, held.place.get()))))
             verdict = carrying.review()

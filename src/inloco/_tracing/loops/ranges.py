@@ -143,9 +143,14 @@ class Range:
     def _plain(self) -> builtins.range:
         return builtins.range(self.start, self.start + len(self) * self.step, self.step)
 
+    def positions(self) -> tuple[Integer, Integer] | None:
+        """Its start and step, unless they come from data."""
+        is_known = _is_symbolic(self.start, self.step)
+        return (as_position(self.start), as_position(self.step)) if is_known else None
+
     def item(self, number: Integer) -> Any:
-        if _is_symbolic(self.start, self.step):
-            return size_number(as_position(self.start) + number * as_position(self.step))
+        if known := self.positions():
+            return size_number(known[0] + number * known[1])
         with operating("range"):
             # It lies between the bounds, so it needs no test for overflow.
             return data_number((Tensor(build.formula((), number)) * self.step + self.start).node)
@@ -196,6 +201,7 @@ class Turns:
     def _compiled(self, frame: FrameType, statement: ForStatement) -> Iterator[Any]:
         origin = stamped(Origin("range", call_site()))
         length, is_certain, peels = self._items.length, self._items.is_certain, 0
+        start, stride = self._items.positions() or (0, 1)
         while length != 0:
             verdict = Verdict.PEEL if length == 1 else Verdict.AGAIN
             if verdict is Verdict.AGAIN:
@@ -203,7 +209,7 @@ class Turns:
                 slots = _slots(frame, statement, reachable, is_certain)
                 carrying = Carrying(origin, slots, reachable, is_certain, peels)
             while verdict is Verdict.AGAIN:
-                body = carrying.begin(length)
+                body = carrying.begin(length, start + peels * stride, stride)
                 yield self._item(body.counter + peels)
                 verdict = carrying.review()
             if verdict is Verdict.DONE:
