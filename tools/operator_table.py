@@ -2,15 +2,20 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
+
+import array_api_strict
+import numpy as np
 
 import inloco
 from inloco._directml.table import TABLE
 from inloco._onnx import converters
 from inloco._tflite import converters as tflite
 from inloco._tflite.flattening import SUPPORTED
+from inloco._tracing.protocols import OPERATORS, numpy_name
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 GROUPS = {
@@ -71,6 +76,25 @@ TFLITE_GROUPS = {
     "Signals": tflite.signal,
     "Detection": tflite.detection,
 }
+# By the modules of array-api-strict, which follow the standard's chapters.
+STANDARD_GROUPS = {
+    "creation": "Creation",
+    "data_type": "Types and broadcasting",
+    "elementwise": "Element-wise",
+    "indexing": "Indexing and manipulation",
+    "manipulation": "Indexing and manipulation",
+    "linear_algebra": "Products",
+    "searching": "Searching, sorting and sets",
+    "set": "Searching, sorting and sets",
+    "sorting": "Searching, sorting and sets",
+    "statistical": "Statistics",
+    "utility": "Statistics",
+}
+# These need no operator of their own name.
+ANSWERED_OTHERWISE = ("broadcast_shapes", "empty_like", "finfo", "iinfo", "isdtype")
+STANDARD_TEXT = """\
+Inside `jit`, `x.__array_namespace__()` is NumPy itself, so code for the standard traces, also through
+`array_api_compat.array_namespace(x)`. `x.device` is `"cpu"`, wherever the call runs."""
 INTRODUCTION = """\
 # Operators
 
@@ -97,7 +121,10 @@ each one serves.
 | Negative amounts in `il.pad` | Crop first. `np.pad` raises. |
 | Results | Always new row-major arrays outside `jit`, of rank 0 where NumPy gives a scalar. |
 | Bool masks as indices, except in `x[mask] = value` with one value for all | `UnsupportedError` |
-| `where=`, `initial=`, `order="F"` in a reshape, `mode=` in `take` | `UnsupportedError` |
+| A ufunc with `where=` and no `out=` | 0 where NumPy leaves its memory as it was. |
+| `at` | Sums as a reduction does, and refuses floats for an array of integers. |
+| `x.view(dtype)` | Takes a type of the same width, and cannot be written. |
+| `reduceat`; `order="A"` or `"K"` in a reshape; `x.flat` | `UnsupportedError` |
 """
 
 
@@ -128,11 +155,58 @@ def operator_sections() -> list[str]:
     return ["\n".join([f"## {title}\n", head, *lines, ""]) for title, lines in rows.items()]
 
 
+def standard_section() -> str:
+    groups: dict[str, list[str]] = {title: [] for title in STANDARD_GROUPS.values()}
+    missing = []
+    for name, group in standard_names().items():
+        is_traced = name in ANSWERED_OTHERWISE or numpy_name(getattr(np, name)) in OPERATORS
+        (groups[STANDARD_GROUPS[group]] if is_traced else missing).append(name)
+    count = sum(map(len, groups.values()))
+    text = (
+        f"{STANDARD_TEXT}\n{count} of the {count + len(missing)} functions in the main namespace of version "
+        f"{array_api_strict.__array_api_version__} trace."
+    )
+    return listing("The array API standard", text, groups | {"Missing": missing})
+
+
+def standard_names() -> dict[str, str]:
+    modules = {
+        name: getattr(vars(array_api_strict).get(name), "__module__", "") for name in array_api_strict.__all__
+    }
+    return {
+        name: module.removeprefix("array_api_strict._").removesuffix("_functions")
+        for name, module in modules.items()
+        if module.endswith("_functions")
+    }
+
+
+def numpy_section() -> str:
+    standard = {numpy_name(getattr(np, name)) for name in standard_names()}
+    groups: dict[str, list[str]] = defaultdict(list)
+    for path in sorted(OPERATORS.keys() - standard, key=lambda each: (each.count("."), each)):
+        *owners, name = path.split(".")
+        found = reduce(lambda owner, each: getattr(owner, each, None), [*owners, name], np)
+        if isinstance(getattr(found, "__self__", None), np.ufunc):
+            groups[f"The ufuncs' method `{name}`"].append(owners[0])
+        elif callable(found):
+            groups[f"`{'.'.join(['np', *owners])}`"].append(name)
+    groups["The ufuncs' method `outer`"] = ["all that take two operands"]
+    text = (
+        "These trace as well. The ufuncs take `out=`, `where=`, `dtype=` and `casting=`, and the reductions\n"
+        "`where=` and `initial=`. A parameter that inloco does not honour is refused."
+    )
+    return listing("Further NumPy functions", text, groups)
+
+
+def listing(title: str, text: str, groups: Mapping[str, Collection[str]]) -> str:
+    rows = [table_row(group, ", ".join(sorted(names))) for group, names in groups.items() if names]
+    return "\n".join([f"## {title}\n", text, "", "| Group | Operators |\n|---|---|", *rows, ""])
+
+
 def front_end_section(title: str, link: str, groups: dict[str, set[str]], names: Collection[str]) -> str:
     assert set(names) == set().union(*groups.values()), f"a module of {title} operators has no group"
-    rows = [table_row(group, ", ".join(sorted(members))) for group, members in groups.items()]
     text = f"{link} supports these {len(set(names))} operators."
-    return "\n".join([f"## {title} operators\n", text, "", "| Group | Operators |\n|---|---|", *rows, ""])
+    return listing(f"{title} operators", text, groups)
 
 
 def onnx_section() -> str:
@@ -166,9 +240,8 @@ def directml_section() -> str:
 
 
 def page() -> str:
-    return "\n".join(
-        [INTRODUCTION, *operator_sections(), onnx_section(), tflite_section(), directml_section()]
-    )
+    ours = [INTRODUCTION, *operator_sections(), standard_section(), numpy_section()]
+    return "\n".join([*ours, onnx_section(), tflite_section(), directml_section()])
 
 
 if __name__ == "__main__":

@@ -94,6 +94,20 @@ def copy_of(node: Node, before: Node | None = None) -> Node:
     return copy if before is None else replace(copy, number=before.number)
 
 
+def store_loop_operands(graph: Graph) -> Graph:
+    """A body reads whole blocks of memory, but earlier rewrites may have turned its operands into views."""
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, nodes.Loop):
+            return node
+        stored = tuple(
+            copy_of(each, node) if isinstance(each, nodes.View) else each for each in node.operands
+        )
+        return node if stored == node.operands else replace(node, operands=stored)
+
+    return graph.rewritten(rule)
+
+
 def copy_on_write(graph: Graph, writable_inputs: Collection[int]) -> Graph:
     """Leaves every update a base that it may overwrite: one that nothing reads afterwards."""
     last_use: dict[Node, float] = {beneath_views(output): math.inf for output in graph.outputs}

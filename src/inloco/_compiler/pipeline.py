@@ -52,6 +52,7 @@ def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int
         (pack_weights,),
         (share_tied_tables, machine),
         (trim_loops,),
+        (passes.store_loop_operands,),
         (passes.copy_on_write, mutated),
     ]
     is_shown = "passes" in debug.steps()

@@ -136,6 +136,11 @@ OPERATIONS: dict[str, Operation] = {
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 
 
+def ufunc_of(operation: str) -> Any:
+    """For an operation that can reduce."""
+    return getattr(np, operation, None) or OPERATIONS[operation].meaning
+
+
 def identity_of(operation: str, dtype: DType) -> float:
     """The result of reducing no elements."""
     if operation in ("add", "multiply", "or", "xor"):

@@ -10,7 +10,7 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import Array
 from inloco._base.symbolic import Integer, Symbol, evaluate
 from inloco._graph import nodes
-from inloco._graph.elements import OPERATIONS, identity_of
+from inloco._graph.elements import OPERATIONS, identity_of, ufunc_of
 from inloco._graph.in_place_loop import InPlaceLoop, LoopResult
 from inloco._graph.nodes import Node
 from inloco._graph.origin import originating_from
@@ -129,7 +129,7 @@ def _meaning(node: Node, operands: list[Array], sizes: Mapping[Symbol, int]) -> 
             exact = dtypes.FLOAT64 if dtypes.is_float(node.dtype) else node.dtype
             if not operands[0].size:
                 return identity_of(node.operation, node.dtype)
-            return getattr(np, node.operation).reduce(operands[0], node.axes, dtype=exact, keepdims=True)
+            return ufunc_of(node.operation).reduce(operands[0], node.axes, dtype=exact, keepdims=True)
         case nodes.Opaque():
             return node.meaning(operands, sizes)
     raise AssertionError(f"no meaning for {node}")

@@ -167,7 +167,7 @@ class Update(Version):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
-    """Combines along `axes`, which keep a size of 1, by add, multiply, maximum or minimum."""
+    """Combines along `axes`, which keep a size of 1, by add, multiply, maximum, minimum, and, or or xor."""
 
     operation: str
     axes: tuple[int, ...]

@@ -10,6 +10,7 @@ import numpy as np
 from inloco._base.dtypes import FLOAT64, Array, widened
 from inloco._base.errors import BoundsError
 from inloco._base.symbolic import Shape, Symbol, evaluate
+from inloco._graph.elements import ufunc_of
 from inloco._graph.nodes import Index, Opaque, axes
 
 # So many elements of any type stay in the first cache.
@@ -24,8 +25,7 @@ class Scan(Opaque):
     axis: int
 
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
-        ufunc = getattr(np, self.operation, None) or getattr(np, f"bitwise_{self.operation}")
-        result: Array = ufunc.accumulate(operands[0], self.axis, self.dtype)
+        result: Array = ufunc_of(self.operation).accumulate(operands[0], self.axis, self.dtype)
         return result
 
 

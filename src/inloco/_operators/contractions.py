@@ -32,6 +32,9 @@ def tensordot(a: Tensor, b: Tensor, axes: Any = 2) -> Tensor:
     depths = [a.sizes[axis] for axis in left], [b.sizes[axis] for axis in right]
     if len(left) != len(right) or not all(map(guards.must_equal, *depths)):
         raise ShapeError(f"the summed sizes {' and '.join(map(guards.spell, depths))} differ")
+    if b.ndim == len(right) and a.ndim > len(left) and a.ndim - 1 not in left:
+        # A vector is quicker on the left of rows that lie in order than on the right of their transposition.
+        return tensordot(b, a, (right, left))
     rows = [axis for axis in range(a.ndim) if axis not in left]
     columns = [axis for axis in range(b.ndim) if axis not in right]
     shape = [*(a.sizes[axis] for axis in rows), *(b.sizes[axis] for axis in columns)]

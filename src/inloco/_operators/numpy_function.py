@@ -22,11 +22,12 @@ from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._operators.complex_rules import for_operands
 from inloco._operators.definition import Operator, apart, members_of, refuse_narrow
 from inloco._operators.numpy_rules import following_numpy
+from inloco._operators.validation import require_trace
 from inloco._tracing.operands import as_operand, as_tensor, write_out
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.strides import Order
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.trace import operating
 
 _signature = functools.cache(inspect.signature)
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
@@ -58,8 +59,7 @@ def numpy_function(
 
 def _call(name: str, function: Callable[..., Any], views: bool, /, *arguments: Any, **keywords: Any) -> Any:
     with operating(name):
-        if active_trace.get() is None:
-            raise UnsupportedError("it can write to a Variable only inside a jitted function")
+        require_trace()
         bound = _bound(_signature(function), arguments, keywords)
         out = bound.arguments.get("out")
         if out is not None:
@@ -96,7 +96,9 @@ def _converted(parameter: inspect.Parameter, value: Any) -> Any:
         honoured = ast.literal_eval(kind.removeprefix("Literal"))
         if not (isinstance(value, str | int | None) and value in honoured):
             raise UnsupportedError(f"{parameter.name}={value!r} is not supported on traced tensors")
-    return _CONVERSIONS[kind](value) if kind in _CONVERSIONS and parameter.name != "out" else value
+    if kind not in _CONVERSIONS or parameter.name == "out":
+        return value
+    return _CONVERSIONS[kind](list(value) if isinstance(value, range) else value)
 
 
 def _each(result: Any, change: Callable[[Tensor], Tensor]) -> Any:

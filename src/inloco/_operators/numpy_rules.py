@@ -25,7 +25,7 @@ from inloco._tracing.variable import Variable
 
 _LIKES = ("copy", "zeros_like", "ones_like", "full_like")
 # Of rank 0, these give an array; the others give a scalar.
-_GIVING_ARRAYS = (*_LIKES, "where", "broadcast_to", "pad", "tile", "asarray", "array")
+_GIVING_ARRAYS = (*_LIKES, "where", "broadcast_to", "pad", "tile", "asarray", "array", "from_dlpack")
 _ON_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "bitwise_count")
 _ORDERS: dict[str, Order] = {
     **dict.fromkeys((*_LIKES, "cast", "sort", "asarray", "array"), "K"),

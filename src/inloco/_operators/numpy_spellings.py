@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes
-from inloco._base.errors import ArgumentError, DTypeError, UnsupportedError
+from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._base.symbolic import product
 from inloco._operators import (
     arithmetic,
@@ -27,21 +27,20 @@ from inloco._operators import (
 )
 from inloco._operators.definition import Operator
 from inloco._operators.einsum import einsum
+from inloco._operators.formulas import formula
 from inloco._operators.masked_reductions import masked
-from inloco._operators.validation import as_mask
-from inloco._tracing.number import Number, size_number
+from inloco._operators.ufunc_keywords import as_ufunc, cast_by_rule, check_casting, written
+from inloco._operators.validation import check_choice
+from inloco._tracing.number import Number, as_size, size_number
 from inloco._tracing.operands import (
-    as_operand,
+    as_sequence,
     as_tensor,
-    check_same_kind,
     float_type,
-    is_number,
     some_axes,
-    write_out,
 )
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.trace import operating
 from inloco._tracing.variable import Variable
 
 _RENAMED = {
@@ -57,9 +56,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "reflect_type": ("even",),
     "subok": (True, False),
 }
-# The layout of a new tensor is ours to choose, while the order of a reshape decides its values.
+# The layout of a new tensor is ours to choose.
 _ANY_LAYOUT = {"order": ("K", "A", "C", "F", None)}
-_ROW_MAJOR = {"order": ("C", None)}
 # A stable sort serves for any.
 _ANY_SORT: dict[str, tuple[Any, ...]] = {
     "kind": (None, "quicksort", "mergesort", "heapsort", "stable"),
@@ -73,10 +71,6 @@ _REDUCTIONS = {
     "max min": "x axis out keepdims initial where",
     "any all": "x axis out keepdims",
 }
-_GIVING_BOOLS = frozenset(
-    {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
-    | {"logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "isfinite", "signbit"}
-)
 
 
 def _spell(
@@ -114,14 +108,7 @@ def _spell(
 
 def _astype(x: Tensor, order: str = "K", casting: str = "unsafe", copy: bool = True, **given: Any) -> Tensor:
     result: Tensor = types.cast(x, **given)
-    if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
-        raise ArgumentError(f"{casting!r} is not a casting rule")
-    if not {
-        "unsafe": True,
-        "same_kind": dtypes.can_cast_same_kind(x.dtype, result.dtype),
-        "safe": casting == "safe" and dtypes.promote(x.dtype, result.dtype) == result.dtype,
-    }.get(casting, x.dtype == result.dtype):
-        raise DTypeError(f"{x.dtype} cannot be cast to {result.dtype} under the rule {casting!r}")
+    check_casting(x.dtype, result.dtype, casting)
     return result if copy else _asarray(x, result.dtype, order)
 
 
@@ -158,8 +145,21 @@ def _size(a: Any, axis: Any = None) -> Any:
         return size_number(product(x.sizes[each] for each in some_axes(axis, x.ndim)))
 
 
-def _reshape(copy: bool | None = None, **given: Any) -> Any:
-    result = views.reshape(**given)
+def _is_by_columns(order: Any) -> bool:
+    """The orders "A" and "K" would make values depend on strides."""
+    if not isinstance(order, str | None) or order not in ("C", "F", None):
+        raise UnsupportedError(f"order={order!r} is not supported on traced tensors")
+    return order == "F"
+
+
+def _ravel(x: Any, order: str | None = "C") -> Any:
+    return views.ravel(views.transpose(x) if _is_by_columns(order) else x)
+
+
+def _reshape(x: Any, shape: Any, order: str | None = "C", copy: bool | None = None) -> Any:
+    if _is_by_columns(order):
+        return views.transpose(_reshape(views.transpose(x), as_sequence(shape)[::-1], copy=copy))
+    result = views.reshape(x, shape)
     if copy is False and not result.is_view():
         raise ArgumentError("these strides allow no view of that shape, and copy=False forbids a copy")
     return types.copy(result) if copy else result
@@ -178,72 +178,41 @@ def _einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = Fa
         return einsum(subscripts, *operands, out=out)
 
 
-def _in_type(operands: Any, dtype: Any) -> list[Tensor]:
-    """The operands of a function that is asked to compute in `dtype`."""
-    dtype, operands = dtypes.as_dtype(dtype), list(map(as_operand, operands))
-    for operand in operands:
-        source = as_tensor(operand).dtype
-        is_weak_int = is_number(operand) and dtypes.is_integer(source) and dtypes.is_integer(dtype)
-        if not is_weak_int and not dtypes.can_cast_same_kind(source, dtype):
-            raise DTypeError(f"a {source} operand cannot be taken as {dtype}; cast it first")
-    return [as_tensor(operand, dtype) for operand in operands]
-
-
 def _joining(operator: Operator) -> Callable[..., Any]:
     def join(arrays: Any, dtype: Any = None, **given: Any) -> Any:
-        return operator(arrays if dtype is None else _in_type(arrays, dtype), **given)
+        if dtype is not None:
+            arrays = [cast_by_rule(each, dtypes.as_dtype(dtype)) for each in arrays]
+        return operator(arrays, **given)
 
     return join
 
 
-def _written(result: Tensor, out: Any, mask: Any) -> Any:
-    """Where NumPy leaves a new array's memory as it was, we give 0."""
-    if mask is not True and out is not None:
-        check_same_kind(result.dtype, out.dtype)
-        result = logic.where(as_mask(mask), as_tensor(result, out.dtype), out)
-    elif mask is not True:
-        result = logic.where(as_mask(mask), result, as_tensor(0, result.dtype))
-    return result if out is None else write_out(result, out)
+def _clip(x: Any, min: Any = None, max: Any = None, **given: Any) -> Any:
+    return as_ufunc("clip", arithmetic.clip)(x, min, max, **given)
 
 
-def _spell_ufunc(name: str, operator: Operator) -> None:
-    count = vars(np)[name].nout
+def _take(x: Any, indices: Any, axis: Any = None, mode: str = "raise", out: Any = None) -> Any:
+    check_choice("mode", mode, ("raise", "wrap", "clip"))
+    if mode != "raise":
+        size, indices = formula(as_size(_size(x, axis))), indexing.as_positions(as_tensor(indices))
+        indices = indices % size if mode == "wrap" else indices.clip(0, size - 1)
+    return indexing.take(x, indices, axis, out=out)
 
-    def spelled(
-        *operands: Any, out: Any = None, where: Any = True, dtype: Any = None, **keywords: Any
-    ) -> Any:
-        with operating(name):
-            for keyword, values in (_NEUTRAL | _ANY_LAYOUT | {"casting": ("same_kind",)}).items():
-                value = keywords.pop(keyword, values)
-                if value is not values and not (isinstance(value, str | bool | None) and value in values):
-                    raise UnsupportedError(f"{keyword}={value!r} is not supported on traced tensors")
-            if where is True and dtype is None and count == 1:
-                return operator(*operands, out=out, **keywords)
-            if active_trace.get() is None and (where is not True or count > 1):
-                raise UnsupportedError("such a call can write to a Variable only inside a jitted function")
-            # The type that is asked of a comparison is that of its result alone.
-            if dtype is not None and not (name in _GIVING_BOOLS and dtypes.as_dtype(dtype) == dtypes.BOOL):
-                operands = tuple(_in_type(operands, dtype))
-            results = operator(*operands, **keywords)
-            first = results[0] if count > 1 else results
-            if dtype is not None and first.dtype != dtypes.as_dtype(dtype):
-                raise DTypeError(f"it cannot compute in {dtypes.as_dtype(dtype)}")
-            if count == 1:
-                return _written(results, out, where)
-            return tuple(map(_written, results, out or [None] * count, [where] * count))
 
-    OPERATORS[name] = spelled
+def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    written(cast_by_rule(src, as_tensor(dst).dtype, casting), dst, where, casting)
 
 
 def register() -> None:
+    operators = {"radians": ufuncs.deg2rad, "degrees": ufuncs.rad2deg}
     for module in (arithmetic, functions, logic, matmuls, ufuncs):
-        for name, member in vars(module).items():
-            if getattr(member, "__module__", None) == module.__name__ and isinstance(
-                vars(np).get(name), np.ufunc
-            ):
-                _spell_ufunc(name, member)
-    _spell_ufunc("radians", ufuncs.deg2rad)
-    _spell_ufunc("degrees", ufuncs.rad2deg)
+        own = vars(module).items()
+        operators |= {
+            name: each for name, each in own if getattr(each, "__module__", None) == module.__name__
+        }
+    for name, operator in operators.items():
+        if isinstance(ufunc := vars(np).get(name), np.ufunc):
+            OPERATORS[name] = as_ufunc(name, operator, ufunc.nout)
     OPERATORS["fabs"] = _fabs
     for names, positional in _REDUCTIONS.items():
         for operator in (vars(reductions)[name] for name in names.split()):
@@ -258,12 +227,14 @@ def register() -> None:
     for function in (np.result_type, np.can_cast):
         OPERATORS[function.__name__] = partial(_typed, function)
     _spell("asarray", "x dtype order", _asarray)
+    _spell("from_dlpack", "x", _asarray)
     _spell("array", "x dtype", partial(_asarray, copy=True))
     _spell("ascontiguousarray", "x dtype", _ascontiguousarray)
-    _spell(arithmetic.clip, "x min max out")
+    _spell(arithmetic.clip, "x min max out", _clip)
     _spell(arithmetic.round, "x decimals out")
     _spell(matmuls.dot, "a b out")
-    _spell(indexing.take, "x indices axis out mode", mode=("raise",))
+    _spell(indexing.take, "x indices axis out mode", _take)
+    _spell("copyto", "dst src casting where", _copyto)
     _spell(indexing.take_along_axis, "x indices axis")
     _spell(padding.pad, "x pad_width mode", borders.pad)
     _spell(joining.split, "x indices_or_sections axis")
@@ -273,8 +244,8 @@ def register() -> None:
     _spell(types.full_like, "x fill_value dtype order subok shape", None, shape=(None,), **_ANY_LAYOUT)
     for operator in (types.zeros_like, types.ones_like):
         _spell(operator, "x dtype order subok shape", None, shape=(None,), **_ANY_LAYOUT)
-    _spell(views.reshape, "x shape order", _reshape, **_ROW_MAJOR)
-    _spell(views.ravel, "x order", None, **_ROW_MAJOR)
+    _spell(views.reshape, "x shape order", _reshape)
+    _spell(views.ravel, "x order", _ravel)
     _spell(views.broadcast_to, "x shape subok")
     _spell(views.transpose, "x axes")
     _spell(views.tile, "x reps")

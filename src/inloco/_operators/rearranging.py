@@ -101,8 +101,8 @@ def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     before, size, after = a.sizes[:axis], a.sizes[axis], a.sizes[axis + 1 :]
     if len(counts) == 1:
         count = as_size(counts[0])
-        copies = stretch(expand_dims(a, axis + 1), build.settle([*before, size, count, *after]))
-        return Tensor(build.reshape(copies, [*before, size * count, *after]))
+        copies = _broadcast(expand_dims(a, axis + 1), build.settle([*before, size, count, *after]))
+        return copies.reshaped([*before, size * count, *after])
     if not guards.must_equal(size, len(counts)):
         raise ShapeError(f"{len(counts)} repeats do not fit axis {axis} of shape {guards.spell(a.sizes)}")
     return take(a, np.repeat(np.arange(len(counts)), list(map(as_int, counts))), axis)

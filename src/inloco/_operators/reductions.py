@@ -27,7 +27,7 @@ def reduce(operation: str, x: Tensor, axis: Any, keepdims: bool = True) -> Tenso
     """The primitive, for any type; the maximum or minimum of nothing is the type's far end."""
     axes = some_axes(axis, x.ndim)
     if x.dtype == BOOL:
-        logical = {"add": "maximum", "multiply": "minimum"}.get(operation, operation)
+        logical = {"add": "maximum", "multiply": "minimum", "and": "minimum"}.get(operation, operation)
         return as_tensor(reduce(logical, as_tensor(x, UINT8), axes, keepdims), BOOL)
     result = Tensor(reduced(operation, widened(x).node, axes))
     return as_tensor(_finish(result, axes, keepdims), x.dtype)

@@ -11,15 +11,16 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64, UINT64, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
-from inloco._graph import build
+from inloco._base.symbolic import product
+from inloco._graph import build, nodes
 from inloco._graph.elements import identity_of
 from inloco._operators import logic, reductions
 from inloco._operators.formulas import flat_positions
+from inloco._operators.indexing import take
 from inloco._operators.numpy_function import numpy_function
-from inloco._operators.padding import pad
-from inloco._operators.scans import scan
+from inloco._operators.scans import cumprod, cumsum, scan
 from inloco._operators.scattering import scatter
-from inloco._operators.validation import as_flag, as_mask
+from inloco._operators.validation import as_flag, as_mask, require_trace
 from inloco._operators.views import ravel, squeeze
 from inloco._tracing.operands import (
     Operand,
@@ -44,6 +45,8 @@ _OPERATIONS = {
     "logical_xor": "xor",
 }
 _SCATTERS = {"add": "add", "subtract": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
+# An array with this many elements for each visit is not worth a pass over all of them.
+_SPARSE = 16
 _Totals = Callable[[str, Tensor], Tensor]
 
 
@@ -61,13 +64,14 @@ def _total_type(name: str, x: Tensor, given: Any) -> DType:
     return dtype
 
 
-def _folded(name: str, x: Tensor, totals: _Totals) -> Tensor:
+def _folded(name: str, x: Tensor, totals: _Totals, if_no_number: Callable[[], Tensor]) -> Tensor:
+    """`fmax` and `fmin` skip NaN, but pass one on where they have nothing else."""
     operation = _OPERATIONS[name]
     if name not in ("fmax", "fmin") or not dtypes.is_float(x.dtype):
         return totals(operation, x)
     is_number = x == x
     skipping = totals(operation, logic.where(is_number, x, identity_of(operation, x.dtype)))
-    return logic.where(totals("maximum", is_number), skipping, totals(operation, x))
+    return logic.where(totals("maximum", is_number), skipping, if_no_number())
 
 
 def _reduced(axes: list[int], needs_elements: bool, operation: str, x: Tensor) -> Tensor:
@@ -76,12 +80,9 @@ def _reduced(axes: list[int], needs_elements: bool, operation: str, x: Tensor) -
         return (reductions.max if operation == "maximum" else reductions.min)(x, axes, keepdims=True)
     if operation == "logaddexp":
         return reductions.logsumexp(x, axes, keepdims=True)
-    if operation not in ("and", "or", "xor"):
-        return reductions.reduce(operation, x, axes)
-    for axis in axes:
-        started = pad(x, {axis: (1, 0)}, "constant", identity_of(operation, x.dtype))
-        x = scan(operation, started, axis)[(*[slice(None)] * axis, slice(-1, None))]
-    return x
+    if operation in ("add", "multiply"):
+        return (reductions.sum if operation == "add" else reductions.prod)(x, axes, x.dtype, keepdims=True)
+    return reductions.reduce(operation, x, axes)
 
 
 def reduce(
@@ -105,18 +106,22 @@ def reduce(
             raise ArgumentError("it has no value for no elements, so where= needs initial=")
         neutral = as_tensor(identity_of(_OPERATIONS[name], x.dtype), x.dtype) if has_identity else start
         x = logic.where(Tensor(stretch(as_mask(where), x.sizes)), x, neutral)
-    result = _folded(name, x, partial(_reduced, axes, start is None and not has_identity))
+    totals = partial(_reduced, axes, start is None and not has_identity)
+    result = _folded(name, x, totals, lambda: totals("maximum", x) if start is None else start)
     result = result if start is None else OPERATORS[name](start, result)
-    return result if as_flag("keepdims", keepdims) else Tensor(squeeze(result, axes).node)
+    return result if as_flag("keepdims", keepdims) else squeeze(result, axes).detached()
 
 
 def accumulate(name: str, array: Tensor, axis: int = 0, dtype: Any = None, out: None = None) -> Tensor:
     x, along = as_tensor(array, _total_type(name, array, dtype)), one_axis(axis, array.ndim)
-    return _folded(name, x, lambda operation, x: scan(operation, x, along))
+    if name in ("add", "multiply"):
+        return (cumsum if name == "add" else cumprod)(x, along, x.dtype)
+    return _folded(name, x, lambda operation, x: scan(operation, x, along), lambda: x)
 
 
 def _outer(name: str, a: Any, b: Any, /, **keywords: Any) -> Any:
     with operating(name):
+        require_trace()
         left, right = as_tensor(a), as_tensor(b)
     return OPERATORS[name](left[(..., *[None] * right.ndim)], right, **keywords)
 
@@ -132,8 +137,16 @@ def _at(name: str, a: Tensor, indices: Any, b: Operand, /) -> None:
     places = flat_positions(a.sizes)[indices]
     values = Tensor(stretch(as_tensor(b, dtype), places.sizes))
     values = -values if name == "subtract" else values
-    totals = scatter(ravel(as_tensor(a, dtype)), [places.node], values, _SCATTERS[name])
-    a.assign(Tensor(build.reshape(as_tensor(totals, a.dtype).node, a.sizes)))
+    if guards.is_always_at_most(product(a.sizes), _SPARSE * product(places.sizes)):
+        totals = scatter(ravel(as_tensor(a, dtype)), [places.node], values, _SCATTERS[name])
+        a.assign(Tensor(build.reshape(as_tensor(totals, a.dtype).node, a.sizes)))
+    elif not build.is_empty(places.sizes):
+        # Most of `a` is left alone. The visits to one element meet in the place of the last of them.
+        visits = nodes.Blank(INT64, (product(a.sizes),), ())
+        numbers, index = flat_positions(places.sizes).node, [nodes.axis(places.ndim)]
+        last = take(Tensor(build.update(visits, numbers, index, [places.node], visits.shape)), places)
+        totals = scatter(ravel(as_tensor(a[indices], dtype)), [last.node], values, _SCATTERS[name])
+        a[indices] = take(totals, last)
 
 
 def register() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from inloco._base import dtypes
-from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64
+from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT64
 from inloco._base.errors import DTypeError
 from inloco._operators.arithmetic import (
     common_float_type,
@@ -25,7 +25,16 @@ from inloco._operators.definition import float_operator, operator
 from inloco._operators.functions import exp2, log1p, log2
 from inloco._operators.logic import isfinite, isinf, isnan, where
 from inloco._operators.types import bitcast
-from inloco._tracing.operands import Operand, apply, apply_in, as_tensor, float_type, type_of, widened
+from inloco._tracing.operands import (
+    Operand,
+    apply,
+    apply_in,
+    as_tensor,
+    float_type,
+    is_number,
+    type_of,
+    widened,
+)
 from inloco._tracing.tensor import Tensor
 
 
@@ -144,7 +153,7 @@ def divmod(a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
 def modf(x: Tensor) -> tuple[Tensor, Tensor]:
     x = as_tensor(x, float_type(x.dtype))
     whole = trunc(x)
-    return copysign(where(isinf(x), 0, x - whole), x), whole
+    return where(x == whole, copysign(0, x), x - whole), whole
 
 
 def _split_float(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,10 +174,11 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @operator
-def ldexp(a: Tensor, b: Tensor) -> Tensor:
+def ldexp(a: Operand, b: Tensor) -> Tensor:
     if dtypes.is_float(b.dtype) or b.dtype == UINT64:
         raise DTypeError(f"the exponent must be an integer that fits int64, not {b.dtype}")
-    dtype = float_type(a.dtype)
+    # NumPy takes a Python int as the least of floats here.
+    dtype = float_type(type_of([a, as_tensor(0, INT8)]) if is_number(a) else type_of([a]))
     fraction, exponent = _split_float(widened(as_tensor(a, dtype)))
     facts = np.finfo(fraction.dtype)
     reach = 2 * (facts.maxexp - 3)

@@ -10,7 +10,7 @@ import numpy as np
 
 from inloco._base import guards
 from inloco._base.dtypes import BOOL, INT64
-from inloco._base.errors import ArgumentError, DTypeError, ShapeError
+from inloco._base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer
 from inloco._graph import build
 from inloco._graph.interpreter import interpret
@@ -20,6 +20,7 @@ from inloco._tracing.counts import refuse_where
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import as_sequence, as_tensor
 from inloco._tracing.tensor import Tensor
+from inloco._tracing.trace import active_trace
 
 # Keeps every position that a window can reach far inside 64 bits.
 _LIMIT = 1 << 24
@@ -61,6 +62,12 @@ def as_flag(name: str, value: Any) -> bool:
     if getattr(value, "ndim", 0) or value not in (False, True):
         raise ArgumentError(f"{name} must be true or false, not {value!r}")
     return bool(value)
+
+
+def require_trace() -> None:
+    """Outside `jit`, NumPy calls us only to write to a Variable."""
+    if active_trace.get() is None:
+        raise UnsupportedError("such a call can write to a Variable only inside a jitted function")
 
 
 def as_mask(value: Any) -> Tensor:

@@ -71,8 +71,9 @@ class Arithmetic:
 
 
 def numpy_name(function: Any) -> str:
-    """The path below `numpy`, such as "linalg.norm"."""
-    return f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}".removeprefix("numpy.")
+    """Its key in `OPERATORS`, which as a rule is its path below `numpy`, such as "linalg.norm"."""
+    name = f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}".removeprefix("numpy.")
+    return _NUMPY_NAMES.get(name, name)
 
 
 def call_numpy(
@@ -80,7 +81,7 @@ def call_numpy(
 ) -> Any:
     """Traces a NumPy function or ufunc as our operator of that name."""
     name = numpy_name(function) + ("" if method == "__call__" else f".{method}")
-    operator = OPERATORS.get(_NUMPY_NAMES.get(name, name))
+    operator = OPERATORS.get(name)
     if operator is None:
         with operating(name):
             raise UnsupportedError(

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from inloco._base import guards
+from inloco._base import dtypes, guards
 from inloco._base.dtypes import DType
-from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError
+from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, Quotient, Shape, atoms, product
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
@@ -46,6 +46,10 @@ def _refusing(use: str) -> Callable[..., NoReturn]:
             raise ArgumentError(f"it has no values until the compiled code runs, so it cannot serve {use}")
 
     return refuse
+
+
+class UnsupportedAttribute(UnsupportedError, AttributeError):
+    pass
 
 
 class Tensor(Arithmetic):
@@ -145,10 +149,23 @@ class Tensor(Arithmetic):
         node = self._shown_whole() if node is self._node else node
         result = Tensor(node, refusal=refusal)
         if isinstance(node, nodes.View | nodes.Gather) and not self.is_scalar:
-            result._parent, result.position = self, self.position
-            result.owner = self if self.owner is None else self.owner
-            result.layout = Viewed(node.shape, (self.layout,), index=node.index)
+            result._show(self, node.index)
         return result
+
+    def _retyped(self, dtype: DType) -> Tensor:
+        """A view of the stored bits as another type of the same width."""
+        node = self.node
+        node = self._shown_whole() if dtype == self.dtype else build.apply("bitcast", node, dtype=dtype)
+        result = Tensor(node, refusal=None if dtype == self.dtype else "it is a view as another type")
+        result.is_scalar = self.is_scalar
+        if not (self.is_scalar or build.is_empty(self.sizes)):
+            result._show(self, nodes.axes(self.ndim))
+        return result
+
+    def _show(self, parent: Tensor, index: Index) -> None:
+        self._parent, self.position = parent, parent.position
+        self.owner = parent if parent.owner is None else parent.owner
+        self.layout = Viewed(self._node.shape, (parent.layout,), index=index)
 
     def reshaped(self, shape: Sequence[Integer], needs_packed: bool = False) -> Tensor:
         """A view or a copy, as NumPy would choose. With `needs_packed`, only packed elements give a view."""
@@ -379,6 +396,19 @@ class Tensor(Arithmetic):
     def copy(self, order: str = "C") -> Tensor:
         result: Tensor = self if self.is_scalar else OPERATORS["copy"](self, order)
         return result
+
+    def view(self, dtype: Any = None) -> Tensor:
+        with operating("view"):
+            dtype = self.dtype if dtype is None else dtypes.as_dtype(dtype)
+            if dtypes.bit_width(dtype) != dtypes.bit_width(self.dtype):
+                raise UnsupportedError(f"{self.dtype} and {dtype} differ in width")
+            return self._retyped(dtype)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced tensor has no attribute {name!r}")
+        with operating(name):
+            raise UnsupportedAttribute("NumPy's arrays have it, but traced tensors do not")
 
     def __copy__(self) -> Tensor:
         return self.copy("K")

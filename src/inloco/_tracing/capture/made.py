@@ -32,7 +32,7 @@ _MAKERS = {
     for name in ("zeros", "ones", "empty", "full", "eye", "identity", "tri", "indices", "arange", "linspace")
 }
 _LIKES = {id(np.zeros_like): 0, id(np.empty_like): 0, id(np.ones_like): 1, id(np.full_like): None}
-CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
+CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.from_dlpack)
 # By name: the operators, functions and methods that write to their first argument.
 _WRITERS = {"setitem", "__setitem__", *(f"i{name}" for name in ARITHMETIC.values()), "fill", "at", "copyto"}
 _WRITERS |= {"put", "putmask", "place", "put_along_axis", "fill_diagonal"}

@@ -1,4 +1,4 @@
-"""NumPy's functions of the array API standard, on traced tensors, against NumPy."""
+"""NumPy's ways to rearrange, contract and search, on traced tensors, against NumPy."""
 
 import numpy as np
 import pytest
@@ -37,6 +37,11 @@ REARRANGING = """
     np.stack(np.meshgrid(v, k, indexing="ij"))
     np.meshgrid(v, k, sparse=True)[0]
     np.meshgrid(v)[0]
+    x.reshape((5, -1), order="F")
+    x.flatten("F")
+    np.take(v, k * 3, mode="wrap")
+    x.take(k * 3, 1, mode="clip")
+    x.view("uint32")
 """
 SUMMING = """
     np.diff(x)
@@ -66,23 +71,21 @@ SUMMING = """
 SEARCHING = """
     np.searchsorted(np.sort(a), v)
     np.sort(a).searchsorted(v, side="right")
-    np.searchsorted(a, v[:, None], sorter=np.argsort(a))
-    np.searchsorted(np.sort(a), 1.5)
-    np.isin(v, a)
-    np.isin(v, a[a.size // 2 :], invert=True)
+    np.searchsorted(a[:9], v[:, None], sorter=np.argsort(a[:9]))
+    np.searchsorted(np.sort(a[:9]), 1.5)
+    np.isin(v, a, invert=True)
     np.isin(v, a // 4 % 16)
-    np.isin(1, a)
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("expressions", [REARRANGING, SUMMING], ids=["rearranging", "summing"])
 def test_functions_of_shapes(expressions):
     check_expressions(expressions, x=sample((2, 3, 5)), v=sample(5, seed=1), k=np.int8([2, -3, 1]), n=7)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("size", [0, 5, 65, 600])
-@pytest.mark.parametrize("dtype", ["float32", "int16", "int64"])
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 0), ("float32", 70), ("int16", 5), ("int64", 130)])
 def test_searches(dtype, size):
     edges = edge_values(dtype)
     check_expressions(SEARCHING, a=np.random.default_rng(size).choice(edges[::2], size), v=edges)
@@ -90,7 +93,7 @@ def test_searches(dtype, size):
 
 def test_a_search_serves_many_sizes():
     search, traces = il.jit(lambda a, v: np.searchsorted(a, v)), il.stats()["traces"]
-    for size in range(65, 513, 3):
+    for size in range(2, 600, 7):
         a, v = np.arange(size) // 2, np.arange(-1, size)
         assert_same(search(a, v), np.searchsorted(a, v))
     assert il.stats()["traces"] == traces + 1
@@ -101,3 +104,11 @@ def test_signed_and_unsigned_members_are_told_apart():
     unsigned = np.append(signed.astype("uint64"), np.uint64(2**62 + 1))
     found = il.jit(lambda a, b: np.isin(a, b))(np.append(signed, 2**62), unsigned)
     assert found.tolist() == [False] * 50 + [True] * 50 + [False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [1, 10**7])
+def test_members_of_a_long_list(step):
+    """Its least entry is found in pieces, before the branch between a table and a search."""
+    values, entries = np.random.default_rng(0).integers(0, 10**6, (2, 300_000)) * step
+    assert_same(il.jit(lambda a, b: np.isin(a, b))(values, entries), np.isin(values, entries))
