@@ -9,22 +9,34 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import drop_in, first_result, generation, kernels, model_costs, models, sparse, start_up
+from benchmarks import (
+    drop_in,
+    everyday,
+    first_result,
+    generation,
+    kernels,
+    model_costs,
+    models,
+    sparse,
+    start_up,
+)
 from benchmarks.cases import CASES
 from benchmarks.contest import Contest, Settings
 from inloco._base.target import current_target
 from inloco._base.threads import thread_count
 
-SECTIONS = (kernels, sparse, first_result, models, start_up, model_costs, drop_in, generation)
+SECTIONS = (kernels, sparse, everyday, first_result, models, start_up, model_costs, drop_in, generation)
 ROWS = [
     *(case.name for case in CASES),
     *sparse.ROWS,
+    *everyday.ROWS,
     *first_result.ROWS,
     *models.ROWS,
     *start_up.ROWS,
     *model_costs.ROWS,
 ]
 GROUPS = {
+    "everyday": everyday.ROWS,
     "models": models.ROWS,
     "tflite": [model.name for model in models.TFLITE.models],
     "start-up": start_up.ROWS,
@@ -39,6 +51,7 @@ PACKAGES = (
     "llvmlite",
     "numpy",
     "numexpr",
+    "numba",
     "torch",
     "jax",
     "onnxruntime",

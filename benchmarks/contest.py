@@ -22,6 +22,7 @@ Timings = dict[str, dict[str, float]]
 THREAD_VARIABLES = (
     "INLOCO_NUM_THREADS",
     "MKL_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
     "NUMEXPR_MAX_THREADS",
     "NUMEXPR_NUM_THREADS",
     "OMP_NUM_THREADS",

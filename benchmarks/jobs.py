@@ -35,6 +35,14 @@ def prepare(library: str, task: Task | ModelTask) -> list[str]:
     return list(forms)
 
 
+def first_call(library: str, task: Task) -> float:
+    """Its seconds, for a library with one form."""
+    (form,) = _library(library).forms(task).values()
+    start = time.perf_counter()
+    form()
+    return time.perf_counter() - start
+
+
 def forget() -> None:
     _prepared.clear()
 
