@@ -45,4 +45,4 @@ def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
             lines.append(line | {"First call": figure(worker.call(jobs.first_call, OWN.library, task), "s")})
     means = {f"Over {name}": f"{geometric_mean(found):.2f}" for name, found in ratios.items() if found}
     yield table("Everyday NumPy", [*lines, dict.fromkeys(lines[0], "") | {"Row": "geometric mean"} | means])
-    yield "A first call is inloco's, in a new process with an empty cache. It loads the compiler, compiles and runs."
+    yield "A first call is inloco's, in a new process with an empty cache. It includes loading the compiler."

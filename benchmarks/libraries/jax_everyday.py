@@ -1,4 +1,4 @@
-"""The everyday functions under `jax.jit`. Its slices have fixed lengths, so masks take the place of the others."""
+"""The everyday functions under `jax.jit`. Masks take the place of slices whose lengths vary."""
 
 import jax
 import numpy as np

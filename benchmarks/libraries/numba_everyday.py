@@ -1,4 +1,4 @@
-"""The everyday functions under `numba.njit`. Those here are rewritten as far as Numba needs, or for `prange`."""
+"""The everyday functions under `numba.njit`. Some are rewritten, as far as Numba needs or for `prange`."""
 
 import warnings
 from functools import partial
