@@ -100,9 +100,18 @@ def long(x):
     return total
 
 
-@pytest.mark.parametrize("function", [endless, long])
+def endless_in_the_last_step(x):
+    out = np.empty(x.shape)
+    for i in il.range(x.shape[0]):
+        out[i] = il.while_loop(lambda each: each > 0, lambda each: each * each, x[i])
+    return out
+
+
+@pytest.mark.parametrize("function", [endless, long, endless_in_the_last_step])
 def test_ctrl_c_stops_a_nest(function):
-    program = il.jit(function, device="cpu").compile(x := np.ones(3))
+    x = np.zeros(100_000)
+    x[-1] = 1
+    program = il.jit(function, device="cpu", threads=2).compile(x)
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -110,6 +119,78 @@ def test_ctrl_c_stops_a_nest(function):
             program(x)
     finally:
         signal.signal(signal.SIGINT, earlier)
+
+
+def by_rows(a, b):
+    for _ in il.range(2):
+        for i in il.range(1, a.shape[0]):
+            for j in il.range(1, a.shape[1]):
+                a[i, j] = a[i, j - 1] / 2 + b[i - 1, :j] @ b[i, :j]
+
+
+def from_the_row_above(a, b):
+    for i in il.range(1, a.shape[0]):
+        for j in il.range(a.shape[1]):
+            a[i, j] = a[i - 1, j] / 2 + b[i, j]
+
+
+def from_the_first_column(a, b):
+    for i in il.range(a.shape[0]):
+        a[i] = a[:, 0].max() / 2 + b[i]
+
+
+def with_a_running_total(a, b):
+    total = 0.0
+    for i in il.range(a.shape[0]):
+        total += b[i].max()
+        a[i] += total
+
+
+def through_a_long_temporary(a, b):
+    for i in il.range(a.shape[0]):
+        a[i] = a[i, ::-1] + b[i]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [by_rows, from_the_row_above, from_the_first_column, with_a_running_total, through_a_long_temporary],
+)
+def test_threads_share_only_steps_that_are_independent(monkeypatch, function):
+    found, find = [], nests.sharing_of
+    monkeypatch.setattr(nests, "sharing_of", lambda *given: found.append(find(*given)) or found[-1])
+    a, b = np.random.default_rng(2).random((2, 70, 90))
+    wanted = a.copy()
+    function(wanted, b)
+    il.jit(function, device="cpu", threads=3)(a, b)
+    assert_allclose(a, wanted, rtol=1e-12)
+    assert list(map(bool, found)) == ([False, True] if function is by_rows else [False])
+
+
+def test_the_sizes_of_each_call_decide_whether_steps_are_independent():
+    def smeared(x, rows, width):
+        for i in il.range(rows):
+            for j in il.range(width):
+                x[1000 * i + j] = 3 * x[1000 * i + j] + i
+
+    jitted = il.jit(smeared, device="cpu", threads=3)
+    for width in (1000, 200_000):
+        x, wanted = np.ones((2, 400_000), np.int64)
+        for i in range(100):
+            wanted[1000 * i :][:width] = 3 * wanted[1000 * i :][:width] + i
+        jitted(x, 100, width)
+        assert_array_equal(x, wanted)
+
+
+def test_threads_keep_to_their_own_elements_of_a_small_array():
+    def sums(a):
+        out = np.zeros(8)
+        for i in il.range(8):
+            for j in il.range(a.shape[1]):
+                out[i] += a[i, j]
+        return out + 1
+
+    a = np.random.default_rng(3).integers(0, 9, (8, 200_000))
+    assert_array_equal(il.jit(sums, device="cpu", threads=3)(a), a.sum(1) + 1)
 
 
 def test_a_nest_that_is_cached_is_not_written_again(monkeypatch):

@@ -57,8 +57,8 @@ class Opcode:
     # its own: copies of all above the target, the step in the target, and its number in the one below.
     # Operands: tasks, work, steps (no fewer than tasks), the number after the last array's, and the piece.
     PARALLEL = 16
-    # Runs a loop nest that was compiled whole. Operands: its kernel, then what that takes. The target is the
-    # number of its piece. On a processor only.
+    # Runs a loop nest that was compiled whole. It has the operands and the target of a launch, and its units
+    # are the steps of its outermost loop, or one for them all. On a processor only.
     NEST = 17
 
 

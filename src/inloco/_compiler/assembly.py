@@ -28,7 +28,7 @@ from inloco._compiler.arena import laid_out
 from inloco._compiler.assembler import Assembler
 from inloco._compiler.bands import Chain
 from inloco._compiler.explanation import explanation
-from inloco._compiler.nests import compile_nest, nests_of
+from inloco._compiler.nests import Nesting, compile_nest, nests_of
 from inloco._compiler.plan import Loop, Plan
 from inloco._compiler.rows import FIRST_ROW, IMAGE, ROW_COUNT
 from inloco._compiler.runner import runner_image
@@ -69,10 +69,10 @@ class _Assembly:
         lowest = [min(self._sites_in(each.arguments), default=len(checks) + 1) for each in plan.launches]
         self._lowest_from = list(accumulate(reversed(lowest), min))[::-1]
         kernels: list[Any] = list(dict.fromkeys(each.code for each in launches))
-        # A nest's kernel takes the place of its identity in this list, once it is compiled.
-        self._nests = list(map(id, nests_of(plan, target)))
+        # A nest's kernel takes the place of its `Nesting` in this list, once it is compiled.
+        self._nests = {id(each.loop): each for each in nests_of(plan, target, guards[-1])}
         self._kernels, self._target = kernels, target
-        kernels += self._nests
+        kernels += self._nests.values()
         held = (each.constant for each in used if isinstance(each, Storage))
         constants = list({id(each): each for each in held if each is not None}.values())
         self._addresses = {
@@ -151,8 +151,8 @@ class _Assembly:
                 if loop.is_paired:
                     first, loop = loop, self._loops.popleft()
                     self._pair([first, loop])
-                elif id(loop) in self._nests:
-                    self._nest(loop)
+                elif nest := self._nests.get(id(loop)):
+                    self._nest(nest)
                 else:
                     self._loop(loop)
                 number = loop.launches.stop
@@ -281,22 +281,25 @@ class _Assembly:
         self._assembler.define(count, variable)
         self._variables[count] = variable
 
-    def _nest(self, loop: Loop) -> None:
-        assembler = self._assembler
+    def _nest(self, nest: Nesting) -> None:
+        assembler, loop = self._assembler, nest.loop
+        units, work = assembler.operand(1), assembler.operand(0)
+        if nest.sharing:
+            # With few steps, the threads are better spent inside each.
+            spare = self._upper_bound(loop.steps) - assembler.named(Header.THREADS)
+            units = assembler.operand(assembler.greatest(loop.steps, 0))
+            work = assembler.operand(
+                step(assembler.least(spare, *nest.sharing.margins)) * assembler.atom(nest.sharing.work)
+            )
         with assembler.diverting() as instructions:
             self._loop(loop)
+        counts = self._variables.values()
         image, given = compile_nest(
-            self._plan,
-            loop,
-            instructions,
-            assembler.literals,
-            self._operand,
-            self._variables.values(),
-            self._target,
+            self._plan, nest, instructions, assembler.literals, self._operand, counts, self._target
         )
-        self._kernels[self._kernels.index(id(loop))] = image
-        kernel = Base.ZERO, self._addresses[id(loop)]
-        assembler.emit(Opcode.NEST, len(self._pieces) - 1, [kernel, *given])
+        self._kernels[self._kernels.index(nest)] = image
+        kernel = Base.ZERO, self._addresses[nest]
+        assembler.emit(Opcode.NEST, len(self._pieces) - 1, [kernel, units, work, *given])
 
     def _pair(self, loops: Sequence[Loop]) -> None:
         """The sizes and threads decide if they run side by side or in turn, so both ways are written."""

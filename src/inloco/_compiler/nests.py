@@ -6,19 +6,23 @@ runs the same kernels with the same arguments, and gives the same bits.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from inloco._artifact import cache
 from inloco._artifact.image import Image
 from inloco._artifact.instructions import Base, Header, Instruction, Opcode, Operand
 from inloco._base import debug
+from inloco._base.dtypes import INT64
+from inloco._base.guards import Guards
 from inloco._base.target import Target
+from inloco._compiler.independence import Sharing, sharing_of, small_size
 from inloco._compiler.kernels import schedule_of
 from inloco._compiler.plan import Loop, Plan
 from inloco._kernel.ir import Kernel
 from inloco._llvm import engine
 from inloco._llvm.nest import Given, Local, Nest, Step, render_nest
 from inloco._llvm.nest import Operand as StepOperand
-from inloco._schedule.stage import Stage, Storage, walk
+from inloco._schedule.stage import Stage, Storage, Term, walk
 
 # A longer body gains little, and would take long to compile.
 _MOST_LAUNCHES = 128
@@ -27,30 +31,59 @@ _INLINED_WORK = 512
 # Of the inlined kernels: their terms in all, which bound the time to compile, and the stack of each.
 _INLINED_TERMS, _INLINED_SCRATCH_BYTES = 2000, 256
 _JUMPS = (Opcode.BRANCH, Opcode.LOOP, Opcode.WHILE, Opcode.NEXT)
-_WITHOUT_TARGET = (Opcode.LAUNCH, Opcode.WRITE, Opcode.BRANCH, Opcode.WHILE)
+_WITHOUT_TARGET = (Opcode.LAUNCH, Opcode.NEST, Opcode.WRITE, Opcode.BRANCH, Opcode.WHILE)
 _STATUS: Operand = Base.STATUS, Header.ZERO
 
 
-def nests_of(plan: Plan, target: Target) -> list[Loop]:
-    """The outermost in-place loops that have no other kind of loop inside."""
-    nests: list[Loop] = []
-    for number, loop in enumerate(() if target.machine.is_gpu else plan.loops):
-        is_inner = bool(nests) and loop.launches.start < nests[-1].launches.stop
-        inner = [each for each in plan.loops[number:] if each.launches.start in loop.launches]
-        # Inside a nest, addresses that rotate would hide from the inner loops that their arrays are apart.
-        is_worse = loop.is_preheader or (len(inner) > 1 and any(each.rotations for each in inner))
-        if (
-            not (is_inner or is_worse)
-            and 0 < len(loop.launches) <= _MOST_LAUNCHES
-            and all(each.counter is not None for each in inner)
-        ):
-            nests.append(loop)
+@dataclass(frozen=True, eq=False)
+class Nesting:
+    """A loop that gets a kernel. Inside one, a loop that threads may share has a kernel of its own."""
+
+    loop: Loop
+    sharing: Sharing | None
+    # The launches that are not left to such an inner kernel.
+    launches: list[int]
+
+
+def nests_of(plan: Plan, target: Target, guards: Guards) -> list[Nesting]:
+    nests: list[Nesting] = []
+    for loop in () if target.machine.is_gpu else plan.loops:
+        around = [each for each in nests if loop.launches.start in each.loop.launches]
+        if any(each.sharing for each in around) or not _suits_a_kernel(plan, loop, is_inner=bool(around)):
+            continue
+        sharing = None if _may_alias(plan, loop) else sharing_of(plan, loop, guards)
+        if sharing or not around:
+            nests.append(Nesting(loop, sharing, list(loop.launches)))
+            for outer in around:
+                outer.launches[:] = [each for each in outer.launches if each not in loop.launches]
     return nests
+
+
+def _suits_a_kernel(plan: Plan, loop: Loop, is_inner: bool) -> bool:
+    inside = plan.loops_within(loop)
+    if loop.is_preheader or not 0 < len(loop.launches) <= _MOST_LAUNCHES:
+        return False
+    # Inside a nest, addresses that rotate would hide from the inner loops that their arrays are apart.
+    if any(each.counter is None or (each.rotations and len(inside) > 1) for each in inside):
+        return False
+    # An innermost loop of small steps is seldom worth threads, and often too short to be worth a call.
+    works = (each.work for number in loop.launches for each in plan.launches[number].passes)
+    return not is_inner or len(inside) > 1 or not all(map(_is_small, works))
+
+
+def _is_small(work: object) -> bool:
+    return isinstance(work, int) and work <= _INLINED_WORK
+
+
+def _may_alias(plan: Plan, loop: Loop) -> bool:
+    """An address may point anywhere if it rotates in the nest, or is a cursor of a scan loop."""
+    around = (each for each in plan.loops if loop.launches.start in each.launches)
+    return bool(loop.rotations) or any(each.counter is None for each in around)
 
 
 def compile_nest(
     plan: Plan,
-    loop: Loop,
+    nesting: Nesting,
     instructions: Sequence[Instruction],
     literals: Mapping[int, int],
     place_of: Callable[[Storage], Operand],
@@ -59,13 +92,7 @@ def compile_nest(
 ) -> tuple[Image, list[Operand]]:
     """The kernel, and the operands that it takes. `literals` are the table's known words, and `counts` the
     variables that an error needs."""
-    places = {place_of(each) for each in loop.cursors}
-    # An address in a variable may point anywhere if it is a cursor of a scan loop, or rotates in the nest.
-    around = (each for each in plan.loops if loop.launches.start in each.launches)
-    may_alias = bool(loop.rotations) or (
-        any(variable < 0 for variable, _ in places) and any(each.counter is None for each in around)
-    )
-    memories = _memories(plan, loop, instructions, place_of, may_alias)
+    memories = _memories(plan, nesting, instructions, place_of)
     given = {_STATUS: Given(0, is_address=True)}
     variables: dict[int, Local] = {}
     numbers = {each.end: number for number, each in enumerate(instructions, 1)}
@@ -84,50 +111,56 @@ def compile_nest(
         local = None if opcode in _WITHOUT_TARGET else variables.setdefault(variable, Local(len(variables)))
         steps.append(Step(opcode, local, numbers[end + immediate] if opcode in _JUMPS else immediate, inputs))
     shown = tuple((each, variables[each]) for each in counts if each in variables)
-    nest = Nest(tuple(steps), tuple(given.values()), not may_alias, shown)
-    return _image(nest, dict(_small_steps(plan, loop, steps)), target), list(given)
+    are_apart, is_shared = not _may_alias(plan, nesting.loop), nesting.sharing is not None
+    assert not is_shared or (steps[0].opcode, steps[0].immediate) == (Opcode.LOOP, len(steps))
+    nest = Nest(tuple(steps), tuple(given.values()), are_apart, shown, is_shared)
+    image = _image(nest, dict(_small_steps(plan, nesting.launches, steps)), target)
+    return image, [operand for operand, each in given.items() if not each.is_private]
 
 
 def _memories(
-    plan: Plan,
-    loop: Loop,
-    instructions: Sequence[Instruction],
-    place_of: Callable[[Storage], Operand],
-    may_alias: bool,
+    plan: Plan, nesting: Nesting, instructions: Sequence[Instruction], place_of: Callable[[Storage], Operand]
 ) -> dict[Operand, Given]:
     """How the nest uses each address. Values that share a slot of the arena have the same."""
+    loop = nesting.loop
     outer = {place_of(each) for each in (*loop.cursors, *loop.kept, loop.condition) if each}
-    # The bytes of each access, or 0 for one that may not be to the first element.
-    sizes: dict[Operand, set[int]] = defaultdict(set)
+    # For each access, the bytes from the address within which it stays, or 0 if those may be many.
+    reaches: dict[Operand, set[int]] = defaultdict(set)
     written: set[Operand] = set()
     for number in loop.launches:
-        stage, arguments = plan.reports[number].stage, plan.launches[number].arguments
-        touched: set[Storage] = set()
-        for each in () if stage.opaque() else walk(stage.stores):
-            if each.kind in ("load", "store") and each.detail in arguments:
-                is_scalar = each.integers == (0,) and each.detail.constant is None
-                sizes[place_of(each.detail)].add(each.dtype.itemsize * is_scalar)
-                touched.add(each.detail)
-        for storage in (each for each in arguments if isinstance(each, Storage)):
-            sizes[place_of(storage)].update(() if storage in touched else [0])
-        written.update(place_of(each) for each in stage.storages("store") if each in arguments)
+        stage = plan.reports[number].stage
+        # A schedule of its own may touch more than the terms show.
+        terms = () if stage.opaque() else walk(stage.stores)
+        for storage in (each for each in plan.launches[number].arguments if isinstance(each, Storage)):
+            accesses = [each for each in terms if each.detail is storage]
+            reaches[place_of(storage)].update(map(_reach, accesses) if accesses else [0])
+            written.update(place_of(storage) for each in accesses if each.kind == "store")
     for each in instructions:
         if each.opcode in (Opcode.READ, Opcode.WRITE):
-            sizes[each.operands[0]].add(8 if each.opcode == Opcode.READ else 0)
+            reaches[each.operands[0]].add(INT64.itemsize if each.opcode == Opcode.READ else 0)
+    # A thread's copy would overwrite the elements of the others.
+    uncopied = reaches if _may_alias(plan, loop) else written & outer if nesting.sharing else ()
     return {
-        place: Given(0, True, 0 if may_alias or 0 in found else max(found), place in written, place in outer)
-        for place, found in sizes.items()
+        place: Given(
+            0, True, 0 if place in uncopied or 0 in found else max(found), place in written, place in outer
+        )
+        for place, found in reaches.items()
     }
 
 
-def _small_steps(plan: Plan, loop: Loop, steps: Sequence[Step]) -> Iterator[tuple[int, Stage]]:
+def _reach(access: Term) -> int:
+    is_first = access.integers == (0,) and access.detail.constant is None
+    return small_size(access.detail) or access.dtype.itemsize * is_first
+
+
+def _small_steps(plan: Plan, launches: Sequence[int], steps: Sequence[Step]) -> Iterator[tuple[int, Stage]]:
     """The stages that are small at all sizes, by the number of their step."""
-    stages = (plan.reports[number].stage for number in loop.launches for _ in plan.launches[number].passes)
-    launches = (number for number, each in enumerate(steps) if each.opcode == Opcode.LAUNCH)
+    stages = (plan.reports[number].stage for number in launches for _ in plan.launches[number].passes)
+    numbers = (number for number, each in enumerate(steps) if each.opcode == Opcode.LAUNCH)
     room = _INLINED_TERMS
-    for number, stage in zip(launches, stages, strict=True):
-        work, terms = steps[number].operands[2], len(walk(stage.stores))
-        if isinstance(work, int) and work <= _INLINED_WORK and not stage.opaque() and terms <= room:
+    for number, stage in zip(numbers, stages, strict=True):
+        terms = len(walk(stage.stores))
+        if _is_small(steps[number].operands[2]) and not stage.opaque() and terms <= room:
             room -= terms
             yield number, stage
 

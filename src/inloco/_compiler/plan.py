@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 from inloco._artifact.checks import Iteration
 from inloco._base import counters, guards
@@ -81,6 +81,11 @@ class Plan:
     loops: list[Loop] = field(default_factory=list)
     # None is inside a loop.
     chains: list[Chain] = field(default_factory=list)
+
+    def loops_within(self, loop: Loop) -> list[Loop]:
+        """It, and those inside it."""
+        later = dropwhile(lambda each: each is not loop, self.loops)
+        return [each for each in later if each.launches.start in loop.launches]
 
     def pieces(self) -> list[range]:
         """The launches of each outer loop, each pair of them, each chain, and each kernel outside those."""

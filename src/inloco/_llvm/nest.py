@@ -16,7 +16,9 @@ from inloco._llvm.render import ALL_PASSES, definition, module
 
 # The clock is read after so many steps. A call counts as a step for every 16 of its operations.
 _WATCHED_STEPS, _WORK_SHIFT = 1 << 16, 4
-_VARIABLES_WORD = 8
+# Words of a run.
+_LAUNCH_STEP, _LAUNCH_NEST, _IS_STOPPED, _UNWATCHED, _VARIABLES = range(5)
+_CALLS = (Opcode.LAUNCH, Opcode.NEST)
 _ARITHMETIC = {Opcode.ADD: "add", Opcode.MULTIPLY: "mul"}
 _EXTREMES = {Opcode.MAXIMUM: "smax", Opcode.MINIMUM: "smin"}
 _COMPARISONS = {Opcode.AT_LEAST: "sge", Opcode.EQUAL: "eq"}
@@ -32,11 +34,16 @@ class Given(NamedTuple):
 
     number: int
     is_address: bool = False
-    # If not 0, all accesses are to so many bytes at this address, and the nest keeps those in a register.
-    scalar_bytes: int = 0
+    # If not 0, all accesses are within so many bytes from this address, and the nest has a copy of those.
+    copied_bytes: int = 0
     is_written: bool = False
     # Whether its contents come from before the nest, or are needed after it.
     is_outer: bool = False
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the nest needs no address for it, so that each thread has its own."""
+        return bool(self.copied_bytes) and not self.is_outer
 
 
 class Local(NamedTuple):
@@ -65,50 +72,58 @@ class Nest(NamedTuple):
     are_apart: bool
     # After a failure, each of these variables of the run gets the value of its local.
     shown: tuple[tuple[int, Local], ...]
+    # Whether the first step is a loop of which a call takes only the steps from `begin` to `end`.
+    is_shared: bool
 
 
 def render_nest(nest: Nest, inlined: Mapping[int, Kernel]) -> str:
-    """A module with `i64 kernel(i64 *given, run *)`. `inlined` has the kernels of some launches, by step."""
+    """A module with the nest's kernel. `inlined` has the kernels of some launches, by their step."""
     declarations = dict.fromkeys(_DECLARATIONS)
     steps = [definition(kernel, declarations, f"step{number}") for number, kernel in inlined.items()]
     # LLVM makes the most of `noalias` on a function's parameters, so the loops have a function of their own.
     pointer = "ptr noalias" if nest.are_apart else "ptr"
-    parameters = [f"{pointer if each.is_address else 'i64'} %g{each.number}" for each in nest.given]
-    signature = f"i64 @loops({', '.join(['ptr %run', *parameters])})"
+    given, rest = [each for each in nest.given if not each.is_private], "i64 %begin, i64 %end, ptr %run"
+    parameters = [f"{pointer if each.is_address else 'i64'} %g{each.number}" for each in given]
+    signature = f"i64 @loops({', '.join([*parameters, rest])})"
     entry = [
-        f"%p{each.number} = getelementptr i64, ptr %given, i64 {each.number}\n"
+        f"%p{each.number} = getelementptr i64, ptr %given, i64 {position}\n"
         f"%g{each.number} = load {'ptr' if each.is_address else 'i64'}, ptr %p{each.number}"
-        for each in nest.given
+        for position, each in enumerate(given)
     ]
     lines = [
         *(f"define internal {signature} noinline #0 {{", *_Writer(nest, inlined).lines, "}"),
-        *(f"define i64 @{KERNEL_ENTRY}(ptr %given, ptr %run) #0 {{", *entry),
+        *(f"define i64 @{KERNEL_ENTRY}(ptr %given, {rest}) #0 {{", *entry),
         *(f"%outcome = call {signature}", "ret i64 %outcome", "}"),
     ]
     return ALL_PASSES + module([*steps, *lines], declarations)
 
 
 class _Writer:
-    """Variables and scalars are on the stack, from where LLVM promotes them to registers."""
+    """Variables and copies are on the stack, from where LLVM promotes them to registers."""
 
     def __init__(self, nest: Nest, inlined: Mapping[int, Kernel]) -> None:
         self._steps, self._inlined, self._status = nest.steps, inlined, nest.given[0]
-        self._names = count()
-        scalars = [each for each in nest.given if each.scalar_bytes]
+        self._is_shared, self._names = nest.is_shared, count()
+        copied = [each for each in nest.given if each.copied_bytes]
         targets = dict.fromkeys(each.target for each in nest.steps if each.target is not None)
-        launches = {number: each for number, each in enumerate(nest.steps) if each.opcode == Opcode.LAUNCH}
-        self._can_fail = any(self._status in each.operands for each in launches.values())
+        launches = {number: each for number, each in enumerate(nest.steps) if each.opcode in _CALLS}
+        self._can_fail = any(map(self._has_checks, nest.steps))
         calls = [len(each.operands) for number, each in launches.items() if number not in inlined]
         self.lines = [
-            *(f"%{name} = alloca i64" for name in ("budget", "site", "outcome")),
+            *(f"%{name} = alloca i64" for name in ("unwatched", "site", "outcome")),
             *(f"%x{each.variable} = alloca i64" for each in targets),
-            *(f"%s{each.number} = alloca [{each.scalar_bytes} x i8], align 8" for each in scalars),
+            *(f"%s{each.number} = alloca [{each.copied_bytes} x i8], align 8" for each in copied),
+            *(
+                f"%g{each.number} = alloca [{each.copied_bytes} x i8], align 8"
+                for each in copied
+                if each.is_private
+            ),
             *(f"%words{number} = alloca [{len(launches[number].operands)} x i64]" for number in inlined),
             f"%words = alloca [{max(calls, default=1)} x i64]",
         ]
-        self._store(_WATCHED_STEPS, "%budget")
+        self._store(self._load(self._word(_UNWATCHED)), "%unwatched")
         self._store(Outcome.DONE, "%outcome")
-        self._copy(filter(lambda each: each.is_outer, scalars), is_inward=True)
+        self._copy(filter(lambda each: each.is_outer, copied), is_inward=True)
         self._read_site()
         if not self._can_fail:
             # What failed before the nest is to blame, unless something that does not depend on the nest is.
@@ -118,9 +133,10 @@ class _Writer:
             self._step(number, step)
         self._start(f"at{len(nest.steps)}")
         self._start("exit")
-        self._copy((each for each in scalars if each.is_outer and each.is_written), is_inward=False)
+        self._copy((each for each in copied if each.is_outer and each.is_written), is_inward=False)
+        self._store(self._load("%unwatched"), self._word(_UNWATCHED))
         if self._can_fail:
-            variables = self._callback(_VARIABLES_WORD)
+            variables = self._pointer(_VARIABLES)
             for variable, local in nest.shown:
                 self._store(
                     self._integer(local), self._new(f"getelementptr i64, ptr {variables}, i64 {variable}")
@@ -162,13 +178,13 @@ class _Writer:
 
     def _address(self, operand: Operand) -> str:
         assert isinstance(operand, Given)
-        return f"%{'s' if operand.scalar_bytes else 'g'}{operand.number}"
+        return f"%{'s' if operand.copied_bytes else 'g'}{operand.number}"
 
-    def _copy(self, scalars: Iterable[Given], is_inward: bool) -> None:
+    def _copy(self, copied: Iterable[Given], is_inward: bool) -> None:
         """Between their memory and their registers. Unlike a load, this leaves their types open."""
-        for each in scalars:
+        for each in copied:
             ends = ", ".join(f"ptr %{kind}{each.number}" for kind in ("sg" if is_inward else "gs"))
-            self.lines.append(f"call void @llvm.memcpy.p0.p0.i64({ends}, i64 {each.scalar_bytes}, i1 false)")
+            self.lines.append(f"call void @llvm.memcpy.p0.p0.i64({ends}, i64 {each.copied_bytes}, i1 false)")
 
     def _read_site(self) -> None:
         self._store(self._load(self._address(self._status)), "%site")
@@ -179,7 +195,7 @@ class _Writer:
     def _step(self, number: int, step: Step) -> None:
         target, jump = f"%x{step.target and step.target.variable}", f"at{step.immediate}"
         match step.opcode:
-            case Opcode.LAUNCH:
+            case Opcode.LAUNCH | Opcode.NEST:
                 self._launch(number, step)
             case Opcode.READ:
                 self._store(self._load(self._address(step.operands[0])), target)
@@ -190,7 +206,7 @@ class _Writer:
             case Opcode.LOOP:
                 self._loop(number, target, step)
             case Opcode.NEXT:
-                self._next(step.immediate - 1, target, step)
+                self._next(step.immediate - 1, target)
             case _:
                 self._store(self._calculate(step.opcode, *map(self._integer, step.operands)), target)
 
@@ -214,8 +230,7 @@ class _Writer:
     def _is_simple(self, loop: int) -> bool:
         """Whether its steps are all inlined, and only a failure can end it early."""
         return all(
-            number in self._inlined
-            or self._steps[number].opcode not in (Opcode.LAUNCH, Opcode.LOOP, Opcode.WHILE)
+            number in self._inlined or self._steps[number].opcode not in (*_CALLS, Opcode.LOOP, Opcode.WHILE)
             for number in range(loop + 1, self._steps[loop].immediate)
         )
 
@@ -224,20 +239,22 @@ class _Writer:
         (steps,) = self._steps[loop].operands
         return self._is_simple(loop) and not (isinstance(steps, int) and steps <= _WATCHED_STEPS)
 
+    def _span(self, loop: int) -> tuple[str, str]:
+        is_shared = self._is_shared and loop == 0
+        return ("%begin", "%end") if is_shared else ("0", self._integer(self._steps[loop].operands[0]))
+
     def _loop(self, number: int, counter: str, step: Step) -> None:
-        steps = self._integer(step.operands[0])
-        self._store(0, counter)
-        self._go_on_if(self._new(f"icmp sgt i64 {steps}, 0"), f"at{step.immediate}")
+        begin, end = self._span(number)
+        self._store(begin, counter)
+        self._go_on_if(self._new(f"icmp slt i64 {begin}, {end}"), f"at{step.immediate}")
         if self._has_strips(number):
             self._start(f"strip{number}")
-            end = self._new(f"add nsw i64 {self._load(counter)}, {_WATCHED_STEPS}")
-            self.lines.append(f"%end{number} = add i64 {self._extreme('smin', steps, end)}, 0")
+            left = self._new(f"sub nsw i64 {end}, {(first := self._load(counter))}")
+            self.lines.append(f"%length{number} = call i64 @llvm.smin.i64(i64 {left}, i64 {_WATCHED_STEPS})")
+            self.lines.append(f"%end{number} = add nsw i64 {first}, %length{number}")
 
-    def _next(self, loop: int, counter: str, step: Step) -> None:
-        following, steps = (
-            self._new(f"add nuw nsw i64 {self._load(counter)}, 1"),
-            self._integer(step.operands[0]),
-        )
+    def _next(self, loop: int, counter: str) -> None:
+        following, (_, steps) = self._new(f"add nuw nsw i64 {self._load(counter)}, 1"), self._span(loop)
         head, after = f"at{loop + 1}", f"at{self._steps[loop].immediate}"
         if self._can_fail:
             self._go_on_if(self._is_sound(), after)
@@ -245,28 +262,34 @@ class _Writer:
         if self._is_simple(loop):
             end = f"%end{loop}" if self._has_strips(loop) else steps
             self._leave_if(self._new(f"icmp slt i64 {following}, {end}"), head)
-            self._spend(following)
+            self._spend(f"%length{loop}" if self._has_strips(loop) else steps)
             if not self._has_strips(loop):
                 return
             head = f"strip{loop}"
         self._go_on_if(self._new(f"icmp slt i64 {following}, {steps}"), after)
-        is_due = self._new(f"icmp slt i64 {self._spend(1)}, 0")
+        is_due = self._new(f"icmp ugt i64 {self._spend(1)}, {_WATCHED_STEPS}")
         self.lines += f"br i1 {is_due}, label %watch{loop}, label %{head}, !prof !0", f"watch{loop}:"
-        self._store(_WATCHED_STEPS, "%budget")
-        is_interrupted = self._new(f"call i1 {self._callback(1)}(ptr %run) cold")
+        self._store(0, "%unwatched")
+        is_interrupted = self._new(f"call i1 {self._pointer(_IS_STOPPED)}(ptr %run) cold")
         self.lines += f"br i1 {is_interrupted}, label %interrupted, label %{head}", f"unreached{loop}:"
 
     def _spend(self, steps: str | int) -> str:
-        self._store(left := self._new(f"sub i64 {self._load('%budget')}, {steps}"), "%budget")
-        return left
+        self._store(spent := self._new(f"add i64 {self._load('%unwatched')}, {steps}"), "%unwatched")
+        return spent
 
-    def _callback(self, number: int) -> str:
-        return self._new(f"load ptr, ptr {self._new(f'getelementptr ptr, ptr %run, i64 {number}')}")
+    def _word(self, number: int) -> str:
+        return self._new(f"getelementptr i64, ptr %run, i64 {number}")
+
+    def _pointer(self, number: int) -> str:
+        return self._new(f"load ptr, ptr {self._word(number)}")
 
     # Launches
 
+    def _has_checks(self, step: Step) -> bool:
+        return step.opcode == Opcode.LAUNCH and self._status in step.operands
+
     def _launch(self, number: int, step: Step) -> None:
-        if self._can_fail:
+        if self._can_fail and step.opcode == Opcode.LAUNCH:
             # After a failure the run goes on for as long as something earlier may yet be to blame.
             rank = self._new(f"sub i64 {self._load('%site')}, 1")
             self._leave_if(self._new(f"icmp ult i64 {rank}, {step.immediate - 1}"), "failed", ", !prof !0")
@@ -276,27 +299,41 @@ class _Writer:
             self._fill(words := f"%words{number}", step.operands[3:], is_inlined=True)
             self.lines.append(f"call void @step{number}(ptr {words}, i64 0, i64 {units})")
         else:
-            self._call(number, step.operands, units)
-        if self._status in step.operands:
+            self._call(number, step, units)
+        if self._has_checks(step):
             self._read_site()
 
-    def _call(self, number: int, operands: Sequence[Operand], units: str) -> None:
+    def _call(self, number: int, step: Step, units: str) -> None:
         """Directly, unless the pool may find its work worth threads."""
-        scalars = [
-            each for each in operands if isinstance(each, Given) and each.scalar_bytes and each.is_written
+        operands, is_nest = step.operands, step.opcode == Opcode.NEST
+        copied = [
+            each for each in operands if isinstance(each, Given) and each.copied_bytes and each.is_written
         ]
-        self._copy(scalars, is_inward=False)
+        self._copy(copied, is_inward=False)
         self._fill("%words", operands, is_inlined=False)
         work = self._integer(operands[2])
         self._spend(self._new(f"lshr i64 {work}, {_WORK_SHIFT}"))
+        if is_nest:
+            self._store(self._load("%unwatched"), self._word(_UNWATCHED))
         self._go_on_if(self._new(f"icmp slt i64 {work}, {2 * WORK_PER_THREAD}"), f"shared{number}")
         kernel = self._new(f"inttoptr i64 {self._integer(operands[0])} to ptr")
         arguments = self._new("getelementptr i64, ptr %words, i64 3")
-        self.lines.append(f"call void {kernel}(ptr {arguments}, i64 0, i64 {units})")
+        self._invoke(is_nest, f"{kernel}(ptr {arguments}, i64 0, i64 {units}{', ptr %run' * is_nest})")
         self.lines += f"br label %called{number}", f"shared{number}:"
-        self.lines.append(f"call void {self._callback(0)}(ptr %run, ptr %words)")
+        self._invoke(
+            is_nest, f"{self._pointer(_LAUNCH_NEST if is_nest else _LAUNCH_STEP)}(ptr %run, ptr %words)"
+        )
         self._start(f"called{number}")
-        self._copy(scalars, is_inward=True)
+        self._copy(copied, is_inward=True)
+
+    def _invoke(self, is_nest: bool, call: str) -> None:
+        """An inner nest has no checks, but looks for Ctrl-C."""
+        if is_nest:
+            outcome = self._new(f"call i64 {call}")
+            self._store(self._load(self._word(_UNWATCHED)), "%unwatched")
+            self._go_on_if(self._new(f"icmp eq i64 {outcome}, {Outcome.DONE}"), "interrupted")
+        else:
+            self.lines.append(f"call void {call}")
 
     def _fill(self, words: str, operands: Sequence[Operand], is_inlined: bool) -> None:
         for position, each in enumerate(operands):

@@ -172,7 +172,7 @@ weigh:
   br i1 %goes_on, label %kernel, label %finish
 kernel:
   %most_threads = call i64 @read(ptr %table, i64 $Header_THREADS)
-  %threads = call i64 @launch(ptr %host, ptr %operands, i64 %most_threads)
+  %threads = call i64 @launch(ptr %host, ptr %operands, i64 %most_threads, ptr null)
   call void @record_time(ptr %host, i64 %times, i64 %target_number, i64 %threads)
   br label %proceed
 parallel:

@@ -19,7 +19,7 @@ define internal void @parallel_loop(
   call void @set_pointer(ptr %arguments, i64 4, ptr %instruction)
   call void @set_pointer(ptr %arguments, i64 5, ptr %body)
   call void @write(ptr %arguments, i64 24, i64 %tasks)
-  %threads = call i64 @launch(ptr %host, ptr %job, i64 %tasks)
+  %threads = call i64 @launch(ptr %host, ptr %job, i64 %tasks, ptr null)
   %times = call i64 @read(ptr %table, i64 $Header_TIMES)
   %piece = call i64 @read(ptr %operands, i64 4)
   call void @record_time(ptr %host, i64 %times, i64 %piece, i64 %threads)

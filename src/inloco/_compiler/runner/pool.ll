@@ -166,7 +166,7 @@ run:
   %begin = udiv i64 %low, %tasks
   %stop = udiv i64 %high, %tasks
   %arguments_pointer = inttoptr i64 %arguments to ptr
-  call void %function(ptr %arguments_pointer, i64 %begin, i64 %stop)
+  call void %function(ptr %arguments_pointer, i64 %begin, i64 %stop, i64 %thread)
   %next_count = add i64 %count, 1
   br label %look
 done:
@@ -261,7 +261,8 @@ done:
 }
 
 ; %operands are the kernel, its units, its work and its arguments. Returns how many threads it has used.
-define internal i64 @launch(ptr %host, ptr %operands, i64 %most_threads) #0 {
+; The kernel also gets the number of its thread, which most ignore. %watched is the run of a loop nest, or null.
+define internal i64 @launch(ptr %host, ptr %operands, i64 %most_threads, ptr %watched) #0 {
 entry:
   %function = load ptr, ptr %operands
   %units = call i64 @read(ptr %operands, i64 1)
@@ -294,7 +295,7 @@ claim:
   %is_owner = extractvalue {i64, i1} %swap, 1
   br i1 %is_owner, label %publish, label %alone
 alone:
-  call void %function(ptr %arguments, i64 0, i64 %units)
+  call void %function(ptr %arguments, i64 0, i64 %units, i64 0)
   ret i64 1
 publish:
   %most = mul i64 %threads, $tasks_per_thread
@@ -326,6 +327,7 @@ deal:
   br i1 %has_more, label %deal, label %work
 work:
   call void @take_part(ptr %host, i64 0)
+  call void @watch_while_waiting(ptr %host, ptr %watched)
   call void @wait(ptr %host, i64 0)
   store atomic i64 0, ptr %busy release, align 8
   ret i64 %threads
