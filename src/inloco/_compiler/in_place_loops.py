@@ -13,6 +13,7 @@ from inloco._compiler.groups import Place
 from inloco._compiler.movement import moved, peel
 from inloco._compiler.parts import Cursor, InPlaceBody, memory_of
 from inloco._compiler.passes import copy_of
+from inloco._compiler.stencils import replace_whole_states
 from inloco._graph import nodes
 from inloco._graph.in_place_loop import InPlaceLoop, LoopResult
 from inloco._graph.nodes import Graph, Node
@@ -79,6 +80,7 @@ def in_place_body(
         if rotation.is_movable(node, strides)
     }
     storages = [storage for storage, _ in blocks]
+    graph = replace_whole_states(graph, [at for at, each in enumerate(storages) if each in movable])
     graph, homes = rotation.new_homes(graph, storages[: loop.states], movable)
     # What is handed on as it came lies where it should.
     stored = [each for each, home in enumerate(homes) if graph.outputs[each] is not graph.inputs[home]]
