@@ -7,18 +7,27 @@ where the loop would have.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from inloco._base import guards
-from inloco._base.symbolic import Symbol, extent_of, product, symbols_of
+from inloco._base.dtypes import is_float
+from inloco._base.symbolic import Symbol, ceiling_divide, clamp, extent_of, is_counted, product, symbols_of
+from inloco._base.target import Machine
+from inloco._compiler.narrow import in_place_of
 from inloco._compiler.parts import InPlaceBody, Part, Report
+from inloco._compiler.passes import is_constant
 from inloco._compiler.policy import cost_of
 from inloco._graph import nodes
+from inloco._graph.attention import Attention
 from inloco._graph.counts import size_symbols
 from inloco._graph.nodes import Graph, Node
+from inloco._schedule.panels import tile_for
 from inloco._schedule.stage import Stage, Storage, walk
 
 # In vector instructions: what is cheaper to load than to compute again.
 _COSTLY = 8
+# Of a matrix to pack. A narrow or deep one has better schedules, and a large one streams as well as it lies.
+_LEAST_COLUMNS, _LONGEST_SIDE = 16, 2048
 
 
 def steady_nodes(graph: Graph, body: InPlaceBody) -> set[Node]:
@@ -29,6 +38,51 @@ def steady_nodes(graph: Graph, body: InPlaceBody) -> set[Node]:
         if not is_state and steady.issuperset(node.operands) and counts.isdisjoint(size_symbols(node)):
             steady.add(node)
     return steady
+
+
+def pack_steady_matrices(graph: Graph, body: InPlaceBody, machine: Machine) -> Graph:
+    """A matmul gets a right matrix that no step changes in panels, as it would a constant."""
+    if machine.is_gpu or any(isinstance(node, Attention) for node in graph.nodes):
+        return graph
+    steady = steady_nodes(graph, body)
+    numbers = {
+        node.number
+        for node in graph.nodes
+        if isinstance(node, nodes.Matmul) and node not in steady and node.operands[1] in steady
+    }
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, nodes.Matmul) and node.number in numbers and _suits_panels(node):
+            return replace(node, operands=(node.operands[0], _in_panels(node, machine)))
+        return node
+
+    return graph.rewritten(rule) if numbers else graph
+
+
+def _suits_panels(matmul: Node) -> bool:
+    matrix = matmul.operands[1]
+    is_plain = len(matrix.shape) == 2 and matrix.dtype == matmul.dtype and is_float(matrix.dtype)
+    if not is_plain or is_constant(matrix) or any(map(is_counted, matrix.shape)):
+        return False
+    return guards.is_at_most(_LEAST_COLUMNS, matrix.shape[1]) and all(
+        guards.is_at_most(size, _LONGEST_SIDE) for size in matrix.shape
+    )
+
+
+def _in_panels(matmul: Node, machine: Machine) -> Node:
+    """The last panel is filled up with the last column."""
+    matrix, (first, second, third) = matmul.operands[1], nodes.axes(3)
+    (depth, columns), place = matrix.shape, in_place_of(matmul)
+    tile = tile_for(machine, matrix.dtype, columns, True, depth=depth if isinstance(depth, int) else None)
+    width = tile.columns
+    shape = ceiling_divide(columns, width), depth, width
+    split = nodes.View(
+        matrix.dtype, shape, (matrix,), (second, clamp(first * width + third, columns)), **place
+    )
+    panels = nodes.Panels(matrix.dtype, shape, (split,), "copy", 2, **place)
+    return nodes.View(
+        matrix.dtype, matrix.shape, (panels,), (second // width, first, second % width), **place
+    )
 
 
 def worth_keeping(graph: Graph, steady: Collection[Node]) -> set[Node]:
@@ -43,10 +97,10 @@ def worth_keeping(graph: Graph, steady: Collection[Node]) -> set[Node]:
 
 
 def _is_costly(node: Node) -> bool:
-    if isinstance(node, nodes.Map):
+    if isinstance(node, nodes.Map) and not isinstance(node, nodes.Panels):
         # A kernel computes a single number once anyway.
         return cost_of(node) >= _COSTLY and product(node.shape) != 1
-    return isinstance(node, nodes.Reduce | nodes.Opaque) and not isinstance(node, nodes.Loop)
+    return isinstance(node, nodes.Reduce | nodes.Opaque | nodes.Panels) and not isinstance(node, nodes.Loop)
 
 
 def hoisted(body: InPlaceBody, parts: Sequence[Part], spares: Collection[Storage]) -> list[Part]:

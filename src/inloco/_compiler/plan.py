@@ -15,7 +15,7 @@ from inloco._compiler.faults import place_tests
 from inloco._compiler.fusion import Fusion, fuse
 from inloco._compiler.groups import Place
 from inloco._compiler.hazards import copies_onto_itself, hazards
-from inloco._compiler.hoisting import hoisted, steady_nodes, worth_keeping
+from inloco._compiler.hoisting import hoisted, pack_steady_matrices, steady_nodes, worth_keeping
 from inloco._compiler.in_place_loops import in_place_body
 from inloco._compiler.kernels import Launch, launches_of
 from inloco._compiler.lowering import lower
@@ -248,6 +248,7 @@ def _make_stages(
         for layouts in (inputs, outputs)
     )
     graph = prepared(graph, [each.strides for each in inputs], mutated, machine)
+    graph = pack_steady_matrices(graph, body, machine) if body else graph
     places = _input_places(graph, inputs)
     with originating_from(origin):
         values = [

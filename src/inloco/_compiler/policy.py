@@ -214,6 +214,8 @@ class Policy:
         )
         if any(access.group.position > deadline for access in accesses):
             return "it reads something that is overwritten later"
+        if any(isinstance(access.group.leader, nodes.Loop) for access in accesses):
+            return "a loop reads it"
         if any(
             access.side == "stored" or (access.side == "copied" and not self._is_trivial(node))
             for access in accesses

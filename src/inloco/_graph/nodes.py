@@ -102,6 +102,10 @@ class Reserved(Arranged):
     """A copy in memory of its own. If it turns out empty, index 0 can still be read, and holds anything."""
 
 
+class Panels(Arranged):
+    """A matmul's right matrix, copied into the panels of its tile."""
+
+
 class Carried(Map):
     """A `copy` of an input that is a cache, or a `where` that also clears its unused part.
 

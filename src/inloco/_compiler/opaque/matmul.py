@@ -48,7 +48,7 @@ def with_tile(
     The tables of its excess follow, if it has any.
     """
     (left, right), matrix = operands, node.operands[1]
-    is_packed = is_constant(matrix)
+    is_packed = is_constant(matrix) or isinstance(nodes.beneath_views(matrix), nodes.Panels)
     steps = INT32.itemsize // left.dtype.itemsize
     is_adjacent = is_packed and slope(left.integers[0], run) == left.dtype.itemsize
     has_instruction = is_adjacent and node.dtype == INT32 and steps > 1 and extent_of(run) % steps == 0
@@ -62,7 +62,7 @@ def with_tile(
         tile = tile_for(
             machine, node.dtype, columns, is_packed, steps if has_instruction else 1, depth, may_pair
         )
-    if not is_packed:
+    if not is_constant(matrix):
         return tile, [right]
     scales = getattr(node, "scales", None)
     scales = None if scales is None else scales.reshape(-1, 1, matrix.shape[-1])
