@@ -62,7 +62,7 @@ def test_functions_mean_what_they_mean_on_numpy(random, writes):
 def test_everyday_programs_do_what_plain_python_does(random):
     is_fresh = random.random() < 0.4
     _, source, pattern, kind, inputs = random_program(
-        random, writes=True, is_everyday=True, is_fresh=is_fresh
+        random, writes=True, is_everyday=True, is_fresh=is_fresh, uses_library=random.random() < 0.5
     )
     print(source, kind)
     plain, ours = (namespace_of(kind, source) for _ in range(2))
