@@ -15,7 +15,8 @@ _METHODS = (
     "median_unbiased normal_unbiased lower higher midpoint nearest linear linear"
 )
 _METHOD = "method='{" + "|".join(_METHODS.split()) + "}'"
-_BINS = "{1|4|7|k + 3|t|[-3, 0, 0, 2.5, 9]|u}, {None|None|(-4, 4)|(0.1, 5.3)|(2, 2)|(q, k)|(y.min(), 9)}"
+_BINS = "{1|4|7|k + 3|t|[-3, 0, 0, 2.5, 9]|y.ravel()[:3]}"
+_BINS += ", {None|None|(-4, 4)|(0.1, 5.3)|(2, 2)|(q, k)|(y.min(), 9)}"
 
 # Those whose results have the very bits of NumPy's.
 EXACT = {

@@ -23,7 +23,7 @@ def library_step(random, values):
             f"{one_of('outer kron multiply.outer subtract.outer')}({a}, {short})",
             f"{one_of('inner vecdot')}({a}, {a}[..., -1, :])",
             f"np.tensordot({a}, {a}[..., :2], {[[0], [0]]})",
-            f"np.cross({a}[..., :3], {b}[..., -3:])",
+            f"np.linalg.cross({a}[..., :3], {b}[..., -3:])",
             f"np.linalg.matrix_power({a}, {random.randrange(4)})",
             f"{one_of('convolve correlate')}(np.ravel({a}), {short}, '{mode}')",
             f"np.polyval({short}, {a})",

@@ -141,6 +141,7 @@ def test_every_element_wise_operation_has_a_lowering():
         "gate",
         "candidate",
         "seldom",
+        "masked",
         "cast",
         "bitcast",
     }

@@ -137,6 +137,18 @@ def test_searches_of_many_values_among_many_entries():
             assert_agree(compiled(entries, values), places(entries, values), is_exact=True)
 
 
+def test_quantiles_of_rows_so_long_that_only_a_part_is_sorted():
+    def quantiles(x):
+        others = (np.quantile(x, q, 1, method=method) for q, method in ((0, "weibull"), ([0.7, 1], "hazen")))
+        return np.median(x, 1), np.nanpercentile(x, 40, 1), *others
+
+    compiled, generator = il.jit(quantiles), np.random.default_rng(0)
+    for length in (300, 4096, 20_001):
+        x = generator.standard_normal((5, length))
+        x[1], x[2, ::3], x[3], x[4, 7] = np.rint(x[1]), np.nan, np.sort(x[3])[::-1], np.nan
+        assert_agree(compiled(x), quantiles(x), is_exact=True)
+
+
 def test_determinants_of_several_panels():
     determinants, generator = il.jit(lambda a: np.linalg.det(a)), np.random.default_rng(0)
     for order in (8, 9, 16, 23, 50):

@@ -17,7 +17,7 @@ from inloco._graph.nodes import Graph, Node, beneath_views
 
 # The fields of nodes that hold one integer, and those that hold several.
 _FORMULAS = ("value", "condition")
-_TUPLES = ("shape", "index", "inverse", "limits", "pads", "support", "destination", "final_sizes")
+_TUPLES = ("shape", "index", "inverse", "limits", "pads", "support", "destination", "final_sizes", "needed")
 # Exporters of trained quantisation leave float weights, which the model quantises and dequantises.
 _CONSTANT_STEPS = 32
 

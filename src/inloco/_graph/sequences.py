@@ -50,11 +50,14 @@ class Ranking(Opaque):
         return result
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Sort(Ranking):
     """All the elements in that order. Without their positions, it has half as much to move."""
 
     # For checks: it makes no value of its own.
     operation = "copy"
+    # If given, only the ranks from the first up to the second are ever read. The others may hold anything.
+    needed: Shape = ()
 
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
         return np.take_along_axis(operands[0], super().meaning(operands, sizes), self.axis)

@@ -7,7 +7,7 @@ from typing import Any
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT64, INT64
 from inloco._base.errors import ShapeError
-from inloco._base.symbolic import Integer
+from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build, nodes
 from inloco._graph.sequences import Ranking, Sort
 from inloco._operators.definition import operator
@@ -53,10 +53,14 @@ def argsort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Te
 @operator
 def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """The elements in that order."""
-    x, axis = _along(x, axis)
+    return sorted_within(*_along(x, axis), (), as_flag("descending", descending))
+
+
+def sorted_within(x: Tensor, axis: int, needed: Shape, descending: bool = False) -> Tensor:
+    """`sort`, but if a span of ranks is given, the others may hold anything."""
     if build.is_empty(x.sizes) or x.sizes[axis] == 1 or not _has_short_rows(x, axis):
         return _at(x, argsort(x, axis, descending=descending), axis)
-    return Tensor(Sort(x.dtype, x.sizes, (x.node,), axis, as_flag("descending", descending)))
+    return Tensor(Sort(x.dtype, x.sizes, (x.node,), axis, descending, needed))
 
 
 @operator

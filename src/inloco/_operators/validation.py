@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base import guards
-from inloco._base.dtypes import BOOL, INT64
+from inloco._base.dtypes import BOOL, INT64, Array
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer
 from inloco._graph import build
@@ -43,13 +43,18 @@ def check_rank(name: str, x: Tensor, low: int, high: int | None) -> None:
         raise ShapeError(f"{name} must have rank {ranks}, not shape {guards.spell(x.sizes)}")
 
 
+def fixed_values(x: Tensor) -> Array | None:
+    """Its elements, if a little work on constants gives them."""
+    with np.errstate(all="ignore"):
+        return interpret([x.node], (), {})[0] if is_foldable(x.node, briefly=True) else None
+
+
 def require(holds: Tensor, refusal: str) -> None:
     """Fails the run with an `ArgumentError` unless all of these bools are true."""
     origin = current_origin()
     assert origin is not None
-    with np.errstate(all="ignore"):
-        is_settled = is_foldable(holds.node, briefly=True) and interpret([holds.node], (), {})[0].all()
-    if not is_settled and not build.is_empty(holds.sizes):
+    known = fixed_values(holds)
+    if (known is None or not known.all()) and not build.is_empty(holds.sizes):
         refuse_where(as_tensor(~holds, INT64).node, replace(origin, refusal=refusal))
 
 

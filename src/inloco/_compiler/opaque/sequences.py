@@ -93,7 +93,10 @@ def _for_each_row(node: Node, axis: int, room: Integer) -> Term:
 def _lower_ranking(
     node: Ranking, access: Access, expansion: Expansion, operands: Sequence[Term], machine: Machine
 ) -> Term:
-    """The kernel sorts between two lists for each row. The room for one is the term's last integer."""
+    """The kernel sorts between two lists for each row. The room for one is the term's last integer.
+
+    Before it, a sort has the span of the ranks that are needed.
+    """
     (x,), count, is_sort = node.operands, node.shape[node.axis], isinstance(node, Sort)
     length, enough, key_bytes = x.shape[node.axis], 2 * count + RANKING_BLOCK, max(x.dtype.itemsize, 4)
     if machine.is_gpu:
@@ -103,7 +106,10 @@ def _lower_ranking(
         room = _list_room(capacity * (key_bytes if is_sort else INT64.itemsize))
     template = Template("sort" if is_sort else "ranking", (node.axis, node.descending))
     operands = [*operands, _for_each_row(node, node.axis, 2 * room)]
-    return term("opaque", node.dtype, operands, template, (*access.group.index, room), expansion.bound)
+    needed = node.needed or (0, length) if isinstance(node, Sort) else ()
+    return term(
+        "opaque", node.dtype, operands, template, (*access.group.index, *needed, room), expansion.bound
+    )
 
 
 def _expand_compaction(node: Compaction, access: Access) -> Expansion:

@@ -125,7 +125,7 @@ def _binned(a: Tensor, bins: Any, given: Any) -> tuple[Tensor, Tensor]:
         return even.edges(), even.numbers(x)
     edges = as_tensor(list(bins) if isinstance(bins, range) else bins)
     check_rank("bins", edges, 1, 1)
-    require(~(edges[:-1] > edges[1:]), "the edges of the bins cannot fall")
+    require(edges[:-1] <= edges[1:], "the edges of the bins cannot fall, or be NaN")
     if edges.sizes == (0,):
         return edges, broadcast_to(as_tensor(0), x.shape)
     return edges, where(x <= edges[-1], searchsorted(edges[:-1], x, "right"), 0)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import INT64
+from inloco._base.dtypes import INT64, Array
 from inloco._base.errors import BoundsError
-from inloco._base.symbolic import product
+from inloco._base.symbolic import Integer, Shape, product
 from inloco._graph import build
 from inloco._operators.arithmetic import ceil, clip, floor, maximum, rint
 from inloco._operators.formulas import formula
@@ -17,8 +19,10 @@ from inloco._operators.joining import concatenate
 from inloco._operators.logic import isnan, where
 from inloco._operators.numerics import reported_whole
 from inloco._operators.numpy_function import numpy_function
-from inloco._operators.sorting import sort
-from inloco._operators.validation import check_choice, check_rank, require
+from inloco._operators.reductions import reduce
+from inloco._operators.sorting import sorted_within
+from inloco._operators.types import zeros_like
+from inloco._operators.validation import check_choice, check_rank, fixed_values, require
 from inloco._operators.views import moveaxis, ravel
 from inloco._tracing.operands import Operand, as_inexact, as_tensor, is_number, some_axes, widened
 from inloco._tracing.tensor import Tensor
@@ -57,43 +61,56 @@ _INTERPOLATING: dict[str, Rank] = {
 }
 
 
+# The span of ranks that is sorted is rounded outward to such fractions of a row.
+_FRACTIONS = 1024
+
+
+def _span(length: Integer, shares: Array | None, skips_nan: bool) -> Shape:
+    """Ranks between which lie these quantiles, whatever the method and however it rounds."""
+    if shares is None or shares.itemsize < 4 or not shares.size or not ((shares >= 0) & (shares <= 1)).all():
+        return ()
+    low, high = int(shares.min() * _FRACTIONS) - 1, int(shares.max() * _FRACTIONS) + 2
+    return 0 if skips_nan else length * low // _FRACTIONS - 2, length * high // _FRACTIONS + 3
+
+
 class _Rows(NamedTuple):
-    """Rows in sorted order along the last axis, of which the first `count` elements take part."""
+    """Rows along the last axis, sorted as far as is needed. The first `count` elements take part."""
 
     ordered: Tensor
     count: Tensor
-    skips_nan: bool
+    # The greatest of each row, where a NaN would spoil its result.
+    greatest: Tensor | None
 
     @staticmethod
-    def of(a: Tensor, axes: list[int], keepdims: bool, skips_nan: bool) -> _Rows:
+    def of(a: Tensor, axes: list[int], keepdims: bool, shares: Array | None, skips_nan: bool) -> _Rows:
         kept = [
-            1 if axis in axes else size for axis, size in enumerate(a.sizes) if keepdims or axis not in axes
+            1 if axis in axes else a.sizes[axis] for axis in range(a.ndim) if keepdims or axis not in axes
         ]
-        length = product(a.sizes[axis] for axis in axes)
+        length, may_be_nan = product(a.sizes[axis] for axis in axes), dtypes.is_float(a.dtype)
         rows = moveaxis(a, sorted(axes), range(-len(axes), 0)).reshaped([*kept, length])
-        skips_nan = skips_nan and dtypes.is_float(a.dtype)
-        count = (~isnan(rows)).sum(-1, keepdims=True) if skips_nan else formula(length, [1] * rows.ndim)
-        return _Rows(sort(rows), count, skips_nan)
+        ordered = sorted_within(rows, len(kept), _span(length, shares, skips_nan and may_be_nan))
+        if skips_nan and may_be_nan:
+            return _Rows(ordered, (~isnan(rows)).sum(-1, keepdims=True), None)
+        return _Rows(
+            ordered, formula(length, [1] * rows.ndim), reduce("maximum", rows, -1) if may_be_nan else None
+        )
 
     def at(self, ranks: Tensor) -> Tensor:
         """The elements at the nearest ranks that exist."""
         return take_along_axis(self.ordered, maximum(clip(as_tensor(ranks, INT64), None, self.count - 1), 0))
 
     def spoilt(self, result: Tensor) -> Tensor:
-        """`result`, but NaN for a row in which one takes part."""
-        if self.skips_nan or not dtypes.is_float(self.ordered.dtype):
-            return result
-        last = self.at(self.count - 1)
-        return where(isnan(last), last, result)
+        return result if self.greatest is None else where(isnan(self.greatest), self.greatest, result)
 
 
 def _median(a: Tensor, axis: Any, keepdims: bool, skips_nan: bool) -> Tensor:
     if build.is_empty(a.sizes):
         return a.mean(axis, keepdims=keepdims)
-    rows = _Rows.of(a, some_axes(axis, a.ndim), keepdims, skips_nan)
+    rows = _Rows.of(a, some_axes(axis, a.ndim), keepdims, np.array(0.5), skips_nan)
     if build.may_be_zero(rows.ordered.sizes[-1]):
-        # Where data leaves no element, their mean stands in, which is NaN.
-        rows = rows._replace(ordered=concatenate([rows.ordered, rows.ordered.mean(-1, keepdims=True)], -1))
+        # Where data leaves no element, the mean of none stands in, which is NaN.
+        nothing = zeros_like(rows.ordered).mean(-1, keepdims=True)
+        rows = rows._replace(ordered=concatenate([rows.ordered, nothing], -1))
     low, high = (as_inexact(rows.at(rank >> 1)) for rank in (rows.count - 1, rows.count))
     is_odd = rows.count & 1
     # An element that is the median by itself is added to 0, lest the sum overflow.
@@ -123,7 +140,8 @@ def _quantile(
         return a.mean(axis, keepdims=keepdims)
     if 0 in (a.sizes[each] for each in axes):
         raise BoundsError(f"it has no value over an empty axis, and the shape is {guards.spell(a.sizes)}")
-    rows, shares = _Rows.of(a, axes, keepdims, skips_nan), as_inexact(ravel(given))
+    shares = as_inexact(ravel(given))
+    rows = _Rows.of(a, axes, keepdims, fixed_values(shares), skips_nan)
     ranks = (_PICKING | _INTERPOLATING)[method](as_tensor(rows.count, shares.dtype), shares)
     picks = method in _PICKING or (method == "linear" and not dtypes.is_float(given.dtype))
     result = rows.spoilt(rows.at(ranks) if picks else _interpolated(rows, ranks, is_number(q)))

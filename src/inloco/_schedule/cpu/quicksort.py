@@ -22,9 +22,14 @@ from inloco._kernel.ir import Buffer, Kernel, Value
 _SAMPLED_DEPTH = 40
 
 
-def sort(builder: Builder, dtype: DType, keys: Buffer, spare: Buffer, size: Value) -> None:
-    """Sorts the first `size` bytes of `keys`, and changes none after them."""
-    builder.call(_routine(builder.machine, dtype, _SAMPLED_DEPTH), [keys, spare, size])
+def sort(
+    builder: Builder, dtype: DType, keys: Buffer, spare: Buffer, size: Value, needed: tuple[Value, Value]
+) -> None:
+    """Sorts the first `size` bytes of `keys`, and changes none after them.
+
+    Only the span that is `needed` comes out right, and a narrow one takes linear time.
+    """
+    builder.call(_routine(builder.machine, dtype, _SAMPLED_DEPTH), [keys, spare, size, *needed])
 
 
 def partitioned(vector: Value, is_first: Value) -> Value:
@@ -99,7 +104,7 @@ class _Quicksort:
         # The vectors of the largest network. Up to half of them lie past a list's end, in its LIST_SLACK.
         self.rows = 16 if self.lanes == 4 and machine.lane_moves else 8
         self.keys, self.spare = builder.buffer_parameter(), builder.buffer_parameter()
-        self.size = builder.integer_parameter()
+        self.size, self.first, self.last = (builder.integer_parameter() for _ in range(3))
         self.stack = builder.scratch((sampled_depth + 8 * dtype.itemsize + 2) * _RANGE_BYTES)
         self.top = builder.variable(builder.constant(0))
 
@@ -128,7 +133,8 @@ class _Quicksort:
         top = self.top.get()
         for number, field in enumerate(part):
             self.builder.store(self.stack, top + 8 * number, field)
-        self.top.set(top + (part.start < part.stop).convert(INT64) * _RANGE_BYTES)
+        is_needed = (part.start < part.stop) & (part.start < self.last) & (self.first < part.stop)
+        self.top.set(top + is_needed.convert(INT64) * _RANGE_BYTES)
 
     def _pivot(self, source: Buffer, part: _Range) -> Value:
         """Tukey's ninther. It lies below `high`, so both sides have narrower bounds."""

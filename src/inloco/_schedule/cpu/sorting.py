@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from inloco._base.dtypes import BOOL, DType, integer_range
@@ -78,8 +78,9 @@ class Rows:
             builder.store(target, end.get(), quicksort.partitioned(part, mask))
             end.set(end.get() + quicksort.true_count(mask) * size)
 
-    def sort(self, entries: Buffer, count: Value) -> None:
-        quicksort.sort(self.builder, self.dtype, entries, self.spare, count * self.dtype.itemsize)
+    def sort(self, entries: Buffer, count: Value, needed: Sequence[Value] = ()) -> None:
+        size, first, last = (each * self.dtype.itemsize for each in (count, *(needed or (count * 0, count))))
+        quicksort.sort(self.builder, self.dtype, entries, self.spare, size, (first, last))
 
     def store(self, scope: Scope, result: Callable[[Value], Value]) -> None:
         """Runs the epilogue on the `result` of each entry."""
@@ -141,7 +142,7 @@ class _Sort(Rows):
 
         self.each_vector(scope, collect)
         with trend.unless_monotonic():
-            self.sort(self.list, self.length)
+            self.sort(self.list, self.length, list(map(self.emitter.parameter, self.opaque.integers[-3:-1])))
         for key, loss in zip(order.shared_keys, losses, strict=True):
             with builder.when(builder.any(loss.get()), rare=True):
                 self._restore(scope, key)
