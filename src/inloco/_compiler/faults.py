@@ -206,8 +206,8 @@ def _index_into_wholes(graph: Graph, tests: dict[Node, list[Test]]) -> None:
         (base, part), index = update.operands, update.index
         if base.origin is not update.origin or part.origin is not update.origin:
             continue
-        if isinstance(part, nodes.View) and part.inverse is not None:
-            part, index = part.operands[0], nodes.at(index, part.inverse)
+        if isinstance(part, nodes.View) and (inverse := part.inverse) is not None:
+            part, index = part.operands[0], nodes.at(index, inverse)
         if part.origin is update.origin and part.operands and part in tests:
             tests[part] = [replace(each, shape=update.shape, index=index) for each in tests[part]]
 

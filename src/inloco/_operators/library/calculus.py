@@ -8,7 +8,6 @@ from typing import Any
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT64
 from inloco._base.errors import ArgumentError, ShapeError
-from inloco._operators.complex_rules import as_written
 from inloco._operators.functions import sin
 from inloco._operators.indexing import take
 from inloco._operators.joining import concatenate
@@ -151,6 +150,3 @@ def sinc(x: Tensor) -> Tensor:
     angle = x * math.pi
     angle = where(angle == 0, float(dtypes.float_facts(angle.dtype).eps), angle)
     return sin(angle) / angle
-
-
-as_written("gradient trapezoid polyval")

@@ -6,7 +6,6 @@ from typing import Any
 
 from inloco._base import guards
 from inloco._operators.arithmetic import subtract
-from inloco._operators.complex_rules import as_written
 from inloco._operators.logic import equal, isfinite, isnan
 from inloco._operators.numpy_function import numpy_function
 from inloco._tracing.operands import Operand, as_inexact
@@ -37,6 +36,3 @@ def allclose(
 def array_equal(a1: Tensor, a2: Tensor, equal_nan: bool = False) -> Any:
     is_alike = a1.ndim == a2.ndim and all(map(guards.is_equal, a1.sizes, a2.sizes))
     return is_alike and _are_same(a1, a2, equal_nan).all()
-
-
-as_written("isclose allclose array_equal")

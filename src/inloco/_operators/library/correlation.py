@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from inloco._base import dtypes, guards
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, clamp, step
 from inloco._graph import build, nodes
-from inloco._operators.complex_rules import as_written, bilinear
 from inloco._operators.library.stacking import with_rank
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.reductions import reduce
@@ -47,11 +44,6 @@ def _correlated(signal: Tensor, taps: Tensor, mode: str) -> Tensor:
     return Tensor(result)
 
 
-def _reversed(taps: Tensor) -> Tensor:
-    """In memory, so that it is not done again for each window."""
-    return Tensor(nodes.Arranged(taps.dtype, taps.sizes, (taps[::-1].node,), "copy", 0))
-
-
 def _is_shorter(a: Tensor, v: Tensor) -> bool:
     for name, each in (("a", a), ("v", v)):
         check_rank(name, each, 1, 1)
@@ -62,15 +54,13 @@ def _is_shorter(a: Tensor, v: Tensor) -> bool:
 
 @numpy_function()
 def correlate(a: Tensor, v: Tensor, mode: str = "valid") -> Tensor:
-    sums, v = partial(_correlated, mode=mode), v.conj() if dtypes.is_complex(v.dtype) else v
-    return bilinear(sums, v, a)[::-1] if _is_shorter(a, v) else bilinear(sums, a, v)
+    return _correlated(v, a, mode)[::-1] if _is_shorter(a, v) else _correlated(a, v, mode)
 
 
 @numpy_function()
 def convolve(a: Tensor, v: Tensor, mode: str = "full") -> Tensor:
     a, v = with_rank(a, 1), with_rank(v, 1)
     signal, taps = (v, a) if _is_shorter(a, v) else (a, v)
-    return bilinear(partial(_correlated, mode=mode), signal, taps.mapped(_reversed))
-
-
-as_written("correlate convolve")
+    # The taps are reversed once, and not for each window.
+    backward = nodes.Arranged(taps.dtype, taps.sizes, (taps[::-1].node,), "copy", 0)
+    return _correlated(signal, Tensor(backward), mode)

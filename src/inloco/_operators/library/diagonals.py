@@ -8,7 +8,6 @@ from inloco._base import guards
 from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, clamp, step
 from inloco._graph import build, nodes
-from inloco._operators.complex_rules import part_by_part
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.validation import check_rank
 from inloco._operators.views import ravel
@@ -80,7 +79,3 @@ def fill_diagonal(a: Tensor, val: Any, wrap: Literal[False] = False) -> None:
         index = position if guards.is_at_most(length, count) else position % count
         target = a.viewed(build.view(a.node, [length], [position] * a.ndim))
         target.assign(Tensor(build.view(values.node, [length], [index])))
-
-
-part_by_part("diagonal linalg.diagonal diag trace linalg.trace")
-part_by_part("fill_diagonal", "a", "val", promotes=False)

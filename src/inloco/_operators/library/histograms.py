@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, DType
@@ -41,7 +42,8 @@ def _slots(count: Integer) -> Integer:
     return 1 << (count + 1).bit_length() if isinstance(count, int) else count + 2
 
 
-class _EvenBins(NamedTuple):
+@dataclass(frozen=True)
+class _EvenBins:
     """`count` bins from `low` to `high`, in whose type the edges are computed and then rounded to `dtype`."""
 
     low: Tensor

@@ -10,7 +10,6 @@ from inloco._base.errors import ArgumentError, DTypeError, ShapeError, Unsupport
 from inloco._base.symbolic import product
 from inloco._operators import reductions
 from inloco._operators.arithmetic import maximum, sqrt, square
-from inloco._operators.complex_rules import as_written
 from inloco._operators.formulas import diagonals
 from inloco._operators.joining import stack
 from inloco._operators.library.stacking import with_rank
@@ -94,7 +93,6 @@ def matrix_power(a: Tensor, n: int) -> Tensor:
 
 def _vector_norm(x: Tensor, order: Any, axes: list[int]) -> Tensor:
     """It keeps the axes."""
-    x = abs(x) if dtypes.is_complex(x.dtype) else x
 
     def total(terms: Tensor) -> Tensor:
         return as_tensor(reductions.reduce("add", terms, axes), x.dtype)
@@ -143,7 +141,3 @@ def vector_norm(x: Tensor, /, *, axis: Any = None, keepdims: bool = False, ord: 
 @numpy_function("linalg.matrix_norm")
 def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
     return norm(x, ord, (-2, -1), keepdims)
-
-
-as_written("outer linalg.outer inner kron cross linalg.cross linalg.matrix_power")
-as_written("linalg.norm linalg.vector_norm linalg.matrix_norm")

@@ -12,7 +12,6 @@ from inloco._base import dtypes
 from inloco._base.errors import DTypeError
 from inloco._graph import build
 from inloco._operators.arithmetic import maximum, sqrt, square
-from inloco._operators.complex_rules import as_written
 from inloco._operators.logic import isnan, where
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.types import bitcast
@@ -134,6 +133,3 @@ def nanargmax(a: Tensor, axis: Any = None, out: Any = None, *, keepdims: bool = 
 @numpy_function()
 def nanargmin(a: Tensor, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
     return _for_searching(a, axis, math.inf).argmin(axis, keepdims=keepdims)
-
-
-as_written("nansum nanprod nancumsum nancumprod nanmean")

@@ -74,10 +74,10 @@ def _span(length: Integer, shares: Array | None, skips_nan: bool) -> Shape:
 
 
 class _Rows(NamedTuple):
-    """Rows along the last axis, sorted as far as is needed. The first `count` elements take part."""
+    """Rows along the last axis, sorted as far as is needed. The first `length` elements take part."""
 
     ordered: Tensor
-    count: Tensor
+    length: Tensor
     # The greatest of each row, where a NaN would spoil its result.
     greatest: Tensor | None
 
@@ -97,7 +97,7 @@ class _Rows(NamedTuple):
 
     def at(self, ranks: Tensor) -> Tensor:
         """The elements at the nearest ranks that exist."""
-        return take_along_axis(self.ordered, maximum(clip(as_tensor(ranks, INT64), None, self.count - 1), 0))
+        return take_along_axis(self.ordered, maximum(clip(as_tensor(ranks, INT64), None, self.length - 1), 0))
 
     def spoilt(self, result: Tensor) -> Tensor:
         return result if self.greatest is None else where(isnan(self.greatest), self.greatest, result)
@@ -111,8 +111,8 @@ def _median(a: Tensor, axis: Any, keepdims: bool, skips_nan: bool) -> Tensor:
         # Where data leaves no element, the mean of none stands in, which is NaN.
         nothing = zeros_like(rows.ordered).mean(-1, keepdims=True)
         rows = rows._replace(ordered=concatenate([rows.ordered, nothing], -1))
-    low, high = (as_inexact(rows.at(rank >> 1)) for rank in (rows.count - 1, rows.count))
-    is_odd = rows.count & 1
+    low, high = (as_inexact(rows.at(rank >> 1)) for rank in (rows.length - 1, rows.length))
+    is_odd = rows.length & 1
     # An element that is the median by itself is added to 0, lest the sum overflow.
     middle = (widened(low) + where(is_odd, 0, high)) / as_tensor(2 - is_odd, dtypes.widened(low.dtype))
     return rows.spoilt(as_tensor(middle, low.dtype))[..., 0]
@@ -142,7 +142,7 @@ def _quantile(
         raise BoundsError(f"it has no value over an empty axis, and the shape is {guards.spell(a.sizes)}")
     shares = as_inexact(ravel(given))
     rows = _Rows.of(a, axes, keepdims, fixed_values(shares), skips_nan)
-    ranks = (_PICKING | _INTERPOLATING)[method](as_tensor(rows.count, shares.dtype), shares)
+    ranks = (_PICKING | _INTERPOLATING)[method](as_tensor(rows.length, shares.dtype), shares)
     picks = method in _PICKING or (method == "linear" and not dtypes.is_float(given.dtype))
     result = rows.spoilt(rows.at(ranks) if picks else _interpolated(rows, ranks, is_number(q)))
     return reported_whole(moveaxis(result, -1, 0).reshaped([*given.sizes, *result.sizes[:-1]]))

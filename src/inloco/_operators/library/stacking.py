@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
 
 from inloco._base.errors import ArgumentError
 from inloco._base.symbolic import clamp
-from inloco._operators.complex_rules import as_written, part_by_part
 from inloco._operators.indexing import range_along
 from inloco._operators.joining import concatenate, split
 from inloco._operators.numpy_function import numpy_function
@@ -82,14 +82,15 @@ def append(arr: Tensor, values: Tensor, axis: Any = None) -> Any:
 
 @numpy_function(views=True)
 def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    if isinstance(indices_or_sections, list | tuple | range) or getattr(indices_or_sections, "ndim", 0):
+    if isinstance(indices_or_sections, list | tuple | range) or getattr(indices_or_sections, "ndim", False):
         return list(split(ary, indices_or_sections, axis))
     axis, count = one_axis(axis, ary.ndim), as_int(indices_or_sections)
     if count < 1:
         raise ArgumentError(f"the number of sections must be at least 1, not {count}")
     length, longer = ary.sizes[axis] // count, ary.sizes[axis] % count
     starts = [number * length + clamp(longer, number + 1) for number in range(count)]
-    return [range_along(ary, axis, start, stop) for start, stop in pairwise([*starts, ary.sizes[axis]])]
+    bounds = pairwise([*starts, ary.sizes[axis]])
+    return [ary.mapped(partial(range_along, axis=axis, start=start, stop=stop)) for start, stop in bounds]
 
 
 @numpy_function(views=True)
@@ -106,7 +107,3 @@ def vsplit(ary: Tensor, indices_or_sections: Any) -> list[Tensor]:
 @numpy_function(views=True)
 def dsplit(ary: Tensor, indices_or_sections: Any) -> list[Tensor]:
     return list(split(ary, indices_or_sections, 2))
-
-
-as_written("atleast_1d atleast_2d atleast_3d hstack vstack dstack column_stack append hsplit vsplit dsplit")
-part_by_part("array_split")

@@ -10,7 +10,6 @@ from inloco._base.errors import DTypeError
 from inloco._base.symbolic import product
 from inloco._graph import build
 from inloco._operators.arithmetic import clip, maximum, rint, sqrt
-from inloco._operators.complex_rules import as_written
 from inloco._operators.formulas import formula
 from inloco._operators.joining import concatenate
 from inloco._operators.library.diagonals import diagonal
@@ -117,6 +116,3 @@ def corrcoef(x: Tensor, y: Tensor | None = None, rowvar: bool = True, *, dtype: 
         return covariances / covariances
     deviations = sqrt(diagonal(covariances))
     return clip(covariances / deviations[:, None] / deviations, -1, 1)
-
-
-as_written("average")

@@ -7,7 +7,6 @@ from typing import Any, Literal
 from inloco._base import guards
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._graph import build, nodes
-from inloco._operators.complex_rules import part_by_part
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.views import flip, swapaxes
 from inloco._tracing.number import as_int, as_position
@@ -51,6 +50,3 @@ def sliding_window_view(
         counts[along] -= length - 1
         index[along] += nodes.axis(tap)
     return x.viewed(build.view(x.node, [*counts, *lengths], index), refusal="it is a view of windows")
-
-
-part_by_part("fliplr flipud rot90 lib.stride_tricks.sliding_window_view")
