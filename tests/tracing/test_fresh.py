@@ -148,12 +148,35 @@ def test_lists_of_traced_values_become_arrays_of_numpys_types():
     assert traces_for(listed, (np.float32([1.5, 2]), 2.5), (np.float32([3, 2, 1]), 7.0)) == 1
 
 
+def test_compiled_loops_write_into_new_arrays():
+    def looped(x):
+        old, new, turns, out = np.eye(2), np.zeros((2, 2)), np.array([3.0, 1.0]), np.empty(len(x))
+        for i in il.range(len(x)):
+            new[:] = old + 1
+            old, new = new, old
+            turns.sort()
+            turns[0] += 1.5
+            own = np.zeros(2)
+            own[1] = 2
+            own[0] = x[i].item() if own[1] > 0 else 0
+            out[i] = own[0] + np.arange(i).sum()
+        return old, turns, out
+
+    assert traces_for(looped, *vectors(5, 8)) == 1
+
+
 def test_complex_arrays_are_filled_too():
     def fill(x):
         sized, fixed, table = np.zeros(len(x), complex), np.ones(2, np.complex64), np.full(len(x), 2j)
         sized[1:] = x[1:] * 1j
         fixed[0] = x[0]
-        return sized, fixed, np.array([x[0], 1j]), np.eye(len(x), dtype=complex), x * complex(table[0])
+        return (
+            sized,
+            fixed,
+            np.array([sized[1].item(), 1j, (x[0] > 0).item()]),
+            np.eye(len(x), dtype=complex),
+            x * complex(table[0]),
+        )
 
     traces_for(fill, *vectors(5))
 
@@ -220,7 +243,7 @@ def test_pythons_min_and_max_treat_nan_and_zeros_as_python_does():
         (lambda x, n: x if n > 0 else -x, r"il\.cond.*static="),
         (lambda x, n: range(x.argmax()), r"il\.range"),
         (lambda x, n: range(n), r"il\.range.*static="),
-        (lambda x, n: x[0].item(), "compute with the tensor"),
+        (lambda x, n: x.tolist(), "compute with the tensor"),
         (lambda x, n: max(x, -x), r"np\.maximum"),
         (lambda x, n: scipy.special.j0(x), "before or after"),
         (lambda x, n: scipy.linalg.expm(x[:, None] * x), "before or after"),

@@ -86,6 +86,9 @@ def test_a_passed_container_is_changed_as_by_the_plain_function():
 def test_a_number_that_changes_beside_the_arrays_is_not_traced_for_ever():
     def advance(state, pair):
         place, time = pair
+        for _ in il.range(2):
+            array, number = state.values()
+            array += number
         scaled = {key: value * 2 for key, value in state.items()}
         return {**state, "u": scaled["u"] + scaled["t"]}, pair._replace(first=place * time)
 

@@ -37,6 +37,8 @@ def _own_type(value: Any) -> DType:
 def _integer(value: Any) -> Integer:
     """An expression where there is one. Otherwise each new value is traced."""
     trace = current_trace()
+    if isinstance(value, Number) and value.data is not None:
+        value = Tensor(value.data)
     if isinstance(value, Tensor):
         trace.unfollow([value])
         if value.ndim or not dtypes.is_integer(value.dtype) or (known := trace.known(value.node)) is None:

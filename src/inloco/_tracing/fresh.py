@@ -42,6 +42,8 @@ class FreshArrays:
     # The sites that NumPy serves although they take sizes, and those whose result then becomes a tensor.
     real: set[Site] = field(default_factory=set)
     traced: set[Site] = field(default_factory=set)
+    # Those whose array has entered a loop, a branch or another jitted function as a constant.
+    lent: set[Site] = field(default_factory=set)
     # Those of the present trace, by their first node.
     tables: dict[Node, Table] = field(default_factory=dict)
 

@@ -20,7 +20,7 @@ from inloco._base.symbolic import Integer, Quotient, Shape, atoms, product
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
 from inloco._tracing.fills import overlaid
-from inloco._tracing.number import as_int, size_number
+from inloco._tracing.number import as_int, complex_number, data_number, size_number
 from inloco._tracing.protocols import OPERATORS, Arithmetic, as_method, call_numpy, forward
 from inloco._tracing.strides import Given, Layout, Part, Reshaped, Viewed
 from inloco._tracing.trace import check_is_current, current_trace, operating
@@ -419,6 +419,17 @@ class Tensor(Arithmetic):
     def sort(self, axis: int = -1, *arguments: Any, **keywords: Any) -> None:
         self[...] = OPERATORS["sort"](self, as_int(axis), *arguments, **keywords)
 
+    def item(self) -> Any:
+        """A Python number that the compiled code holds."""
+        if self._trace.body is None:
+            self._trace.unfollow([self])
+        element = self.reshape(())[()]
+        if self.dtype.kind == "c":
+            return complex_number(*(each.item() for each in element.parts))
+        if self.dtype.kind == "b":
+            return data_number(element.node)
+        return OPERATORS["function of numbers"](int if dtypes.is_integer(self.dtype) else float, element)
+
     def fill(self, value: Any) -> None:
         self[...] = value
 
@@ -442,9 +453,8 @@ class Tensor(Arithmetic):
         "as a count, a bound or an index of a list; loop with il.range(), index an array, or pass a Python "
         "int and name it in static="
     )
-    __int__ = __float__ = __complex__ = item = tolist = _refusing(
-        "as a Python number; compute with the tensor itself, with np.sqrt() and its kin in place of math's, "
-        "and with astype() in place of float() and int()"
+    __int__ = __float__ = __complex__ = tolist = _refusing(
+        "as plain Python numbers; compute with the tensor itself, or do this outside the jitted function"
     )
     __array__ = _refusing(
         "as a NumPy array, which the compiled code of SciPy and other libraries needs; call that before or "

@@ -260,12 +260,12 @@ class Trace:
 
     def _undoing(self) -> Callable[[], None]:
         """Gives what forgets all that is learned from now on."""
-        active, solved = self.guards, self.guards.solved
+        active, solved, local_counts = self.guards, self.guards.solved, self.guards.local_counts
         records: list[dict[Any, Any]] = [active.signs, active.zeros, active.examples, active.counts]
         lengths = list(map(len, records := [*records, self.input_symbols]))
 
         def undo() -> None:
-            active.solved = solved
+            active.solved, active.local_counts = solved, local_counts
             for record, length in zip(records, lengths, strict=True):
                 while len(record) > length:
                     record.popitem()

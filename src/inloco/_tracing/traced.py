@@ -13,7 +13,7 @@ import numpy as np
 from inloco._artifact.encoding import TRANSIENT, stored
 from inloco._base import counters, dtypes
 from inloco._base.dtypes import Array, DType
-from inloco._base.errors import ArgumentError
+from inloco._base.errors import AliasingError, ArgumentError
 from inloco._base.forks import cached_property
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Shape, Symbol, product, symbols_of
@@ -288,8 +288,14 @@ def trace_function(
         try:
             return _trace_once(trace, function, arguments, types, duplicates, captured)
         except Retrace:
-            undo()
-            fresh.tables.clear()
+            pass
+        except AliasingError:
+            # It may have written to one of these constants.
+            if fresh.lent <= fresh.traced:
+                raise
+            fresh.traced |= fresh.lent
+        undo()
+        fresh.tables.clear()
 
 
 def _trace_once(

@@ -10,16 +10,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import MethodDescriptorType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from inloco._base import guards
 from inloco._base.errors import AliasingError, ArgumentError, InlocoError
-from inloco._graph.nodes import Node
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.outside import Outside
-from inloco._tracing.capture.promoted import owner_of, promoted, with_numpy
+from inloco._tracing.capture.promoted import Promoted, owner_of, promoted, with_numpy
 from inloco._tracing.fresh import Site, Table
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_operand, as_tensor, write_results
@@ -40,12 +38,19 @@ _WRITERS |= {"put", "putmask", "place", "put_along_axis", "fill_diagonal"}
 _TRACED_INDEXINGS = 32
 
 
+class _Birth(NamedTuple):
+    """Where NumPy made an array: the call, and the body of the loop or branch around it."""
+
+    array: weakref.ref[Any]
+    site: Site
+    body: Any
+
+
 class MadeArrays:
     def __init__(self, outside: Outside) -> None:
         self._outside, self._trace = outside, current_trace()
-        # Where NumPy made each array that owns memory, by identity; and each constant that was made of one.
-        self._sites: dict[int, tuple[weakref.ref[Any], Site]] = {}
-        self._constants: dict[Node, Any] = {}
+        # By the identity of each array that owns memory.
+        self._births: dict[int, _Birth] = {}
         self._indexings: Counter[int] = Counter()
 
     def traced(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -79,13 +84,13 @@ class MadeArrays:
             # NumPy has more types and parameters.
             return NotImplemented
         symbols = frozenset().union(*(each.symbols for each in kinds.stand_ins_in(given)))
-        for tensor in (part for each in kinds.stand_ins_in(result) for part in each.parts):
+        for tensor in kinds.stand_ins_in(result):
             fresh.tables |= {part.node: Table(site, part, symbols) for part in tensor.parts}
         return result
 
     def _count_indexing(self, tensor: Any) -> None:
         if isinstance(tensor, Tensor) and self._trace.fresh.tables:
-            owner = _owner(tensor.parts[0])
+            owner = tensor.parts[0].root
             self._indexings[id(owner)] += 1
             count = self._indexings[id(owner)]
             if count >= _TRACED_INDEXINGS and count.bit_count() == 1 and owner.position is None:
@@ -95,21 +100,16 @@ class MadeArrays:
         """Calls it, unless that would write to one of NumPy's arrays what only a run can."""
         given = [*arguments, *keywords.values()]
         targets = list(filter(kinds.is_array, _writable(_written(function, arguments, keywords))))
-        if targets and (self._trace.depth or _has_run_time_values(given)):
+        if targets and (self._is_older(targets[0]) or _has_run_time_values(given)):
             self._promote(targets[0])
         if function is np.empty_like and arguments and isinstance(arguments[0], Tensor):
             function = np.zeros_like
         elif _is_array_method(function) and any(isinstance(each, Tensor) for each in given):
             function, arguments = getattr(as_tensor(arguments[0]), function.__name__), arguments[1:]
         # The body of a compiled loop runs here only once, so it must change none of them in any other way.
-        before = [(each, each.tobytes()) for each in _writable(given)] if self._trace.depth else ()
+        before = [(each, each.tobytes()) for each in _writable(given) if self._is_older(each)]
         try:
             result = self._tracked(partial(function, *arguments, **keywords))
-        except AliasingError:
-            for part in (each.parts[0] for each in given if isinstance(each, Tensor)):
-                if (node := _owner(part)._node) in self._constants:
-                    self._promote(self._constants[node])
-            raise
         except ArgumentError:
             # NumPy does not pass on a call whose traced values are all in a list.
             if kinds.package_of(function) == "numpy" and arguments and _is_traced_list(arguments[0]):
@@ -119,8 +119,8 @@ class MadeArrays:
         for array, values in before:
             if array.tobytes() != values:
                 self._promote(array)
-        if function is as_operand and _writable(arguments):
-            self._constants[result.parts[0].node] = arguments[0]
+        if function is as_operand:
+            self._trace.fresh.lent.update(birth.site for birth in map(self._birth, _writable(given)) if birth)
         return result
 
     def _tracked(self, make: partial[Any]) -> Any:
@@ -137,12 +137,14 @@ class MadeArrays:
         if not owners:
             return result
         site = _site()
-        self._sites |= {id(owner()): (owner, site) for owner in owners.values()}
+        self._births |= {id(owner()): _Birth(owner, site, self._trace.body) for owner in owners.values()}
         if site not in self._trace.fresh.traced:
             return result
         del result
         for place in owners:
-            items[place] = promoted(items[place])
+            items[place] = tensor = promoted(items[place])
+            if isinstance(tensor, Promoted):
+                self._births[id(tensor.values)] = _Birth(weakref.ref(tensor.values), site, self._trace.body)
         if len({id(owner) for owner in owners.values()}) < len(owners) or any(
             owner() is not None for owner in owners.values()
         ):
@@ -154,15 +156,20 @@ class MadeArrays:
         if type(value) is not np.ndarray or not value.flags.writeable:
             return False
         owner = owner_of(value)
-        return owner.flags.owndata and self._site_of(owner) is None and self._outside.source(owner) is None
+        return owner.flags.owndata and self._birth(owner) is None and self._outside.source(owner) is None
 
-    def _site_of(self, owner: Any) -> Site | None:
-        reference, site = self._sites.get(id(owner), (None, None))
-        return site if reference is not None and reference() is owner else None
+    def _birth(self, array: Any) -> _Birth | None:
+        birth = self._births.get(id(owner := owner_of(array)))
+        return birth if birth is not None and birth.array() is owner else None
+
+    def _is_older(self, array: Any) -> bool:
+        """Whether it is from before the body that is being traced."""
+        body = self._trace.body
+        return body is not None and ((birth := self._birth(array)) is None or birth.body is not body)
 
     def _promote(self, array: Any) -> None:
-        if (site := self._site_of(owner_of(array))) is not None:
-            self._trace.fresh.make_traced(site)
+        if birth := self._birth(array):
+            self._trace.fresh.make_traced(birth.site)
         raise _refusal()
 
 
@@ -174,10 +181,6 @@ def _refusal() -> InlocoError:
         )
 
 
-def _owner(tensor: Tensor) -> Tensor:
-    return tensor if tensor.owner is None else tensor.owner
-
-
 def _site() -> Site:
     return tuple((each.f_code.co_filename, each.f_lineno, each.f_lasti) for each in user_frames())
 
@@ -185,7 +188,7 @@ def _site() -> Site:
 def _has_run_time_values(value: Any) -> bool:
     """Whether it holds a stand-in that could not be fixed under a guard."""
     return any(
-        not (isinstance(each, Number) and each.is_visible) or any(map(guards.has_counts, each.symbols))
+        not (isinstance(each, Number) and each.is_visible) or each.varies
         for each in kinds.stand_ins_in(value)
     )
 

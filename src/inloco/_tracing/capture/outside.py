@@ -212,6 +212,8 @@ class Outside:
         found = self.read(read, lambda: value, may_vary=is_mutable or isinstance(container, tuple))
         if is_mutable and found is not value:
             self.writes.item(container, self.source_of_shared(container), place, found)
+            # The function itself has changed nothing.
+            self.writes.log.pop()
             self._shown_numbers[id(container), place] = found
         return found
 

@@ -42,7 +42,7 @@ class Promoted(Tensor):
 
     @property
     def is_known(self) -> bool:
-        return self._node is self._initial
+        return self._node is self._initial and self.body is current_trace().body and not self.rivals
 
     def note_writes(self) -> None:
         """A constant shares the memory of the values, while a uniform fill does not."""
@@ -76,7 +76,7 @@ def with_numpy(
     """Makes the call on the values, if all are known and it keeps none. Else `NotImplemented`."""
     given = [*arguments, *keywords.values()]
     tensors = {id(each.values): each for each in given if isinstance(each, Promoted) and each.is_known}
-    if not tensors or current_trace().depth or kinds.package_of(function) == "inloco":
+    if not tensors or kinds.package_of(function) == "inloco":
         return NotImplemented
     values = [each.values if isinstance(each, Promoted) and each.is_known else each for each in given]
     if any(True for _ in kinds.stand_ins_in(values)):
