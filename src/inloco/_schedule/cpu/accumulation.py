@@ -23,6 +23,8 @@ from inloco._schedule.stage import ACCUMULATION_WAYS, Stage, Term, is_lookup
 
 # The values that vectors compute ahead, before they join their totals one by one.
 _BLOCK = 32
+# In instructions for each value. Less work than this does not pay for the detour through vectors.
+_SCALAR_WORK = 8
 
 
 class _Accumulation:
@@ -125,10 +127,16 @@ class _Accumulation:
             with builder.loop(*span) as counter:
                 self._join_range(copies, scope.having(variable, counter), inner, self._span(inner[0]))
             return
-        start, stop = span
-        with builder.loop(start, middle := start + ((stop - start) & -_BLOCK), _BLOCK) as first:
-            self._join_block(copies, scope, variable, first)
-        with builder.loop(middle, stop) as counter:
+        (start, stop), terms = span, [self.value, *self.positions]
+        work = sum(each.cost for each in cost.varying(terms, variable) if each.kind == "map")
+        if work > _SCALAR_WORK:
+            with builder.loop(start, start := start + ((stop - start) & -_BLOCK), _BLOCK) as first:
+                self._join_block(copies, scope, variable, first)
+        elif self.ways != 1:
+            with builder.loop(start, start := start + ((stop - start) & -len(copies)), len(copies)) as first:
+                for way, totals in enumerate(copies):
+                    self._join(totals, scope.having(variable, first + way))
+        with builder.loop(start, stop) as counter:
             self._join(copies[0], scope.having(variable, counter))
 
     def _join_block(self, copies: Sequence[Buffer], scope: Scope, variable: Symbol, first: Value) -> None:
