@@ -1,4 +1,4 @@
-"""Random functions with compiled loops and branches, as text. Their arithmetic is on integers, and so exact."""
+"""Random functions with compiled loops and branches, as text. They compute on integers, and so exactly."""
 
 import random
 

@@ -22,8 +22,8 @@ from inloco._operators.masks import Masked
 from inloco._operators.types import copy
 from inloco._operators.views import expand_dims, ravel
 from inloco._runtime.arrays import is_array_like
-from inloco._tracing.counts import as_count
-from inloco._tracing.number import Number, as_int, as_position, varies
+from inloco._tracing.counts import as_count, fail_if
+from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import (
     as_tensor,
     broadcast_shape,
@@ -71,7 +71,8 @@ def _bound(value: Any, size: Integer, low: Integer, high: Integer) -> Integer:
     trace = current_trace()
     if isinstance(value, Tensor) and trace.body is None:
         trace.unfollow([value])
-    if not (isinstance(value, Tensor) or (varies(value) and value.symbolic is None)) or trace.may_break:
+    is_computed = isinstance(value, Number) and value.symbolic is None and not value.is_visible
+    if not (isinstance(value, Tensor) or is_computed) or trace.may_break:
         return clamped(as_position(value), size, low, high)
     given = as_tensor(value)
     if given.ndim or not dtypes.is_integer(given.dtype):
@@ -106,6 +107,14 @@ def _tested_if_counted(position: Integer, size: Integer) -> Integer | Tensor:
     tested = Tensor(build.formula((), position))
     tested.is_scalar = True
     return tested
+
+
+def _unless_reached(x: Tensor, axis: int) -> Tensor:
+    """For an index of an empty axis. In a body that may never run, only the run can fail."""
+    if current_trace().body is None:
+        return x
+    fail_if(build.full((), 1, INT64), "no index is in range for an axis of size 0")
+    return Tensor(build.full((*x.sizes[:axis], 1, *x.sizes[axis + 1 :]), 0, x.dtype))
 
 
 def _pick_along(x: Tensor, axis: int, position: Integer) -> Tensor:
@@ -218,6 +227,7 @@ def _select(x: Tensor, entries: Sequence[Any]) -> tuple[Tensor, dict[int, Tensor
             advanced.append(number)
             entry = entry if isinstance(entry, Tensor) else _tested_if_counted(entry, x.sizes[axis])
             if isinstance(entry, Tensor):
+                x = _unless_reached(x, axis) if not entry.ndim and x.sizes[axis : axis + 1] == (0,) else x
                 looked_up.append((axis, entry))
                 axis += entry.ndim if _is_mask(entry) else 1
             else:

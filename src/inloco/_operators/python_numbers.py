@@ -13,6 +13,8 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64, INT64, DType
 from inloco._base.errors import UnsupportedError
@@ -126,7 +128,7 @@ def _compared(function: Any, one: Integer, other: Integer) -> bool | None:
 def _expression(function: Any, one: Integer, other: Integer | None = None) -> Integer | None:
     if other is None:
         if function is abs:
-            return _expression(max, one, -one)
+            return next((each for each in (one, -one) if current_trace().proves_at_most(0, each)), None)
         return -1 - one if function is operator.invert else one if function in _ROUNDINGS else None
     if function in (min, max):
         least = _least(one, other)
@@ -189,6 +191,14 @@ def _arithmetic(function: Any, operands: Sequence[Any]) -> Tensor:
     return result
 
 
+def _item(x: Tensor) -> Any:
+    """The Python number for a tensor of rank 0."""
+    if dtypes.is_integer(x.dtype):
+        return data_number(_rounded(int, x).node)
+    parts = [data_number(build.cast(each.node, BOOL if x.dtype == BOOL else FLOAT64)) for each in x.parts]
+    return complex_number(*parts) if len(parts) == 2 else parts[0]
+
+
 def _computed(function: Callable[..., Any], *operands: Any) -> Any:
     if function is complex:
         operands = tuple(each if is_number(each) else _computed(float, each) for each in operands)
@@ -198,6 +208,10 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
     if is_operator and any(map(is_typed, operands)):
         return function(*(as_operand(each) for each in operands))
     with operating(getattr(function, "__name__", "a function").strip("_")):
+        if isinstance(function, type) and issubclass(function, np.generic):
+            scalar = as_tensor(operands[0], np.dtype(function)).detached()
+            scalar.is_scalar = True
+            return scalar
         positions = [each for each in map(_position, operands) if each is not None]
         if len(positions) == len(operands) <= 2:
             if function in _COMPARISONS and (answer := _compared(function, *positions)) is not None:
@@ -206,14 +220,12 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
                 return size_number(result)
         if function in (min, max):
             extreme = OPERATORS["min or max"](function.__name__, operands)
-            return extreme if any(map(is_typed, operands)) else data_number(extreme.node)
+            return extreme if any(map(is_typed, operands)) else _item(extreme)
         if function in _ROUNDINGS:
-            return data_number(_rounded(function, as_tensor(*operands)).node)
+            return _item(_rounded(function, as_tensor(*operands)))
         if function is complex:
             return complex_number(*operands) if len(operands) == 2 else operands[0] + 0j
-        value = (_arithmetic if is_operator else _of_reals)(function, operands)
-        parts = [data_number(each.node) for each in value.parts]
-        return complex_number(*parts) if len(parts) == 2 else parts[0]
+        return _item((_arithmetic if is_operator else _of_reals)(function, operands))
 
 
 OPERATORS.update({"function of numbers": _computed, "node of number": _node_of, "natural number": _natural})

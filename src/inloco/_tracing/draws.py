@@ -15,6 +15,7 @@ from typing import Any
 
 from inloco._artifact.encoding import stored
 from inloco._base.dtypes import UINT64, Array
+from inloco._base.errors import UnsupportedError
 from inloco._graph.nodes import Node
 from inloco._runtime.native import Run
 from inloco._tracing.trace import current_trace
@@ -36,6 +37,8 @@ class Stream:
 
     def hidden_count(self) -> Node:
         trace = current_trace()
+        if trace.body is not None:
+            raise UnsupportedError("a compiled loop or branch cannot count random draws; draw before it")
         node = trace.scalar_input(trace.new_step(self), 0, UINT64)
         trace.scalars[-1] = replace(trace.scalars[-1], stream=self)
         return node

@@ -282,6 +282,13 @@ class Tensor(Arithmetic):
         if self.resolve is not None:
             self.resolve()
 
+    def identified(self) -> Tensor:
+        """Itself, or the tensor that it has become."""
+        self.root.identify()
+        node, parent = self._node, self._parent
+        is_whole = isinstance(node, nodes.View) and node.index == nodes.axes(self.ndim)
+        return parent if parent is not None and is_whole and parent.sizes == self.sizes else self
+
     def become(self, other: Tensor) -> None:
         """Turns into a view of the other, which has its values."""
         self._node, self._parent, self.position = other._shown_whole(), other, other.position

@@ -143,6 +143,7 @@ class Attributes:
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
         outside = self._outside
+        outside.refuse_if_uncertain(owner)
         source = (
             outside.source_of_shared(owner) if isinstance(owner, ModuleType | type) else outside.source(owner)
         )

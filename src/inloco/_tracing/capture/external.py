@@ -47,7 +47,7 @@ _SINGLE_CHECKS = 16
 class External:
     def __init__(self, outside: Outside, exposure: Exposure) -> None:
         self._outside, self._record, self.exposure = outside, outside.record, exposure
-        self._made = MadeArrays(outside)
+        self.made = MadeArrays(outside)
 
     def call(
         self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -81,7 +81,7 @@ class External:
         stand_ins = list(kinds.stand_ins_in(values))
         if stand_ins:
             with self._failures(values):
-                result = self._made.traced(function, *_split(values, keywords))
+                result = self.made.traced(function, *_split(values, keywords))
             if result is not NotImplemented:
                 return result
         if (
@@ -101,7 +101,7 @@ class External:
         if count and isinstance(values[0], Tensor):
             function = self._for_tensor(function, values[0], given[0])
         with self._failures(values), nullcontext() if package in _READING else self._changes(given, values):
-            result = self._made.call(function, *_split(values, keywords))
+            result = self.made.call(function, *_split(values, keywords))
         if package == "_operator":
             check_finite(function, values, result)
         if kinds.is_generator(result) and any(each is not None for each in given):
@@ -110,11 +110,14 @@ class External:
         return next((old for old, new in zip(given, values, strict=True) if new is result), result)
 
     def _is_of_run_time_numbers(self, function: Any, values: Sequence[Any]) -> bool:
-        """Whether it is one of Python's own functions, on numbers that only the compiled code knows."""
+        """Whether it is a function for single numbers, on ones that only the compiled code knows."""
         tensors = [each for each in values if isinstance(each, Tensor)]
         numbers = [1 if isinstance(each, Tensor) and not each.ndim else each for each in values]
         is_pythons = function in (complex, float, int, min, max) or kinds.package_of(function) == "math"
-        if not (is_pythons and (tensors or any(map(varies, values))) and _gives_number(function, numbers)):
+        is_cast = isinstance(function, type) and issubclass(function, np.number | np.bool_)
+        is_cast = is_cast and len(values) == 1 and not any(each.ndim for each in tensors)
+        is_fitting = is_cast or (is_pythons and _gives_number(function, numbers))
+        if not (is_fitting and (tensors or any(map(varies, values)))):
             return False
         if current_trace().body is None:
             self._record.unfollow(tensors)

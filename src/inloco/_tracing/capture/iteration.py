@@ -18,7 +18,7 @@ from inloco._tracing.capture.exposure import Exposure
 from inloco._tracing.capture.kinds import CONTAINERS, is_atom, is_iterator
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.loops.ranges import Range, Turns
-from inloco._tracing.trace import call_site, current_trace
+from inloco._tracing.trace import Trace, call_site, current_trace
 
 _FIRST, _LATER, _ALL = slice(1), slice(1, None), slice(None)
 # With the arguments that they go through.
@@ -52,7 +52,8 @@ class Iteration:
         return self.inspected(value)
 
     def looped(self, value: Any) -> Any:
-        return _unrolled(value) if type(value) is range and value[_FEW_TURNS:] else self.iterable(value)
+        is_long = type(value) is range and value[_FEW_TURNS:]
+        return _unrolled(value, current_trace()) if is_long else self.iterable(value)
 
     def inspected(self, value: Any) -> Any:
         if isinstance(value, CONTAINERS):
@@ -86,8 +87,7 @@ class Iteration:
         return function(*arguments, **keywords)
 
 
-def _unrolled(turns: range) -> Iterator[int]:
-    trace = current_trace()
+def _unrolled(turns: range, trace: Trace) -> Iterator[int]:
     limit = trace.operators + _MANY_OPERATORS
     for turn in turns:
         yield turn

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from inloco._base.errors import AliasingError
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.kinds import CONTAINERS, STAND_INS, contents, is_atom, is_followed
 from inloco._tracing.capture.reads import Check, Read, digest, held, lacks, stored
 from inloco._tracing.capture.records import Record
 from inloco._tracing.capture.writes import ABSENT, Location, Writes, location_of
+from inloco._tracing.trace import operating
 from inloco._tracing.variable import Variable
 
 
@@ -28,6 +30,8 @@ class Outside:
         self._consulted: set[int] = set()
         self._opened: dict[int, Any] = {}
         self._pinned: set[int] = set()
+        # Containers that a compiled loop or branch may or may not have made one, by identity.
+        self.uncertain: dict[int, Any] = {}
         self._shown_numbers: dict[Location, Any] = {}
         self._deferred: set[type] = set()
 
@@ -229,12 +233,21 @@ class Outside:
     def is_opened(self, container: Any) -> bool:
         return id(container) in self._opened
 
+    def refuse_if_uncertain(self, container: Any) -> None:
+        if id(container) in self.uncertain:
+            with operating(f"a {type(container).__name__}"):
+                raise AliasingError(
+                    "whether it is one with another depends on a compiled loop or branch; change a copy of it"
+                )
+
     def written(self, container: Any) -> Any:
         """What a write to it goes to: under a snapshot, what reads come from."""
+        self.refuse_if_uncertain(container)
         return self.opened(container) if self.record.is_snapshot else container
 
     def will_change(self, container: Any) -> None:
         """For a change that is not to one known item."""
+        self.refuse_if_uncertain(container)
         if (source := self.source(container)) is not None and isinstance(container, kinds.MUTABLE):
             self.writes.rearranging(container, source)
 

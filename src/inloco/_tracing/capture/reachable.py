@@ -77,6 +77,11 @@ class Reachable:
         is_older = id(value) in self._seen or self._outside.source(value) is not None
         return is_older and not isinstance(value, tuple)
 
+    def confuse(self, result: Any, *others: Any) -> None:
+        """Notes that a new container stands for whichever of the others a run would have had."""
+        older = [each for each in others if self.is_shared(each)]
+        self._outside.uncertain |= {id(each): each for each in (result, *older) if older}
+
     def forget_cell(self, variable: Place) -> bool:
         """Whether a closure has the cell of this variable, which then is to be its only place."""
         for key, (label, cell, parts, _) in self._seen.items():

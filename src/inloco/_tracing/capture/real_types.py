@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from inloco._tracing.loops.ranges import Range
 from inloco._tracing.number import Number
 from inloco._tracing.tensor import Tensor
 
@@ -22,6 +23,8 @@ class RealTypes:
     def of(self, value: Any) -> type:
         if id(value) in self._given:
             return self._given[id(value)][1]
+        if isinstance(value, Range):
+            return range
         if isinstance(value, Tensor):
             return value.dtype.type if value.is_scalar else np.ndarray
         return type(value.example if isinstance(value, Number) else value)

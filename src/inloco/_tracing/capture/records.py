@@ -68,8 +68,8 @@ class Record:
         """Python needs what these stand for. If that can be had in another trace, this one ends."""
         trace = current_trace()
         for value in values:
-            if isinstance(value, Tensor):
-                trace.fresh.make_real(value, trace.size_inputs)
+            if isinstance(value, Tensor) and (steady := _steady(value)) is not None:
+                trace.fresh.make_real(steady, trace.size_inputs)
 
     def take_shape(self, tensor: Tensor) -> None:
         """A new array is made in its likeness."""
@@ -248,7 +248,8 @@ class Recording(Record):
         reads: set[Read] = set()
         for value in values:
             if isinstance(value, Tensor):
-                reads |= self._reads_behind(value)
+                steady = _steady(value)
+                reads |= set() if steady is None else self._reads_behind(steady)
             elif value.is_captured:
                 reads |= self._numbers
         if reads:
@@ -290,6 +291,15 @@ class Recording(Record):
         if not all(each in self._inputs for each in arrays):
             return set()
         return {self._inputs[each] for each in arrays} or self._numbers | self._shapes
+
+
+def _steady(tensor: Tensor) -> Tensor | None:
+    """As it would be outside the body of a compiled loop; None if it differs from turn to turn."""
+    body = current_trace().body
+    if body is None:
+        return tensor
+    found = {id(part): node for part in tensor.parts if (node := body.steady(part.node)) is not None}
+    return tensor.mapped(lambda part: Tensor(found[id(part)])) if len(found) == len(tensor.parts) else None
 
 
 def _provisional(value: Any) -> Any:

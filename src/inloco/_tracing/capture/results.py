@@ -16,6 +16,7 @@ from inloco._base.errors import AliasingError, DTypeError, UnsupportedError
 from inloco._tracing import trees
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.exposure import Exposure
+from inloco._tracing.capture.lost import Lost
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.capture.reads import Read
 from inloco._tracing.capture.records import Recording, examples_of
@@ -120,6 +121,7 @@ class _Delivery:
         return structure._replace(keys=tuple(keys), children=tuple(children))
 
     def _leaf(self, value: Any) -> Getter:
+        Lost.refused(value)
         if id(value) in self._arguments and not isinstance(value, Number):
             given, source = self._arguments[id(value)]
             return _from_values(self._record.carried(source, given))

@@ -34,6 +34,7 @@ from inloco._tracing.capture.external import External
 from inloco._tracing.capture.iteration import ITERATING, Iteration
 from inloco._tracing.capture.kinds import CONTAINERS, is_atom, is_followed
 from inloco._tracing.capture.lost import Lost
+from inloco._tracing.capture.made import MadeArrays
 from inloco._tracing.capture.outside import Outside
 from inloco._tracing.capture.reachable import Reachable
 from inloco._tracing.capture.reads import FUNCTION, Read
@@ -76,6 +77,7 @@ class Watch:
             rewriting.looped: self._iteration.looped,
             rewriting.compared: rewriting.compared,
             rewriting.caught: note_caught,
+            MadeArrays.make_traced: self._external.made.make_traced,
             Reachable.of: partial(Reachable.of, self.outside),
             **{each: each for each in (ranges.range, conditions.while_loop, conditions.cond)},
             rewriting.inspected: self._iteration.inspected,

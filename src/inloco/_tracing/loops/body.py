@@ -10,8 +10,9 @@ from inloco._base.dtypes import DType
 from inloco._base.errors import InlocoError, UnsupportedError
 from inloco._base.symbolic import Integer, Symbol
 from inloco._graph import nodes, scan_loop
+from inloco._graph.counts import counts_used
 from inloco._graph.in_place_loop import LoopTracing, State
-from inloco._graph.nodes import Node
+from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
@@ -63,6 +64,17 @@ class Body:
         placeholder = self.placeholder(tensor.dtype, tensor.sizes)
         self._used[id(tensor)] = tensor, State(placeholder, tensor._node, placeholder)
         tensor._node, tensor.body = placeholder, self
+
+    def steady(self, node: Node) -> Node | None:
+        """The node as it would be before this body and those around it; None if it varies."""
+        firsts = {
+            state.placeholder: state.first for each, state in self._used.values() if not self.writes(each)
+        }
+        (node,) = Graph.of((), [node], ()).rewritten(lambda each: firsts.get(each, each)).outputs
+        if self.parent is not None:
+            return self.parent.steady(node)
+        is_varying = any(isinstance(each, scan_loop.Placeholder) for each in nodes.ancestors([node]))
+        return None if is_varying or counts_used([node]) & self.own_counts else node
 
     def has_made(self, tensor: Tensor) -> bool:
         return self.contains(tensor.body) and not self.uses(tensor)

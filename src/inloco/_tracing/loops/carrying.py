@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inloco._base import dtypes, guards
+from inloco._base.dtypes import FLOAT64, INT64
 from inloco._base.errors import AliasingError
 from inloco._base.symbolic import Integer, substitute
 from inloco._graph import build, nodes
 from inloco._graph.in_place_loop import State
+from inloco._graph.nodes import Node
 from inloco._graph.origin import Origin, originating_from
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.lost import Lost
@@ -80,7 +82,7 @@ class Carrying:
             }
         for each in self._carried():
             if isinstance(each.first, Tensor):
-                each.first.root.identify()
+                each.first = each.first.identified()
         self._body = body = Body(self._origin, steps, start, stride)
         self._placeholders = {
             each: body.placeholder(each.kind.dtype, each.kind.shape) for each in self._carried()
@@ -153,18 +155,21 @@ class Carrying:
                 if not body.has_own_counts([last]):
                     kept[path] = size_number(last)
                     continue
-            if self._reachable.is_shared(leaf) or not any(map(self._is_own, kinds.stand_ins_in(leaf))):
+            if self._outlives_body(leaf):
                 continue
             kind = kind_of(leaf)
             if kind is None or body.has_own_counts(kind.shape):
-                what = "has a shape that varies" if kind else f"is {values.described(leaf)} of traced values"
-                slot.end, slot.carried = self._lost(slot, f"{what}, and cannot be used after the body"), {}
+                what = "has a shape that varies" if kind else f"is {values.described(leaf)} made in the body"
+                slot.end, slot.carried = self._lost(slot, f"{what}, and cannot be used after it"), {}
                 return
             slot.carried[path] = self._exports.setdefault(id(leaf), Carried(slot.place.label, kind, end=leaf))
         slot.end = values.replaced(slot.end, kept)
 
-    def _is_own(self, value: Tensor | Number) -> bool:
-        return value.varies if isinstance(value, Number) else self._body.has_made(value)
+    def _outlives_body(self, value: Any) -> bool:
+        if isinstance(value, Tensor | Number):
+            return not (value.varies if isinstance(value, Number) else self._body.has_made(value))
+        is_plain = kinds.is_atom(value) or kinds.is_fixed(value) or kinds.is_array(value)
+        return is_plain or self._reachable.is_shared(value)
 
     def _merged(self, slot: Slot) -> Verdict:
         verdict = Verdict.DONE
@@ -172,6 +177,8 @@ class Carrying:
             old, new = kind_of(start), kind_of(end)
             joined = old and new and old.joined(new)
             if old and new and joined and path not in slot.varying:
+                # A real number may have become a complex one, which is carried by its parts.
+                slot.varying.pop(path[:-1], None)
                 slot.varying[path], verdict = old, Verdict.AGAIN
                 continue
             if self._may_peel and not (old and new and (old.matches(new) or _is_promotable(start, new))):
@@ -183,7 +190,7 @@ class Carrying:
                 return Verdict.AGAIN
             if joined != slot.varying[path] and not joined.matches(slot.varying[path]):
                 slot.varying[path], verdict = joined, Verdict.AGAIN
-        for path, each in slot.carried.items():
+        for path, each in slot.carried.items() if verdict is Verdict.DONE else ():
             each.end = values.operand_of(values.part_at(slot.end, path))
         return verdict
 
@@ -200,32 +207,35 @@ class Carrying:
                 )
         return Verdict.DONE
 
-    def finish(self, flag: Slot | nodes.Node | None = None) -> None:
+    def finish(self, flag: Slot | Node | None = None) -> None:
         """Makes the loop, and binds the names to its results. A `flag` that is 0 ends it before a turn."""
         body, carried = self._body, self._carried()
         with originating_from(self._origin):
-            states = [self._state(each) for each in carried]
-            turns = Tensor(build.formula((), body.steps))
+            states = list(map(self._state, carried))
             if isinstance(flag, Slot):
-                following = build.formula((), body.counter + 1)
-                zero = build.full((), 0, dtypes.INT64)
-                states.append(State(body.placeholder(dtypes.INT64, ()), zero, following))
-            lasts = body.finish(
-                states, self._placeholders[flag.carried[()]] if isinstance(flag, Slot) else flag
-            )
-            for each, last in zip(carried, lasts, strict=False):
-                is_older = isinstance(each.end, Tensor) and not body.has_made(each.end)
-                is_kept = is_older and self._is_certain and each.kind == kind_of(each.end)
-                each.last = each.end if is_kept else each.kind.stand_in(last)
+                zero, following = build.full((), 0, INT64), build.formula((), body.counter + 1)
+                counting = State(body.placeholder(INT64, ()), zero, following)
+                *lasts, turns = body.finish([*states, counting], self._placeholders[flag.carried[()]])
+            else:
+                lasts, turns = body.finish(states, flag), build.formula((), body.steps)
+            for each, last in zip(carried, lasts, strict=True):
+                each.last = self._last(each, last)
                 if isinstance(each.first, Tensor):
                     each.first.note_read()
             is_guardable = flag is None and not guards.has_counts(body.steps)
-            turns = Tensor(lasts[-1]) if isinstance(flag, Slot) else turns
-            self._aliases.finish(turns, body.steps if is_guardable else None, self._is_certain)
+            self._aliases.finish(Tensor(turns), body.steps if is_guardable else None, self._is_certain)
         for slot in self.slots:
-            slot.place.set(
-                values.replaced(slot.end, {path: each.last for path, each in slot.carried.items()})
-            )
+            value = values.replaced(slot.end, {path: each.last for path, each in slot.carried.items()})
+            slot.place.set(value)
+            for path, container in values.containers(value, () if self._is_certain else slot.carried).items():
+                self._reachable.confuse(container, values.part_at(slot.first, path))
+
+    def _last(self, carried: Carried, node: Node) -> Any:
+        end, kind = carried.end, carried.kind
+        if end is carried.start and kind.form != "array":
+            return carried.first
+        is_older = isinstance(end, Tensor) and not self._body.has_made(end)
+        return end if is_older and self._is_certain and kind == kind_of(end) else kind.stand_in(node)
 
     def _state(self, carried: Carried) -> State:
         kind, following = carried.kind, self._nexts[carried]
@@ -235,9 +245,9 @@ class Carrying:
         return State(self._placeholders[carried], kind.node_of(carried.first), following)
 
 
-def _next_of(carried: Carried) -> nodes.Node:
+def _next_of(carried: Carried) -> Node:
     if isinstance(carried.end, Tensor):
-        carried.end.root.identify()
+        carried.end = carried.end.identified()
     return carried.kind.node_of(carried.end)
 
 
@@ -248,5 +258,5 @@ def _is_promotable(start: Any, kind: Kind) -> bool:
     own = kind_of(start)
     if own is None or own.joined(kind) != kind:
         return False
-    is_float = kind == Kind("number", dtypes.FLOAT64)
+    is_float = kind == Kind("number", FLOAT64)
     return all(each == kind.dtype or (is_float and dtypes.is_float(each)) for each in start.types)

@@ -117,7 +117,7 @@ def _join(origin: Origin, flag: Tensor, reachable: Reachable, *sides: dict[Any, 
     for key, (place, _) in (sides[0] | sides[1]).items():
         one, other = (side[key][1] if key in side else place.get() for side in sides)
         parts = {}
-        for path, *pair in values.differences(one, other, reachable.is_shared):
+        for path, *pair in values.differences(one, other, lambda _: False):
             first, second = map(values.kind_of, pair)
             operands = list(map(values.operand_of, pair))
             with originating_from(origin):
@@ -133,5 +133,7 @@ def _join(origin: Origin, flag: Tensor, reachable: Reachable, *sides: dict[Any, 
                     each.root.identify()
                 arrays.append(parts[path])
                 memories.append(memory_of(operands[0]) | memory_of(operands[1]))
-        place.set(values.replaced(one, parts))
+        place.set(joined := values.replaced(one, parts))
+        for path, container in values.containers(joined, parts).items():
+            reachable.confuse(container, values.part_at(one, path), values.part_at(other, path))
     make_rivals(arrays, memories)

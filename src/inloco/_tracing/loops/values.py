@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +13,8 @@ from inloco._base.symbolic import Shape
 from inloco._graph.nodes import Node
 from inloco._tracing import trees
 from inloco._tracing.capture import kinds
+from inloco._tracing.capture.lost import Lost
+from inloco._tracing.capture.made import MadeArrays
 from inloco._tracing.capture.rewriting import performer
 from inloco._tracing.complex_tensor import ComplexTensor
 from inloco._tracing.number import Number, complex_number, data_number
@@ -76,6 +78,8 @@ class Kind(NamedTuple):
 def operand_of(value: Any) -> Any:
     """The stand-in of an array, also of one from outside. Anything else stays what it is."""
     is_array = isinstance(value, np.number | np.bool_ | Variable) or kinds.is_array(value)
+    if isinstance(value, np.ndarray):
+        performer.get()(MadeArrays.make_traced, value)
     if is_array or isinstance(value, Number):
         operand = performer.get()(as_operand, value)
         return as_operand(value) if operand is value else operand
@@ -92,8 +96,8 @@ def kind_of(value: Any) -> Kind | None:
 
 
 def described(value: Any) -> str:
-    if _is_complex(value):
-        return "complex"
+    if _is_complex(value) or isinstance(value, Lost):
+        return "unbound" if isinstance(value, Lost) else "complex"
     kind = kind_of(value)
     return str(kind) if kind else repr(value) if kinds.is_atom(value) else f"a {type(value).__name__}"
 
@@ -158,6 +162,14 @@ def leaves(value: Any, is_whole: Callable[[Any], bool]) -> Iterator[tuple[Path, 
 
 def part_at(value: Any, path: Path) -> Any:
     return part_at(_items(value)[path[0]], path[1:]) if path else value
+
+
+def containers(value: Any, paths: Iterable[Path]) -> dict[Path, Any]:
+    """Those on the way to these parts that can be changed."""
+    found = {path[:end]: part_at(value, path[:end]) for path in paths for end in range(len(path))}
+    return {
+        path: each for path, each in found.items() if trees.is_branch(each) and not isinstance(each, tuple)
+    }
 
 
 def replaced(value: Any, parts: Mapping[Path, Any]) -> Any:
