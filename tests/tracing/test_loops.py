@@ -79,6 +79,7 @@ def test_bounds_come_from_arguments_and_from_data():
 
     calls = (np.array([0, 2, 2, 7, 3]), vector(7), 3), (np.array([1, 4, 9]), vector(9), 4)
     assert traces_for(function, *calls) == 0
+    traces_for(function, (np.array([0, 0, 0]), vector(0), 3))
 
 
 def test_numbers_take_the_types_that_numpy_gives_them():
@@ -113,6 +114,7 @@ def test_exchanged_buffers_hold_what_they_would_in_python():
     calls = [(vector(), -vector(), steps) for steps in (3, 4, 7)]
     assert traces_for(smooth, *calls) == 0
     assert traces_for(marked, *calls) == 1
+    traces_for(lambda x: smooth(np.arange(7.0), np.ones(7), len(x)), (vector(),))
 
 
 def test_only_the_first_turn_writes_an_argument_whose_name_is_bound_anew():
@@ -282,6 +284,8 @@ REFUSED = {
     "try:\n for j in il.range(3): raise KeyError\nexcept KeyError: pass": "an exception leaves",
     "x[i] = y[0]; y = x[::-1]": "bind it to a copy",
     "y = il.cond(x[0] > 0, lambda: x, lambda: x + 1); y[0] = 1": "bind the name to a copy",
+    "il.cond(x[0] > 0, lambda: items, lambda: [3, 4])[0] = 1": "change a copy",
+    "for j in il.range(3): late = lambda j=j: j\nx[0] = late()": "cannot be used after it",
     "il.cond(x > 0, lambda: 1, lambda: 2)": r"any\(\) or all\(\)",
     "il.cond(x[0] > 0, lambda: x, lambda: x[1:])": "after one branch",
     "il.cond(x[0] > 0, lambda: items.pop(), lambda: 1)": "changes items",

@@ -167,9 +167,13 @@ class MadeArrays:
         body = self._trace.body
         return body is not None and ((birth := self._birth(array)) is None or birth.body is not body)
 
-    def _promote(self, array: Any) -> None:
+    def make_traced(self, array: Any) -> None:
+        """Has the function traced again with a tensor for it, if it made the array and that is untried."""
         if birth := self._birth(array):
             self._trace.fresh.make_traced(birth.site)
+
+    def _promote(self, array: Any) -> None:
+        self.make_traced(array)
         raise _refusal()
 
 

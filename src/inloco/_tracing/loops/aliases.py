@@ -125,7 +125,7 @@ class Aliases:
         for memories in self._turns[is_certain:]:
             make_rivals([each.last for each in others], [memories[each] for each in others])
 
-    def _resolve(self, steps: Integer) -> None:
+    def _resolve(self, steps: Any) -> None:
         """A guard on the number of turns tells which name has which buffer. It waits until that matters."""
         for each in self._cycles:
             each.last.resolve = each.first.root.resolve = None

@@ -113,7 +113,8 @@ def _word(origin: Origin, flag: bool | Tensor) -> Tensor:
 
 def _join(origin: Origin, flag: Tensor, reachable: Reachable, *sides: dict[Any, tuple[Place, Any]]) -> None:
     """Gives each place that a branch has changed the value from the branch that is taken."""
-    arrays, memories = [], []
+    arrays: list[Any] = []
+    memories = []
     for key, (place, _) in (sides[0] | sides[1]).items():
         one, other = (side[key][1] if key in side else place.get() for side in sides)
         parts = {}

@@ -68,7 +68,6 @@ def _is_symbolic(*numbers: Any) -> bool:
 
 def _length(start: Any, stop: Any, step: Any) -> tuple[Integer, bool]:
     """The number of turns, which may be less than 0, and whether it is certain to be more."""
-    trace = current_trace()
     if not varies(step):
         lift(_refuse_zero, step)
     if _is_symbolic(start, stop, step):
@@ -76,16 +75,19 @@ def _length(start: Any, stop: Any, step: Any) -> tuple[Integer, bool]:
         for sign in (1, -1):
             if guards.is_always_at_most(1, stride * sign):
                 return _settled(ceiling_divide(span * sign, stride * sign))
-    if not any(map(varies, (start, stop, step))):
-        length = lift(lambda *each: len(builtins.range(*each)), start, stop, step)
-        trace.require((has_turns := lift(bool, length)).slot(), has_turns.example)
-        return (_counted(as_tensor(length), 1), True) if has_turns.example else (0, False)
-    span, stride = as_tensor(stop) - start, as_tensor(step)
+    if any(map(varies, (start, stop, step))):
+        return _counted(_length_from_data(start, stop, step), 0), False
+    length = lift(lambda *each: len(builtins.range(*each)), start, stop, step)
+    has_turns = lift(bool, length)
+    current_trace().require(has_turns.slot(), has_turns.example)
+    return (_counted(as_tensor(length), 1), True) if has_turns.example else (0, False)
+
+
+def _length_from_data(start: Any, stop: Any, step: Any) -> Any:
     if varies(step):
-        fail_if(as_tensor(stride == 0, INT64).node, _ZERO_STEP, False)
-    return _counted(
-        OPERATORS["maximum"](span if type(step) is int and step == 1 else -(-span // stride), 0), 0
-    ), False
+        fail_if(as_tensor(as_tensor(step) == 0, INT64).node, _ZERO_STEP, is_shape=False)
+    span = as_tensor(stop) - start
+    return OPERATORS["maximum"](span if type(step) is int and step == 1 else -(-span // step), 0)
 
 
 def _refuse_zero(step: int) -> None:
@@ -121,7 +123,7 @@ class Range:
     def __reversed__(self) -> Turns:
         return Turns(replace(self, start=self.item(self.length - 1), step=-self.step))
 
-    def enumerated(self, start: Any = 0) -> Turns:
+    def enumerated(self, start: Any = 0) -> Any:
         return Turns(self).enumerated(start)
 
     def __len__(self) -> int:

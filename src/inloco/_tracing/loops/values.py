@@ -88,7 +88,7 @@ def operand_of(value: Any) -> Any:
 
 def kind_of(value: Any) -> Kind | None:
     """None for what one state of a loop cannot hold."""
-    operand = None if _is_complex(value) else operand_of(value)
+    operand: Any = None if _is_complex(value) else operand_of(value)
     if isinstance(operand, Tensor):
         is_scalar = operand.is_scalar or isinstance(value, Number)
         return Kind("scalar" if is_scalar else "array", operand.dtype, operand.sizes)
