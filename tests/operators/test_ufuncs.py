@@ -15,6 +15,8 @@ METHODS = """
     np.maximum.reduce(x, 1)
     np.minimum.reduce(x[:0], initial=2)
     np.fmax.reduce(gaps)
+    np.fmin.reduce(gaps[:, 1:2], (1, 0))
+    np.fmin.reduce(gaps, ())
     np.logical_and.reduce(x, -1)
     np.logical_xor.reduce(x, None)
     np.bitwise_and.reduce(k | 5, 1, where=m)
@@ -38,7 +40,7 @@ MASKED = """
     np.power(k, k, out=np.ones_like(k), where=k >= 0)
     np.less(x, 0, out=m.copy(), where=m[0], dtype=bool)
     np.negative(x[0], out=x.copy(), where=[1, 0, 1, 0, 0])
-    np.sqrt(x, out=None, where=x > 0) * (x > 0)
+    np.where(x > 0, np.sqrt(x, out=None, where=x > 0), 1)
     np.stack(np.divmod(x, 3, out=(x + 1, x + 2), where=m))
     np.stack(np.modf(x / 2, x.copy()))
     np.stack(divmod(k, 3) + divmod(7, k))
@@ -77,7 +79,7 @@ def outcomes(names, a, b):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "uint32"])
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "int64"])
 def test_edge_values(dtype):
     names = [each for each in f"{EXACT} {ROUNDED}".split() if "int" in dtype or each not in ("gcd", "lcm")]
     a, b = edge_pairs(dtype)

@@ -77,14 +77,22 @@ def _integer_power(base: Value, exponent: Value) -> Value:
 
 
 def _greatest_common_divisor(left: Value, right: Value) -> Value:
-    """Euclid's, of unsigned integers. It takes fewer than 1.5 steps for each bit."""
-    builder = left.builder
-    kept, rest = builder.variable(left), builder.variable(right)
-    with builder.loop(0, 12 * left.dtype.itemsize + 1), builder.when(builder.any(rest.get().differs(0))):
-        dividend, divisor = kept.get(), rest.get()
-        kept.set(builder.select(divisor.equals(0), dividend, divisor))
-        rest.set(_remainder(dividend, divisor))
-    return kept.get()
+    """Stein's algorithm, for unsigned integers. "Odd" is meant in units of their lowest bit."""
+    builder, either = left.builder, left | right
+    unit = either & -either
+    is_odd = (left & unit).differs(0)
+    odd = builder.variable(builder.select(is_odd, left, right))
+    rest = builder.variable(builder.select(is_odd, right, left))
+    # Each step takes a bit from one of the two, and changes nothing once `rest` is 0.
+    with (
+        builder.loop(0, 4 * left.dtype.itemsize),
+        builder.when(builder.any(rest.get().differs(0))),
+        builder.loop(0, 4),
+    ):
+        is_odd, lesser = (rest.get() & unit).differs(0), builder.lesser(odd.get(), rest.get())
+        rest.set(builder.select(is_odd, builder.greater(odd.get(), rest.get()) - lesser, rest.get()) >> 1)
+        odd.set(builder.select(is_odd, lesser, odd.get()))
+    return odd.get()
 
 
 def _fits_width(count: Value) -> Value:

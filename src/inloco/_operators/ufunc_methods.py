@@ -74,6 +74,12 @@ def _folded(name: str, x: Tensor, totals: _Totals, if_no_number: Callable[[], Te
     return logic.where(totals("maximum", is_number), skipping, if_no_number())
 
 
+def _first(x: Tensor, axes: list[int]) -> Tensor:
+    for axis in axes:
+        x = take(x, [0], axis)
+    return x
+
+
 def _reduced(axes: list[int], needs_elements: bool, operation: str, x: Tensor) -> Tensor:
     """With the axes kept."""
     if needs_elements:
@@ -107,7 +113,7 @@ def reduce(
         neutral = as_tensor(identity_of(_OPERATIONS[name], x.dtype), x.dtype) if has_identity else start
         x = logic.where(Tensor(stretch(as_mask(where), x.sizes)), x, neutral)
     totals = partial(_reduced, axes, start is None and not has_identity)
-    result = _folded(name, x, totals, lambda: totals("maximum", x) if start is None else start)
+    result = _folded(name, x, totals, lambda: _first(x, axes) if start is None else start)
     result = result if start is None else OPERATORS[name](start, result)
     return result if as_flag("keepdims", keepdims) else squeeze(result, axes).detached()
 

@@ -15,7 +15,6 @@ from inloco._operators.arithmetic import (
     copysign,
     floor_divide,
     maximum,
-    minimum,
     remainder,
     sqrt,
     trunc,
@@ -23,7 +22,7 @@ from inloco._operators.arithmetic import (
 )
 from inloco._operators.definition import float_operator, operator
 from inloco._operators.functions import exp2, log1p, log2
-from inloco._operators.logic import isfinite, isinf, isnan, where
+from inloco._operators.logic import greater_equal, isfinite, isinf, isnan, less_equal, where
 from inloco._operators.types import bitcast
 from inloco._tracing.operands import (
     Operand,
@@ -108,19 +107,19 @@ def heaviside(a: Operand, b: Operand) -> Tensor:
     return _in_floats(lambda a, b: where(a == 0, b, where(isnan(a), a, a > 0)), a, b)
 
 
-def _skipping_nan(extreme: Callable[..., Tensor], a: Operand, b: Operand) -> Tensor:
+def _skipping_nan(wins: Callable[..., Tensor], a: Operand, b: Operand) -> Tensor:
     left, right = (as_tensor(each, type_of([a, b])) for each in (a, b))
-    return where(isnan(right), left, where(isnan(left), right, extreme(left, right)))
+    return where(wins(left, right) | isnan(right), left, right)
 
 
 @operator
 def fmax(a: Operand, b: Operand) -> Tensor:
-    return _skipping_nan(maximum, a, b)
+    return _skipping_nan(greater_equal, a, b)
 
 
 @operator
 def fmin(a: Operand, b: Operand) -> Tensor:
-    return _skipping_nan(minimum, a, b)
+    return _skipping_nan(less_equal, a, b)
 
 
 @operator
