@@ -79,8 +79,9 @@ SEARCHING = """
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("expressions", [REARRANGING, SUMMING], ids=["rearranging", "summing"])
-def test_functions_of_shapes(expressions):
+@pytest.mark.parametrize("part", range(4))
+def test_functions_of_shapes(part):
+    expressions = [each.strip() for each in (REARRANGING + SUMMING).splitlines()[part::4]]
     check_expressions(expressions, x=sample((2, 3, 5)), v=sample(5, seed=1), k=np.int8([2, -3, 1]), n=7)
 
 

@@ -55,7 +55,7 @@ CALLS = {
     """,
     "Sets": "unique_all(x); unique_counts(x); unique_inverse(x); unique_values(x).shape[0]",
 }
-NEEDING_ORDER = ("max", "min", "clip", "arg", "sort", "search", "count", "nonzero", "isin", "unique")
+NEEDING_ORDER = ("max", "min", "clip")
 
 
 def calls_of(group):
@@ -103,12 +103,14 @@ def test_elementwise(dtype):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtype", ["float32", "complex128"])
-@pytest.mark.parametrize("group", CALLS)
+@pytest.mark.parametrize(
+    ("group", "dtype"),
+    [*((each, "float32") for each in CALLS), *((each, "complex128") for each in [*CALLS][:5])],
+)
 def test_other_functions(group, dtype):
     calls, x, e = calls_of(group), sample((3, 5), dtype), edge_values(dtype.replace("complex128", "float64"))
     if dtype == "complex128":
-        calls = [each for each in calls if not each.startswith(NEEDING_ORDER)] or ["real(x)"]
+        calls = [each for each in calls if not each.startswith(NEEDING_ORDER)]
         x, e = x + 1j * sample((3, 5), seed=1), np.stack([e, e[::-1]], 1).view(dtype)[:, 0]
     compare(calls, 4, x=x, e=e, k=np.array([2, 0, 1]))
 

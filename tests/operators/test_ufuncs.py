@@ -121,10 +121,10 @@ def test_cubes_have_exact_roots():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("expressions", [METHODS, MASKED], ids=["methods", "masked"])
+@pytest.mark.parametrize("part", range(4))
 @pytest.mark.filterwarnings("ignore:Mean of empty")
-def test_methods_and_masks(expressions):
-    check_expressions(expressions, **operands())
+def test_methods_and_masks(part):
+    check_expressions([each.strip() for each in (METHODS + MASKED).splitlines()[part::4]], **operands())
 
 
 @pytest.mark.sweep

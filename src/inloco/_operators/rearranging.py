@@ -56,7 +56,7 @@ def meshgrid(*xi: Tensor, copy: Any = True, sparse: Any = False, indexing: str =
         for each, place in zip(xi, places, strict=True)
     ]
     if grids and not as_flag("sparse", sparse):
-        grids = broadcast_arrays(*grids)
+        grids = list(broadcast_arrays(*grids))
     return tuple(each.detached() for each in grids) if as_flag("copy", copy) else tuple(grids)
 
 

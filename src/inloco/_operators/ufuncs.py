@@ -89,12 +89,12 @@ def cbrt(x: Tensor) -> Tensor:
 
 @float_operator
 def deg2rad(x: Tensor) -> Tensor:
-    return x * (x.dtype.type(math.pi) / 180)
+    return x * float(x.dtype.type(math.pi) / 180)
 
 
 @float_operator
 def rad2deg(x: Tensor) -> Tensor:
-    return x * (180 / x.dtype.type(math.pi))
+    return x * float(180 / x.dtype.type(math.pi))
 
 
 @operator

@@ -29,7 +29,7 @@ def forward(name: str) -> Method:
     return lambda self, *arguments, **keywords: OPERATORS[name](self, *arguments, **keywords)
 
 
-def as_method(function: Callable[..., Any]) -> Method:
+def as_method(function: Any) -> Method:
     """NumPy's `function`, as the method of its first operand."""
     return lambda self, *arguments, **keywords: call_numpy(function, (self, *arguments), keywords)
 
