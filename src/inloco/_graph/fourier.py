@@ -21,22 +21,22 @@ RADICES = (8, 4, 2, 3, 5, 7, 11, 13, 17, 19, 23)
 class Fourier(Opaque):
     """The unscaled discrete Fourier transform along `axis`, as pairs, of a real and an imaginary part.
 
-    Its length is fixed, at most `LONGEST`, and has `radices_of`. Shorter operands are padded with zeros.
+    Operands shorter than `length` are padded with zeros. It is at most `LONGEST`, and has `radices_of`.
+    A real signal, which has no second operand, may be twice as long, and gives half its spectrum.
     """
 
+    length: int
     axis: int
     is_inverse: bool
 
-    @property
-    def length(self) -> int:
-        length = self.shape[self.axis]
-        assert isinstance(length, int)
-        return length
-
     def meaning(self, operands: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
-        signal = np.stack(operands, -1, dtype=FLOAT64).view(complex)
-        function, norm = (np.fft.ifft, "forward") if self.is_inverse else (np.fft.fft, "backward")
-        result = function(signal, self.length, self.axis, norm)  # type: ignore[arg-type]
+        signal = np.stack(operands, -1, dtype=FLOAT64)
+        if len(operands) == 1:
+            result = np.fft.rfft(signal, self.length, self.axis)
+        elif self.is_inverse:
+            result = np.fft.ifft(signal.view(complex), self.length, self.axis, "forward")
+        else:
+            result = np.fft.fft(signal.view(complex), self.length, self.axis)
         return np.concatenate([result.real, result.imag], -1)
 
 

@@ -24,7 +24,7 @@ def interleaved(real: Node, imaginary: Node) -> Node:
     while (pair := _like_updates(*bases)) is not None:
         updates.append(pair)
         bases = pair[0].operands[0], pair[1].operands[0]
-    pairs = _source_of(*bases)
+    pairs = source_of(*bases)
     values = [each.operands[1] for pair in updates for each in pair]
     # A value that reads an earlier update would keep the updates of the parts alive as well.
     if pairs is None or not {each for pair in updates for each in pair}.isdisjoint(nodes.ancestors(values)):
@@ -47,7 +47,7 @@ def _like_updates(real: Node, imaginary: Node) -> tuple[nodes.Update, nodes.Upda
     return (real, imaginary) if is_alike else None
 
 
-def _source_of(real: Node, imaginary: Node) -> Node | None:
+def source_of(real: Node, imaginary: Node) -> Node | None:
     """The pairs whose parts they are, if any."""
     if not (isinstance(real, nodes.View) and isinstance(imaginary, nodes.View)):
         return None

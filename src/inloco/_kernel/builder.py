@@ -267,7 +267,7 @@ class Builder:
     def load(
         self, buffer: Buffer, offset: Operand, dtype: DType, lanes: int = 1, active: Value | None = None
     ) -> Value:
-        """Adjacent elements. With `active` (at least 1), later lanes are 0 and their memory is not read."""
+        """Adjacent elements. Lanes from `active` on are 0, and not read. Without masks it is at least 1."""
         offset = self.coerce(offset, INT64)
         if active is None or lanes == 1:
             return self.emit("load", dtype, lanes, offset, detail=buffer)

@@ -12,7 +12,7 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL
 from inloco._base.symbolic import Integer, product
-from inloco._graph import build
+from inloco._graph import build, pairs
 from inloco._operators import arithmetic, functions, logic, reductions, views
 from inloco._operators.complex_rules import Function, around, as_written, bilinear, complex_form
 from inloco._operators.logic import where
@@ -200,6 +200,21 @@ def _isfinite(x: Tensor) -> Tensor:
 
 
 # Reductions
+
+
+def _total(function: Function, x: Tensor, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+    """Pairs that lie in memory are summed down their columns as they are, in whole vectors."""
+    axes, x = some_axes(axis, x.ndim), _in_type(x, dtype)
+    if (
+        isinstance(x, ComplexTensor)
+        and x.ndim - 1 not in axes
+        and (source := pairs.source_of(*(each.node for each in x.parts)))
+    ):
+        return ComplexTensor.of_pairs(function(Tensor(source), axes, **options).node)
+    return x.mapped(lambda part: function(part, axes, **options))
+
+
+around("sum mean", _total)
 
 
 def _var(real_var: Function, x: Tensor, axis: Any = None, dtype: Any = None, **options: Any) -> Tensor:

@@ -39,8 +39,8 @@ def _table(values: Array, like: Tensor, axis: int) -> Tensor:
     return constant(values.astype(like.dtype).reshape(shape))
 
 
-def _resized(x: Tensor, axis: int, *sizes: Integer, replaced: int = 1) -> list[Integer]:
-    return [*x.sizes[:axis], *sizes, *x.sizes[axis + replaced :]]
+def _resized(x: Tensor, axis: int, *sizes: Integer) -> list[Integer]:
+    return [*x.sizes[:axis], *sizes, *x.sizes[axis + 1 :]]
 
 
 def _cut(x: Tensor, axis: int, length: int) -> Tensor:
@@ -76,16 +76,22 @@ def transform(x: Tensor, length: int, axis: int, is_inverse: bool = False) -> Te
     return result.conj() if is_inverse else result
 
 
+def _suits_primitive(x: Tensor, length: int, axis: int) -> bool:
+    rows = product(_resized(x, axis))
+    is_narrow = isinstance(rows, int) and rows < _FEW_ROWS and length >= _WORTH_SPLITTING
+    return length <= LONGEST and bool(radices_of(length)) and not (is_narrow or build.is_empty(x.sizes))
+
+
 def _pairs(z: Tensor, length: int, axis: int, is_inverse: bool) -> Node:
     shape = (*_resized(z, axis, length), 2)
     if length == 1 or build.is_empty(z.sizes):
         return _padded(z, axis, length).stored()
     if radices_of(length) is None:
         return _by_convolution(z, length, axis, is_inverse).stored()
-    rows = product(_resized(z, axis))
-    is_narrow = isinstance(rows, int) and rows < _FEW_ROWS and length >= _WORTH_SPLITTING
-    if length <= LONGEST and not is_narrow:
-        return Fourier(z.parts[0].dtype, shape, tuple(part.node for part in z.parts), axis, is_inverse)
+    if _suits_primitive(z, length, axis):
+        return Fourier(
+            z.parts[0].dtype, shape, tuple(part.node for part in z.parts), length, axis, is_inverse
+        )
     # Cooley and Tukey: the signal as a matrix is transformed down its columns, twiddled, and then along rows.
     first = max(each for each in range(2, min(math.isqrt(length), LONGEST) + 1) if length % each == 0)
     second, factors = length // first, twiddles(first, length // first)
@@ -124,6 +130,10 @@ def real_transform(x: Tensor, length: int, axis: int, kept: int) -> Tensor:
     x, half = _cut(x, axis, length), length // 2
     if length % 2:
         return _cut(transform(_as_complex(x), length, axis), axis, kept)
+    if kept == half + 1 and _suits_primitive(x, half, axis):
+        return ComplexTensor.of_pairs(
+            Fourier(x.dtype, (*_resized(x, axis, kept), 2), (x.node,), length, axis, False)
+        )
     x = _padded(x, axis, x.sizes[axis] + x.sizes[axis] % 2)
     spectrum = transform(ComplexTensor(*(_every_other(x, axis, first) * 0.5 for first in (0, 1))), half, axis)
     at = nodes.axis(axis)

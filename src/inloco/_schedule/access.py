@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from inloco._base.dtypes import DType
 from inloco._base.memory import SHUFFLE_SPACING
+from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Buffer, Value
 
 
@@ -54,14 +55,28 @@ class Strip:
             vector = builder.insert(vector, lane, builder.load(self.buffer, self._offset_of(lane), dtype))
         return vector
 
-    def load_pairs(self, dtype: DType) -> list[Value]:
-        """This strip and the one an element further on, which fills its gaps. All lanes are active."""
-        builder, lanes, size = self.offset.builder, self.lanes, dtype.itemsize
+    def load_pairs(self, dtype: DType) -> list[Value] | None:
+        """This strip, and the one an element further on that fills its gaps; None if that gains nothing."""
+        builder, lanes, size, active = self.offset.builder, self.lanes, dtype.itemsize, self.active
         is_forward = self._spacing(dtype) == 2
-        lowest = self.offset if is_forward else self._offset_of(lanes - 1)
-        vectors = [builder.load(self.buffer, lowest + each * lanes * size, dtype, lanes) for each in (0, 1)]
-        picks = range(0, 2 * lanes, 2)[:: 1 if is_forward else -1]
-        return [builder.shuffle(vectors, [each + part for each in picks]) for part in (0, 1)]
+        if active is not None and not (is_forward and size in builder.machine.masked_sizes):
+            return None
+        lowest, order = self.offset if is_forward else self._offset_of(lanes - 1), list(range(2 * lanes))
+        if active is None and _has_two_halves(builder, dtype, lanes):
+            order = _middle_quarters_exchanged(lanes)
+            halves = [
+                builder.load(self.buffer, lowest + each * size, dtype, lanes // 2)
+                for each in order[:: lanes // 2]
+            ]
+            vectors = [builder.pinned(builder.shuffle(halves[at : at + 2], range(lanes))) for at in (0, 2)]
+        else:
+            vectors = [
+                builder.load(
+                    self.buffer, lowest + at * size, dtype, lanes, None if active is None else active * 2 - at
+                )
+                for at in (0, lanes)
+            ]
+        return [builder.shuffle(vectors, order[part::2][:: 1 if is_forward else -1]) for part in (0, 1)]
 
     def store(self, value: Value) -> None:
         builder, spacing = self.offset.builder, self._spacing(value.dtype)
@@ -79,15 +94,31 @@ class Strip:
     def store_interleaved(self, values: Sequence[Value]) -> None:
         """Stores to this strip and to the adjacent ones, which together leave no gap."""
         builder, count, size = self.offset.builder, len(values), values[0].dtype.itemsize
+        lanes = self.lanes
+        picks = [each % count * lanes + each // count for each in range(count * lanes)]
+        if self.active is None and count == 2 and _has_two_halves(builder, values[0].dtype, lanes):
+            order = _middle_quarters_exchanged(lanes)
+            zipped = [picks[each] for each in order]
+            values, picks = (
+                [builder.pinned(builder.shuffle(values, zipped[at : at + lanes])) for at in (0, lanes)],
+                order,
+            )
         for part in range(count):
             if self.active is None:
-                elements = range(part * self.lanes, (part + 1) * self.lanes)
-                mixed = builder.shuffle(
-                    values, [each % count * self.lanes + each // count for each in elements]
-                )
+                mixed = builder.shuffle(values, picks[part * lanes : (part + 1) * lanes])
                 builder.store(self.buffer, self.offset + part * self.lanes * size, mixed)
             else:
                 builder.scatter(self.buffer, self._offsets() + part * size, values[part], self.active)
+
+
+def _has_two_halves(builder: Builder, dtype: DType, lanes: int) -> bool:
+    """Shuffles are quick within each half of such a register, and LLVM does not keep to that by itself."""
+    return dtype.kind == "f" and lanes * dtype.itemsize == builder.machine.vector_bytes == 32
+
+
+def _middle_quarters_exchanged(lanes: int) -> list[int]:
+    """An order of the lanes of two vectors, which is its own inverse."""
+    return [quarter * lanes // 2 + each for quarter in (0, 2, 1, 3) for each in range(lanes // 2)]
 
 
 def lane_numbers(like: Value, lanes: int, active: Value | None) -> Value:

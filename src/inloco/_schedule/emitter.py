@@ -161,7 +161,7 @@ class Emitter(Addresses):
     def _load_pairs(self, terms: Sequence[Term], scope: Scope) -> None:
         """Loads that fill each other's gaps, as the parts of complex numbers do, share whole vectors."""
         lanes = scope.lanes
-        if lanes is None or lanes.active is not None or self.machine.is_gpu:
+        if lanes is None or self.machine.is_gpu:
             return
         loads = {
             (each.detail, each.dtype, each.integers[0]): each
@@ -174,8 +174,7 @@ class Emitter(Addresses):
             second = loads.get((storage, dtype, offset + dtype.itemsize))
             if second is not None and first not in scope.values:
                 strip = self.strip(self.buffer(storage), offset, scope)
-                if isinstance(strip, Strip):
-                    values = strip.load_pairs(conversion.memory_type(dtype))
+                if isinstance(strip, Strip) and (values := strip.load_pairs(conversion.memory_type(dtype))):
                     scope.values[first], scope.values[second] = (
                         conversion.from_memory(each, dtype) for each in values
                     )

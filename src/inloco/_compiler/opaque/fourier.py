@@ -22,7 +22,7 @@ from inloco._schedule.stage import Template, Term, term
 def _expand(node: Fourier, access: Access) -> Expansion:
     group, index = access.group, list(access.group.index[:-1])
     index[node.axis] = time = group.new_variable(node.operands[0].shape[node.axis])
-    return Expansion((Access(group, tuple(index), (time,)),) * 2, (time,))
+    return Expansion((Access(group, tuple(index), (time,)),) * len(node.operands), (time,))
 
 
 def _lower(node: Fourier, access: Access, expansion: Expansion, operands: Sequence[Term], _: Machine) -> Term:
@@ -31,7 +31,12 @@ def _lower(node: Fourier, access: Access, expansion: Expansion, operands: Sequen
     frequency, sizes = index.pop(node.axis), node.shape[: node.axis] + node.shape[node.axis + 1 : -1]
     integers = frequency, part, dot(index, packed_strides(sizes))
     return term(
-        "opaque", node.dtype, operands, Template("fourier", node.is_inverse), integers, expansion.bound
+        "opaque",
+        node.dtype,
+        operands,
+        Template("fourier", (node.length, node.is_inverse)),
+        integers,
+        expansion.bound,
     )
 
 
@@ -53,11 +58,13 @@ def decompose_transforms(graph: Graph, machine: Machine) -> Graph:
 def _by_sums(node: Fourier) -> Node:
     """Stockham's algorithm, as in `_schedule/cpu/butterflies.py`, with the twiddles in each sum's weights."""
     length, rank, stride = node.length, len(node.shape), 1
-    pairs = build.embed(interleaved(*node.operands), [0] * rank, build.full(node.shape, 0, node.dtype))
+    whole = (*node.shape[: node.axis], length, *node.shape[node.axis + 1 :])
+    parts = (*node.operands, build.full(node.operands[0].shape, 0, node.dtype))[:2]
+    pairs = build.embed(interleaved(*parts), [0] * rank, build.full(whole, 0, node.dtype))
     *index, part, leg, given_part = nodes.axes(rank + 2)
     position = index[node.axis]
     for radix in radices_of(length) or ():
-        rest, shape = length // stride, (*node.shape, radix, 2)
+        rest, shape = length // stride, (*whole, radix, 2)
         groups, outputs, legs = np.ogrid[: rest // radix, :radix, :radix]
         factors = turns((groups + legs * (rest // radix)) * outputs * (-1 if node.is_inverse else 1), rest)
         weights = np.array([[factors.real, -factors.imag], [factors.imag, factors.real]], node.dtype)
@@ -68,8 +75,8 @@ def _by_sums(node: Fourier) -> Node:
             build.view(table, shape, (part, given_part, slot, leg)),
         )
         sums = build.reduce("add", build.apply("multiply", *terms), [rank, rank + 1])
-        pairs, stride = build.reshape(sums, node.shape), stride * radix
-    return pairs
+        pairs, stride = build.reshape(sums, whole), stride * radix
+    return build.view(pairs, node.shape, nodes.axes(rank))
 
 
 def _in_place_of(old: Node, new: Node) -> Node:

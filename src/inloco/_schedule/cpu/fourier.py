@@ -1,4 +1,4 @@
-"""The CPU schedule for Fourier transforms. A unit of work is a *group* of rows, one for each lane.
+"""The CPU schedule for Fourier transforms. A unit of work is a group of rows, one for each lane.
 
 Rows whose own elements are adjacent in memory are read and written one by one, and turned on the stack.
 """
@@ -8,7 +8,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from inloco._base.symbolic import Integer, Symbol, ceiling_divide, extent_of, loop_variable, product
+from inloco._base.symbolic import (
+    Integer,
+    Symbol,
+    ceiling_divide,
+    extent_of,
+    loop_variable,
+    product,
+    substitute,
+)
 from inloco._base.target import Machine
 from inloco._kernel.ir import Buffer, Value
 from inloco._schedule import cost
@@ -21,117 +29,121 @@ from inloco._schedule.stage import Stage, Term, substituted, typical
 
 # With wider vectors, the longest transform would not fit the stack.
 _VECTOR_BYTES = 32
+# The first and the end of a group's rows.
+_Rows = tuple[Value, Value]
 
 
 class _Transform:
+    """An inverse transform is a forward one, with the parts exchanged before and after."""
+
     def __init__(self, stage: Stage, opaque: Term, machine: Machine) -> None:
         self.emitter, self.stores, self.opaque = Emitter(machine), stage.stores, opaque
         self.builder, self.dtype, self.size = self.emitter.builder, opaque.dtype, opaque.dtype.itemsize
         frequency, part, _ = opaque.integers
         assert isinstance(frequency, Symbol) and isinstance(part, Symbol)
-        self.frequency, self.part, self.length = frequency, part, typical(extent_of(frequency))
+        self.frequency, self.part, (self.length, self.is_inverse) = frequency, part, opaque.detail.settings
         self.lanes = min(machine.vector_bytes, _VECTOR_BYTES) // self.size
         rows = [each for each in stage.variables if each not in (frequency, part)] or [
             loop_variable("row", 1)
         ]
         self.row = max(reversed(rows), key=lambda each: min(typical(extent_of(each)), self.lanes))
         self.outer = [each for each in rows if each != self.row]
-        # The bytes of one part of one row. The excess keeps the rows from sharing a set of the cache.
-        self.pitch = (-(-self.length // self.lanes) + 1) * self.lanes * self.size
+        # The bytes for a row on the stack. The excess keeps the rows from sharing a set of the cache.
+        self.kept, self.vector = typical(extent_of(frequency)), self.lanes * self.size
+        self.pitch = 2 * (-(-self.kept // self.lanes) + 1) * self.vector
 
-    def _offset(self, position: Symbol, part: Integer, is_along: bool) -> Integer:
-        """In a buffer that holds the rows one after another if `is_along`, and else one in each lane."""
-        # An inverse transform is a forward one, with the parts exchanged before and after.
-        part = 1 - part if self.opaque.detail.settings else part
-        if is_along:
-            return (2 * self.row + part) * self.pitch + position * self.size
-        return ((2 * position + part) * self.lanes + self.row) * self.size
+    def _place(self, buffer: Buffer, rows: _Rows, number: Integer, is_along: bool) -> tuple[Buffer, Integer]:
+        """Where a row has its real of that number. Rows follow each other, or else each has a lane."""
+        across, along = (self.pitch, self.size) if is_along else (self.size, self.vector)
+        return self.builder.moved(buffer, rows[0] * -across), self.row * across + number * along
 
-    def _for_rows(self, buffer: Buffer, first: Value, is_along: bool) -> Buffer:
-        return self.builder.moved(buffer, first * -(2 * self.pitch if is_along else self.size))
+    def _along(self, scope: Scope, rows: _Rows, position: Symbol, roots: Sequence[Term], body: Body) -> None:
+        with self.builder.loop(*rows) as row:
+            self.emitter.vector_loop(scope.having(self.row, row), position, roots, body)
 
-    def _is_along(self, roots: Sequence[Term], position: Symbol) -> bool:
-        """Whether vectors along the rows cost no more than vectors across them."""
-        return cost.best_variable(roots, [self.row, position], self.emitter.machine) == position
-
-    def _sweep(
-        self,
-        scope: Scope,
-        rows: tuple[Value, Value],
-        along: Symbol,
-        is_along: bool,
-        roots: Sequence[Term],
-        body: Body,
-    ) -> None:
+    def _across(self, scope: Scope, rows: _Rows, position: Symbol, roots: Sequence[Term], body: Body) -> None:
         emitter, builder = self.emitter, self.builder
-        if is_along:
-            with builder.loop(*rows) as row:
-                emitter.vector_loop(scope.having(self.row, row), along, roots, body)
-            return
-        with builder.loop(0, emitter.parameter(extent_of(along))) as position:
-            widths = self.lanes, self.lanes
-            emitter.vector_loop(scope.having(along, position), self.row, roots, body, widths, rows, True)
+        with builder.loop(0, emitter.parameter(extent_of(position))) as counter:
+            scope = scope.having(position, counter)
+            first = scope.having(self.row, rows[0])
+            # Each step takes a line or so from a page of its own, which the hardware cannot foresee.
+            for each in cost.varying(roots, position):
+                if each.kind in ("load", "store") and self.row in each.free and each.free <= first.known:
+                    offset = emitter.integer(
+                        substitute(each.integers[0], {self.row: self.row + self.lanes}), first
+                    )
+                    builder.prefetch(emitter.buffer(each.detail), offset, 2, each.kind == "store")
+            emitter.vector_loop(scope, self.row, roots, body, (self.lanes, self.lanes), rows, True)
 
-    def _turn(self, by_rows: Buffer, by_lanes: Buffer, to_lanes: bool) -> None:
-        builder, lanes, vector = self.builder, self.lanes, self.lanes * self.size
-        with builder.loop(0, self.length, lanes) as position, builder.loop(0, 2) as part:
-            ends = [
-                (builder.moved(by_rows, part * self.pitch + position * self.size), 2 * self.pitch),
-                (builder.moved(by_lanes, (position * 2 + part) * vector), 2 * vector),
-            ]
-            (source, source_step), (target, target_step) = ends if to_lanes else ends[::-1]
-            lines = [builder.load(source, number * source_step, self.dtype, lanes) for number in range(lanes)]
-            for number, line in enumerate(builder.transposed(lines)):
-                builder.store(target, number * target_step, line)
+    def _turn(
+        self, source: Buffer, source_step: int, target: Buffer, target_step: int, exchange: int = 0
+    ) -> None:
+        """Transposes one square. With `exchange` 1, neighbouring vectors of the source change places."""
+        builder, numbers = self.builder, range(self.lanes)
+        lines = [
+            builder.load(source, (each ^ exchange) * source_step, self.dtype, self.lanes) for each in numbers
+        ]
+        for number, line in enumerate(builder.transposed(lines)):
+            builder.store(target, number * target_step, line)
 
-    def _read(self, scope: Scope, rows: tuple[Value, Value], signal: Buffer, spare: Buffer) -> None:
+    def _read(self, scope: Scope, rows: _Rows, signal: Buffer, spare: Buffer) -> None:
+        """A row of complex numbers first lies with all its real parts in front."""
         emitter, builder, (time,) = self.emitter, self.builder, self.opaque.bound
-        is_along = self._is_along(self.opaque.operands, time)
-        filled = spare if is_along else signal
+        operands = self.opaque.operands[:: -1 if self.is_inverse else 1]
+        is_along = cost.best_variable(operands, [self.row, time], emitter.machine) == time
+        filled, parts, half = spare if is_along else signal, len(operands), self.pitch // 2
         # Idle lanes get zeros too, since what the stack holds may be subnormal, and slow.
         is_short = (rows[1] - rows[0] < self.lanes) | (emitter.parameter(extent_of(time)) < self.length)
-        with (
-            builder.when(is_short),
-            builder.loop(0, 2 * self.lanes * self.pitch, self.lanes * self.size) as at,
-        ):
-            builder.store(filled, at, builder.constant(0, self.dtype, self.lanes))
-        buffer = self._for_rows(filled, rows[0], is_along)
+        with builder.when(is_short), builder.loop(0, self.lanes * self.pitch, self.vector) as offset:
+            builder.store(filled, offset, builder.constant(0, self.dtype, self.lanes))
+        buffer, first = self._place(filled, rows, time if is_along else time * parts, is_along)
 
         def body(inner: Scope, roots: Sequence[Term]) -> None:
             for part, value in enumerate(emitter.values(roots, inner)):
-                emitter.write(buffer, self._offset(time, part, is_along), value, inner)
+                emitter.write(buffer, first + part * (half if is_along else self.vector), value, inner)
 
-        self._sweep(scope, rows, time, is_along, self.opaque.operands, body)
+        (self._along if is_along else self._across)(scope, rows, time, operands, body)
         if is_along:
-            self._turn(spare, signal, True)
+            with builder.loop(0, self.length, self.lanes) as position, builder.loop(0, parts) as part:
+                source = builder.moved(spare, part * half + position * self.size)
+                target = builder.moved(signal, (position * parts + part) * self.vector)
+                self._turn(source, self.pitch, target, parts * self.vector)
 
-    def _write(self, scope: Scope, rows: tuple[Value, Value], result: Buffer, spare: Buffer) -> None:
-        emitter = self.emitter
-        is_along = channel_variable(self.stores, self.row, [self.part]) is None
-        if is_along:
-            self._turn(spare, result, False)
-        buffer = self._for_rows(spare if is_along else result, rows[0], is_along)
+    def _write(self, scope: Scope, rows: _Rows, result: Buffer, spare: Buffer) -> None:
+        emitter, builder, frequency, part = self.emitter, self.builder, self.frequency, self.part
+        if channel_variable(self.stores, self.row, [part]) is not None:
+            place = self._place(result, rows, 2 * frequency + (1 - part if self.is_inverse else part), False)
+            stores = emitter.reading(self.stores, self.opaque, *place)
+            stores = [substituted([each], {part: number})[0] for each in stores for number in (0, 1)]
+            self._across(scope, rows, frequency, stores, partial(store_interleaved, emitter, channels=2))
+            return
+        with builder.loop(0, 2 * self.kept, self.lanes) as number:
+            source, target = (
+                builder.moved(result, number * self.vector),
+                builder.moved(spare, number * self.size),
+            )
+            self._turn(source, self.vector, target, self.pitch, self.is_inverse)
         stores = emitter.reading(
-            self.stores, self.opaque, buffer, self._offset(self.frequency, self.part, is_along)
+            self.stores, self.opaque, *self._place(spare, rows, 2 * frequency + part, True)
         )
-        has_pairs = (
-            channel_variable(stores, self.frequency if is_along else self.row, [self.part]) is not None
+        real = loop_variable("real", 2 * self.kept)
+        self._along(
+            scope, rows, real, substituted(stores, {frequency: real // 2, part: real % 2}), emitter.store
         )
-        stores = [substituted([each], {self.part: number})[0] for each in stores for number in (0, 1)]
-        body: Body = partial(store_interleaved, emitter, channels=2) if has_pairs else emitter.store
-        self._sweep(scope, rows, self.frequency, is_along, stores, body)
 
     def schedule(self) -> Schedule:
-        emitter, builder = self.emitter, self.builder
-        signal, spare = (builder.scratch(2 * self.lanes * self.pitch) for _ in range(2))
+        emitter, builder, is_real = self.emitter, self.builder, len(self.opaque.operands) == 1
+        signal, spare = (builder.scratch(self.lanes * self.pitch) for _ in range(2))
         extents = [*map(extent_of, self.outer), ceiling_divide(extent_of(self.row), self.lanes)]
         with emitter.work_units(extents) as (position, begin, end), builder.loop(begin, end) as group:
             scope, first = Scope().having_all(self.outer, position), group * self.lanes
             rows = first, builder.lesser(first + self.lanes, emitter.parameter(extent_of(self.row)))
             self._read(scope, rows, signal, spare)
-            result = butterflies.transform(builder, self.dtype, self.lanes, self.length, signal, spare)
+            result = butterflies.transform(
+                builder, self.dtype, self.lanes, self.length, is_real, signal, spare
+            )
             self._write(scope, rows, result, spare if result is signal else signal)
-        work = product(extents) * (self.lanes * self.length * 4 * self.length.bit_length())
+        work = product(extents) * (self.lanes * self.kept * 4 * self.kept.bit_length())
         return emitter.finish(product(extents), work + cost.work(self.stores))
 
 
