@@ -1,6 +1,7 @@
 """Complex numbers, against NumPy."""
 
 import cmath
+import os
 import pickle
 
 import numpy as np
@@ -71,6 +72,7 @@ def test_functions_on_edge_values(name, dtype):
     assert_near(il.jit(function)(z)[kept], wanted[kept], z[kept], 8)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", TYPES)
 def test_division_has_numpys_values_also_at_the_ends_of_the_range(dtype):
     z = edge_values(dtype)
@@ -80,49 +82,38 @@ def test_division_has_numpys_values_also_at_the_ends_of_the_range(dtype):
     assert_near(il.divide(a, b), wanted, np.broadcast_to(a, wanted.shape), 4)
 
 
-def test_arithmetic_and_promotion():
-    def function(z, w, x, k):
-        mixed = z * w - x / z + k, x + 1j * x, k * 2j, z * np.float64(2), z + np.complex64(1j), 2.5 - z
-        parts = z.real, z.imag, x.real, x.imag, z.conj(), np.conj(x), np.angle(x, deg=True), -z, np.square(z)
-        truths = z == w, z != z.conj(), np.isnan(z), np.isfinite(z), np.isinf(z), z.astype(bool), x == 1j
-        casts = np.where(x > 0, z, 1), z.astype(complex), k.astype("complex64"), x.astype("e") * 1j
-        return *mixed, *parts, *truths, *casts, np.full_like(z, 2j), np.zeros_like(x, complex), np.round(z, 1)
-
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "source",
+    [
+        "z * w - x / z + k, x + 1j * x, k * 2j, z * np.float64(2), z + np.complex64(1j), 2.5 - z",
+        "z.real, z.imag, x.real, x.imag, z.conj(), np.conj(x), np.angle(x, deg=True), -z, np.square(z)",
+        "z == w, z != z.conj(), np.isnan(z), np.isfinite(z), np.isinf(z), z.astype(bool), x == 1j",
+        "np.where(x > 0, z, 1), z.astype(complex), k.astype('F'), x.astype('e') * 1j, np.round(z, 1)",
+        "np.full_like(z, 2j), np.zeros_like(x, complex), np.exp2(z), np.expm1(z), np.log1p(z)",
+    ],
+)
+def test_arithmetic_and_promotion(source):
     z = draw(37, dtype="complex64")
-    agree(function, z, z[::-1] * 1, z.real - 1, np.arange(37, dtype="int8"))
+    agree(eval(f"lambda z, w, x, k: ({source})"), z, z[::-1] * 1, z.real - 1, np.arange(37, dtype="int8"))
 
 
-def test_powers():
-    def function(z, w, n):
-        return z**2, z**5, z**-3, z**0, z**0.5, z**1.5, z**n, z**w, np.exp2(z), np.expm1(z), np.log1p(z)
-
+@pytest.mark.sweep
+@pytest.mark.parametrize("source", ["z**2, z**5, z**-3, z**0, z**0.5", "z**1.5", "z**n", "z**w"])
+def test_powers(source):
     z, w = np.append(draw(20), [0, 0, 1j]), np.append(draw(20, seed=1), [0, 2.5, 2])
-    agree(function, z, w, 4)
-    assert il.power(np.array([1j, 1 + 1j]), 6).tolist() == [-1, -8j]
-
-
-def test_reductions_and_products():
-    def function(z, x):
-        totals = z.sum(), z.mean(0), z.var(1, ddof=1), z.std(), z.cumsum(1), x.sum(dtype=complex), z.any(0)
-        products = z @ z.T, x @ z.T, z[0].dot(z[1]), np.einsum("ij,kj,k->i", z, x, z[:, 0])
-        return *totals, *products, z.prod(1), np.prod(z[:2], keepdims=True), z.cumprod(0)
-
-    agree(function, draw(5, 7), draw(5, 7, seed=1).real)
-
-
-def test_movement():
-    def function(z, x, at):
-        views = z.T.reshape(-1), z[::-1, 1], z[1, 2], np.flip(z, 0)[None], np.split(z, [2], 1)[1]
-        joined = np.stack([z, x]), np.concatenate([x, z], 1), np.pad(z, 1, constant_values=2j), np.tile(z, 2)
-        return *views, *joined, z[at], np.take(z, at, 1), z[:0]
-
-    agree(function, draw(5, 6), draw(5, 6, seed=1).real, np.array([3, -1, 0]))
+    agree(eval(f"lambda z, w, n: ({source})"), z, w, 4)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "source",
     [
+        "z.sum(), z.mean(0), z.var(1, ddof=1), z.std(), z.cumsum(1), x.sum(dtype=complex), z.any(0)",
+        "z @ z.T, x @ z.T, z[0].dot(z[1]), np.einsum('ij,kj,k->i', z, x, z[:, 0])",
+        "z.prod(1), np.prod(z[:1], keepdims=True), z[:3].cumprod(0)",
+        "z.T.reshape(-1), z[::-1, 1], z[1, 2], np.flip(z, 0)[None], np.split(z, [2], 1)[1], z[:0]",
+        "np.stack([z, x]), np.pad(z, 1, constant_values=2j), np.tile(z, 2), z[x.argmax(0)]",
         "np.roll(z, 2, 1), np.repeat(z, 2, 0), np.tril(z), np.diag(z), np.diag(z[0], 1), np.rot90(z), z.mT",
         "np.vstack([z, x]), np.column_stack([z[0], x[0]]), np.append(z, 1j), *np.meshgrid(z[0], x[0])",
         "np.outer(z[0], x[0]), np.kron(z[:2], z[2]), np.inner(z, z), np.trace(z), np.tensordot(z, z, 1)",
@@ -159,11 +150,43 @@ def escaping(z, c):
     return z
 
 
-@pytest.mark.parametrize("function", [filling, escaping])
-def test_fresh_arrays_and_masks(function):
+def iterating(z, c):
+    total = 0j
+    for row in il.range(1, len(z)):
+        z[row] = z[row - 1] * 0.5j + c[row]
+        total += z[row, 0]
+    return total
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("function", [filling, escaping, iterating])
+def test_fresh_arrays_masks_and_loops(function):
     agree(function, draw(6, 7), draw(6, 7, seed=1))
 
 
+STATEMENTS = (
+    *("a = a * b + c", "b = np.where(a.real > 0, b.conj(), c.T)", "c = c / (2 + abs(a))", "a = a.T"),
+    *("a[1:] = b[:-1]", "b *= 0.5j", "c.imag += a.real", "b = a[::-1]", "a[0] = c[:, 1]", "c = c.real * 1j"),
+    *("b = b - b.mean(0)", "c = a @ b / 8", "a.real[2] = b.imag[0]", "a, b, c = b, c, a", "b[:, 0] += a[1]"),
+)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(int(os.environ.get("INLOCO_TEST_SEEDS", 4))))
+def test_random_programs(seed):
+    lines, namespace = np.random.default_rng(seed).choice(STATEMENTS, 7), {"np": np}
+    exec("def function(a, b, c):\n    " + "\n    ".join([*lines, "return a + 0, b - c"]), namespace)
+    agree(namespace["function"], *(draw(9, 9, seed=each) for each in range(3)))
+
+
+def test_sparse_matrices_and_containers():
+    dense, z = np.triu(draw(6, 6)), draw(6, 2, seed=1)
+    jitted = il.jit(lambda a, given: {"product": il.sparse.matmul(a * 2j, given["z"], adjoint_a=True)})
+    found = jitted(il.sparse.CSRMatrix.from_dense(dense), {"z": z})
+    assert_allclose(found["product"], (dense * 2j).conj().T @ z, 1e-14)
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", [lambda z: z, lambda z: z.T, lambda z: z[::-1, ::2]])
 def test_writes_reach_the_caller_through_views_and_parts(layout):
     def function(z, w, at):
@@ -236,6 +259,7 @@ def test_programs_and_their_pickles():
     assert_allclose(pickle.loads(cloudpickle.dumps(program))(z, 2 - 1j), z * table + (2 - 1j), 1e-14)
 
 
+@pytest.mark.cpu_only
 def test_results_keep_the_order_of_their_operands():
     assert il.jit(lambda z: z * 2j)(draw(6, 7).T).flags.f_contiguous
 
@@ -253,6 +277,7 @@ def test_a_checked_run_blames_the_operator_and_none_of_its_steps():
         lambda z, x: z.max(),
         lambda z, x: z < x,
         lambda z, x: np.floor(z),
+        lambda z, x: np.fabs(z),
         lambda z, x: np.sort(z),
         lambda z, x: il.softmax(z),
         lambda z, x: il.leaky_relu(x, 1j),

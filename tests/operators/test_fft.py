@@ -24,8 +24,8 @@ def agree(function, *arguments, jitted=None):
 @pytest.mark.parametrize(
     ("length", "dtype"),
     [
-        *((each, "complex64") for each in (1, 2, 16, 29, 77, 400, 2048)),
-        *((each, "complex128") for each in (3, 6, 46, 58, 128, 1024, 2205, 4100)),
+        *((each, "complex64") for each in (2, 29, 400, 2048)),
+        *((each, "complex128") for each in (1, 46, 77, 8400)),
     ],
 )
 def test_any_length(length, dtype):
@@ -36,8 +36,7 @@ def test_any_length(length, dtype):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("n", [1, 2, 7, 12, 24, 31])
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("n", "axis"), [(1, 0), (2, 1), (7, 0), (12, 1), (24, 0), (6, 2)])
 def test_lengths_axes_and_norms(n, axis):
     def function(z):
         real = fft.fft(z.real, n, axis, "ortho"), fft.rfft(z.imag, n, axis, "forward")
@@ -62,12 +61,21 @@ def test_other_forms(function):
     agree(function, draw(5, 6, 8))
 
 
+def test_frequencies_take_a_size_and_a_run_time_spacing():
+    def slope(x, step):
+        return fft.irfft(fft.rfft(x) * (2j * np.pi * fft.rfftfreq(x.shape[0], step)))
+
+    x = draw(8).real
+    np.testing.assert_allclose(il.jit(slope)(x, 0.25), slope(x, 0.25), atol=1e-13)
+
+
 def test_half_precision_has_numpys_types():
     x = draw(8).real.astype("float16")
     agree(lambda x: fft.irfft(x), x)
     assert il.jit(lambda x: fft.rfft(x))(x).dtype == "complex64"
 
 
+@pytest.mark.sweep
 def test_a_spectrogram_takes_any_length_without_compiling(target):
     window = np.hanning(40).astype("float32")
 

@@ -11,8 +11,8 @@ from inloco._base.dtypes import FLOAT64, Array
 from inloco._base.symbolic import Symbol
 from inloco._graph.nodes import Opaque
 
-# A vector of transforms this long lies on the stack twice, in 128 KB.
-LONGEST = 1024
+# A vector of transforms this long is held twice, and so just fits a second-level cache of 512 KB.
+LONGEST = 4096
 # The butterflies that a length may be a product of. That of a prime takes the square of it in operations.
 RADICES = (8, 4, 2, 3, 5, 7, 11, 13, 17, 19, 23)
 

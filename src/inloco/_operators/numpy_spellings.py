@@ -168,7 +168,7 @@ def _reshape(x: Any, shape: Any, order: str | None = "C", copy: bool | None = No
 def _fabs(x: Any, **given: Any) -> Any:
     with operating("fabs"):
         x = as_tensor(x)
-        return OPERATORS["absolute"](as_tensor(x, float_type(x.dtype)), **given)
+        return OPERATORS["absolute"](as_tensor(x, float_type(dtypes.part_type(x.dtype))), **given)
 
 
 def _einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = False, **others: Any) -> Any:

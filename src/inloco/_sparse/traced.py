@@ -89,7 +89,7 @@ class TracedMatrix(Sparse):
         pattern, order = self.pattern.transpose()
         shape = self.values.sizes
         positions = build.broadcast(as_tensor(order, INT64).node, shape)
-        index = [*[axis(0)] * (len(shape) - 1), positions]
+        index: list[Integer | Node] = [*[axis(0)] * (len(shape) - 1), positions]
         values = self.values.mapped(lambda part: Tensor(build.gather(part.node, index, shape)))
         return replace(self, pattern=pattern, values=values)
 

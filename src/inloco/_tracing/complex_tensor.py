@@ -16,7 +16,7 @@ from inloco._base.symbolic import Integer, Shape
 from inloco._devices.device import AnyArray
 from inloco._graph import build, pairs
 from inloco._graph.nodes import Node
-from inloco._tracing.protocols import OPERATORS
+from inloco._tracing.protocols import forward
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating
 
@@ -79,8 +79,7 @@ class ComplexTensor(Tensor):
     def __getitem__(self, key: Any) -> Tensor:
         return self.mapped(lambda part: part[key])
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        OPERATORS["assign_complex"](self, key, value)
+    __setitem__ = forward("assign_complex")
 
     def __repr__(self) -> str:
         return f"<traced tensor, {self.dtype} {self._parts[0]._node.shape}>"

@@ -1,11 +1,12 @@
 """The CPU schedule for Fourier transforms. A unit of work is a group of rows, one for each lane.
 
-Rows whose own elements are adjacent in memory are read and written one by one, and turned on the stack.
+Rows whose own elements are adjacent in memory are read and written one by one, and turned in a buffer.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from inloco._base.symbolic import (
@@ -20,15 +21,17 @@ from inloco._base.symbolic import (
 from inloco._base.target import Machine
 from inloco._kernel.ir import Buffer, Value
 from inloco._schedule import cost
-from inloco._schedule.addresses import Schedule
+from inloco._schedule.addresses import WORKSPACE, Schedule
 from inloco._schedule.cpu import butterflies
 from inloco._schedule.cpu.loops import channel_variable, store_interleaved
 from inloco._schedule.emitter import Body, Emitter
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, substituted, typical
 
-# With wider vectors, the longest transform would not fit the stack.
+# With wider vectors, fewer lengths would fit the caches.
 _VECTOR_BYTES = 32
+# For each of a group's two buffers. Longer ones lie in the arena.
+_STACK_BYTES = 72 << 10
 # The first and the end of a group's rows.
 _Rows = tuple[Value, Value]
 
@@ -48,7 +51,7 @@ class _Transform:
         ]
         self.row = max(reversed(rows), key=lambda each: min(typical(extent_of(each)), self.lanes))
         self.outer = [each for each in rows if each != self.row]
-        # The bytes for a row on the stack. The excess keeps the rows from sharing a set of the cache.
+        # The bytes for a row in a buffer. The excess keeps the rows from sharing a set of the cache.
         self.kept, self.vector = typical(extent_of(frequency)), self.lanes * self.size
         self.pitch = 2 * (-(-self.kept // self.lanes) + 1) * self.vector
 
@@ -92,7 +95,7 @@ class _Transform:
         operands = self.opaque.operands[:: -1 if self.is_inverse else 1]
         is_along = cost.best_variable(operands, [self.row, time], emitter.machine) == time
         filled, parts, half = spare if is_along else signal, len(operands), self.pitch // 2
-        # Idle lanes get zeros too, since what the stack holds may be subnormal, and slow.
+        # Idle lanes get zeros too, since what a buffer held may be subnormal, and slow.
         is_short = (rows[1] - rows[0] < self.lanes) | (emitter.parameter(extent_of(time)) < self.length)
         with builder.when(is_short), builder.loop(0, self.lanes * self.pitch, self.vector) as offset:
             builder.store(filled, offset, builder.constant(0, self.dtype, self.lanes))
@@ -133,7 +136,12 @@ class _Transform:
 
     def schedule(self) -> Schedule:
         emitter, builder, is_real = self.emitter, self.builder, len(self.opaque.operands) == 1
-        signal, spare = (builder.scratch(self.lanes * self.pitch) for _ in range(2))
+        size = self.lanes * self.pitch
+        if size <= _STACK_BYTES:
+            signal, spare = builder.scratch(size), builder.scratch(size)
+        else:
+            signal = builder.moved(emitter.buffer(WORKSPACE), builder.kernel.begin * (2 * size))
+            spare = builder.moved(signal, size)
         extents = [*map(extent_of, self.outer), ceiling_divide(extent_of(self.row), self.lanes)]
         with emitter.work_units(extents) as (position, begin, end), builder.loop(begin, end) as group:
             scope, first = Scope().having_all(self.outer, position), group * self.lanes
@@ -144,7 +152,8 @@ class _Transform:
             )
             self._write(scope, rows, result, spare if result is signal else signal)
         work = product(extents) * (self.lanes * self.kept * 4 * self.kept.bit_length())
-        return emitter.finish(product(extents), work + cost.work(self.stores))
+        made = emitter.finish(product(extents), work + cost.work(self.stores))
+        return replace(made, workspace=product(extents) * (2 * size * (size > _STACK_BYTES)))
 
 
 def schedule_fourier(stage: Stage, opaque: Term, machine: Machine) -> Schedule:

@@ -36,6 +36,7 @@ _READ_ONLY = (
     "its values, so it cannot be written; pass it as an argument, or use a Variable"
 )
 _LOOKING_AT_TEXT = (len, int, float, operator.eq, operator.ne, operator.contains)
+_FREQUENCIES = ("fftfreq", "rfftfreq")
 _PLAIN_DRAWS = ("urandom", "ranf", "sample", "random_sample")
 # Packages that change no container that they are given, and what takes the stand-in of a number.
 _READING = ("inloco", "numpy", "builtins", "_operator", "math")
@@ -78,6 +79,9 @@ class External:
         if package == "numpy" and any(map(varies, values)) and hasattr(function, "_implementation"):
             # NumPy passes a call on only for an array.
             function = function if any(map(self._is_tensor, values)) else _as_operator(function)
+        if getattr(function, "__name__", "") in _FREQUENCIES and count and isinstance(values[0], Number):
+            # A transform fixes its length anyway.
+            values[0] = values[0].fixed("the length of a transform")
         stand_ins = list(kinds.stand_ins_in(values))
         if stand_ins:
             with self._failures(values):
