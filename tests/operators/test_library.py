@@ -163,6 +163,10 @@ def test_determinants_of_several_panels():
         np.testing.assert_allclose(determinants(a), np.linalg.det(a), rtol=1e-10)
 
 
+def test_a_table_of_numpy_takes_traced_indices():
+    assert il.jit(lambda at: np.take(np.array([4, 5, 6]), at))(np.int64([2, 0])).tolist() == [6, 4]
+
+
 def test_writes_and_views():
     def edit(a, b, v):
         seen = np.diagonal(a, 1), np.lib.stride_tricks.sliding_window_view(v, 2), np.hstack([v]), np.diag(v)

@@ -106,6 +106,9 @@ class MadeArrays:
             function = np.zeros_like
         elif _is_array_method(function) and any(isinstance(each, Tensor) for each in given):
             function, arguments = getattr(as_tensor(arguments[0]), function.__name__), arguments[1:]
+        elif function is np.take and arguments and any(isinstance(each, Tensor) for each in given):
+            # NumPy does not pass on a call in which only the indices are traced.
+            arguments = as_tensor(arguments[0]), *arguments[1:]
         # The body of a compiled loop runs here only once, so it must change none of them in any other way.
         before = [(each, each.tobytes()) for each in _writable(given) if self._is_older(each)]
         try:
