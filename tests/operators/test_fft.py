@@ -89,6 +89,13 @@ def test_a_spectrogram_takes_any_length_without_compiling(target):
     assert il.stats() == before
 
 
+@pytest.mark.cpu_only
+def test_threads_and_neighbouring_rows_change_no_bit():
+    z = draw(21, 2048)
+    alone, shared = (il.jit(lambda z: fft.fft(z), threads=count) for count in (1, 4))
+    np.testing.assert_array_equal(shared(z)[3:], alone(z[3:]))
+
+
 def test_in_place_and_a_bad_row_stays_alone():
     z = draw(9, 16)
     z[4, 3] = np.nan

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from inloco._base import dtypes
-from inloco._base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT64
+from inloco._base.dtypes import FLOAT16, FLOAT64, INT8, INT32, INT64, UINT64
 from inloco._base.errors import DTypeError
 from inloco._operators.arithmetic import (
     common_float_type,
@@ -16,14 +16,15 @@ from inloco._operators.arithmetic import (
     floor_divide,
     maximum,
     remainder,
-    sqrt,
     trunc,
     truncate_divide,
 )
 from inloco._operators.definition import float_operator, operator
 from inloco._operators.functions import exp2, log1p, log2
 from inloco._operators.logic import greater_equal, isfinite, isinf, isnan, less_equal, where
+from inloco._operators.rearranging import broadcast_arrays
 from inloco._operators.types import bitcast
+from inloco._tracing.complex_tensor import ComplexTensor
 from inloco._tracing.operands import (
     Operand,
     apply,
@@ -47,22 +48,9 @@ def _signed_bits(x: Tensor) -> Tensor:
     return bitcast(x, dtypes.signed_like(x.dtype))
 
 
-def _length(a: Tensor, b: Tensor) -> Tensor:
-    a, b = abs(a), abs(b)
-    if a.dtype == FLOAT32:
-        a, b = as_tensor(a, FLOAT64), as_tensor(b, FLOAT64)
-        length = sqrt(a * a + b * b)
-    else:
-        # A power of two keeps the squares in range, and rounds nothing.
-        greater = maximum(a, b)
-        scale = where(greater > 2.0**500, 2.0**-600, where(greater < 2.0**-500, 2.0**600, 1.0))
-        length = sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
-    return where(isinf(a), a, where(isinf(b), b, length))
-
-
 @operator
 def hypot(a: Operand, b: Operand) -> Tensor:
-    return _in_floats(_length, a, b)
+    return _in_floats(lambda a, b: abs(ComplexTensor(*broadcast_arrays(a, b))), a, b)
 
 
 def _log_of_sum(excess: Callable[[Tensor], Tensor], log_of_2: float, a: Operand, b: Operand) -> Tensor:
