@@ -32,8 +32,8 @@ def _moment(
 
     def average(terms: Tensor, lost: Any, keepdims: Any) -> Tensor:
         count = as_tensor(reductions.sum(mask, axis, keepdims=keepdims), dtypes.part_type(x.dtype))
-        total: Tensor = reductions.sum(logic.where(mask, terms, 0), axis, keepdims=keepdims)
-        return total / maximum(count - lost, 0)
+        total = reductions.sum(logic.where(mask, terms, 0), axis, keepdims=keepdims)
+        return as_tensor(total / maximum(count - lost, 0))
 
     if name == "mean":
         return as_tensor(average(x, 0, keepdims), dtype)
