@@ -94,6 +94,10 @@ class Body:
         """Gives the tensors from before it their old contents back. `results` are its other next values."""
         trace = self._trace
         with originating_from(self.origin):
+            for tensor, _ in list(self._used.values()):
+                # What it has been exchanged with ends here.
+                tensor.identify()
+                tensor.rivals = [each for each in tensor.rivals if not self.has_made(each)]
             for tensor in self.reshaped:
                 tensor.refuse_reshape_if(self.writes(tensor))
             # The next turn would read what this one has put in doubt, so that is refused here.
