@@ -1,0 +1,21 @@
+"""The operators that AOTAutograd rewrites in terms of others, before we see its graphs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+
+from inloco._torch.conversion import converter_for
+
+# Beyond those to core ATen: operators for which PyTorch's own decomposition serves us.
+FURTHER: tuple[str, ...] = ()
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    further = get_decompositions([getattr(torch.ops.aten, name) for name in FURTHER])
+    return {
+        target: function
+        for target, function in {**_core_aten_decompositions_post_autograd(), **further}.items()
+        if converter_for(target) is None and torch.Tag.nondeterministic_seeded not in target.tags
+    }

@@ -1,0 +1,35 @@
+"""The nodes that eager PyTorch runs."""
+
+from typing import Any
+
+from torch.fx.node import map_arg
+
+from inloco._base import log
+from inloco._torch.nodes import example_tensors, is_member, is_random, is_view, operator_name
+from inloco._torch.partition import why_eager
+from inloco._tracing.options import Options
+
+_announced: set[str] = set()
+
+
+class EagerStep:
+    """`reason` is why its converter declined the node, if it did."""
+
+    def __init__(self, node: Any, options: Options, reason: str | None) -> None:
+        self.node, self.options, self.reads = node, options, node.all_input_nodes
+        computes = any(True for _ in example_tensors(node)) and not (is_member(node) or is_random(node))
+        # None for what is no work left to eager: a draw, a number, or a view for the caller.
+        self.reason = (reason or why_eager(node)) if computes else None
+        if self.reason and log.is_on() and (name := operator_name(node)) not in _announced:
+            _announced.add(name)
+            log.note(f"{name} runs in eager PyTorch: {self.reason}")
+
+    def __call__(self, values: dict[Any, Any]) -> None:
+        node = self.node
+        arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = node.target(*arguments, **keywords)
+        if self.options.check_numerics and self.reason and not is_view(node):
+            self._check(values)
+
+    def _check(self, values: dict[Any, Any]) -> None:
+        """In a checked run, `values` has the node's result and still its operands."""

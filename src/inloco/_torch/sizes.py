@@ -1,0 +1,81 @@
+"""PyTorch's symbolic numbers, which are SymPy expressions, as Python's numbers or as traced ones."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from typing import Any
+
+from inloco._base.errors import UnsupportedError
+from inloco._tracing.number import Number, lift
+
+
+def _folding(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *operands: reduce(function, operands)
+
+
+def _lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        is_traced = any(isinstance(each, Number) for each in operands)
+        return lift(function, *operands) if is_traced else function(*operands)
+
+    return call
+
+
+def _extreme(function: Callable[..., Any], *operands: Any) -> Any:
+    """Sizes are compared under a guard, so that the result is a size too."""
+    are_sizes = all(each.symbolic is not None for each in operands if isinstance(each, Number))
+    return function(operands) if are_sizes else lift(function, *operands)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """A product, where that keeps a size a size."""
+    return math.prod([base] * exponent) if type(exponent) is int and 0 < exponent < 8 else base**exponent
+
+
+_MATH = ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
+# By the name of SymPy's class.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": _folding(operator.add),
+    "Mul": _folding(operator.mul),
+    "Max": partial(_extreme, max),
+    "Min": partial(_extreme, min),
+    "Abs": abs,
+    "Identity": lambda value: value,
+    "ToFloat": _lifted(float),
+    "TruncToFloat": _lifted(lambda value: float(math.trunc(value))),
+    "RoundDecimal": _lifted(round),
+    "RoundToInt": round,
+    "TruncToInt": math.trunc,
+    **dict.fromkeys(("FloorToInt", "floor"), math.floor),
+    **dict.fromkeys(("CeilToInt", "ceiling"), math.ceil),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), _power),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    **{f"OpaqueUnaryFn_{name}": _lifted(getattr(math, name)) for name in _MATH},
+}
+
+
+def expression(number: Any) -> Any:
+    """That of a SymInt, SymFloat or SymBool. A plain number is its own."""
+    return number if isinstance(number, int | float) else number.node.expr
+
+
+def symbols_in(number: Any) -> set[Any]:
+    return set(getattr(expression(number), "free_symbols", ()))
+
+
+def evaluate(number: Any, values: Mapping[Any, Any]) -> Any:
+    """`values` are those of symbols, and of expressions whose symbols are not all known."""
+    return number if isinstance(number, int | float) else _evaluate(number.node.expr, values)
+
+
+def _evaluate(term: Any, values: Mapping[Any, Any]) -> Any:
+    if term in values:
+        return values[term]
+    if term.is_Number:
+        return int(term) if term.is_Integer else float(term)
+    if (function := _FUNCTIONS.get(type(term).__name__)) is None:
+        raise UnsupportedError(f"the symbolic number {term} is not supported")
+    return function(*(_evaluate(each, values) for each in term.args))

@@ -1,0 +1,25 @@
+from importlib.util import find_spec
+
+import pytest
+
+if find_spec("torch") is None:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    """Dynamo remembers each function's sizes, and gives up on one that it has compiled too often."""
+    import torch
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def left_to_eager(caplog):
+    """Gives the names of the operators that the log has said run in eager PyTorch, in this test."""
+    from inloco._torch import eager
+
+    eager._announced.clear()
+    caplog.set_level("INFO", "inloco")
+    return lambda: [each.split()[0] for each in caplog.messages if "runs in eager PyTorch" in each]
