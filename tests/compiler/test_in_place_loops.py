@@ -11,7 +11,6 @@ import inloco as il
 from inloco._graph.interpreter import interpret
 from inloco._graph.listing import listing
 from tests.helpers.buffers import fenced, spoilt_arenas
-from tests.helpers.loops import traced_by
 
 SIZE = 19
 
@@ -75,12 +74,24 @@ def test_only_the_row_and_the_column_that_a_step_would_ruin_are_set_aside():
         "a[i, :i] = a[i, :i][::-1] + 1",
         "a[i, 1::2] += a[i, :-1:2]",
         "a[i:] -= a[i] / 2",
+        "a[i:, i] -= a[i:, :i] @ a[:i, i] / 64",
     ],
 )
 def test_an_update_sees_its_array_as_it_was(statement):
     scope = {"il": il}
     exec(f"def function(a):\n for i in il.range(a.shape[0]):\n  {statement}", scope)
     assert_as_plain(il.jit(scope["function"]), matrix(size=67))
+
+
+def test_a_row_that_data_picks_is_updated_by_one_kernel():
+    @il.jit
+    def add_rows(a, picks):
+        for i in il.range(picks.shape[0]):
+            a[picks[i]] += a[0]
+
+    picks = np.array([3, 0, -1, 3])
+    assert_as_plain(add_rows, matrix(), picks)
+    assert kernels_of(add_rows, matrix(), picks)[0] == "1 kernel, no scratch"
 
 
 def wave(start, steps):
@@ -92,14 +103,15 @@ def wave(start, steps):
     return older + 0, old + 0, heat, spare
 
 
-def test_states_trade_memory_and_come_home_after_any_number_of_steps(monkeypatch, device):
-    spoilt_arenas(monkeypatch)
-    jitted = il.jit(wave, device=device)
+@pytest.mark.usefixtures(spoilt_arenas.__name__)
+def test_states_trade_memory_and_come_home_after_any_number_of_steps():
+    jitted = il.jit(wave)
     # A GPU records the launches when it meets the same sizes again.
     for steps in (2, 3, 4, 4, 4):
         assert_as_plain(jitted, matrix(), steps)
 
 
+@pytest.mark.sweep
 def test_a_swap_of_arguments_copies_nothing_in_its_steps():
     @il.jit
     def jacobi(a, b, steps):
@@ -118,6 +130,7 @@ def recur(x, w, h):
     return h
 
 
+@pytest.mark.cpu_only
 def test_what_no_step_changes_is_computed_and_packed_once():
     arguments = np.random.default_rng(0).random((5, 3, SIZE)), matrix() / SIZE, matrix(1)[:3]
     jitted = il.jit(recur)
@@ -181,7 +194,7 @@ def test_bounds_from_data_take_no_more_memory_than_the_slices_they_lead_to():
 
 def test_the_interpreter_and_the_listing_follow_a_loop():
     x, lengths = np.arange(9.0), np.array([4, -3, 0, 30])
-    traced = traced_by(ragged, x, lengths)
+    traced = il.jit(ragged).compile(x, lengths).bind(x, lengths, out=x.copy())._call.traced
     graph = traced.graph
     with traced.guards.active():
         (result,) = interpret(graph.outputs, [x, lengths], traced.guards.examples, graph.effects)
@@ -190,6 +203,7 @@ def test_the_interpreter_and_the_listing_follow_a_loop():
     assert not traced.is_indirect
 
 
+@pytest.mark.sweep
 def test_a_loop_on_dask_arrays_is_refused():
     array = pytest.importorskip("dask.array").ones((8, 8), chunks=(4, 8))
     with pytest.raises(il.UnsupportedError, match=r"range at .* cannot run on Dask arrays"):

@@ -29,8 +29,8 @@ def failure(function, *arguments):
     return caught.value
 
 
-def test_an_error_names_its_iteration_and_an_index_into_that_iterations_shape(device):
-    checked, first = il.jit(roots, check_numerics=True, device=device), roots.__code__.co_firstlineno
+def test_an_error_names_its_iteration_and_an_index_into_that_iterations_shape():
+    checked, first = il.jit(roots, check_numerics=True), roots.__code__.co_firstlineno
     outer, inner = (f"the loop at test_loop_failures.py:{first + each}" for each in (2, 3))
 
     def spoilt(name, index, value):

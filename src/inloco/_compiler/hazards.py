@@ -135,7 +135,7 @@ def _is_spared(read: Index, written: Index, group: Group) -> bool:
         for variable in variables_of([one])
         if one == other and variables_of([one]) == {variable} and slope(one, variable) in (1, -1)
     }
-    if pinned.issuperset(group.variables) and not group.has_opaque:
+    if read == written or (pinned.issuperset(group.variables) and not group.has_opaque):
         return True
     others = {each: loop_variable(f"other {each.name}", extent_of(each)) for each in variables_of(written)}
     return any(

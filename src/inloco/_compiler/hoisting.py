@@ -30,7 +30,7 @@ _COSTLY = 8
 _LEAST_COLUMNS, _LONGEST_SIDE = 16, 2048
 
 
-def steady_nodes(graph: Graph, body: InPlaceBody) -> set[Node]:
+def _steady_nodes(graph: Graph, body: InPlaceBody) -> set[Node]:
     """Those of the body's `graph` that no step changes. A branch has none."""
     counts, steady = guards.counts_from(body.counter), set[Node]()
     for node in graph.nodes if body.steps != 1 else ():
@@ -44,7 +44,7 @@ def pack_steady_matrices(graph: Graph, body: InPlaceBody, machine: Machine) -> G
     """A matmul gets a right matrix that no step changes in panels, as it would a constant."""
     if machine.is_gpu or any(isinstance(node, Attention) for node in graph.nodes):
         return graph
-    steady = steady_nodes(graph, body)
+    steady = _steady_nodes(graph, body)
     numbers = {
         node.number
         for node in graph.nodes
@@ -85,9 +85,9 @@ def _in_panels(matmul: Node, machine: Machine) -> Node:
     )
 
 
-def worth_keeping(graph: Graph, steady: Collection[Node]) -> set[Node]:
-    """The last costly nodes among the `steady` ones. Cheap work after them stays fused into its readers."""
-    wanted, kept = set(graph.outputs), set()
+def worth_keeping(graph: Graph, body: InPlaceBody) -> set[Node]:
+    """The last costly nodes that no step changes. Cheap work after them stays fused into its readers."""
+    steady, wanted, kept = _steady_nodes(graph, body), set(graph.outputs), set()
     for node in reversed(graph.nodes):
         if node in steady and node in wanted and _is_costly(node):
             kept.add(node)

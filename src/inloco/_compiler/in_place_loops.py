@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from inloco._base import guards
+from inloco._base.symbolic import product, slope, variables_of
 from inloco._compiler import rotation
 from inloco._compiler.faults import checked_body
 from inloco._compiler.groups import Place
-from inloco._compiler.movement import moved, peel
+from inloco._compiler.movement import bounded_axes, moved, peel, source_index
 from inloco._compiler.parts import Cursor, InPlaceBody, memory_of
 from inloco._compiler.passes import copy_of
 from inloco._compiler.stencils import replace_whole_states
@@ -102,3 +103,21 @@ def in_place_body(
         movable=movable,
         moves={storages[each]: storages[home] for each, home in enumerate(homes) if home != each},
     )
+
+
+def repeated_columns(body: Graph, places: Mapping[Node, Place]) -> set[Node]:
+    """Vectors with gaps that each row of a matrix meets, as in `a[i:, :i] @ a[:i, i]`. Those are worth a
+    packed copy. `places` are those of the body's inputs."""
+    found: set[Node] = set()
+    for node in body.nodes:
+        if not (isinstance(node, nodes.View) and len(node.shape) > 1 and node.shape[-1] != 1):
+            continue
+        (vector,), rows = node.operands, product(node.shape[:-1])
+        is_broadcast = product(vector.shape) == node.shape[-1] and not (isinstance(rows, int) and rows < 4)
+        views, source = peel(node)
+        if is_broadcast and isinstance(vector, nodes.View) and source in places:
+            index = bounded_axes(node)
+            offset, size = places[source].offset_at(source_index(views, index)), node.dtype.itemsize
+            if [slope(offset, each) in (size, -size) for each in variables_of([offset])] == [False]:
+                found.add(vector)
+    return found

@@ -15,8 +15,8 @@ from inloco._compiler.faults import place_tests
 from inloco._compiler.fusion import Fusion, fuse
 from inloco._compiler.groups import Place
 from inloco._compiler.hazards import copies_onto_itself, hazards
-from inloco._compiler.hoisting import hoisted, pack_steady_matrices, steady_nodes, worth_keeping
-from inloco._compiler.in_place_loops import in_place_body
+from inloco._compiler.hoisting import hoisted, pack_steady_matrices, worth_keeping
+from inloco._compiler.in_place_loops import in_place_body, repeated_columns
 from inloco._compiler.kernels import Launch, launches_of
 from inloco._compiler.lowering import lower
 from inloco._compiler.outputs import Outputs
@@ -269,8 +269,11 @@ def _make_stages(
         node for node in graph.nodes if isinstance(node, nodes.Loop | ScanResult | nodes.Count)
     }
     graph = graph.giving(list(results.places))
-    kept = worth_keeping(graph, steady_nodes(graph, body)) if body else set()
-    apart |= kept
+    kept: dict[Node, str] = {}
+    if body:
+        kept |= dict.fromkeys(repeated_columns(graph, places), "it has gaps, and is read for many rows")
+        kept |= dict.fromkeys(worth_keeping(graph, body), "it is the same in every step")
+    apart.update(kept)
     # Each round moves the values whose stores would do harm into temporaries.
     while True:
         fusion = fuse(graph, places | results.places, apart, Policy(graph, avoids_scratch))
@@ -282,7 +285,7 @@ def _make_stages(
         apart |= aside
         results.avoid(avoided)
         assert known < len(apart) + len(results.reasons), "temporaries do not remove the hazards"
-    fusion.reasons |= results.reasons | dict.fromkeys(kept, "it is the same in every step")
+    fusion.reasons |= results.reasons | kept
     return [*_parts(graph, fusion, stages), *(Report(stage, ()) for stage in results.final_copies())]
 
 

@@ -205,6 +205,9 @@ class Tensor(Arithmetic):
     def scatter(self, value: Node, index: Sequence[Integer | Node]) -> None:
         """Writes each element of `value` where a gather with this `index` would have read it."""
         chain = self._writable_chain()
+        # `x[k] += 1` ends by assigning a view to itself.
+        if _is_gathered(value, self._node, index):
+            return
         positions = {axis: entry for axis, entry in enumerate(index) if isinstance(entry, Node)}
         later_axes = map(nodes.axis, count(len(value.shape)))
         formulas = tuple(next(later_axes) if isinstance(entry, Node) else entry for entry in index)
@@ -519,6 +522,18 @@ def _lies_alike(tensor: Tensor, chain: list[Tensor]) -> bool:
             return False
         own.append(own[-1]._parent)
     return _composed(own[::-1]) == _composed(chain)
+
+
+def _is_gathered(value: Node, source: Node, index: Sequence[Integer | Node]) -> bool:
+    """Whether `value` is what `index` picks of `source`."""
+
+    def spelled(entry: Integer | Node) -> object:
+        return (entry.operands, entry.index) if isinstance(entry, nodes.View) else entry
+
+    if not isinstance(value, nodes.Gather) or value.operands[0] is not source:
+        return False
+    own = dict(enumerate(value.index)) | dict(zip(value.looked_up, value.operands[1:], strict=True))
+    return list(map(spelled, own.values())) == list(map(spelled, index))
 
 
 def _merges_axes(node: nodes.View) -> bool:
