@@ -116,7 +116,7 @@ class _Assembly:
         found: dict[int, list[Iteration]] = {}
         for loop in self._plan.loops:
             used = {each for number in loop.launches for each in self._plan.launches[number].arguments}
-            for check in used.intersection(self._sites):
+            for check in (each for each in self._sites if each in used):
                 if loop.iteration and getattr(check, "role", None) not in ("input", "constant"):
                     found.setdefault(self._sites[check], []).append(loop.iteration)
         return found

@@ -118,6 +118,7 @@ def repeated_columns(body: Graph, places: Mapping[Node, Place]) -> set[Node]:
         if is_broadcast and isinstance(vector, nodes.View) and source in places:
             index = bounded_axes(node)
             offset, size = places[source].offset_at(source_index(views, index)), node.dtype.itemsize
-            if [slope(offset, each) in (size, -size) for each in variables_of([offset])] == [False]:
+            along = variables_of([offset])
+            if along == {index[-1]} and slope(offset, *along) not in (size, -size):
                 found.add(vector)
     return found

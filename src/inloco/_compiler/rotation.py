@@ -61,7 +61,7 @@ def new_homes(
             homes[state] = home
         return homes.get(state) == home
 
-    sources = {state: _beneath_copies(outputs[state]) for state in kinds}
+    sources = {state: nodes.beneath_copies(outputs[state]) for state in kinds}
     # A state that is handed on untouched has the first claim, since an update of it then needs a copy anyway.
     for state in sorted(kinds, key=lambda each: isinstance(sources[each], nodes.Version)):
         if isinstance(first := nodes.first_version(sources[state]), nodes.Input):
@@ -76,11 +76,6 @@ def new_homes(
 
 def _is_argument(block: Storage) -> bool:
     return _is_argument(block.odd) if isinstance(block, Cursor) else block.is_input
-
-
-def _beneath_copies(node: Node) -> Node:
-    is_copy = type(node) is nodes.Map and node.operation == "copy"
-    return _beneath_copies(node.operands[0]) if is_copy else node
 
 
 def rotated(body: InPlaceBody, parts: Sequence[Part]) -> tuple[list[Part], list[Rotation]]:

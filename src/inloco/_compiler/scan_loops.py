@@ -13,7 +13,7 @@ from inloco._compiler.parts import Body, Cursor, Flag, InPlaceBody, memory_of
 from inloco._graph import nodes
 from inloco._graph.build import shape_of
 from inloco._graph.nodes import Graph, Node
-from inloco._graph.scan_loop import Branch, ScanLoop, ScanResult, WhileLoop
+from inloco._graph.scan_loop import BranchScan, ScanLoop, ScanResult, WhileScan
 from inloco._schedule.stage import Storage
 
 _HARMLESS = nodes.Input | nodes.Constant | nodes.Map | nodes.View | nodes.Choose | nodes.Reduce | nodes.Matmul
@@ -29,7 +29,7 @@ def is_plain(body: Body) -> bool:
 def bodies_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[Node, Place]) -> list[Body]:
     """`scan_results` are those that something reads; the rest of the body is dropped."""
     results = {each.which: places[each].storage for each in scan_results}
-    if not isinstance(node, Branch):
+    if not isinstance(node, BranchScan):
         return [_body(node, results, places, None)]
     word, half = memory_of(node.operands[0], places)[0], len(node.body.outputs) // 2
     others = {half + which: storage for which, storage in results.items()}
@@ -39,7 +39,7 @@ def bodies_of(node: ScanLoop, scan_results: list[ScanResult], places: Mapping[No
 def _body(
     node: ScanLoop, results: dict[int, Storage], places: Mapping[Node, Place], flag: Flag | None
 ) -> Body:
-    is_while = isinstance(node, WhileLoop)
+    is_while = isinstance(node, WhileScan)
     graph, given, wanted = _pruned(node, {0, *results} if is_while else set(results))
     steps = guards.resolve(node.steps)
     spares: dict[int, Storage] = {}

@@ -35,11 +35,18 @@ def _updates(graph: Graph, first: Node, last: Node) -> list[Update] | None:
             versions.add(node)
             updates += [node] if isinstance(node, Update) else []
         elif isinstance(node, InPlaceLoop):
-            for base, old, new in zip(node.overwritten, node.body.inputs, node.body.outputs, strict=False):
-                if (inner := _updates(node.body, old, new) if base in versions else []) is None:
+            for state in (at for at, base in enumerate(node.overwritten) if base in versions):
+                if (inner := _state_updates(node.body, state)) is None:
                     return None
                 updates += inner
     return updates if last in versions else None
+
+
+def _state_updates(body: Graph, state: int) -> list[Update] | None:
+    """None also if another state takes over its value, and so perhaps its memory."""
+    old, others = body.inputs[state], (each for at, each in enumerate(body.outputs) if at != state)
+    is_taken = any(nodes.first_version(nodes.beneath_copies(each)) is old for each in others)
+    return None if is_taken else _updates(body, old, body.outputs[state])
 
 
 def slice_of(array: AnyArray, update: Update, sizes: Mapping[Symbol, int]) -> AnyArray:

@@ -14,7 +14,7 @@ from inloco._graph.elements import OPERATIONS, identity_of, ufunc_of
 from inloco._graph.in_place_loop import InPlaceLoop, LoopResult
 from inloco._graph.nodes import Node
 from inloco._graph.origin import originating_from
-from inloco._graph.scan_loop import Branch, ScanLoop, ScanResult, WhileLoop
+from inloco._graph.scan_loop import BranchScan, ScanLoop, ScanResult, WhileScan
 
 
 def interpret(
@@ -52,7 +52,7 @@ def _stepped(node: InPlaceLoop, operands: list[Array], sizes: Mapping[Symbol, in
 
 def _repeated(node: ScanLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
     history, steps = [], evaluate(node.steps, sizes)
-    if isinstance(node, Branch):
+    if isinstance(node, BranchScan):
         half = len(node.body.outputs) // 2
         taken = node.body.outputs[:half] if operands[0] else node.body.outputs[half:]
         return [each[None] for each in interpret(taken, operands, sizes)]
@@ -60,7 +60,7 @@ def _repeated(node: ScanLoop, operands: list[Array], sizes: Mapping[Symbol, int]
         seen = [each[::way][step] if way else each for each, way in zip(operands, node.reading, strict=True)]
         history.append(interpret(node.body.outputs, seen, sizes))
         operands[: node.states] = history[-1][: node.states]
-        if isinstance(node, WhileLoop) and not operands[0]:
+        if isinstance(node, WhileScan) and not operands[0]:
             history += history[-1:] * (steps - len(history) if any(node.writing) else 0)
             break
     columns = zip(*history, strict=True)

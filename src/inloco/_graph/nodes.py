@@ -284,6 +284,12 @@ def first_version(node: Node) -> Node:
     return node
 
 
+def beneath_copies(node: Node) -> Node:
+    while type(node) is Map and node.operation == "copy":
+        node = node.operands[0]
+    return node
+
+
 def beneath_views(node: Node) -> Node:
     while isinstance(node, View):
         node = node.operands[0]

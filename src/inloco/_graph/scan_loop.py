@@ -31,7 +31,7 @@ class ScanLoop(nodes.Loop):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class WhileLoop(ScanLoop):
+class WhileScan(ScanLoop):
     """Its first state is a single int64, and the step that makes that 0 is the last.
 
     The entries of a stack that no step has reached are undefined.
@@ -39,7 +39,7 @@ class WhileLoop(ScanLoop):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Branch(ScanLoop):
+class BranchScan(ScanLoop):
     """One step without states. Its results are the first half of the body's outputs, or the second half if
     its first operand, a single int64, is 0. Only what that half needs is computed."""
 
@@ -80,14 +80,14 @@ def repeat(
         return results
     roots, writing = zip(*(outputs[number] for number in filled), strict=True)
     inputs = [each for each in inputs if isinstance(each[0], Placeholder)]
-    body, captured = body_of([each[0] for each in inputs], roots, hoists=kind is not Branch)
+    body, captured = body_of([each[0] for each in inputs], roots, hoists=kind is not BranchScan)
     states = writing.count(0)
     operands = [_packed(each[1]) if at < states else _stored(each[1]) for at, each in enumerate(inputs)]
     # A branch tests the inputs that it reads, so a loop must not test those that it only hands on to one.
     readers = (node for node in body.nodes if not isinstance(node, nodes.Loop))
     read = {*body.outputs, *(each for node in readers for each in node.operands)}
     operands += (
-        each if isinstance(each, nodes.Input) and (kind is Branch or inner not in read) else _stored(each)
+        each if isinstance(each, nodes.Input) and (kind is BranchScan or inner not in read) else _stored(each)
         for each, inner in zip(captured, body.inputs[len(inputs) :], strict=True)
     )
     reading = (*(way for *_, way in inputs), *[0] * len(captured))

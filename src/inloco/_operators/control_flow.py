@@ -28,7 +28,7 @@ def cond(flag: Tensor, if_true: Case, if_false: Case) -> list[Tensor]:
     differing = [pair for pair in dict.fromkeys(pairs) if pair[0] is not pair[1]]
     outputs = [(pair[side], 1) for side in (0, 1) for pair in differing]
     stacks = dict(
-        zip(differing, scan_loop.repeat(1, [(start, word, 0)], outputs, scan_loop.Branch), strict=False)
+        zip(differing, scan_loop.repeat(1, [(start, word, 0)], outputs, scan_loop.BranchScan), strict=False)
     )
     return [
         Tensor(build.reshape(stacks[pair], pair[0].shape) if pair in stacks else pair[0]) for pair in pairs

@@ -28,7 +28,7 @@ def repeat(
 ) -> list[Tensor]:
     """The last states, then the stacks. Sequences and stacks run along axis 0, in direction 1 or -1.
 
-    If it `may_end_early`, the first state is as for a `WhileLoop`, unless the step hands it on unchanged.
+    If it `may_end_early`, the first state is as for a `WhileScan`, unless the step hands it on unchanged.
     """
     steps = guards.resolve(steps) if guards.is_less(0, steps) else 0
     if steps == 1:
@@ -55,6 +55,6 @@ def repeat(
     ways = [*[0] * len(states), *stacking]
     outputs = [(each.node, ways[at]) for at, each in enumerate(results) if at not in steady]
     inputs = [inputs[at] for at in sorted(range(len(inputs)), key=steady.__contains__)]
-    kind = scan_loop.WhileLoop if may_end_early and 0 not in steady else scan_loop.ScanLoop
+    kind = scan_loop.WhileScan if may_end_early and 0 not in steady else scan_loop.ScanLoop
     made = iter(scan_loop.repeat(steps, inputs, outputs, kind))
     return [Tensor(states[at].node if at in steady else next(made)) for at in range(len(results))]

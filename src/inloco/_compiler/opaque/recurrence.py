@@ -9,7 +9,7 @@ from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule
 from inloco._graph.in_place_loop import InPlaceLoop
 from inloco._graph.nodes import Node
-from inloco._graph.scan_loop import Branch, ScanLoop, ScanResult, WhileLoop
+from inloco._graph.scan_loop import BranchScan, ScanLoop, ScanResult, WhileScan
 from inloco._schedule.stage import Template, Term, plain, term
 
 
@@ -25,5 +25,5 @@ def _lower(node: Node, _: Access, expansion: Expansion, operands: Sequence[Term]
 
 
 RULES: dict[type[Node], Rule] = dict.fromkeys(
-    (ScanLoop, WhileLoop, Branch, InPlaceLoop, ScanResult), Rule(_expand, _lower)
+    (ScanLoop, WhileScan, BranchScan, InPlaceLoop, ScanResult), Rule(_expand, _lower)
 )
