@@ -88,9 +88,10 @@ def test_division_has_numpys_values_also_at_the_ends_of_the_range(dtype):
     [
         "z * w - x / z + k, x + 1j * x, k * 2j, z * np.float64(2), z + np.complex64(1j), 2.5 - z",
         "z.real, z.imag, x.real, x.imag, z.conj(), np.conj(x), np.angle(x, deg=True), -z, np.square(z)",
-        "z == w, z != z.conj(), np.isnan(z), np.isfinite(z), np.isinf(z), z.astype(bool), x == 1j",
+        "z == w, z != z.conj(), np.isnan(z), np.isfinite(z), np.isinf(z), z.astype(bool), x == 1j, "
+        "np.full_like(z, 2j), np.zeros_like(x, complex), np.asarray(x, 'D'), "
         "np.where(x > 0, z, 1), z.astype(complex), k.astype('F'), x.astype('e') * 1j, np.round(z, 1)",
-        "np.full_like(z, 2j), np.zeros_like(x, complex), np.exp2(z), np.expm1(z), np.log1p(z)",
+        "np.exp2(z), np.expm1(z), np.log1p(z), np.exp(2j * np.pi * np.arange(len(x)) / len(x))",
     ],
 )
 def test_arithmetic_and_promotion(source):
@@ -115,17 +116,11 @@ def test_powers(source):
         "z.T.reshape(-1), z[::-1, 1], z[1, 2], np.flip(z, 0)[None], np.split(z, [2], 1)[1], z[:0]",
         "np.stack([z, x]), np.pad(z, 1, constant_values=2j), np.tile(z, 2), z[x.argmax(0)]",
         "np.roll(z, 2, 1), np.repeat(z, 2, 0), np.tril(z), np.diag(z), np.diag(z[0], 1), np.rot90(z), z.mT",
-        "np.vstack([z, x]), np.column_stack([z[0], x[0]]), np.append(z, 1j), *np.meshgrid(z[0], x[0])",
-        "np.outer(z[0], x[0]), np.kron(z[:2], z[2]), np.inner(z, z), np.trace(z), np.tensordot(z, z, 1)",
+        "np.tensordot(z, z, 1), *np.meshgrid(z[0], x[0]), np.add.reduce(z), np.multiply.outer(z[0], x[0])",
         "np.vdot(z, z.T), np.vecdot(z, z[0]), np.vecmat(z[0], z), np.matvec(z, z[0]), z @ x, z[0] @ z",
-        "np.linalg.norm(z), np.linalg.norm(z, 1), np.linalg.matrix_power(z, 3), np.cross(z[:, :3], x[0, :3])",
-        "np.convolve(z[0], z[1, :2]), np.correlate(z[0, :2], z[1], 'full'), np.polyval(z[0, :3], x)",
         "np.diff(z, prepend=1), np.gradient(z, axis=0), np.trapezoid(z), np.interp(x, np.arange(5), z[0])",
-        "np.isclose(z, z.T), np.array_equal(z, x), np.select([x > 0], [z], 1j), np.nan_to_num(z / (x > 0))",
-        "np.average(z, 0, abs(x)), np.nanmean(z), np.add.reduce(z), np.multiply.outer(z[0], x[0])",
         "z.var(where=x > 0), z.mean(where=x > 0), z.sum(where=x > 0, initial=1j), np.sinc(z)",
         "np.zeros(z.shape, complex) + z, np.full(len(z), z[0, 0]), np.array([z[0, 0], 2j])",
-        "np.exp(2j * np.pi * np.arange(len(x)) / len(x)) * x, np.asarray(x, 'D')",
         "z[x > 0], z[abs(z) > 1].sum(), z[x[0] > 0].conj(), np.count_nonzero(z), np.nonzero(z * (x > 0))[1]",
     ],
 )

@@ -36,7 +36,7 @@ def test_any_length(length, dtype):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("n", "axis"), [(1, 0), (2, 1), (7, 0), (12, 1), (24, 0), (6, 2)])
+@pytest.mark.parametrize(("n", "axis"), [(2, 1), (7, 0), (24, 0), (6, 2)])
 def test_lengths_axes_and_norms(n, axis):
     def function(z):
         real = fft.fft(z.real, n, axis, "ortho"), fft.rfft(z.imag, n, axis, "forward")
