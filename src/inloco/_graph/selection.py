@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, INT32
+from inloco._base.dtypes import BOOL, INT16, INT32, INT64
 from inloco._base.symbolic import Integer, Shape, ceiling_divide, product, symbols_of
 from inloco._graph import build, nodes
 from inloco._graph.counts import why_unserved
@@ -19,11 +19,13 @@ _NARROW_ROW = 16
 
 def tallies_of(mask: Node) -> Node:
     """The true elements in each chunk of a mask with one axis."""
-    flags, (size,) = build.cast(mask, INT32), build.shape_of(mask)
+    # Narrow counters take more bytes at once, but a comparison's results would first have to be packed.
+    dtype = INT32 if nodes.beneath_views(mask).operands else INT16
+    flags, (size,) = build.cast(mask, dtype), build.shape_of(mask)
     if isinstance(size, int) and size <= COMPACTION_CHUNK:
         return build.reduce("add", flags, [0])
     chunks = ceiling_divide(size, COMPACTION_CHUNK)
-    padded = build.embed(flags, [0], build.full([chunks * COMPACTION_CHUNK], 0, INT32))
+    padded = build.embed(flags, [0], build.full([chunks * COMPACTION_CHUNK], 0, dtype))
     return build.reshape(
         build.reduce("add", build.reshape(padded, [chunks, COMPACTION_CHUNK]), [1]), [chunks]
     )
@@ -51,8 +53,10 @@ class Selection:
 
     @staticmethod
     def of(mask: Node, tallies: Node, count: Integer, shape: Shape) -> Selection:
-        every = build.formula(mask.shape, nodes.axis(0))
-        return Selection(mask, shape, tallies, count, compacted(every, mask, tallies, count))
+        # Narrow positions fill twice the lanes.
+        dtype = INT32 if guards.is_always_at_most(mask.shape[0], 2**31) else INT64
+        every = build.cast(build.formula(mask.shape, nodes.axis(0)), dtype)
+        return Selection(mask, shape, tallies, count, build.cast(compacted(every, mask, tallies, count), INT64))
 
     def picked(self, source: Node, axis: int) -> Node:
         """The selected elements along an axis of the mask's length."""
