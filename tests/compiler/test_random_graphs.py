@@ -9,7 +9,7 @@ import pytest
 import inloco as il
 from inloco._base.target import runnable_targets
 from inloco._graph.interpreter import interpret
-from tests.helpers.buffers import scattered
+from tests.helpers.buffers import scattered, spoilt_arenas
 from tests.helpers.random_programs import namespace_of, random_inputs, random_program, set_surroundings
 
 # INLOCO_TEST_SEEDS=start:stop runs a longer hunt.
@@ -56,6 +56,27 @@ def test_functions_mean_what_they_mean_on_numpy(random, writes):
             assert_same(compiled(*placed), expected[0], source)
             assert_same(placed, expected[1], source)
         inputs = [each[tuple(slice(20) for _ in each.shape)] for each in random_inputs(random, pattern, kind)]
+
+
+@pytest.mark.usefixtures(spoilt_arenas.__name__)
+@pytest.mark.sweep
+def test_masks_mean_what_they_mean_on_numpy(random):
+    function, source, _, kind, inputs = random_program(random, writes=True, has_masks=True)
+    print(source, kind, [each.shape for each in inputs])
+    compiled, layout = il.jit(function), random.getrandbits(32)
+    # Constant inputs make each mask select everything or nothing.
+    for given in (inputs, *([np.full_like(each, value) for each in inputs] for value in (1, 96))):
+        expected, placed = on_numpy(function, given), [scattered(each, Random(layout)) for each in given]
+        try:
+            results = compiled(*placed)
+        except il.InlocoError as error:
+            if isinstance(error, il.UnsupportedError) and "depends on data" in str(error):
+                pytest.skip("an operator cannot serve a size from data")
+            if expected is not None and "does not broadcast even if 1" not in str(error):
+                raise
+        else:
+            assert expected is not None
+            assert_same([*results, *placed], [*expected[0], *expected[1]], source)
 
 
 @pytest.mark.sweep

@@ -10,6 +10,7 @@ import numpy as np
 
 from tests.helpers.random_fresh import fresh_step
 from tests.helpers.random_library import library_step, library_write
+from tests.helpers.random_masks import masked_write, selecting_step
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 40, 70)
 _MOST_ELEMENTS = 60_000
@@ -185,7 +186,7 @@ def random_inputs(random, pattern, kind):
     return [np.array(generator.integers(0, 100, [sizes[each] for each in axes]), kind) for axes in pattern]
 
 
-def random_program(random, writes=False, is_everyday=False, is_fresh=False, uses_library=False):
+def random_program(random, writes=False, is_everyday=False, is_fresh=False, uses_library=False, has_masks=False):
     """A function, its source, its input pattern and type, and inputs that it is known to accept.
 
     An everyday one takes `i` and `n` too, and captures its last two inputs: see `set_surroundings`.
@@ -214,6 +215,8 @@ def random_program(random, writes=False, is_everyday=False, is_fresh=False, uses
                 steps = steps[0], fresh_step
             if uses_library and random.random() < 0.5:
                 steps = library_write, library_step
+            if has_masks and (len(values) == 2 or random.random() < 0.4):
+                steps = masked_write, selecting_step
             line = steps[0](random, values) if is_write else f"{name} = {steps[1](random, values)}"
             if _is_acceptable(line, namespace, values, None if is_write else name, is_everyday):
                 lines.append(line)

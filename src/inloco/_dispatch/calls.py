@@ -120,7 +120,7 @@ class Call:
         return error_of(status, self.executable.artifact, self.sizes, call_site() if is_direct else None)
 
     def with_counts(self, counts: Any) -> dict[Symbol, int]:
-        return self.sizes | dict(zip(self.traced.guards.lasting_counts, counts.tolist(), strict=True))
+        return self.sizes | dict(zip(self.traced.counts, counts.tolist(), strict=True))
 
 
 # `dataclasses.replace` takes longer than all the rest of `at_indices`.
@@ -176,7 +176,7 @@ def prepare(
     first_output = len(traced.inputs)
     if traced.rooms and given_outs is not None and (traced.mutated or traced.finishers):
         # The results are copied to `out=` after the run, when it would be too late to refuse them.
-        if traced.rooms[:-1] != traced.outputs:
+        if traced.open_outputs:
             raise UnsupportedError("a result's size depends on data, so this function takes no out=")
         if isinstance(found := _destinations(traced, given_outs, sizes, first_output), Misfit):
             return found
@@ -250,7 +250,7 @@ def prepare(
         run = timing.runner(executable, sizes)
         run = Packing(run, loose) if loose else run
     if traced.rooms:
-        fresh.append(allocation((len(traced.guards.lasting_counts),), dtypes.INT64))
+        fresh.append(allocation((len(traced.counts),), dtypes.INT64))
     indices = {argument_symbol(number) for number in numbers}
     moves = any(symbols_of(size) & indices for node in traced.rooms or traced.outputs for size in node.shape)
     fixed = {

@@ -318,8 +318,10 @@ def _results(
 
 def _trimmed(call: Call, rooms: Sequence[AnyArray], exports: bool) -> list[AnyArray]:
     """The outputs of a run with counts, in their real shapes. None keeps a far larger block alive."""
-    sizes, outputs = call.with_counts(rooms[-1]), list(rooms[:-1])
-    for number, (room, output) in enumerate(zip(outputs, call.traced.outputs, strict=False)):
+    traced, outputs = call.traced, list(rooms[:-1])
+    sizes = call.with_counts(rooms[-1]) if traced.open_outputs else {}
+    for number in traced.open_outputs:
+        room, output = outputs[number], traced.outputs[number]
         if (shape := tuple([evaluate(each, sizes) for each in output.shape])) == room.shape:
             continue
         is_slight = 2 * math.prod(shape) < room.size

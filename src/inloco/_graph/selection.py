@@ -13,8 +13,8 @@ from inloco._graph.nodes import Node
 from inloco._graph.origin import originating_from
 from inloco._graph.sequences import COMPACTION_CHUNK, Compaction
 
-# In elements. Wider rows fill cache lines, and it pays to read only those that are selected.
-_NARROW_ROW = 16
+# In elements. Wider rows fill vectors by themselves, and it pays to read only those that are selected.
+_NARROW_ROW = 3
 
 
 def tallies_of(mask: Node) -> Node:
@@ -56,7 +56,9 @@ class Selection:
         # Narrow positions fill twice the lanes.
         dtype = INT32 if guards.is_always_at_most(mask.shape[0], 2**31) else INT64
         every = build.cast(build.formula(mask.shape, nodes.axis(0)), dtype)
-        return Selection(mask, shape, tallies, count, build.cast(compacted(every, mask, tallies, count), INT64))
+        return Selection(
+            mask, shape, tallies, count, build.cast(compacted(every, mask, tallies, count), INT64)
+        )
 
     def picked(self, source: Node, axis: int) -> Node:
         """The selected elements along an axis of the mask's length."""

@@ -184,6 +184,18 @@ class Traced:
         return sorted({*self.fixed_inputs, *(each.position for each in self.input_symbols)})
 
     @cached_property
+    def counts(self) -> list[Symbol]:
+        """Those that a run gives, in the last of the `rooms`."""
+        return self.guards.lasting_counts
+
+    @cached_property
+    def open_outputs(self) -> list[int]:
+        """The numbers of those whose shapes have counts."""
+        return [
+            number for number, each in enumerate(self.outputs) if self.rooms and self.rooms[number] != each
+        ]
+
+    @cached_property
     def is_indirect(self) -> bool:
         """Whether a run fills arrays of its own, since data decides what goes into the caller's."""
         return self.continuation is not None or bool(self.rooms)
