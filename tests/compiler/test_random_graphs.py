@@ -72,11 +72,12 @@ def test_masks_mean_what_they_mean_on_numpy(random):
         except il.InlocoError as error:
             if isinstance(error, il.UnsupportedError) and "depends on data" in str(error):
                 pytest.skip("an operator cannot serve a size from data")
-            if expected is not None and "does not broadcast even if 1" not in str(error):
+            if expected is not None:
                 raise
         else:
-            assert expected is not None
-            assert_same([*results, *placed], [*expected[0], *expected[1]], source)
+            # A `take` whose result is not used is not run, and so cannot fail.
+            if expected is not None or "take" not in source:
+                assert_same([*results, *placed], [*expected[0], *expected[1]], source)
 
 
 @pytest.mark.sweep

@@ -57,6 +57,6 @@ def masked_write(random, values):
             f"{a}[{key}] = {b}[{key}] ^ {a}[{key}].sum(dtype=kind)",
             f"{a}[{key}] = {b}[{key}][::-1]",
             f"{a}[{key}] = {b}[{key}].sum(-1, dtype=kind, keepdims=True)",
-            f"{a}[{_mask(random, b)}] = {b}.ravel()[: {a}[{_mask(random, b)}].size]",
+            f"{a}[{_mask(random, b)}] = {b}.ravel()[: {a}[{_mask(random, b)}].size].copy()",
         ]
     )

@@ -186,7 +186,9 @@ def random_inputs(random, pattern, kind):
     return [np.array(generator.integers(0, 100, [sizes[each] for each in axes]), kind) for axes in pattern]
 
 
-def random_program(random, writes=False, is_everyday=False, is_fresh=False, uses_library=False, has_masks=False):
+def random_program(
+    random, writes=False, is_everyday=False, is_fresh=False, uses_library=False, has_masks=False
+):
     """A function, its source, its input pattern and type, and inputs that it is known to accept.
 
     An everyday one takes `i` and `n` too, and captures its last two inputs: see `set_surroundings`.

@@ -81,6 +81,22 @@ def test_every_size_gives_what_numpy_gives(function, is_checked):
             np.testing.assert_allclose(result, wanted, rtol=1e-12, atol=1e-12, strict=True)
 
 
+def test_a_size_from_data_broadcasts_where_it_is_1():
+    plain = with_counts(lambda a, i, j: a[:i, 0] * a[:j, 1], int)
+    jitted = il.jit(with_counts(lambda a, i, j: a[:i, 0] * a[:j, 1]))
+    for pair in [(1, 5), (5, 1), (1, 0), (0, 1), (0, 0), (1, 1), (SIDE, SIDE)]:
+        arguments = matrix(), *map(np.array, pair)
+        np.testing.assert_array_equal(jitted(*arguments), plain(*arguments), strict=True)
+
+
+def test_top_k_needs_as_many():
+    jitted = il.jit(with_counts(lambda a, i, j: il.top_k(a[0, i:], 3)[0]))
+    np.testing.assert_array_equal(jitted(a := matrix(), np.array(9), np.array(0)), np.sort(a[0, 9:])[:-4:-1])
+    for start in (SIDE - 2, SIDE):
+        with pytest.raises(il.ShapeError, match="k does not fit"):
+            jitted(a, np.array(start), np.array(0))
+
+
 def test_a_deep_product_with_any_depth():
     jitted = il.jit(lambda a, k: (rows := a[: counted(k, 9000)]).T @ rows)
     a = fenced(np.random.default_rng(1).standard_normal((9000, 5)))
@@ -92,11 +108,19 @@ def test_a_deep_product_with_any_depth():
     ("function", "bad", "kind", "message"),
     [
         (lambda a, i, j: a[i:].max(0) + a[:j, 0].argmin(), (SIDE, 3), il.ShapeError, "max at .*empty axis"),
-        (lambda a, i, j: a[i:, 0][j] + a[j + 1, 0], (SIDE, 0), il.BoundsError, "index 0 .* of size 0"),
+        (lambda a, i, j: a[i:, 0][j] + a[j + 1, 0], (SIDE, 0), il.BoundsError, "index at .* of size 0"),
         (lambda a, i, j: a[i:, 0] * a[j:, 1], (SIDE, 0), il.ShapeError, "multiply at .* differ"),
         (lambda a, i, j: a[j:, 0] @ a[i:, 1], (SIDE, 0), il.ShapeError, "matmul at .* differ"),
+        (
+            lambda a, i, j: np.einsum("i,i", a[j:, 0], a[i:, 1]),
+            (SIDE, 0),
+            il.ShapeError,
+            "einsum at .* differ",
+        ),
+        (lambda a, i, j: a[:i].reshape(-1, 2), (3, 0), il.ShapeError, "reshape at .* do not divide"),
     ],
 )
+@pytest.mark.sweep
 def test_what_numpy_refuses_fails_the_run(function, bad, kind, message):
     plain, good = with_counts(function, int), (matrix(), np.array(4), np.array(4))
     jitted = il.jit(with_counts(function))

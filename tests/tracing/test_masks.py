@@ -127,6 +127,41 @@ def test_common_shapes_move_nothing(monkeypatch):
     assert_as_numpy(step, normal(50, 70), normal(50, 70, seed=1))
 
 
+def k_means(points, t):
+    centres = points[:3].copy()
+    for _ in il.range(3):
+        labels = ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
+        for k in il.range(3):
+            centres[k] = points[labels == k].mean(0)
+    return (centres,)
+
+
+def mandelbrot(a, t):
+    c = a + 1j * a[::-1]
+    z, steps = np.zeros_like(c), np.zeros(c.shape, int)
+    for turn in il.range(5):
+        m = abs(z) < t
+        steps[m] = turn + 1
+        z[m] = z[m] ** 2 + c[m]
+    return z, steps, z[steps > 2], z[steps > 2].sum()
+
+
+def medians(a, t):
+    result, high = np.zeros(len(a)), a[a > t]
+    for row in il.range(len(a)):
+        picked = np.sort(np.concatenate([a[row, :row][a[row, :row] > t], a[row, :1]]))
+        result[row] = picked[len(picked) // 2] + high[row:].sum()
+    return (result,)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"), [(k_means, (50, 2)), (k_means, (50, 5)), (mandelbrot, (9, 11)), (medians, (9, 11))]
+)
+@pytest.mark.sweep
+def test_masks_in_compiled_loops(function, shape):
+    assert_as_numpy(function, normal(*shape))
+
+
 def test_a_checked_run_blames_only_what_the_mask_selects():
     @il.jit(check_numerics=True)
     def invert(x, y, m):
@@ -181,6 +216,21 @@ def test_variables_and_direct_calls():
         variable[mask] = np.ones(3)
     np.testing.assert_array_equal(variable, values)
     np.testing.assert_array_equal(il.nonzero(mask), np.nonzero(mask))
+
+
+def test_out_is_judged_before_anything_is_written():
+    state = il.Variable(np.zeros(40))
+
+    @il.jit
+    def add(x):
+        state[x > 0] += np.cumsum(x[x > 0])
+        return x[x > 0].mean(keepdims=True)
+
+    x, out = normal(40), np.zeros(1)
+    with pytest.raises(il.ShapeError, match="output 0 has shape"):
+        add(x, out=np.zeros(2))
+    assert not np.any(state) and add(x, out=out) is out
+    np.testing.assert_allclose([out[0], np.max(state)], [x[x > 0].mean(), x[x > 0].sum()])
 
 
 def positive(x):

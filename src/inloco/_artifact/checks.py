@@ -32,7 +32,8 @@ class Origin:
     forbidden: int = 0
     # What is wrong if one of its lookups fails, where that is no matter of an index.
     refusal: str | None = None
-    refuses_shape: bool = False
+    # The name of the error that says so.
+    refusal_kind: str = "ArgumentError"
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.place}"

@@ -23,12 +23,14 @@ from inloco._base.symbolic import (
     CountedSize,
     Expression,
     Integer,
+    Quotient,
     Shape,
     Step,
     Symbol,
     atoms,
     evaluate,
     is_nonnegative,
+    linear_part,
     loop_variable,
     slope,
     substitute,
@@ -181,6 +183,8 @@ def is_always_at_most(left: Integer, right: Integer) -> bool:
     rate = slope(margin, count)
     if rate is None and len(steps := {each for each in atoms(margin) if isinstance(each, Step)}) == 1:
         return all(is_always_at_most(0, substitute(margin, dict.fromkeys(steps, each))) for each in (0, 1))
+    if rate is None and (undivided := _without_quotient(margin, count)) is not None:
+        return is_always_at_most(0, undivided)
     if rate is not None and is_always_at_most(0, rate):
         return is_always_at_most(0, substitute(margin, {count: count.low or 0}))
     if rate is None or not is_always_at_most(rate, 0):
@@ -189,6 +193,16 @@ def is_always_at_most(left: Integer, right: Integer) -> bool:
     limits = guards.counts[count]
     limit = next((each for each in limits if symbols_of(each) & symbols_of(margin)), limits[0])
     return is_always_at_most(0, substitute(margin, {count: limit}))
+
+
+def _without_quotient(margin: Integer, count: Symbol) -> Integer | None:
+    """A margin with the same sign, if this one adds or subtracts a quotient of the count by a number."""
+    for atom in atoms(margin):
+        if isinstance(atom, Quotient) and count in atom.symbols and isinstance(divisor := atom.parts[1], int):
+            factor, rest = linear_part(margin, atom) or (0, 0)
+            if factor in (1, -1):
+                return divisor * rest + (atom.parts[0] if factor == 1 else divisor - 1 - atom.parts[0])
+    return None
 
 
 def new_count(name: str, low: int, *limits: Integer) -> Symbol:

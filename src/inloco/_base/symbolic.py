@@ -292,7 +292,7 @@ def _floor_divide(numerator: Integer, divisor: Integer) -> Integer:
     if isinstance(divisor, int):
         carried = terms_of(rest).get((), 0) // divisor
         whole, rest = whole + carried, rest - carried * divisor
-    if is_below(rest, divisor):
+    if rest == 0 or is_below(rest, divisor):
         return whole
     if is_below(rest + divisor, divisor):
         return whole - 1

@@ -74,7 +74,7 @@ def is_filled(size: Integer, shape: Shape) -> bool:
     return product(shape) % size == 0 or any(guards.is_always_at_most(each, size) for each in counted)
 
 
-def _readable(source: Node, shape: Shape) -> Node:
+def readable(source: Node, shape: Shape) -> Node:
     """`source`, for a node of `shape` that reads it at index 0 along any axis that is empty."""
     if all(is_filled(size, shape) for size in shape_of(source)):
         return source
@@ -183,16 +183,16 @@ def embed(inner: Node, starts: Sequence[Integer], outer: Node) -> Node:
         is_inside = 1 if is_whole else (1 - step(-1 - position)) * (1 - step(position - size))
         index.append(position * is_inside if is_whole or may_be_zero(size) else clamp(position, size))
         inside = inside * is_inside
-    return choose(inside, view(_readable(inner, shape_of(outer)), shape_of(outer), index), outer)
+    return choose(inside, view(readable(inner, shape_of(outer)), shape_of(outer), index), outer)
 
 
 def resized(source: Node, shape: Shape) -> Node:
-    """For a run that fails unless `source` has this shape. Until then it must still keep within memory."""
+    """For sizes that only a run can compare. Past the end of an axis it shows the first element."""
     index = [
         position if guards.is_always_at_most(new, old) else position * step(old - 1 - position)
         for position, new, old in zip(nodes.axes(len(shape)), shape, shape_of(source), strict=True)
     ]
-    return view(_readable(source, shape), shape, index)
+    return view(readable(source, shape), shape, index)
 
 
 def gather(source: Node, index: Sequence[Integer | Node], shape: Shape) -> Node:
@@ -203,7 +203,7 @@ def gather(source: Node, index: Sequence[Integer | Node], shape: Shape) -> Node:
         raise BoundsError("no index is in range for an axis of size 0")
     looked_up = {number: entry for number, entry in enumerate(index) if isinstance(entry, Node)}
     formulas = tuple(0 if isinstance(entry, Node) else entry for entry in index)
-    operands = (_readable(source, shape), *looked_up.values())
+    operands = (readable(source, shape), *looked_up.values())
     return nodes.Gather(source.dtype, shape, operands, formulas, tuple(looked_up))
 
 

@@ -18,6 +18,7 @@ from inloco._operators.matmuls import matmul
 from inloco._operators.reductions import reduce
 from inloco._operators.types import copy
 from inloco._operators.views import transpose
+from inloco._tracing.counts import fitted
 from inloco._tracing.operands import Operand, as_tensor, broadcast_shape, type_of
 from inloco._tracing.tensor import Tensor
 
@@ -89,6 +90,14 @@ def _view(x: Tensor, shape: Sequence[Integer], index: Sequence[Integer]) -> Tens
     return x.mapped(lambda part: part.viewed(build.view(part.node, shape, index)))
 
 
+def _fitted(x: Tensor, labels: Sequence[str], sizes: Mapping[str, Integer]) -> Tensor:
+    """For sizes from data, which only the run can compare."""
+    for axis, label in enumerate(labels):
+        if x.sizes[axis] != 1:
+            x = Tensor(fitted(x.node, axis, sizes[label], broadcasts=True))
+    return x
+
+
 def _diagonal(x: Tensor, labels: Sequence[str], sizes: Mapping[str, Integer]) -> _Factor:
     """One axis for each label, and none for an axis that is broadcast."""
     kept = [label for label, size in _own_sizes(x, labels).items() if guards.resolve(size) != 1]
@@ -129,10 +138,11 @@ def _einsum(subscripts: str, operands: Sequence[Operand]) -> Tensor:
     for tensor, labels in zip(tensors, inputs, strict=True):
         for label, size in zip(labels, tensor.sizes, strict=True):
             try:
-                (sizes[label],) = broadcast_shape([(sizes.get(label, 1),), (size,)])
+                (sizes[label],) = broadcast_shape([(sizes.get(label, 1),), (size,)], will_stretch=True)
             except ShapeError:
                 shapes = " and ".join(guards.spell(each.sizes) for each in tensors)
                 raise ShapeError(f"shapes {shapes} do not fit {subscripts!r}") from None
+    tensors = [_fitted(tensor, labels, sizes) for tensor, labels in zip(tensors, inputs, strict=True)]
     if len(operands) == 1 and isinstance(x := operands[0], Tensor) and set(inputs[0]) == set(output):
         own, index = _own_sizes(x, inputs[0]), [nodes.axis(output.index(label)) for label in inputs[0]]
         return _view(x, [own[label] for label in output], index) if output else copy(x)

@@ -22,7 +22,7 @@ from inloco._operators.masks import Masked
 from inloco._operators.types import copy
 from inloco._operators.views import expand_dims, ravel
 from inloco._runtime.arrays import is_array_like
-from inloco._tracing.counts import as_count, fail_if
+from inloco._tracing.counts import as_count, fail_if, require_at_most
 from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import (
     as_tensor,
@@ -104,6 +104,9 @@ def _tested_if_counted(position: Integer, size: Integer) -> Integer | Tensor:
     is_open = guards.has_counts(position) or guards.has_counts(size) or current_trace().body is not None
     if not is_open or _is_inside(position, size):
         return position
+    if build.may_be_zero(size):
+        # Whatever reads the element may then be empty too, and would be skipped with its look-up.
+        require_at_most(1, size, "no index is in range for an axis of size 0", BoundsError)
     tested = Tensor(build.formula((), position))
     tested.is_scalar = True
     return tested

@@ -33,7 +33,7 @@ class Masked:
             )
         self._x, self._axis, self._mask = x, axis, mask.node
         for number, size in enumerate(x.sizes[axis:end]):
-            self._mask = fitted(self._mask, number, size)
+            self._mask = fitted(self._mask, number, size, kind=BoundsError)
         self._before, self._after = x.sizes[:axis], x.sizes[end:]
 
     def merged(self) -> Tensor:

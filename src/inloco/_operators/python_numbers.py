@@ -17,7 +17,7 @@ import numpy as np
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64, INT64, DType
-from inloco._base.errors import UnsupportedError
+from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._base.symbolic import Integer, terms_of
 from inloco._graph import build
 from inloco._graph.nodes import Node
@@ -67,7 +67,7 @@ _REAL_FUNCTIONS = {
 
 
 def _require(holds: Tensor, refusal: str) -> None:
-    fail_if(as_tensor(~holds, INT64).node, refusal, is_shape=False)
+    fail_if(as_tensor(~holds, INT64).node, refusal, ArgumentError)
 
 
 def _position(value: Any) -> Integer | None:

@@ -13,7 +13,8 @@ from inloco._graph.sequences import Ranking, Sort
 from inloco._operators.definition import operator
 from inloco._operators.validation import as_flag
 from inloco._operators.views import ravel
-from inloco._tracing.number import as_size
+from inloco._tracing.counts import fitted, require_at_most
+from inloco._tracing.number import as_size, size_number
 from inloco._tracing.operands import as_tensor, one_axis
 from inloco._tracing.tensor import Tensor
 
@@ -67,6 +68,10 @@ def sorted_within(x: Tensor, axis: int, needed: Shape, descending: bool = False)
 def top_k(x: Tensor, k: Any, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` greatest or least elements, the most extreme first, and their positions."""
     axis, count = one_axis(axis, x.ndim), as_size(k)
+    if guards.has_counts(x.sizes[axis] - count) and not guards.is_always_at_most(count, x.sizes[axis]):
+        require_at_most(count, x.sizes[axis], f"k does not fit axis {axis}")
+        found = top_k(x, size_number(guards.least(count, x.sizes[axis])), axis, largest)
+        return Tensor(fitted(found[0].node, axis, count)), Tensor(fitted(found[1].node, axis, count))
     if guards.is_less(count, 0) or guards.is_less(x.sizes[axis], count):
         raise ShapeError(
             f"k is {guards.example(count)}, which does not fit axis {axis} of shape {guards.spell(x.sizes)}"

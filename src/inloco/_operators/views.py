@@ -9,6 +9,7 @@ from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, product
 from inloco._graph import build, nodes
 from inloco._operators.definition import operator
+from inloco._tracing.counts import require_at_most
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import as_sequence, as_sizes, one_axis, some_axes, stretch
 from inloco._tracing.tensor import Tensor
@@ -24,11 +25,17 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
         raise error
     for axis in open_axes:
         rest = product(sizes[:axis] + sizes[axis + 1 :])
-        if guards.is_equal(rest, 0):
+        if guards.has_counts(rest):
+            require_at_most(1, rest, "the size for -1 is open where another is 0")
+        elif guards.is_equal(rest, 0):
             raise error
         if guards.resolve(product(x.sizes) % guards.resolve(rest)) != 0:
             guards.equate_namesakes(product(x.sizes), rest)
         sizes[axis] = product(x.sizes) // guards.resolve(rest)
+    if open_axes and guards.has_counts(product(x.sizes) - product(sizes)):
+        require_at_most(product(x.sizes), product(sizes), "the elements do not divide by the other sizes")
+        x = x.reshaped([product(x.sizes)])
+        x = x.viewed(build.view(x.node, [product(sizes)], nodes.axes(1)))
     if not guards.must_equal(product(sizes), product(x.sizes)):
         raise error
     return x.reshaped(sizes)

@@ -17,8 +17,8 @@ from inloco._artifact.checks import (
     Origin,
     index_error,
 )
-from inloco._base import dtypes
-from inloco._base.errors import ArgumentError, InlocoError, NumericsError, ShapeError, locate
+from inloco._base import dtypes, errors
+from inloco._base.errors import InlocoError, NumericsError, locate
 from inloco._base.guards import at_limits
 from inloco._base.symbolic import Symbol, evaluate
 
@@ -50,7 +50,7 @@ def error_of(
     origin = replace(origin, place=place) if place else origin
     if isinstance(check, IndexCheck):
         size = evaluate(check.size, sizes)
-        refusal = ShapeError if origin.refuses_shape else ArgumentError
+        refusal = getattr(errors, origin.refusal_kind)
         error = refusal(origin.refusal) if origin.refusal else index_error(index, size)
         error.args = (f"{error}{when}",)
         locate(error, str(origin))

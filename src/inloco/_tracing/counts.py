@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT32
+from inloco._base.errors import InlocoError, ShapeError
 from inloco._base.guards import DependsOnData
 from inloco._base.symbolic import Integer, Symbol, step
 from inloco._graph import build, nodes
@@ -29,13 +30,13 @@ def as_count(value: Node, limit: Integer, low: int = 0) -> Symbol:
     return count
 
 
-def fail_if(flag: Node, refusal: str, is_shape: bool = True) -> None:
-    """The run raises a `ShapeError`, or else an `ArgumentError`, if the flag, a single int64, is 1."""
+def fail_if(flag: Node, refusal: str, kind: type[InlocoError] = ShapeError) -> None:
+    """The run raises that kind of error if the flag, a single int64, is 1."""
     trace = current_trace()
     if trace.may_break:
         raise DependsOnData
     origin = current_origin() or Origin("a size", call_site())
-    refuse_where(flag, replace(origin, refusal=refusal, refuses_shape=is_shape))
+    refuse_where(flag, replace(origin, refusal=refusal, refusal_kind=kind.__name__))
 
 
 def refuse_where(flags: Node, origin: Origin) -> None:
@@ -46,9 +47,11 @@ def refuse_where(flags: Node, origin: Origin) -> None:
         current_trace().effects.append(nodes.Verify(FLOAT32, shape, (zeros,), "", False))
 
 
-def require_at_most(left: Integer, right: Integer, refusal: str) -> None:
+def require_at_most(
+    left: Integer, right: Integer, refusal: str, kind: type[InlocoError] = ShapeError
+) -> None:
     if not guards.is_always_at_most(left, right):
-        fail_if(build.formula((), step(left - right - 1)), refusal)
+        fail_if(build.formula((), step(left - right - 1)), refusal, kind)
 
 
 def may_equal(left: Integer, right: Integer) -> bool:
@@ -59,14 +62,37 @@ def may_equal(left: Integer, right: Integer) -> bool:
         return True
 
 
-def fitted(node: Node, axis: int, size: Integer) -> Node:
-    """With `size` along an axis that `may_equal` it. If it does not, the run fails."""
+def may_stretch(size: Integer, wanted: Integer) -> bool:
+    """`may_equal`, or whether data may make `size` 1."""
+    return may_equal(size, wanted) or (guards.has_counts(size) and may_equal(size, 1))
+
+
+def broadcast_size(one: Integer, other: Integer) -> Integer:
+    """For sizes of which one has counts, and neither is sure to be 1. Both must then be `fitted` to it."""
+    if not guards.has_counts(one):
+        return one
+    if not guards.has_counts(other) or guards.resolve(one) == guards.resolve(other):
+        return other
+    size = one + (other - one) * _equality(one, 1)
+    return one if size == one else guards.new_count(f"broadcast({one}, {other})", 0, one + other, size)
+
+
+def _equality(left: Integer, right: Integer) -> Integer:
+    return step(left - right) * step(right - left)
+
+
+def fitted(
+    node: Node, axis: int, size: Integer, broadcasts: bool = False, kind: type[InlocoError] = ShapeError
+) -> Node:
+    """With `size` along an axis. The run fails unless it has that size, or has 1 and `broadcasts`."""
     shape = list(build.shape_of(node))
     old, shape[axis] = shape[axis], guards.resolve(size)
-    if old == shape[axis] or not guards.has_counts(old - size):
+    if old == shape[axis] or not (guards.has_counts(old) or guards.has_counts(shape[axis])):
         return node
-    refusal = "two sizes that must be equal differ; one depends on data, and so does not broadcast even if 1"
-    fail_if(build.formula((), step(old - size - 1) + step(size - old - 1)), refusal)
+    misfit = (1 - _equality(old, shape[axis])) * (1 - broadcasts * _equality(old, 1))
+    fail_if(
+        build.formula((), misfit), "two sizes that must be equal differ, of which one depends on data", kind
+    )
     return build.resized(node, tuple(shape))
 
 

@@ -17,7 +17,7 @@ from inloco._graph.nodes import Constant, Node, axis
 from inloco._graph.weight import Weight
 from inloco._runtime.arrays import as_argument, is_array_like
 from inloco._tracing.complex_tensor import ComplexTensor
-from inloco._tracing.counts import fitted, may_equal
+from inloco._tracing.counts import broadcast_size, fitted, may_stretch
 from inloco._tracing.number import Number, as_int, as_size, is_complex_number, is_typed
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
@@ -169,7 +169,6 @@ def as_inexact(x: Tensor) -> Tensor:
 def broadcast_shape(shapes: Sequence[Shape], will_stretch: bool = False) -> Shape:
     """If the caller `will_stretch` each tensor to it, sizes from data are left for the run to compare."""
     result: list[Integer] = []
-    fits = may_equal if will_stretch else guards.must_equal
     for offset in range(-max(map(len, shapes)), 0):
         size: Integer = 1
         for other in (shape[offset] for shape in shapes if len(shape) >= -offset):
@@ -177,11 +176,13 @@ def broadcast_shape(shapes: Sequence[Shape], will_stretch: bool = False) -> Shap
                 size = other if size == 1 else size
             elif _stretches(size, other):
                 size = other
-            elif not _stretches(other, size):
-                if not fits(size, other):
-                    guards.note_no_broadcast(size, other)
-                    raise ShapeError(f"shapes {' and '.join(map(guards.spell, shapes))} do not broadcast")
-                size = other if guards.has_counts(size) and not guards.has_counts(other) else size
+            elif _stretches(other, size):
+                continue
+            elif will_stretch and (guards.has_counts(size) or guards.has_counts(other)):
+                size = broadcast_size(size, other)
+            elif not guards.must_equal(size, other):
+                guards.note_no_broadcast(size, other)
+                raise ShapeError(f"shapes {' and '.join(map(guards.spell, shapes))} do not broadcast")
         result.append(size)
     return tuple(map(guards.resolve, result))
 
@@ -194,8 +195,8 @@ def stretch(tensor: Tensor, shape: Shape) -> Node:
         wanted = shape[added + number]
         if size == 1 or _stretches(size, wanted):
             index.append(0)
-        elif may_equal(size, wanted):
-            node = fitted(node, number, wanted)
+        elif may_stretch(size, wanted):
+            node = fitted(node, number, wanted, broadcasts=True)
             index.append(axis(added + number))
         else:
             guards.note_no_broadcast(size)

@@ -248,9 +248,10 @@ class Tensor(Arithmetic):
             else:
                 if shares is None and body is not None:
                     body.reshaped.append(root)
-                view._node = replace(
-                    old, operands=(parent._node, *old.operands[1:]), number=nodes.next_number()
+                source = (
+                    build.readable(parent._node, old.shape) if isinstance(old, nodes.Gather) else parent._node
                 )
+                view._node = replace(old, operands=(source, *old.operands[1:]), number=nodes.next_number())
         if self._doubt:
             raise AliasingError(self._doubt)
         self._writes = self._trace.writes

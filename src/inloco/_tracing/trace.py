@@ -22,7 +22,7 @@ from inloco._base.guards import Guards
 from inloco._base.symbolic import Integer, Shape, Symbol, product, symbols_of
 from inloco._devices.device import AnyArray
 from inloco._graph import build, nodes
-from inloco._graph.counts import size_symbols
+from inloco._graph.counts import live_effects, size_symbols
 from inloco._graph.interpreter import interpret
 from inloco._graph.known import is_brief, known_values
 from inloco._graph.nodes import Node
@@ -201,7 +201,7 @@ class Trace:
     def check_unused_lookups(self, outputs: Sequence[Node]) -> None:
         """An index out of range is an error in NumPy, even if nothing uses what it picks."""
         lookups = [each for each in self.lookups if each[2] is not None and each[2].operator == "index"]
-        live = nodes.ancestors([*outputs, *self.effects]) if lookups else []
+        live = nodes.ancestors([*outputs, *live_effects(outputs, self.effects)]) if lookups else []
         checked = {
             (nodes.beneath_views(positions), guards.resolve(size))
             for node in live

@@ -85,7 +85,7 @@ def _length(start: Any, stop: Any, step: Any) -> tuple[Integer, bool]:
 
 def _length_from_data(start: Any, stop: Any, step: Any) -> Any:
     if varies(step):
-        fail_if(as_tensor(as_tensor(step) == 0, INT64).node, _ZERO_STEP, is_shape=False)
+        fail_if(as_tensor(as_tensor(step) == 0, INT64).node, _ZERO_STEP, ArgumentError)
     span = as_tensor(stop) - start
     return OPERATORS["maximum"](span if type(step) is int and step == 1 else -(-span // step), 0)
 
