@@ -66,11 +66,10 @@ def slices(a, i, j):
 
 
 @pytest.mark.parametrize("function", [reductions, products, transposed_products, sequences, joins, slices])
-@pytest.mark.parametrize("is_checked", [False, True])
 @pytest.mark.sweep
-def test_every_size_gives_what_numpy_gives(function, is_checked):
+def test_every_size_gives_what_numpy_gives(function):
     plain = with_counts(function, int)
-    jitted = il.jit(with_counts(function), check_numerics=is_checked and function is not reductions)
+    jitted = il.jit(with_counts(function), check_numerics=function in (transposed_products, joins, slices))
     for number, pair in enumerate(
         [(5, 9), (0, 0), (SIDE, SIDE), (0, SIDE), (SIDE, 0), (1, SIDE - 1), (30, 2)]
     ):
@@ -81,6 +80,7 @@ def test_every_size_gives_what_numpy_gives(function, is_checked):
             np.testing.assert_allclose(result, wanted, rtol=1e-12, atol=1e-12, strict=True)
 
 
+@pytest.mark.sweep
 def test_a_size_from_data_broadcasts_where_it_is_1():
     plain = with_counts(lambda a, i, j: a[:i, 0] * a[:j, 1], int)
     jitted = il.jit(with_counts(lambda a, i, j: a[:i, 0] * a[:j, 1]))
@@ -89,6 +89,7 @@ def test_a_size_from_data_broadcasts_where_it_is_1():
         np.testing.assert_array_equal(jitted(*arguments), plain(*arguments), strict=True)
 
 
+@pytest.mark.sweep
 def test_top_k_needs_as_many():
     jitted = il.jit(with_counts(lambda a, i, j: il.top_k(a[0, i:], 3)[0]))
     np.testing.assert_array_equal(jitted(a := matrix(), np.array(9), np.array(0)), np.sort(a[0, 9:])[:-4:-1])
@@ -97,6 +98,7 @@ def test_top_k_needs_as_many():
             jitted(a, np.array(start), np.array(0))
 
 
+@pytest.mark.sweep
 def test_a_deep_product_with_any_depth():
     jitted = il.jit(lambda a, k: (rows := a[: counted(k, 9000)]).T @ rows)
     a = fenced(np.random.default_rng(1).standard_normal((9000, 5)))

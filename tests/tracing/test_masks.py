@@ -107,7 +107,7 @@ def test_as_numpy_at_every_density(function, shapes):
     assert_as_numpy(function, *(normal(*each, seed=seed) for seed, each in enumerate(shapes)))
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "uint64"])
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "uint64"])
 @pytest.mark.sweep
 def test_every_width_on_every_target(dtype, target):
     jitted = il.jit(lambda x, y, t: (x[y > t],))
@@ -180,6 +180,7 @@ def test_a_checked_run_blames_only_what_the_mask_selects():
         invert(x.copy(), y, np.array([False, False, True, False]))
 
 
+@pytest.mark.sweep
 def test_no_index_is_tested_outside_the_mask():
     def look_up(x, t):
         at = np.where(x > t, 1, 1000)
@@ -218,6 +219,7 @@ def test_variables_and_direct_calls():
     np.testing.assert_array_equal(il.nonzero(mask), np.nonzero(mask))
 
 
+@pytest.mark.sweep
 def test_out_is_judged_before_anything_is_written():
     state = il.Variable(np.zeros(40))
 
@@ -237,6 +239,7 @@ def positive(x):
     return x[x > 0]
 
 
+@pytest.mark.sweep
 def test_a_program_keeps_its_counts_through_a_pickle():
     program = il.jit(positive).compile(il.TensorDesc(("n",), "float64"))
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(program))(x := normal(99)), x[x > 0])

@@ -141,7 +141,7 @@ def examples() -> Mapping[Symbol, int]:
     return _active.get().examples
 
 
-def counts() -> Mapping[Symbol, Shape]:
+def counts() -> dict[Symbol, Shape]:
     return _active.get().counts
 
 

@@ -116,7 +116,7 @@ def _unless_reached(x: Tensor, axis: int) -> Tensor:
     """For an index of an empty axis. In a body that may never run, only the run can fail."""
     if current_trace().body is None:
         return x
-    fail_if(build.full((), 1, INT64), "no index is in range for an axis of size 0")
+    fail_if(build.full((), 1, INT64), "no index is in range for an axis of size 0", BoundsError)
     return Tensor(build.full((*x.sizes[:axis], 1, *x.sizes[axis + 1 :]), 0, x.dtype))
 
 

@@ -40,7 +40,7 @@ _SPARE, _BINS, _REPEATS = 1 << 16, 1, 16
 
 
 def coordinates(x: Tensor, counting: Counting = counted) -> list[Tensor]:
-    """Those of what is not zero. A tensor of rank 0 has one, as if it had an axis."""
+    """Of the elements that are not 0. A tensor of rank 0 is taken to have one axis."""
     return unravel(Tensor(select(x.node, counting).positions), x.sizes)
 
 
@@ -196,7 +196,7 @@ def unique(
     )
 
 
-def _named(function: Any, results: tuple[Tensor, ...]) -> Any:
+def _named(function: Any, results: Any) -> Any:
     """In the named tuple that NumPy's function gives."""
     return function(np.zeros(0))._make(results)
 

@@ -27,7 +27,11 @@ _FEW, _BLOCK = COMPACTION_CHUNK // 128, 32
 
 def schedule_compaction(stage: Stage, opaque: Term, machine: Machine) -> Schedule:
     emitter, (values, mask, tallies), (position, chunk) = Emitter(machine), opaque.operands, opaque.bound
-    builder, size, place = emitter.builder, opaque.dtype.itemsize, variable_or_unit(*opaque.integers, "place")
+    builder, size, place = (
+        emitter.builder,
+        opaque.dtype.itemsize,
+        variable_or_unit(opaque.integers[0], "place"),
+    )
     lanes = machine.vector_bytes // max(size, 4) if machine.lane_moves else 1
     gathered, filled = (
         builder.scratch((COMPACTION_CHUNK + lanes) * size),

@@ -19,7 +19,7 @@ def schedule_compaction(stage: Stage, opaque: Term, machine: Machine) -> Schedul
     builder, group, place = (
         emitter.builder,
         Subgroups(emitter, GROUP_SIZE),
-        variable_or_unit(*opaque.integers, "place"),
+        variable_or_unit(opaque.integers[0], "place"),
     )
     done = builder.variable(builder.constant(0))
     with group.each(0, emitter.group) as earlier:
