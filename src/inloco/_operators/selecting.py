@@ -262,7 +262,7 @@ def bincount(x: Tensor, /, weights: Tensor | None = None, minlength: Any = 0) ->
     terms = (
         ones_like(places)
         if weights is None
-        else as_tensor(Tensor(fitted(weights.node, 0, *x.sizes)), FLOAT64)
+        else as_tensor(Tensor(fitted(weights.node, 0, x.sizes[0])), FLOAT64)
     )
     return _sums(terms, places, length)
 
