@@ -1,3 +1,4 @@
+import logging
 from importlib.util import find_spec
 
 import pytest
@@ -13,6 +14,9 @@ def fresh_dynamo():
 
     torch.compiler.reset()
     torch.manual_seed(0)
+    # pytest gives a handler to each log that does not propagate, and this one would then print every graph.
+    trace = logging.getLogger("torch.__trace")
+    trace.propagate, trace.handlers = True, []
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ _OBJECT_FUNCTIONS = (
 )
 
 # run(table, arena, *arrays) gives None, the status words and the variables of a failure, or no bytes if the
-# arrays do not lie as the table expects.
+# arrays do not lie as the table expects. An int may stand for the array at that address.
 Run = Callable[..., bytes | None]
 
 
@@ -40,17 +40,29 @@ class Runner(NamedTuple):
     run: Run
 
 
-_loaded: list[Runner] = []
+class OpenMP(NamedTuple):
+    """The addresses of the two functions of an OpenMP library that `pool.ll` needs to use its threads."""
+
+    parallel: int
+    thread_number: int
+
+    @staticmethod
+    def of(library: ctypes.CDLL) -> "OpenMP":
+        return OpenMP(_address(library.GOMP_parallel), _address(library.omp_get_thread_num))
 
 
-def runner(image: Image) -> Runner:
-    """The runners of all targets do the same, so the first serves the process, with one pool of threads."""
-    if not _loaded:
-        _loaded.append(_load(image))
-    return _loaded[0]
+_loaded: dict[OpenMP | None, Runner] = {}
 
 
-def _load(image: Image) -> Runner:
+def runner(image: Image, openmp: OpenMP | None = None) -> Runner:
+    """The runners of all targets do the same, so the first serves the process, with one pool of threads.
+
+    With `openmp` it has no threads of its own.
+    """
+    return _loaded.get(openmp) or _loaded.setdefault(openmp, _load(image, openmp))
+
+
+def _load(image: Image, openmp: OpenMP | None) -> Runner:
     code, python = Code([image]), ctypes.pythonapi
     host = aligned_empty((4 + THREAD_LIMIT, 16), INT64)
     host.fill(0)
@@ -66,8 +78,11 @@ def _load(image: Image) -> Runner:
         code.address(image, "python_is_interrupted"),
         *(_address(python[name]) for name in _OBJECT_FUNCTIONS),
         id(None),
+        id(int),
+        _address(python.PyLong_AsVoidPtr),
     ]
     host[0, : len(words)] = words
+    host[1, 3:5] = openmp or 0
     make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", python))
     keep = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", python))
 

@@ -1,25 +1,65 @@
 """What `torch.compile(backend="inloco")` calls for each graph that Dynamo captures."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 
+from inloco._base import log
+from inloco._base.errors import ArgumentError
+from inloco._base.threads import THREAD_LIMIT
 from inloco._torch.decompositions import decompositions
+from inloco._torch.freezing import FrozenGraph
 from inloco._torch.graphs import CompiledGraph
+from inloco._torch.nodes import example_tensors
 from inloco._tracing.options import Options
 
 
-def compile_graph(module: Any, examples: Sequence[Any], options: Any = None) -> Any:
-    settings = Options.of(options or {})
+def compile_graph(module: Any, examples: Sequence[Any], options: Any = None, mode: str | None = None) -> Any:
+    if mode is not None:
+        raise ArgumentError(f"inloco has no modes, such as {mode!r}; it takes options=")
+    settings, freezes = _settings({} if options is None else options)
+    if not settings.check_numerics and (devices := _devices(module)) and "cpu" not in devices:
+        log.note(f"a graph runs in eager PyTorch: tensors on {min(devices)} are not supported")
+        return module.forward
 
-    def compiler(title: str) -> Callable[..., CompiledGraph]:
-        return lambda graph, _: CompiledGraph(graph, title, settings)
+    def compiler(title: str, kind: type[CompiledGraph] = CompiledGraph) -> Callable[..., CompiledGraph]:
+        return lambda graph, _: kind(graph, title, settings)
 
     return aot_autograd(
-        fw_compiler=compiler("the forward graph"),
+        fw_compiler=_refuse_training if freezes else compiler("the forward graph"),
         bw_compiler=compiler("the backward graph"),
-        inference_compiler=compiler("the inference graph"),
+        inference_compiler=compiler("the inference graph", FrozenGraph if freezes else CompiledGraph),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, examples)
+
+
+def _settings(options: Any) -> tuple[Options, bool]:
+    """Those of `jit`, and `freeze`."""
+    if not isinstance(options, Mapping):
+        raise ArgumentError(f"options must be a dict, not a {type(options).__name__}")
+    known = [*(each.name for each in fields(Options)), "freeze"]
+    if unknown := [name for name in options if name not in known]:
+        raise ArgumentError(f"there is no option {unknown[0]!r}; the options are {', '.join(known)}")
+    keywords = dict(options)
+    if not isinstance(freezes := keywords.pop("freeze", False), bool):
+        raise ArgumentError(f"freeze must be True or False, not {freezes!r}")
+    settings = Options(**keywords)
+    # Dynamo compiles again when PyTorch's number of threads changes.
+    return replace(settings, threads=settings.threads or min(torch.get_num_threads(), THREAD_LIMIT)), freezes
+
+
+def _devices(module: Any) -> set[str]:
+    """Where the tensors of Dynamo's graph lie, but for those without axes, which any device takes."""
+    tensors = (each for node in module.graph.nodes for each in example_tensors(node, "example_value"))
+    return {each.device.type for each in tensors if each.ndim or each.device.type != "cpu"}
+
+
+def _refuse_training(*_: Any) -> None:
+    raise ArgumentError(
+        "freeze is for inference, but this call needs gradients; "
+        "make it under torch.no_grad() or torch.inference_mode()"
+    )

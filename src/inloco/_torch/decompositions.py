@@ -17,5 +17,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         target: function
         for target, function in {**_core_aten_decompositions_post_autograd(), **further}.items()
-        if converter_for(target) is None and torch.Tag.nondeterministic_seeded not in target.tags
+        if converter_for(target) is None and not _draws(target)
     }
+
+
+def _draws(target: Any) -> bool:
+    """A decomposition would draw other values than eager PyTorch does."""
+    is_attention = any(each.name == "dropout_p" for each in target._schema.arguments)
+    return torch.Tag.nondeterministic_seeded in target.tags and not is_attention

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from inloco._base import log
 from inloco._torch.nodes import example_tensors, is_member, is_random, is_view, operator_name
@@ -17,6 +18,10 @@ class EagerStep:
 
     def __init__(self, node: Any, options: Options, reason: str | None) -> None:
         self.node, self.options, self.reads = node, options, node.all_input_nodes
+        self._target, self._rest = node.target, None
+        # The usual form of a view, of which a training step has hundreds.
+        if node.args[:1] == tuple(self.reads) and self.reads and not node.kwargs:
+            self._rest = None if self.reads[0] in tree_leaves(node.args[1:]) else node.args[1:]
         computes = any(True for _ in example_tensors(node)) and not (is_member(node) or is_random(node))
         # None for what is no work left to eager: a draw, a number, or a view for the caller.
         self.reason = (reason or why_eager(node)) if computes else None
@@ -26,8 +31,11 @@ class EagerStep:
 
     def __call__(self, values: dict[Any, Any]) -> None:
         node = self.node
-        arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
-        values[node] = node.target(*arguments, **keywords)
+        if self._rest is not None:
+            values[node] = self._target(values[self.reads[0]], *self._rest)
+        else:
+            arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = self._target(*arguments, **keywords)
         if self.options.check_numerics and self.reason and not is_view(node):
             self._check(values)
 

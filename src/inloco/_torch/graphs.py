@@ -1,15 +1,16 @@
 """Runs one of AOTAutograd's graphs, step by step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 
+from inloco._torch.draws import hoist_draws
 from inloco._torch.eager import EagerStep
 from inloco._torch.partition import Part, partition
-from inloco._torch.parts import CompiledPart
-from inloco._torch.symbols import sources_for
+from inloco._torch.parts import CompiledPart, Settings
+from inloco._torch.symbols import hoist_sizes, sources_for
 from inloco._torch.walk import Declined
 from inloco._tracing.options import Options
 
@@ -22,19 +23,18 @@ class Steps:
         nodes: Sequence[Any],
         given: Sequence[Any],
         wanted: Sequence[Any],
-        title: str,
-        options: Options,
+        settings: Settings,
         declined: Mapping[Any, str],
     ) -> None:
-        self._title, self._options = title, options
+        self.reads, self._wanted, self._settings = given, wanted, settings
         self.steps: list[Any] = []
-        self.reads, available = given, list(given)
-        for step in partition(nodes, wanted, declined):
+        available = list(given)
+        for step in partition(nodes, given, wanted, declined):
             if isinstance(step, Part):
-                self.steps.append(CompiledPart(step, sources_for(step, available), title, options))
+                self.steps.append(CompiledPart(step, sources_for(step, available), settings))
                 available += step.outputs
             else:
-                self.steps.append(EagerStep(step, options, declined.get(step)))
+                self.steps.append(EagerStep(step, settings.options, declined.get(step)))
                 available.append(step)
         # For each step, the values that it is the last to read.
         self._spent: list[list[Any]] = []
@@ -44,17 +44,21 @@ class Steps:
             kept.update(step.reads)
 
     def __call__(self, values: dict[Any, Any]) -> None:
-        for number, (step, spent) in enumerate(zip(self.steps, self._spent, strict=True)):
+        """It runs on a copy of `values`, as one step of others: it computes some of their views anew."""
+        own = {node: values[node] for node in self.reads}
+        self.run(own)
+        values.update((node, own[node]) for node in self._wanted)
+
+    def run(self, values: dict[Any, Any]) -> None:
+        for number, step in enumerate(self.steps):
             try:
                 step(values)
             except Declined as error:
-                part = step.part
-                wanted = [*part.outputs, *step.reads]
-                self.steps[number] = Steps(
-                    part.nodes, step.reads, wanted, self._title, self._options, error.reasons
-                )
-                self.steps[number](values)
-            for node in spent:
+                # Only the trace can tell, and nothing of the part has run by then.
+                smaller = Steps(step.part.nodes, step.reads, step.part.outputs, self._settings, error.reasons)
+                self.steps[number] = smaller
+                smaller(values)
+            for node in self._spent[number]:
                 del values[node]
 
 
@@ -62,17 +66,32 @@ class CompiledGraph:
     def __init__(self, module: Any, title: str, options: Options) -> None:
         # AOTAutograd then passes a list, which we empty so that each saved tensor goes after its last use.
         self._boxed_call = True
-        graph = module.graph
+        self._title, self._options, graph = title, options, module.graph
+        hoist_sizes(graph)
+        hoist_draws(graph)
         self._placeholders = graph.find_nodes(op="placeholder")
-        self._constants = {node: attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
-        (output,) = graph.find_nodes(op="output")
-        self._results = output.args[0]
-        nodes = [node for node in graph.nodes if node.op == "call_function"]
-        given = [*self._placeholders, *self._constants]
-        self._steps = Steps(nodes, given, output.all_input_nodes, title, options, {})
+        self._attributes = {node: attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
+        self._nodes = [node for node in graph.nodes if node.op == "call_function"]
+        (self._output,) = graph.find_nodes(op="output")
+        self._results = [(isinstance(each, torch.fx.Node), each) for each in self._output.args[0]]
+        self._steps: Steps | None = None
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        values = dict(zip(self._placeholders, arguments, strict=True)) | self._constants
+        steps = self.steps_for(arguments)
+        values = dict(zip(self._placeholders, arguments, strict=True))
+        values.update(self._attributes)
         arguments.clear()
-        self._steps(values)
-        return [values[each] if isinstance(each, torch.fx.Node) else each for each in self._results]
+        steps.run(values)
+        return [values[each] if is_node else each for is_node, each in self._results]
+
+    def steps_for(self, arguments: Sequence[Any]) -> Steps:
+        self._steps = self._steps or self._new_steps(())
+        return self._steps
+
+    def _new_steps(self, frozen: Collection[Any]) -> Steps:
+        # A tensor that the user's code writes out is copied before any use. Others may be the user's own.
+        copy = torch.ops.aten.lift_fresh_copy.default
+        literals = (node for node in self._attributes if all(each.target is copy for each in node.users))
+        settings = Settings(self._title, self._options, {*frozen, *literals})
+        given = [*self._placeholders, *self._attributes]
+        return Steps(self._nodes, given, self._output.all_input_nodes, settings, {})

@@ -14,8 +14,8 @@ def example(node: Any) -> Any:
     return node.meta.get("val")
 
 
-def example_tensors(node: Any) -> Iterator[Any]:
-    value = example(node)
+def example_tensors(node: Any, key: str = "val") -> Iterator[Any]:
+    value = node.meta.get(key)
     members = value if isinstance(value, list | tuple) else [value]
     return (each for each in members if isinstance(each, torch.Tensor))
 
@@ -49,7 +49,12 @@ def is_write_back(node: Any) -> bool:
 
 
 def is_random(node: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    # The attention operators have the tag for the sake of their dropout.
+    names = [each.name for each in node.target._schema.arguments] if hasattr(node.target, "_schema") else []
+    arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return "dropout_p" not in names or arguments.get("dropout_p", 0) != 0
 
 
 def operator_name(node: Any) -> str:

@@ -18,7 +18,7 @@ from inloco._torch.nodes import (
     is_write_back,
     root,
 )
-from inloco._torch.sizes import expression
+from inloco._torch.sizes import can_evaluate, expression, symbols_in
 from inloco._torch.tensors import why_foreign
 
 
@@ -39,8 +39,12 @@ def why_eager(node: Any) -> str | None:
         return "it draws from PyTorch's generator"
     if node.meta.get("unbacked_bindings") or not any(True for _ in example_tensors(node)):
         return "it gives a number or a size that depends on data"
-    tensors = (tensor for each in (node, *node.all_input_nodes) for tensor in example_tensors(each))
-    return next(filter(None, map(why_foreign, tensors)), None)
+    tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in example_tensors(each)]
+    if reason := next(filter(None, map(why_foreign, tensors)), None):
+        return reason
+    numbers = [example(each) for each in node.all_input_nodes if is_number(each)]
+    numbers += [size for each in tensors for size in (*each.shape, *each.stride())]
+    return None if all(map(can_evaluate, numbers)) else "one of its symbolic numbers is not supported"
 
 
 def has_effect(node: Any) -> bool:
@@ -52,11 +56,11 @@ def has_effect(node: Any) -> bool:
     return not is_number(node)
 
 
-def partition(nodes: Sequence[Any], wanted: Collection[Any], declined: Collection[Any]) -> list[Any]:
-    """The steps that compute the `wanted` values: parts, and single nodes for eager PyTorch.
-
-    Operands that are not among the `nodes` are given.
-    """
+def partition(
+    nodes: Sequence[Any], given: Iterable[Any], wanted: Collection[Any], declined: Collection[Any]
+) -> list[Any]:
+    """The steps that compute the `wanted` values: parts, and single nodes for eager PyTorch."""
+    symbols = {expression(example(node)) for node in given if is_number(node)}
     ours: set[Any] = set()
     for node in nodes:
         if node.args[0] in ours if is_member(node) else node not in declined and not why_eager(node):
@@ -85,7 +89,9 @@ def partition(nodes: Sequence[Any], wanted: Collection[Any], declined: Collectio
         outputs += [node for node in members if node in needed and not is_view(node)]
         if ends := [*outputs, *filter(is_write_back, members)]:
             part = _part(nodes, ends, {*members, *repeated}, outputs)
-            needed.update(part.inputs)
+            # A part works out numbers for itself, if it has their symbols.
+            numbers = (each for node in part.nodes for each in node.all_input_nodes if is_number(each))
+            needed.update(part.inputs, (each for each in numbers if symbols_in(example(each)) - symbols))
             steps.append(part)
     return steps[::-1]
 
@@ -98,7 +104,10 @@ def _stages(nodes: Sequence[Any], ours: Collection[Any]) -> dict[Any, int]:
         stage = max((stages.get(each, 0) for each in node.all_input_nodes), default=0)
         is_write = is_write_back(node) or (node not in ours and _is_mutating(node))
         stage = max(stage, last if is_write else 0, last_effect if has_effect(node) else 0)
-        stages[node] = stage = stage + (stage % 2 != (node in ours))
+        # Either side can make a view of ours.
+        if node not in ours or not is_view(node):
+            stage += stage % 2 != (node in ours)
+        stages[node] = stage
         last = max(last, stage)
         if has_effect(node):
             last_effect = stage

@@ -1,67 +1,146 @@
 """Runs a part of an FX graph on our kernels."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided
 
+from inloco._base.dtypes import Array
 from inloco._base.symbolic import Symbol
-from inloco._devices.device import AnyArray
-from inloco._dispatch.dispatcher import Dispatcher
+from inloco._devices.device import AnyArray, is_packed
+from inloco._dispatch.calls import Call
+from inloco._graph.origin import Origin, originating_from, stamped
+from inloco._graph.weight import Weight, releasable
 from inloco._operators.views import transpose
 from inloco._torch import sizes
+from inloco._torch.dispatching import TorchDispatcher
 from inloco._torch.nodes import example
 from inloco._torch.partition import Part
 from inloco._torch.symbols import Source, carrier, described, traced_numbers
-from inloco._torch.tensors import as_array
+from inloco._torch.tensors import as_array, in_memory
 from inloco._torch.walk import Walk
+from inloco._tracing.operands import constant
 from inloco._tracing.options import Options
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.traced import ArrayType, Static
+
+_FORM_LIMIT = 256
+_address, _is_negated = torch.Tensor.data_ptr, torch.Tensor.is_neg
+
+
+class Settings(NamedTuple):
+    """What the parts of one graph share."""
+
+    title: str
+    options: Options
+    # The nodes whose tensors are constants, with the values that they have in a part's first call.
+    frozen: Collection[Any]
+
+
+class _Form(NamedTuple):
+    """Serves the calls with one set of sizes, strides and types."""
+
+    # The shape, strides and type of each result.
+    results: list[tuple[Any, ...]]
+    # Each result's axes from the outermost, and each symbol's sign. The trace depends on both.
+    statics: tuple[Static, Static]
+    # None if the run needs more of its operands than their addresses.
+    call: Call | None
 
 
 class CompiledPart:
     """`sources` say where each call finds the values of the part's symbols."""
 
-    def __init__(self, part: Part, sources: Mapping[Any, Source], title: str, options: Options) -> None:
+    def __init__(self, part: Part, sources: Mapping[Any, Source], settings: Settings) -> None:
         self.part, self._sources = part, sources
         self.reads = [*part.inputs, *(each.node for each in sources.values())]
-        names = [
-            "the results' layouts",
-            "the sizes' signs",
-            *map(str, sources),
-            *(each.name for each in part.inputs),
-        ]
-        self._dispatcher = Dispatcher(self._trace, title, names, options, self._describe)
+        self._live = [node for node in part.inputs if node not in settings.frozen]
+        self._constants: dict[Any, Array | Weight] = {}
+        self._forms: dict[Hashable, _Form] = {}
+        names = ["the results' strides", "the sizes' signs", *map(str, sources)]
+        names += [node.name for node in self._live]
+        self._dispatcher = TorchDispatcher(
+            self._trace, settings.title, names, settings.options, self._describe
+        )
 
     def __call__(self, values: dict[Any, Any]) -> None:
-        numbers = {term: source.read(values) for term, source in self._sources.items()}
-        results = [_allocated(example(node), numbers) for node in self.part.outputs]
-        orders = tuple(tuple(sorted(range(each.ndim), key=each.stride, reverse=True)) for each in results)
-        signs = tuple(None if type(each) is float else (each > 0) - (each < 0) for each in numbers.values())
-        arrays = [as_array(values[node]) for node in self.part.inputs]
-        outs = [np.transpose(as_array(each), order) for each, order in zip(results, orders, strict=True)]
-        self._dispatcher(
-            [Static(orders), Static(signs), *map(carrier, numbers.values()), *arrays], outs or None
+        numbers = [source.read(values) for source in self._sources.values()]
+        tensors = list(map(values.__getitem__, self._live))
+        addresses = list(map(_address, tensors))
+        if 0 in addresses or any(map(_is_negated, tensors)):
+            tensors = list(map(in_memory, tensors))
+            addresses = list(map(_address, tensors))
+        # Dynamo's guards do not cover saved tensors, nor the results of eager PyTorch.
+        key = (
+            *[each for each in numbers if type(each) is not float],
+            *[(each.shape, each.stride(), each.dtype) for each in tensors],
         )
+        form = self._forms.get(key)
+        results = None if form is None else self._run(form, numbers, tensors, addresses)
+        if results is None:
+            self._freeze(values)
+            if len(self._forms) >= _FORM_LIMIT:
+                self._forms = {}
+            form = self._forms[key] = self._new_form(numbers, tensors)
+            results = self._run(form, numbers, tensors, addresses)
+            assert results is not None
         values.update(zip(self.part.outputs, results, strict=True))
 
+    def _run(
+        self, form: _Form, numbers: Sequence[Any], tensors: Sequence[Any], addresses: Sequence[int]
+    ) -> list[Any] | None:
+        """None if the tensors overlap otherwise than the form expects."""
+        results = [empty_strided(*each) for each in form.results]
+        leading = [*form.statics, *map(carrier, numbers)]
+        if form.call is not None:
+            has_run = self._dispatcher.run_at(form.call, leading, addresses, list(map(_address, results)))
+            return results if has_run else None
+        outs = list(map(np.transpose, map(as_array, results), form.statics[0].value))
+        self._dispatcher([*leading, *map(as_array, tensors)], outs or None)
+        return results
+
+    def _freeze(self, values: Mapping[Any, Any]) -> None:
+        for node in {*self.part.inputs} - {*self._live, *self._constants}:
+            self._constants[node] = releasable(np.array(as_array(in_memory(values[node])), order="C"))
+
+    def _new_form(self, numbers: Sequence[Any], tensors: Sequence[Any]) -> _Form:
+        known = dict(zip(self._sources, numbers, strict=True))
+        results, orders = [], []
+        for expected in map(example, self.part.outputs):
+            shape = tuple(sizes.evaluate(each, known) for each in expected.shape)
+            strides = tuple(sizes.evaluate(each, known) for each in expected.stride())
+            results.append((shape, strides, expected.dtype))
+            orders.append(_order(shape, strides))
+        signs = tuple(None if type(each) is float else (each > 0) - (each < 0) for each in numbers)
+        statics = Static(tuple(orders)), Static(signs)
+        call = self._dispatcher.call_by_address([*statics, *map(carrier, numbers), *map(as_array, tensors)])
+        return _Form(results, statics, call if all(map(_is_packed, results, orders)) else None)
+
     def _describe(self, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
-        return described(self._sources, [example(node) for node in self.part.inputs], arrays)
+        return described(self._sources, list(map(example, self._live)), arrays)
 
     def _trace(self, orders: Any, signs: Any, *arguments: Any) -> list[Tensor]:
+        """Each result has its axes in the order of its memory, where they are packed."""
         count = len(self._sources)
-        numbers = traced_numbers(self._sources, arguments[:count], signs)
-        walk = Walk(dict(zip(self.part.inputs, arguments[count:], strict=True)), numbers)
+        inputs = dict(zip(self._live, arguments[count:], strict=True))
+        for node in (each for each in self.part.inputs if each in self._constants):
+            with originating_from(stamped(Origin("constant", f"constant {node.name!r}", node.name))):
+                inputs[node] = constant(self._constants[node])
+        walk = Walk(inputs, traced_numbers(self._sources, arguments[:count], signs))
         walk.run(self.part.nodes)
         return [
             transpose(walk.values[node], order) for node, order in zip(self.part.outputs, orders, strict=True)
         ]
 
 
-def _allocated(expected: Any, numbers: Mapping[Any, Any]) -> Any:
-    shape, strides = (
-        [sizes.evaluate(each, numbers) for each in them] for them in (expected.shape, expected.stride())
-    )
-    return torch.empty_strided(shape, strides, dtype=expected.dtype, device="cpu")
+def _order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes from the outermost. One of a single element keeps its place, whatever its stride."""
+    moving = iter(sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda at: -strides[at]))
+    return tuple(next(moving) if size > 1 else axis for axis, size in enumerate(shape))
+
+
+def _is_packed(result: tuple[Any, ...], order: Sequence[int]) -> bool:
+    shape, strides = (tuple(each[axis] for axis in order) for each in result[:2])
+    return is_packed(shape, strides, 1)

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 from inloco._base.errors import UnsupportedError
@@ -66,16 +66,26 @@ def symbols_in(number: Any) -> set[Any]:
     return set(getattr(expression(number), "free_symbols", ()))
 
 
+def can_evaluate(number: Any) -> bool:
+    return isinstance(number, int | float) or _is_known(number.node.expr)
+
+
+@lru_cache(maxsize=1024)
+def _is_known(term: Any) -> bool:
+    is_leaf = term.is_Symbol or term.is_Number
+    return bool(is_leaf) or (type(term).__name__ in _FUNCTIONS and all(map(_is_known, term.args)))
+
+
 def evaluate(number: Any, values: Mapping[Any, Any]) -> Any:
     """`values` are those of symbols, and of expressions whose symbols are not all known."""
-    return number if isinstance(number, int | float) else _evaluate(number.node.expr, values)
+    return number if isinstance(number, int | float) else evaluate_term(number.node.expr, values)
 
 
-def _evaluate(term: Any, values: Mapping[Any, Any]) -> Any:
+def evaluate_term(term: Any, values: Mapping[Any, Any]) -> Any:
     if term in values:
         return values[term]
     if term.is_Number:
         return int(term) if term.is_Integer else float(term)
     if (function := _FUNCTIONS.get(type(term).__name__)) is None:
         raise UnsupportedError(f"the symbolic number {term} is not supported")
-    return function(*(_evaluate(each, values) for each in term.args))
+    return function(*(evaluate_term(each, values) for each in term.args))

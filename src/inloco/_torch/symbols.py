@@ -26,7 +26,9 @@ class Source(NamedTuple):
     axis: int = 0
 
     def read(self, values: Mapping[Any, Any]) -> Any:
-        value = values[self.node]
+        return self.within(values[self.node])
+
+    def within(self, value: Any) -> Any:
         return value if self.method is None else getattr(value, self.method)(self.axis)
 
     @property
@@ -43,6 +45,51 @@ def _numbers_of(node: Any) -> Iterator[tuple[Any, Source]]:
             yield from (
                 (each, Source(node, method, axis)) for axis, each in enumerate(getattr(value, method)())
             )
+
+
+class Hoister:
+    """Adds nodes that compute numbers from a graph's inputs alone, and so wait for no kernel."""
+
+    def __init__(self, graph: Any) -> None:
+        self._graph = graph
+        self._sources: dict[Any, Source] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            for number, source in _numbers_of(node):
+                self._sources.setdefault(sizes.expression(number), source)
+
+    def knows(self, numbers: Iterable[Any]) -> bool:
+        return all(
+            sizes.can_evaluate(each) and sizes.symbols_in(each) <= self._sources.keys() for each in numbers
+        )
+
+    def node_for(self, number: Any) -> Any:
+        """Or a plain number."""
+        term, sources = (
+            sizes.expression(number),
+            {each: self._sources[each] for each in sizes.symbols_in(number)},
+        )
+        if not sources:
+            return sizes.evaluate(number, {})
+
+        def size(*operands: Any) -> Any:
+            values = (source.within(each) for source, each in zip(sources.values(), operands, strict=True))
+            return sizes.evaluate_term(term, dict(zip(sources, values, strict=True)))
+
+        node = self._graph.call_function(size, tuple(each.node for each in sources.values()))
+        node.meta["val"] = number
+        return node
+
+
+def hoist_sizes(graph: Any) -> None:
+    """A node that asks a tensor for its size would have that tensor stored, and cut the graph there."""
+    aten, hoister = torch.ops.aten, Hoister(graph)
+    questions = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+    for node in [each for each in graph.nodes if each.target in questions]:
+        number = example(node)
+        if node.args[0].op != "placeholder" and sizes.symbols_in(number) and hoister.knows([number]):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(hoister.node_for(number))
+            graph.erase_node(node)
 
 
 def sources_for(part: Part, available: Iterable[Any]) -> dict[Any, Source]:

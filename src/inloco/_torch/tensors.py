@@ -7,7 +7,7 @@ import torch
 
 from inloco._base import dtypes
 from inloco._base.dtypes import Array, DType
-from inloco._base.errors import UnsupportedError
+from inloco._base.errors import ArgumentError, UnsupportedError
 
 _TYPE_NAMES = {
     getattr(torch, name): name
@@ -33,6 +33,15 @@ def why_foreign(tensor: Any) -> str | None:
     if tensor.dtype not in _TYPE_NAMES:
         return f"{tensor.dtype} is not supported"
     return "lazily negated tensors are not supported" if tensor.is_neg() else None
+
+
+def in_memory(tensor: Any) -> Any:
+    """Autograd may pass a gradient whose zeros or whose negation are only a flag."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if tensor.numel() and not tensor.data_ptr():
+        raise ArgumentError(f"a tensor of shape {tuple(tensor.shape)} has no memory")
+    return tensor.resolve_neg()
 
 
 class _Memory:

@@ -20,6 +20,7 @@ class Declined(Exception):
     """Converters have left nodes to eager PyTorch."""
 
     def __init__(self, reasons: Mapping[Any, str]) -> None:
+        super().__init__(*reasons.values())
         self.reasons = reasons
 
 

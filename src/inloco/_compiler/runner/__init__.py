@@ -32,7 +32,7 @@ _SETTINGS = {
     "brief_work": BRIEF_WORK,
     "status_words": STATUS_WORDS,
     "head_words": HEAD_WORDS,
-    # NumPy's ABI puts an array's data pointer right after the object's header.
+    # NumPy's ABI puts an array's data pointer right after the object's header, which ends with its type.
     "data_offset": object.__basicsize__,
 }
 

@@ -3,7 +3,7 @@
 ;
 ; The host is an array of 128-byte lines, so that no two threads spin on one cache line.
 ;   line 0      its functions, as `runner.h` lists them
-;   line 1      busy, threads started, whether a caller is starting more
+;   line 1      busy, threads started, whether a caller is starting more, GOMP_parallel, omp_get_thread_num
 ;   line 2      tasks remaining
 ;   line 3      the job: function, arguments, units, tasks, threads
 ;   line 4 + i  thread i: ticket, sleeping, lock, i, the host. Thread 0 is whichever caller owns the pool.
@@ -11,6 +11,8 @@
 ; the front, so it meets the same data in each launch, and others steal from the back. A thread reads
 ; the job only after it has claimed a task, and the owner waits for claimed tasks alone: a worker that
 ; is asleep or descheduled holds up nobody.
+;
+; A host that has OpenMP's two functions starts no threads: each launch is a parallel region of the caller's team.
 
 $pause_declaration
 
@@ -211,6 +213,23 @@ serve:
   br label %serve
 }
 
+; The whole team comes, since OpenMP ends the threads that a smaller region leaves out.
+define internal $system void @team_member(ptr %host) #0 {
+  %ask_pointer = call ptr @word(ptr %host, i64 1, i64 4)
+  %ask = load ptr, ptr %ask_pointer
+  %number = call $system i32 %ask()
+  %thread = zext i32 %number to i64
+  %threads_pointer = call ptr @word(ptr %host, i64 3, i64 4)
+  %threads = load i64, ptr %threads_pointer
+  %is_wanted = icmp ult i64 %thread, %threads
+  br i1 %is_wanted, label %work, label %done
+work:
+  call void @take_part(ptr %host, i64 %thread)
+  br label %done
+done:
+  ret void
+}
+
 ; Makes what is missing of %wanted threads, and returns how many there are. A flag admits one caller at a
 ; time; the others make do with the threads that there are.
 define internal i64 @start_threads(ptr %host, i64 %wanted) #0 {
@@ -280,7 +299,15 @@ divide:
   %worthwhile = udiv i64 %estimate, $work_per_thread
   %useful = call i64 @llvm.umin.i64(i64 %worthwhile, i64 %units)
   %wanted = call i64 @llvm.umin.i64(i64 %useful, i64 %most_threads)
-  %available = call i64 @start_threads(ptr %host, i64 %wanted)
+  %region_pointer = call ptr @word(ptr %host, i64 1, i64 3)
+  %region = load ptr, ptr %region_pointer
+  %borrows = icmp ne ptr %region, null
+  br i1 %borrows, label %count, label %start
+start:
+  %started = call i64 @start_threads(ptr %host, i64 %wanted)
+  br label %count
+count:
+  %available = phi i64 [%wanted, %divide], [%started, %start]
   %threads = call i64 @llvm.umin.i64(i64 %wanted, i64 %available)
   %is_shared = icmp ugt i64 %threads, 1
   br i1 %is_shared, label %acquire, label %alone
@@ -324,11 +351,18 @@ deal:
   store atomic i64 %ticket, ptr %ticket_pointer seq_cst, align 8
   call void @wake(ptr %host, i64 %thread)
   %has_more = icmp ne i64 %thread, 0
-  br i1 %has_more, label %deal, label %work
+  br i1 %has_more, label %deal, label %dealt
+dealt:
+  br i1 %borrows, label %borrow, label %work
+borrow:
+  call $system void %region(ptr @team_member, ptr %host, i32 0, i32 0)
+  br label %release
 work:
   call void @take_part(ptr %host, i64 0)
   call void @watch_while_waiting(ptr %host, ptr %watched)
   call void @wait(ptr %host, i64 0)
+  br label %release
+release:
   store atomic i64 0, ptr %busy release, align 8
   ret i64 %threads
 }

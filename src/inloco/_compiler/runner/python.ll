@@ -1,12 +1,29 @@
 ; The runner's two functions as Python built-ins. Their `self` is an array that holds the host, whose words
 ; from 6 on are these:
 ;   6 PyEval_SaveThread     8 PyErr_CheckSignals           10 PyLong_FromLongLong    12 None
-;   7 PyEval_RestoreThread  9 PyBytes_FromStringAndSize    11 Py_IncRef
+;   7 PyEval_RestoreThread  9 PyBytes_FromStringAndSize    11 Py_IncRef              13 int
+;  14 PyLong_AsVoidPtr
 
 define internal ptr @data_of(ptr %array) alwaysinline {
   %field = getelementptr i8, ptr %array, i64 $data_offset
   %data = load ptr, ptr %field
   ret ptr %data
+}
+
+; An array's data, or the address that an int holds.
+define internal ptr @address_in(ptr %host, ptr %object) alwaysinline {
+  %data_field = getelementptr i8, ptr %object, i64 $data_offset
+  %type = call ptr @pointer_at(ptr %data_field, i64 -1)
+  %int = call ptr @pointer_at(ptr %host, i64 13)
+  %is_int = icmp eq ptr %type, %int
+  br i1 %is_int, label %number, label %array
+array:
+  %data = load ptr, ptr %data_field
+  ret ptr %data
+number:
+  %convert = call ptr @pointer_at(ptr %host, i64 14)
+  %address = call $system ptr %convert(ptr %object)
+  ret ptr %address
 }
 
 ; Whether a signal's handler has raised an exception.
@@ -48,7 +65,7 @@ collect:
   %number = phi i64 [1, %entry], [%next_number, %collect]
   %slot = phi ptr [%arena, %entry], [%next_slot, %collect]
   %object = call ptr @pointer_at(ptr %objects, i64 %number)
-  %address = call ptr @data_of(ptr %object)
+  %address = call ptr @address_in(ptr %host, ptr %object)
   store ptr %address, ptr %slot
   %next_slot = getelementptr ptr, ptr %slot, i64 1
   %next_number = add i64 %number, 1
