@@ -25,6 +25,7 @@ from inloco._tracing.trace import current_trace
 
 # These only lead to other objects.
 _LINKS = (MethodType, BuiltinMethodType, MappingView, partial)
+_OPEN = (*kinds.CONTAINERS, *_LINKS, CellType, FunctionType, SimpleNamespace, kinds.Wrapper)
 
 
 class Place(NamedTuple):
@@ -38,6 +39,9 @@ class Place(NamedTuple):
 
 class _Attribute(NamedTuple):
     name: str
+
+
+_CONTENTS = _Attribute("cell_contents")
 
 
 class _Seen(NamedTuple):
@@ -101,8 +105,10 @@ class Reachable:
 
     def changes(self) -> Iterator[tuple[Place, Any]]:
         """The places that have a new value, each with its old one."""
-        for label in self._outside.writes.log[self._writes :]:
-            raise _refusal(label, "keep the value in a local variable, or in an array that it writes into")
+        if labels := self._outside.writes.log[self._writes :]:
+            raise _refusal(
+                labels[0], "keep the value in a local variable, or in an array that it writes into"
+            )
         yield from self._changes()
 
     def refuse_changes(self) -> None:
@@ -116,30 +122,16 @@ class Reachable:
                 continue
             now = _parts(owner)
             changed = [key for key in now if now[key] is not before.get(key, self)]
-            is_fixed = not isinstance(owner, dict | list) and any(
-                type(key) is not _Attribute for key in changed
-            )
-            if list(now) != list(before) or is_fixed or _state(owner) != state:
+            can_store = isinstance(owner, dict | list) or all(type(key) is _Attribute for key in changed)
+            if list(now) != list(before) or not can_store or _state(owner) != state:
                 raise _refusal(label, "make an array before the loop and write into that")
-            for key in changed:
-                store = (
-                    partial(set_attribute, owner, key.name)
-                    if type(key) is _Attribute
-                    else partial(setitem, owner, key)
-                )
-                yield (
-                    Place(_label(seen, key), (id(owner), key), partial(_part, owner, key), store),
-                    before[key],
-                )
+            yield from ((_place(seen, key), before[key]) for key in changed)
 
 
 def reachable_from(roots: Mapping[str, Any]) -> Reachable:
     """The watch knows what is from outside, and so makes it."""
     found: Reachable = performer.get()(Reachable.of, roots)
     return found
-
-
-_CONTENTS = _Attribute("cell_contents")
 
 
 def _may_change(value: Any) -> bool:
@@ -167,28 +159,30 @@ def _parts(owner: Any) -> dict[Any, Any]:
         parts |= {_Attribute(name): getattr(owner, name) for name in ("__defaults__", "__kwdefaults__")}
     elif isinstance(owner, kinds.CONTAINERS):
         parts = dict(owner) if isinstance(owner, kinds.MAPPINGS) else dict(enumerate(owner))
-    slots = (
-        name for kind in type(owner).__mro__ if not kinds.is_library(kind.__module__) for name in vars(kind)
-    )
-    for name in slots:
-        if type(member := getattr(type(owner), name, None)) is MemberDescriptorType:
-            with suppress(AttributeError):
-                parts[_Attribute(name)] = member.__get__(owner)
-    if _is_plain(owner) or type(owner) is FunctionType:
-        parts |= {_Attribute(name): part for name, part in (kinds.own_attributes(owner) or {}).items()}
+    if _is_plain(owner) or callable(owner):
+        parts |= {_Attribute(name): part for name, part in _attributes(owner).items()}
     return parts
 
 
-def _part(owner: Any, key: Any) -> Any:
-    return _parts(owner)[key]
+def _attributes(owner: Any) -> dict[str, Any]:
+    found = dict(kinds.own_attributes(owner) or {})
+    for kind in type(owner).__mro__:
+        for name, member in () if kinds.is_library(kind.__module__) else vars(kind).items():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    found[name] = member.__get__(owner)
+    return found
+
+
+def _place(seen: _Seen, key: Any) -> Place:
+    owner, is_item = seen.owner, type(key) is not _Attribute
+    store = partial(setitem, owner, key) if is_item else partial(set_attribute, owner, key.name)
+    return Place(_label(seen, key), (id(owner), key), lambda: _parts(owner)[key], store)
 
 
 def _state(value: Any) -> str | None:
-    is_open = isinstance(
-        value, (*kinds.CONTAINERS, *_LINKS, CellType, FunctionType, SimpleNamespace, kinds.Wrapper)
-    )
     is_own_class = _is_plain(value) and kinds.own_attributes(value) is not None
-    return None if is_open or is_own_class or kinds.is_iterator(value) else digest(value)
+    return None if isinstance(value, _OPEN) or is_own_class or kinds.is_iterator(value) else digest(value)
 
 
 def _label(seen: _Seen, key: Any) -> str:

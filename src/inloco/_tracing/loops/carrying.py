@@ -188,7 +188,7 @@ class Carrying:
                 remedy = "what a compiled loop carries must be numbers and arrays of one type and shape"
                 slot.lost, slot.varying = self._lost(slot, f"{change}; {remedy}"), {}
                 return Verdict.AGAIN
-            if joined != slot.varying[path] and not joined.matches(slot.varying[path]):
+            if not joined.matches(slot.varying[path]):
                 slot.varying[path], verdict = joined, Verdict.AGAIN
         for path, each in slot.carried.items() if verdict is Verdict.DONE else ():
             each.end = values.operand_of(values.part_at(slot.end, path))

@@ -229,6 +229,8 @@ def _slots(frame: FrameType, statement: ForStatement, reachable: Reachable, is_c
             continue
         place = local_place(frame, name)
         is_shared = is_cell and (reachable.forget_cell(place) or name in code.co_freevars)
+        # Whatever else binds a cell may also read it.
+        is_shared |= name not in statement.bound
         slot = Slot(
             place, is_shared or name in statement.live_in_body, is_cell or name in statement.live_after
         )
