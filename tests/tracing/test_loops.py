@@ -293,6 +293,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("body", REFUSED)
 def test_a_refusal_names_the_line_and_the_remedy(body):
     text = f"""

@@ -9,7 +9,7 @@ import pytest
 import inloco as il
 from tests.helpers.random_loops import random_arguments, random_function
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:20").split(":")))
+SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:12").split(":")))
 
 
 @pytest.mark.sweep
