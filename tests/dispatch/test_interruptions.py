@@ -111,8 +111,8 @@ def test_ctrl_c_between_launches_on_a_device(ctrl_c, device, monkeypatch, steps)
         state[...] = loop(state[...] + 1)
         total[...] += state.sum()
 
-    def interrupted(self, pieces, bases):
-        (commands,) = batches(self, pieces, bases)
+    def interrupted(self, *arguments):
+        (commands,) = batches(self, *arguments)
         if len(commands) > 1:
             monkeypatch.undo()
             self.device.launch([commands.pop(0)])

@@ -42,5 +42,5 @@ def _heading(loop: Loop | Chain) -> str:
     place = f" at {loop.iteration.place}" if loop.iteration else ""
     if loop.moving_states or loop.condition:
         return f"loop{place} that data ends"
-    counter = f", each called {loop.counter!r}" if loop.counter is not None else ""
+    counter = f", counted by {str(loop.counter)!r}" if loop.counter is not None else ""
     return f"loop{place} of {loop.steps} steps{counter}" + ", may run beside the next" * loop.is_paired

@@ -246,7 +246,8 @@ def prepare(
     else:
         assert isinstance(executable, Executable)
         made += sum(arrays[position].nbytes for position in loose)
-        require(made + table.scratch_bytes, "its results and intermediate values")
+        bounds = ", at the most that data or a loop's index can make their sizes" * bool(traced.guards.counts)
+        require(made + table.scratch_bytes, f"its results and intermediate values{bounds}")
         run = timing.runner(executable, sizes)
         run = Packing(run, loose) if loose else run
     if traced.rooms:
