@@ -157,7 +157,9 @@ def through_a_long_temporary(a, b):
 )
 def test_threads_share_only_steps_that_are_independent(monkeypatch, function):
     found, find = [], nests.sharing_of
-    monkeypatch.setattr(nests, "sharing_of", lambda *given: found.append(find(*given)) or found[-1])
+    monkeypatch.setattr(
+        nests, "sharing_of", lambda *given, **named: found.append(find(*given, **named)) or found[-1]
+    )
     a, b = np.random.default_rng(2).random((2, 70, 90))
     wanted = a.copy()
     function(wanted, b)
@@ -191,6 +193,21 @@ def test_threads_keep_to_their_own_elements_of_a_small_array():
 
     a = np.random.default_rng(3).integers(0, 9, (8, 200_000))
     assert_array_equal(il.jit(sums, device="cpu", threads=3)(a), a.sum(1) + 1)
+
+
+def test_shared_steps_report_the_first_that_fails_even_if_a_later_one_is_endless():
+    def settled(table, places):
+        out = np.empty(places.shape)
+        for i in il.range(places.shape[0]):
+            out[i] = il.while_loop(lambda each: each > 0, lambda each: each * each, table[places[i]])
+        return out
+
+    jitted, table = il.jit(settled, device="cpu", threads=3), np.array([-1, 0.5, 1])
+    places = np.arange(90_000) % 2
+    assert_array_equal(jitted(table, places), places - 1)
+    places[[29_999, 30_000, 60_000]] = 7, 5, 2
+    with pytest.raises(il.BoundsError, match=r"index 7 .* 29999"):
+        jitted(table, places)
 
 
 def test_a_nest_that_is_cached_is_not_written_again(monkeypatch):

@@ -53,16 +53,16 @@ def small_size(storage: Storage) -> int:
     return size if isinstance(size, int) and size <= PRIVATE_BYTES else 0
 
 
-def sharing_of(plan: Plan, loop: Loop, guards: Guards) -> Sharing | None:
+def sharing_of(plan: Plan, loop: Loop, guards: Guards, may_fail: bool) -> Sharing | None:
     """None if the steps may depend on each other, or do at the sizes of the present call."""
     assert loop.counter is not None
     inside = plan.loops_within(loop)
-    # A failure must end the loop at its step, and there is only one workspace.
     arguments = {each for number in loop.launches for each in plan.launches[number].arguments}
     stages = [plan.reports[number].stage for number in loop.launches]
     if loop.condition or loop.steps == 1 or any(each.rotations for each in inside):
         return None
-    if STATUS in arguments or WORKSPACE in arguments or any(each.opaque() for each in stages):
+    # There is only one workspace, and other schedules touch more than their terms show.
+    if WORKSPACE in arguments or any(each.opaque() for each in stages):
         return None
     accesses: dict[Hashable, list[Term]] = defaultdict(list)
     for each in walk(store for stage in stages for store in stage.stores):
@@ -72,7 +72,9 @@ def sharing_of(plan: Plan, loop: Loop, guards: Guards) -> Sharing | None:
     for array, terms in accesses.items():
         is_private = array not in outer and small_size(terms[0].detail)
         if not is_private and any(each.kind == "store" for each in terms):
-            margins += _margins(terms, loop.counter, guards) if array in outer else [-1]
+            if array not in outer or (STATUS in arguments and not (may_fail and _can_be_redone(terms))):
+                return None
+            margins += _margins(terms, loop.counter, guards)
     if not margins or any(evaluate(each, guards.examples) < 0 for each in margins):
         return None
     return Sharing(margins, total(_work_of(plan, number, inside, guards) for number in loop.launches))
@@ -81,6 +83,11 @@ def sharing_of(plan: Plan, loop: Loop, guards: Guards) -> Sharing | None:
 def _array_of(storage: Storage) -> Hashable:
     storage = beneath_cursors(storage)
     return storage if storage.position is None else storage.position
+
+
+def _can_be_redone(accesses: Sequence[Term]) -> bool:
+    """Whether the steps after one that fails leave no trace: neither the loop nor the caller reads them."""
+    return all(each.kind == "store" and not beneath_cursors(each.detail).is_input for each in accesses)
 
 
 def _margins(accesses: Sequence[Term], counter: Symbol, guards: Guards) -> Iterator[Integer]:

@@ -51,7 +51,7 @@ def nests_of(plan: Plan, target: Target, guards: Guards) -> list[Nesting]:
         around = [each for each in nests if loop.launches.start in each.loop.launches]
         if any(each.sharing for each in around) or not _suits_a_kernel(plan, loop, is_inner=bool(around)):
             continue
-        sharing = None if _may_alias(plan, loop) else sharing_of(plan, loop, guards)
+        sharing = None if _may_alias(plan, loop) else sharing_of(plan, loop, guards, may_fail=not around)
         if sharing or not around:
             nests.append(Nesting(loop, sharing, list(loop.launches)))
             for outer in around:

@@ -26,6 +26,9 @@ _DECLARATIONS = (
     "declare i64 @llvm.smax.i64(i64, i64)",
     "declare i64 @llvm.smin.i64(i64, i64)",
     "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)",
+    # Unrolling for an unknown length slows a short loop, and a long one has little to gain.
+    "!4 = distinct !{!4, !5}",
+    '!5 = !{!"llvm.loop.unroll.runtime.disable"}',
 )
 
 
@@ -165,9 +168,9 @@ class _Writer:
         label = f"on{next(self._names)}"
         self.lines += f"br i1 {condition}, label %{label}, label %{otherwise}", f"{label}:"
 
-    def _leave_if(self, condition: str, label: str, weights: str = "") -> None:
+    def _leave_if(self, condition: str, label: str, hint: str = "") -> None:
         rest = f"on{next(self._names)}"
-        self.lines += f"br i1 {condition}, label %{label}, label %{rest}{weights}", f"{rest}:"
+        self.lines += f"br i1 {condition}, label %{label}, label %{rest}{hint}", f"{rest}:"
 
     def _integer(self, operand: Operand) -> str:
         if isinstance(operand, int):
@@ -261,7 +264,7 @@ class _Writer:
         self._store(following, counter)
         if self._is_simple(loop):
             end = f"%end{loop}" if self._has_strips(loop) else steps
-            self._leave_if(self._new(f"icmp slt i64 {following}, {end}"), head)
+            self._leave_if(self._new(f"icmp ne i64 {following}, {end}"), head, ", !llvm.loop !4")
             self._spend(f"%length{loop}" if self._has_strips(loop) else steps)
             if not self._has_strips(loop):
                 return

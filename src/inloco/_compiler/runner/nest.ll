@@ -26,7 +26,7 @@ define internal i64 @run_nest(
   ret i64 %result
 }
 
-define internal void @launch_for(ptr %run, ptr %operands, ptr %watched) #0 {
+define internal i64 @launch_for(ptr %run, ptr %operands, ptr %watched) #0 {
   %host = call ptr @pointer_at(ptr %run, i64 5)
   %table = call ptr @pointer_at(ptr %run, i64 6)
   %most_threads = call i64 @read(ptr %table, i64 $Header_THREADS)
@@ -34,24 +34,49 @@ define internal void @launch_for(ptr %run, ptr %operands, ptr %watched) #0 {
   %times = call i64 @read(ptr %run, i64 9)
   %piece = call i64 @read(ptr %run, i64 10)
   call void @record_time(ptr %host, i64 %times, i64 %piece, i64 %threads)
-  ret void
+  ret i64 %threads
 }
 
 define internal void @launch_step(ptr %run, ptr %operands) #0 {
-  call void @launch_for(ptr %run, ptr %operands, ptr null)
+  call i64 @launch_for(ptr %run, ptr %operands, ptr null)
   ret void
 }
 
-; %operands are those of a launch. If the steps are not independent, they are a single unit.
+; %operands are those of a launch. If the steps are not independent, they are a single unit. Steps that may
+; fail are shared only if they can be taken twice: after a failure all run again in order, to find the first.
 define internal i64 @launch_nest(ptr %run, ptr %operands) #0 {
+entry:
   %job = alloca [5 x i64]
   call void @copy(ptr %job, ptr %operands, i64 3)
   store ptr @run_units, ptr %job
   call void @set_pointer(ptr %job, i64 3, ptr %run)
   call void @set_pointer(ptr %job, i64 4, ptr %operands)
-  call void @launch_for(ptr %run, ptr %job, ptr %run)
+  %status = call ptr @pointer_at(ptr %operands, i64 3)
+  %was_sound = call i1 @is_sound(ptr %status)
+  %work = call i64 @read(ptr %operands, i64 2)
+  %shared_work = select i1 %was_sound, i64 %work, i64 0
+  call void @write(ptr %job, i64 2, i64 %shared_work)
+  %threads = call i64 @launch_for(ptr %run, ptr %job, ptr %run)
+  %was_shared = icmp ugt i64 %threads, 1
+  %first_outcome = call i64 @outcome_of(ptr %run)
+  %has_failed = icmp eq i64 %first_outcome, $Outcome_FAILED_CHECK
+  %repeats = and i1 %was_shared, %has_failed
+  br i1 %repeats, label %repeat, label %done
+repeat:
+  store [$status_words x i64] zeroinitializer, ptr %status
+  call void @end_with(ptr %run, i64 $Outcome_DONE)
+  call void @write(ptr %job, i64 2, i64 0)
+  call i64 @launch_for(ptr %run, ptr %job, ptr null)
+  br label %done
+done:
   %outcome = call i64 @outcome_of(ptr %run)
   ret i64 %outcome
+}
+
+define internal i1 @is_sound(ptr %status) alwaysinline {
+  %site = load atomic i64, ptr %status monotonic, align 8
+  %is_sound = icmp eq i64 %site, 0
+  ret i1 %is_sound
 }
 
 define internal i64 @outcome_of(ptr %run) alwaysinline {
@@ -87,10 +112,16 @@ work:
   %kernel = load ptr, ptr %operands
   %given = getelementptr i64, ptr %operands, i64 3
   %outcome = call i64 %kernel(ptr %given, i64 %begin, i64 %end, ptr %run)
-  %is_done = icmp eq i64 %outcome, $Outcome_DONE
-  br i1 %is_done, label %done, label %stop
-stop:
-  call void @end_with(ptr %run, i64 %outcome)
+  ; A failure in one task stops the others.
+  %units = call i64 @read(ptr %operands, i64 1)
+  %own_units = sub i64 %end, %begin
+  %is_alone = icmp eq i64 %own_units, %units
+  %status = load ptr, ptr %given
+  %is_sound = call i1 @is_sound(ptr %status)
+  %stands = or i1 %is_alone, %is_sound
+  %verdict = select i1 %stands, i64 %outcome, i64 $Outcome_FAILED_CHECK
+  %pointer = call ptr @pointer_at(ptr %run, i64 11)
+  cmpxchg ptr %pointer, i64 $Outcome_DONE, i64 %verdict monotonic monotonic
   br label %done
 done:
   ret void
