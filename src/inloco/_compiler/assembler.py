@@ -17,7 +17,7 @@ from inloco._artifact.instructions import (
     Operand,
     decoded,
 )
-from inloco._base.symbolic import Integer, Quotient, Shape, Step, Symbol
+from inloco._base.symbolic import Integer, Quotient, Shape, Step, Symbol, is_counted
 
 
 class Assembler:
@@ -85,6 +85,9 @@ class Assembler:
             return self.word(self.least(*self._derived[size]))
         if isinstance(size, Symbol):
             return self.parameters.setdefault(size, self._new_word())
+        if is_counted(size) and (constant := size.terms.get((), 0)):
+            # Neighbouring elements then share the rest, and LLVM sees how far apart they are in a nest.
+            return self.apply(Opcode.ADD, self.word(size - constant), self.word(constant))
         summands = (
             reduce(partial(self.apply, Opcode.MULTIPLY), [*map(self.word, monomial), self.word(factor)])
             for monomial, factor in size.terms.items()
