@@ -54,7 +54,10 @@ def small_size(storage: Storage) -> int:
 
 
 def sharing_of(plan: Plan, loop: Loop, guards: Guards, may_fail: bool) -> Sharing | None:
-    """None if the steps may depend on each other, or do at the sizes of the present call."""
+    """None if the steps may depend on each other, or do at the sizes of the present call.
+
+    Unless it `may_fail`, so is a loop with checks.
+    """
     assert loop.counter is not None
     inside = plan.loops_within(loop)
     arguments = {each for number in loop.launches for each in plan.launches[number].arguments}
