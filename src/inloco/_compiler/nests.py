@@ -18,7 +18,7 @@ from inloco._base.target import Target
 from inloco._compiler.independence import Sharing, sharing_of, small_size
 from inloco._compiler.kernels import schedule_of
 from inloco._compiler.plan import Loop, Plan
-from inloco._kernel.ir import Kernel
+from inloco._kernel import ir
 from inloco._llvm import engine
 from inloco._llvm.nest import Given, Local, Nest, Step, render_nest
 from inloco._llvm.nest import Operand as StepOperand
@@ -28,8 +28,8 @@ from inloco._schedule.stage import Stage, Storage, Term, walk
 _MOST_LAUNCHES = 128
 # Beside a step with more operations, a call costs nothing.
 _INLINED_WORK = 512
-# Of the inlined kernels: their terms in all, which bound the time to compile, and the stack of each.
-_INLINED_TERMS, _INLINED_SCRATCH_BYTES = 2000, 256
+# Of the inlined kernels: their statements in all, which bound the time to compile, and the stack of each.
+_INLINED_STATEMENTS, _INLINED_SCRATCH_BYTES = 2000, 256
 _JUMPS = (Opcode.BRANCH, Opcode.LOOP, Opcode.WHILE, Opcode.NEXT)
 _WITHOUT_TARGET = (Opcode.LAUNCH, Opcode.NEST, Opcode.WRITE, Opcode.BRANCH, Opcode.WHILE)
 _STATUS: Operand = Base.STATUS, Header.ZERO
@@ -114,7 +114,7 @@ def compile_nest(
     are_apart, is_shared = not _may_alias(plan, nesting.loop), nesting.sharing is not None
     assert not is_shared or (steps[0].opcode, steps[0].immediate) == (Opcode.LOOP, len(steps))
     nest = Nest(tuple(steps), tuple(given.values()), are_apart, shown, is_shared)
-    image = _image(nest, dict(_small_steps(plan, nesting.launches, steps)), target)
+    image = _image(nest, _small_steps(plan, nesting.launches, steps), target)
     return image, [operand for operand, each in given.items() if not each.is_private]
 
 
@@ -153,22 +153,24 @@ def _reach(access: Term) -> int:
     return small_size(access.detail) or access.dtype.itemsize * is_first
 
 
-def _small_steps(plan: Plan, launches: Sequence[int], steps: Sequence[Step]) -> Iterator[tuple[int, Stage]]:
-    """The stages that are small at all sizes, by the number of their step."""
+def _small_steps(plan: Plan, launches: Sequence[int], steps: Sequence[Step]) -> dict[int, Stage]:
+    """The stages that are small at all sizes, by the number of their step. Inner loops come first."""
     stages = (plan.reports[number].stage for number in launches for _ in plan.launches[number].passes)
     numbers = (number for number, each in enumerate(steps) if each.opcode == Opcode.LAUNCH)
-    room = _INLINED_TERMS
-    for number, stage in zip(numbers, stages, strict=True):
-        terms = len(walk(stage.stores))
-        if _is_small(steps[number].operands[2]) and not stage.opaque() and terms <= room:
-            room -= terms
-            yield number, stage
+    loops = [range(number, each.immediate) for number, each in enumerate(steps) if each.opcode == Opcode.LOOP]
+    found = sorted(
+        zip(numbers, stages, strict=True), key=lambda each: -sum(each[0] in loop for loop in loops)
+    )
+    return {
+        number: stage
+        for number, stage in found
+        if _is_small(steps[number].operands[2]) and not stage.opaque()
+    }
 
 
 def _image(nest: Nest, stages: Mapping[int, Stage], target: Target) -> Image:
     def text() -> str:
-        kernels = {number: schedule_of(stage, target).kernel for number, stage in stages.items()}
-        return render_nest(nest, {number: each for number, each in kernels.items() if _can_inline(each)})
+        return render_nest(nest, dict(_inlined(stages, target)))
 
     if "kernels" in debug.steps():
         debug.show("kernel for a loop nest", text())
@@ -180,6 +182,17 @@ def _image(nest: Nest, stages: Mapping[int, Stage], target: Target) -> Image:
     return engine.image_by_key(cache.key_of(nest, signatures, target), text, target)
 
 
-def _can_inline(kernel: Kernel) -> bool:
-    scratch = sum(each.scratch_bytes for each in kernel.local_buffers)
-    return not kernel.routines and scratch <= _INLINED_SCRATCH_BYTES
+def _inlined(stages: Mapping[int, Stage], target: Target) -> Iterator[tuple[int, ir.Kernel]]:
+    room = _INLINED_STATEMENTS
+    for number, stage in stages.items():
+        kernel = schedule_of(stage, target).kernel
+        scratch, length = sum(each.scratch_bytes for each in kernel.local_buffers), _length(kernel.body)
+        if not kernel.routines and scratch <= _INLINED_SCRATCH_BYTES and length <= room:
+            room -= length
+            yield number, kernel
+
+
+def _length(statements: Sequence[ir.Statement]) -> int:
+    loops = (each.body for each in statements if isinstance(each, ir.Loop))
+    branches = (each.taken + each.otherwise for each in statements if isinstance(each, ir.Branch))
+    return len(statements) + sum(map(_length, (*loops, *branches)))
