@@ -206,6 +206,30 @@ def test_writes_reach_the_caller_through_views_and_parts(layout):
         assert_allclose(ours, theirs, 1e-14)
 
 
+def test_real_pairs_stay_real_when_a_complex_array_is_made_of_them():
+    def function(x):
+        z, doubled = np.empty(len(x), complex), x * 2
+        z.real, z.imag = doubled[:, 0], doubled[:, 1]
+        return z, doubled
+
+    agree(function, draw(5, 2).real.copy())
+
+
+def test_methods_that_give_no_copy():
+    def function(z, x):
+        z.view()[0] = x.conj()[0] = 5
+        return (x > 0).conj(), complex(z[1])
+
+    agree(function, draw(3), np.zeros(3))
+    with pytest.raises(il.UnsupportedError, match=r"use \.real and \.imag"):
+        il.jit(lambda z: z.view(float))(draw(3))
+
+
+def test_the_sign_of_a_fixed_numbers_zero_picks_the_side_of_a_cut():
+    jitted = il.jit(lambda x, c: x * cmath.sqrt(c).imag, static="c")
+    assert [jitted(np.ones(1), complex(-1, zero))[0] for zero in (0.0, -0.0)] == [1, -1]
+
+
 def test_writing_a_slice_leaves_the_rest_alone():
     def function(z):
         z[3] = 1j
@@ -259,11 +283,22 @@ def test_results_keep_the_order_of_their_operands():
     assert il.jit(lambda z: z * 2j)(draw(6, 7).T).flags.f_contiguous
 
 
-def test_a_checked_run_blames_the_operator_and_none_of_its_steps():
-    jitted = il.jit(lambda z, w: np.sqrt(abs(z) / w), check_numerics=True)
-    assert np.isfinite(jitted(np.array([1e300 + 1e300j, 0]), np.array([1e300j, 1]))).all()
-    with pytest.raises(il.NumericsError, match=r"divide at test_complex\.py"):
-        jitted(np.array([1j, 1j]), np.array([1j, 0]))
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("function", "good", "bad", "blamed"),
+    [
+        (lambda z: 1e300 / z, 1e300 + 1e300j, 0, "divide"),
+        (lambda z: abs(z), 1e300 + 1e300j, 1.5e308 + 1.5e308j, "absolute"),
+        (lambda z: z**-1.5, 2j, 0, "power"),
+        (lambda z: np.sign(z) * z.real * 1e9, 0, 1e300, "multiply"),
+    ],
+    ids=["divide", "absolute", "power", "sign"],
+)
+def test_a_checked_run_blames_the_operator_and_none_of_its_steps(function, good, bad, blamed):
+    jitted = il.jit(function, check_numerics=True)
+    agree(function, np.array([1j, good]), jitted=jitted)
+    with pytest.raises(il.NumericsError, match=rf"{blamed} at test_complex\.py"):
+        jitted(np.array([1j, bad]))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_any_length(length, dtype):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("n", "axis"), [(2, 1), (7, 0), (24, 0), (6, 2)])
+@pytest.mark.parametrize(("n", "axis"), [(2, 1), (7, 0), (24, 0), (6, 2), (31, 1)])
 def test_lengths_axes_and_norms(n, axis):
     def function(z):
         real = fft.fft(z.real, n, axis, "ortho"), fft.rfft(z.imag, n, axis, "forward")
@@ -50,7 +50,7 @@ def test_lengths_axes_and_norms(n, axis):
     "function",
     [
         lambda z: (fft.fft2(z), fft.ifftn(z, (4, -1), (0, 2))),
-        lambda z: (fft.rfftn(z.real), fft.irfft2(z)),
+        lambda z: (fft.rfftn(z.real), fft.irfft2(z), fft.rfftn(z.real, axes=(2, 2))),
         lambda z: (fft.ifft2(z.real, norm="ortho"), fft.rfft2(z.imag, (3, 5), (2, 0)), fft.irfftn(z)),
         lambda z: (fft.hfft(z), fft.ihfft(z.real), fft.fftshift(z), fft.ifftshift(z.real, 0)),
         lambda z: (fft.fft(z.real.astype("int8")), fft.fft(z[:0]), fft.fft(z[..., :0], 4), fft.fft(z.T, 8)),

@@ -169,8 +169,9 @@ def _sign(x: Tensor) -> Tensor:
     length, is_finite = abs(x), ~_isinf(x)
 
     def scaled(part: Tensor, other: Tensor) -> Tensor:
-        limit = where(logic.isinf(part), where(logic.isinf(other), math.nan, arithmetic.sign(part)), 0)
-        return where(length == 0, 0, where(is_finite, part / length, limit))
+        ratio = part / length
+        limit = where(logic.isinf(part), where(logic.isinf(other), ratio, arithmetic.sign(part)), 0)
+        return where(length == 0, 0, where(is_finite, ratio, limit))
 
     return ComplexTensor(scaled(*x.parts), scaled(*x.parts[::-1]))
 

@@ -12,7 +12,7 @@ from inloco._base.dtypes import INT32
 from inloco._operators import arithmetic, functions
 from inloco._operators.arithmetic import copysign, multiply
 from inloco._operators.complex_arithmetic import Scaled
-from inloco._operators.complex_rules import complex_form
+from inloco._operators.complex_rules import complex_form, times_j
 from inloco._operators.definition import Operator
 from inloco._operators.functions import arctan2
 from inloco._operators.logic import isfinite, isinf, where
@@ -134,7 +134,8 @@ def _power(a: Operand, b: Operand) -> Tensor:
     if not isinstance(b, int | float | complex):
         is_whole = (imaginary == 0) & (abs(real) < _WHOLE_EXPONENTS) & (real == arithmetic.trunc(real))
         result = where(is_whole, _whole_power(base, real), result)
-    of_zero = where(real > 0, 0, as_tensor(complex(math.nan, math.nan), dtype))
+    # The NaN is computed, as a checked run would report a constant one in every call.
+    of_zero = where(real > 0, 0, base.mapped(lambda part: part / part))
     return where((base == 0) & (exponent != 0), of_zero, result)
 
 
@@ -219,12 +220,12 @@ def _arctanh(x: Tensor) -> Tensor:
 
 
 def _turned(function: _Function, x: Tensor) -> Tensor:
-    """`function(1j * x) / 1j`, with no product that could make a NaN or lose the sign of a zero."""
-    real, imaginary = function(ComplexTensor(-x.parts[1], x.parts[0])).parts
+    """`function(1j * x) / 1j`."""
+    real, imaginary = function(times_j(x)).parts
     return ComplexTensor(imaginary, -real)
 
 
-complex_form("cos")(lambda x: _cosh(ComplexTensor(-x.parts[1], x.parts[0])))
+complex_form("cos")(lambda x: _cosh(times_j(x)))
 complex_form("sin")(lambda x: _turned(_sinh, x))
 complex_form("tan")(lambda x: _turned(_tanh, x))
 complex_form("arcsinh")(lambda x: _turned(_arcsin, x))

@@ -8,7 +8,7 @@ from typing import Any
 
 from inloco._base import guards
 from inloco._graph import build
-from inloco._operators.complex_rules import Function, around, as_written, bilinear, in_precision
+from inloco._operators.complex_rules import Function, around, as_written, bilinear, in_precision, times_j
 from inloco._operators.joining import stack
 from inloco._operators.matmuls import matmul
 from inloco._operators.numpy_function import numpy_function
@@ -16,11 +16,6 @@ from inloco._operators.views import ravel
 from inloco._tracing.complex_tensor import ComplexTensor
 from inloco._tracing.operands import as_tensor, type_of
 from inloco._tracing.tensor import Tensor
-
-
-def conjugated(x: Tensor) -> Tensor:
-    """Unlike `conj`, it leaves a real tensor as it is."""
-    return x.conj() if isinstance(x, ComplexTensor) else x
 
 
 def _side_by_side(z: Tensor) -> Tensor:
@@ -39,7 +34,7 @@ def times_matrix(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Ten
     dtype = type_of([a, b])
     both = _side_by_side(as_tensor(b, dtype))
     first, *others = (_paired(multiply(part, both)) for part in in_precision(a, dtype).parts)
-    return sum((ComplexTensor(-each.parts[1], each.parts[0]) for each in others), first)
+    return sum(map(times_j, others), first)
 
 
 def _matmul(real_matmul: Function, a: Tensor, b: Tensor) -> Tensor:
@@ -53,7 +48,7 @@ def _matmul(real_matmul: Function, a: Tensor, b: Tensor) -> Tensor:
         return (a * b).sum()
     # One real product: each element of `b` becomes the 2 by 2 matrix that multiplies a pair by it.
     a, right = (as_tensor(each, type_of([a, b])) for each in (a, b if b.ndim > 1 else b[:, None]))
-    blocks = stack([right, ComplexTensor(-right.parts[1], right.parts[0])], -2)
+    blocks = stack([right, times_j(right)], -2)
     *batch, depth, width = right.sizes
     result = _paired(
         matmul(_side_by_side(a), Tensor(build.reshape(blocks.stored(), (*batch, 2 * depth, 2 * width))))
@@ -63,11 +58,11 @@ def _matmul(real_matmul: Function, a: Tensor, b: Tensor) -> Tensor:
 
 @numpy_function()
 def vdot(a: Tensor, b: Tensor, /) -> Tensor:
-    return matmul(conjugated(ravel(a)), ravel(b))
+    return matmul(ravel(a).conj(), ravel(b))
 
 
 def _of_conjugate(function: Function, x1: Tensor, *others: Any, **options: Any) -> Any:
-    return function(conjugated(x1), *others, **options)
+    return function(x1.conj(), *others, **options)
 
 
 def _of_magnitudes(function: Function, x: Tensor, *others: Any, **options: Any) -> Any:
@@ -79,7 +74,7 @@ def _convolved(function: Function, a: Tensor, v: Tensor, mode: str = "full") -> 
 
 
 def _correlated(function: Function, a: Tensor, v: Tensor, mode: str = "valid") -> Tensor:
-    return _convolved(function, a, conjugated(v), mode)
+    return _convolved(function, a, v.conj(), mode)
 
 
 around("matmul", _matmul)

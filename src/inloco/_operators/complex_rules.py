@@ -111,6 +111,11 @@ def in_precision(x: Tensor, dtype: DType) -> Tensor:
     return as_tensor(x, dtype if dtypes.is_complex(x.dtype) else dtypes.part_type(dtype))
 
 
+def times_j(z: Tensor) -> Tensor:
+    """`1j * z`, with no product that could make a NaN or lose the sign of a zero."""
+    return ComplexTensor(-z.parts[1], z.parts[0])
+
+
 def bilinear(function: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     """A product of real tensors, for complex ones too. A real factor takes no products by zero."""
     dtype = type_of([a, b])

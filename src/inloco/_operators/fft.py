@@ -84,12 +84,13 @@ def ihfft(a: Tensor, n: Any = None, axis: Any = -1, norm: Any = None, out: Any =
 
 
 def _steps(x: Tensor, s: Any, axes: Any) -> list[tuple[Any, int]]:
-    """The length and the axis of each transform, from the last."""
+    """The length and the axis of each transform, from the last. An axis may come twice."""
     lengths = None if s is None else as_sequence(s)
     axes = range(-(x.ndim if lengths is None else len(lengths)), 0) if axes is None else as_sequence(axes)
     if lengths is not None and len(lengths) != len(axes):
         raise ShapeError(f"s has {len(lengths)} lengths for {len(axes)} axes")
-    steps = zip(lengths or [None] * len(axes), (one_axis(axis, x.ndim) for axis in axes), strict=True)
+    lengths = lengths or [-1] * (len(axes) - 1) + [None]
+    steps = zip(lengths, (one_axis(axis, x.ndim) for axis in axes), strict=False)
     return [(x.shape[axis] if n is not None and as_int(n) == -1 else n, axis) for n, axis in steps][::-1]
 
 

@@ -20,6 +20,7 @@ from inloco._graph.fourier import LONGEST, Fourier, radices_of, turns, twiddles
 from inloco._graph.nodes import Node
 from inloco._operators.indexing import range_along
 from inloco._operators.joining import concatenate
+from inloco._operators.matmuls import matmul
 from inloco._operators.padding import pad
 from inloco._operators.views import flip, moveaxis, swapaxes
 from inloco._tracing.complex_tensor import ComplexTensor
@@ -31,6 +32,8 @@ from inloco._tracing.tensor import Tensor
 LENGTH_LIMIT = 1 << 22
 # Fewer rows than this leave most lanes idle, so one of at least this length is split into rows.
 _FEW_ROWS, _WORTH_SPLITTING = 4, 128
+# Up to this many frequencies of a real signal, a product with their matrix is quicker than a convolution.
+_FEW_FREQUENCIES = 80
 
 
 def _table(values: Array, like: Tensor, axis: int) -> Tensor:
@@ -112,6 +115,11 @@ def _by_convolution(z: Tensor, length: int, axis: int, is_inverse: bool) -> Tens
     return _cut(transform(spectrum * response, padded, axis, True), axis, length) * weights
 
 
+def _by_matrix(x: Tensor, length: int, axis: int, kept: int) -> Tensor:
+    roots = turns(np.outer(np.arange(length), np.arange(kept)), length).astype(dtypes.complex_like(x.dtype))
+    return moveaxis(matmul(moveaxis(_padded(x, axis, length), axis, -1), constant(roots)), -1, axis)
+
+
 def _quick_length(least: int) -> int:
     """One with the cheapest butterflies, at most a quarter longer."""
     lengths = (
@@ -128,6 +136,8 @@ def _untangled(own: Tensor, mirrored: Tensor, factors: Array, axis: int) -> Any:
 def real_transform(x: Tensor, length: int, axis: int, kept: int) -> Tensor:
     """The first `kept` frequencies of a real signal. Its pairs of samples are one half as long."""
     x, half = _cut(x, axis, length), length // 2
+    if length % 2 and kept <= _FEW_FREQUENCIES and radices_of(length) is None:
+        return _by_matrix(x, length, axis, kept)
     if length % 2:
         return _cut(transform(_as_complex(x), length, axis), axis, kept)
     if kept == half + 1 and _suits_primitive(x, half, axis):

@@ -24,7 +24,7 @@ from inloco._graph.nodes import Node
 from inloco._operators.logic import isfinite, isinf, isnan
 from inloco._tracing.counts import fail_if
 from inloco._tracing.number import Number, as_position, complex_number, data_number, is_typed, size_number
-from inloco._tracing.operands import as_operand, as_tensor, is_number, type_of
+from inloco._tracing.operands import as_operand, as_tensor, is_complex, is_number, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating
@@ -200,6 +200,8 @@ def _item(x: Tensor) -> Any:
 
 
 def _computed(function: Callable[..., Any], *operands: Any) -> Any:
+    if function is complex and len(operands) == 1 and is_complex(operands[0]):
+        return _item(as_tensor(operands[0]).reshape(()))
     if function is complex:
         operands = tuple(each if is_number(each) else _computed(float, each) for each in operands)
     if function in (min, max) and len(operands) > 2:

@@ -11,7 +11,6 @@ import numpy as np
 from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, DTypeError, UnsupportedError
 from inloco._dispatch.dispatcher import Dispatcher
-from inloco._operators.complex_products import conjugated
 from inloco._runtime.arrays import as_input, is_on_device
 from inloco._sparse import kernels, structure
 from inloco._sparse.matrix import CSRMatrix
@@ -65,7 +64,7 @@ def _product(a: TracedMatrix, b: Any, flips: tuple[bool, ...], conjugates: tuple
     """The flags are for `a`, `b` and the result."""
 
     def oriented(x: Tensor, number: int) -> Tensor:
-        x = conjugated(x) if conjugates[number] else x
+        x = x.conj() if conjugates[number] else x
         return x.mT if flips[number] and b.ndim > 1 else x
 
     b = as_tensor(b)

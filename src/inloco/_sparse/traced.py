@@ -15,7 +15,6 @@ from inloco._base.errors import UnsupportedError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build
 from inloco._graph.nodes import Node, axis
-from inloco._operators.complex_products import conjugated
 from inloco._sparse.matrix import CSRMatrix
 from inloco._sparse.pattern import Pattern
 from inloco._sparse.spellings import Sparse
@@ -95,7 +94,7 @@ class TracedMatrix(Sparse):
 
     def oriented(self, flips: bool, conjugates: bool) -> TracedMatrix:
         matrix = self.transposed() if flips else self
-        return replace(matrix, values=conjugated(matrix.values)) if conjugates else matrix
+        return replace(matrix, values=matrix.values.conj()) if conjugates else matrix
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(CSRMatrix, name):

@@ -391,7 +391,13 @@ class Tensor(Arithmetic):
 
     real = property(forward("real"), lambda self, value: self.real.fill(value))
     imag = property(forward("imag"), lambda self, value: self.imag.fill(value))
-    conj = conjugate = forward("conjugate")
+
+    def conj(self) -> Tensor:
+        """As with NumPy's method, a real array is its own conjugate, and no copy."""
+        result: Tensor = OPERATORS["conjugate"](self) if dtypes.is_complex(self.dtype) else self
+        return result
+
+    conjugate = conj
 
     def reshape(self, *shape: Any, **keywords: Any) -> Tensor:
         result: Tensor = OPERATORS["reshape"](self, shape[0] if len(shape) == 1 else shape, **keywords)
@@ -411,9 +417,13 @@ class Tensor(Arithmetic):
     def view(self, dtype: Any = None) -> Tensor:
         with operating("view"):
             dtype = self.dtype if dtype is None else dtypes.as_dtype(dtype)
+            if dtype != self.dtype and (dtypes.is_complex(dtype) or dtypes.is_complex(self.dtype)):
+                raise UnsupportedError(
+                    f"{self.dtype} cannot be viewed as {dtype}; use .real and .imag, or pass the view in"
+                )
             if dtypes.bit_width(dtype) != dtypes.bit_width(self.dtype):
                 raise UnsupportedError(f"{self.dtype} and {dtype} differ in width")
-            return self._retyped(dtype)
+            return self.mapped(lambda part: part._retyped(dtypes.part_type(dtype)))
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):

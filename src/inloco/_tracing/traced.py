@@ -77,6 +77,8 @@ def frozen(value: Any) -> Any:
         return kind, value.shape, value.dtype, value.tobytes()
     if isinstance(value, float):
         return kind, value.hex()
+    if isinstance(value, complex):
+        return kind, value.real.hex(), value.imag.hex()
     refuse_lazy(value, "a compile-time argument")
     if is_on_device(value):
         raise ArgumentError(
@@ -146,15 +148,19 @@ class Traced:
     plans: dict[Any, list[Any]] = field(default_factory=dict)
 
     @staticmethod
-    def of(graph: Graph, pairs: Collection[Node] = (), **fields: Any) -> Traced:
-        """`pairs` are the inputs and outputs that the caller has as complex arrays."""
+    def of(graph: Graph, pairs: Collection[int] = (), **fields: Any) -> Traced:
+        """`pairs` are the places, among the inputs and then the outputs, of the caller's complex arrays.
 
-        def type_of(node: Node) -> ArrayType:
-            if node in pairs:
+        One node may be a complex array in one place and a real one in another.
+        """
+
+        def type_of(place: int, node: Node) -> ArrayType:
+            if place in pairs:
                 return ArrayType(dtypes.complex_like(node.dtype), node.shape[:-1])
             return ArrayType(node.dtype, node.shape)
 
-        inputs, outputs = (list(map(type_of, ends)) for ends in (graph.inputs, graph.outputs))
+        inputs = [type_of(*each) for each in enumerate(graph.inputs)]
+        outputs = [type_of(*each) for each in enumerate(graph.outputs, len(inputs))]
         names = [(each.origin and each.origin.name) or f"input {each.position}" for each in graph.inputs]
         traced = Traced(graph=graph, inputs=inputs, input_names=names, outputs=outputs, **fields)
         if counts := traced.guards.lasting_counts:
@@ -376,10 +382,13 @@ def _trace_once(
         late_reads = set(trace.late_reads)
         given += [tensors[position] for position in mutated]
         outputs += [each.stored() for each in given[len(outputs) :]]
-        ends = zip([*trace.inputs[: len(tensors)], *outputs], [*tensors, *given], strict=True)
-        pairs = {node for node, tensor in ends if dtypes.is_complex(tensor.dtype)}
         trace.check_unused_lookups(outputs)
         graph = finished_graph(outputs)
+    ends, places = (
+        [*graph.inputs, *graph.outputs],
+        [*enumerate(tensors), *enumerate(given, len(graph.inputs))],
+    )
+    pairs = {place: ends[place] for place, tensor in places if dtypes.is_complex(tensor.dtype)}
     return Traced.of(
         graph,
         pairs,
@@ -397,7 +406,10 @@ def _trace_once(
         late_reads=late_reads,
         reshapes=trace.reshapes,
         layouts=layouts
-        if all(isinstance(each, Map | View) or not each.operands or each in pairs for each in graph.nodes)
+        if all(
+            isinstance(each, Map | View) or not each.operands or each in pairs.values()
+            for each in graph.nodes
+        )
         else {},
         finishers=finishers,
         continuation=continuation,
