@@ -287,12 +287,14 @@ def test_results_keep_the_order_of_their_operands():
 @pytest.mark.parametrize(
     ("function", "good", "bad", "blamed"),
     [
-        (lambda z: 1e300 / z, 1e300 + 1e300j, 0, "divide"),
+        (lambda z: 1e300 / z, 1e300 + 1e300j, 1e-300j, "divide"),
         (lambda z: abs(z), 1e300 + 1e300j, 1.5e308 + 1.5e308j, "absolute"),
+        (lambda z: np.log(z), 1e-320, 0, "log"),
+        (lambda z: np.hypot(z.real, z.imag), 1e300j, 1.5e308 + 1.5e308j, "hypot"),
         (lambda z: z**-1.5, 2j, 0, "power"),
         (lambda z: np.sign(z) * z.real * 1e9, 0, 1e300, "multiply"),
     ],
-    ids=["divide", "absolute", "power", "sign"],
+    ids=["divide", "absolute", "log", "hypot", "power", "sign"],
 )
 def test_a_checked_run_blames_the_operator_and_none_of_its_steps(function, good, bad, blamed):
     jitted = il.jit(function, check_numerics=True)

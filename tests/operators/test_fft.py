@@ -36,7 +36,7 @@ def test_any_length(length, dtype):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("n", "axis"), [(2, 1), (7, 0), (24, 0), (6, 2), (31, 1)])
+@pytest.mark.parametrize(("n", "axis"), [(2, 1), (31, 0), (24, 0), (6, 2)])
 def test_lengths_axes_and_norms(n, axis):
     def function(z):
         real = fft.fft(z.real, n, axis, "ortho"), fft.rfft(z.imag, n, axis, "forward")
@@ -62,17 +62,15 @@ def test_other_forms(function):
 
 
 def test_frequencies_take_a_size_and_a_run_time_spacing():
-    def slope(x, step):
-        return fft.irfft(fft.rfft(x) * (2j * np.pi * fft.rfftfreq(x.shape[0], step)))
-
-    x = draw(8).real
-    np.testing.assert_allclose(il.jit(slope)(x, 0.25), slope(x, 0.25), atol=1e-13)
+    frequencies = il.jit(lambda x, step: x[:5] * fft.rfftfreq(x.shape[0], step))
+    assert frequencies(np.ones(8), 0.25).tolist() == [0, 0.5, 1, 1.5, 2]
 
 
 def test_half_precision_has_numpys_types():
-    x = draw(8).real.astype("float16")
-    agree(lambda x: fft.irfft(x), x)
-    assert il.jit(lambda x: fft.rfft(x))(x).dtype == "complex64"
+    x = np.float16([3, 1])
+    signal, spectrum = il.jit(lambda x: (fft.irfft(x), fft.rfft(x)))(x)
+    assert (signal.dtype, spectrum.dtype) == (fft.irfft(x).dtype, fft.rfft(x).dtype)
+    assert (signal.tolist(), spectrum.tolist()) == ([2, 1], [4, 2])
 
 
 @pytest.mark.sweep

@@ -252,3 +252,8 @@ def test_pythons_min_and_max_treat_nan_and_zeros_as_python_does():
 def test_a_refusal_names_the_line_and_the_remedy(function, remedy):
     with pytest.raises(il.InlocoError, match=rf"test_fresh\.py:\d+.*{remedy}"):
         il.jit(function)(np.ones(5), 2)
+
+
+def test_a_checked_run_takes_the_step_of_linspace():
+    step = il.jit(lambda x: np.linspace(0, x[0], len(x), retstep=True)[1], check_numerics=True)
+    assert step(np.full(5, 2.0)) == 0.5

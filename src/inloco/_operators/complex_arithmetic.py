@@ -117,10 +117,10 @@ def _divide(a: Operand, b: Operand) -> Tensor:
     larger, smaller = where(is_wide, b_real, b_imag), where(is_wide, b_imag, b_real)
     first, second = where(is_wide, a_real, a_imag), where(is_wide, a_imag, a_real)
     ratio = smaller / larger
-    scale, crossed = 1 / (larger + smaller * ratio), first * ratio
+    scale, crossed = 1 / where(is_zero, 0, larger + smaller * ratio), first * ratio
     return ComplexTensor(
-        where(is_zero, a_real * math.inf, (first + second * ratio) * scale),
-        where(is_zero, a_imag * math.inf, where(is_wide, second - crossed, crossed - second) * scale),
+        where(is_zero, a_real, first + second * ratio) * scale,
+        where(is_zero, a_imag, where(is_wide, second - crossed, crossed - second)) * scale,
     )
 
 
@@ -141,7 +141,7 @@ class Scaled:
         self.real, imaginary = a * factor, b * factor
         # An infinite part outweighs a NaN in the other.
         length = arithmetic.sqrt(self.real * self.real + imaginary * imaginary)
-        self.length = where((a == math.inf) | (b == math.inf), math.inf, length)
+        self.length = where(a == math.inf, a, where(b == math.inf, b, length))
 
     def _by_range(self, large: float, small: float, usual: float) -> Tensor:
         result: Tensor = where(

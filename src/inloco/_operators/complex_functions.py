@@ -34,7 +34,7 @@ def _log_of_largest(x: Tensor) -> float:
 def _sqrt(x: Tensor) -> Tensor:
     (a, b), scaled = x.parts, Scaled(x)
     larger = scaled.undone(arithmetic.sqrt((scaled.real + scaled.length) * 0.5), 0.5)
-    smaller = where(isinf(b), math.inf, where(larger == 0, 0, abs(b) / (larger + larger)))
+    smaller = where(isinf(b), abs(b), where(larger == 0, 0, abs(b) / (larger + larger)))
     return ComplexTensor(where(a < 0, smaller, larger), copysign(where(a < 0, larger, smaller), b))
 
 
@@ -134,7 +134,6 @@ def _power(a: Operand, b: Operand) -> Tensor:
     if not isinstance(b, int | float | complex):
         is_whole = (imaginary == 0) & (abs(real) < _WHOLE_EXPONENTS) & (real == arithmetic.trunc(real))
         result = where(is_whole, _whole_power(base, real), result)
-    # The NaN is computed, as a checked run would report a constant one in every call.
     of_zero = where(real > 0, 0, base.mapped(lambda part: part / part))
     return where((base == 0) & (exponent != 0), of_zero, result)
 
@@ -175,7 +174,7 @@ def _from_afar(name: str, growing: int) -> Callable[[_Function], _Function]:
             is_infinite, far = isinf(x), math.exp(_log_of_largest(x) / 3)
             ray = x.mapped(lambda part: where(isinf(part), copysign(far, part), part * 0))
             parts = list(function(where(is_infinite, ray, x)).parts)
-            parts[growing] = where(is_infinite, parts[growing] * math.inf, parts[growing])
+            parts[growing] = where(is_infinite, parts[growing] / 0, parts[growing])
             return ComplexTensor(*parts)
 
         return complex_form(name)(limit)

@@ -1,6 +1,8 @@
 """How operators take complex operands. A rule turns an operator's real function into its complex one.
 
 An operator without a rule refuses them: a formula for reals may mean something else for complex numbers.
+A rule computes any NaN or Inf that it gives. A checked run would report a constant NaN in every call, and
+take a constant Inf for a mask, which excuses the operator's overflows.
 """
 
 from __future__ import annotations
