@@ -1,10 +1,10 @@
 import logging
-from importlib.util import find_spec
 
 import pytest
 
-if find_spec("torch") is None:
-    collect_ignore_glob = ["test_*.py"]
+
+def pytest_pycollect_makemodule():
+    pytest.importorskip("torch")
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,14 +23,30 @@ from inloco._tracing.options import Options
 _MOST_CHANGES = 2
 
 
+class _Watch:
+    """Gives as much as PyTorch tells of changes to the arguments at some `positions`."""
+
+    def __init__(self, arguments: Sequence[Any], positions: list[int]) -> None:
+        self._positions = positions
+        # A tensor that was made under `inference_mode` counts no versions.
+        self._counting = [at for at in positions if not arguments[at].is_inference()]
+
+    def states(self, arguments: Sequence[Any]) -> list[int]:
+        addresses = map(torch.Tensor.data_ptr, map(arguments.__getitem__, self._positions))
+        return [*addresses, *[arguments[at]._version for at in self._counting]]
+
+    def changed(self, old: Sequence[int], new: Sequence[int]) -> set[int]:
+        positions = [*self._positions, *self._counting]
+        return {at for at, one, other in zip(positions, old, new, strict=True) if one != other}
+
+
 @dataclass
 class _Instance:
     """The steps for one set of weights."""
 
     steps: Steps
-    # The positions of the arguments that are its constants, and their states when it was made.
-    positions: list[int]
-    states: list[tuple[int, int]]
+    watch: _Watch
+    states: list[int]
     changes: Counter[int]
     # They drop it when a weight goes, whose identity another could take.
     references: list[Any]
@@ -44,21 +61,20 @@ class FrozenGraph(CompiledGraph):
     def steps_for(self, arguments: Sequence[Any]) -> Steps:
         if self._positions is None:
             self._positions = [at for at, each in enumerate(arguments) if self._is_weight(at, each)]
-        key = tuple([id(arguments[at]) for at in self._positions])
-        known = self._instances.get(key)
-        if known and known.states == _states(arguments, known.positions):
-            return known.steps
+        key = tuple(map(id, map(arguments.__getitem__, self._positions)))
         changes: Counter[int] = Counter()
-        if known:
-            now = zip(known.positions, known.states, _states(arguments, known.positions), strict=True)
-            changes = known.changes + Counter(at for at, old, new in now if old != new)
+        if known := self._instances.get(key):
+            if (states := known.watch.states(arguments)) == known.states:
+                return known.steps
+            changes = known.changes + Counter(known.watch.changed(known.states, states))
             log.note(f"a frozen weight of {self._title} has changed, so it is compiled again")
         positions = [at for at in self._positions if changes[at] < _MOST_CHANGES]
-        steps, instances = self._new_steps([self._placeholders[at] for at in positions]), self._instances
-        references = [
-            weakref.ref(arguments[at], lambda _: instances.pop(key, None)) for at in self._positions
-        ]
-        instances[key] = _Instance(steps, positions, _states(arguments, positions), changes, references)
+        steps, watch = (
+            self._new_steps([self._placeholders[at] for at in positions]),
+            _Watch(arguments, positions),
+        )
+        references = [weakref.ref(arguments[at], partial(self._instances.pop, key)) for at in self._positions]
+        self._instances[key] = _Instance(steps, watch, watch.states(arguments), changes, references)
         return steps
 
     def _is_weight(self, position: int, value: Any) -> bool:
@@ -70,9 +86,3 @@ class FrozenGraph(CompiledGraph):
             and not any(map(symbols_in, example(node).shape))
             and not any(is_write_back(user) and user.args[0] is node for user in node.users)
         )
-
-
-def _states(arguments: Sequence[Any], positions: Sequence[int]) -> list[tuple[int, int]]:
-    """As much as PyTorch tells of changes. Tensors made under `inference_mode` count no versions."""
-    tensors = map(arguments.__getitem__, positions)
-    return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in tensors]

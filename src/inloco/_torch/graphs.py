@@ -36,11 +36,11 @@ class Steps:
             else:
                 self.steps.append(EagerStep(step, settings.options, declined.get(step)))
                 available.append(step)
-        # For each step, the values that it is the last to read.
+        # For each step, the values that it is the last to read. Those of the last step go with the call.
         self._spent: list[list[Any]] = []
         kept = set(wanted)
         for step in reversed(self.steps):
-            self._spent.insert(0, list(set(step.reads) - kept))
+            self._spent.insert(0, list(set(step.reads) - kept) if self._spent else [])
             kept.update(step.reads)
 
     def __call__(self, values: dict[Any, Any]) -> None:

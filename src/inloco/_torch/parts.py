@@ -1,10 +1,12 @@
 """Runs a part of an FX graph on our kernels."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided
 
 from inloco._base.dtypes import Array
@@ -14,12 +16,12 @@ from inloco._dispatch.calls import Call
 from inloco._graph.origin import Origin, originating_from, stamped
 from inloco._graph.weight import Weight, releasable
 from inloco._operators.views import transpose
-from inloco._torch import sizes
 from inloco._torch.dispatching import TorchDispatcher
 from inloco._torch.nodes import example
 from inloco._torch.partition import Part
+from inloco._torch.sizes import evaluate
 from inloco._torch.symbols import Source, carrier, described, traced_numbers
-from inloco._torch.tensors import as_array, in_memory
+from inloco._torch.tensors import as_array, check_memory, in_memory
 from inloco._torch.walk import Walk
 from inloco._tracing.operands import constant
 from inloco._tracing.options import Options
@@ -27,7 +29,7 @@ from inloco._tracing.tensor import Tensor
 from inloco._tracing.traced import ArrayType, Static
 
 _FORM_LIMIT = 256
-_address, _is_negated = torch.Tensor.data_ptr, torch.Tensor.is_neg
+_address = torch.Tensor.data_ptr
 
 
 class Settings(NamedTuple):
@@ -42,6 +44,9 @@ class Settings(NamedTuple):
 class _Form(NamedTuple):
     """Serves the calls with one set of sizes, strides and types."""
 
+    sizes: list[int]
+    # Recognises the tensors in one native call. It also fails for harmless reasons, such as one given twice.
+    guards: Any
     # The shape, strides and type of each result.
     results: list[tuple[Any, ...]]
     # Each result's axes from the outermost, and each symbol's sign. The trace depends on both.
@@ -59,6 +64,7 @@ class CompiledPart:
         self._live = [node for node in part.inputs if node not in settings.frozen]
         self._constants: dict[Any, Array | Weight] = {}
         self._forms: dict[Hashable, _Form] = {}
+        self._latest: _Form | None = None
         names = ["the results' strides", "the sizes' signs", *map(str, sources)]
         names += [node.name for node in self._live]
         self._dispatcher = TorchDispatcher(
@@ -68,31 +74,32 @@ class CompiledPart:
     def __call__(self, values: dict[Any, Any]) -> None:
         numbers = [source.read(values) for source in self._sources.values()]
         tensors = list(map(values.__getitem__, self._live))
-        addresses = list(map(_address, tensors))
-        if 0 in addresses or any(map(_is_negated, tensors)):
-            tensors = list(map(in_memory, tensors))
-            addresses = list(map(_address, tensors))
-        # Dynamo's guards do not cover saved tensors, nor the results of eager PyTorch.
-        key = (
-            *[each for each in numbers if type(each) is not float],
-            *[(each.shape, each.stride(), each.dtype) for each in tensors],
-        )
-        form = self._forms.get(key)
-        results = None if form is None else self._run(form, numbers, tensors, addresses)
+        sizes = [each for each in numbers if type(each) is not float]
+        # Dynamo's own guards do not cover saved tensors, nor the results of eager PyTorch.
+        form, results = self._latest, None
+        if form is not None and form.sizes == sizes and form.guards.check(*tensors):
+            results = self._run(form, numbers, tensors)
         if results is None:
-            self._freeze(values)
-            if len(self._forms) >= _FORM_LIMIT:
-                self._forms = {}
-            form = self._forms[key] = self._new_form(numbers, tensors)
-            results = self._run(form, numbers, tensors, addresses)
-            assert results is not None
+            tensors = list(map(in_memory, tensors))
+            key = (*sizes, *[(each.shape, each.stride(), each.dtype) for each in tensors])
+            form = self._forms.get(key)
+            results = None if form is None else self._run(form, numbers, tensors)
+            if results is None:
+                self._freeze(values)
+                if len(self._forms) >= _FORM_LIMIT:
+                    self._forms = {}
+                form = self._forms[key] = self._new_form(numbers, sizes, tensors)
+                results = self._run(form, numbers, tensors)
+                assert results is not None
+            self._latest = form
         values.update(zip(self.part.outputs, results, strict=True))
 
-    def _run(
-        self, form: _Form, numbers: Sequence[Any], tensors: Sequence[Any], addresses: Sequence[int]
-    ) -> list[Any] | None:
+    def _run(self, form: _Form, numbers: Sequence[Any], tensors: Sequence[Any]) -> list[Any] | None:
         """None if the tensors overlap otherwise than the form expects."""
-        results = [empty_strided(*each) for each in form.results]
+        addresses = list(map(_address, tensors))
+        if 0 in addresses:
+            check_memory(tensors)
+        results = list(starmap(empty_strided, form.results))
         leading = [*form.statics, *map(carrier, numbers)]
         if form.call is not None:
             has_run = self._dispatcher.run_at(form.call, leading, addresses, list(map(_address, results)))
@@ -103,20 +110,22 @@ class CompiledPart:
 
     def _freeze(self, values: Mapping[Any, Any]) -> None:
         for node in {*self.part.inputs} - {*self._live, *self._constants}:
+            check_memory([values[node]])
             self._constants[node] = releasable(np.array(as_array(in_memory(values[node])), order="C"))
 
-    def _new_form(self, numbers: Sequence[Any], tensors: Sequence[Any]) -> _Form:
+    def _new_form(self, numbers: Sequence[Any], sizes: list[int], tensors: Sequence[Any]) -> _Form:
         known = dict(zip(self._sources, numbers, strict=True))
         results, orders = [], []
         for expected in map(example, self.part.outputs):
-            shape = tuple(sizes.evaluate(each, known) for each in expected.shape)
-            strides = tuple(sizes.evaluate(each, known) for each in expected.stride())
+            shape = tuple(evaluate(each, known) for each in expected.shape)
+            strides = tuple(evaluate(each, known) for each in expected.stride())
             results.append((shape, strides, expected.dtype))
             orders.append(_order(shape, strides))
         signs = tuple(None if type(each) is float else (each > 0) - (each < 0) for each in numbers)
         statics = Static(tuple(orders)), Static(signs)
         call = self._dispatcher.call_by_address([*statics, *map(carrier, numbers), *map(as_array, tensors)])
-        return _Form(results, statics, call if all(map(_is_packed, results, orders)) else None)
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return _Form(sizes, guards, results, statics, call if all(map(_is_packed, results, orders)) else None)
 
     def _describe(self, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
         return described(self._sources, list(map(example, self._live)), arrays)

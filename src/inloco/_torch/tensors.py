@@ -1,5 +1,6 @@
 """PyTorch's tensors as arrays on the same memory."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -39,9 +40,13 @@ def in_memory(tensor: Any) -> Any:
     """Autograd may pass a gradient whose zeros or whose negation are only a flag."""
     if tensor._is_zerotensor():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-    if tensor.numel() and not tensor.data_ptr():
-        raise ArgumentError(f"a tensor of shape {tuple(tensor.shape)} has no memory")
     return tensor.resolve_neg()
+
+
+def check_memory(tensors: Iterable[Any]) -> None:
+    for each in tensors:
+        if each.numel() and not each.data_ptr():
+            raise ArgumentError(f"a tensor of shape {tuple(each.shape)} has no memory")
 
 
 class _Memory:
