@@ -14,8 +14,8 @@ from tests.torch_backend.comparing import assert_alike, compiled, shares_memory,
 
 def test_forward_and_backward_serve_many_sizes_with_one_trace_each(left_to_eager, caplog):
     def function(x, w):
-        y = x.view(-1, x.shape[-1]) @ w.t()
-        return (y * y).view(x.shape[0], x.shape[1], -1).sum(1) * x.shape[1]
+        y = (x.view(-1, x.shape[-1]) @ w.t()).view(x.shape[0], x.shape[1], -1)
+        return (y * y).sum(1) * x.shape[1]
 
     fast, w = compiled(function), torch.nn.Parameter(torch.randn(5, 4))
     for rows, columns in ((2, 3), (6, 7), (3, 3)):
