@@ -78,7 +78,7 @@ ROUNDED = {
     "{||, fweights=abs(u)|, aweights=abs(t)})",
     "corrcoef": "({x|x, y|u, t}{|, rowvar=False})",
     **dict.fromkeys(("nansum", "nanprod", "nanmean"), f"({_REDUCING}{{||, dtype='float64'}})"),
-    **dict.fromkeys(("nanvar", "nanstd"), f"({_REDUCING}, ddof={{0|1|k}})"),
+    **dict.fromkeys(("nanvar", "nanstd"), f"({_REDUCING}, ddof={{0|1|k}}{{||, dtype=float}})"),
     **dict.fromkeys(("nancumsum", "nancumprod"), "(x, {None|0|-1})"),
     "gradient": "(x{|, q|, axis=0|, np.cumsum(abs(t) + 1), axis=-1"
     "|, 2, 0.5, axis=(0, -1)}, edge_order={1|2})",

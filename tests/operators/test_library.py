@@ -124,6 +124,34 @@ def test_a_long_histogram_is_the_same_on_any_number_of_threads():
     assert_agree(alone, sums(x, weights), is_exact=False)
 
 
+def test_the_bits_of_a_histogram_do_not_depend_on_what_is_fused_into_it():
+    def sums(x, weights):
+        return np.histogram(x, [-9, 0, 9], weights=weights)[0]
+
+    x, logarithms = np.random.default_rng(0).standard_normal((2, 1003))
+    fused, weights = il.jit(lambda x, y: (sums(x, np.exp(y)), np.exp(y)))(x, logarithms)
+    assert fused.tolist() == il.jit(sums)(x, weights).tolist()
+
+
+@pytest.mark.sweep
+def test_selections_of_few_elements_or_none():
+    def summaries(x):
+        return *np.histogram(x[x > 0], 3), np.nanquantile(x[x > 0], 0.3)
+
+    def filled(x):
+        times, is_known = np.arange(len(x)), x > 0
+        return np.interp(times, times[is_known], x[is_known]), np.pad(x[is_known], 1, "mean")
+
+    for function in (summaries, filled):
+        compiled = il.jit(function)
+        for x in np.float64([[0, 1, 0, 0, 7, 2, 0], [0, 0, 3, 0, 0, 0, 0], [0] * 7]):
+            if (expected := on_numpy(function, [x])) is None:
+                with pytest.raises(il.ShapeError, match="at least one sample"):
+                    compiled(x)
+            else:
+                assert_agree(compiled(x), expected, is_exact=False)
+
+
 def test_a_histogram_of_one_element():
     counts = il.jit(lambda x: np.histogram(x, 3, (0, 3))[0])
     assert counts(np.full(1000, 0.5)).tolist() == [1000, 0, 0]
@@ -161,6 +189,19 @@ def test_determinants_of_several_panels():
         a = generator.standard_normal((3, order, order))
         a[2, :, order // 2] = 0
         np.testing.assert_allclose(determinants(a), np.linalg.det(a), rtol=1e-10)
+
+
+def test_the_product_of_pivots_may_leave_the_range_of_floats_and_come_back():
+    huge, tiny = 2.0**1023, 2.0**-1070
+    pivots = [
+        [huge, huge, tiny, -3],
+        [tiny, tiny, huge, huge],
+        [huge, huge, 0, 1],
+        [huge] * 4,
+        [tiny, 1, 1, 1],
+    ]
+    determinants = il.jit(lambda a: np.linalg.det(a))(np.float64(pivots)[:, None] * np.eye(4))
+    assert determinants.tolist() == [-3 * 2.0**976, 2.0**-94, 0, np.inf, tiny]
 
 
 def test_a_table_of_numpy_takes_traced_indices():
@@ -222,11 +263,12 @@ HUGE = [1, 2, 1.5e308, 1.6e308]
         ("np.convolve(x, [1, 1])", HUGE, ("convolve", (3,))),
         ("np.corrcoef(x, x * 0)", [1, 2, 3], ("corrcoef", (0, 1))),
         ("np.nanmean(x.reshape(2, 2), 1)", [1, 2, np.nan, np.nan], ("nanmean", (1,))),
+        ("np.histogram(x, [0, 9, 1.7e308], weights=x)", [*HUGE, np.nan], ("histogram", (1,))),
         ("np.median(x[1:])", HUGE, None),
         ("np.sinc(x)", [0, 1], None),
         ("np.isclose(x, -x), np.allclose(x, x)", [*HUGE, np.inf], None),
         ("np.interp(x, x, x), np.interp(x + 0.5, x, x)", [0, 1, 1, 2, 2], None),
-        ("np.histogram(x, 3, (0, 2), weights=x)", HUGE, None),
+        ("np.histogram(x, 3, (0, 2), weights=x)", [*HUGE, np.nan], None),
         (
             "np.nanmax(x), np.nanargmin(x), np.nanstd(x), np.nanmedian(x), np.nanpercentile(x, 5)",
             [np.nan, 1, 2],

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from inloco._base import dtypes, guards
-from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.errors import ArgumentError
 from inloco._base.symbolic import Integer
 from inloco._graph import build
 from inloco._operators import padding, reductions
@@ -16,7 +16,7 @@ from inloco._operators.indexing import range_along
 from inloco._operators.joining import concatenate
 from inloco._operators.logic import where
 from inloco._operators.types import copy
-from inloco._operators.validation import check_choice
+from inloco._operators.validation import check_choice, check_not_empty
 from inloco._operators.views import flip
 from inloco._tracing.operands import as_inexact, as_tensor, stretch, type_of
 from inloco._tracing.protocols import OPERATORS
@@ -60,8 +60,8 @@ def _bordered(x: Tensor, axis: int, amounts: tuple[Integer, Integer], mode: str,
     borders = []
     for side, (seen, amount) in enumerate(zip((x, flip(x, axis)), amounts, strict=True)):
         shape = build.settle((*x.sizes[:axis], amount, *x.sizes[axis + 1 :]))
-        if x.sizes[axis] == 0 != shape[axis]:
-            raise ShapeError(f"axis {axis} is empty, and mode {mode!r} cannot extend it")
+        if shape[axis] != 0:
+            check_not_empty(x.sizes[axis], f"axis {axis} is empty, and mode {mode!r} cannot extend it")
         if build.is_empty(shape):
             border = as_tensor(False)
         elif mode in _STATISTICS:

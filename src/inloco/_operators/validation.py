@@ -16,7 +16,7 @@ from inloco._graph import build
 from inloco._graph.interpreter import interpret
 from inloco._graph.known import is_foldable
 from inloco._graph.origin import current_origin
-from inloco._tracing.counts import refuse_where
+from inloco._tracing.counts import refuse_where, require_at_most
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import as_sequence, as_tensor
 from inloco._tracing.tensor import Tensor
@@ -41,6 +41,13 @@ def check_rank(name: str, x: Tensor, low: int, high: int | None) -> None:
     if x.ndim < low or (high is not None and x.ndim > high):
         ranks = f"at least {low}" if high is None else low if low == high else f"{low} to {high}"
         raise ShapeError(f"{name} must have rank {ranks}, not shape {guards.spell(x.sizes)}")
+
+
+def check_not_empty(size: Integer, refusal: str) -> None:
+    """If data decides the size, it is the run that fails."""
+    if size == 0:
+        raise ShapeError(refusal)
+    require_at_most(1, size, refusal)
 
 
 def fixed_values(x: Tensor) -> Array | None:

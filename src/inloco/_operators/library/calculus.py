@@ -6,8 +6,11 @@ import math
 from typing import Any
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import FLOAT64
+from inloco._base.dtypes import BOOL, FLOAT64
 from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.symbolic import step
+from inloco._operators.arithmetic import maximum, minimum
+from inloco._operators.formulas import formula
 from inloco._operators.functions import sin
 from inloco._operators.indexing import take
 from inloco._operators.joining import concatenate
@@ -17,7 +20,7 @@ from inloco._operators.numpy_function import numpy_function
 from inloco._operators.searching import searchsorted
 from inloco._operators.sorting import argsort
 from inloco._operators.types import zeros_like
-from inloco._operators.validation import as_count, check_rank, check_shape, require
+from inloco._operators.validation import as_count, check_not_empty, check_rank, check_shape, require
 from inloco._operators.views import expand_dims
 from inloco._tracing.operands import Operand, as_inexact, as_tensor, one_axis, some_axes
 from inloco._tracing.tensor import Tensor
@@ -113,14 +116,13 @@ def interp(
 ) -> Tensor:
     check_rank("xp", xp, 1, 1)
     check_shape("fp", fp, xp.sizes)
-    if xp.sizes == (0,):
-        raise ShapeError("it needs at least one sample")
+    check_not_empty(xp.sizes[0], "it needs at least one sample")
     x, xp, fp = (as_tensor(each, FLOAT64) for each in (x, xp, fp))
     if period is not None:
         span = abs(as_tensor(period, FLOAT64))
         require(span != 0, "the period cannot be 0")
         x, (xp, fp), left, right = x % span, _periodic(xp, fp, span), None, None
-    inside = fp[0] if guards.is_equal(xp.sizes[0], 1) else _between_samples(x, xp, fp)
+    inside = where(formula(step(1 - xp.sizes[0]), dtype=BOOL), fp[0], _between_samples(x, xp, fp))
     left, right = (
         as_tensor(fp[end] if given is None else given, FLOAT64) for end, given in ((0, left), (-1, right))
     )
@@ -128,13 +130,14 @@ def interp(
 
 
 def _between_samples(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
-    piece = searchsorted(xp[1:-1], x, "right")
-    x0, x1, f0, f1 = (take(each, piece) for each in (xp[:-1], xp[1:], fp[:-1], fp[1:]))
+    place = searchsorted(xp, x, "right")
+    ends = maximum(place - 1, 0), minimum(place, formula(xp.sizes[0] - 1))
+    x0, x1, f0, f1 = (take(each, end) for each in (xp, fp) for end in ends)
     slope = (f1 - f0) / (x1 - x0)
     # Beside an infinite sample, the line from one end is NaN where that from the other is not.
     forward, backward = slope * (x - x0) + f0, slope * (x - x1) + f1
     line = where(isnan(forward), where(isnan(backward) & (f0 == f1) & ~isnan(x), f0, backward), forward)
-    return where(x == x1, f1, where(x == x0, f0, line))
+    return where(x == x0, f0, line)
 
 
 @numpy_function(order="ufunc")

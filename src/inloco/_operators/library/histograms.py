@@ -8,7 +8,7 @@ from typing import Any
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, DType
 from inloco._base.errors import ArgumentError, UnsupportedError
-from inloco._base.symbolic import Integer
+from inloco._base.symbolic import Integer, step
 from inloco._graph import build
 from inloco._operators.arithmetic import floor
 from inloco._operators.formulas import formula, iota
@@ -17,6 +17,7 @@ from inloco._operators.joining import concatenate
 from inloco._operators.logic import isfinite, where
 from inloco._operators.numerics import reported_whole
 from inloco._operators.numpy_function import numpy_function
+from inloco._operators.reductions import reduce
 from inloco._operators.scattering import scatter
 from inloco._operators.searching import searchsorted
 from inloco._operators.types import bitcast
@@ -37,9 +38,18 @@ def _inexact_type(operands: list[Operand]) -> DType:
     return dtype if dtypes.is_float(dtype) else FLOAT64
 
 
+def _range_of(x: Tensor) -> list[Operand]:
+    """Of a vector. That of no elements is 0 to 1."""
+    if build.is_empty(x.sizes):
+        return [0, 1]
+    has_any = formula(step(x.sizes[0] - 1), dtype=BOOL)
+    ends = (reduce(each, x, 0, keepdims=False) for each in ("minimum", "maximum"))
+    return [where(has_any, end, default) for default, end in enumerate(ends)]
+
+
 def _slots(count: Integer) -> Integer:
-    """For the bins, and the elements on either side. Within a power of 2, a masked index needs no test."""
-    return 1 << (count + 1).bit_length() if isinstance(count, int) else count + 2
+    """For the bins, and the elements outside them. Within a power of 2, a masked index needs no test."""
+    return 1 << count.bit_length() if isinstance(count, int) else count + 1
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class _EvenBins:
         bounds = None if given is None else list(map(as_operand, as_sequence(given)))
         if bounds is not None and (len(bounds) != 2 or any(getattr(each, "ndim", 0) for each in bounds)):
             raise ArgumentError("range must be two numbers")
-        ends: list[Operand] = bounds or ([0, 1] if build.is_empty(x.sizes) else [x.min(), x.max()])
+        ends: list[Operand] = bounds or _range_of(x)
         low, high = (as_tensor(each, _inexact_type(ends)) for each in ends)
         require(isfinite(low) & isfinite(high) & (low <= high), "the range must be finite, and cannot fall")
         low, high = where(low == high, low - 0.5, low), where(low == high, high + 0.5, high)
@@ -78,28 +88,29 @@ class _EvenBins:
         return edges
 
     def numbers(self, x: Tensor) -> Tensor:
-        """The bin of each element, from 1 on. A quotient tells it, unless an edge is too near."""
+        """The bin of each element. A quotient tells it, unless an edge is too near."""
         is_coarse = self.dtype.itemsize < 8 and guards.is_at_most(self.count, _FLOAT32_BINS)
         real = FLOAT32 if is_coarse else FLOAT64
         value, low, high, width = (
             as_tensor(each, real) for each in (as_tensor(x, self.dtype), self.low, self.high, self.width)
         )
-        origin, scale, beyond = low - width / 2, 1 / width, formula(self.count + 1, (), real)
-        # This is whole in the middle of a bin.
+        origin, beyond, scale = low - width / 2, high + width / 2, 1 / width
+        value = where(value > origin, value, origin)
+        value = where(value < beyond, value, beyond)
+        # This is whole in the middle of a bin, and 1 in that of the first.
         place = (value - origin) * scale
-        place = where(place > 0, place, 0)
-        place = where(place < beyond, place, beyond)
         nearest, number = _rounded(place)
         facts = [dtypes.float_facts(each) for each in (self.dtype, self.low.dtype)]
         eps, tiny = (max(float(getattr(each, name)) for each in facts) for name in ("eps", "tiny"))
         error = (_ROUNDINGS * eps * (abs(origin) + abs(high)) + tiny) * scale
         is_clear = abs(place - nearest) < 0.5 - error
         number = apply("seldom", ~is_clear, self._numbers_by_edges(x, (value - low) / width), number)
-        limit = _slots(self.count) if isinstance(self.count, int) else 1 << dtypes.float_facts(real).nmant
-        return as_tensor(number & formula(limit - 1, (), number.dtype), INT64)
+        if isinstance(self.count, int):
+            return as_tensor((number - 1) & (_slots(self.count) - 1), INT64)
+        return as_tensor((number & ((1 << dtypes.float_facts(real).nmant) - 1)) - 1, INT64)
 
     def _numbers_by_edges(self, x: Tensor, quotient: Tensor) -> Tensor:
-        """The quotient may be one off. The last edge is never asked, as it belongs to the bin before it."""
+        """From 1 on. The quotient may be one off. The last edge is not asked: it belongs to the last bin."""
         value, limit = as_tensor(x, self.dtype), formula(self.count - 2, (), quotient.dtype)
         guess = floor(where(quotient < limit, quotient, limit))
         following, number = _rounded(guess + 1)
@@ -118,7 +129,7 @@ def _rounded(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _binned(a: Tensor, bins: Any, given: Any) -> tuple[Tensor, Tensor]:
-    """The edges; and the bin of each element, from 1 on. Those outside are at 0, or past the last."""
+    """The edges; and the bin of each element. Those outside are at -1, or past the last."""
     x = ravel(as_tensor(a, UINT8) if a.dtype == BOOL else a)
     if isinstance(bins, str):
         raise UnsupportedError(f"bins={bins!r} chooses by the elements; give a number of bins, or edges")
@@ -129,8 +140,8 @@ def _binned(a: Tensor, bins: Any, given: Any) -> tuple[Tensor, Tensor]:
     check_rank("bins", edges, 1, 1)
     require(edges[:-1] <= edges[1:], "the edges of the bins cannot fall, or be NaN")
     if edges.sizes == (0,):
-        return edges, broadcast_to(as_tensor(0), x.shape)
-    return edges, where(x <= edges[-1], searchsorted(edges[:-1], x, "right"), 0)
+        return edges, broadcast_to(as_tensor(-1), x.shape)
+    return edges, where(x <= edges[-1], searchsorted(edges[:-1], x, "right") - 1, -1)
 
 
 @numpy_function()
@@ -147,11 +158,17 @@ def histogram(
 ) -> tuple[Tensor, Tensor]:
     check_shape("weights", weights, a.sizes)
     edges, numbers = _binned(a, bins, range)
-    terms = broadcast_to(as_tensor(1), numbers.shape) if weights is None else ravel(weights)
+    count = edges.sizes[0] - 1 if edges.sizes != (0,) else 0
+    if weights is None:
+        terms = broadcast_to(as_tensor(1), numbers.shape)
+    else:
+        # A checked run would object if those outside the bins overflowed.
+        is_inside = (numbers >= 0) & (numbers < formula(count))
+        terms = where(is_inside, ravel(weights), as_tensor(0, weights.dtype))
     wide = FLOAT64 if dtypes.is_float(terms.dtype) else INT64
-    zeros = Tensor(build.full([_slots(edges.sizes[0] - 1)], 0, wide))
+    zeros = Tensor(build.full([_slots(count)], 0, wide))
     sums = scatter(zeros, [numbers.node], as_tensor(terms, wide), "add", in_order=False)
-    totals = reported_whole(as_tensor(range_along(sums, 0, 1, edges.sizes[0]), terms.dtype))
+    totals = reported_whole(as_tensor(range_along(sums, 0, 0, count), terms.dtype))
     if density:
         totals = totals / as_tensor(edges[1:] - edges[:-1], FLOAT64) / totals.sum()
     return totals, edges

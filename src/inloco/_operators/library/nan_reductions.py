@@ -85,9 +85,10 @@ def nanvar(
 def nanstd(
     a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Operand = 0, keepdims: bool = False
 ) -> Tensor:
-    a, dtype = _for_averaging(a, dtype) if dtypes.is_float(a.dtype) else (a, dtype)
-    root = sqrt(nanvar(a, axis, ddof=ddof, keepdims=keepdims))
-    return root if dtype is None else as_tensor(root, dtype)
+    if not dtypes.is_float(a.dtype):
+        return a.std(axis, dtype, ddof=ddof, keepdims=keepdims)
+    a, dtype = _for_averaging(a, dtype)
+    return as_tensor(sqrt(nanvar(a, axis, ddof=ddof, keepdims=keepdims)), dtype)
 
 
 def _rising(bits: Tensor) -> Tensor:

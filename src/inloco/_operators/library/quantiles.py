@@ -95,6 +95,13 @@ class _Rows(NamedTuple):
             ordered, formula(length, [1] * rows.ndim), reduce("maximum", rows, -1) if may_be_nan else None
         )
 
+    def with_stand_in(self) -> _Rows:
+        """Where data leaves no element, the mean of none stands in, which is NaN."""
+        if not build.may_be_zero(self.ordered.sizes[-1]):
+            return self
+        nothing = zeros_like(self.ordered).mean(-1, keepdims=True)
+        return self._replace(ordered=concatenate([self.ordered, nothing], -1))
+
     def at(self, ranks: Tensor) -> Tensor:
         """The elements at the nearest ranks that exist."""
         return take_along_axis(self.ordered, maximum(clip(as_tensor(ranks, INT64), None, self.length - 1), 0))
@@ -106,11 +113,7 @@ class _Rows(NamedTuple):
 def _median(a: Tensor, axis: Any, keepdims: bool, skips_nan: bool) -> Tensor:
     if build.is_empty(a.sizes):
         return a.mean(axis, keepdims=keepdims)
-    rows = _Rows.of(a, some_axes(axis, a.ndim), keepdims, np.array(0.5), skips_nan)
-    if build.may_be_zero(rows.ordered.sizes[-1]):
-        # Where data leaves no element, the mean of none stands in, which is NaN.
-        nothing = zeros_like(rows.ordered).mean(-1, keepdims=True)
-        rows = rows._replace(ordered=concatenate([rows.ordered, nothing], -1))
+    rows = _Rows.of(a, some_axes(axis, a.ndim), keepdims, np.array(0.5), skips_nan).with_stand_in()
     low, high = (as_inexact(rows.at(rank >> 1)) for rank in (rows.length - 1, rows.length))
     is_odd = rows.length & 1
     # An element that is the median by itself is added to 0, lest the sum overflow.
@@ -142,6 +145,8 @@ def _quantile(
         raise BoundsError(f"it has no value over an empty axis, and the shape is {guards.spell(a.sizes)}")
     shares = as_inexact(ravel(given))
     rows = _Rows.of(a, axes, keepdims, fixed_values(shares), skips_nan)
+    if skips_nan and dtypes.is_float(a.dtype):
+        rows = rows.with_stand_in()
     ranks = (_PICKING | _INTERPOLATING)[method](as_tensor(rows.length, shares.dtype), shares)
     picks = method in _PICKING or (method == "linear" and not dtypes.is_float(given.dtype))
     result = rows.spoilt(rows.at(ranks) if picks else _interpolated(rows, ranks, is_number(q)))

@@ -129,14 +129,18 @@ class _Accumulation:
             return
         (start, stop), terms = span, [self.value, *self.positions]
         work = sum(each.cost for each in cost.varying(terms, variable) if each.kind == "map")
+        # Both loops leave the same rest to the first copy, lest the bits depend on what has been fused.
+        rest = start + ((stop - start) & -_BLOCK)
         if work > _SCALAR_WORK:
-            with builder.loop(start, start := start + ((stop - start) & -_BLOCK), _BLOCK) as first:
+            with builder.loop(start, rest, _BLOCK) as first:
                 self._join_block(copies, scope, variable, first)
         elif self.ways != 1:
-            with builder.loop(start, start := start + ((stop - start) & -len(copies)), len(copies)) as first:
+            with builder.loop(start, rest, len(copies)) as first:
                 for way, totals in enumerate(copies):
                     self._join(totals, scope.having(variable, first + way))
-        with builder.loop(start, stop) as counter:
+        else:
+            rest = start
+        with builder.loop(rest, stop) as counter:
             self._join(copies[0], scope.having(variable, counter))
 
     def _join_block(self, copies: Sequence[Buffer], scope: Scope, variable: Symbol, first: Value) -> None:

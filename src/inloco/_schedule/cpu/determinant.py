@@ -68,4 +68,4 @@ def _eliminate(builder: Builder, buffer: Buffer, order: Value) -> Value:
                 matrix.subtract(row, [corner], end, order)
             with builder.loop(end, order) as row:
                 matrix.subtract(row, [first + each for each in range(_PANEL)], end, order)
-    return matrix.determinant.get()
+    return matrix.determinant()

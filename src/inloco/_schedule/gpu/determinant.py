@@ -46,6 +46,6 @@ def schedule_determinant(stage: Stage, opaque: Term, machine: Machine) -> Schedu
                 lower = matrix.entry(row, column) - factor * matrix.entry(corner, column)
                 builder.store(own, matrix.place(row, column), lower)
     with builder.when(is_live & subgroups.member.equals(0)):
-        scope.values[opaque] = matrix.determinant.get().convert(opaque.dtype)
+        scope.values[opaque] = matrix.determinant().convert(opaque.dtype)
         emitter.store(scope, stage.stores)
     return emitter.launched(subgroups.group_count(sizes))
