@@ -146,10 +146,10 @@ def from_start(indices: Tensor) -> Tensor:
 
 def gather_along(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
     """Looks up several axes at once. The indices' common shape stands at axis `place` of the result."""
-    return Tensor(build.gather(x.node, *_lookup_index(x, indices, place)))
+    return Tensor(build.gather(x.node, *lookup_index(x, indices, place)))
 
 
-def _lookup_index(x: Tensor, indices: dict[int, Tensor], place: int) -> tuple[list[Integer | Node], Shape]:
+def lookup_index(x: Tensor, indices: dict[int, Tensor], place: int) -> tuple[list[Integer | Node], Shape]:
     common = broadcast_shape([each.sizes for each in indices.values()], will_stretch=True)
     kept = [axis for axis in range(x.ndim) if axis not in indices]
     shape = [x.sizes[axis] for axis in kept]
@@ -280,7 +280,7 @@ def _assign(x: Tensor, key: Any, value: Any) -> None:
         if isinstance(looked_up, Masked):
             looked_up.write(source, place)
         elif looked_up:
-            index, shape = _lookup_index(target, looked_up, place)
+            index, shape = lookup_index(target, looked_up, place)
             target.scatter(stretch_assigned(source, shape), index)
         else:
             stretched = stretch_assigned(source, target.sizes)

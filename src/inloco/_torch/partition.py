@@ -18,7 +18,7 @@ from inloco._torch.nodes import (
     is_write_back,
     root,
 )
-from inloco._torch.sizes import can_evaluate, expression, symbols_in
+from inloco._torch.sizes import can_evaluate, expression, memory_order, symbols_in
 from inloco._torch.tensors import why_foreign
 
 
@@ -141,17 +141,7 @@ def _lone_views(members: Sequence[Any], needed: Collection[Any]) -> list[Any]:
 
 
 def _is_dense(tensor: Any) -> bool:
-    if not isinstance(tensor, torch.Tensor):
-        return False
-    axes = [
-        (expression(size), expression(stride))
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    axes, span = [each for each in axes if each[0] != 1], 1
-    while inner := next((each for each in axes if each[1] == span), None):
-        axes.remove(inner)
-        span *= inner[0]
-    return not axes
+    return isinstance(tensor, torch.Tensor) and memory_order(tensor) is not None
 
 
 def _reads_storage(node: Any) -> bool:

@@ -89,3 +89,14 @@ def evaluate_term(term: Any, values: Mapping[Any, Any]) -> Any:
     if (function := _FUNCTIONS.get(type(term).__name__)) is None:
         raise UnsupportedError(f"the symbolic number {term} is not supported")
     return function(*(evaluate_term(each, values) for each in term.args))
+
+
+def memory_order(tensor: Any) -> list[int] | None:
+    """A fake tensor's axes from the outermost, if its elements fill a block of memory."""
+    shape, strides = (list(map(expression, each)) for each in (tensor.shape, tensor.stride()))
+    left, order, span = [axis for axis, size in enumerate(shape) if size != 1], [], 1
+    while inner := [axis for axis in left if strides[axis] == span]:
+        left.remove(inner[0])
+        order.insert(0, inner[0])
+        span *= shape[inner[0]]
+    return None if left else [axis for axis in range(len(shape)) if axis not in order] + order

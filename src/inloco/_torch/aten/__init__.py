@@ -20,7 +20,10 @@ from collections.abc import Callable
 from typing import Any
 
 from inloco._torch.aten import (
+    activations,
+    creation,
     elementwise,
+    indexing,
     matmuls,
     moving,
     reducing,
@@ -28,6 +31,9 @@ from inloco._torch.aten import (
 
 CONVERTERS: dict[str, Callable[..., Any]] = {
     **elementwise.CONVERTERS,
+    **activations.CONVERTERS,
+    **creation.CONVERTERS,
+    **indexing.CONVERTERS,
     **moving.CONVERTERS,
     **reducing.CONVERTERS,
     **matmuls.CONVERTERS,

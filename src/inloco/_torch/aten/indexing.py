@@ -1,0 +1,121 @@
+"""Gathers and scatters. Only `index`, `index_put` and `index_fill` count a negative position from the end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from inloco._base import dtypes
+from inloco._base.dtypes import BOOL, INT64, UINT8
+from inloco._base.errors import UnsupportedError
+from inloco._graph import build, nodes
+from inloco._graph.elements import identity_of
+from inloco._operators.indexing import from_start, gather_along, lookup_index
+from inloco._operators.logic import where
+from inloco._operators.scattering import Places, scatter
+from inloco._operators.types import full_like, ones_like
+from inloco._torch.aten.promotion import converted, fitting, with_axis
+from inloco._tracing.operands import Operand, as_tensor, stretch_assigned, stretched, widened
+from inloco._tracing.tensor import Tensor
+
+_REDUCTIONS = {"sum": "add", "mean": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
+_OPERATIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (BOOL, UINT8)
+
+
+def _by_axis(indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], int]:
+    """And the place of the indices' own axes: at the front, unless they stand together."""
+    given = {axis: each for axis, each in enumerate(indices) if each is not None}
+    if any(map(_is_mask, given.values())):
+        raise UnsupportedError("the number of elements that a mask selects depends on data")
+    return given, min(given) if max(given) - min(given) < len(given) else 0
+
+
+def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Any:
+    values = converted(values, x.dtype)
+    (axis, mask), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
+    if _is_mask(mask) and not others and all(size == 1 for size in values.sizes):
+        mask, value = mask.reshaped([*mask.sizes, *[1] * (x.ndim - axis - mask.ndim)]), values.reshaped([])
+        return where(mask, x + value if accumulate else value, x)
+    places, shape = lookup_index(x, *_by_axis(indices))
+    return scatter(x, places, Tensor(stretch_assigned(values, shape)), "add" if accumulate else "none")
+
+
+def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
+    rows = with_axis(x)
+    result = gather_along(rows, {dim % rows.ndim: from_start(with_axis(index))}, dim % rows.ndim)
+    return result if x.ndim else result.reshaped([])
+
+
+def _element_places(rank: int, dim: int, index: Tensor) -> Places:
+    places: list[Any] = list(nodes.axes(rank))
+    places[dim] = from_start(index).node
+    return places
+
+
+def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Any:
+    rows, positions = with_axis(x), with_axis(index)
+    gathered = build.gather(rows.node, _element_places(rows.ndim, dim, positions), positions.sizes)
+    return Tensor(gathered).reshaped(index.sizes)
+
+
+def _scattered(x: Tensor, places: Places, updates: Tensor, reduce: str, include_self: bool) -> Tensor:
+    reduction, rows = _REDUCTIONS.get(reduce, reduce), with_axis(x)
+    if not include_self:
+        neutral = identity_of(_OPERATIONS[reduction], UINT8 if x.dtype == BOOL else x.dtype)
+        rows = scatter(rows, places, full_like(updates, neutral))
+    if reduce != "mean":
+        return scatter(rows, places, updates, reduction).reshaped(x.sizes)
+    counts = _scattered(ones_like(rows, INT64), places, ones_like(updates, INT64), "sum", include_self)
+    totals = scatter(widened(rows), places, updates, reduction)
+    means = totals / as_tensor(counts, totals.dtype) if dtypes.is_float(x.dtype) else totals // counts
+    return as_tensor(means, x.dtype).reshaped(x.sizes)
+
+
+def scatter_elements(
+    x: Tensor, dim: int, index: Tensor, source: Operand, reduce: str = "none", include_self: bool = True
+) -> Any:
+    """The source is a number, or at least as large as the index along each axis."""
+    if build.is_empty(index.sizes):
+        return x
+    index, values = with_axis(index), fitting(source, x.dtype)
+    updates = Tensor(build.view(values.node, index.sizes, nodes.axes(values.ndim)))
+    return _scattered(x, _element_places(index.ndim, dim, index), updates, reduce, include_self)
+
+
+def scatter_slices(
+    x: Tensor, dim: int, positions: Tensor, source: Tensor, reduce: str = "none", include_self: bool = True
+) -> Any:
+    rows = with_axis(x)
+    places, shape = lookup_index(rows, {dim % rows.ndim: with_axis(positions)}, dim % rows.ndim)
+    return _scattered(x, places, stretched(source, shape), reduce, include_self)
+
+
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Any:
+    is_one = isinstance(alpha, int | float) and alpha == 1
+    return scatter_slices(
+        x, dim, from_start(index), source if is_one else source * fitting(alpha, x.dtype), "sum"
+    )
+
+
+CONVERTERS: dict[str, Callable[..., Any]] = {
+    "index": lambda x, indices: gather_along(x, *_by_axis(indices)),
+    "index_put": index_put,
+    "index_select": index_select,
+    "gather": gather,
+    **dict.fromkeys(
+        ("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two"),
+        scatter_elements,
+    ),
+    "scatter_add": lambda x, dim, index, source: scatter_elements(x, dim, index, source, "sum"),
+    "index_add": index_add,
+    "index_copy": lambda x, dim, index, source: scatter_slices(x, dim, from_start(index), source),
+    "index_reduce": lambda x, dim, index, source, reduce, include_self: scatter_slices(
+        x, dim, from_start(index), source, reduce, include_self
+    ),
+    **dict.fromkeys(
+        ("index_fill.int_Scalar", "index_fill.int_Tensor"),
+        lambda x, dim, index, value: scatter_slices(x, dim, index, fitting(value, x.dtype)),
+    ),
+}
