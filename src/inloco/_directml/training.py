@@ -4,10 +4,10 @@ from functools import partial
 
 from inloco._base.dtypes import FLOAT64, UINT32
 from inloco._base.errors import ShapeError
-from inloco._directml import gradients
 from inloco._directml.moving import window_starts
 from inloco._directml.pooling import pooling_windows
 from inloco._directml.rows import ALL, FLOATS, NUMBERS, SIGNED_NUMBERS_32, WINDOW, Fields, Row, positional
+from inloco._operators import gradients
 from inloco._operators.arithmetic import power, sqrt, square
 from inloco._operators.normalisations import centred
 from inloco._operators.reductions import mean, reduce

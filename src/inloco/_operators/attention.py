@@ -43,13 +43,14 @@ class Weighting:
     # Whether a query whose keys are all masked gives 0, and not NaN.
     zeroes_masked_rows: bool = False
 
+    def scaled(self, products: Tensor, query: Tensor) -> Tensor:
+        if self.scale is None:
+            return products * (1 / sqrt(formula(query.sizes[3], dtype=products.dtype)))
+        return products * self.scale if self.scale != 1 else products
+
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
         """In at least float32, and also for the keys that a query does not see."""
-        scores = matmul(widened(query), swapaxes(_for_each_head(key, query), 2, 3))
-        if self.scale is None:
-            scores = scores * (1 / sqrt(formula(query.sizes[3], dtype=scores.dtype)))
-        elif self.scale != 1:
-            scores = scores * self.scale
+        scores = self.scaled(matmul(widened(query), swapaxes(for_each_head(key, query), 2, 3)), query)
         if self.softcap > 0:
             scores = tanh(scores / self.softcap) * self.softcap
         if self.bias is not None:
@@ -95,7 +96,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -
     if not fits or build.is_empty((*shape, total, depth)):
         weights = weighting.weights(query, key)
         return as_tensor(
-            matmul(weights, _for_each_head(weighting.without_unused(value), query)), weights.dtype
+            matmul(weights, for_each_head(weighting.without_unused(value), query)), weights.dtype
         )
     given: dict[Role, Tensor] = {}
     if weighting.starts is not None or weighting.stops is not None:
@@ -104,7 +105,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -
     if weighting.sinks is not None:
         given["sinks"] = as_tensor(weighting.sinks, scores.dtype)
     others = (stretch(each, (*shape[:3], 1)) for each in given.values())
-    operands = (scores.node, _for_each_head(value, query).node, *others)
+    operands = (scores.node, for_each_head(value, query).node, *others)
     zeroes = weighting.zeroes_masked_rows
     return Tensor(Attention(scores.dtype, shape, operands, tuple(given), "masked" if zeroes else "none"))
 
@@ -119,7 +120,7 @@ def _within(starts: Tensor | None, stops: Tensor | None, total: Integer) -> list
     ]
 
 
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+def for_each_head(x: Tensor, query: Tensor) -> Tensor:
     """A view of the keys or values that each head of `query` has."""
     heads, groups = query.sizes[1], x.sizes[1]
     if guards.is_equal(heads, groups):

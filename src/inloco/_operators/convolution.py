@@ -199,12 +199,18 @@ def conv_transpose(
             start = (surplus + (auto_pad != "SAME_UPPER")) // 2 if guards.is_less(0, surplus) else 0
         if guards.is_less(target, int(size != 0)):
             raise ShapeError(f"an axis of the result would have size {guards.example(target)}")
-        parts.append(Phases.of(length, stride, dilation, start, target).in_even_parts())
-    first, *others = (_transposed_sums(x, w, group, phases) for phases in itertools.product(*parts))
+        parts.append(Phases.of(length, stride, dilation, start, target))
+    first, *others = transposed_terms(x, w, group, parts)
     if bias is None and not others and forbidden_now():
         # A checked run tests an operator's last sum, which must be one in the result's own shape.
         first = first + -0.0
     return as_tensor(with_bias(sum(others, first), bias), dtype)
+
+
+def transposed_terms(x: Tensor, w: Tensor, group: int, axes: Sequence[Phases]) -> list[Tensor]:
+    """They add up to the transposed convolution."""
+    parts = itertools.product(*(each.in_even_parts() for each in axes))
+    return [_transposed_sums(x, w, group, phases) for phases in parts]
 
 
 def _transposed_sums(x: Tensor, w: Tensor, group: int, phases: Sequence[Phases]) -> Tensor:

@@ -95,14 +95,19 @@ def inverse_root_mean_square(x: Tensor, axes: list[int], epsilon: Operand) -> Te
     return _inverse_root(x, axes, epsilon, squares, is_huge, is_huge)
 
 
-def _standardised(x: Tensor, axes: list[int], epsilon: Operand) -> Tensor:
-    """`centred(x)` at variance 1. Two plain sums do for a row whose mean is less than its deviation."""
+def standardised(x: Tensor, axes: list[int], epsilon: Operand) -> tuple[Tensor, Tensor, Tensor]:
+    """`centred(x)` at variance 1, with the mean and the inverse of the deviation.
+
+    Two plain sums do for a row whose mean is less than its deviation.
+    """
     rough, squares = _rough_mean(x, axes), mean(square(x), axes, keepdims=True)
     variance, is_huge = squares - square(rough), ~isfinite(squares)
     is_poor = is_huge | (variance <= square(rough))
     # Each sweep subtracts for itself, since a difference that kernels shared would be stored.
     lost = _mean_where(is_poor, (x - rough) * _shrink(is_huge, x.dtype), axes) * _shrink(is_huge, x.dtype, -1)
-    return (x - rough - lost) * _inverse_root(x - rough - lost, axes, epsilon, variance, is_huge, is_poor)
+    deviations = x - rough - lost
+    factor = _inverse_root(x - rough - lost, axes, epsilon, variance, is_huge, is_poor)
+    return deviations * factor, rough + lost, factor
 
 
 @float_operator
@@ -121,6 +126,6 @@ def layer_norm(
     epsilon: Operand = 1e-5,
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over the axes from `axis` on."""
-    result = _standardised(x, trailing_axes(x, axis), epsilon)
+    result, _, _ = standardised(x, trailing_axes(x, axis), epsilon)
     result = result if scale is None else result * scale
     return result if bias is None else result + bias

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from inloco._base import dtypes
+from inloco._base import dtypes, guards
 from inloco._base.errors import ArgumentError, DTypeError
 from inloco._base.symbolic import Integer, ceiling_divide, dot, is_nonnegative, packed_strides, product
 from inloco._graph import build, nodes
@@ -55,7 +55,7 @@ def _ends_by_its_pad(slide: WindowAxis) -> bool:
     return slide.dilation == 1 and not isinstance(slide.overhang, int)
 
 
-def _windows_for_maximum(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
+def _windows_for_maximum(x: Tensor, geometry: Sequence[WindowAxis], operation: str = "maximum") -> Tensor:
     if x.dtype == dtypes.BOOL:
         raise DTypeError("it takes numbers, not bool")
     # A window without gaps that leaves the input holds its edge, so repeating that changes no maximum.
@@ -65,7 +65,7 @@ def _windows_for_maximum(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
         for each in geometry
         for pad in (each.before, each.after if _ends_by_its_pad(each) else each.overhang)
     )
-    return windows(x, geometry, None if holds_edge else identity_of("maximum", x.dtype))
+    return windows(x, geometry, None if holds_edge else identity_of(operation, x.dtype))
 
 
 @operator
@@ -95,32 +95,51 @@ def window_sums(x: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
     return x
 
 
+def places_of_maxima(
+    x: Tensor, peaks: Tensor, geometry: Sequence[WindowAxis], takes_last_nan: bool = False
+) -> Tensor:
+    """Where in its flattened plane the first maximum of each window lies, in the type of `plane_positions`.
+
+    A window that is all padding gives the greatest integer.
+    """
+    first, parts = plane_positions(x), _separated(geometry, _WHOLE_SEARCH)
+    for part in parts:
+        seen, x = _windows_for_maximum(x, part), peaks if part is parts[-1] else maxima(x, part)
+        first = first_maximum(seen, x, _windows_for_maximum(first, part, "minimum"), takes_last_nan)
+    return first
+
+
+def plane_positions(x: Tensor) -> Tensor:
+    """Each element's flat position in the space, as int32 if that holds them."""
+    space = space_of(x)
+    dtype = dtypes.INT32 if guards.is_less(product(space), (1 << 31) - 1) else dtypes.INT64
+    return formula(dot(nodes.axes(x.ndim)[2:], packed_strides(space)), x.sizes, dtype)
+
+
+def first_maximum(seen: Tensor, peaks: Tensor, positions: Tensor, takes_last_nan: bool) -> Tensor:
+    """For each window of `seen`, the least of the `positions` that hold its peak. A NaN counts as one."""
+    spread = Tensor(build.view(peaks.node, seen.sizes, nodes.axes(peaks.ndim)))
+    others = where(seen == spread, positions, dtypes.integer_range(positions.dtype)[1])
+    # Inverted, the last position is the least.
+    first = _over_taps("minimum", where(isnan(seen), ~positions if takes_last_nan else positions, others))
+    return maximum(first, ~first) if takes_last_nan else first
+
+
 def positions_of_maxima(
     x: Tensor, peaks: Tensor, geometry: Sequence[WindowAxis], is_column_major: bool
 ) -> Tensor:
     """Where in the flattened `x` the first maximum of each window lies; -1 for one that is all padding."""
     if build.is_empty(x.sizes) or build.is_empty(peaks.sizes):
         return Tensor(build.full(peaks.sizes, -1, dtypes.INT64))
-    space, nowhere = space_of(x), dtypes.integer_range(dtypes.INT64)[1]
-    values, first = x, formula(dot(nodes.axes(x.ndim)[2:], packed_strides(space)), x.sizes)
-    parts = _separated(geometry, _WHOLE_SEARCH)
-    for part in parts:
-        seen, values = (
-            _windows_for_maximum(values, part),
-            peaks if part is parts[-1] else maxima(values, part),
-        )
-        spread = Tensor(build.view(values.node, seen.sizes, nodes.axes(x.ndim)))
-        first = _over_taps(
-            "minimum", where((seen == spread) | isnan(seen), windows(first, part, nowhere), nowhere)
-        )
-    found = first
+    space, places = space_of(x), places_of_maxima(x, peaks, geometry)
+    found = first = as_tensor(places, dtypes.INT64)
     if is_column_major:
         found = as_tensor(0)
         for number, (size, stride) in enumerate(zip(space, packed_strides(space), strict=True)):
             along = first // formula(stride) % formula(size)
             found = found + along * formula(product(space[:number]))
     plane = build.formula(peaks.sizes, dot(nodes.axes(2), packed_strides(x.sizes)[:2]))
-    return where(first == nowhere, -1, found + Tensor(plane))
+    return where(places == dtypes.integer_range(places.dtype)[1], -1, found + Tensor(plane))
 
 
 def _taps_within(slide: WindowAxis, low: Integer, high: Integer, trailing: int) -> Tensor | int:

@@ -21,11 +21,17 @@ from typing import Any
 
 from inloco._torch.aten import (
     activations,
+    attention,
+    convolutions,
     creation,
     elementwise,
+    embeddings,
     indexing,
+    losses,
     matmuls,
     moving,
+    norms,
+    pools,
     reducing,
 )
 
@@ -37,4 +43,10 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     **moving.CONVERTERS,
     **reducing.CONVERTERS,
     **matmuls.CONVERTERS,
+    **convolutions.CONVERTERS,
+    **pools.CONVERTERS,
+    **norms.CONVERTERS,
+    **attention.CONVERTERS,
+    **embeddings.CONVERTERS,
+    **losses.CONVERTERS,
 }

@@ -1,8 +1,55 @@
-"""Matrix products."""
+"""Matrix products. 16-bit floats are summed in float32, and rounded once."""
 
 from collections.abc import Callable
 from typing import Any
 
+from inloco._operators.activations import gelu, relu
+from inloco._operators.logic import where
 from inloco._operators.matmuls import matmul
+from inloco._operators.views import swapaxes
+from inloco._tracing.operands import Operand, as_tensor, widened
+from inloco._tracing.tensor import Tensor
 
-CONVERTERS: dict[str, Callable[..., Any]] = {"mm": matmul}
+
+def _is(factor: Operand, value: int) -> bool:
+    return isinstance(factor, int | float) and factor == value
+
+
+def _times(x: Tensor, factor: Operand) -> Tensor:
+    return x if _is(factor, 1) else x * as_tensor(factor, x.dtype)
+
+
+def add_product(addend: Tensor, a: Tensor, b: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    """With a `beta` of 0, not even a NaN in the addend counts."""
+    product = _times(matmul(widened(a), b), alpha)
+    if _is(beta, 0):
+        return product
+    addend = as_tensor(addend, product.dtype)
+    if not isinstance(beta, int | float):
+        addend = where(as_tensor(beta) == 0, 0, addend)
+    return product + _times(addend, beta)
+
+
+def add_products(addend: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand) -> Tensor:
+    """The sum over a batch of products is one product, of greater depth."""
+    (batch, rows, depth), columns = a.sizes, b.sizes[2]
+    a, b = swapaxes(a, 0, 1).reshaped((rows, batch * depth)), b.reshaped((batch * depth, columns))
+    return add_product(addend, a, b, beta=beta, alpha=alpha)
+
+
+def activated(
+    addend: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand, use_gelu: bool
+) -> Tensor:
+    return (gelu if use_gelu else relu)(add_product(addend, a, b, beta=beta, alpha=alpha))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return add_product(bias, x, swapaxes(weight, 0, 1))
+
+
+CONVERTERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), matmul),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), add_product),
+    "addbmm": add_products,
+    "_addmm_activation": activated,
+}

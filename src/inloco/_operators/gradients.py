@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from inloco._base import guards
 from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, product, step
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import maximum, power, square
 from inloco._operators.channel_norms import local_axes, local_sums
 from inloco._operators.logic import where
 from inloco._operators.pooling import maxima, positions_of_maxima, window_sizes
-from inloco._operators.reductions import reduce
+from inloco._operators.reductions import mean, reduce
 from inloco._operators.scattering import scatter
 from inloco._operators.windows import WindowAxis
 from inloco._tracing.tensor import Tensor
@@ -33,14 +32,18 @@ def _spread(shares: Tensor, axis: int, slide: WindowAxis) -> Tensor:
     window = clamp(ceiling_divide(place + 1 - slide.length, slide.stride), slide.count) + turn
     tap = place - window * slide.stride
     covers = step(slide.count - 1 - window) * step(tap) * step(slide.length - 1 - tap)
-    shape = [*shares.sizes, min(guards.specialise(slide.count), -(-slide.length // slide.stride))]
+    turns = -(-slide.length // slide.stride)
+    shape = [*shares.sizes, min(slide.count, turns) if isinstance(slide.count, int) else turns]
     shape[axis], index[axis] = slide.size, clamp(window, slide.count)
     terms = build.choose(covers, build.view(shares.node, shape, index), build.full(shape, 0, shares.dtype))
     return reduce("add", Tensor(terms), shares.ndim, keepdims=False)
 
 
 def average_pool_gradient(incoming: Tensor, geometry: Sequence[WindowAxis], counts_pads: bool) -> Tensor:
-    shares = incoming / window_sizes(geometry, counts_pads, incoming.dtype)
+    return window_sums_gradient(incoming / window_sizes(geometry, counts_pads, incoming.dtype), geometry)
+
+
+def window_sums_gradient(shares: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
     # The last axis goes first, while there are few rows: only there are reads not whole vectors.
     for axis, slide in reversed(list(enumerate(geometry, 2))):
         shares = _spread(shares, axis, slide)
@@ -69,6 +72,14 @@ def slice_gradient(incoming: Tensor, shape: Shape, starts: Sequence[int], stride
         index.append(clamp(place, count))
     seen = build.view(incoming.node, shape, index)
     return Tensor(build.choose(is_picked, seen, build.full(shape, 0, incoming.dtype)))
+
+
+def standardised_gradient(
+    standardised: Tensor, incoming: Tensor, inverse_deviation: Tensor, axes: Sequence[int]
+) -> Tensor:
+    """For a norm whose mean and deviation over `axes` come from its input."""
+    slope = mean(incoming * standardised, axes, keepdims=True)
+    return (incoming - mean(incoming, axes, keepdims=True) - standardised * slope) * inverse_deviation
 
 
 def local_response_norm_gradient(
