@@ -31,15 +31,15 @@ def fresh_step(random, values):
 
 
 def assert_same_tree(actual, expected, seen=None):
-    """Types, keys in order and bits; and that two arrays are one object in both, or in neither."""
+    """Types, keys in order and bits; and that two mutable things are one object in both, or in neither."""
     seen = {} if seen is None else seen
     assert type(actual) is type(expected), (actual, expected)
+    if isinstance(expected, np.ndarray | dict | list) or dataclasses.is_dataclass(expected):
+        assert seen.setdefault(("actual", id(actual)), expected) is expected
+        assert seen.setdefault(("expected", id(expected)), actual) is actual
     if isinstance(expected, np.ndarray | np.generic):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         assert actual.tobytes() == expected.tobytes(), (actual, expected)
-        if isinstance(expected, np.ndarray):
-            assert seen.setdefault(("actual", id(actual)), expected) is expected
-            assert seen.setdefault(("expected", id(expected)), actual) is actual
     elif dataclasses.is_dataclass(expected):
         assert_same_tree(*map(object.__getstate__, (actual, expected)), seen)
     elif isinstance(expected, dict):

@@ -1,5 +1,7 @@
 """NumPy's ways to rearrange, contract and search, on traced tensors, against NumPy."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,7 @@ REARRANGING = """
     np.take(v, k * 3, mode="wrap")
     x.take(k * 3, 1, mode="clip")
     x.view("uint32")
+    np.array(v, ndmin=3)
 """
 SUMMING = """
     np.diff(x)
@@ -65,6 +68,8 @@ SUMMING = """
     np.vecdot(x, x[0], axis=-2)
     np.vecdot(x > 0, v > 0)
     np.vecdot(k, k)
+    np.vecdot(x, x, axis=1, keepdims=True)
+    np.linalg.matmul(x, v)
     np.matvec(x, v)
     np.vecmat(x[:, :, 0], x)
 """
@@ -98,6 +103,19 @@ def test_a_search_serves_many_sizes():
         a, v = np.arange(size) // 2, np.arange(-1, size)
         assert_same(search(a, v), np.searchsorted(a, v))
     assert il.stats()["traces"] == traces + 1
+
+
+def rearranged(x, k):
+    out = np.zeros(x.shape)
+    np.add.at(out, k, np.gcd(k, 4))
+    return out + np.roll(x, 1), np.fmax.accumulate(x), np.searchsorted(np.sort(x), k), x.view("int64")
+
+
+def test_a_program_of_them_is_pickled():
+    program = il.jit(rearranged).compile(il.TensorDesc(("n",), "float64"), il.TensorDesc((3,), "int64"))
+    x, k = sample(7, "float64"), np.array([2, 0, 2])
+    for pair in zip(pickle.loads(pickle.dumps(program))(x, k), rearranged(x, k), strict=True):
+        assert_same(*pair)
 
 
 def test_signed_and_unsigned_members_are_told_apart():

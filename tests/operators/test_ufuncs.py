@@ -149,6 +149,19 @@ def test_at_counts_every_visit(rows):
         jitted(*got[:2], np.array([0, rows, 0, 0]))
 
 
+def test_a_reduction_has_the_precision_of_its_output():
+    expressions = """
+        k.sum(out=np.zeros(()))
+        np.multiply.reduce(k, out=np.zeros(()))
+        np.cumsum(h, out=np.zeros(2, "float32"))
+        np.nansum(h, out=np.zeros(()))
+        h.mean(where=True, out=np.zeros(()))
+        np.einsum("i,i", h, h, out=np.zeros(()))
+        h.var(mean=np.float32(1))
+    """
+    check_expressions(expressions, k=np.array([2**62, 2**62]), h=np.float16([2048, 1]))
+
+
 def test_a_checked_run_blames_only_what_where_keeps():
     @il.jit(check_numerics=True)
     def logarithms(x, keep):

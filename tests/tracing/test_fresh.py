@@ -236,6 +236,34 @@ def test_pythons_min_and_max_treat_nan_and_zeros_as_python_does():
     assert traces_for(extremes, *((np.array(each), 1.5) for each in rows)) == 1
 
 
+def test_numpys_functions_take_run_time_numbers_alone():
+    def numbers(x, a):
+        dtype = np.result_type(np.float32, a)
+        picked = round(x[1]), round(x[1], 1), x.item(-1)
+        return np.zeros(1, dtype), np.where(a > 1, 1, 2), np.clip(a, np.float32(0), 1), *picked
+
+    assert traces_for(numbers, (np.float64([1, 2.56]), 0.1), (np.float64([1, 3.5, 7]), 1.5)) == 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: np.zeros_like(x.T, shape=(len(x), 2)),
+        lambda x: np.full_like(np.ones((4, 6)).T[::2], x[0, 0]),
+        lambda x: np.linspace(x[0], 1, 3, axis=1),
+    ],
+)
+def test_a_new_array_that_is_not_by_rows_is_not_taken_for_one(make):
+    def write(x):
+        made = make(x)
+        made.reshape(-1)[0] = 9
+        return made
+
+    assert 9 not in write(np.ones((5, 6)))
+    with pytest.raises(il.AliasingError, match="a view or a copy"):
+        il.jit(write)(np.ones((5, 6)))
+
+
 @pytest.mark.parametrize(
     ("function", "remedy"),
     [
@@ -245,6 +273,9 @@ def test_pythons_min_and_max_treat_nan_and_zeros_as_python_does():
         (lambda x, n: range(n), r"il\.range.*static="),
         (lambda x, n: x.tolist(), "compute with the tensor"),
         (lambda x, n: max(x, -x), r"np\.maximum"),
+        (lambda x, n: min(np.uint8(x[0]), 200), r"one type.*np\.minimum"),
+        (lambda x, n: np.asarray(x, "float32", copy=False), "copy=False"),
+        (lambda x, n: np.asarray(x[::2], order="C", copy=False), "copy=False"),
         (lambda x, n: scipy.special.j0(x), "before or after"),
         (lambda x, n: scipy.linalg.expm(x[:, None] * x), "before or after"),
     ],

@@ -83,6 +83,23 @@ def test_a_passed_container_is_changed_as_by_the_plain_function():
     assert traces_for(advance, *calls) <= 4
 
 
+def test_a_container_in_several_places_is_one():
+    def share(state, x):
+        state["a"] = state["b"] = inner = [x + 1]
+        state["total"] = x.sum().item()
+        return {"all": (outer := {"inner": inner}), "again": outer, "parts": np.split(x * 2, 2)}
+
+    assert traces_for(share, ({}, np.ones(2))) == 1
+
+
+def test_another_kind_of_object_is_stored_in_each_call():
+    def mark(state, x):
+        state["seen"] = {1, 2}
+        return x + 1
+
+    traces_for(mark, ({}, np.ones(2)), ({}, np.ones(2)))
+
+
 def test_a_number_that_changes_beside_the_arrays_is_not_traced_for_ever():
     def advance(state, pair):
         place, time = pair
@@ -137,6 +154,12 @@ def test_what_cannot_be_delivered_is_refused():
         il.jit(lambda state, x: state.update(head=x[:2]))({}, x)
     with pytest.raises(il.AliasingError, match="store its copy"):
         il.jit(lambda state, x: state.update(head=(y := x + 1)[:2], whole=y))({}, x)
+    with pytest.raises(il.AliasingError, match="store its copy"):
+        il.jit(lambda state: state.update(head=(y := np.zeros(3))[:2], whole=y))({})
+    with pytest.raises(il.DTypeError, match="SimpleNamespace that the function has made"):
+        il.jit(lambda state, x: state.update(new=SimpleNamespace(y=x + 1)))({}, x)
+    with pytest.raises(il.ArgumentError, match="text is made of it"):
+        il.jit(lambda x: {"title": f"shape {x.shape}"})(x)
     assert x.tolist() == [1, 1, 1]
 
 

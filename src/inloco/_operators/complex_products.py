@@ -85,4 +85,4 @@ around("correlate", _correlated)
 as_written(
     "dot vdot einsum matvec tensordot linalg.tensordot outer linalg.outer inner kron cross linalg.cross"
 )
-as_written("linalg.matrix_power trace linalg.trace polyval trapezoid")
+as_written("linalg.matmul linalg.matrix_power trace linalg.trace polyval trapezoid")

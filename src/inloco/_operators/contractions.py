@@ -9,7 +9,7 @@ from inloco._base.errors import ShapeError
 from inloco._base.symbolic import product
 from inloco._operators.matmuls import matmul
 from inloco._operators.numpy_function import numpy_function
-from inloco._operators.validation import as_count
+from inloco._operators.validation import as_count, as_flag
 from inloco._operators.views import expand_dims, moveaxis, squeeze, transpose
 from inloco._tracing.operands import as_sequence, some_axes
 from inloco._tracing.tensor import Tensor
@@ -41,10 +41,16 @@ def tensordot(a: Tensor, b: Tensor, axes: Any = 2) -> Tensor:
     return matmul(_matrix(a, rows, left), _matrix(b, right, columns)).reshaped(shape)
 
 
+@numpy_function("linalg.matmul")
+def _matmul(x1: Tensor, x2: Tensor, /) -> Tensor:
+    return matmul(x1, x2)
+
+
 @numpy_function("vecdot", "linalg.vecdot")
-def vecdot(x1: Tensor, x2: Tensor, /, out: None = None, *, axis: int = -1) -> Tensor:
+def vecdot(x1: Tensor, x2: Tensor, /, out: None = None, *, axis: int = -1, keepdims: Any = False) -> Tensor:
     rows, columns = expand_dims(moveaxis(x1, axis, -1), -2), expand_dims(moveaxis(x2, axis, -1), -1)
-    return squeeze(matmul(rows, columns), (-2, -1))
+    result = squeeze(matmul(rows, columns), (-2, -1))
+    return expand_dims(result, axis) if as_flag("keepdims", keepdims) else result
 
 
 def _check_ranks(matrix: Tensor, vector: Tensor) -> None:

@@ -16,7 +16,7 @@ from inloco._graph import build
 from inloco._operators import joining, logic, reductions, views
 from inloco._operators.formulas import diagonals, formula, integer_range, iota
 from inloco._tracing.number import Number, as_position, lift
-from inloco._tracing.operands import as_operand, as_sequence, as_tensor, stretched, type_of
+from inloco._tracing.operands import as_operand, as_sequence, as_tensor, one_axis, stretched, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.strides import Made
 from inloco._tracing.tensor import Tensor
@@ -205,16 +205,19 @@ def linspace(
     result = result + start
     if endpoint:
         result = logic.where((position == steps) & (steps > 0), stop, result)
+    is_by_rows = result.ndim < 2 or (result.ndim == 2 and not one_axis(axis, 2))
     result = views.moveaxis(result, 0, axis)
     if dtype is not None:
         dtype = dtypes.as_dtype(dtype)
         result = as_tensor(OPERATORS["floor"](result) if dtypes.is_integer(dtype) else result, dtype)
+    result = result.detached()
+    result.layout = Made(result.sizes, order="C" if is_by_rows else "unknown")
     if not retstep:
-        return result.detached()
+        return result
     # The NaN is computed, as a checked run would report a constant one in every call.
     step = logic.where(steps > 0, step, (divisor - 1) / 0)
     step.is_scalar = not step.ndim
-    return result.detached(), step
+    return result, step
 
 
 def _register(name: str, function: Callable[..., Any]) -> None:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from inloco._base import dtypes, guards
-from inloco._base.errors import ArgumentError
-from inloco._base.symbolic import product
+from inloco._base import dtypes
+from inloco._base.dtypes import DType
+from inloco._base.errors import ArgumentError, DTypeError
 from inloco._operators import logic, reductions
 from inloco._tracing.operands import as_operand
 from inloco._tracing.protocols import OPERATORS
@@ -20,17 +20,28 @@ def _extreme(name: str, items: Tensor | Sequence[Any]) -> Tensor:
     with operating(name):
         best = _of_vector(name, items) if isinstance(items, Tensor) else _of_items(name, items)
         result = Tensor(best.node)
-        result.is_scalar = not result.ndim
+        result.is_scalar = True
         return result
 
 
 def _of_items(name: str, items: Sequence[Any]) -> Any:
     best, *others = operands = list(map(as_operand, items))
-    if any(isinstance(each, Tensor) and not guards.is_equal(product(each.sizes), 1) for each in operands):
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    if any(each.ndim for each in tensors):
         raise ArgumentError(f"Python's own compares single numbers; use np.{name}imum for arrays")
+    is_mixed = len(tensors) < len(operands) or len({each.dtype for each in tensors}) > 1
+    if is_mixed and any(_wraps_early(each.dtype) for each in tensors):
+        raise DTypeError(
+            "Python's own keeps the type of the number that it picks, and these types wrap differently; give "
+            f"them one type, or use np.{name}imum"
+        )
     for each in others:
         best = logic.where((logic.greater if name == "max" else logic.less)(each, best), each, best)
     return best
+
+
+def _wraps_early(dtype: DType) -> bool:
+    return dtype.kind in "bu" or (dtype.kind == "i" and dtype.itemsize < 4)
 
 
 def _of_vector(name: str, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""`where=` and `initial=` for NumPy's reductions."""
+"""NumPy's `where=`, `initial=` and `mean=` for the reductions, and the precision that `out=` gives them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from inloco._operators import logic, reductions
 from inloco._operators.arithmetic import maximum, sqrt, square
 from inloco._operators.definition import Operator
 from inloco._operators.validation import as_mask
-from inloco._tracing.operands import as_tensor, stretch, write_out
+from inloco._tracing.operands import as_operand, as_tensor, stretch, summed_for, type_of, write_out
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 
@@ -27,6 +27,8 @@ def _moment(
     ddof: Any = 0,
     keepdims: Any = False,
 ) -> Tensor:
+    if mean is not None:
+        x = as_tensor(x, type_of([x, as_operand(mean)]))
     x, dtype = reductions.for_averaging(x, dtype)
     mask = Tensor(stretch(as_mask(where), x.sizes))
 
@@ -47,6 +49,8 @@ def _moment(
 def masked(operator: Operator, x: Any, out: Any = None, **given: Any) -> Any:
     """The reduction `operator`, with the parameters that only NumPy's has."""
     name = operator.__name__
+    if given.get("dtype") is None:
+        x = summed_for(out, x)
     if given.keys().isdisjoint(("where", "initial", "mean")):
         return operator(x, out=out, **given)
     if name in _UFUNCS:

@@ -7,7 +7,8 @@ It has NumPy's parameters, by NumPy's names and in its order, and their annotati
 
 `Tensor`, `Operand` and `Sequence[Operand]` are as for `@operator`. A `Literal` lists the only values that
 we honour. Any other value is refused, as is a parameter that the function lacks. A parameter `out` only
-holds its place: the function gets None, and its result is written for it.
+holds its place: the function gets None, and its result is written for it. With a parameter `dtype` too,
+it is a reduction, and its first operand gets at least the precision of `out`.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from inloco._operators.complex_rules import for_operands
 from inloco._operators.definition import Operator, apart, members_of, refuse_narrow
 from inloco._operators.numpy_rules import following_numpy
 from inloco._operators.validation import require_trace
-from inloco._tracing.operands import as_operand, as_tensor, write_out
+from inloco._tracing.operands import as_operand, as_tensor, summed_for, write_out
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.strides import Order
 from inloco._tracing.tensor import Tensor
@@ -64,6 +65,8 @@ def _call(name: str, function: Callable[..., Any], views: bool, /, *arguments: A
         out = bound.arguments.get("out")
         if out is not None:
             bound.arguments["out"] = None
+            if "dtype" in bound.signature.parameters and bound.arguments.get("dtype") is None:
+                bound.arguments[next(iter(bound.arguments))] = summed_for(out, bound.args[0])
         operands = [*bound.args, *bound.kwargs.values()]
         refuse_narrow(name, [] if views else operands)
         result = for_operands(name, function, bound.arguments)(*bound.args, **bound.kwargs)

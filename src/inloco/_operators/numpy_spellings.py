@@ -31,11 +31,12 @@ from inloco._operators.formulas import formula
 from inloco._operators.masked_reductions import masked
 from inloco._operators.ufunc_keywords import as_ufunc, cast_by_rule, check_casting, written
 from inloco._operators.validation import check_choice
-from inloco._tracing.number import Number, as_size, size_number
+from inloco._tracing.number import Number, as_int, as_size, size_number
 from inloco._tracing.operands import (
     as_sequence,
     as_tensor,
     float_type,
+    is_number,
     some_axes,
 )
 from inloco._tracing.protocols import OPERATORS
@@ -114,14 +115,24 @@ def _astype(x: Tensor, order: str = "K", casting: str = "unsafe", copy: bool = T
 
 def _asarray(x: Tensor, dtype: Any = None, order: str | None = None, copy: bool | None = None) -> Tensor:
     copy = None if copy is np._CopyMode.IF_NEEDED else copy  # type: ignore[comparison-overlap]
-    if dtype is None or dtypes.as_dtype(dtype) == x.dtype:
-        if not copy and order in (None, "K", "A"):
-            return x
-        if not copy and order == "C":
-            return x.reshaped(x.sizes, needs_packed=True)
-        if not copy and order == "F":
-            return x.T.reshaped(x.T.sizes, needs_packed=True).T
-    return types.cast(x, x.dtype if dtype is None else dtype)
+    dtype = x.dtype if dtype is None else dtypes.as_dtype(dtype)
+    check_choice("order", order or "K", ("K", "A", "C", "F"))
+    if copy or dtype != x.dtype:
+        if copy is False:
+            raise ArgumentError("another type needs a copy, which copy=False forbids")
+        return types.cast(x, dtype)
+    if order not in ("C", "F"):
+        return x
+    rows = x if order == "C" else x.T
+    packed = rows.reshaped(rows.sizes, needs_packed=True)
+    if copy is False and not packed.is_view():
+        raise ArgumentError(f"order={order!r} needs a copy of these strides, which copy=False forbids")
+    return packed if order == "C" else packed.T
+
+
+def _array(x: Tensor, copy: bool | None = True, ndmin: int = 0, **given: Any) -> Tensor:
+    missing = as_int(ndmin) - x.ndim
+    return _asarray(x[(None,) * missing] if missing > 0 else x, copy=copy, **given)
 
 
 def _ascontiguousarray(x: Tensor, dtype: Any = None) -> Tensor:
@@ -175,6 +186,10 @@ def _einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = Fa
     with operating("einsum"):
         if others:
             raise UnsupportedError(f"{next(iter(others))}= is not supported on traced tensors")
+        if isinstance(out, Tensor | Variable):
+            # NumPy computes in the type in which the operands meet the output.
+            least = dtypes.part_type(out.dtype)
+            operands = tuple(as_tensor(x, dtypes.promote(x.dtype, least)) for x in map(as_tensor, operands))
         return einsum(subscripts, *operands, out=out)
 
 
@@ -188,7 +203,8 @@ def _joining(operator: Operator) -> Callable[..., Any]:
 
 
 def _clip(x: Any, min: Any = None, max: Any = None, **given: Any) -> Any:
-    return as_ufunc("clip", arithmetic.clip)(x, min, max, **given)
+    # NumPy makes an array of a Python number here.
+    return as_ufunc("clip", arithmetic.clip)(as_tensor(x) if is_number(x) else x, min, max, **given)
 
 
 def _take(x: Any, indices: Any, axis: Any = None, mode: str = "raise", out: Any = None) -> Any:
@@ -220,7 +236,7 @@ def register() -> None:
     for operator in (reductions.argmax, reductions.argmin):
         _spell(operator, "x axis out keepdims")
     for operator in (scans.cumsum, scans.cumprod):
-        _spell(operator, "x axis dtype out")
+        _spell(operator, "x axis dtype out", partial(masked, operator))
     for operator in (sorting.sort, sorting.argsort):
         _spell(operator, "x axis kind order", None, **_ANY_SORT)
     OPERATORS.update(einsum=_einsum, size=_size)
@@ -228,7 +244,7 @@ def register() -> None:
         OPERATORS[function.__name__] = partial(_typed, function)
     _spell("asarray", "x dtype order", _asarray)
     _spell("from_dlpack", "x", _asarray)
-    _spell("array", "x dtype", partial(_asarray, copy=True))
+    _spell("array", "x dtype", _array)
     _spell("ascontiguousarray", "x dtype", _ascontiguousarray)
     _spell(arithmetic.clip, "x min max out", _clip)
     _spell(arithmetic.round, "x decimals out")
@@ -237,7 +253,7 @@ def register() -> None:
     _spell("copyto", "dst src casting where", _copyto)
     _spell(indexing.take_along_axis, "x indices axis")
     _spell(padding.pad, "x pad_width mode", borders.pad)
-    _spell(joining.split, "x indices_or_sections axis")
+    _spell(joining.split, "x indices_or_sections axis", lambda **given: list(joining.split(**given)))
     for operator in (joining.concatenate, joining.stack):
         _spell(operator, "arrays axis out", _joining(operator), casting=("same_kind",))
     _spell(types.copy, "x order subok", None, **_ANY_LAYOUT)

@@ -370,7 +370,8 @@ def refuse_placeholder(text: Any) -> None:
     if type(text) is str and _PLACEHOLDER.search(text):
         with operating("a run-time number"):
             raise ArgumentError(
-                "text is made of it and then looked at; use int() of a size, or name the argument in static="
+                "text is made of it and then looked at or returned; use int() of a size, or name the "
+                "argument in static="
             )
 
 

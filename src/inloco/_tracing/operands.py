@@ -233,6 +233,13 @@ def check_same_kind(source: DType, target: DType) -> None:
         raise DTypeError(f"a {source} result cannot be written to an output of {target}; cast it first")
 
 
+def summed_for(out: Any, x: Any) -> Any:
+    """A reduction's operand. Without `dtype=`, NumPy computes in at least the precision of `out`."""
+    if not isinstance(out, Tensor | Variable) or not dtypes.is_float(out.dtype):
+        return x
+    return as_tensor(x, dtypes.promote(as_tensor(x).dtype, dtypes.part_type(out.dtype)))
+
+
 def write_out(result: Tensor, given: Any) -> Any:
     out = _tensor_of(given) if isinstance(given, Variable) else given
     if not isinstance(out, Tensor):

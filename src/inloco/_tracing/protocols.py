@@ -29,11 +29,6 @@ def forward(name: str) -> Method:
     return lambda self, *arguments, **keywords: OPERATORS[name](self, *arguments, **keywords)
 
 
-def as_method(function: Any) -> Method:
-    """NumPy's `function`, as the method of its first operand."""
-    return lambda self, *arguments, **keywords: call_numpy(function, (self, *arguments), keywords)
-
-
 def spellings(name: str) -> tuple[Method, Method, Method]:
     """The methods behind `x + y`, `y + x` and `x += y`."""
     return (

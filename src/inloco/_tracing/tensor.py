@@ -21,7 +21,7 @@ from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
 from inloco._tracing.fills import overlaid
 from inloco._tracing.number import as_int, complex_number, data_number, size_number
-from inloco._tracing.protocols import OPERATORS, Arithmetic, as_method, call_numpy, forward
+from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy, forward
 from inloco._tracing.strides import Given, Layout, Part, Reshaped, Viewed
 from inloco._tracing.trace import check_is_current, current_trace, operating
 
@@ -440,8 +440,11 @@ class Tensor(Arithmetic):
     def sort(self, axis: int = -1, *arguments: Any, **keywords: Any) -> None:
         self[...] = OPERATORS["sort"](self, as_int(axis), *arguments, **keywords)
 
-    def item(self) -> Any:
+    def item(self, *index: Any) -> Any:
         """A Python number that the compiled code holds."""
+        if index:
+            index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
+            return (self.ravel() if len(index) == 1 else self)[index].item()
         if self._trace.body is None:
             self._trace.unfollow([self])
         element = self.reshape(())[()]
@@ -450,6 +453,12 @@ class Tensor(Arithmetic):
         if self.dtype.kind == "b":
             return data_number(element.node)
         return OPERATORS["function of numbers"](int if dtypes.is_integer(self.dtype) else float, element)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if not self.is_scalar:
+            with operating("round"):
+                raise DTypeError("Python's own takes a single number; use np.round for arrays")
+        return round(self.item()) if digits is None else self.round(digits)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -503,17 +512,12 @@ class Tensor(Arithmetic):
     astype, clip, round, dot, take = map(forward, ("cast", "clip", "round", "dot", "take"))
     ravel, squeeze, swapaxes = map(forward, ("ravel", "squeeze", "swapaxes"))
     sum, prod, mean, var, std = map(forward, ("sum", "prod", "mean", "var", "std"))
-    diagonal, trace = forward("diagonal"), forward("trace")
-    cumsum, cumprod, argsort = map(forward, ("cumsum", "cumprod", "argsort"))
-    nonzero = forward("nonzero")
+    max, min, argmax, argmin, any, all = map(forward, ("max", "min", "argmax", "argmin", "any", "all"))
+    cumsum, cumprod, argsort, nonzero = map(forward, ("cumsum", "cumprod", "argsort", "nonzero"))
+    repeat, searchsorted, diagonal, trace = map(forward, ("repeat", "searchsorted", "diagonal", "trace"))
 
     def compress(self, condition: Any, *arguments: Any, **keywords: Any) -> Any:
         return OPERATORS["compress"](condition, self, *arguments, **keywords)
-
-    repeat, searchsorted, diagonal, trace = map(
-        as_method, (np.repeat, np.searchsorted, np.diagonal, np.trace)
-    )
-    max, min, argmax, argmin, any, all = map(forward, ("max", "min", "argmax", "argmin", "any", "all"))
 
 
 def _composed(chain: list[Tensor], index: Index | None = None) -> Index:

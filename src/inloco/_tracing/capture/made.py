@@ -21,7 +21,8 @@ from inloco._tracing.capture.promoted import Promoted, owner_of, promoted, with_
 from inloco._tracing.fresh import Site, Table
 from inloco._tracing.number import Number
 from inloco._tracing.operands import as_operand, as_tensor, write_results
-from inloco._tracing.protocols import ARITHMETIC, OPERATORS
+from inloco._tracing.protocols import ARITHMETIC, OPERATORS, call_numpy
+from inloco._tracing.strides import Given, Made, Placed
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating, user_frames
 
@@ -60,10 +61,7 @@ class MadeArrays:
         if function is operator.getitem or function is operator.setitem:
             self._count_indexing(arguments[0])
         if id(function) in _LIKES:
-            if (plain := _as_full(function, arguments, keywords)) is None:
-                return NotImplemented
-            result = self._made("full", (), plain)
-            return self.call(np.full, (), plain) if result is NotImplemented else result
+            return self._made_like(function, arguments, keywords)
         if id(function) in _MAKERS:
             return self._made(_MAKERS[id(function)], arguments, keywords)
         is_conversion = any(function is each for each in CONVERSIONS) and arguments
@@ -86,6 +84,25 @@ class MadeArrays:
         symbols = frozenset().union(*(each.symbols for each in kinds.stand_ins_in(given)))
         for tensor in kinds.stand_ins_in(result):
             fresh.tables |= {part.node: Table(site, part, symbols) for part in tensor.parts}
+        return result
+
+    def _made_like(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """For a model that is NumPy's, or with `shape=`. Otherwise the function's own operator will do."""
+        value = _LIKES[id(function)]
+        signature = inspect.signature(np.full_like if value is None else np.zeros_like)
+        given = {"fill_value": value, **signature.bind(*arguments, **keywords).arguments}
+        model, order = given.pop("a"), given.pop("order", None) or "K"
+        if type(model) is not np.ndarray and (given.get("shape") is None or not isinstance(model, Tensor)):
+            return NotImplemented
+        given.pop("subok", None)
+        given |= {name: getattr(model, name) for name in ("shape", "dtype") if given.get(name) is None}
+        given["order"] = "C" if (follows_model := order in ("K", "A")) else order
+        result = self._made("full", (), given)
+        if result is NotImplemented:
+            return self.call(np.full, (), given) if isinstance(model, Tensor) else result
+        if follows_model:
+            layout = model.layout if isinstance(model, Tensor) else Given(model.shape, array=Placed.of(model))
+            result.layout = Made(result.sizes, (layout,), order="plain")
         return result
 
     def _count_indexing(self, tensor: Any) -> None:
@@ -113,11 +130,14 @@ class MadeArrays:
         before = [(each, each.tobytes()) for each in _writable(given) if self._is_older(each)]
         try:
             result = self._tracked(partial(function, *arguments, **keywords))
-        except ArgumentError:
-            # NumPy does not pass on a call whose traced values are all in a list.
-            if kinds.package_of(function) == "numpy" and arguments and _is_traced_list(arguments[0]):
+        except (ArgumentError, TypeError):
+            # NumPy does not pass on a call whose traced values are all numbers, or in a list.
+            if kinds.package_of(function) == "numpy" and arguments:
                 with suppress(InlocoError):
-                    return function(OPERATORS["array of items"](arguments[0]), *arguments[1:], **keywords)
+                    if _is_traced_list(arguments[0]):
+                        return function(OPERATORS["array of items"](arguments[0]), *arguments[1:], **keywords)
+                    if hasattr(function, "_implementation") and _has_only_numbers(given):
+                        return call_numpy(function, tuple(arguments), dict(keywords))
             raise
         for array, values in before:
             if array.tobytes() != values:
@@ -204,6 +224,11 @@ def _is_traced_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and _has_run_time_values(value)
 
 
+def _has_only_numbers(values: Sequence[Any]) -> bool:
+    """As its stand-ins; and no array that could change under a view of its constant copy."""
+    return set(map(type, kinds.stand_ins_in(values))) == {Number} and not _writable(values)
+
+
 def _writable(values: Iterable[Any]) -> list[Any]:
     return [each for each in values if isinstance(each, np.ndarray) and each.flags.writeable]
 
@@ -222,19 +247,3 @@ def _written(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any
 
 def _is_array_method(function: Any) -> bool:
     return type(function) is MethodDescriptorType and function.__objclass__ is np.ndarray
-
-
-def _as_full(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The arguments of `full` for one of the `_like` functions; None if its own operator will do."""
-    value = _LIKES[id(function)]
-    signature = inspect.signature(np.full_like if value is None else np.zeros_like)
-    given = signature.bind(*arguments, **keywords).arguments
-    model, shape, dtype = given.pop("a"), given.pop("shape", None), given.pop("dtype", None)
-    if not isinstance(model, np.ndarray) and (shape is None or not isinstance(model, Tensor)):
-        return None
-    given.pop("subok", None)
-    order = given.pop("order", "K")
-    if order in ("K", "A"):
-        order = "F" if isinstance(model, np.ndarray) and np.isfortran(model) else "C"
-    shape, dtype = model.shape if shape is None else shape, model.dtype if dtype is None else dtype
-    return {"fill_value": value, **given, "shape": shape, "dtype": dtype, "order": order}

@@ -5,7 +5,6 @@ A graph gives only arrays. Anything else is put together from them after each ru
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,16 +17,17 @@ from inloco._tracing.capture import kinds
 from inloco._tracing.capture.exposure import Exposure
 from inloco._tracing.capture.lost import Lost
 from inloco._tracing.capture.outside import Outside
+from inloco._tracing.capture.promoted import owner_of
 from inloco._tracing.capture.reads import Read
 from inloco._tracing.capture.records import Recording, examples_of
 from inloco._tracing.capture.writes import ABSENT
 from inloco._tracing.composites import Composite
-from inloco._tracing.number import Number, varies
+from inloco._tracing.number import Number, refuse_placeholder, varies
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import operating
 from inloco._tracing.variable import Variable
 
-# Gives a value from a call's arguments and numbers, and the arrays that its run has made.
+# Gives a value from a call's arguments and numbers, and a list of its arrays, which ends in its containers.
 Getter = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
@@ -73,8 +73,11 @@ class _Delivery:
         self._outputs: list[Any] = []
         # By identity, so that one array stays one wherever it appears.
         self._places: dict[int, int] = {}
-        # The tensors that are stored outside.
-        self._kept: list[Tensor] = []
+        # Likewise the containers that the function has made, each with its getter; and what builds them.
+        self._containers: dict[int, tuple[Any, Getter]] = {}
+        self._builders: list[Getter] = []
+        # The arrays that are stored outside.
+        self._kept: list[Any] = []
 
     def arranged(self, result: Any, is_flat: bool) -> Any:
         if not is_flat:
@@ -89,10 +92,15 @@ class _Delivery:
         if is_flat and not stores:
             return result
 
+        builders = self._builders
+
         def deliver(values: Sequence[Any], arrays: Sequence[Any]) -> Any:
+            made: list[Any] = [*arrays, *[None] * len(builders)]
+            for place, build in enumerate(builders):
+                made[~place] = build(values, made)
             for store in stores:
-                store(values, arrays)
-            return get(values, arrays)
+                store(values, made)
+            return get(values, made)
 
         is_sequence = isinstance(result, tuple | list) and len(result) == count
         has_only_arrays = is_flat or (is_sequence and all(id(each) in self._places for each in result))
@@ -104,24 +112,42 @@ class _Delivery:
         self._outputs.append(value)
         return lambda _, arrays: arrays[place]
 
-    def _flattened(self, tree: Any) -> tuple[list[Any], trees.Structure]:
-        return trees.flatten(tree, lambda each: kinds.is_atom(each) or bool(self._outside.source(each)))
+    def _is_leaf(self, value: Any) -> bool:
+        return not trees.is_branch(value) or kinds.is_atom(value) or bool(self._outside.source(value))
+
+    def _leaves(self, tree: Any) -> list[Any]:
+        """Refuses a container that holds itself, or is too deep."""
+        with operating("return"):
+            return trees.flatten(tree, self._is_leaf)[0]
 
     def _tree(self, tree: Any) -> Getter:
+        self._leaves(tree)
         with operating("return"):
-            leaves, structure = self._flattened(tree)
-            getters, rebuild = list(map(self._leaf, leaves)), self._settled(structure).rebuild
-        return lambda values, arrays: rebuild([each(values, arrays) for each in getters])
+            return self._getter(tree)
+
+    def _getter(self, value: Any) -> Getter:
+        if self._is_leaf(value):
+            return self._leaf(value)
+        if id(value) not in self._containers:
+            items, structure = trees.flatten(value, lambda each: each is not value)
+            getters, rebuild = list(map(self._getter, items)), self._settled(structure).rebuild
+            place = len(self._builders)
+            self._builders.append(lambda values, made: rebuild([each(values, made) for each in getters]))
+            self._containers[id(value)] = value, lambda _, made: made[~place]
+        return self._containers[id(value)][1]
 
     def _settled(self, structure: trees.Structure) -> trees.Structure:
         """With keys that hold for all the calls that the trace serves."""
         for key in (*structure.keys, structure.factory):
             self._outside.identify(key)
-        keys, children = map(examples_of, structure.keys), map(self._settled, structure.children)
-        return structure._replace(keys=tuple(keys), children=tuple(children))
+        keys = examples_of(structure.keys)
+        refuse_placeholder(repr(tuple(filter(kinds.is_atom, keys))))
+        return structure._replace(keys=keys)
 
     def _leaf(self, value: Any) -> Getter:
         Lost.refused(value)
+        if kinds.is_atom(value):
+            refuse_placeholder(repr(value))
         if id(value) in self._arguments and not isinstance(value, Number):
             given, source = self._arguments[id(value)]
             return _from_values(self._record.carried(source, given))
@@ -144,7 +170,7 @@ class _Delivery:
     def _can_deliver(self, value: Any) -> bool:
         return all(
             kinds.is_atom(each) or kinds.is_fixed(each) or self._outside.source(each) or _is_operand(each)
-            for each in self._flattened(value)[0]
+            for each in self._leaves(value)
         )
 
     def _stores(self) -> list[Getter]:
@@ -173,18 +199,23 @@ class _Delivery:
         return stores
 
     def _is_deferred(self, owner: Any, source: Read, new: list[Any], is_read: bool) -> bool:
-        traced = [each for each in kinds.stand_ins_in(new) if isinstance(each, Tensor)]
+        traced = [each for each in kinds.stand_ins_in(new) if isinstance(each, Tensor) or each.varies]
         if not self._record.is_in_tree(source):
             if not (traced and is_read):
                 return False
             # It may be a table that is made once, and kept.
             self._record.unfollow(traced)
-        elif not traced:
-            # Where it is read, the function is traced in each call. Plain assignments are repeated.
-            is_plain = id(owner) not in self._outside.writes.rearranged
-            if is_read or (is_plain and all(map(self._record.getter, new))):
-                return False
-        return self._can_deliver(new)
+            return self._can_deliver(new)
+        if traced:
+            return True
+        # Where it is read, the function is traced in each call. Plain assignments are repeated.
+        is_plain = id(owner) not in self._outside.writes.rearranged
+        if is_read or (is_plain and all(map(self._record.getter, new))):
+            return False
+        # Only the function itself can make any other kind of object again.
+        can_deliver = self._can_deliver(new)
+        self._record.is_reusable &= can_deliver
+        return can_deliver or bool(kinds.run_time_values_in(new))
 
     def _new_contents(self, container: Any) -> tuple[Callable[[Any, Any], None], Getter]:
         writes, items = self._outside.writes, list(kinds.contents(container))
@@ -195,16 +226,19 @@ class _Delivery:
         return kinds.refill, self._stored(items)
 
     def _stored(self, value: Any) -> Getter:
-        leaves = self._flattened(value)[0]
+        arrays = (each for each in self._leaves(value) if isinstance(each, Tensor | np.ndarray))
         self._kept += (
-            each for each in leaves if isinstance(each, Tensor) and id(each) not in self._arguments
+            each for each in arrays if not (id(each) in self._arguments or self._outside.source(each))
         )
         return self._tree(value)
 
     def _refuse_kept_views(self) -> None:
         """Later calls would miss the writes through the other array."""
-        owners = Counter(map(_memory_of, {id(each): each for each in self._kept}.values()))
-        if any(each.position is not None or owners[_memory_of(each)] > 1 for each in self._kept):
+        owners = [_owner(each) for each in {id(each): each for each in self._kept}.values()]
+        are_outside = (
+            getattr(each, "position", None) is not None or self._outside.source(each) for each in owners
+        )
+        if len(set(map(id, owners))) < len(owners) or any(are_outside):
             with operating("return"):
                 raise AliasingError(
                     "a view of an argument or of another stored array is stored outside the function, where "
@@ -212,9 +246,8 @@ class _Delivery:
                 )
 
 
-def _memory_of(tensor: Tensor) -> int:
-    part = tensor.parts[0]
-    return id(part if part.owner is None else part.owner)
+def _owner(array: Any) -> Any:
+    return array.parts[0].root if isinstance(array, Tensor) else owner_of(array)
 
 
 def _from_values(get: Callable[[Sequence[Any]], Any]) -> Getter:
