@@ -173,15 +173,19 @@ def test_a_checked_run_blames_only_what_where_keeps():
         logarithms(x, x != 0)
 
 
-def test_complex_operands():
-    expressions = """
-        np.add.reduce(z, 1, where=m, initial=2j)
-        np.add.accumulate(z)
-        z.var(where=m[:, :1] | True).round(3)
-        np.multiply(z, z, out=z.copy(), where=m)
-        np.multiply.outer(z[0], m[0])
-        np.vecmat(z[:, 0], z)
-    """
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "np.add.reduce(z, 1, where=m, initial=2j)",
+        "np.add.accumulate(z)",
+        "z.var(where=m[:, :1] | True).round(3)",
+        "np.multiply(z, z, out=z.copy(), where=m)",
+        "np.multiply.outer(z[0], m[0])",
+        "np.vecmat(z[:, 0], z)",
+        "np.linalg.matmul(z, z[0])",
+    ],
+)
+def test_complex_operands(expression):
     z = sample((2, 4), "float64") + 1j * sample((2, 4), seed=1)
-    lines = [f"({each}).{part}" for each in expressions.split("\n")[1:-1] for part in ("real", "imag")]
-    check_expressions(lines, z=z, m=sample((2, 4), bool))
+    check_expressions([f"({expression}).real", f"({expression}).imag"], z=z, m=sample((2, 4), bool))

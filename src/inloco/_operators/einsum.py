@@ -93,9 +93,13 @@ def _view(x: Tensor, shape: Sequence[Integer], index: Sequence[Integer]) -> Tens
 
 def _fitted(x: Tensor, labels: Sequence[str], sizes: Mapping[str, Integer]) -> Tensor:
     """For sizes from data, which only the run can compare."""
-    for axis, label in enumerate(labels):
+
+    def fit(axis: int, part: Tensor) -> Tensor:
+        return Tensor(fitted(part.node, axis, sizes[labels[axis]], broadcasts=True))
+
+    for axis in range(x.ndim):
         if x.sizes[axis] != 1:
-            x = Tensor(fitted(x.node, axis, sizes[label], broadcasts=True))
+            x = x.mapped(partial(fit, axis))
     return x
 
 
