@@ -33,7 +33,7 @@ LENGTH_LIMIT = 1 << 22
 # Fewer rows than this leave most lanes idle, so one of at least this length is split into rows.
 _FEW_ROWS, _WORTH_SPLITTING = 4, 128
 # Up to this many frequencies of a real signal, a product with their matrix is quicker than a convolution.
-_FEW_FREQUENCIES = 80
+_FEW_FREQUENCIES = 112
 
 
 def _table(values: Array, like: Tensor, axis: int) -> Tensor:
