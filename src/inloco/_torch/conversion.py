@@ -17,13 +17,19 @@ _PLACEMENT = frozenset(("layout", "device", "pin_memory", "memory_format", "non_
 _signature = cache(inspect.signature)
 
 
-def converter_for(target: Any) -> Callable[..., Any] | None:
+def key_for(target: Any) -> str | None:
+    """The table's entry for an operator, if it has one."""
     if not isinstance(target, torch._ops.OpOverload):
         return None
     name, overload = target._schema.name.removeprefix("aten::"), target._overloadname
-    return CONVERTERS.get(
-        f"{name}.{overload}", CONVERTERS.get(name) if overload in _PLAIN_OVERLOADS else None
-    )
+    if f"{name}.{overload}" in CONVERTERS:
+        return f"{name}.{overload}"
+    return name if overload in _PLAIN_OVERLOADS and name in CONVERTERS else None
+
+
+def converter_for(target: Any) -> Callable[..., Any] | None:
+    key = key_for(target)
+    return None if key is None else CONVERTERS[key]
 
 
 def convert(node: Any, value_of: Callable[[Any], Any], extras: Mapping[str, Callable[[], Any]]) -> Any:

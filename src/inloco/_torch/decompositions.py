@@ -7,13 +7,16 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from inloco._torch.conversion import converter_for
+from inloco._torch.foreach import foreach_decompositions
 
 # Beyond those to core ATen: operators for which PyTorch's own decomposition serves us.
 FURTHER: tuple[str, ...] = ()
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    further = get_decompositions([getattr(torch.ops.aten, name) for name in FURTHER])
+    further = (
+        get_decompositions([getattr(torch.ops.aten, name) for name in FURTHER]) | foreach_decompositions()
+    )
     return {
         target: function
         for target, function in {**_core_aten_decompositions_post_autograd(), **further}.items()
