@@ -135,7 +135,9 @@ def _is_spared(read: Index, written: Index, group: Group) -> bool:
         for variable in variables_of([one])
         if one == other and variables_of([one]) == {variable} and slope(one, variable) in (1, -1)
     }
-    if read == written or (pinned.issuperset(group.variables) and not group.has_opaque):
+    # An index that lacks a variable names one element for all its values.
+    is_own = read == written and variables_of(written) >= set(group.variables)
+    if is_own or (pinned.issuperset(group.variables) and not group.has_opaque):
         return True
     others = {each: loop_variable(f"other {each.name}", extent_of(each)) for each in variables_of(written)}
     return any(
