@@ -215,7 +215,7 @@ def linspace(
     if not retstep:
         return result
     # The NaN is computed, as a checked run would report a constant one in every call.
-    step = logic.where(steps > 0, step, (divisor - 1) / 0)
+    step = logic.where(steps > 0, step, abs((divisor - 1) / 0))
     step.is_scalar = not step.ndim
     return result, step
 
