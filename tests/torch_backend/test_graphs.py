@@ -94,6 +94,15 @@ def test_inputs_are_mutated_in_place(left_to_eager):
     assert not left_to_eager()
 
 
+def test_a_view_of_a_mutated_input_has_the_inputs_strides_and_offset():
+    def function(a):
+        a[0].add_(1)
+        return a[1:], a.t()[1]
+
+    ours, theirs = (torch.arange(60.0).view(5, 12)[1:, ::2] for _ in range(2))
+    assert_alike((compiled(function, dynamic=True)(ours), ours), (function(theirs), theirs))
+
+
 def test_a_later_call_may_overlap_what_it_writes():
     def function(a, b):
         a.add_(b * 2)

@@ -52,7 +52,7 @@ def convert(node: Any, value_of: Callable[[Any], Any], extras: Mapping[str, Call
             bound[name] = _argument(given, formal, value_of)
         elif formal.name not in _PLACEMENT and not (formal.has_default_value() and given == default):
             raise UnsupportedError(f"its argument {formal.name} is not supported")
-    call = inspect.BoundArguments(signature, bound)  # type: ignore[arg-type]
+    call = inspect.BoundArguments(signature, bound)
     return converter(*call.args, **call.kwargs)
 
 

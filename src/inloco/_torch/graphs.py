@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from inloco._torch.aliases import view_inputs
 from inloco._torch.draws import hoist_draws
 from inloco._torch.eager import EagerStep
 from inloco._torch.partition import Part, partition
@@ -67,6 +68,7 @@ class CompiledGraph:
         # AOTAutograd then passes a list, which we empty so that each saved tensor goes after its last use.
         self._boxed_call = True
         self._title, self._options, graph = title, options, module.graph
+        view_inputs(graph)
         hoist_sizes(graph)
         hoist_draws(graph)
         self._placeholders = graph.find_nodes(op="placeholder")

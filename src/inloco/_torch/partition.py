@@ -134,10 +134,14 @@ def _lone_views(members: Sequence[Any], needed: Collection[Any]) -> list[Any]:
     """
     own, sharers = set(members), defaultdict(list)
     for node in members:
-        if node in needed and root(node) in own and not is_write_back(root(node)):
+        if node in needed and root(node) in own and not _is_input_version(root(node)):
             sharers[root(node)].append(node)
     lone = (views[0] for views in sharers.values() if len(views) == 1 and is_view(views[0]))
     return [node for node in lone if _is_dense(example(node)) and not any(map(_reads_storage, node.users))]
+
+
+def _is_input_version(node: Any) -> bool:
+    return any(map(is_write_back, (node, *node.users)))
 
 
 def _is_dense(tensor: Any) -> bool:
