@@ -16,7 +16,7 @@ WORDS, CLASSES = 64, 10
 
 
 class Model(NamedTuple):
-    """The module takes tensors by position, and gives one. `inputs` takes a batch size and a length or side."""
+    """The module takes tensors and gives one. `inputs` takes a batch size, and a length or side."""
 
     module: Callable[[], nn.Module]
     inputs: Callable[[int, int], tuple[torch.Tensor, ...]]

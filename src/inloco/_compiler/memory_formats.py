@@ -34,6 +34,9 @@ from inloco._graph.nodes import Graph, Node
 from inloco._schedule.stage import typical
 
 _CACHE_WAYS, _CACHE_WAY_BYTES = 16, 4096
+# Steps of a transposed left matrix that lie this far apart crowd into a few sets of the cache.
+_FAR_BYTES = 512
+_LONG_SIDE, _MANY_COLUMNS = 128, 128
 
 
 def innermost_axes(graph: Graph) -> dict[Node, int]:
@@ -121,7 +124,18 @@ def _widened(weights: Node, reader: Node) -> Node:
     return nodes.Constant(reader.dtype, weights.shape, (), values, origin=source.origin, number=source.number)
 
 
-def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
+def _rereads_left(node: Node) -> bool:
+    """Whether a matmul has so many panels that a copy of its left matrix costs little beside them."""
+    if not isinstance(node, nodes.Matmul) or not all(isinstance(size, int) for size in node.shape[-2:]):
+        return False
+    left, right = node.operands
+    # A Gram matrix is recognised by its two sides being one.
+    is_apart = nodes.beneath_views(left) is not nodes.beneath_views(right)
+    (rows, columns), depth = map(typical, node.shape[-2:]), typical(left.shape[-1])
+    return is_apart and not is_constant(left) and min(rows, depth) >= _LONG_SIDE and columns >= _MANY_COLUMNS
+
+
+def arrange_operands(graph: Graph, input_strides: Sequence[Shape], is_cpu: bool) -> Graph:
     """Copies the operands of opaque operators that do not lie as those need, and of some reshapes."""
     innermost: dict[Node, int] = {}
 
@@ -147,6 +161,17 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
         spacing = slope(offset, positions[adjacent])
         return is_even and (spacing == node.dtype.itemsize or (may_broadcast and spacing == 0))
 
+    def is_read_across_pages(left: Node) -> bool:
+        views, source = peel(left)
+        strides = (
+            input_strides[source.position]
+            if isinstance(source, nodes.Input)
+            else strides_of(source, innermost)
+        )
+        index = bounded_axes(left)
+        spacing = slope(dot(source_index(views, index), strides), index[-1])
+        return spacing is not None and not variables_of([spacing]) and typical(spacing) >= _FAR_BYTES
+
     def arranged(old: Node, adjacent: int, reader: Node) -> Node:
         copy = nodes.Arranged(
             old.dtype, old.shape, (old,), "copy", adjacent, origin=reader.origin, number=reader.number
@@ -162,6 +187,8 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape]) -> Graph:
             operands = list(node.operands)
             if isinstance(node, Convolution) and node.is_depthwise:
                 operands[1] = _widened(operands[1], node)
+            if is_cpu and _rereads_left(node) and is_read_across_pages(operands[0]):
+                operands[0] = arranged(operands[0], len(operands[0].shape) - 1, node)
             for number, adjacent in node.adjacent_axes.items():
                 old = operands[number]
                 # Constant weights are packed from wherever they lie.

@@ -14,6 +14,7 @@ from inloco._torch.decompositions import decompositions
 from inloco._torch.freezing import FrozenGraph
 from inloco._torch.graphs import CompiledGraph
 from inloco._torch.nodes import example_tensors
+from inloco._torch.saved import split_joint_graph
 from inloco._tracing.options import Options
 
 
@@ -32,6 +33,7 @@ def compile_graph(module: Any, examples: Sequence[Any], options: Any = None, mod
         fw_compiler=_refuse_training if freezes else compiler("the forward graph"),
         bw_compiler=compiler("the backward graph"),
         inference_compiler=compiler("the inference graph", FrozenGraph if freezes else CompiledGraph),
+        partition_fn=split_joint_graph,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, examples)
