@@ -22,6 +22,11 @@ def training_batch_norm(x, weight, bias, mean, variance):
     return F.batch_norm(x, mean, variance, weight, bias, training=True, momentum=0.3), mean, variance
 
 
+def pooled_block(x, weight):
+    y = F.batch_norm(F.conv2d(x, weight, padding=1), None, None, training=True)
+    return F.max_pool2d(y.relu(), 3, 2, 1) / 16
+
+
 # Each case is a function, and the shapes of its operands.
 FAMILIES = {
     "matmuls": [
@@ -36,6 +41,11 @@ FAMILIES = {
         (partial(F.conv2d, stride=2, padding=1), (2, 16, 7, 6), (5, 16, 3, 3), (5,)),
         (partial(F.conv2d, padding=(2, 0), dilation=(2, 1), groups=2), IMAGE, (6, 2, 3, 2)),
         (partial(F.conv2d, padding=1, groups=4), IMAGE, (4, 1, 3, 3)),
+    ],
+    # Images that are saved with their channels innermost, and pixels enough for several chunks.
+    "convolutional blocks": [
+        (pooled_block, (4, 3, 14, 15), (8, 3, 3, 3)),
+        (lambda x, w: (y := F.conv1d(x, w).relu(), y.flatten(1).sin()), (2, 3, 5), (8, 3, 2)),
     ],
     "other convolutions": [
         (partial(F.conv1d, stride=3, groups=2), (2, 2, 9), (4, 1, 2)),

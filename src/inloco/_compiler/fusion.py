@@ -139,7 +139,7 @@ class _Fuser:
         if not isinstance(node, nodes.View) or node.inverse is None or node in self.apart:
             return False
         (source,) = node.operands
-        if self.readers[source] > 1 or source in self.result.places or source in self.apart:
+        if source in self.result.places or source in self.apart:
             return False
         if not source.operands or isinstance(source, nodes.Version):
             return False
@@ -148,6 +148,14 @@ class _Fuser:
         rates = [slope(offset, nodes.axis(number)) for number in order if source.shape[number] != 1]
         if None in rates or rates[-1:] not in ([], [node.dtype.itemsize]):
             return False
+        if self.readers[source] > 1:
+            # Other readers may share a result that nothing writes again, if it lies as they expect.
+            is_final = node in self.outputs and not self.readers[node] and source in self.innermost
+            if (
+                not is_final
+                or offset != Place.strided(place.storage, strides_of(source, self.innermost)).offset
+            ):
+                return False
         self.result.places[source] = Place(place.storage, offset)
         return True
 

@@ -25,6 +25,7 @@ from inloco._base.symbolic import (
     unclamped,
     variables_of,
 )
+from inloco._base.target import Machine
 from inloco._compiler.groups import axis_order
 from inloco._compiler.movement import bounded_axes, peel, source_index
 from inloco._compiler.passes import constant_values, is_constant
@@ -135,7 +136,7 @@ def _rereads_left(node: Node) -> bool:
     return is_apart and not is_constant(left) and min(rows, depth) >= _LONG_SIDE and columns >= _MANY_COLUMNS
 
 
-def arrange_operands(graph: Graph, input_strides: Sequence[Shape], is_cpu: bool) -> Graph:
+def arrange_operands(graph: Graph, input_strides: Sequence[Shape], machine: Machine) -> Graph:
     """Copies the operands of opaque operators that do not lie as those need, and of some reshapes."""
     innermost: dict[Node, int] = {}
 
@@ -187,7 +188,7 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape], is_cpu: bool)
             operands = list(node.operands)
             if isinstance(node, Convolution) and node.is_depthwise:
                 operands[1] = _widened(operands[1], node)
-            if is_cpu and _rereads_left(node) and is_read_across_pages(operands[0]):
+            if not machine.is_gpu and _rereads_left(node) and is_read_across_pages(operands[0]):
                 operands[0] = arranged(operands[0], len(operands[0].shape) - 1, node)
             for number, adjacent in node.adjacent_axes.items():
                 old = operands[number]

@@ -47,7 +47,7 @@ def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int
         (use_planar_convolutions, machine),
         (recognise_attention, machine),
         (split_long_reductions, input_strides, machine),
-        (arrange_operands, input_strides, not machine.is_gpu),
+        (arrange_operands, input_strides, machine),
         (fold_constants,),
         (pack_weights,),
         (share_tied_tables, machine),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
-from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, product, step
+from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, dot, packed_strides, product, step
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import maximum, power, square
 from inloco._operators.channel_norms import local_axes, local_sums
+from inloco._operators.formulas import formula
 from inloco._operators.logic import where
 from inloco._operators.pooling import maxima, positions_of_maxima, window_sizes
 from inloco._operators.reductions import mean, reduce
@@ -32,7 +34,7 @@ def _spread(shares: Tensor, axis: int, slide: WindowAxis) -> Tensor:
     window = clamp(ceiling_divide(place + 1 - slide.length, slide.stride), slide.count) + turn
     tap = place - window * slide.stride
     covers = step(slide.count - 1 - window) * step(tap) * step(slide.length - 1 - tap)
-    turns = -(-slide.length // slide.stride)
+    turns = _most_covering(slide)
     shape = [*shares.sizes, min(slide.count, turns) if isinstance(slide.count, int) else turns]
     shape[axis], index[axis] = slide.size, clamp(window, slide.count)
     terms = build.choose(covers, build.view(shares.node, shape, index), build.full(shape, 0, shares.dtype))
@@ -57,6 +59,30 @@ def max_pool_gradient(x: Tensor, incoming: Tensor, geometry: Sequence[WindowAxis
     # A window that is all padding has no position.
     sums = scatter(zeros, [maximum(positions, 0).node], where(positions < 0, 0, incoming), "add")
     return Tensor(build.reshape(sums.node, x.sizes))
+
+
+def gathered_from_maxima(incoming: Tensor, places: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
+    """Each element looks for its own flat position among the `places` of the windows that may cover it.
+
+    They have no gaps. Unlike a scatter, this takes whole vectors where the channels are innermost.
+    """
+    space = tuple(each.size for each in geometry)
+    shape, (batch, channel, *position) = (*incoming.sizes[:2], *space), nodes.axes(incoming.ndim)
+    terms = []
+    for turns in itertools.product(*(range(_most_covering(each)) for each in geometry)):
+        index, exists = [batch, channel], []
+        for slide, at, turn in zip(geometry, position, turns, strict=True):
+            window = (at + slide.before) // slide.stride - turn
+            index.append(clamp(window, slide.count))
+            exists.append(step(window) * step(slide.count - 1 - window))
+        own = formula((dot(position, packed_strides(space)) + 1) * product(exists) - 1, (1, 1, *space))
+        place, share = (Tensor(build.view(each.node, shape, index)) for each in (places, incoming))
+        terms.append(where(place == own, share, 0))
+    return sum(terms[1:], terms[0])
+
+
+def _most_covering(slide: WindowAxis) -> int:
+    return -(-slide.length // slide.stride)
 
 
 def slice_gradient(incoming: Tensor, shape: Shape, starts: Sequence[int], strides: Sequence[int]) -> Tensor:

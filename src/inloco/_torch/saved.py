@@ -32,11 +32,32 @@ def split_joint_graph(joint: Any, inputs: Any, *, num_fwd_outputs: int, **keywor
         received = [each for name in names for each in _aliases(placeholders[name])]
         readers = {user for each in (*aliases, *received) for user in each.users}
         if all(map(_takes_any_strides, readers - {output, *aliases, *received})):
-            value = example(image)
-            value = value.new_empty((value.shape[0], *value.shape[2:], value.shape[1])).movedim(-1, 1)
-            for each in aliases:
-                each.meta["val"] = value
+            _save_as_pixels(aliases, output, [placeholders[name] for name in names])
+    forward.recompile()
+    backward.recompile()
     return forward, backward
+
+
+def _save_as_pixels(aliases: list[Any], output: Any, placeholders: list[Any]) -> None:
+    """It travels as (batch, *space, channels), which also tells the backward graph's compiler its layout."""
+    image, (batch, channels, *space) = aliases[0], example(aliases[0]).shape
+    pixels, rank = example(image).new_empty((batch, *space, channels)), len(space) + 2
+    planes = pixels.movedim(-1, 1)
+    with output.graph.inserting_before(output):
+        sent = output.graph.call_function(aten.permute.default, (image, [0, *range(2, rank), 1]))
+    sent.meta = {**image.meta, "val": pixels}
+    for each in aliases:
+        each.meta["val"] = planes
+        output.replace_input_with(each, sent)
+    for each in placeholders:
+        graph, readers = each.graph, list(each.users)
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            received = graph.call_function(aten.permute.default, (each, [0, rank - 1, *range(1, rank - 1)]))
+        for reader in readers:
+            reader.replace_input_with(each, received)
+        received.meta, each.meta["val"] = dict(each.meta), pixels
+        for alias in _aliases(received):
+            alias.meta["val"] = planes
 
 
 def _images(graph: Any) -> list[Any]:

@@ -13,6 +13,8 @@ from inloco._operators.scattering import scatter
 from inloco._operators.views import expand_dims
 from inloco._operators.windows import WindowAxis, window_axes
 from inloco._torch.aten.convolutions import for_each_axis
+from inloco._torch.nodes import example
+from inloco._torch.sizes import expression
 from inloco._tracing.operands import as_sizes, as_tensor, widened
 from inloco._tracing.tensor import Tensor
 
@@ -80,7 +82,12 @@ def max_pool_backward(
     dilation: Any,
     ceil_mode: bool,
     indices: Tensor,
+    node: Any,
 ) -> Tensor:
+    geometry = _geometry(x.sizes[-rank:], window, stride, padding, dilation, ceil_mode)
+    has_pixels = x.ndim == rank + 2 and expression(example(node.args[-1]).stride(1)) == 1
+    if has_pixels and all(each.dilation == 1 and each.length <= 2 * each.stride for each in geometry):
+        return gradients.gathered_from_maxima(widened(incoming), indices, geometry)
     return routed(rank, incoming, x, indices)
 
 
