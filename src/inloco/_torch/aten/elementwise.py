@@ -149,7 +149,7 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "add": add,
     "sub": subtract,
     "mul": multiply,
-    **dict.fromkeys(("div", "div.Tensor_mode"), divide),
+    **dict.fromkeys(("div", "div.Tensor_mode", "true_divide"), divide),
     "floor_divide": lambda x, y, result_type: divide(x, y, result_type, "floor"),
     "fmod": fmod,
     **dict.fromkeys(("remainder", "remainder.Scalar_Tensor"), remainder),
