@@ -34,6 +34,10 @@ class Origin:
     refusal: str | None = None
     # The name of the error that says so.
     refusal_kind: str = "ArgumentError"
+    # Whether a NaN or Inf that is written out inside the operator is its own, and counts only in its result.
+    owns_constants: bool = False
+    # For an input: whether others answer for its holding nothing forbidden, so that it needs no test.
+    is_tested: bool = False
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.place}"

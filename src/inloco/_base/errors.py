@@ -49,11 +49,14 @@ class NumericsError(InlocoError, FloatingPointError):
     `operator` made it, or is "input" or "constant"; `origin` is the source line, or the name of the
     node or input; `index` is the first such element; `kind` is "nan" or "inf"; and `operands` are the
     numbers that an element-wise operator made it from. `iterations` has the index of each compiled loop
-    around the operator, from the outermost.
+    around the operator, from the outermost. Under `torch.compile`, `module` is the path of the operator's
+    module, and `is_gradient` says whether it was the backward pass.
     """
 
     _located = True
     iterations: tuple[int, ...] = ()
+    module: str = ""
+    is_gradient: bool = False
 
     def __init__(
         self,

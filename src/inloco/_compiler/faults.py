@@ -65,10 +65,6 @@ class _Range:
     is_risky: bool = False
 
 
-class _Tested(nodes.Input):
-    """An input of a loop's body. Whoever made it has tested it for all that its origin forbids."""
-
-
 def is_checked(graph: Graph) -> bool:
     return any(node.origin is not None and node.origin.forbidden for node in graph.nodes)
 
@@ -126,6 +122,8 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
             continue
         if not node.operands:
             ranges[node], kinds = _source(node, forbidden)
+            if forbidden and _is_own_constant(node, results) and ranges[node].limit == math.inf:
+                ranges[node], kinds = _Range(math.inf, (NAN | INF) & ~forbidden, True), 0
             tests[node] += [Test(kinds, node.shape)] if kinds else []
             continue
         operands = [ranges[operand] for operand in node.operands]
@@ -135,6 +133,9 @@ def place_tests(graph: Graph) -> tuple[dict[Node, list[Test]], dict[Node, int]]:
             operands = [_Range(1, NAN * bool(is_spoilt)), operands[1]]
             forbidden &= ~operands[0].tolerated
         tolerated = _joined(operands)
+        if node in results and operator_name(node) == "softmax" and not tolerated & NAN:
+            # A mask's Inf ends here.
+            tolerated &= ~forbidden
         limit = _limit(node, [each.limit for each in operands])
         makes = limit is None
         is_risky = makes or any(ranges[each].is_risky for each in node.operands if each.origin is node.origin)
@@ -188,8 +189,8 @@ def checked_body(loop: InPlaceLoop, tolerated: Mapping[Node, int]) -> tuple[Grap
         )
         if type(first) is nodes.Input and first.origin:
             return replace(node, origin=replace(first.origin, forbidden=first.origin.forbidden & forbidden))
-        origin = Origin("input", "a loop", forbidden=forbidden)
-        return _Tested(node.dtype, node.shape, (), node.position, origin=origin, number=node.number)
+        origin = Origin("input", "a loop", forbidden=forbidden, is_tested=True)
+        return nodes.Input(node.dtype, node.shape, (), node.position, origin=origin, number=node.number)
 
     while True:
         body, before = loop.body.rewritten(rule), kinds[: loop.states]
@@ -248,6 +249,11 @@ def _is_finite_test(node: Node) -> bool:
     return isinstance(bound, nodes.Constant) and product(bound.shape) == 1 and bool(bound.values == math.inf)
 
 
+def _is_own_constant(node: Node, results: Mapping[Node, Shape]) -> bool:
+    is_owned = node.origin is not None and node.origin.owns_constants
+    return is_owned and isinstance(node, nodes.Constant) and node not in results
+
+
 def _joined(ranges: list[_Range]) -> int:
     tolerated = 0
     for each in ranges:
@@ -273,7 +279,8 @@ def _source(node: Node, forbidden: int) -> tuple[_Range, int]:
     if isinstance(node, Probe):
         return _Range(0, NAN & ~forbidden), NAN & forbidden
     if isinstance(node, nodes.Input):
-        return _any_value(node, (NAN | INF) & ~forbidden), 0 if isinstance(node, _Tested) else forbidden
+        is_tested = node.origin is not None and node.origin.is_tested
+        return _any_value(node, (NAN | INF) & ~forbidden), 0 if is_tested else forbidden
     return _Range(0), 0
 
 

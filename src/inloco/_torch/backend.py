@@ -14,6 +14,7 @@ from inloco._torch.decompositions import decompositions
 from inloco._torch.freezing import FrozenGraph
 from inloco._torch.graphs import CompiledGraph
 from inloco._torch.nodes import example_tensors
+from inloco._torch.origins import inputs_of
 from inloco._torch.saved import split_joint_graph
 from inloco._tracing.options import Options
 
@@ -26,13 +27,14 @@ def compile_graph(module: Any, examples: Sequence[Any], options: Any = None, mod
         log.note(f"a graph runs in eager PyTorch: tensors on {min(devices)} are not supported")
         return module.forward
 
-    def compiler(title: str, kind: type[CompiledGraph] = CompiledGraph) -> Callable[..., CompiledGraph]:
-        return lambda graph, _: kind(graph, title, settings)
+    def compiler(title: str, inputs: Any, kind: type[CompiledGraph] = CompiledGraph) -> Callable[..., Any]:
+        return lambda graph, _: kind(graph, title, settings, inputs)
 
+    inputs = inputs_of(module)
     return aot_autograd(
-        fw_compiler=_refuse_training if freezes else compiler("the forward graph"),
-        bw_compiler=compiler("the backward graph"),
-        inference_compiler=compiler("the inference graph", FrozenGraph if freezes else CompiledGraph),
+        fw_compiler=_refuse_training if freezes else compiler("the forward graph", inputs),
+        bw_compiler=compiler("the backward graph", None),
+        inference_compiler=compiler("the inference graph", inputs, FrozenGraph if freezes else CompiledGraph),
         partition_fn=split_joint_graph,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,

@@ -6,9 +6,8 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from inloco._base import log
-from inloco._torch.nodes import example_tensors, is_member, is_random, is_view, operator_name
+from inloco._torch.nodes import example_tensors, is_member, is_random, operator_name
 from inloco._torch.partition import why_eager
-from inloco._tracing.options import Options
 
 _announced: set[str] = set()
 
@@ -16,8 +15,8 @@ _announced: set[str] = set()
 class EagerStep:
     """`reason` is why its converter declined the node, if it did."""
 
-    def __init__(self, node: Any, options: Options, reason: str | None) -> None:
-        self.node, self.options, self.reads = node, options, node.all_input_nodes
+    def __init__(self, node: Any, reason: str | None) -> None:
+        self.node, self.reads = node, node.all_input_nodes
         self._target, self._rest = node.target, None
         # The usual form of a view, of which a training step has hundreds.
         if node.args[:1] == tuple(self.reads) and self.reads and not node.kwargs:
@@ -36,8 +35,3 @@ class EagerStep:
         else:
             arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = self._target(*arguments, **keywords)
-        if self.options.check_numerics and self.reason and not is_view(node):
-            self._check(values)
-
-    def _check(self, values: dict[Any, Any]) -> None:
-        """In a checked run, `values` has the node's result and still its operands."""

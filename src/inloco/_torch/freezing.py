@@ -15,6 +15,7 @@ import torch
 from inloco._base import log
 from inloco._torch.graphs import CompiledGraph, Steps
 from inloco._torch.nodes import example, is_write_back
+from inloco._torch.origins import Input
 from inloco._torch.sizes import symbols_in
 from inloco._torch.tensors import why_foreign
 from inloco._tracing.options import Options
@@ -53,8 +54,8 @@ class _Instance:
 
 
 class FrozenGraph(CompiledGraph):
-    def __init__(self, module: Any, title: str, options: Options) -> None:
-        super().__init__(module, title, options)
+    def __init__(self, module: Any, title: str, options: Options, inputs: Sequence[Input] | None) -> None:
+        super().__init__(module, title, options, inputs)
         self._positions: list[int] | None = None
         self._instances: dict[tuple[int, ...], _Instance] = {}
 

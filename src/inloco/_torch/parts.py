@@ -1,6 +1,7 @@
 """Runs a part of an FX graph on our kernels."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -13,11 +14,12 @@ from inloco._base.dtypes import Array
 from inloco._base.symbolic import Symbol
 from inloco._devices.device import AnyArray, is_packed
 from inloco._dispatch.calls import Call
-from inloco._graph.origin import Origin, originating_from, stamped
+from inloco._graph.origin import Origin, originating_from
 from inloco._graph.weight import Weight, releasable
 from inloco._operators.views import transpose
 from inloco._torch.dispatching import TorchDispatcher
 from inloco._torch.nodes import example
+from inloco._torch.origins import Origins
 from inloco._torch.partition import Part
 from inloco._torch.sizes import evaluate
 from inloco._torch.symbols import Source, carrier, described, traced_numbers
@@ -39,6 +41,7 @@ class Settings(NamedTuple):
     options: Options
     # The nodes whose tensors are constants, with the values that they have in a part's first call.
     frozen: Collection[Any]
+    origins: Origins
 
 
 class _Form(NamedTuple):
@@ -56,10 +59,12 @@ class _Form(NamedTuple):
 
 
 class CompiledPart:
-    """`sources` say where each call finds the values of the part's symbols."""
+    """`sources` say where each call finds the values of the part's symbols. `origins` may name inputs too."""
 
-    def __init__(self, part: Part, sources: Mapping[Any, Source], settings: Settings) -> None:
-        self.part, self._sources = part, sources
+    def __init__(
+        self, part: Part, sources: Mapping[Any, Source], settings: Settings, origins: Mapping[Any, Origin]
+    ) -> None:
+        self.part, self._sources, self._origins = part, sources, origins
         self.reads = [*part.inputs, *(each.node for each in sources.values())]
         self._live = [node for node in part.inputs if node not in settings.frozen]
         self._constants: dict[Any, Array | Weight] = {}
@@ -76,37 +81,37 @@ class CompiledPart:
         tensors = list(map(values.__getitem__, self._live))
         sizes = [each for each in numbers if type(each) is not float]
         # Dynamo's own guards do not cover saved tensors, nor the results of eager PyTorch.
-        form, results = self._latest, None
-        if form is not None and form.sizes == sizes and form.guards.check(*tensors):
-            results = self._run(form, numbers, tensors)
-        if results is None:
-            tensors = list(map(in_memory, tensors))
-            key = (*sizes, *[(each.shape, each.stride(), each.dtype) for each in tensors])
-            form = self._forms.get(key)
-            results = None if form is None else self._run(form, numbers, tensors)
-            if results is None:
-                self._freeze(values)
-                if len(self._forms) >= _FORM_LIMIT:
-                    self._forms = {}
-                form = self._forms[key] = self._new_form(numbers, sizes, tensors)
-                results = self._run(form, numbers, tensors)
-                assert results is not None
-            self._latest = form
-        values.update(zip(self.part.outputs, results, strict=True))
+        form = self._latest
+        is_same = form is not None and form.sizes == sizes and form.guards.check(*tensors)
+        if form is not None and is_same and self._run(form, numbers, tensors, values):
+            return
+        tensors = list(map(in_memory, tensors))
+        key = (*sizes, *[(each.shape, each.stride(), each.dtype) for each in tensors])
+        form = self._forms.get(key)
+        if form is None or not self._run(form, numbers, tensors, values):
+            self._freeze(values)
+            if len(self._forms) >= _FORM_LIMIT:
+                self._forms = {}
+            form = self._forms[key] = self._new_form(numbers, sizes, tensors)
+            has_run = self._run(form, numbers, tensors, values)
+            assert has_run
+        self._latest = form
 
-    def _run(self, form: _Form, numbers: Sequence[Any], tensors: Sequence[Any]) -> list[Any] | None:
-        """None if the tensors overlap otherwise than the form expects."""
+    def _run(
+        self, form: _Form, numbers: Sequence[Any], tensors: Sequence[Any], values: dict[Any, Any]
+    ) -> bool:
+        """False if the tensors overlap otherwise than the form expects. A failed check leaves results too."""
         addresses = list(map(_address, tensors))
         if 0 in addresses:
             check_memory(tensors)
         results = list(starmap(empty_strided, form.results))
+        values.update(zip(self.part.outputs, results, strict=True))
         leading = [*form.statics, *map(carrier, numbers)]
         if form.call is not None:
-            has_run = self._dispatcher.run_at(form.call, leading, addresses, list(map(_address, results)))
-            return results if has_run else None
+            return self._dispatcher.run_at(form.call, leading, addresses, list(map(_address, results)))
         outs = list(map(np.transpose, map(as_array, results), form.statics[0].value))
         self._dispatcher([*leading, *map(as_array, tensors)], outs or None)
-        return results
+        return True
 
     def _freeze(self, values: Mapping[Any, Any]) -> None:
         for node in {*self.part.inputs} - {*self._live, *self._constants}:
@@ -128,17 +133,20 @@ class CompiledPart:
         return _Form(sizes, guards, results, statics, call if all(map(_is_packed, results, orders)) else None)
 
     def _describe(self, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:
-        return described(self._sources, list(map(example, self._live)), arrays)
+        types, examples = described(self._sources, list(map(example, self._live)), arrays)
+        origins = [None] * (len(types) - len(self._live)) + list(map(self._origins.get, self._live))
+        return [replace(each, origin=origin) for each, origin in zip(types, origins, strict=True)], examples
 
     def _trace(self, orders: Any, signs: Any, *arguments: Any) -> list[Tensor]:
         """Each result has its axes in the order of its memory, where they are packed."""
         count = len(self._sources)
         inputs = dict(zip(self._live, arguments[count:], strict=True))
         for node in (each for each in self.part.inputs if each in self._constants):
-            with originating_from(stamped(Origin("constant", f"constant {node.name!r}", node.name))):
+            origin = self._origins.get(node) or Origin("constant", f"constant {node.name!r}", node.name)
+            with originating_from(origin):
                 inputs[node] = constant(self._constants[node])
         walk = Walk(inputs, traced_numbers(self._sources, arguments[:count], signs))
-        walk.run(self.part.nodes)
+        walk.run(self.part.nodes, self._origins)
         return [
             transpose(walk.values[node], order) for node, order in zip(self.part.outputs, orders, strict=True)
         ]

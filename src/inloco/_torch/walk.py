@@ -6,11 +6,10 @@ from typing import Any
 from inloco._base import guards
 from inloco._base.errors import UnsupportedError
 from inloco._graph import build
-from inloco._graph.origin import originating_from
+from inloco._graph.origin import Origin, originating_from
 from inloco._torch import sizes
 from inloco._torch.conversion import convert
 from inloco._torch.nodes import example, example_tensors, is_member, is_number, is_write_back
-from inloco._torch.origins import origin_of
 from inloco._torch.tensors import element_type
 from inloco._tracing.operands import as_sizes, as_tensor, stretched
 from inloco._tracing.tensor import Tensor
@@ -33,12 +32,12 @@ class Walk:
         self.values: dict[Any, Any] = {node: tensor.detached() for node, tensor in inputs.items()}
         self._declined: dict[Any, str] = {}
 
-    def run(self, nodes: Iterable[Any]) -> None:
+    def run(self, nodes: Iterable[Any], origins: Mapping[Any, Origin]) -> None:
         for node in nodes:
             if is_member(node):
                 self.values[node] = self.values[node.args[0]][node.args[1]]
                 continue
-            with originating_from(origin_of(node)):
+            with originating_from(origins[node]):
                 self.values[node] = self._write_back(node) if is_write_back(node) else self._results(node)
         if self._declined:
             raise Declined(self._declined)

@@ -147,9 +147,10 @@ class Trace:
         name: str,
         kinds: int = NAN | INF,
         role: str = "input",
+        origin: Origin | None = None,
     ) -> nodes.Input:
         """`kinds` are those that a checked run may blame it for."""
-        origin = stamped(Origin(role, f"{role} {name!r}", name))
+        origin = origin or stamped(Origin(role, f"{role} {name!r}", name))
         origin = replace(origin, forbidden=origin.forbidden & kinds)
         self.inputs.append(nodes.Input(dtype, shape, (), len(self.inputs), origin=origin))
         self.examples.append(example)

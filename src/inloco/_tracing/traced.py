@@ -19,7 +19,7 @@ from inloco._base.guards import Guards
 from inloco._base.symbolic import Shape, Symbol, product, symbols_of
 from inloco._devices.device import AnyArray
 from inloco._graph.nodes import Graph, Map, Node, View
-from inloco._graph.origin import NAN, Origin, originating_from, stamped
+from inloco._graph.origin import INF, NAN, Origin, originating_from, stamped
 from inloco._runtime.arrays import is_on_device, refuse_lazy
 from inloco._tracing.complex_tensor import input_tensor
 from inloco._tracing.composites import ADAPTERS, Composite
@@ -96,6 +96,8 @@ class ArrayType:
     shape: Shape
     # A checked run takes a captured array as a constant, whose Inf is a mask.
     is_captured: bool = False
+    # In place of the one that follows from its name.
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -337,7 +339,7 @@ def _trace_once(
                 kind.shape,
                 arguments[number],
                 names[number],
-                *((NAN, "constant") if kind.is_captured else ()),
+                *((NAN, "constant") if kind.is_captured else (NAN | INF, "input", kind.origin)),
             )
             for number, kind in zip(numbers, types, strict=True)
         ]
