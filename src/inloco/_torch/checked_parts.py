@@ -65,6 +65,7 @@ class CheckedPart:
             if is_view(user)
             else short_name(user) in _SPREADING and self._origins.operators[user].origin.forbidden
             for user in node.users
+            if user.op != "output"
         )
 
     def _compile(self) -> CompiledPart:
