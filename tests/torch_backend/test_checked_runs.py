@@ -101,7 +101,7 @@ FAULTS = [{"gain": 1e9}, {"shift": -9}, {"divisor": 0}, {"slope": 0, "shift": 0}
 def test_random_faults_are_blamed_as_in_eager_pytorch():
     network, x, draws, seen = Network(), torch.randn(2, 3, 4), random.Random(0), set()
     fast, sound, incoming = checked(network), copy.deepcopy(network.state_dict()), torch.ones(2, 3, 4)
-    for _ in range(40):
+    for _ in range(120):
         network.load_state_dict(sound)
         for _ in range(draws.randint(1, 3)):
             block, index = draws.choice(network.blocks), tuple(map(draws.randrange, x.shape))
