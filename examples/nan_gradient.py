@@ -36,16 +36,15 @@ def main() -> None:
 
     loss = model(points)
     loss.backward()
-    print(
-        f"eager PyTorch: the loss is {loss:.3f}, and {model.distances.centres.grad.isnan().sum()} gradients are NaN"
-    )
+    spoilt = model.distances.centres.grad.isnan().sum()
+    print(f"eager PyTorch: the loss is {loss:.3f}, and {spoilt} gradients are NaN")
 
     for check in (True, "nan"):
         checked = torch.compile(model, backend="inloco", options={"check_numerics": check})
         try:
             checked(points).backward()
         except il.NumericsError as error:
-            print(f"check_numerics={check!r}: {error}")
+            print(f"With check_numerics={check!r}:\n{error}")
 
 
 if __name__ == "__main__":

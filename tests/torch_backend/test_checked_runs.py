@@ -283,7 +283,7 @@ def test_the_example(capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "nan_gradient.py"))
     example["main"]()
     root, square = (line_of(example["Distances"].forward, each) for each in (".sqrt", ".square"))
-    assert capsys.readouterr().out.splitlines()[1:] == [
-        f"check_numerics=True: the gradient of sqrt at {root} in distances made +Inf at index (5, 0) from 0.015625, 0",
-        f"check_numerics='nan': the gradient of square at {square} in distances made NaN at index (5, 0, 0) from inf, 0",
+    assert capsys.readouterr().out.splitlines()[2::2] == [
+        f"the gradient of sqrt at {root} in distances made +Inf at index (5, 0) from 0.015625, 0",
+        f"the gradient of square at {square} in distances made NaN at index (5, 0, 0) from inf, 0",
     ]
