@@ -17,6 +17,7 @@ from benchmarks import (
     kernels,
     model_costs,
     models,
+    pytorch,
     sparse,
     start_up,
 )
@@ -25,7 +26,18 @@ from benchmarks.contest import Contest, Settings
 from inloco._base.target import current_target
 from inloco._base.threads import thread_count
 
-SECTIONS = (kernels, sparse, everyday, first_result, models, start_up, model_costs, drop_in, generation)
+SECTIONS = (
+    kernels,
+    sparse,
+    everyday,
+    first_result,
+    models,
+    start_up,
+    model_costs,
+    drop_in,
+    generation,
+    pytorch,
+)
 ROWS = [
     *(case.name for case in CASES),
     *sparse.ROWS,
@@ -44,6 +56,7 @@ GROUPS = {
     "checked": model_costs.CHECKED_ROWS,
     "drop-in": drop_in.ROWS,
     "generation": generation.ROWS,
+    "pytorch": pytorch.ROWS,
 } | {name: [model.name for model in family.models] for name, family in models.ON_REQUEST.items()}
 ALL_ROWS = list(dict.fromkeys([*ROWS, *(row for rows in GROUPS.values() for row in rows)]))
 PACKAGES = (
@@ -77,7 +90,7 @@ def parse_arguments() -> tuple[list[str], Settings]:
         "rows",
         nargs="*",
         metavar="ROW",
-        help=f"{names} (default: all but drop-in, generation, {', '.join(models.ON_REQUEST)})",
+        help=f"{names} (default: all but drop-in, generation, pytorch, {', '.join(models.ON_REQUEST)})",
     )
     parser.add_argument("--threads", type=int, default=thread_count(None), help="for every contestant")
     parser.add_argument("--rounds", type=int, help="turns of each contestant (default: 7)")

@@ -67,8 +67,8 @@ def best(timings: Timings, pick: Callable[[Iterable[float]], float] = min) -> di
 
 
 class Contest:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, variables: Mapping[str, str] = os.environ) -> None:
+        self.settings, self._variables = settings, variables
         self.notes: list[str] = []
         self._workers: dict[str, Worker] = {}
         self._folder = tempfile.TemporaryDirectory(prefix="inloco-benchmark-")
@@ -98,7 +98,7 @@ class Contest:
     def environment(self) -> dict[str, str]:
         """For a contestant's process, with a new and empty kernel cache."""
         return (
-            {name: value for name, value in os.environ.items() if name not in UNSET_VARIABLES}
+            {name: value for name, value in self._variables.items() if name not in UNSET_VARIABLES}
             | dict.fromkeys(THREAD_VARIABLES, str(self.settings.threads))
             | {"INLOCO_CACHE_DIR": tempfile.mkdtemp(dir=self._folder.name), "JAX_PLATFORMS": "cpu"}
             | {"ORT_DISABLE_TELEMETRY": "1"}
@@ -114,7 +114,7 @@ class Contest:
         turns = [
             (contestant.name, task.work, form)
             for contestant, task in entries
-            for form in self._prepare(contestant, task)
+            for form in self._attempt(jobs.prepare, contestant, task) or ()
         ]
         samples = defaultdict(list)
         for name, work, form in alternating(turns, self.settings.rounds):
@@ -126,12 +126,18 @@ class Contest:
             self._workers[name].call(jobs.forget)
         return timings
 
-    def _prepare(self, contestant: Contestant, task: Task | ModelTask) -> list[str]:
+    def first_call(self, contestant: Contestant, task: Task) -> float | None:
+        """Its seconds, unless a peer fails."""
+        return self._attempt(jobs.first_call, contestant, task)
+
+    def _attempt(
+        self, job: Callable[..., Item], contestant: Contestant, task: Task | ModelTask
+    ) -> Item | None:
         task = replace(task, options={**task.options, **contestant.options})
         try:
-            return self.worker(contestant).call(jobs.prepare, contestant.library, task)
+            return self.worker(contestant).call(job, contestant.library, task)
         except WorkerError as error:
             if contestant.package == INLOCO.package:
                 raise
             self.note(f"{contestant.name} is left out of {task.work}: {error}")
-            return []
+            return None

@@ -43,6 +43,12 @@ def first_call(library: str, task: Task) -> float:
     return time.perf_counter() - start
 
 
+def result(library: str, task: Task) -> np.ndarray:
+    """For a library with one form."""
+    (form,) = _library(library).forms(task).values()
+    return np.asarray(form())
+
+
 def forget() -> None:
     _prepared.clear()
 
