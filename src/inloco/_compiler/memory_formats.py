@@ -6,6 +6,7 @@ shapes that the user knows; only their strides differ.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -16,6 +17,7 @@ from inloco._base import dtypes
 from inloco._base.symbolic import (
     Integer,
     Shape,
+    Symbol,
     dot,
     loop_variable,
     packed_strides,
@@ -33,6 +35,7 @@ from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node
 from inloco._schedule.stage import typical
+from inloco._schedule.windows import block_of
 
 _CACHE_WAYS, _CACHE_WAY_BYTES = 16, 4096
 # Steps of a transposed left matrix that lie this far apart crowd into a few sets of the cache.
@@ -142,35 +145,42 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape], machine: Mach
 
     outputs = set(graph.outputs)
 
-    def is_arranged(node: Node, adjacent: int, may_broadcast: bool) -> bool:
+    def place_of(node: Node) -> tuple[Integer, list[Symbol]]:
+        """The offset of the element at some positions, and those."""
         positions = [loop_variable(f"p{number}", size) for number, size in enumerate(node.shape)]
-        index: nodes.Index = tuple(
-            0 if size == 1 else each for size, each in zip(node.shape, positions, strict=True)
-        )
-        moving = variables_of(index)
-        views, node = peel(node)
-        index = source_index(views, index)
-        if node in outputs or isinstance(node, nodes.Version):
-            # It lies in the caller's memory, or may.
-            return False
-        strides = (
-            input_strides[node.position] if isinstance(node, nodes.Input) else strides_of(node, innermost)
-        )
-        offset = dot(index, strides)
-        rates = [slope(offset, each) for each in moving]
-        is_even = all(rate is not None and not variables_of([rate]) for rate in rates)
-        spacing = slope(offset, positions[adjacent])
-        return is_even and (spacing == node.dtype.itemsize or (may_broadcast and spacing == 0))
-
-    def is_read_across_pages(left: Node) -> bool:
-        views, source = peel(left)
+        views, source = peel(node)
         strides = (
             input_strides[source.position]
             if isinstance(source, nodes.Input)
             else strides_of(source, innermost)
         )
-        index = bounded_axes(left)
-        spacing = slope(dot(source_index(views, index), strides), index[-1])
+        return dot(source_index(views, bounded_axes(node)), strides), positions
+
+    def is_arranged(node: Node, adjacent: int, may_broadcast: bool) -> bool:
+        source = nodes.beneath_views(node)
+        if source in outputs or isinstance(source, nodes.Version):
+            # It lies in the caller's memory, or may.
+            return False
+        offset, positions = place_of(node)
+        rates = [slope(offset, each) for each in positions]
+        is_even = all(rate is not None and not variables_of([rate]) for rate in rates)
+        return is_even and (
+            rates[adjacent] == node.dtype.itemsize or (may_broadcast and rates[adjacent] == 0)
+        )
+
+    def is_packed_in_place(node: Convolution) -> bool:
+        """Whether its weights go into panels from where they lie: constants always, others piece by piece."""
+        weights = node.operands[1]
+        if node.is_depthwise or is_constant(weights) or machine.is_gpu:
+            return not node.is_depthwise and is_constant(weights)
+        offset, (_, depth, output) = place_of(weights)
+        is_given = isinstance(nodes.beneath_views(weights), nodes.Input) and slope(offset, output) is not None
+        block = block_of(offset, depth, math.prod(node.window), weights.dtype.itemsize, machine)
+        return (is_given and block is not None) or is_arranged(weights, 1, False)
+
+    def is_read_across_pages(left: Node) -> bool:
+        offset, positions = place_of(left)
+        spacing = slope(offset, positions[-1])
         return spacing is not None and not variables_of([spacing]) and typical(spacing) >= _FAR_BYTES
 
     def arranged(old: Node, adjacent: int, reader: Node) -> Node:
@@ -192,10 +202,7 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape], machine: Mach
                 operands[0] = arranged(operands[0], len(operands[0].shape) - 1, node)
             for number, adjacent in node.adjacent_axes.items():
                 old = operands[number]
-                # Constant weights are packed from wherever they lie.
-                is_packed = (
-                    isinstance(node, Convolution) and number and not node.is_depthwise and is_constant(old)
-                )
+                is_packed = isinstance(node, Convolution) and number and is_packed_in_place(node)
                 if not is_packed and not is_arranged(old, adjacent, node.reads_broadcasts):
                     operands[number] = arranged(old, adjacent, node)
             node = node if tuple(operands) == node.operands else replace(node, operands=tuple(operands))

@@ -11,6 +11,9 @@ from inloco._base.memory import aligned_empty
 from inloco._base.symbolic import Integer
 from inloco._base.target import Machine
 
+# A piece of a panel is reused by every tile of a block of rows, from L1.
+_PIECE_BYTES = 24 << 10
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -31,6 +34,11 @@ class Tile:
 
 def usual_vectors(machine: Machine) -> int:
     return machine.registers // 8
+
+
+def usual_piece(machine: Machine) -> int:
+    """The steps that are summed apart. Every tile takes those that suit the usual one, and so its bits."""
+    return min(max(_PIECE_BYTES // (usual_vectors(machine) * machine.vector_bytes), 128), 384)
 
 
 def tile_for(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from inloco._base.symbolic import (
     Integer,
@@ -13,9 +14,15 @@ from inloco._base.symbolic import (
     loop_variable,
     packed_strides,
     product,
+    slope,
+    substitute,
 )
-from inloco._schedule.panels import Tile
+from inloco._base.target import Machine
+from inloco._schedule.panels import Tile, usual_piece
 from inloco._schedule.stage import Stage, Term, substituted
+
+# Of channels. Starting a shorter one would cost more than a copy of the weights in the order of the sums.
+_SHORTEST_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,30 @@ class Window:
     tile: Tile | None
     filler: int = 0
     has_support: bool = False
+
+
+class Block(NamedTuple):
+    """The channels, with all their taps, that a convolution packs at a time if its weights are live."""
+
+    taps: int
+    channels: int
+
+    @property
+    def steps(self) -> int:
+        return self.taps * self.channels
+
+
+def block_of(weights: Integer, depth: Symbol, taps: int, itemsize: int, machine: Machine) -> Block | None:
+    """If at the offset `weights` each channel has its taps side by side, as PyTorch's and ONNX's have."""
+    channels = extent_of(depth) // taps
+    if not isinstance(channels, int) or 1 in (taps, channels):
+        return None
+    tap, channel = loop_variable("block's tap", taps), loop_variable("block's channel", channels)
+    offset = substitute(weights, {depth: tap * channels + channel})
+    if (slope(offset, tap), slope(offset, channel)) != (itemsize, taps * itemsize):
+        return None
+    counts = range(min(channels, _SHORTEST_RUN), usual_piece(machine) * 4 // 3 // taps + 1)
+    return next((Block(taps, each) for each in reversed(counts) if channels % each == 0), None)
 
 
 def unravelled(flat: Integer, extents: Sequence[Integer]) -> list[Integer]:

@@ -16,7 +16,7 @@ from inloco._compiler.opaque.rule import Rule
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import fact_of, row_major_place, winograd_weights
 from inloco._graph.convolution import Convolution, Correlation, PlanarConvolution
-from inloco._graph.nodes import Node, beneath_views
+from inloco._graph.nodes import Input, Node, beneath_views
 from inloco._schedule.panels import tile_for
 from inloco._schedule.stage import Storage, Template, Term, plain, substituted, term, typical
 from inloco._schedule.windows import Window, unravelled
@@ -36,8 +36,9 @@ def _expand(node: Correlation, access: Access) -> Expansion:
     else:
         member = output // weights.shape[2]
         channels, factor = member * extent_of(channel) + channel, (member, depth, output % weights.shape[2])  # type: ignore[assignment]
-    # Packing takes constant weights through any view.
-    is_packed = is_constant(weights) and not node.is_depthwise
+    # Packing takes constant weights through any view, and an argument's as they have been arranged.
+    is_given = isinstance(node, Convolution) and isinstance(beneath_views(weights), Input)
+    is_packed = (is_constant(weights) or is_given) and not node.is_depthwise
     return Expansion(
         (
             Access(group, (batch, channels, *positions), bound, "stored"),

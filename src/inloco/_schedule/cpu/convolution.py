@@ -28,7 +28,7 @@ from inloco._schedule.cpu.matmul import Product
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, typical
-from inloco._schedule.windows import Loops, Window, as_product, unravelled
+from inloco._schedule.windows import Loops, Window, as_product, block_of, unravelled
 
 
 def rate_along(offset: Integer, variable: Symbol) -> Integer:
@@ -57,6 +57,14 @@ class _Patches(Left):
         steps = [
             rate_along(offset, each) * gap for each, gap in zip(self.positions, window.dilations, strict=True)
         ]
+        weights, blocks = opaque.operands[1], 1
+        if not window.tile.is_packed and weights.kind == "load":
+            taps, size = math.prod(lengths), weights.dtype.itemsize
+            self.block = block_of(weights.integers[0], loops.depth, taps, size, emitter.machine)
+        if self.block:
+            blocks, self.length = typical(self.length) // self.block.channels, self.block.channels
+        if blocks > 1:
+            lengths, steps = [blocks, *lengths], [self.stride * self.length, *steps]
         while (
             steps
             and not any(padded)

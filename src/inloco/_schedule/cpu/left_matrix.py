@@ -12,7 +12,7 @@ from inloco._schedule.emitter import Emitter
 from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Term, typical
-from inloco._schedule.windows import Loops
+from inloco._schedule.windows import Block, Loops
 
 # The most rows in a block.
 MOST_ROWS = 144
@@ -39,6 +39,8 @@ class Left:
         self.is_copied = rate is None or loops.row in variables_of([rate])
         self.stride = self.term.dtype.itemsize if rate is None or self.is_copied else rate
         self.may_be_one_row = True
+        # If given, the runs are the taps of one block after another.
+        self.block: Block | None = None
 
     @property
     def rows(self) -> Literal["even", "listed", "padded"]:
@@ -79,7 +81,7 @@ class Left:
             offset = emitter.integer(self.tap_offset, scope.having(self.tap, run))
             builder.store(entry, 0, offset + skipped * emitter.integer(self.stride * self.tile.steps, scope))
             builder.store(entry, 8, builder.lesser(stop - passed, length) - skipped)
-            builder.store(entry, 16, builder.constant(1) << (run & 63))
+            builder.store(entry, 16, builder.constant(1) << ((run - first if self.block else run) & 63))
         return Entries(entries, (last - first) * RUN_BYTES)
 
     def place(

@@ -1,7 +1,8 @@
 """The CPU schedule for a matrix product and its epilogue. A convolution is one with another kind of `Left`.
 
 A unit of work is one panel of columns for one block of rows. The left matrix is read where it lies.
-The right one comes as panels: packed ahead if it is constant, else piece by piece onto the stack.
+The right one comes as panels: packed ahead if it is constant, else piece by piece onto the stack, while the
+microkernel fetches what is packed later.
 Each piece of the depth is summed apart, which keeps the error of a long sum low. The pieces are added in
 order, so no result depends on the tiling or the threads. `dot_products` and `split_depth` take over at some
 sizes, when the right matrix is not constant.
@@ -36,7 +37,7 @@ from inloco._schedule.cpu.microkernel import (
 from inloco._schedule.cpu.packing import Packer, Piece
 from inloco._schedule.cpu.split_depth import SplitDepth, suits_split_depth
 from inloco._schedule.emitter import Emitter
-from inloco._schedule.panels import Tile, usual_vectors
+from inloco._schedule.panels import Tile, usual_piece
 from inloco._schedule.scope import Scope
 from inloco._schedule.stage import Stage, Term, substituted, typical, variable_or_unit
 from inloco._schedule.windows import Loops, unravelled
@@ -44,8 +45,6 @@ from inloco._schedule.windows import Loops, unravelled
 # A block of the left matrix is reused by every panel, so it should stay in a small L2 cache.
 _LEFT_BLOCK_BYTES = 256 << 10
 _LEAST_ROWS = 48
-# A piece of a panel is reused by every tile of the block, from L1.
-_PIECE_BYTES = 24 << 10
 # The last piece and the epilogue take turns on slabs of rows, whose sums and results so stay in L1.
 _SLAB_BYTES = 6 << 10
 # To fetch the weights from beyond L1 takes as long as this many rows take to multiply them.
@@ -78,12 +77,17 @@ class Product:
         self.row_bytes = tile.columns * self.dtype.itemsize
         self.epilogue = Epilogue(self.emitter, stores, opaque, loops, tile)
         self.run = left.length // tile.steps
-        # Every tile takes the pieces that suit the usual one, so that all give the same bits.
-        usual_bytes = usual_vectors(self.builder.machine) * self.builder.machine.vector_bytes
-        self.piece_steps = min(max(_PIECE_BYTES // usual_bytes, 128), LONGEST_PIECE * 3 // 4)
+        self.piece_steps = usual_piece(self.builder.machine)
         self.longest_piece = self.piece_steps * 4 // 3 if left.runs > 1 else self.piece_steps
-        if left.runs > 1 and typical(self.run) <= self.longest_piece:
+        if left.block:
+            self.piece_steps = self.longest_piece = left.block.steps
+        elif left.runs > 1 and typical(self.run) <= self.longest_piece:
             self.piece_steps = max(self.piece_steps // typical(self.run), 1) * typical(self.run)
+        assert self.longest_piece <= LONGEST_PIECE
+        self.packer = Packer(self.emitter, opaque, loops, tile, left.block)
+        self.fetches = self.packer.fetches if self.emitter.shares_sizes and not tile.is_packed else None
+        if self.fetches == "lines" and left.runs > 1:
+            self.fetches = None
         self.slab_tiles = max(_SLAB_BYTES // (tile.rows * self.row_bytes), 1)
         # One row has too few sums in a panel to keep the units busy, so it takes several panels at once.
         self.wide = max(BUSY_SUMS // tile.vectors, 1)
@@ -141,7 +145,6 @@ class Product:
         steps = emitter.argument(self.piece_steps)
         is_summed, first_line = self._sum_at_once(unit)
         tiles = (last_row - first_row + (tile.rows - 1)) / tile.rows
-        pace = (tiles + (self.step_bytes - 1)) / tiles if tile.is_packed else builder.constant(0)
         # Sums that are ready go round this loop once, for the epilogue.
         with builder.loop(builder.select(is_summed, last_step - 1, first_step), last_step, steps) as start:
             stop = builder.lesser(start + steps, last_step)
@@ -158,11 +161,24 @@ class Product:
                     corner = scope.having_all([self.loops.row, self.loops.column], [top, unit.columns[0]])
                     streams = self.epilogue.streams(corner, sums, is_last)
                     operands = self._operands(part, start, stop, runs, sums, streams)
-                    self._multiply(
-                        operands(right=right, pace=pace, across=done * (stop - start) * pace), unit
-                    )
+                    pace, across = self._fetching(unit, Piece(start, stop, right), tiles, done)
+                    self._multiply(operands(right=right, pace=pace, across=across), unit)
                 with builder.when(is_last):
                     self._finish(part, sums)
+
+    def _fetching(self, unit: _Unit, piece: Piece, tiles: Value, done: Value) -> tuple[Value, Value]:
+        """A microkernel's `pace` and `across`, once so many of the block's tiles are `done`."""
+        builder, steps, packer = self.builder, piece.stop - piece.start, self.packer
+        pace = (tiles + (self.tile.columns * self.tile.steps * packer.size - 1)) / tiles
+        if self.tile.is_packed:
+            return pace, done * steps * pace
+        if self.fetches is None:
+            return builder.constant(0), builder.constant(0)
+        if packer.down is not None and self.fetches == "lines":
+            pace = builder.select(done > 0, 0, self.emitter.argument(packer.down))
+        ahead = packer.ahead(unit.scope, unit.columns[0], piece.start, piece.stop)
+        beyond = builder.address(piece.buffer) + steps * self.step_bytes
+        return pace, builder.address(ahead) - beyond + done * steps * pace
 
     def _piece(self, unit: _Unit, start: Value, stop: Value, is_summed: Value) -> Buffer:
         """Those steps of the unit's panel."""
@@ -173,8 +189,7 @@ class Product:
         piece = Piece(start, stop, builder.moved(copy, -start * self.step_bytes))
         read = builder.select(self._is_narrow(unit), unit.width, tile.columns)
         with builder.when(~is_summed):
-            packer = Packer(self.emitter, self.opaque, self.loops, tile)
-            packer.pack(unit.scope, unit.columns[0], unit.width, read, piece)
+            self.packer.pack(unit.scope, unit.columns[0], unit.width, read, piece)
         return copy
 
     def _operands(
@@ -316,6 +331,7 @@ class Product:
             short_run=self.run
             if isinstance(self.run, int) and self.run <= SHORT_RUN // self.tile.steps
             else 0,
+            fetches=self.fetches,
         )
 
     def _right_place(self, scope: Scope, panel: Value, start: Value) -> tuple[Buffer, Value, Value]:

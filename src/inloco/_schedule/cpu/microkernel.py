@@ -60,6 +60,8 @@ class Microkernel:
     panels: int = 1
     # Whether it takes only the panel's first vector.
     is_strip: bool = False
+    # What it fetches meanwhile of a right matrix that is not packed: one stretch, or a line of each step.
+    fetches: Literal["stretch", "lines"] | None = None
 
 
 class Entries(NamedTuple):
@@ -85,8 +87,8 @@ class Operands:
     # Whether `sums` holds those of earlier pieces: above 0 if so.
     start: Value
     streams: Entries
-    # For one panel, the bytes of the next piece that a tile fetches with each step, and those that earlier
-    # calls have fetched. For several, the distance between steps, and that between panels.
+    # For one panel, the bytes that a tile fetches with each step or the distance between lines, and how far
+    # beyond the piece it starts. For several, the distance between steps, and that between panels.
     pace: Value
     across: Value
 
@@ -164,11 +166,15 @@ class _Writer:
         done = builder.variable(builder.constant(0))
         for height, stop in zip(heights, stops, strict=True):
             with builder.loop(done.get(), stop, height) as first:
-                self._tile(first, height, ahead.get())
-                ahead.set(ahead.get() + operands.steps * operands.pace)
+                pace, fetched = operands.pace, operands.steps
+                if self.kind.fetches == "lines":
+                    # A tile fetches one line in each turn of its loop, so the first few share them all.
+                    pace, fetched = builder.select(first < _UNROLL * height, pace, 0), fetched / _UNROLL
+                self._tile(first, height, ahead.get(), pace)
+                ahead.set(ahead.get() + fetched * pace)
                 done.set(first + height)
 
-    def _tile(self, first: Value, height: int, ahead: Value) -> None:
+    def _tile(self, first: Value, height: int, ahead: Value, pace: Value) -> None:
         builder, kind, operands = self.builder, self.kind, self.operands
         self._prefetch_streams(first, height)
         totals = [
@@ -181,7 +187,7 @@ class _Writer:
         rows = list(accumulate(gaps, initial=first * spacing))
         with self._each_run() as (source, passed, length, tap):
             lines = [self._line(source, row, tap) for row in rows]
-            self._run(lines, totals, passed, length, builder.moved(operands.right, ahead))
+            self._run(lines, totals, passed, length, builder.moved(operands.right, ahead), pace)
         sums = builder.moved(operands.sums, first * self.row_bytes)
         results: dict[int, Variable] = {}
         for number, line in enumerate(totals):
@@ -252,16 +258,24 @@ class _Writer:
         passed: Value,
         length: Value,
         ahead: Buffer,
+        pace: Value,
     ) -> None:
         builder, kind, operands, tile = self.builder, self.kind, self.operands, self.tile
         step_bytes = self.step_bytes if kind.panels == 1 else operands.pace
         first = builder.moved(operands.right, passed * step_bytes)
         panels = [builder.moved(first, operands.across * each) for each in range(kind.panels)]
-        ahead = builder.moved(ahead, passed * operands.pace)
+        ahead = builder.moved(ahead, passed * pace)
+        is_stretch = kind.panels == 1 and (tile.is_packed or kind.fetches == "stretch")
+        # Fewer than four tiles would take dot products, so one turn of the loop needs few lines.
+        gap = 1 if tile.is_packed else max(_UNROLL * LINE_BYTES // self.step_bytes, 1)
 
         def advance(step: Value, count: int, fetches: bool) -> None:
-            for extra in range(count if fetches and tile.is_packed and kind.panels == 1 else 0):
-                builder.prefetch(ahead, (step + extra) * operands.pace, level=2)
+            for extra in range(count if fetches and is_stretch else 0)[::gap]:
+                builder.prefetch(ahead, (step + extra) * pace, level=2)
+            if fetches and kind.fetches == "lines" and count == _UNROLL:
+                # From the end, since an unaligned step shares its first line with the panel before.
+                for place in range(self.step_bytes - 1, 0, -LINE_BYTES):
+                    builder.prefetch(ahead, step * (pace / _UNROLL) + place, level=2)
             rights = [builder.moved(panel, step * step_bytes) for panel in panels]
             for extra in range(count):
                 right = [each for row in rights for each in self._panel_row(row, step_bytes * extra)]

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
-from inloco._base.dtypes import DType
-from inloco._base.symbolic import Symbol, extent_of, slope
+import numpy as np
+
+from inloco._base.dtypes import INT64, DType
+from inloco._base.symbolic import Symbol, extent_of, slope, substitute, variables_of
 from inloco._base.target import Machine
 from inloco._kernel import conversion
 from inloco._kernel.builder import Builder
 from inloco._kernel.ir import Buffer, Kernel, Value
-from inloco._schedule import cost
 from inloco._schedule.emitter import Emitter
 from inloco._schedule.panels import Tile
 from inloco._schedule.scope import Lanes, Scope
 from inloco._schedule.stage import Term
-from inloco._schedule.windows import Loops
+from inloco._schedule.windows import Block, Loops
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,47 @@ def by_columns(
 
 
 class Packer:
-    def __init__(self, emitter: Emitter, opaque: Term, loops: Loops, tile: Tile) -> None:
+    """With a `block`, each piece is one of those."""
+
+    def __init__(self, emitter: Emitter, opaque: Term, loops: Loops, tile: Tile, block: Block | None) -> None:
         self.emitter, self.builder, self.loops, self.tile = emitter, emitter.builder, loops, tile
         self.right, self.dtype = opaque.operands[1], opaque.dtype
-        self.step_bytes = tile.columns * self.dtype.itemsize
+        self.step_bytes, self.block = tile.columns * self.dtype.itemsize, block
+        self.size, self.offset = self.right.dtype.itemsize, None
+        # The distance between contiguous columns, and that between contiguous steps.
+        self.across = self.down = None
+        if self.right.kind == "load":
+            self.offset = self.right.integers[0]
+            if block:
+                self.offset = substitute(self.offset, {loops.depth: 0}) + loops.depth * self.size
+            across, down = (slope(self.offset, each) for each in (loops.column, loops.depth))
+            self.across = across if down == self.size else None
+            self.down = down if across == self.size else None
+
+    @property
+    def fetches(self) -> Literal["stretch", "lines"] | None:
+        """How a microkernel can fetch what is packed later. Packing would else wait for memory."""
+        if self.across is not None:
+            return "stretch" if self.across == extent_of(self.loops.depth) * self.size else None
+        is_even = self.down is not None and not variables_of([self.down])
+        return "lines" if is_even and self.right.dtype == self.dtype else None
+
+    def ahead(self, scope: Scope, first_column: Value, start: Value, stop: Value) -> Buffer:
+        """What to fetch during a piece: its share of the next panel, or the next piece's lines."""
+        builder, columns = self.builder, self.tile.columns
+        if self.fetches == "stretch":
+            panel = self._source(scope, builder.constant(0), first_column + columns)
+            return builder.moved(panel, start * (columns * self.size))
+        is_last = stop.equals(self.emitter.argument(extent_of(self.loops.depth)))
+        column = builder.select(is_last, first_column + columns, first_column)
+        return self._source(scope, builder.select(is_last, 0, stop), column)
+
+    def _source(self, scope: Scope, step: Value, column: Value) -> Buffer:
+        assert self.offset is not None
+        corner = scope.having_all([self.loops.depth, self.loops.column], [step, column])
+        return self.builder.moved(
+            self.emitter.buffer(self.right.detail), self.emitter.integer(self.offset, corner)
+        )
 
     def pack(self, scope: Scope, first_column: Value, width: Value, read: Value, piece: Piece) -> None:
         """Of the panel's columns, `width` exist, and the microkernel will `read` so many."""
@@ -79,26 +118,31 @@ class Packer:
                     step * self.step_bytes + place * dtype.itemsize,
                     builder.constant(0, dtype, lanes),
                 )
-        right, loops = self.right, self.loops
-        is_turned = right.kind == "load" and cost.spacing(right, loops.depth) == 1
-        if not is_turned or (spacing := slope(right.integers[0], loops.column)) is None:
-            by_columns(self.tile, loops.column, first_column, width, copy)
+        if self.across is None:
+            by_columns(self.tile, self.loops.column, first_column, width, copy)
             return
-        corner = scope.having_all([loops.depth, loops.column], [piece.start, first_column])
-        source = builder.moved(emitter.buffer(right.detail), emitter.integer(right.integers[0], corner))
+        corner = scope.having_all([self.loops.depth, self.loops.column], [piece.start, first_column])
+        source = self._source(scope, piece.start, first_column)
         panel = builder.moved(piece.buffer, piece.start * self.step_bytes)
-        arguments = source, panel, emitter.integer(spacing, corner), width, piece.stop - piece.start
-        builder.call(_transposing(emitter.machine, dtype, right.dtype, self.tile), arguments)
+        arguments = source, panel, emitter.integer(self.across, corner), width, piece.stop - piece.start
+        builder.call(_transposing(emitter.machine, dtype, self.right.dtype, self.tile, self.block), arguments)
 
 
 @lru_cache(maxsize=16)
-def _transposing(machine: Machine, dtype: DType, source_type: DType, tile: Tile) -> Kernel:
+def _transposing(
+    machine: Machine, dtype: DType, source_type: DType, tile: Tile, block: Block | None
+) -> Kernel:
     """Packs a matrix whose columns are contiguous, in squares. The last may write past the piece's end."""
     builder = Builder(machine, is_routine=True)
     lanes, stored = tile.lanes, conversion.memory_type(source_type)
     source, panel = builder.buffer_parameter(), builder.buffer_parameter()
     spacing, width, steps = (builder.integer_parameter() for _ in range(3))
     square = [builder.variable(builder.constant(0, stored, lanes)) for _ in range(lanes)]
+    step_bytes = tile.columns * dtype.itemsize
+    # A block lies channel by channel, and is summed tap by tap.
+    if block:
+        order = np.append(np.arange(block.steps).reshape(block).T, block.steps + np.arange(lanes))
+        places = builder.table(order.astype(INT64) * step_bytes)
     with builder.loop(0, width, lanes) as group:
         lines = [
             builder.moved(source, builder.lesser(group + lane, width - 1) * spacing) for lane in range(lanes)
@@ -117,8 +161,13 @@ def _transposing(machine: Machine, dtype: DType, source_type: DType, tile: Tile)
                 conversion.cast(conversion.from_memory(each.get(), source_type), source_type, dtype)
                 for each in square
             ]
-            corner = builder.moved(panel, (first * tile.columns + group) * dtype.itemsize)
+            corner = builder.moved(panel, group * dtype.itemsize + (0 if block else first * step_bytes))
             for number, row in enumerate(builder.transposed(columns)):
-                builder.store(corner, number * tile.columns * dtype.itemsize, row)
+                place = (
+                    builder.load(places, (first + number) * INT64.itemsize, INT64)
+                    if block
+                    else number * step_bytes
+                )
+                builder.store(corner, place, row)
     builder.kernel.needs_few_passes = True
     return builder.kernel
