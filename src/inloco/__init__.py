@@ -8,6 +8,7 @@ from inloco._load import load as load
 
 if _typing.TYPE_CHECKING:
     from inloco._exports import *  # noqa: F403
+    from inloco._exports import range as range
 
 _MODULES = ("dask", "directml", "generation", "onnxruntime", "sparse")
 _CHECKING = ("check", "CheckResult")
@@ -21,7 +22,7 @@ def __getattr__(name: str) -> object:
     # A model from the cache needs neither `jit` nor the operators, so it does not wait for their import.
     if name == "__all__" or not name.startswith("_"):
         exports = vars(_imported("inloco._exports"))
-        for each in exports.keys() & {"__all__", *exports["__all__"]}:
+        for each in exports.keys() & {"__all__", "range", *exports["__all__"]}:
             # A user's test may have patched it.
             globals().setdefault(each, exports[each])
     if name not in globals():
@@ -30,4 +31,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted({*_imported("inloco._exports").__all__, *globals()})
+    return sorted({*_imported("inloco._exports").__all__, "range", *globals()})

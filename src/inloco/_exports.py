@@ -169,7 +169,7 @@ from inloco._operators.views import (
 )
 from inloco._tensor_buffer import TensorBuffer
 from inloco._tracing.loops.conditions import cond, while_loop
-from inloco._tracing.loops.ranges import range
+from inloco._tracing.loops.ranges import range as range
 from inloco._tracing.options import unchecked
 from inloco._tracing.variable import Variable
 
@@ -178,6 +178,7 @@ if _typing.TYPE_CHECKING:
 
 abs, mod, bitwise_not = absolute, remainder, invert
 
+# Without `range`: after `from inloco import *`, a program's loops must still be Python's.
 __all__ = [
     "AliasingError",
     "ArgumentError",
@@ -316,7 +317,6 @@ __all__ = [
     "prelu",
     "prod",
     "quantize",
-    "range",
     "ravel",
     "reciprocal",
     "relu",

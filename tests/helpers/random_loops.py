@@ -1,4 +1,4 @@
-"""Random functions with compiled loops and branches, as text. They compute on integers, and so exactly."""
+"""Random functions with compiled loops and branches, as text. Their values are whole, and so exact."""
 
 import random
 
@@ -66,7 +66,7 @@ class Writer:
                 f"a[{i}, {window}] @ {one}[{window}]",
                 f"max({one}[{i}], {other}[{j}])",
             ),
-            *(f"np.where({self.flag(indices)}, {one}[{i}], 3)[()]", f"{one}[{other}[{i}] % n]", "box['s']"),
+            *(f"np.where({self.flag(indices)}, {one}[{i}], 3)[()]", f"{one}[int({other}[{i}]) % n]", "box['s']"),
         )
 
     def vector(self, indices):
@@ -114,8 +114,8 @@ class Writer:
             *("n", "n", "1, n", "n - 1, -1, -1", "0, n, 2", "m", outer, f"{outer} + 1, n", f"{outer}, 0, -2"),
             *(
                 f"{outer}, min({outer} + 2, n)",
-                "x[0] % n",
-                "x[0] % 2, y[0] % (n + 1)",
+                "int(x[0]) % n",
+                "np.int64(x[0]) % 2, np.int64(y[0]) % (n + 1)",
                 "k % n",
                 "0, n, k % 3 + 1",
             ),
@@ -155,5 +155,5 @@ def random_function(seed):
 
 
 def random_arguments(seed, size, turns):
-    generator = np.random.default_rng(seed)
-    return [*(generator.integers(0, 97, shape) for shape in ((size, size), size, size)), turns]
+    generator, dtype = np.random.default_rng(seed), (np.int64, np.float64)[seed % 2]
+    return [*(generator.integers(0, 97, shape).astype(dtype) for shape in ((size, size), size, size)), turns]

@@ -16,7 +16,7 @@ SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:12").split(":")))
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_function_does_what_python_does(seed):
     function, text = random_function(seed)
-    jitted = il.jit(function)
+    jitted = il.jit(function, check_numerics=seed % 4 == 1)
     for size, turns in ((6, 3), (7, 2)):
         ours = random_arguments(seed, size, turns)
         theirs = copy.deepcopy(ours)
