@@ -66,7 +66,11 @@ class Writer:
                 f"a[{i}, {window}] @ {one}[{window}]",
                 f"max({one}[{i}], {other}[{j}])",
             ),
-            *(f"np.where({self.flag(indices)}, {one}[{i}], 3)[()]", f"{one}[int({other}[{i}]) % n]", "box['s']"),
+            *(
+                f"np.where({self.flag(indices)}, {one}[{i}], 3)[()]",
+                f"{one}[int({other}[{i}]) % n]",
+                "box['s']",
+            ),
         )
 
     def vector(self, indices):

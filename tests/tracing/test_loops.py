@@ -39,6 +39,11 @@ def test_outside_jit_they_are_plain_python():
     assert il.cond(np.float32(0), lambda a: 1 / 0, lambda a: a + 1, 2) == 3
 
 
+def test_the_star_import_leaves_pythons_range():
+    exec("from inloco import *", namespace := {})
+    assert "cond" in namespace and "range" not in namespace and "range" in dir(il)
+
+
 def test_a_triangular_nest_serves_every_size():
     def cholesky(a):
         for i in il.range(len(a)):
@@ -59,6 +64,7 @@ def test_the_index_is_a_python_int():
         n = len(x)
         for turn, i in enumerate(reversed(il.range(n)), 1):
             weight = i * 0.5 + 1 / (i + 1) + 2**i + 2**-i + abs(i - 3) + max(i, 2) + round(i / 2) + (i << 2)
+            weight += math.hypot(i, 1, 2) + min([i, 4, n])
             x[i] = x[i - 1] * weight + x[(i + 1) % n] * turn + np.where(i % 2 == 0, 1, 2) + np.float32(i)
             out[i] = (isinstance(i, int) and i < n) + (i == turn) + (-i // 2) + int(math.sqrt(i))
         return x * i
@@ -188,6 +194,45 @@ def test_while_loop_and_cond_take_trees():
     assert traces_for(function, (vector(), 0.1), (vector(9), 100.0)) == 0
 
 
+def test_a_branch_that_replaces_an_array_leaves_the_old_one_to_its_other_names():
+    def function(u, flags):
+        total = 0
+        for i in il.range(len(flags)):
+            old = u
+            u = il.cond(flags[i], lambda v: v[::-1] + 1, lambda v: v, u)
+            u = il.cond(flags[i - 1], lambda v: v, np.cumsum, u)
+            total += old.sum()
+        return u + 0, total
+
+    traces_for(function, (vector(), vector(9) > 0.5))
+
+
+def test_names_that_the_last_turn_binds_to_one_array_share_it():
+    def function(x):
+        for _ in il.range(3):
+            x = new = x[::-1] / 2
+        x[0] = 3
+        return new
+
+    traces_for(function, (vector(),))
+
+
+def test_a_python_number_is_not_passed_off_as_a_type_that_would_change_it():
+    @il.jit
+    def function(x, turns):
+        last = 0 if x.dtype == np.uint8 else 1e300
+        for i in il.range(turns):
+            last = x[i]
+        return last - 1
+
+    for x in (np.uint8([5, 4]), np.float32([5, 4])):
+        assert function(x, np.array(2)) == 3
+        with pytest.raises(il.ArgumentError, match=f"last is a Python number or {x.dtype}"):
+            function(x, np.array(0))
+    with pytest.raises(il.ArgumentError, match="Python number or uint8"):
+        il.jit(lambda x: il.cond(x[0] > 0, lambda: x[0], lambda: 100) * 3)(np.uint8([0]))
+
+
 def test_only_what_runs_can_fail():
     @il.jit
     def function(x, turns):
@@ -211,9 +256,9 @@ def test_a_python_int_never_wraps():
         for i in il.range(turns):
             power *= 1000
             out[0] = i * 30
-        return power
+        return power + 3 ** (43 - i)
 
-    assert function(np.zeros(1, np.int8), 5) == 1000**5
+    assert function(np.zeros(1, np.int8), 5) == 1000**5 + 3**39
     with pytest.raises(il.ArgumentError, match="does not fit int8"):
         function(np.zeros(1, np.int8), 6)
     with pytest.raises(il.ArgumentError, match="64 bits"):
@@ -282,6 +327,10 @@ REFUSED = {
     "for j in il.range(0, 5, 0): pass": "step cannot be 0",
     "try: x[i] = 1 if i else 2\nexcept Exception: pass": r"np\.where, il\.cond",
     "try:\n for j in il.range(3): raise KeyError\nexcept KeyError: pass": "an exception leaves",
+    "il.cond(x[0] > 9, lambda: table['key'], lambda: 1)": "raises KeyError.* while it is traced",
+    "for j in il.range(i): count = (count - 1) * np.uint8(x[j])\nx[i] = count": "Python number or uint8",
+    "x[i] = math.sin(x[i] + math.inf)": "Python would raise",
+    "x[i] = 2 ** (3 - i)": "make the base a float",
     "x[i] = y[0]; y = x[::-1]": "bind it to a copy",
     "y = il.cond(x[0] > 0, lambda: x, lambda: x + 1); y[0] = 1": "bind the name to a copy",
     "il.cond(x[0] > 0, lambda: items, lambda: [3, 4])[0] = 1": "change a copy",
@@ -301,10 +350,11 @@ def function(x):
     y, items, table, text, counter = x * 2, [1, 2], {{}}, "", itertools.count()
     generator, turns = np.random.default_rng(0), iter(il.range(99))
     for i in il.range(len(x)):
+        count = 0
         {body.replace(chr(10), chr(10) + " " * 8)}
     return x
 """
-    namespace = {"il": il, "np": np, "itertools": itertools, "OUTSIDE": OUTSIDE}
+    namespace = {"il": il, "np": np, "math": math, "itertools": itertools, "OUTSIDE": OUTSIDE}
     exec(compile(text, "script.py", "exec"), namespace)
     with pytest.raises(il.InlocoError, match=rf"script\.py:\d+.*{REFUSED[body]}"):
         il.jit(namespace["function"])(vector())

@@ -10,6 +10,7 @@ from inloco._base.target import Machine
 from inloco._compiler import passes
 from inloco._compiler.attention import recognise_attention
 from inloco._compiler.block_matmul import lower_block_matmuls
+from inloco._compiler.branches import absorb_joins
 from inloco._compiler.byte_tables import use_byte_tables
 from inloco._compiler.concatenations import share_concatenations
 from inloco._compiler.dequantised_weights import use_block_matmuls
@@ -33,6 +34,7 @@ from inloco._graph.nodes import Graph
 def prepared(graph: Graph, input_strides: Sequence[Shape], mutated: Sequence[int], machine: Machine) -> Graph:
     rewrites: list[tuple[Callable[..., Graph], *tuple[object, ...]]] = [
         (passes.resolve_sizes,),
+        (absorb_joins,),
         (share_repeats,),
         (decompose_transforms, machine),
         (use_integer_matmuls,),

@@ -41,25 +41,8 @@ _GROWING = (operator.add, operator.sub, operator.mul, operator.pow, abs)
 _ROUNDINGS = {int: "trunc", math.trunc: "trunc", math.floor: "floor", math.ceil: "ceil", round: "rint"}
 _TESTS = {math.isnan: isnan, math.isinf: isinf, math.isfinite: isfinite}
 _REAL_FUNCTIONS = {
-    **{
-        name: name
-        for name in [
-            "sqrt",
-            "exp",
-            "exp2",
-            "expm1",
-            "log",
-            "log2",
-            "log10",
-            "log1p",
-            "sin",
-            "cos",
-            "tan",
-            "sinh",
-            "cosh",
-            "tanh",
-        ]
-    },
+    **{name: name for name in ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
+    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: name for name in ("erf", "erfc", "fabs", "copysign", "fmod", "hypot")},
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     "pow": "power",
@@ -152,7 +135,10 @@ def _of_reals(function: Any, operands: Sequence[Any]) -> Tensor:
     if function in _TESTS:
         return _TESTS[function](*reals)
     if function is math.log and len(reals) == 2:
+        _require(reals[1] != 1, "a Python number is divided by zero")
         return _of_reals(math.log, reals[:1]) / _of_reals(math.log, reals[1:])
+    if function is math.hypot and len(reals) > 2:
+        return reduce(OPERATORS["hypot"], reals)
     name = _REAL_FUNCTIONS.get(getattr(function, "__name__", ""))
     if name is None:
         raise UnsupportedError(
@@ -160,7 +146,9 @@ def _of_reals(function: Any, operands: Sequence[Any]) -> Tensor:
         )
     result: Tensor = OPERATORS[name](*reals)
     are_finite = reduce(operator.and_, map(isfinite, reals))
-    _require(isfinite(result) | ~are_finite, "its result is no finite float, so Python would raise an error")
+    has_nan = reduce(operator.or_, map(isnan, reals))
+    is_fine = isfinite(result) | has_nan | (isinf(result) & ~are_finite)
+    _require(is_fine, "its result is no finite float, so Python would raise an error")
     return result
 
 
@@ -178,7 +166,7 @@ def _arithmetic(function: Any, operands: Sequence[Any]) -> Tensor:
     if function in _DIVISIONS and not (isinstance(last, int | float) and last) and not _is_surely(1, last):
         _require(as_tensor(last) != 0, "a Python number is divided by zero")
     if function is operator.pow and not dtypes.is_complex(dtype):
-        if dtype == FLOAT64 or (_position(last) is not None and not _is_surely(0, last)):
+        if dtype == FLOAT64 or (_is_surely(last, 0) and not _is_surely(0, last)):
             return _of_reals(math.pow, operands)
         _natural(last, "an int to a negative power is a float; make the base a float")
     if function in (operator.lshift, operator.rshift):

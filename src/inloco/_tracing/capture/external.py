@@ -74,6 +74,8 @@ class External:
             if _is_extreme_of_tensors(items := values[0] if count == 1 else values):
                 with self._failures(values):
                     return OPERATORS["min or max"](function.__name__, items)
+            if isinstance(items, list | tuple) and len(items) > 1 and any(map(varies, items)):
+                values = list(items)
         if not keywords and self._is_of_run_time_numbers(function, values):
             return OPERATORS["function of numbers"](function, *values)
         if package == "numpy" and any(map(varies, values)) and hasattr(function, "_implementation"):

@@ -41,7 +41,7 @@ from inloco._tracing.capture.reads import FUNCTION, Read
 from inloco._tracing.capture.real_types import RealTypes
 from inloco._tracing.capture.records import Record
 from inloco._tracing.loops import conditions, ranges
-from inloco._tracing.loops.body import note_caught, refuse_open_body
+from inloco._tracing.loops.body import note_caught, refuse_open_body, refuse_raised
 from inloco._tracing.number import check_finite
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
@@ -123,8 +123,9 @@ class Watch:
             result = self.call(function, *arguments, **keywords)
             refuse_open_body(around)
             return results.finish(result, self.outside, self._exposure, self._arguments)
-        except BaseException:
+        except BaseException as error:
             self.outside.writes.undo()
+            refuse_raised(error, around)
             raise
         finally:
             trace.unfollow = unfollow

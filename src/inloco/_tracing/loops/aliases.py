@@ -48,7 +48,7 @@ def make_rivals(tensors: Sequence[Tensor], memories: Sequence[Memory]) -> None:
             if owner is not None:
                 tensor.rival(owner)
     for (one, memory), (other, others) in combinations(zip(tensors, memories, strict=True), 2):
-        if not memory.keys().isdisjoint(others):
+        if one is not other and not memory.keys().isdisjoint(others):
             one.rival(other)
 
 

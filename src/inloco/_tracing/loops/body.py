@@ -14,6 +14,7 @@ from inloco._graph.counts import counts_used
 from inloco._graph.in_place_loop import LoopTracing, State
 from inloco._graph.nodes import Graph, Node
 from inloco._graph.origin import Origin, originating_from
+from inloco._tracing.capture.kinds import is_ours
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 
@@ -31,6 +32,8 @@ class Body:
         self._counts, self._local_counts = set(trace.guards.counts), trace.guards.local_counts
         self._lookups, self._selections = trace.lookups, trace.selections
         self._tracing = LoopTracing(steps, trace.effects, start, stride)
+        # Whether a run that comes to it is sure to enter it.
+        self.is_certain = False
         # By identity. Their states get a next value when the body closes.
         self._used: dict[int, tuple[Tensor, State]] = {}
         # Those that were read through a reshape which NumPy may or may not have copied.
@@ -140,6 +143,19 @@ def note_caught(error: BaseException) -> BaseException:
     if body is not None and isinstance(error, InlocoError):
         body.caught = error
     return error
+
+
+def refuse_raised(error: BaseException, around: Body | None) -> None:
+    """For an error that ends the function. One from a body that may not run would pass for the data's."""
+    body = current_trace().body
+    while body is not None and body is not around and body.is_certain:
+        body = body.parent
+    if body is not None and body is not around and isinstance(error, Exception) and not is_ours(error):
+        with originating_from(body.origin):
+            raise UnsupportedError(
+                f"its body raises {error!r} while it is traced, whether or not a run would come there; "
+                "if data is to decide, return a flag and raise outside the jitted function"
+            ) from error
 
 
 def refuse_open_body(expected: Body | None) -> None:

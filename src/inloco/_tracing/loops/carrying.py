@@ -9,7 +9,7 @@ from typing import Any
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT64, INT64
-from inloco._base.errors import AliasingError
+from inloco._base.errors import AliasingError, ArgumentError
 from inloco._base.symbolic import Integer, substitute
 from inloco._graph import build, nodes
 from inloco._graph.in_place_loop import State
@@ -18,11 +18,13 @@ from inloco._graph.origin import Origin, originating_from
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.lost import Lost
 from inloco._tracing.capture.reachable import Place, Reachable
+from inloco._tracing.counts import fail_if
 from inloco._tracing.loops import values
 from inloco._tracing.loops.aliases import Aliases, Carried
 from inloco._tracing.loops.body import Body
 from inloco._tracing.loops.values import Kind, Path, kind_of
 from inloco._tracing.number import Number, size_number
+from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
 
@@ -84,6 +86,7 @@ class Carrying:
             if isinstance(each.first, Tensor):
                 each.first = each.first.identified()
         self._body = body = Body(self._origin, steps, start, stride)
+        body.is_certain = self._is_certain and not self._is_branch
         self._placeholders = {
             each: body.placeholder(each.kind.dtype, each.kind.shape) for each in self._carried()
         }
@@ -188,6 +191,13 @@ class Carrying:
                 remedy = "what a compiled loop carries must be numbers and arrays of one type and shape"
                 slot.lost, slot.varying = self._lost(slot, f"{change}; {remedy}"), {}
                 return Verdict.AGAIN
+            # These would reach a turn in another type than Python's.
+            promoted = [end]
+            if isinstance(start, Number) and not _is_promotable(start, joined):
+                promoted.append(values.part_at(slot.first, path))
+            if misfit := joined.misfit(slot.place.label, *promoted):
+                slot.lost, slot.varying = Lost(f"{self._origin}: {misfit}"), {}
+                return Verdict.AGAIN
             if not joined.matches(slot.varying[path]):
                 slot.varying[path], verdict = joined, Verdict.AGAIN
         for path, each in slot.carried.items() if verdict is Verdict.DONE else ():
@@ -218,8 +228,14 @@ class Carrying:
                 *lasts, turns = body.finish([*states, counting], self._placeholders[flag.carried[()]])
             else:
                 lasts, turns = body.finish(states, flag), build.formula((), body.steps)
+            if not self._is_certain:
+                self._refuse_misfits(Tensor(turns))
+            starts, made = {id(each.start) for each in carried}, dict[int, Any]()
             for each, last in zip(carried, lasts, strict=True):
                 each.last = self._last(each, last)
+                if self._is_certain and each.kind.form == "array" and id(each.end) not in starts:
+                    # The last turn has bound these names to one array.
+                    each.last = made.setdefault(id(each.end), each.last)
                 if isinstance(each.first, Tensor):
                     each.first.note_read()
             is_guardable = flag is None and not guards.has_counts(body.steps)
@@ -229,6 +245,12 @@ class Carrying:
             slot.place.set(value)
             for path, container in values.containers(value, () if self._is_certain else slot.carried).items():
                 self._reachable.confuse(container, values.part_at(slot.first, path))
+
+    def _refuse_misfits(self, turns: Tensor) -> None:
+        """Without turns, a Python number would stay one."""
+        for each in (each for slot in self.slots if slot.is_used_later for each in slot.carried.values()):
+            if misfit := each.kind.misfit(each.label, each.first):
+                fail_if(as_tensor(turns <= 0, INT64).node, misfit, ArgumentError)
 
     def _last(self, carried: Carried, node: Node) -> Any:
         end, kind = carried.end, carried.kind

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import setitem
 from typing import Any, TypeVar
 
 from inloco._base import guards
 from inloco._base.dtypes import BOOL, INT64
-from inloco._base.errors import ShapeError
+from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import product
 from inloco._graph import build
 from inloco._graph.origin import Origin, originating_from, stamped
@@ -17,6 +17,7 @@ from inloco._tracing.capture.kinds import is_atom
 from inloco._tracing.capture.lost import UNBOUND, Lost
 from inloco._tracing.capture.reachable import Place, Reachable, reachable_from
 from inloco._tracing.capture.rewriting import is_watched, performer
+from inloco._tracing.counts import fail_if
 from inloco._tracing.loops import values
 from inloco._tracing.loops.aliases import make_rivals, memory_of
 from inloco._tracing.loops.carrying import Carrying, Slot, Verdict
@@ -68,7 +69,8 @@ def cond(
         return call(if_true if flag else if_false, *operands)  # type: ignore[no-any-return]
     reachable = reachable_from({"if_true": if_true, "if_false": if_false, "the operands": operands})
     result, sides = _box("the result", UNBOUND), []
-    for branch, is_taken in ((if_true, flag), (if_false, ~flag)):
+    flags = flag, ~flag
+    for branch, is_taken in zip((if_true, if_false), flags, strict=True):
         word = _word(origin, is_taken).node
         carrying = Carrying(origin, [Slot(result, False)], reachable, True, None)
         carrying.begin(1)
@@ -80,7 +82,7 @@ def cond(
         )
         for slot in carrying.slots:
             slot.place.set(slot.first)
-    _join(origin, flag, reachable, *sides)
+    _join(origin, flags, reachable, *sides)
     return result.get()  # type: ignore[no-any-return]
 
 
@@ -111,7 +113,9 @@ def _word(origin: Origin, flag: bool | Tensor) -> Tensor:
     return word
 
 
-def _join(origin: Origin, flag: Tensor, reachable: Reachable, *sides: dict[Any, tuple[Place, Any]]) -> None:
+def _join(
+    origin: Origin, flags: Sequence[Tensor], reachable: Reachable, *sides: dict[Any, tuple[Place, Any]]
+) -> None:
     """Gives each place that a branch has changed the value from the branch that is taken."""
     arrays: list[Any] = []
     memories = []
@@ -127,7 +131,13 @@ def _join(origin: Origin, flag: Tensor, reachable: Reachable, *sides: dict[Any, 
                         f"{place.label} is {values.described(pair[0])} after one branch, and "
                         f"{values.described(pair[1])} after the other"
                     )
-                chosen = OPERATORS["where"](flag, *(Tensor(kind.node_of(each)) for each in operands))
+                for operand, flag in zip(operands, flags, strict=True):
+                    if misfit := kind.misfit(place.label, operand):
+                        fail_if(_word(origin, flag).node, misfit, ArgumentError)
+                # With the later one first, its branch can overwrite the other.
+                choices = zip(flags, map(kind.node_of, operands), strict=True)
+                (_, earlier), (flag, later) = sorted(choices, key=lambda each: each[1].number)
+                chosen = OPERATORS["where"](flag, Tensor(later), Tensor(earlier))
                 parts[path] = kind.stand_in(chosen.node)
             if kind.form == "array":
                 for each in operands:

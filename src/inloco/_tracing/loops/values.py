@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -50,6 +51,21 @@ class Kind(NamedTuple):
 
     def node_of(self, value: Any) -> Node:
         return as_tensor(value, self.dtype).node
+
+    def misfit(self, label: str, *values: Any) -> str | None:
+        """The refusal, if this kind could do more than round a Python number among the values."""
+        numbers = list(filter(is_number, values))
+        if self.form != "scalar" or not numbers:
+            return None
+        if dtypes.is_float(self.dtype):
+            constants = (each for each in numbers if isinstance(each, int | float) and abs(each) < math.inf)
+            with np.errstate(over="ignore"):
+                is_misfit = any(np.isinf(self.dtype.type(each)) for each in constants)
+        else:
+            # Everyday arithmetic wraps in these.
+            is_misfit = self.dtype.kind == "u" or (self.dtype.kind == "i" and self.dtype.itemsize < 4)
+        remedy = f"make it an np.{self.dtype} too, or use int() or float() on the other"
+        return f"{label} is a Python number or {self.dtype}, as data decides; {remedy}" if is_misfit else None
 
     def matches(self, other: Kind) -> bool:
         if (self.form, self.dtype, len(self.shape)) != (other.form, other.dtype, len(other.shape)):
