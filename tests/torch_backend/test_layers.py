@@ -74,6 +74,7 @@ FAMILIES = {
         (training_batch_norm, IMAGE, *[(4,)] * 4),
         (lambda x, w, m: F.batch_norm(x, m.detach(), m.detach().exp(), w), (5, 3), (3,), (3,)),
         (F.instance_norm, IMAGE),
+        (lambda x: F.batch_norm(x + 3, None, None, training=True), (3, 2, 600)),
     ],
     "softmax and losses": [
         (lambda x: x.softmax(1), IMAGE),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from inloco._base import guards
 from inloco._base.errors import ShapeError
+from inloco._base.symbolic import product
 from inloco._graph import build, nodes
 from inloco._operators.arithmetic import power, sqrt, square
 from inloco._operators.definition import float_operator
@@ -15,6 +16,8 @@ from inloco._operators.validation import as_count
 from inloco._operators.windows import WindowAxis, per_channel, windows
 from inloco._tracing.operands import Operand, as_tensor
 from inloco._tracing.tensor import Tensor
+
+_LARGE_IMAGE = 512
 
 
 def channels_of(x: Tensor) -> int:
@@ -69,6 +72,14 @@ def group_norm(
     grouped = Tensor(build.reshape(x.node, (x.sizes[0], groups, channels // groups, *x.sizes[2:])))
     normalised = layer_norm(grouped, axis=2, epsilon=epsilon)
     return _scaled(Tensor(build.reshape(normalised.node, x.sizes)), scale, bias)
+
+
+def channel_sums(x: Tensor) -> Tensor:
+    """Over all axes but the channels. Large images are summed one by one, so that threads can share them."""
+    space = range(2, x.ndim)
+    if guards.is_at_most(_LARGE_IMAGE, product(x.sizes[2:])):
+        return reduce("add", reduce("add", x, space, keepdims=False), 0, keepdims=False)
+    return reduce("add", x, [0, *space], keepdims=False)
 
 
 def local_sums(x: Tensor, axes: Sequence[int], before: int, after: int) -> Tensor:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from inloco._base.errors import UnsupportedError
+from inloco._operators.channel_norms import channel_sums
 from inloco._operators.convolution import conv, conv_transpose, window_of
 from inloco._operators.convolution_gradients import input_gradient, weight_gradient
-from inloco._operators.reductions import reduce
 from inloco._operators.windows import window_axes
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import widened
@@ -74,7 +74,7 @@ def convolution_backward(
     return [
         of_input,
         weight_gradient(source, result, geometry, group) if wanted[1] else None,
-        reduce("add", incoming, [0, *range(2, x.ndim)], keepdims=False) if wanted[2] else None,
+        channel_sums(incoming) if wanted[2] else None,
     ]
 
 

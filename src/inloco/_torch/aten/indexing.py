@@ -12,6 +12,7 @@ from inloco._operators.indexing import from_start, gather_along, lookup_index
 from inloco._operators.logic import where
 from inloco._operators.scattering import Places, scatter
 from inloco._operators.types import full_like, ones_like
+from inloco._operators.views import moveaxis
 from inloco._torch.aten.promotion import converted, fitting, with_axis
 from inloco._tracing.operands import Operand, as_tensor, stretch_assigned, stretched, widened
 from inloco._tracing.tensor import Tensor
@@ -39,7 +40,11 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
         mask, value = mask.reshaped([*mask.sizes, *[1] * (x.ndim - axis - mask.ndim)]), values.reshaped([])
         return where(mask, x + value if accumulate else value, x)
     places, shape = lookup_index(x, *_by_axis(indices))
-    return scatter(x, places, Tensor(stretch_assigned(values, shape)), "add" if accumulate else "none")
+    values = Tensor(stretch_assigned(values, shape))
+    if accumulate and axis == 2 and len(others) + 3 == x.ndim:
+        # As in the gradient of a resize. With its channels last, a whole pixel is added at once.
+        return moveaxis(index_put(moveaxis(x, 1, -1), indices[1:], moveaxis(values, 1, -1), True), -1, 1)
+    return scatter(x, places, values, "add" if accumulate else "none")
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Any:

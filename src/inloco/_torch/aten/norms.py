@@ -1,17 +1,18 @@
 """Softmax and the norms, with their gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from inloco._base.dtypes import DType
 from inloco._graph import build
 from inloco._operators import channel_norms, normalisations
 from inloco._operators.arithmetic import sqrt, square
+from inloco._operators.channel_norms import channel_sums
 from inloco._operators.functions import exp
 from inloco._operators.gradients import standardised_gradient
 from inloco._operators.logic import where
-from inloco._operators.reductions import element_count, mean, reduce
+from inloco._operators.reductions import element_count, reduce
 from inloco._operators.windows import per_channel
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import Operand, as_tensor, widened
@@ -46,11 +47,6 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Ten
     return x if bias is None else x + as_tensor(bias, x.dtype)
 
 
-def _affine_gradients(incoming: Tensor, standardised: Tensor, axes: Sequence[int]) -> list[Tensor]:
-    """With respect to the weight and the bias."""
-    return [reduce("add", each, axes, keepdims=False) for each in (incoming * standardised, incoming)]
-
-
 def _standardised(x: Tensor, axes: list[int], eps: Operand) -> tuple[Tensor, Tensor, Tensor]:
     if build.is_empty(x.sizes):
         total = reduce("add", x, axes)
@@ -79,7 +75,10 @@ def layer_norm_backward(
     # Each reader standardises for itself, since a value that kernels shared would be stored.
     return [
         standardised_gradient((x - average) * rstd, _affine(incoming, weight), rstd, range(first, x.ndim)),
-        *_affine_gradients(incoming, (x - average) * rstd, range(first)),
+        *(
+            reduce("add", each, range(first), keepdims=False)
+            for each in (incoming * ((x - average) * rstd), incoming)
+        ),
     ]
 
 
@@ -87,8 +86,8 @@ def _by_channel(values: Tensor | None, x: Tensor) -> Any:
     return values if values is None else per_channel("a vector", widened(values), x.sizes[1], x.ndim)
 
 
-def _other_axes(x: Tensor) -> list[int]:
-    return [0, *range(2, x.ndim)]
+def _count_in_channel(x: Tensor) -> Tensor:
+    return element_count(x, [0, *range(2, x.ndim)])
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
@@ -131,7 +130,8 @@ def group_norm_backward(
     scaled = _affine(incoming, _by_channel(weight, x)).reshaped(rows.sizes)
     return [
         standardised_gradient((rows - average) * rstd, scaled, rstd, range(2, rows.ndim)).reshaped(x.sizes),
-        *_affine_gradients(incoming, ((rows - average) * rstd).reshaped(x.sizes), _other_axes(x)),
+        channel_sums(incoming * ((rows - average) * rstd).reshaped(x.sizes)),
+        channel_sums(incoming),
     ]
 
 
@@ -146,7 +146,7 @@ def batch_norm(
     eps: Operand,
 ) -> list[Tensor]:
     """The result, the batch's mean and inverse deviation, and the new running statistics if there are any."""
-    x, channels, axes = widened(x), x.sizes[1:2], _other_axes(x)
+    x, channels = widened(x), x.sizes[1:2]
     scale, shift = (
         Tensor(build.full(channels, default, x.dtype)) if each is None else each
         for each, default in ((weight, 1), (bias, 0))
@@ -155,9 +155,10 @@ def batch_norm(
         nothing = Tensor(build.full([0], 0, x.dtype))
         result = channel_norms.batch_norm(x, scale, shift, running_mean, running_var, eps)
         return [result, nothing, nothing, running_mean, running_var]
-    average = mean(x, axes)
-    variance = mean(square(x - _by_channel(average, x)), axes)
-    rstd, count = 1 / sqrt(variance + eps), element_count(x, axes)
+    count = _count_in_channel(x)
+    average = channel_sums(x) / count
+    variance = channel_sums(square(x - _by_channel(average, x))) / count
+    rstd = 1 / sqrt(variance + eps)
     result = (x - _by_channel(average, x)) * _by_channel(rstd * scale, x) + _by_channel(shift, x)
     pairs = ((running_mean, average), (running_var, variance * (count / (count - 1))))
     running = [widened(old) * (1 - momentum) + new * momentum for old, new in pairs if old is not None]
@@ -176,17 +177,14 @@ def batch_norm_backward(
     eps: Operand,
     output_mask: Any,
 ) -> list[Tensor]:
-    incoming, x, axes = widened(incoming), widened(x), _other_axes(x)
+    incoming, x = widened(incoming), widened(x)
     if not training:
         average, rstd = running_mean, 1 / sqrt(widened(running_var) + eps)
     average, rstd = _by_channel(average, x), widened(rstd)
-    spread, of_bias = _affine_gradients(incoming, x - average, axes)
-    of_weight = spread * rstd
+    of_weight, of_bias = channel_sums(incoming * (x - average)) * rstd, channel_sums(incoming)
     if training:
         # These are the sums that `standardised_gradient` would take again.
-        slope, offset = (
-            _by_channel(each / element_count(x, axes), x) for each in (of_weight * rstd, of_bias)
-        )
+        slope, offset = (_by_channel(each / _count_in_channel(x), x) for each in (of_weight * rstd, of_bias))
         incoming = incoming - offset - (x - average) * slope
     return [incoming * _by_channel(_affine(rstd, weight), x), of_weight, of_bias]
 
