@@ -1,7 +1,7 @@
 """Scaled dot-product attention as PyTorch gives it on a CPU, and the fast paths of its transformer layers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from inloco._base.errors import UnsupportedError
@@ -83,6 +83,7 @@ def multi_head_attention(
     """A mask hides the keys where it is not 0. One of type 1 has the axes (batch, keys)."""
     if build.is_empty(query.sizes):
         raise UnsupportedError("its queries are empty")
+    projections: Iterable[Tensor]
     if query.node is key.node is value.node:
         projections = split(linear(query, weight, bias), 3, 2)
     else:

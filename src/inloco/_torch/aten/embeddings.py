@@ -6,7 +6,7 @@ from typing import Any
 from inloco._graph import build, nodes
 from inloco._operators.indexing import from_start, take
 from inloco._operators.logic import where
-from inloco._operators.scattering import scatter
+from inloco._operators.scattering import Places, scatter
 from inloco._operators.types import ones_like
 from inloco._operators.views import expand_dims
 from inloco._tracing.number import as_size
@@ -30,7 +30,7 @@ def embedding_backward(
         incoming = incoming / as_tensor(expand_dims(counts, -1), incoming.dtype)
     positions = expand_dims(positions, -1)
     zeros = Tensor(build.full((as_size(rows), incoming.sizes[-1]), 0, incoming.dtype))
-    places = [stretch(positions, incoming.sizes), nodes.axis(indices.ndim)]
+    places: Places = [stretch(positions, incoming.sizes), nodes.axis(indices.ndim)]
     return scatter(zeros, places, where(positions == padding_idx, 0, incoming), "add")
 
 
