@@ -233,6 +233,24 @@ def test_a_python_number_is_not_passed_off_as_a_type_that_would_change_it():
         il.jit(lambda x: il.cond(x[0] > 0, lambda: x[0], lambda: 100) * 3)(np.uint8([0]))
 
 
+def test_an_integer_that_meets_a_float_is_never_rounded():
+    @il.jit
+    def greatest(x):
+        best = -math.inf
+        for i in il.range(x[0]):
+            best = max(best, x[i])
+        return best
+
+    @il.jit
+    def first_or_half(x):
+        return il.cond(x[0] > 0, lambda: x[1], lambda: 0.5)
+
+    for function in (greatest, first_or_half):
+        assert function(np.array([2, 2**53, 0])) == 2**53
+        with pytest.raises(il.ArgumentError, match="would be rounded"):
+            function(np.array([2, 2**53 + 1, 0]))
+
+
 def test_only_what_runs_can_fail():
     @il.jit
     def function(x, turns):

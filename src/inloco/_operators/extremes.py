@@ -10,7 +10,8 @@ from inloco._base import dtypes
 from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, DTypeError
 from inloco._operators import logic, reductions
-from inloco._tracing.operands import as_operand
+from inloco._tracing.loops.values import require_exact_as_float
+from inloco._tracing.operands import as_operand, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import operating
@@ -36,7 +37,11 @@ def _of_items(name: str, items: Sequence[Any]) -> Any:
             f"them one type, or use np.{name}imum"
         )
     for each in others:
-        best = logic.where((logic.greater if name == "max" else logic.less)(each, best), each, best)
+        is_better = (logic.greater if name == "max" else logic.less)(each, best)
+        if dtypes.is_float(type_of([each, best])):
+            require_exact_as_float(each, is_better)
+            require_exact_as_float(best, ~is_better)
+        best = logic.where(is_better, each, best)
     return best
 
 

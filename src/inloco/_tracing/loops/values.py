@@ -10,6 +10,7 @@ import numpy as np
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64, INT64, DType
+from inloco._base.errors import ArgumentError
 from inloco._base.symbolic import Shape
 from inloco._graph.nodes import Node
 from inloco._tracing import trees
@@ -18,6 +19,7 @@ from inloco._tracing.capture.lost import Lost
 from inloco._tracing.capture.made import MadeArrays
 from inloco._tracing.capture.rewriting import performer
 from inloco._tracing.complex_tensor import ComplexTensor
+from inloco._tracing.counts import fail_if
 from inloco._tracing.number import Number, complex_number, data_number
 from inloco._tracing.operands import as_operand, as_tensor, is_complex, is_number, type_of
 from inloco._tracing.strides import Made
@@ -27,6 +29,7 @@ from inloco._tracing.variable import Variable
 # The place of each container among the items of the one around it.
 Path = tuple[int, ...]
 _PYTHON_TYPES = {BOOL: bool, INT64: int, FLOAT64: float}
+_EXACT_LIMIT = 1 << 53
 
 
 class Kind(NamedTuple):
@@ -50,6 +53,8 @@ class Kind(NamedTuple):
         return tensor
 
     def node_of(self, value: Any) -> Node:
+        if self.dtype == FLOAT64:
+            require_exact_as_float(value)
         return as_tensor(value, self.dtype).node
 
     def misfit(self, label: str, *values: Any) -> str | None:
@@ -89,6 +94,16 @@ class Kind(NamedTuple):
         is_held = dtypes.is_float(strong.dtype) or weak.dtype.kind == "b" or dtypes.is_integer(strong.dtype)
         is_held &= dtypes.is_float(strong.dtype) or weak.dtype != FLOAT64
         return Kind("scalar", strong.dtype if is_held else weak.dtype)
+
+
+def require_exact_as_float(value: Any, is_kept: Any = True) -> None:
+    """Where data chooses between an integer and a float, Python would keep all of the integer's digits."""
+    is_small = isinstance(value, int) and abs(value) <= _EXACT_LIMIT
+    if not is_small and type_of([as_operand(value)]) in (INT64, dtypes.UINT64):
+        whole = as_tensor(value)
+        is_rounded = ((whole > _EXACT_LIMIT) | (whole < -_EXACT_LIMIT)) & is_kept
+        refusal = "an integer beyond 2**53 would be rounded, as it stands in for a float; make both integers"
+        fail_if(as_tensor(is_rounded, INT64).node, refusal, ArgumentError)
 
 
 def operand_of(value: Any) -> Any:
