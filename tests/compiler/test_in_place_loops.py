@@ -111,6 +111,17 @@ def test_states_trade_memory_and_come_home_after_any_number_of_steps():
         assert_as_plain(jitted, matrix(), steps)
 
 
+def test_a_temporary_of_which_a_state_takes_only_a_part_does_not_become_that_state():
+    @il.jit
+    def shifted_sums(u):
+        for _ in il.range(3):
+            sums, u = np.cumsum(u), u + 1
+            u[1::2] = sums[1::2]
+        return u
+
+    assert_as_plain(shifted_sums, matrix().ravel())
+
+
 @pytest.mark.sweep
 def test_a_swap_of_arguments_copies_nothing_in_its_steps():
     @il.jit

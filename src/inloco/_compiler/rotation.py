@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from inloco._base.symbolic import Integer, Shape, loop_variable, packed_strides, product
+from inloco._base.symbolic import Integer, Shape, extent_of, loop_variable, packed_strides, product
 from inloco._compiler.faults import is_checked
 from inloco._compiler.outputs import has_sums
 from inloco._compiler.parts import Cursor, InPlaceBody, Part, Report
@@ -98,15 +98,16 @@ def rotated(body: InPlaceBody, parts: Sequence[Part]) -> tuple[list[Part], list[
 
 
 def _copied(part: Part, body: InPlaceBody) -> tuple[Storage, Storage] | None:
-    """The temporary and the state's block, if it only copies one to the other."""
+    """The temporary and the state's block, if it only copies all of one to the other."""
     if not isinstance(part, Report) or len(part.stage.stores) != 1:
         return None
     (store,) = part.stage.stores
     load = store.operands[0]
     is_copy = store.kind == "store" and load.kind == "load" and load.integers == store.integers
-    if is_copy and load.detail.size != 0 and store.detail in (cursor for cursor, _ in body.outputs):
-        return load.detail, store.detail.odd
-    return None
+    if not is_copy or store.bound or store.detail not in (cursor for cursor, _ in body.outputs):
+        return None
+    copied = product(map(extent_of, part.stage.variables)) * store.dtype.itemsize
+    return (load.detail, store.detail.odd) if load.detail.size == copied else None
 
 
 def homecoming(rotation: Rotation, states: Mapping[Storage, Node]) -> Report:
