@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import inloco as il
-from inloco._artifact.instructions import Header, Opcode, decoded
+from inloco._artifact.instructions import WORK_PER_THREAD, Header, Opcode, decoded
 from inloco._compiler import assembly, nests, profiling
 
 
@@ -121,6 +121,15 @@ def test_ctrl_c_stops_a_nest(function):
         signal.signal(signal.SIGINT, earlier)
 
 
+def sharings(monkeypatch):
+    """Gathers the answer for each loop that threads might share."""
+    found, find = [], nests.sharing_of
+    monkeypatch.setattr(
+        nests, "sharing_of", lambda *given, **named: found.append(find(*given, **named)) or found[-1]
+    )
+    return found
+
+
 def by_rows(a, b):
     for _ in il.range(2):
         for i in il.range(1, a.shape[0]):
@@ -156,10 +165,7 @@ def through_a_long_temporary(a, b):
     [by_rows, from_the_row_above, from_the_first_column, with_a_running_total, through_a_long_temporary],
 )
 def test_threads_share_only_steps_that_are_independent(monkeypatch, function):
-    found, find = [], nests.sharing_of
-    monkeypatch.setattr(
-        nests, "sharing_of", lambda *given, **named: found.append(find(*given, **named)) or found[-1]
-    )
+    found = sharings(monkeypatch)
     a, b = np.random.default_rng(2).random((2, 70, 90))
     wanted = a.copy()
     function(wanted, b)
@@ -181,6 +187,18 @@ def test_the_sizes_of_each_call_decide_whether_steps_are_independent():
             wanted[1000 * i :][:width] = 3 * wanted[1000 * i :][:width] + i
         jitted(x, 100, width)
         assert_array_equal(x, wanted)
+
+
+def test_a_bound_from_data_does_not_make_a_short_loop_seem_worth_threads(monkeypatch):
+    def repeated(x, times):
+        for i in il.range(x.shape[0]):
+            for _ in il.range(times[i]):
+                x[i] *= 2
+
+    found, x = sharings(monkeypatch), np.ones(3)
+    il.jit(repeated, device="cpu")(x, np.array([3, 0, 1]))
+    assert x.tolist() == [8, 1, 2]
+    assert found[0].work < WORK_PER_THREAD / 10
 
 
 def test_threads_keep_to_their_own_elements_of_a_small_array():

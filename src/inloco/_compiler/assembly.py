@@ -285,12 +285,11 @@ class _Assembly:
         assembler, loop = self._assembler, nest.loop
         units, work = assembler.operand(1), assembler.operand(0)
         if nest.sharing:
+            steps, threads = assembler.greatest(loop.steps, 0), assembler.named(Header.THREADS)
             # With few steps, the threads are better spent inside each.
-            spare = self._upper_bound(loop.steps) - assembler.named(Header.THREADS)
-            units = assembler.operand(assembler.greatest(loop.steps, 0))
-            work = assembler.operand(
-                step(assembler.least(spare, *nest.sharing.margins)) * assembler.atom(nest.sharing.work)
-            )
+            is_shared = step(assembler.least(*nest.sharing.margins, steps - threads))
+            units = assembler.operand(steps)
+            work = assembler.operand(is_shared * steps * assembler.atom(nest.sharing.work))
         with assembler.diverting() as instructions:
             self._loop(loop)
         counts = self._variables.values()

@@ -31,14 +31,16 @@ from inloco._schedule.stage import Storage, Term, walk
 
 # A nest keeps a temporary of up to this size to itself, in registers or on the stack.
 PRIVATE_BYTES = 128
-# A guess at the steps of a loop that data ends.
-_OPEN_STEPS = 16
+# Guesses at the steps of a loop that a condition ends, and of one whose bounds are data.
+_WHILE_STEPS, _DATA_STEPS = 16, 256
+# So great a bound on a count comes from its type, and says nothing of its value.
+_LOOSE_BOUND = 1 << 30
 
 
 class Sharing(NamedTuple):
     # The steps are independent if none of these is negative. They have no counts.
     margins: list[Integer]
-    # An estimate of the operations of all steps.
+    # An estimate of the operations of one step, likewise without counts.
     work: Integer
 
 
@@ -80,7 +82,7 @@ def sharing_of(plan: Plan, loop: Loop, guards: Guards, may_fail: bool) -> Sharin
             margins += _margins(terms, loop.counter, guards)
     if not margins or any(evaluate(each, guards.examples) < 0 for each in margins):
         return None
-    return Sharing(margins, total(_work_of(plan, number, inside, guards) for number in loop.launches))
+    return Sharing(margins, total(_work_of(plan, number, inside[1:], guards) for number in loop.launches))
 
 
 def _array_of(storage: Storage) -> Hashable:
@@ -125,8 +127,11 @@ def _most(offset: Integer, guards: Guards) -> Integer:
 
 def _work_of(plan: Plan, number: int, loops: Sequence[Loop], guards: Guards) -> Integer:
     work = guards.upper_bound(total(each.work for each in plan.launches[number].passes))
-    for loop in loops:
-        if number in loop.launches:
-            steps = guards.upper_bound(loop.steps)
-            work *= lesser(steps, _OPEN_STEPS) if loop.condition else steps
-    return work
+    return work * product(_likely_steps(each, guards) for each in loops if number in each.launches)
+
+
+def _likely_steps(loop: Loop, guards: Guards) -> Integer:
+    most = guards.upper_bound(loop.steps)
+    if loop.condition:
+        return lesser(most, _WHILE_STEPS)
+    return _DATA_STEPS if is_counted(loop.steps) and evaluate(most, guards.examples) > _LOOSE_BOUND else most
