@@ -149,6 +149,14 @@ def test_bfloat16_is_near_float64(name, left_to_eager):
     assert not left_to_eager()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pools", "embeddings", "attention"])
+def test_checked_runs_raise_no_false_alarm(name):
+    function, operands = family_function(name), family_operands(name, torch.float32)
+    checked = compiled(function, options={"check_numerics": True})
+    assert_close(evaluated(checked, operands), evaluated(function, operands))
+
+
 def test_attention_without_gradients(left_to_eager):
     function, operands = family_function("attention"), family_operands("attention", torch.float32)
     with torch.no_grad():
