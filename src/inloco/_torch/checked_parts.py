@@ -141,7 +141,7 @@ def _meant(given: Input, tensor: Any) -> int:
     """A buffer's Inf is a mask or a bound, and so is an input's -Inf."""
     if given.role == "input" and (floats := floats_of(tensor)) is not None:
         return INF * (not floats.is_complex() and not floats.isposinf().any())
-    return INF * (given.role == "buffer")
+    return INF * (given.role in ("buffer", "constant"))
 
 
 def _likeness(operator: Operator) -> Hashable:

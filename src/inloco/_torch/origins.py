@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -37,9 +37,9 @@ _ALIASES = {
 
 @dataclass(frozen=True)
 class Input:
-    """What a graph's input is to the user. `role` is "input", "parameter", "buffer" or "gradient"."""
+    """What a graph's input is to the user."""
 
-    role: str
+    role: Literal["input", "parameter", "buffer", "constant", "gradient"]
     name: str
     # Whether `name` is a path from the module whose `forward` was compiled.
     is_relative: bool = False
@@ -64,7 +64,7 @@ def inputs_of(module: Any) -> list[Input]:
     for node in module.graph.find_nodes(op="placeholder"):
         code = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", node.name)
         is_parameter = isinstance(node.meta.get("example_value"), torch.nn.Parameter)
-        role = "parameter" if is_parameter else "buffer" if "._buffers[" in code else "input"
+        role: Any = "parameter" if is_parameter else "buffer" if "._buffers[" in code else "input"
         inputs.append(Input(role, *_path(code)))
     return inputs
 
@@ -75,7 +75,7 @@ class Origins:
     def __init__(self, graph: Any, inputs: Sequence[Input] | None, checking: Checking | None) -> None:
         self._checking, self._caller = checking or Checking(), _caller()
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
-        self.inputs = {node: Input("buffer", node.name) for node in graph.find_nodes(op="get_attr")}
+        self.inputs = {node: Input("constant", node.name) for node in graph.find_nodes(op="get_attr")}
         for node in graph.find_nodes(op="placeholder"):
             if given := _input(node, inputs):
                 self.inputs[node] = given
@@ -107,8 +107,9 @@ class Origins:
         operands = {each for node in nodes for each in node.all_input_nodes if _has_floats(each)} - {*nodes}
         literals = tree_leaves([(each.args, each.kwargs) for each in steps])
         has_inf = any(isinstance(each, float) and math.isinf(each) for each in literals)
+        subject = f"the gradient of {name}" if is_gradient else name
         origin = Origin(
-            f"the gradient of {name}" if is_gradient else name,
+            "a sum of gradients" if first.meta.get("is_gradient_acc") else subject,
             place_of(line, module),
             first.name,
             aliases[0] if len(steps) == 1 else "softmax" if "softmax" in aliases else None,
@@ -145,15 +146,15 @@ def _is_gradient(node: Any) -> bool:
     return bool(node.meta.get("autograd_backward") or node.meta.get("fwd_source_fn_stack"))
 
 
-def _key(node: Any) -> Hashable:
+def _key(node: Any) -> Any:
     """The same for all the nodes of one `Operator`."""
     meta = node.meta
     if meta.get("is_gradient_acc") or is_number(node) or "seq_nr" not in meta:
-        return node  # type: ignore[no-any-return]
+        return node
     if _is_gradient(node):
         return meta["seq_nr"], meta.get("stack_trace")
     if meta.get("original_aten") in (None, node.target):
-        return node  # type: ignore[no-any-return]
+        return node
     return meta["seq_nr"], meta["original_aten"], called(node)
 
 
