@@ -148,7 +148,8 @@ def test_random_faults_are_blamed_as_in_eager_pytorch():
 
 def test_steps_inside_an_operator_raise_no_alarm():
     def function(x):
-        return x.norm(dim=1).sum() + functional.softplus(x).sum() + x.prod(1).sum() + x.std(1).sum()
+        certain = functional.binary_cross_entropy(x.clamp(0, 1), (x > 0).float())
+        return certain + x.norm(dim=1).sum() + functional.softplus(x).sum() + x.prod(1).sum() + x.std(1).sum()
 
     x = torch.tensor([[0.0, 0, 0], [1, 200, -3]], requires_grad=True)
     assert_close(*(torch.autograd.grad(each(x), x) for each in (checked(function), function)))
@@ -260,8 +261,7 @@ def test_a_failed_call_leaves_buffers_as_they_were():
     assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("kind", ["transformer", "convolutions"])
+@pytest.mark.parametrize("kind", [pytest.param("transformer", marks=pytest.mark.slow), "convolutions"])
 def test_checks_change_no_bits(kind):
     if kind == "transformer":
         module = nn.TransformerEncoderLayer(8, 2, 16, 0.1, "gelu", batch_first=True)

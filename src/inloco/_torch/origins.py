@@ -107,9 +107,8 @@ class Origins:
         operands = {each for node in nodes for each in node.all_input_nodes if _has_floats(each)} - {*nodes}
         literals = tree_leaves([(each.args, each.kwargs) for each in steps])
         has_inf = any(isinstance(each, float) and math.isinf(each) for each in literals)
-        subject = f"the gradient of {name}" if is_gradient else name
         origin = Origin(
-            "a sum of gradients" if first.meta.get("is_gradient_acc") else subject,
+            _subject(first, name),
             place_of(line, module),
             first.name,
             aliases[0] if len(steps) == 1 else "softmax" if "softmax" in aliases else None,
@@ -153,14 +152,24 @@ def _key(node: Any) -> Any:
         return node
     if _is_gradient(node):
         return meta["seq_nr"], meta.get("stack_trace")
-    if meta.get("original_aten") in (None, node.target):
-        return node
-    return meta["seq_nr"], meta["original_aten"], called(node)
+    # Each node has a copy of its own, which equals no other.
+    original = str(meta.get("original_aten") or node.target)
+    return node if original == str(node.target) else (meta["seq_nr"], original, called(node))
 
 
 def called(node: Any) -> tuple[str, ...]:
     """Identifies the user's call that a forward node is a part of."""
     return tuple(each.name for each in node.meta.get("from_node", ()))
+
+
+def _subject(node: Any, name: str) -> str:
+    """What a message calls the operator."""
+    if node.meta.get("is_gradient_acc"):
+        return "a sum of gradients"
+    if not _is_gradient(node):
+        return name
+    is_custom = any(label == "autograd.function" for label, _ in node.meta.get("source_fn_stack") or ())
+    return "a custom backward" if is_custom else f"the gradient of {name}"
 
 
 def _name(node: Any) -> str:
