@@ -41,7 +41,7 @@ def assert_near(got, expected, name, floor=0):
     assert error < 2e-4, f"{name} is off by {error:.1e} of its norm"
 
 
-def compare(name, batch, size, is_training, depth):
+def compare(name, batch, size, is_training, depth, options=None):
     """With only the first `depth` layers, if that is given."""
     assert not any(map(shutil.which, ("c++", "g++", "clang++", "cc")))
     log, notes = logging.getLogger("inloco"), BufferingHandler(1 << 20)
@@ -52,7 +52,7 @@ def compare(name, batch, size, is_training, depth):
     module, inputs = MODELS[name].module().train(is_training), MODELS[name].inputs(batch, size)
     for layers in (each for each in module.modules() if depth and isinstance(each, torch.nn.ModuleList)):
         del layers[depth:]
-    compiled = torch.compile(module, backend="inloco", fullgraph=True)
+    compiled = torch.compile(module, backend="inloco", fullgraph=True, options=options)
     (expected, wanted), (result, gradients) = (step(module, each, inputs) for each in (module, compiled))
     assert_near(result, expected, "the result")
     assert gradients.keys() == wanted.keys()
@@ -80,3 +80,11 @@ def compare(name, batch, size, is_training, depth):
 )
 def test_results_and_gradients(worker, name, batch, size, is_training, depth):
     worker.call(compare, name, batch, size, is_training, depth)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "size"), [("MiniLM", 12), ("distilgpt2", 8), ("ViT", 224), ("ResNet-18", 64)]
+)
+def test_checked_runs_raise_no_false_alarm(worker, name, size):
+    worker.call(compare, name, 2, size, True, 1, {"check_numerics": True})
