@@ -10,7 +10,7 @@ import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT32, UINT8, Array, DType
-from inloco._base.errors import ArgumentError, BoundsError, DTypeError, InlocoError, ShapeError
+from inloco._base.errors import ArgumentError, BoundsError, DTypeError, InlocoError, ShapeError, private
 from inloco._base.memory import LINE_BYTES, address_of
 from inloco._operators.arithmetic import clip
 from inloco._operators.definition import operator
@@ -214,6 +214,7 @@ class TensorBuffer:
         return self._array.__dlpack_device__()
 
 
+@private
 class _NoFormatError(DTypeError, BufferError):
     """Consumers of the buffer protocol expect a BufferError."""
 

@@ -76,9 +76,8 @@ def test_masks_mean_what_they_mean_on_numpy(random):
             if expected is not None:
                 raise
         else:
-            # A look-up or a scatter whose result is not used is not run, and so cannot fail.
-            if expected is not None:
-                assert_same([*results, *placed], [*expected[0], *expected[1]], source)
+            assert expected is not None, source
+            assert_same([*results, *placed], [*expected[0], *expected[1]], source)
 
 
 @pytest.mark.sweep

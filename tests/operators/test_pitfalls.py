@@ -163,3 +163,26 @@ def test_padding(values, amounts, mode, expected, target):
     assert il.pad(floats(*values), amounts, mode).tolist() == expected
     rows = np.arange(LONG // 5 + 1, dtype="float32")[:, None]
     assert_same(il.pad(rows + floats(*values), ((0, 0), amounts), mode), rows + floats(*expected))
+
+
+@pytest.mark.parametrize(
+    ("function", "taken", "refused"),
+    [
+        (lambda n: np.arange(n, 300, dtype="u1"), 254, -3),
+        (lambda n: np.arange(n, 257, 2, dtype="u1"), 255, 254),
+        (lambda b: np.maximum.at(a := np.zeros(1, "i1"), [0, 0], b) or a, [-300, 100], [300, 100]),
+        (lambda bins: np.digitize(np.arange(4), bins), [1, 2, np.nan], [1, np.nan, 2, 3]),
+    ],
+)
+@pytest.mark.sweep
+def test_values_at_the_edge_of_what_numpy_takes(function, taken, refused):
+    taken, refused = (np.array(each) if isinstance(each, list) else each for each in (taken, refused))
+    np.testing.assert_array_equal((jitted := il.jit(function))(taken), function(taken), strict=True)
+    with pytest.raises(il.ArgumentError):
+        jitted(refused)
+
+
+@pytest.mark.sweep
+def test_deviations_from_an_integer_mean_wrap_round():
+    x, mean = np.int8([100, -100, 3]), np.int8([1])
+    assert il.jit(lambda x, mean: np.var(x, mean=mean))(x, mean) == np.var(x, mean=mean)

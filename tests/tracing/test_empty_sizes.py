@@ -119,7 +119,7 @@ def test_a_deep_product_with_any_depth():
             il.ShapeError,
             "einsum at .* differ",
         ),
-        (lambda a, i, j: a[:i].reshape(-1, 2), (3, 0), il.ShapeError, "reshape at .* do not divide"),
+        (lambda a, i, j: a[:i].reshape(-1, 2), (3, 0), il.ShapeError, "reshape at .* more elements"),
     ],
 )
 @pytest.mark.sweep

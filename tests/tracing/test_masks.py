@@ -1,14 +1,20 @@
 """Masks, and the other sizes from data, under `jit`. The plain function on NumPy's arrays is the oracle."""
 
 import pickle
+import re
+import traceback
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import inloco as il
+from inloco._base.target import AVX512, TARGETS, runnable_targets
+from inloco._llvm import engine
 from inloco._schedule import cpu
 from tests.helpers.buffers import fenced, spoilt_arenas
+from tests.helpers.kernels import pretend_target
 
 pytestmark = pytest.mark.usefixtures(spoilt_arenas.__name__)
 # Nothing, a few, half, and all.
@@ -116,6 +122,26 @@ def test_every_width_on_every_target(dtype, target):
         assert_as_numpy(lambda x, y, t: (x[y > t],), x, normal(size, seed=1), jitted=jitted)
 
 
+@pytest.mark.skipif("avx2" not in runnable_targets(), reason="LLVM is to split the wide vectors for AVX2")
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+@pytest.mark.sweep
+def test_the_schedule_for_avx512_with_a_portable_instruction(dtype, monkeypatch):
+    add = engine.Batch.add
+
+    def portable(batch, text, *arguments, **keywords):
+        text = re.sub(
+            r"x86.avx512.mask.compress(\.\w+)\(([^,]+), ([^,]+), ([^,)]+)\)",
+            r"experimental.vector.compress\1(\2, \4, \3)",
+            text,
+        )
+        return add(batch, text, *arguments, **keywords)
+
+    monkeypatch.setattr(engine.Batch, "add", portable)
+    pretend_target(monkeypatch, replace(TARGETS["avx2"], machine=AVX512))
+    x = (abs(normal(9001)) * 30).astype(dtype)
+    assert_as_numpy(lambda x, y, t: (x[y > t], *np.nonzero(y > t)), x, normal(9001, seed=1))
+
+
 def test_common_shapes_move_nothing(monkeypatch):
     def step(z, c, t):
         m = abs(z) > t
@@ -198,13 +224,81 @@ def test_no_index_is_tested_outside_the_mask():
         (lambda x: x.__setitem__(x > 0, x[:7]), il.ShapeError, "assign at .* differ"),
         (lambda x: x[x[1:] > 0], il.BoundsError, r"mask of shape \(39,\) does not fit"),
         (lambda x: np.bincount(x.astype(int)), il.ShapeError, "cannot be negative"),
-        (lambda x: np.bincount((abs(x) * 1e9).astype(int)), il.ShapeError, "give minlength"),
+        (lambda x: np.bincount((abs(x) * 1e13).astype(int)), il.ShapeError, "not enough memory"),
+        (
+            lambda x: np.bincount(abs(x).astype(int), minlength=2).reshape(2, 1),
+            il.ShapeError,
+            "more elements",
+        ),
     ],
 )
 @pytest.mark.sweep
 def test_what_does_not_fit_is_an_error(function, kind, message):
     with pytest.raises(kind, match=message):
         il.jit(function)(fenced(normal(40)))
+
+
+def test_a_call_that_outgrows_its_memory_runs_again():
+    calls = il.Variable(np.zeros(1))
+
+    @il.jit
+    def count(k):
+        calls[...] += 1
+        return {"bins": np.bincount(k)}
+
+    for turn, k in enumerate(([3, 1_000_000], [3, 1], [1_000_000, 0]), 1):
+        np.testing.assert_array_equal(count(np.array(k))["bins"], np.bincount(k), strict=True)
+        assert calls[0] == turn
+
+
+@pytest.mark.sweep
+def test_a_call_that_has_written_to_its_argument_does_not_run_again():
+    with pytest.raises(il.ShapeError, match=r"bincount at .* writes to its arguments"):
+        il.jit(lambda k: np.bincount(np.add(k, 1, out=k)))(np.array([3, 1_000_000]))
+
+
+@pytest.mark.parametrize(("width", "times"), [(1, 100_000), (100_000, 2), (1000, 500)])
+@pytest.mark.sweep
+def test_long_repeats_and_wide_ones(width, times):
+    x, k = normal(2, width), np.array([1, times])
+    np.testing.assert_array_equal(il.jit(lambda x, k: np.repeat(x, k, 0))(x, k), np.repeat(x, k, 0))
+
+
+@pytest.mark.sweep
+def test_a_confusion_matrix():
+    def confusion(a, t):
+        pairs = (a[0] > t) * len(a) + (a[1] > t)
+        return (np.bincount(pairs, minlength=len(a) ** 2).reshape(len(a), len(a)),)
+
+    assert_as_numpy(confusion, normal(3, 40))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, at: x[at][0],
+        lambda x, at: x[at][at < 6][0],
+        lambda x, at: x[x[:, 0] > 9][:, at].sum() + x,
+        lambda x, at: np.take(x, at, 0).ndim + x,
+        lambda x, at: np.take_along_axis(x[0], at, 0).ndim + x,
+        lambda x, at: np.compress(at > 0, x[:1], 0).ndim + x,
+        lambda x, at: x.copy().__setitem__(at, 1) or x,
+        lambda x, at: np.add.at(x.copy(), at, 1) or x,
+    ],
+)
+@pytest.mark.sweep
+def test_an_index_is_tested_whatever_becomes_of_the_result(use):
+    x, jitted = normal(6, 6), il.jit(use)
+    np.testing.assert_array_equal(jitted(x, np.array([1, 0, 0])), use(x, np.array([1, 0, 0])))
+    with pytest.raises(il.BoundsError):
+        jitted(x, np.array([1, 6, 0]))
+
+
+def test_a_traceback_names_the_public_error():
+    with pytest.raises(il.UnsupportedError) as caught:
+        il.jit(lambda x: np.squeeze(x[x > 0]))(normal(4))
+    assert traceback.format_exception_only(caught.value)[0].startswith("inloco.UnsupportedError: squeeze")
+    assert type(pickle.loads(pickle.dumps(caught.value))) is il.UnsupportedError
 
 
 def test_variables_and_direct_calls():

@@ -13,10 +13,11 @@ from functools import cache
 from pathlib import Path
 
 from inloco._base.control_groups import enclosing_groups, read_text
-from inloco._base.errors import ShapeError
+from inloco._base.errors import ShapeError, private
 from inloco._base.forks import imported
 
 
+@private
 class MemoryShortage(ShapeError):
     """Unlike other faults of sizes, no guard tells which calls have it."""
 

@@ -1,6 +1,9 @@
 """The error classes. Each derives from `InlocoError` and the built-in a caller would expect."""
 
-from typing import Any
+from typing import Any, TypeVar
+
+_Kind = TypeVar("_Kind", bound=type)
+_PRIVATE: set[type] = set()
 
 
 class InlocoError(Exception):
@@ -11,7 +14,8 @@ class InlocoError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Our private subclasses are nothing to a caller, and may be gone when the pickle is read.
-        public = next(each for each in type(self).__mro__ if not each.__module__.startswith("inloco."))
+        kinds = (each for each in type(self).__mro__ if each not in _PRIVATE)
+        public = next(each for each in kinds if not each.__module__.startswith("inloco."))
         return public, self.args, vars(self)
 
 
@@ -25,10 +29,6 @@ class AliasingError(InlocoError, ValueError):
 
 class ModelError(InlocoError, ValueError):
     """A model file is unreadable or invalid."""
-
-
-class UnparsableModel(ModelError):
-    """The data is not in the format of a model at all."""
 
 
 class ArgumentError(InlocoError, ValueError):
@@ -88,6 +88,19 @@ class DeviceError(InlocoError, RuntimeError):
 # Tracebacks and pickles then name them as users do.
 for _each in (InlocoError, *InlocoError.__subclasses__()):
     _each.__module__ = "inloco"
+
+
+def private(kind: _Kind) -> _Kind:
+    """For a subclass that only we tell apart. Tracebacks give it the name of its public base."""
+    _PRIVATE.add(kind)
+    kind.__module__, kind.__name__ = "inloco", kind.__bases__[0].__name__
+    kind.__qualname__ = kind.__name__
+    return kind
+
+
+@private
+class UnparsableModel(ModelError):
+    """The data is not in the format of a model at all."""
 
 
 def locate(error: InlocoError, place: str) -> None:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, combinations, dropwhile, islice
 
-from inloco._base.errors import UnsupportedError
+from inloco._base.errors import UnsupportedError, private
 from inloco._base.intervals import greater, interval
 from inloco._base.symbolic import (
     CountedSize,
@@ -48,6 +48,7 @@ class ExamplesMustChange(Exception):
         self.symbol, self.value = symbol, value
 
 
+@private
 class DependsOnData(UnsupportedError):
     """What is asked would need the value of a count. A model then breaks its graph; a function cannot."""
 

@@ -22,15 +22,17 @@ from inloco._dispatch.calls import Call, Describe, Misfit, NeedsCopies, prepare
 from inloco._dispatch.new_shapes import Pattern
 from inloco._dispatch.transactions import Transaction, restoring
 from inloco._dispatch.variants import VARIANT_LIMIT, Variants
+from inloco._runtime.aliasing import Overlap, overlap
 from inloco._runtime.arenas import Arenas
 from inloco._runtime.arrays import for_caller
 from inloco._runtime.executable import Runnable, new_arena
+from inloco._runtime.failures import lacking_room
 from inloco._runtime.stride_classes import compact
 from inloco._tracing.arguments import (
     describe_freely,
 )
 from inloco._tracing.options import Options
-from inloco._tracing.trace import operating
+from inloco._tracing.trace import current_trace, operating
 from inloco._tracing.traced import Static, Traced
 
 _CALL_LIMIT = 1024
@@ -81,11 +83,13 @@ class Dispatcher(Adapter):
         self._arenas: list[Array] = []
         self._device_arenas = _DIRECT_ARENAS if is_direct else Arenas()
         self._copier: Dispatcher | None = None
+        # The same function, traced with more spare room.
+        self._roomier: dict[int, Dispatcher] = {}
 
     def release(self) -> None:
         self._arenas.clear()
         self._device_arenas.release()
-        for dispatcher in list(self._unpacking.dispatchers.values()):
+        for dispatcher in [*self._unpacking.dispatchers.values(), *self._roomier.values()]:
             dispatcher.release()
 
     def __call__(self, arguments: Sequence[Any], out: Any = None, adapted: Adapted | None = None) -> Any:
@@ -145,6 +149,8 @@ class Dispatcher(Adapter):
             self._calls[tuple(key)] = [call, *self._calls.get(tuple(key), ())][:_CALLS_PER_KEY]
             outputs = self._run(call, arguments, arrays, outs, adapted)
             assert outputs is not None
+        if isinstance(outputs, Dispatcher):
+            return outputs(arguments, out, adapted)
         traced = call.traced
         if traced.rooms:
             outputs = _trimmed(call, outputs, bool(adapted and adapted.placement.exports))
@@ -242,8 +248,11 @@ class Dispatcher(Adapter):
         arrays: list[AnyArray],
         outs: list[AnyArray] | None,
         adapted: Adapted | None,
-    ) -> list[Any] | None:
-        """The outputs; None, with nothing written, if overlaps or numbers are not as `call` expects."""
+    ) -> list[Any] | Dispatcher | None:
+        """The outputs; None, with nothing written, if overlaps or numbers are not as `call` expects.
+
+        If a size from data outgrows its memory, it gives the dispatcher that has more.
+        """
         run = call.run
         if adapted and adapted.variables and not call.is_atomic:
             run = partial(Transaction(call, adapted.variables, arrays, outs or ()).run, run)
@@ -278,7 +287,18 @@ class Dispatcher(Adapter):
             status = run(call.words, NO_SCRATCH, *arrays, *outs)
         if not status:
             return outs if status is None else None
+        needed = lacking_room(status, call.executable.artifact)
+        if needed and _has_left_no_mark(call, arrays, outs, adapted):
+            return self._with_room(needed)
         raise self._error(call, status)
+
+    def _with_room(self, needed: int) -> Dispatcher:
+        """Each call starts with the least room, so that its kernels do not depend on earlier calls."""
+        spare = 4 ** ((needed.bit_length() + 1) // 2)
+        if spare not in self._roomier:
+            function, options = partial(_sparing, spare, self.variants.function), self.variants.options
+            self._roomier[spare] = Dispatcher(function, self.title, self.names, options, self.describe)
+        return self._roomier[spare]
 
     def _error(self, call: Call, status: bytes) -> InlocoError:
         return call.error(status, self._is_direct)
@@ -293,6 +313,25 @@ class Dispatcher(Adapter):
         del arena
         with operating(self.title):
             return new_arena(size)
+
+
+def _sparing(spare: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    trace = current_trace()
+    trace.spare = max(trace.spare, spare)
+    return function(*arguments)
+
+
+def _has_left_no_mark(
+    call: Call, arrays: Sequence[AnyArray], outs: Sequence[AnyArray], adapted: Adapted | None
+) -> bool:
+    """Whether a failed run can be repeated. Variables have been restored, but the caller's arrays not."""
+    variables = adapted.variables if adapted else ()
+    written = [arrays[position] for position in call.traced.mutated]
+    return (
+        not call.traced.changes_state
+        and all(any(each._is(array) for each in variables) for array in written)
+        and all(overlap(out, array) is Overlap.NONE for out in outs for array in arrays)
+    )
 
 
 def _results(

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from inloco._base import dtypes, guards
-from inloco._base.dtypes import FLOAT64, INT64, DType
+from inloco._base import dtypes, guards, symbolic
+from inloco._base.dtypes import FLOAT64, INT64, UINT64, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build
 from inloco._operators import joining, logic, reductions, views
 from inloco._operators.formulas import diagonals, formula, integer_range, iota
+from inloco._tracing.counts import require_at_most
 from inloco._tracing.number import Number, as_position, lift
 from inloco._tracing.operands import as_operand, as_sequence, as_tensor, one_axis, stretched, type_of
 from inloco._tracing.protocols import OPERATORS
@@ -145,7 +146,9 @@ def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = N
         stride = guards.specialise(_integer(_whole(step)))
         if not stride:
             raise ArgumentError("the step cannot be 0")
-        counted = integer_range(_integer(_whole(start)), _integer(_whole(stop)), stride)
+        counted = integer_range(origin := _integer(_whole(start)), _integer(_whole(stop)), stride)
+        if dtypes.is_integer(dtype) and dtype != INT64:
+            _check_first_two(origin, stride, counted.sizes[0], dtype)
         if dtypes.is_integer(dtype) or dtype == FLOAT64:
             return as_tensor(counted, dtype)
         (count,) = counted.sizes
@@ -160,6 +163,15 @@ def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = N
     later = first + as_tensor(position, dtype) * (second - first)
     result: Tensor = logic.where(position > 1, later, logic.where(position == 0, first, second))
     return result
+
+
+def _check_first_two(start: Integer, stride: int, count: Integer, dtype: DType) -> None:
+    """NumPy demands that they fit, and lets the later ones wrap round."""
+    low, high = dtypes.integer_range(dtype)
+    for number, value in enumerate((start, start + stride)):
+        is_above = 0 if dtype == UINT64 else symbolic.step(value - high - 1)
+        is_wrong = (symbolic.step(low - 1 - value) + is_above) * symbolic.step(count - 1 - number)
+        require_at_most(is_wrong, 0, f"its first two elements must fit {dtype}", ArgumentError)
 
 
 def _is_whole(value: Any) -> bool:

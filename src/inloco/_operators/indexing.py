@@ -13,6 +13,7 @@ from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Shape, ceiling_divide
 from inloco._graph import build, nodes
+from inloco._graph.lookups import Lookup
 from inloco._graph.nodes import Node
 from inloco._graph.origin import current_origin
 from inloco._operators.arithmetic import maximum, minimum
@@ -35,6 +36,8 @@ from inloco._tracing.operands import (
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating
+
+_TAKING = ("take", "take_along_axis", "gather", "compress", "extract")
 
 
 def _from_end(position: Integer, size: Integer) -> Integer:
@@ -159,10 +162,19 @@ def lookup_index(x: Tensor, indices: dict[int, Tensor], place: int) -> tuple[lis
         zip(kept, positions[:place] + positions[place + len(common) :], strict=True)
     )
     for axis, each in indices.items():
-        index[axis] = build.view(
-            stretch(as_positions(each), common), shape, positions[place : place + len(common)]
-        )
+        given = as_positions(each)
+        index[axis] = spread = build.view(stretch(given, common), shape, positions[place:][: len(common)])
+        _note_lookup(given, spread, x.sizes[axis])
     return [index[axis] for axis in range(x.ndim)], build.settle(shape)
+
+
+def _note_lookup(positions: Tensor, spread: Node, size: Integer) -> None:
+    """For the indices that a user wrote. With an empty result, NumPy tests only those in brackets."""
+    if (origin := current_origin()) is None:
+        return
+    is_taken = origin.operator in _TAKING or origin.operator.endswith(".at")
+    if origin.operator in ("index", "assign") or (is_taken and not build.is_empty(spread.shape)):
+        current_trace().lookups.append(Lookup(positions.node, spread, size, origin))
 
 
 def _is_integer(number: Any) -> bool:
@@ -262,9 +274,6 @@ def _index(x: Tensor, key: Any) -> Tensor:
             return looked_up.read(place)
         if looked_up:
             gathered = gather_along(result, looked_up, place)
-            current_trace().lookups += [
-                (each.node, result.sizes[axis], current_origin()) for axis, each in looked_up.items()
-            ]
             if not all(each.is_scalar for each in looked_up.values()):
                 return gathered
             result = result.viewed(gathered.node)
@@ -319,5 +328,6 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor
     shape = broadcast_shape([(*x.sizes[:axis], 1, *x.sizes[axis + 1 :]), indices.sizes])
     source = stretch(x, (*shape[:axis], x.sizes[axis], *shape[axis + 1 :]))
     index: list[Integer | Node] = list(nodes.axes(x.ndim))
-    index[axis] = stretch(as_positions(indices), shape)
+    index[axis] = spread = stretch(positions := as_positions(indices), shape)
+    _note_lookup(positions, spread, x.sizes[axis])
     return Tensor(build.gather(source, index, shape))

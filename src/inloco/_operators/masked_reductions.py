@@ -27,8 +27,12 @@ def _moment(
     ddof: Any = 0,
     keepdims: Any = False,
 ) -> Tensor:
+    squares = None
     if mean is not None:
         x = as_tensor(x, type_of([x, as_operand(mean)]))
+        if not (dtypes.is_float(x.dtype) or dtypes.is_complex(x.dtype)):
+            # NumPy squares these deviations as integers, which may wrap round.
+            squares = square(x - as_tensor(mean, x.dtype))
     x, dtype = reductions.for_averaging(x, dtype)
     mask = Tensor(stretch(as_mask(where), x.sizes))
 
@@ -39,10 +43,12 @@ def _moment(
 
     if name == "mean":
         return as_tensor(average(x, 0, keepdims), dtype)
-    centre = average(x, 0, True) if mean is None else as_tensor(mean, x.dtype)
-    # What is left out must not overflow, as a checked run would see that.
-    first, *others = map(square, (logic.where(mask, x, centre) - centre).parts)
-    variance = average(sum(others, first), ddof, keepdims)
+    if squares is None:
+        centre = average(x, 0, True) if mean is None else as_tensor(mean, x.dtype)
+        # What is left out must not overflow, as a checked run would see that.
+        first, *others = map(square, (logic.where(mask, x, centre) - centre).parts)
+        squares = sum(others, first)
+    variance = average(as_tensor(squares, dtypes.part_type(x.dtype)), ddof, keepdims)
     return as_tensor(sqrt(variance) if name == "std" else variance, dtypes.part_type(dtype))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from inloco._base import guards
-from inloco._base.errors import ShapeError
+from inloco._base.errors import ShapeError, private
 from inloco._base.symbolic import Integer
 from inloco._graph import build, nodes, scan_loop
 from inloco._tracing.tensor import Tensor
@@ -14,6 +14,7 @@ from inloco._tracing.tensor import Tensor
 Step = Callable[..., Sequence[Tensor]]
 
 
+@private
 class StateChanges(ShapeError):
     """A step gave a state another shape, which one plan cannot serve."""
 

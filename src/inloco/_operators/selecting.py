@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.checks import NO_ROOM
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64, INT64, UINT8
 from inloco._base.errors import DTypeError, ShapeError
@@ -34,9 +35,8 @@ from inloco._tracing.selections import Counting, counted, select
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 
-# Memory is laid out before a run. Where nothing bounds a length, it has room for this many elements, and for
-# so many more for each one that is given: as bins, and as repeats.
-_SPARE, _BINS, _REPEATS = 1 << 16, 1, 16
+# An estimate of the most that `repeat` repeats an element, on average.
+_REPEATS = 16
 
 
 def coordinates(x: Tensor, counting: Counting = counted) -> list[Tensor]:
@@ -231,12 +231,20 @@ def _naturals(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
     # Without its sign, a negative number is greater than all others.
     greatest = reductions.reduce("maximum", as_tensor(x, dtypes.unsigned_like(x.dtype)), 0, keepdims=False)
     if x.dtype.kind == "i":
-        _fail_if(as_tensor(greatest, x.dtype) < 0, f"{name} cannot be negative")
+        fail_if(as_tensor(as_tensor(greatest, x.dtype) < 0, INT64).node, f"{name} cannot be negative")
     return as_positions(x), as_positions(greatest)
 
 
-def _fail_if(flag: Tensor, refusal: str) -> None:
-    fail_if(as_tensor(flag, INT64).node, refusal)
+def _length(wanted: Tensor, estimate: Integer, width: Integer = 1) -> Integer:
+    """A size that nothing bounds, of slices with `width` elements. As a float, it cannot overflow.
+
+    Memory is laid out before a run. One that has too little fails, and says how much it would have needed.
+    """
+    limit = estimate + current_trace().spare // width
+    fits = wanted <= formula(limit)
+    needed = (wanted - formula(estimate)) * formula(width)
+    fail_if(as_tensor(logic.where(fits, 0, minimum(needed, 2.0**56)), INT64).node, NO_ROOM)
+    return counted(as_tensor(logic.where(fits, wanted, 0), INT64).node, limit)
 
 
 def _sums(values: Tensor, places: Tensor, length: Integer) -> Tensor:
@@ -252,13 +260,8 @@ def bincount(x: Tensor, /, weights: Tensor | None = None, minlength: Any = 0) ->
         raise ShapeError("minlength cannot be negative")
     if weights is not None and not (weights.ndim == 1 and may_equal(*weights.sizes, *x.sizes)):
         raise ShapeError(f"weights of shape {guards.spell(weights.sizes)} do not fit {guards.spell(x.sizes)}")
-    limit = least + _BINS * x.sizes[0] + _SPARE
-    last = maximum(greatest - formula(step(-x.sizes[0])), formula(least - 1))
-    _fail_if(
-        last >= formula(limit),
-        f"there is room for only {_SPARE} more bins than elements; give minlength= for more",
-    )
-    length = counted((last + 1).node, limit, least if isinstance(least, int) else 0)
+    further = as_tensor(greatest, FLOAT64) + formula(step(x.sizes[0] - 1) - least)
+    length = least + _length(maximum(further, 0), x.sizes[0])
     terms = (
         ones_like(places)
         if weights is None
@@ -269,14 +272,8 @@ def bincount(x: Tensor, /, weights: Tensor | None = None, minlength: Any = 0) ->
 
 def repeated(x: Tensor, repeats: Tensor, axis: int) -> Tensor:
     """Each slice along `axis` as often as `repeats` says."""
-    size = x.sizes[axis]
+    size, others = x.sizes[axis], x.sizes[:axis] + x.sizes[axis + 1 :]
     times = Tensor(stretch(_naturals("repeats", repeats[None] if repeats.ndim == 0 else repeats)[0], (size,)))
-    limit = _REPEATS * size + _SPARE
-    # Cut off like this, their sum cannot overflow.
-    times = minimum(times, formula(limit + 1))
-    total = reductions.sum(times)
-    _fail_if(
-        total > formula(limit),
-        f"there is room for only {_REPEATS} repeats of each element, and {_SPARE} more; do this outside jit",
-    )
-    return take(x, cumsum(_sums(ones_like(times), cumsum(times), counted(total.node, limit))), axis)
+    width = product(each for each in others if each != 0 and not guards.has_counts(each))
+    length = _length(reductions.sum(times, dtype=FLOAT64), _REPEATS * size, width)
+    return take(x, cumsum(_sums(ones_like(times), cumsum(times), length)), axis)

@@ -20,7 +20,7 @@ from inloco._operators.indexing import take
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.scans import cumprod, cumsum, scan
 from inloco._operators.scattering import scatter
-from inloco._operators.validation import as_flag, as_mask, require_trace
+from inloco._operators.validation import as_flag, as_mask, require, require_trace
 from inloco._operators.views import ravel, squeeze
 from inloco._tracing.operands import (
     Operand,
@@ -143,6 +143,10 @@ def _at(name: str, a: Tensor, indices: Any, b: Operand, /) -> None:
     places = flat_positions(a.sizes)[indices]
     values = Tensor(stretch(as_tensor(b, dtype), places.sizes))
     values = -values if name == "subtract" else values
+    if name in ("maximum", "minimum") and dtypes.is_integer(dtype) and dtype != a.dtype:
+        # NumPy would wrap it round before it meets the next.
+        low, high = dtypes.integer_range(a.dtype)
+        require(values <= high if name == "maximum" else values >= low, f"a value does not fit {a.dtype}")
     if guards.is_always_at_most(product(a.sizes), _SPARSE * product(places.sizes)):
         totals = scatter(ravel(as_tensor(a, dtype)), [places.node], values, _SCATTERS[name])
         a.assign(Tensor(build.reshape(as_tensor(totals, a.dtype).node, a.sizes)))

@@ -32,8 +32,9 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
         if guards.resolve(product(x.sizes) % guards.resolve(rest)) != 0:
             guards.equate_namesakes(product(x.sizes), rest)
         sizes[axis] = product(x.sizes) // guards.resolve(rest)
-    if open_axes and guards.has_counts(product(x.sizes) - product(sizes)):
-        require_at_most(product(x.sizes), product(sizes), "the elements do not divide by the other sizes")
+    excess = product(x.sizes) - product(sizes)
+    if guards.has_counts(excess) and (open_axes or guards.is_always_at_most(0, excess)):
+        require_at_most(excess, 0, "it has more elements than the new shape takes")
         x = x.reshaped([product(x.sizes)])
         x = x.viewed(build.view(x.node, [product(sizes)], nodes.axes(1)))
     if not guards.must_equal(product(sizes), product(x.sizes)):

@@ -8,6 +8,7 @@ import numpy as np
 
 from inloco._artifact.artifact import Artifact
 from inloco._artifact.checks import (
+    NO_ROOM,
     SAW_MINUS_INF,
     SAW_NAN,
     SAW_PLUS_INF,
@@ -25,6 +26,13 @@ from inloco._base.symbolic import Symbol, evaluate
 _SPELLINGS = {SAW_MINUS_INF: "-Inf", SAW_PLUS_INF: "+Inf", SAW_NAN: "NaN"}
 # For a run on a part of the caller's arrays: gives an index into the whole, and a remark for the message.
 Relocate = Callable[[NumericsCheck, tuple[int, ...]], tuple[tuple[int, ...], str]]
+
+
+def lacking_room(status: bytes, artifact: Artifact) -> int:
+    """The spare room that the run failed for want of, or 0."""
+    site, index = np.frombuffer(status, np.int64, 2).tolist()
+    origin = artifact.checks[site - 1].origin
+    return int(index) if origin and origin.refusal == NO_ROOM else 0
 
 
 def error_of(

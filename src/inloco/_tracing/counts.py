@@ -31,7 +31,7 @@ def as_count(value: Node, limit: Integer, low: int = 0) -> Symbol:
 
 
 def fail_if(flag: Node, refusal: str, kind: type[InlocoError] = ShapeError) -> None:
-    """The run raises that kind of error if the flag, a single int64, is 1."""
+    """The run raises that kind of error if the flag, a single int64, is positive."""
     trace = current_trace()
     if trace.may_break:
         raise DependsOnData
@@ -40,7 +40,7 @@ def fail_if(flag: Node, refusal: str, kind: type[InlocoError] = ShapeError) -> N
 
 
 def refuse_where(flags: Node, origin: Origin) -> None:
-    """The run raises the origin's refusal if any of these int64 is 1."""
+    """The run raises the origin's refusal if any of these int64 is positive."""
     # A lookup is the one primitive that can fail a run.
     with originating_from(origin):
         zeros = build.gather(build.full((1,), 0, FLOAT32), [flags], shape := build.shape_of(flags))

@@ -15,7 +15,14 @@ import numpy as np
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import DType
-from inloco._base.errors import AliasingError, ArgumentError, DTypeError, ShapeError, UnsupportedError
+from inloco._base.errors import (
+    AliasingError,
+    ArgumentError,
+    DTypeError,
+    ShapeError,
+    UnsupportedError,
+    private,
+)
 from inloco._base.symbolic import Integer, Quotient, Shape, atoms, product
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Index, Node
@@ -48,6 +55,7 @@ def _refusing(use: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+@private
 class UnsupportedAttribute(UnsupportedError, AttributeError):
     pass
 

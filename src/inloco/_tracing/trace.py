@@ -25,6 +25,7 @@ from inloco._graph import build, nodes
 from inloco._graph.counts import live_effects, size_symbols
 from inloco._graph.interpreter import interpret
 from inloco._graph.known import is_brief, known_values
+from inloco._graph.lookups import Lookup, untested
 from inloco._graph.nodes import Node
 from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
 from inloco._graph.scan_loop import Placeholder
@@ -115,8 +116,10 @@ class Trace:
     # Captured variables and their tensors, by identity.
     variables: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     effects: list[Node] = field(default_factory=list)
-    # The tensors that have served as an index, each with the size of its axis.
-    lookups: list[tuple[Node, Integer, Origin | None]] = field(default_factory=list)
+    # The indices that must be tested, whatever becomes of the result.
+    lookups: list[Lookup] = field(default_factory=list)
+    # Where nothing bounds a size from data, the elements that it has room for beyond an estimate.
+    spare: int = 1 << 16
     writes: int = 0
     written_inputs: set[int] = field(default_factory=set)
     # Pairs of an input that was read and one that had been written by then.
@@ -125,6 +128,8 @@ class Trace:
     reshapes: dict[Reshaped, bool | None] = field(default_factory=dict)
     # The writes to Python's state that each call makes, from its arguments and numbers.
     repeats: list[Callable[[Sequence[Any]], None]] = field(default_factory=list)
+    # Whether one of them does more than prepare the delivery of the results.
+    changes_state: bool = False
     # Told of the tensors whose values Python asks for. It may end the trace, to make another that has them.
     unfollow: Callable[[Iterable[Any]], None] = lambda _: None
     fresh: FreshArrays = field(default_factory=FreshArrays)
@@ -201,20 +206,14 @@ class Trace:
 
     def check_unused_lookups(self, outputs: Sequence[Node]) -> None:
         """An index out of range is an error in NumPy, even if nothing uses what it picks."""
-        lookups = [each for each in self.lookups if each[2] is not None and each[2].operator == "index"]
-        live = nodes.ancestors([*outputs, *live_effects(outputs, self.effects)]) if lookups else []
-        checked = {
-            (nodes.beneath_views(positions), guards.resolve(size))
-            for node in live
-            for positions, size in _lookups_of(node)
-        }
-        for positions, size, origin in lookups:
-            if (nodes.beneath_views(positions), guards.resolve(size)) not in checked:
-                with originating_from(origin):
-                    shape = build.shape_of(positions)
-                    zeros = build.gather(build.full((size,), 0, FLOAT32), [positions], shape)
-                    if not build.is_empty(shape):
-                        self.effects.append(nodes.Verify(FLOAT32, shape, (zeros,), "", False))
+        if not self.lookups:
+            return
+        for each in untested(self.lookups, [*outputs, *live_effects(outputs, self.effects)]):
+            with originating_from(each.origin):
+                shape = build.shape_of(each.positions)
+                zeros = build.gather(build.full((each.size,), 0, FLOAT32), [each.positions], shape)
+                if not build.is_empty(shape):
+                    self.effects.append(nodes.Verify(FLOAT32, shape, (zeros,), "", False))
 
     def carried(self, node: Node) -> Node:
         """The node, or what stands for it after a graph break: work that is not to be repeated."""
@@ -346,13 +345,6 @@ class Trace:
                 yield
         finally:
             active_trace.reset(token)
-
-
-def _lookups_of(node: Node) -> Iterable[tuple[Node, Integer]]:
-    if isinstance(node, nodes.Gather):
-        source, *positions = node.operands
-        return zip(positions, (source.shape[axis] for axis in node.looked_up), strict=True)
-    return zip(node.operands[2:], node.limits, strict=True) if isinstance(node, nodes.Update) else ()
 
 
 class OtherNumber(Exception):

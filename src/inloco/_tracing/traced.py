@@ -132,6 +132,7 @@ class Traced:
     steps: list[Step] = field(default_factory=list)
     scalars: list[Scalar] = field(default_factory=list)
     repeats: list[Callable[[Sequence[Any]], None]] = field(default_factory=list)
+    changes_state: bool = False
     fixed_inputs: dict[int, bytes] = field(default_factory=dict)
     input_symbols: list[InputSymbol] = field(default_factory=list)
     index_symbols: set[Symbol] = field(default_factory=set)
@@ -402,6 +403,7 @@ def _trace_once(
         steps=trace.steps,
         scalars=trace.scalars,
         repeats=trace.repeats,
+        changes_state=trace.changes_state,
         fixed_inputs=trace.fixed_inputs,
         input_symbols=list(trace.input_symbols.values()),
         index_symbols=trace.index_symbols,

@@ -14,7 +14,7 @@ from inloco._operators.arithmetic import floor
 from inloco._operators.formulas import formula, iota
 from inloco._operators.indexing import range_along
 from inloco._operators.joining import concatenate
-from inloco._operators.logic import isfinite, where
+from inloco._operators.logic import isfinite, isnan, where
 from inloco._operators.numerics import reported_whole
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.reductions import reduce
@@ -178,8 +178,13 @@ def histogram(
 def digitize(x: Tensor, bins: Tensor, right: bool = False) -> Tensor:
     check_rank("bins", bins, 1, 1)
     earlier, later = bins[:-1], bins[1:]
-    rises = (earlier < later).any()
-    require(~(rises & (earlier > later).any()), "bins must either rise or fall throughout")
-    falls = ~rises & (earlier != later).any()
-    found = searchsorted(where(falls, bins[::-1], bins), x, "left" if right else "right")
+
+    def first(flags: Tensor) -> Tensor:
+        return reduce("minimum", where(flags, iota(flags.sizes), formula(bins.sizes[0])), 0, keepdims=False)
+
+    # As in NumPy, the first change decides, and a NaN makes it a fall.
+    falls = first(earlier != later) < first(earlier < later)
+    rising = where(falls, bins[::-1], bins)
+    require((rising[:-1] <= rising[1:]) | isnan(rising[1:]), "bins must either rise or fall throughout")
+    found = searchsorted(rising, x, "left" if right else "right")
     return where(falls, formula(bins.sizes[0]) - found, found)

@@ -260,6 +260,7 @@ class Recording(Record):
         if (new := self.getter(value)) is None:
             return False
         target = self.carried(source, owner)
+        current_trace().changes_state = True
         current_trace().repeats.append(lambda values: store(target(values), key, new(values)))
         return True
 
