@@ -122,7 +122,10 @@ def test_nonsense_in_any_parameter_never_gives_a_foreign_error():
                         refused.append(name)
                     except Exception as error:
                         foreign.append(f"{name}({parameter}={value!r}): {error!r}")
+        # A run would fail on the nonsensical indices.
+        raise EOFError
 
-    il.jit(trace)(np.ones((2, 2), "float32"))
+    with pytest.raises(EOFError):
+        il.jit(trace)(np.ones((2, 2), "float32"))
     assert set(refused) == set(OPERATORS)
     assert not foreign, "\n".join(foreign)

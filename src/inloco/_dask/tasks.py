@@ -146,7 +146,7 @@ class _Runner(Dispatcher):
         except _Failure as failure:
             locate = partial(_in_whole, self.graph, sizes, job, spans)
             raise error_of(failure.status, call.executable.artifact, sizes, None, locate) from None
-        assert results is not None
+        assert isinstance(results, list)
         return results
 
     def _error(self, call: Call, status: bytes) -> InlocoError:

@@ -28,7 +28,7 @@ class Lookup(NamedTuple):
 
 def untested(lookups: Sequence[Lookup], roots: Sequence[Node]) -> list[Lookup]:
     """Those with a position that a run for `roots` may never look at."""
-    whole, singles, arrays = set(roots), set(), set()
+    whole, singles, arrays = set(roots), set(), set[Node]()
     for node in sorted(nodes.ancestors(roots), key=lambda each: -each.number):
         is_whole = node in whole or isinstance(node, nodes.Update | Accumulation | nodes.Loop)
         whole.update(_read_whole(node) if is_whole else ())
