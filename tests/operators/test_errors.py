@@ -85,9 +85,9 @@ def test_nonsense_in_any_parameter_never_gives_a_foreign_error():
     usual = {"dtype": "int32", "shape": (2, 2), "indices": [[0]], "axis": 0, "axis1": 0, "axis2": 1}
     usual |= {"source": 0, "destination": 1, "reps": 2, "pad_width": 1, "indices_or_sections": 2}
     usual |= {"subscripts": "ij->j"}
-    foreign, refused = [], []
 
     def trace(x):
+        foreign, refused = [], []
         nonsense = [
             None,
             "text",
@@ -123,9 +123,10 @@ def test_nonsense_in_any_parameter_never_gives_a_foreign_error():
                     except Exception as error:
                         foreign.append(f"{name}({parameter}={value!r}): {error!r}")
         # A run would fail on the nonsensical indices.
-        raise EOFError
+        raise EOFError(foreign, refused)
 
-    with pytest.raises(EOFError):
+    with pytest.raises(EOFError) as ended:
         il.jit(trace)(np.ones((2, 2), "float32"))
+    foreign, refused = ended.value.args
     assert set(refused) == set(OPERATORS)
     assert not foreign, "\n".join(foreign)
