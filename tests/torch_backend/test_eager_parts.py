@@ -83,3 +83,17 @@ def test_draws_are_eagers_and_cut_nothing(dynamic, left_to_eager, caplog):
     assert_close(*outcomes)
     assert not left_to_eager()
     assert traces(caplog) == 1
+
+
+def test_training_makes_each_draw_once_even_an_unused_one():
+    def function(x):
+        dropout(x, 0.5)
+        torch.rand(3)
+        return dropout(x, 0.5) * torch.rand(8) * (torch.randn_like(x) - torch.randn_like(x))
+
+    x, outcomes = torch.randn(8, requires_grad=True), []
+    for each in (compiled(function), function):
+        torch.manual_seed(1)
+        result = each(x)
+        outcomes.append([result, torch.rand(1), torch.autograd.grad(result.sum(), x), torch.rand(1)])
+    assert_close(*outcomes)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import config as inductor_config
 
 from inloco._base import log
 from inloco._base.errors import ArgumentError
@@ -31,14 +32,17 @@ def compile_graph(module: Any, examples: Sequence[Any], options: Any = None, mod
         return lambda graph, _: kind(graph, title, settings, inputs)
 
     inputs = inputs_of(module)
-    return aot_autograd(
+    backend = aot_autograd(
         fw_compiler=_refuse_training if freezes else compiler("the forward graph", inputs),
         bw_compiler=compiler("the backward graph", None),
         inference_compiler=compiler("the inference graph", inputs, FrozenGraph if freezes else CompiledGraph),
         partition_fn=split_joint_graph,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-    )(module, examples)
+    )
+    # Otherwise AOTAutograd drops a draw that nothing reads, and the later ones differ from eager PyTorch's.
+    with inductor_config.patch(fallback_random=True):
+        return backend(module, examples)
 
 
 def _settings(options: Any) -> tuple[Options, bool]:

@@ -1,4 +1,4 @@
-"""The layout of the tensors that the forward graph saves for the backward one.
+"""Which tensors the forward graph saves for the backward one, and in what layout.
 
 No user sees those, so the images among them keep their channels innermost, as a convolution gives them.
 """
@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._functorch.partitioners import default_partition
+from torch._functorch import config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from inloco._torch.nodes import example, is_member, is_view, operator_name, root
 from inloco._torch.partition import why_eager
@@ -20,7 +21,7 @@ _IMAGE_OPERATORS = ("convolution", "batch_norm", "_pool", "aten.mean.", "aten.su
 
 
 def split_joint_graph(joint: Any, inputs: Any, *, num_fwd_outputs: int, **keywords: Any) -> tuple[Any, Any]:
-    forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
+    forward, backward = _min_cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
     (output,) = forward.graph.find_nodes(op="output")
     results, saved = set(output.args[0][:num_fwd_outputs]), set(output.args[0][num_fwd_outputs:])
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
@@ -35,6 +36,19 @@ def split_joint_graph(joint: Any, inputs: Any, *, num_fwd_outputs: int, **keywor
             _save_as_pixels(aliases, output, [placeholders[name] for name in names])
     forward.recompile()
     backward.recompile()
+    return forward, backward
+
+
+def _min_cut(*arguments: Any, **keywords: Any) -> tuple[Any, Any]:
+    """The backward graph computes again what is cheaper to fuse than to save."""
+    # PyTorch's search for common subexpressions takes some pairs of random draws for one.
+    with config.patch(cse=False):
+        forward, backward = min_cut_rematerialization_partition(*arguments, **keywords)
+    # Each graph has kept all the draws whose operands it has, also the other's.
+    forward.graph.eliminate_dead_code(
+        lambda node: node.is_impure(impure_random=node.meta.get("partitioner_tag") != "is_backward")
+    )
+    backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
     return forward, backward
 
 
