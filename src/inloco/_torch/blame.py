@@ -78,8 +78,11 @@ def made(operator: Operator, index: tuple[int, ...], spelling: str, operands: An
 def as_returned(operator: Operator, index: tuple[int, ...], numbers: Mapping[Any, Any]) -> tuple[int, ...]:
     """The index into what the user's call gives. `linear` multiplies matrices, and reshapes that."""
     node = last = operator.nodes[-1]
-    while len(last.users) == 1 and _reshapes(user := next(iter(last.users))) and called(user) == called(node):
-        last = user
+    # The graph's output may read it too, to save it for the backward pass.
+    while len(users := [each for each in last.users if each.op != "output"]) == 1:
+        if not _reshapes(users[0]) or called(users[0]) != called(node):
+            break
+        last = users[0]
     if last is not node and not operator.is_gradient:
         # The index may be that of a row's sum, or a size may be unknown to this part.
         with suppress(ValueError, KeyError, UnsupportedError):
