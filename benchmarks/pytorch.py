@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
@@ -83,6 +84,12 @@ def _time(case: Case, outer: Contest) -> Times:
         closing(Contest(settings, variables | {"TMPDIR": folder})) as contest,
     ):
         compilers = [OWN] if settings.quick else [OWN, INDUCTOR]
+        with ThreadPoolExecutor() as pool:
+            list(
+                pool.map(
+                    lambda each: contest.worker(each).call(jobs.import_library, LIBRARY), (*compilers, EAGER)
+                )
+            )
         live = _task(LIVE, (case.model, *case.inference, False), TOLERANCE, contest)
         first = {each.name: contest.first_call(each, live) for each in compilers}
         entries = [(each, live) for each in (*compilers, EAGER)]
@@ -91,6 +98,13 @@ def _time(case: Case, outer: Contest) -> Times:
             training = _task(TRAINING, (case.model, *case.training, True), GRADIENT_TOLERANCE, contest)
             entries += [(each, training) for each in (*compilers, EAGER)]
             entries += [(each, _variant(training, CHECKED, check_numerics=True)) for each in (OWN, EAGER)]
+        # Only the first compilation is timed, so the contestants make their others side by side.
+        with ThreadPoolExecutor() as pool:
+            list(
+                pool.map(
+                    lambda who: [contest.first_call(*each) for each in entries if each[0] is who], compilers
+                )
+            )
         times = {work: best(timings) for work, timings in contest.time(entries).items()}
     for note in contest.notes:
         outer.note(f"{case.model}: {note}")
