@@ -94,7 +94,8 @@ def evaluate_term(term: Any, values: Mapping[Any, Any]) -> Any:
 def memory_order(tensor: Any) -> list[int] | None:
     """A fake tensor's axes from the outermost, if its elements fill a block of memory."""
     shape, strides = (list(map(expression, each)) for each in (tensor.shape, tensor.stride()))
-    left, order, span = [axis for axis, size in enumerate(shape) if size != 1], [], 1
+    left, span = [axis for axis, size in enumerate(shape) if size != 1], 1
+    order: list[int] = []
     while inner := [axis for axis in left if strides[axis] == span]:
         left.remove(inner[0])
         order.insert(0, inner[0])
