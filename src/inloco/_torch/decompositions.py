@@ -10,7 +10,7 @@ from inloco._torch.conversion import converter_for
 from inloco._torch.foreach import foreach_decompositions
 
 # Beyond those to core ATen: operators for which PyTorch's own decomposition serves us.
-FURTHER: tuple[str, ...] = ()
+FURTHER: tuple[str, ...] = ("dist",)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -41,6 +41,7 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("full", "full_like"), full),
     "scalar_tensor": lambda value, dtype, result_type: fitting(value, result_type),
     **dict.fromkeys(("empty.memory_format", "empty_strided", "empty_permuted"), empty),
+    "_efficientzerotensor": empty,
     "new_empty_strided": lambda x, size, stride, dtype, result_type: full(x, 0, dtype, result_type, size),
     "arange.start_step": arange,
     "prims::iota": lambda length, start, step, dtype, requires_grad: arange(

@@ -1,4 +1,4 @@
-"""Gathers and scatters. Only `index`, `index_put` and `index_fill` count a negative position from the end."""
+"""Gathers and scatters. `gather`, `scatter` and most of `index_*` refuse a negative position, as eager's do."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +8,11 @@ from inloco._base.dtypes import BOOL, INT64, UINT8
 from inloco._base.errors import UnsupportedError
 from inloco._graph import build, nodes
 from inloco._graph.elements import identity_of
-from inloco._operators.indexing import from_start, gather_along, lookup_index
+from inloco._operators.indexing import from_start, gather_along, lookup_index, take
 from inloco._operators.logic import where
 from inloco._operators.scattering import Places, scatter
 from inloco._operators.types import full_like, ones_like
-from inloco._operators.views import moveaxis
+from inloco._operators.views import moveaxis, ravel
 from inloco._torch.aten.promotion import converted, fitting, with_axis
 from inloco._tracing.operands import Operand, as_tensor, stretch_assigned, stretched, widened
 from inloco._tracing.tensor import Tensor
@@ -45,6 +45,10 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
         # As in the gradient of a resize. With its channels last, a whole pixel is added at once.
         return moveaxis(index_put(moveaxis(x, 1, -1), indices[1:], moveaxis(values, 1, -1), True), -1, 1)
     return scatter(x, places, values, "add" if accumulate else "none")
+
+
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Any:
+    return index_put(ravel(x), [ravel(index)], ravel(source), accumulate).reshaped(x.sizes)
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
@@ -107,6 +111,8 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) ->
 CONVERTERS: dict[str, Callable[..., Any]] = {
     "index": lambda x, indices: gather_along(x, *_by_axis(indices)),
     "index_put": index_put,
+    "take": lambda x, index: take(x, index),
+    "put": put,
     "index_select": index_select,
     "gather": gather,
     **dict.fromkeys(

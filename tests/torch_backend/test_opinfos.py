@@ -1,0 +1,73 @@
+"""The table of converters against PyTorch's own OpInfo samples, forward and backward."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from inloco._base.errors import UnsupportedError
+from inloco._torch.aten import CONVERTERS
+from inloco._torch.conversion import key_for
+from tests.torch_backend.opinfo_names import INFOS
+from tests.torch_backend.opinfos import all_cases, case_for, check, operators_reached, witnesses
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+# Each seed takes one more sample of each OpInfo.
+SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:1").split(":")))
+GROUPS, BATCH = 32, 12
+# All that a sample may leave to eager PyTorch: each reason, with the operators that give it.
+DECLINED = {
+    "it may read its operand's storage beyond the operand": "as_strided as_strided_scatter",
+}
+
+
+def batches(cases):
+    return (cases[start : start + BATCH] for start in range(0, len(cases), BATCH))
+
+
+def assert_compiled(cases):
+    for is_symbolic in (False, True):
+        for batch in batches([case for case in cases if case.variant.is_symbolic == is_symbolic]):
+            for operator, reason in check(batch):
+                assert operator.split(".")[1] in DECLINED.get(reason, "").split(), f"{operator} ran in eager"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("group", range(GROUPS))
+@pytest.mark.parametrize("seed", SEEDS)
+def test_seeded_samples(seed, group):
+    assert_compiled([case for info in INFOS[group::GROUPS] if (case := case_for(info, seed))])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name)
+def test_all_samples(info):
+    assert_compiled(all_cases(info))
+
+
+def test_samples_reach_each_entry(request):
+    if not request.config.getoption("--thorough"):
+        pytest.skip("it traces a sample of each operator, and so needs --thorough")
+    reached = {key_for(target) for batch in batches(witnesses(INFOS)) for target in operators_reached(batch)}
+    assert not CONVERTERS.keys() - reached
+
+
+def _decline(x):
+    raise UnsupportedError("it declines")
+
+
+@pytest.mark.parametrize(("converter", "message"), [(_decline, "ran in eager"), (lambda x: x, "tensor 0 has")])
+def test_a_faulty_converter_is_noticed(converter, message, monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "neg", converter)
+    (info,) = (each for each in INFOS if each.name == "neg")
+    with pytest.raises(AssertionError, match=message):
+        assert_compiled([case for case in all_cases(info) if case.variant.dtype == torch.float64][:1])
+
+
+def test_the_manual_lists_the_table():
+    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text(encoding="utf-8")
+    table = page.partition("| Group | ATen's operators |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"`(.+?)`", table)) == {key.partition(".")[0] for key in CONVERTERS}
