@@ -4,6 +4,7 @@ import os
 import random
 import zlib
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -66,6 +67,9 @@ def _is_comparable(info, sample):
     if info.name == "index_fill":
         # AOTAutograd cannot trace the gradient of the value.
         return not getattr(sample.args[2], "requires_grad", False)
+    if info.name == "index_put":
+        # Nor that of the values that a mask places.
+        return not (sample.args[0][0].dtype == torch.bool and sample.args[1].requires_grad)
     # Random operators have tests of their own.
     return not sample.kwargs.get("dropout_p")
 
@@ -94,7 +98,9 @@ def case_for(info, seed):
 
 
 def all_cases(info):
-    return [Case(info, it, number) for it in variants_of(info) for number in range(len(samples(info, it.dtype)))]
+    return [
+        Case(info, it, number) for it in variants_of(info) for number in range(len(samples(info, it.dtype)))
+    ]
 
 
 def _fresh(tensor):
@@ -212,6 +218,16 @@ def check(cases):
         for number, pair in enumerate(zip(ours, theirs, strict=True)):
             _compare(case, number, *pair)
     return {each for graph in graphs for each in _left_to_eager(graph.steps_for(()))}
+
+
+def accepts(info, sample):
+    """Whether a compiled call gives a result for the sample."""
+    compiled = _through(lambda module, _: CompiledGraph(module, "a bad sample", Options(threads=1)))
+    try:
+        outcomes([SimpleNamespace(info=info, sample=sample)], compiled)
+    except Exception:
+        return False
+    return True
 
 
 def _tolerances(info, dtype):

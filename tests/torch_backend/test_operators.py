@@ -116,6 +116,25 @@ def test_positions_fail_where_they_do_in_eager(function):
             assert_close(fast(x, at), expected)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, at: x.index_put((at[:1] > 0,), x[0]),
+        lambda x, at: x.index_put((at, at), x[0]),
+        lambda x, at: x.index_add(0, at, x[:1]),
+        lambda x, at: x.index_reduce(1, at, x[:2], "amax"),
+        lambda x, at: x.put(at, x[:1]),
+        lambda x, at: x.slice_scatter(x[:1], 0, 0, 2),
+    ],
+)
+def test_shapes_that_only_eager_checks(function):
+    operands = torch.randn(4), torch.tensor([1, 0])
+    for each in (function, compiled(function)):
+        with pytest.raises((IndexError, RuntimeError, il.ShapeError)):
+            each(*operands)
+
+
 def test_a_fill_that_overflows_is_refused():
     with pytest.raises(RuntimeError, match="overflow"):
         compiled(lambda x: x.masked_fill(x > 0, -1e9))(torch.ones(2, dtype=torch.float16))

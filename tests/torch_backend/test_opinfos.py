@@ -11,7 +11,7 @@ from inloco._base.errors import UnsupportedError
 from inloco._torch.aten import CONVERTERS
 from inloco._torch.conversion import key_for
 from tests.torch_backend.opinfo_names import INFOS
-from tests.torch_backend.opinfos import all_cases, case_for, check, operators_reached, witnesses
+from tests.torch_backend.opinfos import accepts, all_cases, case_for, check, operators_reached, witnesses
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -21,6 +21,9 @@ GROUPS, BATCH = 32, 12
 # All that a sample may leave to eager PyTorch: each reason, with the operators that give it.
 DECLINED = {
     "it may read its operand's storage beyond the operand": "as_strided as_strided_scatter",
+    "a number does not fit its type": "add sub",
+    "it takes floats": "avg_pool2d avg_pool3d",
+    "it takes floats, and weights that are not empty": "convolution convolution_backward",
 }
 
 
@@ -55,11 +58,23 @@ def test_samples_reach_each_entry(request):
     assert not CONVERTERS.keys() - reached
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("group", range(4))
+def test_bad_samples_are_refused(group):
+    infos = [info for info in INFOS if info.error_inputs_func][group::4]
+    assert accepts(infos[0], case_for(infos[0], 0).sample)
+    for info in infos:
+        for number, bad in enumerate(each.sample_input for each in info.error_inputs("cpu")):
+            assert "out" in bad.kwargs or not accepts(info, bad), f"{info.full_name}, bad sample {number}"
+
+
 def _decline(x):
     raise UnsupportedError("it declines")
 
 
-@pytest.mark.parametrize(("converter", "message"), [(_decline, "ran in eager"), (lambda x: x, "tensor 0 has")])
+@pytest.mark.parametrize(
+    ("converter", "message"), [(_decline, "ran in eager"), (lambda x: x, "tensor 0 has")]
+)
 def test_a_faulty_converter_is_noticed(converter, message, monkeypatch):
     monkeypatch.setitem(CONVERTERS, "neg", converter)
     (info,) = (each for each in INFOS if each.name == "neg")

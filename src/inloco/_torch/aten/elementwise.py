@@ -121,12 +121,17 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "sign": sign,
     "bitwise_not": logic.invert,
 }
+_ON_BITS = {
+    **{name: getattr(logic, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
+    "bitwise_left_shift": logic.left_shift,
+    "bitwise_right_shift": logic.right_shift,
+}
 _BINARY: dict[str, Callable[..., Any]] = {
     **{name: getattr(arithmetic, name) for name in ("maximum", "minimum", "copysign")},
     **{name: getattr(ufuncs, name) for name in ("fmax", "fmin", "hypot", "logaddexp", "logaddexp2")},
-    **{name: getattr(logic, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
-    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), logic.left_shift),
-    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), logic.right_shift),
+    **{name + it: function for name, function in _ON_BITS.items() for it in ("", ".Scalar_Tensor")},
+    **dict.fromkeys(("bitwise_left_shift.Tensor_Scalar", "__lshift__"), logic.left_shift),
+    **dict.fromkeys(("bitwise_right_shift.Tensor_Scalar", "__rshift__"), logic.right_shift),
     **dict.fromkeys(("pow.Tensor_Tensor", "pow.Scalar"), arithmetic.power),
     "atan2": functions.arctan2,
     "gcd": ufuncs.gcd,

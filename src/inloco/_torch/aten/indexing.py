@@ -1,20 +1,22 @@
-"""Gathers and scatters. `gather`, `scatter` and most of `index_*` refuse a negative position, as eager's do."""
+"""Gathers and scatters. As in eager PyTorch, only some count a negative position from the end."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from inloco._base import dtypes
+from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64, UINT8
-from inloco._base.errors import UnsupportedError
+from inloco._base.errors import BoundsError, ShapeError, UnsupportedError
+from inloco._base.symbolic import Shape
 from inloco._graph import build, nodes
 from inloco._graph.elements import identity_of
 from inloco._operators.indexing import from_start, gather_along, lookup_index, take
 from inloco._operators.logic import where
 from inloco._operators.scattering import Places, scatter
 from inloco._operators.types import full_like, ones_like
+from inloco._operators.validation import check_shape
 from inloco._operators.views import moveaxis, ravel
 from inloco._torch.aten.promotion import converted, fitting, with_axis
-from inloco._tracing.operands import Operand, as_tensor, stretch_assigned, stretched, widened
+from inloco._tracing.operands import Operand, as_tensor, one_axis, stretch_assigned, stretched, widened
 from inloco._tracing.tensor import Tensor
 
 _REDUCTIONS = {"sum": "add", "mean": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
@@ -34,9 +36,12 @@ def _by_axis(indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], int]:
 
 
 def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Any:
+    if len(indices) > x.ndim:
+        raise BoundsError(f"{len(indices)} indices are too many for shape {guards.spell(x.sizes)}")
     values = converted(values, x.dtype)
     (axis, mask), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
     if _is_mask(mask) and not others and all(size == 1 for size in values.sizes):
+        check_shape("the mask", mask, x.sizes[axis : axis + mask.ndim])
         mask, value = mask.reshaped([*mask.sizes, *[1] * (x.ndim - axis - mask.ndim)]), values.reshaped([])
         return where(mask, x + value if accumulate else value, x)
     places, shape = lookup_index(x, *_by_axis(indices))
@@ -48,24 +53,34 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
 
 
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Any:
+    check_shape("the source", ravel(source), ravel(index).sizes)
     return index_put(ravel(x), [ravel(index)], ravel(source), accumulate).reshaped(x.sizes)
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
     rows = with_axis(x)
-    result = gather_along(rows, {dim % rows.ndim: from_start(with_axis(index))}, dim % rows.ndim)
+    axis = one_axis(dim, rows.ndim)
+    result = gather_along(rows, {axis: from_start(with_axis(index))}, axis)
     return result if x.ndim else result.reshaped([])
 
 
-def _element_places(rank: int, dim: int, index: Tensor) -> Places:
-    places: list[Any] = list(nodes.axes(rank))
-    places[dim] = from_start(index).node
-    return places
+def _check_covers(x: Tensor, index: Tensor, but: int | None = None) -> None:
+    axes = (axis for axis in range(x.ndim) if axis != but)
+    if x.ndim != index.ndim or any(guards.is_less(x.sizes[axis], index.sizes[axis]) for axis in axes):
+        raise ShapeError(f"an index of shape {guards.spell(index.sizes)} exceeds {guards.spell(x.sizes)}")
+
+
+def _element_places(x: Tensor, dim: int, index: Tensor) -> Places:
+    axis = one_axis(dim, x.ndim)
+    _check_covers(x, index, axis)
+    return [from_start(index).node if each == axis else nodes.axis(each) for each in range(x.ndim)]
 
 
 def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Any:
+    if build.is_empty(index.sizes):
+        return index
     rows, positions = with_axis(x), with_axis(index)
-    gathered = build.gather(rows.node, _element_places(rows.ndim, dim, positions), positions.sizes)
+    gathered = build.gather(rows.node, _element_places(rows, dim, positions), positions.sizes)
     return Tensor(gathered).reshaped(index.sizes)
 
 
@@ -89,16 +104,29 @@ def scatter_elements(
     if build.is_empty(index.sizes):
         return x
     index, values = with_axis(index), fitting(source, x.dtype)
+    if isinstance(source, Tensor):
+        _check_covers(with_axis(source), index)
     updates = Tensor(build.view(values.node, index.sizes, nodes.axes(values.ndim)))
-    return _scattered(x, _element_places(index.ndim, dim, index), updates, reduce, include_self)
+    return _scattered(x, _element_places(with_axis(x), dim, index), updates, reduce, include_self)
+
+
+def _slice_places(x: Tensor, dim: int, positions: Tensor) -> tuple[Places, Shape]:
+    rows = with_axis(x)
+    axis = one_axis(dim, rows.ndim)
+    return lookup_index(rows, {axis: with_axis(positions)}, axis)
 
 
 def scatter_slices(
     x: Tensor, dim: int, positions: Tensor, source: Tensor, reduce: str = "none", include_self: bool = True
 ) -> Any:
-    rows = with_axis(x)
-    places, shape = lookup_index(rows, {dim % rows.ndim: with_axis(positions)}, dim % rows.ndim)
-    return _scattered(x, places, stretched(source, shape), reduce, include_self)
+    places, shape = _slice_places(x, dim, positions)
+    check_shape("the source", with_axis(source), shape)
+    return _scattered(x, places, with_axis(source), reduce, include_self)
+
+
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Operand) -> Any:
+    places, shape = _slice_places(x, dim, index)
+    return _scattered(x, places, stretched(fitting(value, x.dtype), shape), "none", True)
 
 
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Any:
@@ -125,8 +153,5 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "index_reduce": lambda x, dim, index, source, reduce, include_self: scatter_slices(
         x, dim, from_start(index), source, reduce, include_self
     ),
-    **dict.fromkeys(
-        ("index_fill.int_Scalar", "index_fill.int_Tensor"),
-        lambda x, dim, index, value: scatter_slices(x, dim, index, fitting(value, x.dtype)),
-    ),
+    **dict.fromkeys(("index_fill.int_Scalar", "index_fill.int_Tensor"), index_fill),
 }

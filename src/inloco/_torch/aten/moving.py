@@ -13,12 +13,13 @@ from inloco._operators import joining, padding, rearranging, types, views
 from inloco._operators.formulas import flat_positions
 from inloco._operators.library.diagonals import diagonal
 from inloco._operators.scattering import scatter
+from inloco._operators.validation import check_shape
 from inloco._torch.aten.promotion import converted, fitting
 from inloco._torch.nodes import example, root
 from inloco._torch.sizes import expression, memory_order
 from inloco._tracing.fills import overlaid
 from inloco._tracing.number import as_size
-from inloco._tracing.operands import as_sizes, stretch, stretched
+from inloco._tracing.operands import as_sizes, one_axis, stretched
 from inloco._tracing.tensor import Tensor
 
 
@@ -33,7 +34,7 @@ def reinterpret(x: Tensor, dtype: DType) -> Any:
 
 
 def _along(x: Tensor, dim: int, entry: Any) -> Any:
-    return x[(*[slice(None)] * (dim % x.ndim), entry, ...)]
+    return x[(*[slice(None)] * one_axis(dim, x.ndim), entry, ...)]
 
 
 def sliced(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Any:
@@ -42,10 +43,12 @@ def sliced(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Any:
 
 def _written(x: Tensor, view: Tensor, source: Tensor) -> Tensor:
     """`x`, but with `source` where the view of it lies."""
-    value = stretch(converted(source, x.dtype), view.sizes)
+    check_shape("the source", source, view.sizes)
+    value = converted(source, x.dtype).node
     if view.node is x.node or build.is_empty(view.sizes):
         return Tensor(value) if view.node is x.node else x
-    assert isinstance(view.node, nodes.View) and view.node.operands[0] is x.node
+    if not (isinstance(view.node, nodes.View) and view.node.operands[0] is x.node):
+        raise UnsupportedError("its position is known only at run time")
     index = view.node.index
     return Tensor(overlaid(x.node, value, index) or build.update(types.copy(x).node, value, index))
 
@@ -62,7 +65,7 @@ def _memory(x: Tensor, offset: Any, node: Any) -> tuple[Tensor, list[int], int]:
 
 
 def _strided(memory: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any) -> Tensor:
-    shape, strides, start = as_sizes(size), list(map(as_size, stride)), as_size(offset)
+    shape, strides, (start,) = map(as_sizes, (size, stride, offset))
     last = start + dot((each - 1 for each in shape), strides)
     if not build.is_empty(shape) and not guards.is_less(last, memory.sizes[0]):
         raise UnsupportedError("it reads its operand's storage beyond the operand")

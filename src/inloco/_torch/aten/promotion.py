@@ -9,7 +9,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, FLOAT32, INT64, DType
 from inloco._base.errors import UnsupportedError
 from inloco._tracing.number import Number
-from inloco._tracing.operands import Operand, as_tensor, widened
+from inloco._tracing.operands import Operand, as_tensor, some_axes, widened
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import scalar_array
 
@@ -43,7 +43,7 @@ def computed(operand: Operand, dtype: DType) -> Tensor:
 def fitting(operand: Operand, dtype: DType) -> Tensor:
     """`converted`, for an argument that eager PyTorch may refuse if it overflows."""
     if not isinstance(operand, Tensor | Number) and not _fits(operand, dtype):
-        raise UnsupportedError(f"the number {operand} does not fit {dtype}")
+        raise UnsupportedError("a number does not fit its type")
     return converted(operand, dtype)
 
 
@@ -68,7 +68,7 @@ def widening(converter: Callable[..., Any]) -> Callable[..., Any]:
 def axes_of(x: Tensor, dims: Any) -> list[int]:
     """None and an empty list mean all. A tensor without axes takes 0 and -1 too."""
     dims = [dims] if isinstance(dims, int) else dims
-    return [each % x.ndim for each in dims] if dims and x.ndim else list(range(x.ndim))
+    return some_axes(dims, x.ndim) if dims and x.ndim else list(range(x.ndim))
 
 
 def with_axis(x: Tensor) -> Tensor:
