@@ -16,6 +16,7 @@ from torch.testing._internal.common_device_type import precisionOverride, tolera
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from inloco._torch.conversion import key_for
 from inloco._torch.decompositions import decompositions
 from inloco._torch.eager import EagerStep
 from inloco._torch.graphs import CompiledGraph, Steps
@@ -43,7 +44,9 @@ VARIANTS = [
 
 
 def variants_of(info):
-    return [each for each in VARIANTS if info.supports_dtype(each.dtype, "cpu")]
+    # The arguments of `as_strided` presume the sample's own strides.
+    variants = (each for each in VARIANTS if not (each.is_strided and info.name.startswith("as_strided")))
+    return [each for each in variants if info.supports_dtype(each.dtype, "cpu")]
 
 
 class Case(NamedTuple):
@@ -101,6 +104,10 @@ def all_cases(info):
     return [
         Case(info, it, number) for it in variants_of(info) for number in range(len(samples(info, it.dtype)))
     ]
+
+
+def batches(cases):
+    return (cases[start : start + 12] for start in range(0, len(cases), 12))
 
 
 def _fresh(tensor):
@@ -169,30 +176,32 @@ class _Recorder(TorchDispatchMode):
         return target(*args, **kwargs or {})
 
 
-def witnesses(infos):
-    """Few cases, which in eager PyTorch call each operator that the infos' first samples do."""
-    found, recorder = [], _Recorder()
-    for info in infos:
-        variant = variants_of(info)[0]
-        for number, sample in enumerate(samples(info, variant.dtype)):
-            count = len(recorder.seen)
-            with recorder:
-                info(sample.input, *sample.args, **sample.kwargs)
-            if len(recorder.seen) > count:
-                found.append(Case(info, variant, number))
-    return found
-
-
-def operators_reached(cases):
+def _traced_operators(cases):
     """Those in the cases' forward and backward graphs. Nothing is compiled."""
-    reached = set()
+    found = set()
 
     def note(module, _):
-        reached.update(node.target for node in module.graph.nodes)
+        found.update(node.target for node in module.graph.nodes)
         return make_boxed_func(module)
 
     outcomes(cases, _through(note))
-    return reached
+    return found
+
+
+def entries_reached(infos):
+    """The table's entries that eager PyTorch calls for their samples, or that its calls decompose into."""
+    recorder, decomposing = _Recorder(), []
+    for info in infos:
+        variant = variants_of(info)[0]
+        for number, sample in enumerate(samples(info, variant.dtype)):
+            before = set(recorder.seen)
+            with recorder:
+                info(sample.input, *sample.args, **sample.kwargs)
+                if recorder.seen != before:
+                    outcomes([Case(info, variant, number)])
+            if not all(map(key_for, recorder.seen - before)):
+                decomposing.append(Case(info, variant, number))
+    return set(map(key_for, recorder.seen.union(*map(_traced_operators, batches(decomposing)))))
 
 
 def _left_to_eager(steps):
@@ -220,11 +229,11 @@ def check(cases):
     return {each for graph in graphs for each in _left_to_eager(graph.steps_for(()))}
 
 
-def accepts(info, sample):
-    """Whether a compiled call gives a result for the sample."""
+def accepts(info, sample, is_compiled):
+    """Whether the call gives a result."""
     compiled = _through(lambda module, _: CompiledGraph(module, "a bad sample", Options(threads=1)))
     try:
-        outcomes([SimpleNamespace(info=info, sample=sample)], compiled)
+        outcomes([SimpleNamespace(info=info, sample=sample)], *[compiled] * is_compiled)
     except Exception:
         return False
     return True

@@ -9,26 +9,21 @@ import torch
 
 from inloco._base.errors import UnsupportedError
 from inloco._torch.aten import CONVERTERS
-from inloco._torch.conversion import key_for
 from tests.torch_backend.opinfo_names import INFOS
-from tests.torch_backend.opinfos import accepts, all_cases, case_for, check, operators_reached, witnesses
+from tests.torch_backend.opinfos import accepts, all_cases, batches, case_for, check, entries_reached
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Each seed takes one more sample of each OpInfo.
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:1").split(":")))
-GROUPS, BATCH = 32, 12
+GROUPS = 32
 # All that a sample may leave to eager PyTorch: each reason, with the operators that give it.
 DECLINED = {
     "it may read its operand's storage beyond the operand": "as_strided as_strided_scatter",
-    "a number does not fit its type": "add sub",
+    "a number does not fit its type": "add sub index_add",
     "it takes floats": "avg_pool2d avg_pool3d",
     "it takes floats, and weights that are not empty": "convolution convolution_backward",
 }
-
-
-def batches(cases):
-    return (cases[start : start + BATCH] for start in range(0, len(cases), BATCH))
 
 
 def assert_compiled(cases):
@@ -53,19 +48,19 @@ def test_all_samples(info):
 
 def test_samples_reach_each_entry(request):
     if not request.config.getoption("--thorough"):
-        pytest.skip("it traces a sample of each operator, and so needs --thorough")
-    reached = {key_for(target) for batch in batches(witnesses(INFOS)) for target in operators_reached(batch)}
-    assert not CONVERTERS.keys() - reached
+        pytest.skip("it goes through all samples, and so needs --thorough")
+    assert not CONVERTERS.keys() - entries_reached(INFOS)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("group", range(4))
 def test_bad_samples_are_refused(group):
     infos = [info for info in INFOS if info.error_inputs_func][group::4]
-    assert accepts(infos[0], case_for(infos[0], 0).sample)
+    assert accepts(infos[0], case_for(infos[0], 0).sample, is_compiled=True)
     for info in infos:
-        for number, bad in enumerate(each.sample_input for each in info.error_inputs("cpu")):
-            assert "out" in bad.kwargs or not accepts(info, bad), f"{info.full_name}, bad sample {number}"
+        for bad in (each.sample_input for each in info.error_inputs("cpu")):
+            if "out" not in bad.kwargs and not accepts(info, bad, is_compiled=False):
+                assert not accepts(info, bad, is_compiled=True), f"{info.full_name} takes {bad}"
 
 
 def _decline(x):
