@@ -1,5 +1,6 @@
 """The table of converters against PyTorch's own OpInfo samples, forward and backward."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -26,6 +27,14 @@ DECLINED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def silent_logs():
+    """Formatting PyTorch's logs for pytest takes longer than the tests."""
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
 def assert_compiled(cases):
     for is_symbolic in (False, True):
         for batch in batches([case for case in cases if case.variant.is_symbolic == is_symbolic]):
@@ -49,7 +58,8 @@ def test_all_samples(info):
 def test_samples_reach_each_entry(request):
     if not request.config.getoption("--thorough"):
         pytest.skip("it goes through all samples, and so needs --thorough")
-    assert not CONVERTERS.keys() - entries_reached(INFOS)
+    missed = sorted(CONVERTERS.keys() - entries_reached(INFOS))
+    assert not missed, " ".join(missed)
 
 
 @pytest.mark.sweep
