@@ -100,6 +100,9 @@ _OURS = [
         (9,),
     ),
     _inference("reducing scatters", _scatters, (3, 3), (2, 3)),
+    _inference(
+        "index_fill by a tensor", lambda x, it: x.index_fill(0, torch.tensor([2, -3]), it), (3, 2), ()
+    ),
     _inference("as_strided of a result", _strided, (3, 4), (2, 2)),
     _inference("_addmm_activation", aten._addmm_activation, (5,), (3, 4), (4, 5)),
     _inference("_native_multi_head_attention", _attention, (2, 3, 4), (12, 4), (12,), dtypes=_FLOATS[:2]),

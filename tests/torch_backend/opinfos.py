@@ -219,7 +219,7 @@ def check(cases):
     graphs = []
 
     def compiler(module, _):
-        graphs.append(CompiledGraph(module, "a graph of samples", Options(threads=1)))
+        graphs.append(CompiledGraph(module, "a graph of samples", Options(threads=1), None))
         return graphs[-1]
 
     found = outcomes(cases, _through(compiler, any(case.variant.is_symbolic for case in cases)))
@@ -231,7 +231,7 @@ def check(cases):
 
 def accepts(info, sample, is_compiled):
     """Whether the call gives a result."""
-    compiled = _through(lambda module, _: CompiledGraph(module, "a bad sample", Options(threads=1)))
+    compiled = _through(lambda module, _: CompiledGraph(module, "a bad sample", Options(threads=1), None))
     try:
         outcomes([SimpleNamespace(info=info, sample=sample)], *[compiled] * is_compiled)
     except Exception:
