@@ -99,6 +99,8 @@ _OURS = [
         ),
         (9,),
     ),
+    _inference("sigmoid_backward", aten.sigmoid_backward, (9,), (9,)),
+    _info("gradient of sgn", lambda x: torch.sgn(x) + aten._efficientzerotensor([9]), (9,)),
     _inference("reducing scatters", _scatters, (3, 3), (2, 3)),
     _inference(
         "index_fill by a tensor", lambda x, it: x.index_fill(0, torch.tensor([2, -3]), it), (3, 2), ()

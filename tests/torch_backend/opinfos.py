@@ -193,13 +193,15 @@ def entries_reached(infos):
     recorder, decomposing = _Recorder(), []
     for info in infos:
         variant = variants_of(info)[0]
+        # Such are our own samples, of which some call what the recorder cannot see.
+        is_lone = len(samples(info, variant.dtype)) == 1
         for number, sample in enumerate(samples(info, variant.dtype)):
             before = set(recorder.seen)
             with recorder:
                 info(sample.input, *sample.args, **sample.kwargs)
                 if recorder.seen != before:
                     outcomes([Case(info, variant, number)])
-            if not all(map(key_for, recorder.seen - before)):
+            if is_lone or not all(map(key_for, recorder.seen - before)):
                 decomposing.append(Case(info, variant, number))
     return set(map(key_for, recorder.seen.union(*map(_traced_operators, batches(decomposing)))))
 

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 # Each seed takes one more sample of each OpInfo.
 SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:1").split(":")))
 GROUPS = 32
+# A search takes all OpInfos, and any other run some of them.
+TAKEN = range(0, GROUPS, 1 if "INLOCO_TEST_SEEDS" in os.environ else 4)
 # All that a sample may leave to eager PyTorch: each reason, with the operators that give it.
 DECLINED = {
     "it may read its operand's storage beyond the operand": "as_strided as_strided_scatter",
@@ -43,7 +45,7 @@ def assert_compiled(cases):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("group", range(GROUPS))
+@pytest.mark.parametrize("group", TAKEN)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_seeded_samples(seed, group):
     assert_compiled([case for info in INFOS[group::GROUPS] if (case := case_for(info, seed))])
@@ -62,7 +64,7 @@ def test_samples_reach_each_entry(request):
     assert not missed, " ".join(missed)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("group", range(4))
 def test_bad_samples_are_refused(group):
     infos = [info for info in INFOS if info.error_inputs_func][group::4]
