@@ -50,6 +50,19 @@ def test_a_converter_may_decline_a_node(monkeypatch, left_to_eager, caplog):
     assert "not today" in caplog.text
 
 
+def test_a_declined_node_may_take_a_computed_size(monkeypatch):
+    def decline(x, y):
+        raise il.UnsupportedError("not today")
+
+    def function(x):
+        return (x + 1) * (x.shape[0] * x.shape[1] + 1) + 2
+
+    monkeypatch.setitem(CONVERTERS, "mul", decline)
+    fast = compiled(function, dynamic=True)
+    for x in (torch.randn(3, 4), torch.randn(5, 2)):
+        assert_close(fast(x), function(x))
+
+
 def test_sizes_and_numbers_from_data():
     def function(x):
         picked = (x + 1).nonzero()

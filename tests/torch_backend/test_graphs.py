@@ -103,16 +103,47 @@ def test_a_view_of_a_mutated_input_has_the_inputs_strides_and_offset():
     assert_alike((compiled(function, dynamic=True)(ours), ours), (function(theirs), theirs))
 
 
-def test_a_later_call_may_overlap_what_it_writes():
+@pytest.mark.parametrize("starts", [(4, 2, 1, 5), (2, 1, 4)])
+def test_any_call_may_overlap_what_it_writes(starts, left_to_eager, caplog):
     def function(a, b):
         a.add_(b * 2)
+        return b + 1
 
     fast = compiled(function)
-    fast(torch.zeros(40), torch.ones(40))
-    ours, theirs = torch.arange(41.0), torch.arange(41.0)
-    fast(ours[1:].detach(), ours[:-1].detach())
-    function(theirs[1:], theirs[:-1])
-    assert_close(ours, theirs)
+    for start in starts:
+        ours, theirs = torch.arange(9.0), torch.arange(9.0)
+        assert_close(fast(ours[:4], ours[start:][:4]), function(theirs[:4], theirs[start:][:4]))
+        assert_close(ours, theirs)
+    assert traces(caplog) == (starts[0] == 4)
+    with pytest.raises(Exception, match="cannot be checked: it writes an input that may overlap"):
+        compiled(function, check_numerics=True)(ours[:4], ours[1:5])
+
+
+def test_gradients_use_what_a_written_input_held_before():
+    def function(x, state):
+        y = (x * (state + 1)).sin() * state.t().clone() * state.max(0).values
+        state.add_(5)
+        return y * state
+
+    x, state = torch.randn(4, 4, requires_grad=True), torch.randn(4, 4)
+    results = compiled(function)(x, state.clone()), function(x, state)
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in results))
+
+
+def test_inputs_that_are_only_read_may_overlap(left_to_eager):
+    x = torch.randn(3, 5)
+    ours = x[:, 1:], x[:, :-1].detach(), x.view(torch.int32)[:, 1:], torch.zeros(3, 4)
+    compiled(lambda a, b, c, out: out.copy_(a - b + (c < 0)))(*ours)
+    assert_close(ours[3], x.diff() + (x[:, 1:] < 0))
+    assert not left_to_eager()
+
+
+def test_as_strided_sees_around_a_written_input():
+    def function(x):
+        x[0] = 7
+        return x.as_strided((3,), (1,), 1) * 2
+
+    assert compiled(function)(torch.arange(6.0)[2:]).tolist() == [2, 14, 6]
 
 
 def test_numbers_pass_in_and_out():

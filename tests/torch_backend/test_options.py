@@ -29,6 +29,11 @@ class Layer(torch.nn.Module):
         return x @ self.weight.t() + self.offset
 
 
+def cache_contents():
+    files = Path(os.environ["INLOCO_CACHE_DIR"]).rglob("*")
+    return b"".join(each.read_bytes() for each in files if each.is_file())
+
+
 def assert_right(fast, layer):
     x = torch.randn(3, 40)
     assert_close(fast(x), x @ layer.weight.t() + layer.offset)
@@ -84,9 +89,31 @@ def test_frozen_weights_are_each_instances_own(left_to_eager, caplog):
         assert_right(fast[0], layers[0])
     assert traces(caplog) == 4
 
-    stored = b"".join(each.read_bytes() for each in Path(os.environ["INLOCO_CACHE_DIR"]).rglob("*.*"))
+    stored = cache_contents()
     assert not any(each.numpy().tobytes() in stored for each in layers[1].weight.double().float().view(-1, 2))
     assert not any(each.numpy().tobytes() in stored for each in layers[1].weight.t().reshape(-1, 2))
+
+
+@torch.inference_mode()
+def test_a_frozen_module_may_replace_its_state(left_to_eager, caplog):
+    class Cell(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.tensor(1234.567))
+            self.register_buffer("total", torch.zeros(4))
+            self.last = torch.zeros(4)
+
+        def forward(self, x):
+            self.total, self.last = self.total + self.last * self.gain, x + 1
+            return self.total
+
+    with torch.inference_mode(False):
+        ours, theirs = Cell(), Cell()
+    fast = compiled(ours, freeze=True)
+    for x in torch.rand(6, 4):
+        assert_close(fast(x), theirs(x))
+    assert traces(caplog) <= 4
+    assert ours.gain.detach().numpy().tobytes() not in cache_contents()
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """What `torch.compile(backend="inloco")` calls for each graph that Dynamo captures."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from inloco._torch.freezing import FrozenGraph
 from inloco._torch.graphs import CompiledGraph
 from inloco._torch.nodes import example_tensors
 from inloco._torch.origins import inputs_of
+from inloco._torch.overlaps import WrittenInputs
 from inloco._torch.saved import split_joint_graph
 from inloco._tracing.options import Options
 
@@ -28,21 +30,23 @@ def compile_graph(module: Any, examples: Sequence[Any], options: Any = None, mod
         log.note(f"a graph runs in eager PyTorch: tensors on {min(devices)} are not supported")
         return module.forward
 
-    def compiler(title: str, inputs: Any, kind: type[CompiledGraph] = CompiledGraph) -> Callable[..., Any]:
-        return lambda graph, _: kind(graph, title, settings, inputs)
+    inputs, written = inputs_of(module), WrittenInputs(module, bool(settings.check_numerics))
 
-    inputs = inputs_of(module)
+    def forward(title: str, forward_module: Any, _: Any) -> CompiledGraph:
+        written.learn(forward_module.graph)
+        return (FrozenGraph if freezes else CompiledGraph)(forward_module, title, settings, inputs)
+
     backend = aot_autograd(
-        fw_compiler=_refuse_training if freezes else compiler("the forward graph", inputs),
-        bw_compiler=compiler("the backward graph", None),
-        inference_compiler=compiler("the inference graph", inputs, FrozenGraph if freezes else CompiledGraph),
+        fw_compiler=_refuse_training if freezes else partial(forward, "the forward graph"),
+        bw_compiler=lambda backward, _: CompiledGraph(backward, "the backward graph", settings, None),
+        inference_compiler=partial(forward, "the inference graph"),
         partition_fn=split_joint_graph,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     # Otherwise AOTAutograd drops a draw that nothing reads, and the later ones differ from eager PyTorch's.
     with inductor_config.patch(fallback_random=True):
-        return backend(module, examples)
+        return written.guarded(backend(module, examples))
 
 
 def _settings(options: Any) -> tuple[Options, bool]:

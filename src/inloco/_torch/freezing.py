@@ -28,17 +28,22 @@ class _Watch:
     """Gives as much as PyTorch tells of changes to the arguments at some `positions`."""
 
     def __init__(self, arguments: Sequence[Any], positions: list[int]) -> None:
-        self._positions = positions
+        self._references = {at: weakref.ref(arguments[at]) for at in positions}
         # A tensor that was made under `inference_mode` counts no versions.
         self._counting = [at for at in positions if not arguments[at].is_inference()]
+        self._states = self._states_of(arguments)
 
-    def states(self, arguments: Sequence[Any]) -> list[int]:
-        addresses = map(torch.Tensor.data_ptr, map(arguments.__getitem__, self._positions))
+    def changed(self, arguments: Sequence[Any]) -> list[int]:
+        if replaced := [at for at, each in self._references.items() if each() is not arguments[at]]:
+            return replaced
+        if (states := self._states_of(arguments)) == self._states:
+            return []
+        rows = zip([*self._references, *self._counting], self._states, states, strict=True)
+        return list({at for at, old, new in rows if old != new})
+
+    def _states_of(self, arguments: Sequence[Any]) -> list[int]:
+        addresses = map(torch.Tensor.data_ptr, map(arguments.__getitem__, self._references))
         return [*addresses, *[arguments[at]._version for at in self._counting]]
-
-    def changed(self, old: Sequence[int], new: Sequence[int]) -> set[int]:
-        positions = [*self._positions, *self._counting]
-        return {at for at, one, other in zip(positions, old, new, strict=True) if one != other}
 
 
 @dataclass
@@ -47,43 +52,45 @@ class _Instance:
 
     steps: Steps
     watch: _Watch
-    states: list[int]
     changes: Counter[int]
-    # They drop it when a weight goes, whose identity another could take.
+    # They drop it when a tensor of its key goes, whose identity another could take.
     references: list[Any]
 
 
 class FrozenGraph(CompiledGraph):
     def __init__(self, module: Any, title: str, options: Options, inputs: Sequence[Input] | None) -> None:
         super().__init__(module, title, options, inputs)
-        self._positions: list[int] | None = None
+        roles = [getattr(self._origins.inputs.get(node), "role", None) for node in self._placeholders]
+        self._weights = [
+            at
+            for at, node in enumerate(self._placeholders)
+            if roles[at] in ("parameter", "buffer") and _can_freeze(node)
+        ]
+        # What tells instances apart. A module may replace a buffer in each call.
+        self._keys = [at for at, role in enumerate(roles) if role == "parameter"] or self._weights
         self._instances: dict[tuple[int, ...], _Instance] = {}
 
     def steps_for(self, arguments: Sequence[Any]) -> Steps:
-        if self._positions is None:
-            self._positions = [at for at, each in enumerate(arguments) if self._is_weight(at, each)]
-        key = tuple(map(id, map(arguments.__getitem__, self._positions)))
+        key = tuple(map(id, map(arguments.__getitem__, self._keys)))
         changes: Counter[int] = Counter()
         if known := self._instances.get(key):
-            if (states := known.watch.states(arguments)) == known.states:
+            if not (changed := known.watch.changed(arguments)):
                 return known.steps
-            changes = known.changes + Counter(known.watch.changed(known.states, states))
+            changes = known.changes + Counter(changed)
             log.note(f"a frozen weight of {self._title} has changed, so it is compiled again")
-        positions = [at for at in self._positions if changes[at] < _MOST_CHANGES]
-        steps, watch = (
-            self._new_steps([self._placeholders[at] for at in positions]),
-            _Watch(arguments, positions),
-        )
-        references = [weakref.ref(arguments[at], partial(self._instances.pop, key)) for at in self._positions]
-        self._instances[key] = _Instance(steps, watch, watch.states(arguments), changes, references)
+        positions = [at for at in self._weights if changes[at] < _MOST_CHANGES]
+        steps = self._new_steps([self._placeholders[at] for at in positions])
+        references = [weakref.ref(arguments[at], partial(self._instances.pop, key)) for at in self._keys]
+        self._instances[key] = _Instance(steps, _Watch(arguments, positions), changes, references)
         return steps
 
-    def _is_weight(self, position: int, value: Any) -> bool:
-        node = self._placeholders[position]
-        # Dynamo marks the buffers of the instance that it has traced, which makes the first call.
-        return (
-            (isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type"))
-            and not why_foreign(value)
-            and not any(map(symbols_in, example(node).shape))
-            and not any(is_write_back(user) and user.args[0] is node for user in node.users)
-        )
+
+def _can_freeze(node: Any) -> bool:
+    value = example(node)
+    return (
+        not why_foreign(value)
+        and not any(map(symbols_in, value.shape))
+        # A single number would become part of a kernel's code, and so reach the cache.
+        and value.numel() > 1
+        and not any(is_write_back(user) and user.args[0] is node for user in node.users)
+    )

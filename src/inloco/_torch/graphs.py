@@ -13,11 +13,11 @@ from inloco._torch.checked_eager import CheckedEagerStep, computes
 from inloco._torch.checked_parts import CheckedPart, snapshot
 from inloco._torch.draws import hoist_draws
 from inloco._torch.eager import EagerStep
-from inloco._torch.nodes import is_write_back
+from inloco._torch.nodes import is_number, is_write_back
 from inloco._torch.origins import Input, Origins
 from inloco._torch.partition import Part, partition
 from inloco._torch.parts import CompiledPart, Settings
-from inloco._torch.symbols import Source, hoist_sizes, sources_for
+from inloco._torch.symbols import NumberStep, Source, hoist_sizes, sources_for
 from inloco._torch.walk import Declined
 from inloco._tracing.options import Options
 
@@ -42,6 +42,9 @@ class Steps:
                 self.steps.append(_part_step(step, sources_for(step, available), settings))
                 available += step.outputs
             else:
+                # A part that has been split has no nodes for the numbers that it worked out itself.
+                lacking = [each for each in filter(is_number, step.all_input_nodes) if each not in available]
+                self.steps += [NumberStep(each, step, available) for each in lacking]
                 self.steps.append(_eager_step(step, declined.get(step), settings))
                 available.append(step)
         # For each step, the values that it is the last to read. Those of the last step go with the call.

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
 
-from inloco._torch.nodes import example, is_member, is_view, operator_name, root
+from inloco._torch.nodes import example, is_member, is_number, is_view, is_write_back, operator_name, root
 from inloco._torch.partition import why_eager
 
 aten = torch.ops.aten
@@ -21,6 +22,7 @@ _IMAGE_OPERATORS = ("convolution", "batch_norm", "_pool", "aten.mean.", "aten.su
 
 
 def split_joint_graph(joint: Any, inputs: Any, *, num_fwd_outputs: int, **keywords: Any) -> tuple[Any, Any]:
+    _keep_reads_of_written_inputs(joint.graph)
     forward, backward = _min_cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
     (output,) = forward.graph.find_nodes(op="output")
     results, saved = set(output.args[0][:num_fwd_outputs]), set(output.args[0][num_fwd_outputs:])
@@ -37,6 +39,16 @@ def split_joint_graph(joint: Any, inputs: Any, *, num_fwd_outputs: int, **keywor
     forward.recompile()
     backward.recompile()
     return forward, backward
+
+
+def _keep_reads_of_written_inputs(joint: Any) -> None:
+    """The backward graph would compute them again from the input's new contents."""
+    written = {node.args[0] for node in joint.nodes if is_write_back(node)}
+    for node in joint.nodes:
+        is_forward = node.op == "call_function" and node.meta.get("partitioner_tag") != "is_backward"
+        computes = not (is_view(node) or is_write_back(node) or is_number(node))
+        if is_forward and computes and not written.isdisjoint(map(root, node.all_input_nodes)):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _min_cut(*arguments: Any, **keywords: Any) -> tuple[Any, Any]:

@@ -115,6 +115,18 @@ def sources_for(part: Part, available: Iterable[Any]) -> dict[Any, Source]:
     return {term: source for term, source in found.items() if term in symbols or term.free_symbols & lost}
 
 
+class NumberStep:
+    """Works out the number of a `node` for its `reader`, from the `available` nodes."""
+
+    def __init__(self, node: Any, reader: Any, available: Iterable[Any]) -> None:
+        self._node, self._sources = node, sources_for(Part([reader], [], []), available)
+        self.reads = [each.node for each in self._sources.values()]
+
+    def __call__(self, values: dict[Any, Any]) -> None:
+        known = {term: source.read(values) for term, source in self._sources.items()}
+        values[self._node] = sizes.evaluate(example(self._node), known)
+
+
 def carrier(number: Any) -> Any:
     """Only arrays have symbolic sizes, so an int travels as the length of one that takes no memory."""
     return number if type(number) is float else np.ndarray((abs(number),), UINT8, _ONE_BYTE, 0, (0,))
