@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from inloco import ShapeError
+
 IMAGE, VOLUME, HEADS = (2, 4, 7, 6), (2, 2, 4, 5, 3), (2, 4, 5, 8)
 CLASSES = torch.tensor([1, 4, 0, 1, 3, 1])
 PADDING = torch.tensor([[False] * 5, [False, False, False, True, True]])
@@ -195,3 +197,28 @@ def test_an_index_out_of_range_is_refused(index):
     for function in (lambda x, at: F.embedding(at, x), lambda x, at: F.nll_loss(x, at)):
         with pytest.raises(IndexError, match=f"{index}"):
             compiled(function)(torch.randn(5, 5), torch.tensor([0, 1, index, 2, 3]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: CLASSES.softmax(0) + x,
+        lambda x: F.gelu(x.long()),
+        lambda x: F.adaptive_avg_pool2d(x.long()[None], 2),
+        lambda x: x.long() @ x.T,
+    ],
+)
+def test_types_that_only_eager_checks(function):
+    with pytest.raises(RuntimeError, match=r"not implemented for 'Long'|same dtype"):
+        compiled(function)(torch.randn(3, 6))
+
+
+def test_targets_are_not_broadcast():
+    with pytest.raises(ShapeError, match="the target"):
+        compiled(lambda x: F.cross_entropy(x, CLASSES.view(2, 1, 3)))(torch.randn(2, 5, 4, 3))
+
+
+def test_the_gradient_of_elu_keeps_a_nan():
+    x = torch.tensor([math.nan, 0, 2], requires_grad=True)
+    compiled(lambda x: F.elu(x, 0.5))(x).sum().backward()
+    assert_close(x.grad, torch.tensor([math.nan, 0.5, 1]), equal_nan=True)

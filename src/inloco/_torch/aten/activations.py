@@ -9,7 +9,7 @@ from typing import Any
 from inloco._operators import activations
 from inloco._operators.functions import exp, expm1, sigmoid, tanh
 from inloco._operators.logic import where
-from inloco._torch.aten.promotion import widening
+from inloco._torch.aten.promotion import on_floats, widening
 from inloco._tracing.tensor import Tensor
 
 
@@ -19,7 +19,7 @@ def elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Any:
 
 def elu_backward(grad: Tensor, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Tensor) -> Any:
     below = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
-    return grad * where(x <= 0, below * input_scale, scale)
+    return grad * where(x > 0, scale, below * input_scale)
 
 
 def silu_backward(grad: Tensor, x: Tensor) -> Any:
@@ -59,5 +59,5 @@ _IN_FLOAT32: dict[str, Callable[..., Any]] = {
 
 CONVERTERS: dict[str, Callable[..., Any]] = {
     "relu": activations.relu,
-    **{name: widening(converter) for name, converter in _IN_FLOAT32.items()},
+    **{name: on_floats(widening(converter)) for name, converter in _IN_FLOAT32.items()},
 }

@@ -7,7 +7,9 @@ from inloco._operators.formulas import iota
 from inloco._operators.indexing import as_positions, from_start, take, take_along_axis
 from inloco._operators.logic import where
 from inloco._operators.reductions import reduce
+from inloco._operators.validation import check_shape
 from inloco._operators.views import expand_dims, squeeze
+from inloco._torch.aten.promotion import on_floats
 from inloco._tracing.operands import as_tensor, widened
 from inloco._tracing.tensor import Tensor
 
@@ -16,6 +18,8 @@ _NONE, _MEAN = 0, 1
 
 def _targets(x: Tensor, target: Tensor, weight: Tensor | None, ignored: Any) -> tuple[Tensor, Tensor, Tensor]:
     """In the rank of `x`: whether each target counts, its class, and its weight."""
+    if x.ndim > 1:
+        check_shape("the target", target, (x.sizes[0], *x.sizes[2:]))
     target = as_positions(expand_dims(target, 1) if x.ndim > 1 else target.reshaped([1]))
     counts = target != ignored
     classes = where(counts, from_start(target), 0)
@@ -50,6 +54,6 @@ def nll_loss_backward(
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), nll_loss),
+    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), on_floats(nll_loss)),
     **dict.fromkeys(("nll_loss_backward", "nll_loss2d_backward"), nll_loss_backward),
 }

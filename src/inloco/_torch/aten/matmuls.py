@@ -1,8 +1,10 @@
 """Matrix products. 16-bit floats are summed in float32, and rounded once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from inloco._base.errors import UnsupportedError
 from inloco._operators.activations import gelu, relu
 from inloco._operators.logic import where
 from inloco._operators.matmuls import matmul
@@ -47,9 +49,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return add_product(bias, x, swapaxes(weight, 0, 1))
 
 
+def _of_one_type(converter: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves mixed types to eager PyTorch to refuse. Its fake tensors let them pass."""
+
+    @functools.wraps(converter)
+    def convert(*operands: Tensor, **keywords: Any) -> Any:
+        if len({each.dtype for each in operands}) > 1:
+            raise UnsupportedError("its operands differ in type")
+        return converter(*operands, **keywords)
+
+    return convert
+
+
 CONVERTERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), matmul),
-    **dict.fromkeys(("addmm", "baddbmm", "addmv"), add_product),
-    "addbmm": add_products,
-    "_addmm_activation": activated,
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), _of_one_type(lambda a, b: matmul(a, b))),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _of_one_type(add_product)),
+    "addbmm": _of_one_type(add_products),
+    "_addmm_activation": _of_one_type(activated),
 }

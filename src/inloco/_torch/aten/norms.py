@@ -14,6 +14,7 @@ from inloco._operators.gradients import standardised_gradient
 from inloco._operators.logic import where
 from inloco._operators.reductions import element_count, reduce
 from inloco._operators.windows import per_channel
+from inloco._torch.aten.promotion import on_floats
 from inloco._tracing.number import as_int
 from inloco._tracing.operands import Operand, as_tensor, widened
 from inloco._tracing.tensor import Tensor
@@ -189,7 +190,7 @@ def batch_norm_backward(
     return [incoming * _by_channel(_affine(rstd, weight), x), of_weight, of_bias]
 
 
-CONVERTERS: dict[str, Callable[..., Any]] = {
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
     "_softmax": lambda x, dim, half_to_float: normalisations.softmax(widened(x), _axis(x, dim)),
     "_log_softmax": lambda x, dim, half_to_float: normalisations.log_softmax(widened(x), _axis(x, dim)),
     "_safe_softmax": safe_softmax,
@@ -208,3 +209,4 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     ),
     "native_batch_norm_backward": batch_norm_backward,
 }
+CONVERTERS = {name: on_floats(converter) for name, converter in _ON_FLOATS.items()}

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from inloco._base.errors import UnsupportedError
 from inloco._base.symbolic import Shape, product
 from inloco._graph import build, nodes
 from inloco._operators import adaptive_pooling, gradients, pooling
@@ -13,6 +12,7 @@ from inloco._operators.scattering import scatter
 from inloco._operators.views import expand_dims
 from inloco._operators.windows import WindowAxis, window_axes
 from inloco._torch.aten.convolutions import for_each_axis
+from inloco._torch.aten.promotion import on_floats
 from inloco._torch.nodes import example
 from inloco._torch.sizes import expression
 from inloco._tracing.operands import as_sizes, as_tensor, widened
@@ -92,8 +92,6 @@ def max_pool_backward(
 
 
 def _divided(sums: Tensor, geometry: Sequence[WindowAxis], counts_pads: bool, divisor: int | None) -> Tensor:
-    if sums.dtype.kind in "iu":
-        raise UnsupportedError("it takes floats")
     sizes = pooling.window_sizes(geometry, counts_pads, sums.dtype) if divisor is None else divisor
     return sums / as_tensor(sizes, sums.dtype)
 
@@ -138,18 +136,19 @@ def adaptive_average_pool_backward(rank: int, incoming: Tensor, x: Tensor) -> Te
     return _like(x, adaptive_pooling.adaptive_averages_gradient(incoming, x.sizes[-rank:]))
 
 
-_FOR_ANY_RANK: dict[str, Callable[..., Any]] = {
+_MAXIMA: dict[str, Callable[..., Any]] = {
     "max_pool{}d_with_indices": max_pool,
     "max_pool{}d_with_indices_backward": max_pool_backward,
     "adaptive_max_pool{}d": adaptive_max_pool,
     "adaptive_max_pool{}d_backward": routed,
+}
+_AVERAGES: dict[str, Callable[..., Any]] = {
     "avg_pool{}d": average_pool,
     "avg_pool{}d_backward": average_pool_backward,
     "_adaptive_avg_pool{}d": adaptive_average_pool,
     "_adaptive_avg_pool{}d_backward": adaptive_average_pool_backward,
 }
 CONVERTERS: dict[str, Callable[..., Any]] = {
-    name.format(rank): partial(converter, rank)
-    for name, converter in _FOR_ANY_RANK.items()
-    for rank in (2, 3)
+    **{name.format(rank): partial(it, rank) for name, it in _MAXIMA.items() for rank in (2, 3)},
+    **{name.format(rank): on_floats(partial(it, rank)) for name, it in _AVERAGES.items() for rank in (2, 3)},
 }

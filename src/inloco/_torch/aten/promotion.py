@@ -55,6 +55,18 @@ def binary(function: Callable[[Tensor, Tensor], Any]) -> Callable[..., Any]:
     return lambda x, y, result_type: function(computed(x, result_type), computed(y, result_type))
 
 
+def on_floats(converter: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves other types to eager PyTorch to refuse. Its fake tensors let them pass."""
+
+    @functools.wraps(converter)
+    def convert(first: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if not dtypes.is_float(first.dtype):
+            raise UnsupportedError("it takes floats")
+        return converter(first, *arguments, **keywords)
+
+    return convert
+
+
 def widening(converter: Callable[..., Any]) -> Callable[..., Any]:
     """Its 16-bit float tensors come as float32, so that only the result is rounded."""
 
