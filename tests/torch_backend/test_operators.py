@@ -125,6 +125,8 @@ def test_positions_fail_where_they_do_in_eager(function):
         lambda x, at: x.index_add(0, at, x[:1]),
         lambda x, at: x.index_reduce(1, at, x[:2], "amax"),
         lambda x, at: x.put(at, x[:1]),
+        lambda x, at: x.index_select(0, at[None]),
+        lambda x, at: x.index_fill(0, at[None], 2.0),
         lambda x, at: x.slice_scatter(x[:1], 0, 0, 2),
     ],
 )

@@ -13,7 +13,7 @@ from inloco._operators.indexing import from_start, gather_along, lookup_index, t
 from inloco._operators.logic import where
 from inloco._operators.scattering import Places, scatter
 from inloco._operators.types import full_like, ones_like
-from inloco._operators.validation import check_shape
+from inloco._operators.validation import check_rank, check_shape
 from inloco._operators.views import moveaxis, ravel
 from inloco._torch.aten.promotion import converted, fitting, with_axis
 from inloco._tracing.operands import Operand, as_tensor, one_axis, stretch_assigned, stretched, widened
@@ -58,6 +58,7 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Any:
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
+    check_rank("the index", index, 0, 1)
     rows = with_axis(x)
     axis = one_axis(dim, rows.ndim)
     result = gather_along(rows, {axis: from_start(with_axis(index))}, axis)
@@ -111,6 +112,7 @@ def scatter_elements(
 
 
 def _slice_places(x: Tensor, dim: int, positions: Tensor) -> tuple[Places, Shape]:
+    check_rank("the index", positions, 0, 1)
     rows = with_axis(x)
     axis = one_axis(dim, rows.ndim)
     return lookup_index(rows, {axis: with_axis(positions)}, axis)

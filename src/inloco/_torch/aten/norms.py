@@ -193,7 +193,6 @@ def batch_norm_backward(
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "_softmax": lambda x, dim, half_to_float: normalisations.softmax(widened(x), _axis(x, dim)),
     "_log_softmax": lambda x, dim, half_to_float: normalisations.log_softmax(widened(x), _axis(x, dim)),
-    "_safe_softmax": safe_softmax,
     "_softmax_backward_data": softmax_backward,
     "_log_softmax_backward_data": log_softmax_backward,
     "native_layer_norm": layer_norm,
@@ -209,4 +208,7 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     ),
     "native_batch_norm_backward": batch_norm_backward,
 }
-CONVERTERS = {name: on_floats(converter) for name, converter in _ON_FLOATS.items()}
+CONVERTERS: dict[str, Callable[..., Any]] = {
+    "_safe_softmax": safe_softmax,
+    **{name: on_floats(converter) for name, converter in _ON_FLOATS.items()},
+}
