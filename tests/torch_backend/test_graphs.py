@@ -119,6 +119,28 @@ def test_any_call_may_overlap_what_it_writes(starts, left_to_eager, caplog):
         compiled(function, check_numerics=True)(ours[:4], ours[1:5])
 
 
+def test_tensors_over_one_numpy_array_may_overlap():
+    def function(a, b):
+        a.add_(1)
+        return b * 2
+
+    fast = compiled(function)
+    for start in (4, 1):
+        ours, theirs = (torch.arange(9.0).numpy() for _ in range(2))
+        pairs = [map(torch.from_numpy, (each[:4], each[start:][:4])) for each in (ours, theirs)]
+        assert_close(fast(*pairs[0]), function(*pairs[1]))
+
+
+@pytest.mark.parametrize(("factor", "is_compiled"), [(1.1, False), (2.1, False), (2, True)])
+def test_a_factor_that_gives_a_whole_size_resamples_as_in_eager(factor, is_compiled, left_to_eager):
+    def function(x):
+        return torch.nn.functional.interpolate(x, scale_factor=factor)
+
+    x = torch.randn(2, 2, 5, 8)
+    assert_close(compiled(function)(x), function(x))
+    assert bool(left_to_eager()) != is_compiled
+
+
 def test_gradients_use_what_a_written_input_held_before():
     def function(x, state):
         y = (x * (state + 1)).sin() * state.t().clone() * state.max(0).values

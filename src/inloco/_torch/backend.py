@@ -9,10 +9,10 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config as inductor_config
 
-from inloco._base import log
 from inloco._base.errors import ArgumentError
 from inloco._base.threads import THREAD_LIMIT
-from inloco._torch.decompositions import decompositions
+from inloco._torch.decompositions import decompositions, resizes_ambiguously
+from inloco._torch.eager import eager_graph
 from inloco._torch.freezing import FrozenGraph
 from inloco._torch.graphs import CompiledGraph
 from inloco._torch.nodes import example_tensors
@@ -27,8 +27,10 @@ def compile_graph(module: Any, examples: Sequence[Any], options: Any = None, mod
         raise ArgumentError(f"inloco has no modes, such as {mode!r}; it takes options=")
     settings, freezes = _settings({} if options is None else options)
     if not settings.check_numerics and (devices := _devices(module)) and "cpu" not in devices:
-        log.note(f"a graph runs in eager PyTorch: tensors on {min(devices)} are not supported")
-        return module.forward
+        return eager_graph(module, f"tensors on {min(devices)} are not supported", False)
+    if resizes_ambiguously(module.graph):
+        reason = "it interpolates by a scale_factor that gives the size of a whole one; pass size instead"
+        return eager_graph(module, reason, bool(settings.check_numerics))
 
     inputs, written = inputs_of(module), WrittenInputs(module, bool(settings.check_numerics))
 

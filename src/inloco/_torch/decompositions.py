@@ -1,5 +1,6 @@
 """The operators that AOTAutograd rewrites in terms of others, before we see its graphs."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,25 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         for target, function in {**_core_aten_decompositions_post_autograd(), **further}.items()
         if converter_for(target) is None and not _draws(target)
     }
+
+
+def resizes_ambiguously(graph: Any) -> bool:
+    """Whether Dynamo's graph has a resize whose decomposition, which we cannot decline, may be wrong.
+
+    Some of eager PyTorch's kernels ignore the factor where the size stays, or doubles with `nearest`.
+    """
+    interpolate = torch.nn.functional.interpolate
+    for node in graph.find_nodes(op="call_function", target=interpolate):
+        given = inspect.signature(interpolate).bind(*node.args, **node.kwargs).arguments
+        if (factors := given.get("scale_factor")) is None or given.get("recompute_scale_factor"):
+            continue
+        before, after = (each.meta["example_value"].shape[2:] for each in (given["input"], node))
+        factors = factors if isinstance(factors, list | tuple) else [factors] * len(before)
+        wholes = (1, 2) if given.get("mode", "nearest").startswith("nearest") else (1,)
+        for old, new, factor in zip(before, after, factors, strict=True):
+            if any(factor != whole and new == whole * old for whole in wholes):
+                return True
+    return False
 
 
 def _draws(target: Any) -> bool:

@@ -1,11 +1,13 @@
 """The nodes that eager PyTorch runs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from inloco._base import log
+from inloco._base.errors import UnsupportedError
 from inloco._torch.nodes import example_tensors, is_member, is_random, operator_name
 from inloco._torch.partition import why_eager
 
@@ -35,3 +37,12 @@ class EagerStep:
         else:
             arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = self._target(*arguments, **keywords)
+
+
+def eager_graph(module: Any, reason: str, is_checked: bool) -> Callable[..., Any]:
+    """For a whole graph of Dynamo's."""
+    if is_checked:
+        raise UnsupportedError(f"a graph cannot be checked: {reason}")
+    log.note(f"a graph runs in eager PyTorch: {reason}")
+    forward: Callable[..., Any] = module.forward
+    return forward

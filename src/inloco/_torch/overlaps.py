@@ -4,7 +4,6 @@ Those graphs have the inputs overlap as in the first call, and no guard tells if
 input's new version lacks the memory around it, which `as_strided` may read.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -18,8 +17,7 @@ from torch._functorch._aot_autograd.descriptors import (
 )
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from inloco._base import log
-from inloco._base.errors import UnsupportedError
+from inloco._torch.eager import eager_graph
 from inloco._torch.nodes import is_write_back
 
 _OVERLAP = "it writes an input that may overlap another"
@@ -29,7 +27,8 @@ class WrittenInputs:
     """Those of Dynamo's graph, by their positions."""
 
     def __init__(self, module: Any, is_checked: bool) -> None:
-        self._module, self._is_checked, self._has_noted = module, is_checked, False
+        self._module, self._is_checked = module, is_checked
+        self._eager: Callable[..., Any] | None = None
         fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
         self._tensors = [at for at, each in enumerate(fakes) if _has_storage(each)]
         self._written: set[int] = set()
@@ -58,22 +57,21 @@ class WrittenInputs:
         return call if self._written or self._fault else compiled
 
     def _run_eagerly(self, arguments: Sequence[Any], reason: str) -> Any:
-        if self._is_checked:
-            raise UnsupportedError(f"a graph cannot be checked: {reason}")
-        if not self._has_noted:
-            self._has_noted = True
-            log.note(f"a graph runs in eager PyTorch: {reason}")
-        return self._module.forward(*arguments)
+        self._eager = self._eager or eager_graph(self._module, reason, self._is_checked)
+        return self._eager(*arguments)
 
     def _may_overlap(self, arguments: Sequence[Any]) -> bool:
-        storages = {at: arguments[at].untyped_storage().data_ptr() for at in self._tensors}
-        if len(set(storages.values())) == len(storages):
-            return False
-        sharers = defaultdict(list)
-        for at, storage in storages.items():
-            sharers[storage].append(arguments[at])
-        written = {storages[at] for at in self._written}
-        return not all(_are_apart(sharers[each]) for each in written if each)
+        # Two storages may share memory too, as those made from slices of one NumPy array do.
+        storages = ((arguments[at].untyped_storage(), at) for at in self._tensors)
+        groups: list[list[int]] = []
+        end = 0
+        for start, size, at in sorted((each.data_ptr(), each.nbytes(), at) for each, at in storages):
+            if start >= end:
+                groups.append([])
+            groups[-1].append(at)
+            end = max(end, start + size)
+        shared = (each for each in groups if len(each) > 1 and not self._written.isdisjoint(each))
+        return not all(_are_apart([arguments[at] for at in each]) for each in shared)
 
 
 def _has_storage(value: Any) -> bool:

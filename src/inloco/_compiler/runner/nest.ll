@@ -109,9 +109,9 @@ decide:
   br i1 %goes_on, label %work, label %done
 work:
   %operands = call ptr @pointer_at(ptr %arguments, i64 1)
-  %kernel = load ptr, ptr %operands
+  %function = load ptr, ptr %operands
   %given = getelementptr i64, ptr %operands, i64 3
-  %outcome = call i64 %kernel(ptr %given, i64 %begin, i64 %end, ptr %run)
+  %outcome = call i64 %function(ptr %given, i64 %begin, i64 %end, ptr %run)
   ; A failure in one task stops the others.
   %units = call i64 @read(ptr %operands, i64 1)
   %own_units = sub i64 %end, %begin
