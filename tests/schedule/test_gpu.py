@@ -32,11 +32,11 @@ def assert_same(actual, expected):
 
 
 def test_both_back_ends_schedule_every_primitive():
-    # Only a processor is given these forms of a convolution, and of a block-quantised matmul.
-    blocks = {"block matmul", "quantised rows"}
-    assert gpu.TEMPLATES.keys() == cpu.TEMPLATES.keys() - {"planar", "winograd"} - blocks
+    # Only a processor is given these forms of convolutions, block-quantised matmuls and Fourier transforms.
+    decomposed = {"block matmul", "quantised rows", "fourier"}
+    assert gpu.TEMPLATES.keys() == cpu.TEMPLATES.keys() - {"planar", "winograd"} - decomposed
     # A convolution has two templates. Loops, branches, their results and a planar convolution have none.
-    assert len(gpu.TEMPLATES) == len(RULES) + 1 - 5 - len(blocks)
+    assert len(gpu.TEMPLATES) == len(RULES) + 1 - 6 - len(decomposed)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64"])
