@@ -143,6 +143,7 @@ def test_random_faults_are_blamed_as_in_eager_pytorch():
     error = failure(fast, spoilt(x, (1, 2, 0), 1e30))
     line = line_of(Block.forward, "self.linear")
     assert str(error) == f"linear at {line} in blocks.0.linear made +Inf at index (1, 2, 0)"
+    assert error.__context__ is None
     assert vars(pickle.loads(pickle.dumps(error))) == vars(error)
 
 

@@ -137,8 +137,11 @@ class CompiledGraph:
         try:
             steps.run(values)
         except Failure as failure:
-            raise failure.error from None
-        return [values[each] if is_node else each for is_node, each in self._results]
+            error = failure.error
+        else:
+            return [values[each] if is_node else each for is_node, each in self._results]
+        # Raised in the handler, it would have its own carrier as context: a cycle that Dask cannot pickle.
+        raise error from None
 
     def steps_for(self, arguments: Sequence[Any]) -> Steps:
         self._steps = self._steps or self._new_steps(())
