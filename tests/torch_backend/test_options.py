@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -29,9 +28,11 @@ class Layer(torch.nn.Module):
         return x @ self.weight.t() + self.offset
 
 
-def cache_contents():
-    files = Path(os.environ["INLOCO_CACHE_DIR"]).rglob("*")
-    return b"".join(each.read_bytes() for each in files if each.is_file())
+@pytest.fixture
+def cache_contents(tmp_path, monkeypatch):
+    """Reads a cache of the test's own, since the shared one may hold whole models."""
+    monkeypatch.setenv("INLOCO_CACHE_DIR", str(tmp_path))
+    return lambda: b"".join(each.read_bytes() for each in tmp_path.rglob("*") if each.is_file())
 
 
 def assert_right(fast, layer):
@@ -71,7 +72,7 @@ def test_weights_are_read_live():
 
 
 @torch.no_grad()
-def test_frozen_weights_are_each_instances_own(left_to_eager, caplog):
+def test_frozen_weights_are_each_instances_own(left_to_eager, caplog, cache_contents):
     layers = [Layer(), Layer()]
     fast = [compiled(each, freeze=True) for each in layers]
     for number in (0, 1, 0, 1):
@@ -95,7 +96,7 @@ def test_frozen_weights_are_each_instances_own(left_to_eager, caplog):
 
 
 @torch.inference_mode()
-def test_a_frozen_module_may_replace_its_state(left_to_eager, caplog):
+def test_a_frozen_module_may_replace_its_state(left_to_eager, caplog, cache_contents):
     class Cell(torch.nn.Module):
         def __init__(self):
             super().__init__()
