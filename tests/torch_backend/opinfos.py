@@ -1,6 +1,5 @@
 """Runs samples of PyTorch's own OpInfos through AOTAutograd and our graphs, many in one."""
 
-import os
 import random
 import zlib
 from functools import cache
@@ -215,7 +214,7 @@ def _left_to_eager(steps):
 
 
 # This pass looks for the sizes among the inputs, where only Dynamo puts them.
-@mock.patch.dict(os.environ, TENSORIFY_PYTHON_SCALARS="0")
+@mock.patch("torch._functorch._aot_autograd.graph_compile._apply_tensorify_python_scalars", lambda _: None)
 def check(cases):
     """Compares them with eager PyTorch. Gives the operators that ran there, each with the reason."""
     graphs = []

@@ -57,9 +57,8 @@ def test_all_samples(info):
     assert_compiled(all_cases(info))
 
 
-def test_samples_reach_each_entry(request):
-    if not request.config.getoption("--thorough"):
-        pytest.skip("it goes through all samples, and so needs --thorough")
+@pytest.mark.slow
+def test_samples_reach_each_entry():
     # PyTorch traces the samples of `true_divide` as `div`, which has the same converter.
     missed = sorted(CONVERTERS.keys() - entries_reached(INFOS) - {"true_divide"})
     assert not missed, " ".join(missed)
