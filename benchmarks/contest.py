@@ -3,16 +3,20 @@
 import os
 import statistics
 import tempfile
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks import jobs
+from benchmarks.chart import Comparison
 from benchmarks.libraries import ModelTask, Task
-from benchmarks.worker import Worker, WorkerError
+from benchmarks.worker import Worker, WorkerError, summary
 
 Item = TypeVar("Item")
 # Seconds for a call, by the contestant's name and then the form's.
@@ -29,7 +33,13 @@ THREAD_VARIABLES = (
     "OPENBLAS_NUM_THREADS",
     "PJRT_NPROC",
 )
-UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "JAX_COMPILATION_CACHE_DIR")
+UNSET_VARIABLES = (
+    "OPENBLAS_CORETYPE",
+    "OPENBLAS_L2_SIZE",
+    "JAX_COMPILATION_CACHE_DIR",
+    # A peer that was installed without its bytecode would be compiled anew in each process.
+    "PYTHONDONTWRITEBYTECODE",
+)
 
 
 @dataclass(frozen=True)
@@ -70,13 +80,40 @@ class Contest:
     def __init__(self, settings: Settings, variables: Mapping[str, str] = os.environ) -> None:
         self.settings, self._variables = settings, variables
         self.notes: list[str] = []
+        self.failures: list[str] = []
+        self.comparisons: list[Comparison] = []
         self._workers: dict[str, Worker] = {}
         self._folder = tempfile.TemporaryDirectory(prefix="inloco-benchmark-")
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.close()
+        self._close_workers()
         self._folder.cleanup()
+
+    def _close_workers(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+    @contextmanager
+    def attempt(self, title: str) -> Iterator[None]:
+        """A failure inside is reported, and the run goes on with new processes."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.failures.append(f"{title} failed: {summary(error)}")
+            self.note(self.failures[-1])
+            self._close_workers()
+
+    def chart(self, way_in: str, title: str, *rows: Mapping[str, float]) -> None:
+        """Adds a line to the chart, from one row's times by contestant, or as the mean of several rows."""
+        multiples = defaultdict(list)
+        for times in rows:
+            for name in (name for name in times if not name.startswith(INLOCO.name)):
+                multiples[name].append(times[name] / times[INLOCO.name])
+        if multiples:
+            means = {name: statistics.geometric_mean(each) for name, each in multiples.items()}
+            title += f", mean of {len(rows)}" * (len(rows) > 1)
+            self.comparisons.append(Comparison(way_in, title, means))
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -105,17 +142,13 @@ class Contest:
         )
 
     def worker(self, contestant: Contestant) -> Worker:
-        if contestant.name not in self._workers:
+        if contestant.name not in self._workers or self._workers[contestant.name].has_ended():
             self._workers[contestant.name] = Worker(self.environment())
         return self._workers[contestant.name]
 
     def time(self, entries: Sequence[tuple[Contestant, Task | ModelTask]]) -> dict[str, Timings]:
         """Times all the entries in the same rounds, and gives the timings of each work."""
-        turns = [
-            (contestant.name, task.work, form)
-            for contestant, task in entries
-            for form in self._attempt(jobs.prepare, contestant, task) or ()
-        ]
+        turns = self._prepare(entries)
         samples = defaultdict(list)
         for name, work, form in alternating(turns, self.settings.rounds):
             samples[name, work, form].append(self._workers[name].call(jobs.take_turn, work, form))
@@ -126,13 +159,26 @@ class Contest:
             self._workers[name].call(jobs.forget)
         return timings
 
+    def _prepare(self, entries: Sequence[tuple[Contestant, Task | ModelTask]]) -> list[tuple[str, str, str]]:
+        """Gives the contestant, work and name of each form. Nothing here is timed, so all compile at once."""
+
+        def forms_by_work(name: str) -> dict[str, list[str] | None]:
+            return {
+                task.work: self._ask(jobs.prepare, who, task) for who, task in entries if who.name == name
+            }
+
+        names = list(dict.fromkeys(who.name for who, _ in entries))
+        with ThreadPoolExecutor() as pool:
+            forms = dict(zip(names, pool.map(forms_by_work, names), strict=True))
+        return [
+            (who.name, task.work, form) for who, task in entries for form in forms[who.name][task.work] or ()
+        ]
+
     def first_call(self, contestant: Contestant, task: Task) -> float | None:
         """Its seconds, unless a peer fails."""
-        return self._attempt(jobs.first_call, contestant, task)
+        return self._ask(jobs.first_call, contestant, task)
 
-    def _attempt(
-        self, job: Callable[..., Item], contestant: Contestant, task: Task | ModelTask
-    ) -> Item | None:
+    def _ask(self, job: Callable[..., Item], contestant: Contestant, task: Task | ModelTask) -> Item | None:
         task = replace(task, options={**task.options, **contestant.options})
         try:
             return self.worker(contestant).call(job, contestant.library, task)

@@ -1,6 +1,5 @@
 """From a new process with an empty cache to its first jitted result, imports included."""
 
-import compileall
 import json
 import statistics
 import subprocess
@@ -8,11 +7,9 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
-import inloco
 from benchmarks.constants import BIAS, HIGHEST, LOWEST, SCALE, SLOPE
 from benchmarks.contest import Contest, alternating
 from benchmarks.libraries.numpy import chain
@@ -33,11 +30,7 @@ NAMES = {
 
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
-    if ROWS[0] not in rows:
-        return
-    # pip does this when it installs a package, the peer included; a checkout may not have it.
-    compileall.compile_dir(Path(inloco.__file__).parent, quiet=2)
-    contestants = [name for name in NAMES if contest.has(NAMES[name]["package"], name)]
+    contestants = ["inloco", *["jax.jit"] * contest.has("jax", "jax.jit")]
     # A round that is not counted brings the libraries' files into memory.
     for name in contestants:
         _seconds(name, contest)

@@ -3,7 +3,7 @@
 import re
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +16,8 @@ from benchmarks.published.ranges import Ranges
 
 TURN_SECONDS = 0.025
 BATCHES = 3
+# Batches stop once they have taken this long. A call so slow evens out brief disturbances by itself.
+ENOUGH_SECONDS = 0.1
 
 _prepared: dict[str, Forms] = {}
 _held: list[object] = []
@@ -61,8 +63,8 @@ def take_turn(work: str, name: str) -> float:
     while not count or time.perf_counter() < deadline:
         form()
         count += 1
-    seconds = []
-    for _ in range(BATCHES):
+    seconds: list[float] = []
+    while len(seconds) < BATCHES and count * sum(seconds) < ENOUGH_SECONDS:
         start = time.perf_counter()
         for _ in range(count):
             form()
@@ -111,8 +113,11 @@ def compile_chain(length: int, is_checked: bool) -> float:
 
 def run_new_shapes(
     path: str, ranges: Ranges, calls: Sequence[Sequence[int]]
-) -> tuple[list[list[float]], int]:
-    """After `prepare`, two passes that run each call twice. Gives their seconds, and how much they built."""
+) -> tuple[list[Sequence[float]], int]:
+    """After `prepare`, the seconds of each call when it is new, at once again, and in a second pass.
+
+    Also gives how much those built.
+    """
     import inloco as il
 
     program, random = il.load(path).prepare(ranges.shapes), np.random.default_rng(0)
@@ -122,8 +127,10 @@ def run_new_shapes(
         program.run(feeds)
         return time.perf_counter() - start
 
-    before, times = sum(il.stats().values()), []
-    for sizes in [*calls, *calls]:
-        feeds = ranges.feeds(random, *sizes)
-        times.append([seconds(feeds), seconds(feeds)])
-    return times, sum(il.stats().values()) - before
+    def all_feeds() -> Iterator[Feeds]:
+        return (ranges.feeds(random, *sizes) for sizes in calls)
+
+    before = sum(il.stats().values())
+    first, at_once = zip(*((seconds(feeds), seconds(feeds)) for feeds in all_feeds()), strict=True)
+    later = [seconds(feeds) for feeds in all_feeds()]
+    return [first, at_once, later], sum(il.stats().values()) - before

@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from benchmarks.cases import CASES, Case
+from benchmarks.chart import JIT
 from benchmarks.contest import INLOCO, Contest, Contestant, Timings, best
 from benchmarks.libraries import Task
 from benchmarks.libraries.numpy import SPELLINGS
 from benchmarks.tables import cost, figure, rating, table, verdict
 
+ROWS = tuple(case.name for case in CASES)
+# The chart has the mean of all, and by themselves the two that fuse a chain of operators over a large array.
+CHARTED = {"chain": "Scale, bias, leaky ReLU and clip", "photo": "Normalise and pad a 1080p photo"}
 TORCH = Contestant("PyTorch", "torch", "torch")
 TORCH_COMPILE = Contestant("torch.compile", "torch", "torch_compile")
 PEERS = (
@@ -23,35 +27,38 @@ PEERS = (
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
     cases = [case for case in CASES if case.name in rows]
-    if not cases:
-        return
     peers = [peer for peer in PEERS if contest.has(peer.package, peer.name)]
     if contest.settings.quick and TORCH_COMPILE in peers:
         peers.remove(TORCH_COMPILE)
         contest.note("torch.compile is left out of a quick run.")
-    lines, remarks = [], []
+    lines, remarks, times = [], [], []
     for case in cases:
-        try:
-            arguments = case.inputs(contest.settings.size)
-        except ModuleNotFoundError as error:
-            contest.note(f"The {case.name} row is left out: {error.name} is not installed.")
-            continue
-        task = _task(case, arguments)
-        entries = [(contestant, task) for contestant in (INLOCO, *contest.variants(), *peers)]
-        if case.copy_margin is not None:
-            copy = Task("copy", arguments, arguments[0])
-            entries += [
-                (contestant, copy) for contestant in (INLOCO, *peers) if contestant in (INLOCO, TORCH)
-            ]
-        timings = contest.time(entries)
-        lines.append(_line(case, task, timings[case.work], peers, contest.variants()))
-        if case.copy_margin is not None:
-            own = best(timings[case.work])[INLOCO.name]
-            remarks.append(_copy_remark(case.name, case.copy_margin, own, timings["copy"], arguments[0].size))
-    if lines:
-        yield table("Kernels", lines)
-        yield "Times in ns are for one element written or checked, and those in µs for one call."
+        with contest.attempt(case.name):
+            try:
+                task = _task(case, case.inputs(contest.settings.size))
+            except ModuleNotFoundError as error:
+                contest.note(f"The {case.name} row is left out: {error.name} is not installed.")
+                continue
+            timings = _time(case, task, peers, contest)
+            lines.append(_line(case, task, timings[case.work], peers, contest.variants()))
+            times.append(best(timings[case.work]) | {INLOCO.name: best(timings[case.work], max)[INLOCO.name]})
+            if case.name in CHARTED:
+                contest.chart(JIT, CHARTED[case.name], times[-1])
+            if case.copy_margin is not None:
+                own, count = times[-1][INLOCO.name], task.arguments[0].size
+                remarks.append(_copy_remark(case.name, case.copy_margin, own, timings["copy"], count))
+    contest.chart(JIT, "Kernels", *times)
+    yield table("Kernels", lines)
+    yield "Times in ns are for one element written or checked, and those in µs for one call."
     yield from remarks
+
+
+def _time(case: Case, task: Task, peers: Sequence[Contestant], contest: Contest) -> dict[str, Timings]:
+    entries = [(contestant, task) for contestant in (INLOCO, *contest.variants(), *peers)]
+    if case.copy_margin is not None:
+        copy = Task("copy", task.arguments, task.arguments[0])
+        entries += [(contestant, copy) for contestant in (INLOCO, *peers) if contestant in (INLOCO, TORCH)]
+    return contest.time(entries)
 
 
 def _task(case: Case, arguments: tuple[np.ndarray, ...]) -> Task:

@@ -19,7 +19,6 @@ from benchmarks.worker import Worker
 
 SHAPE_ROWS = tuple(f"{name}-shapes" for name in RANGES)
 CHECKED_ROWS = tuple(f"{model.name}-checked" for family in FAMILIES for model in family.models)
-ROWS = (*SHAPE_ROWS, *CHECKED_ROWS)
 CHECKED = replace(INLOCO, name="checked", options={"check_numerics": True})
 SHAPE_COUNT = 200
 # The most that inloco may take, as a multiple of a plain, repeated run.
@@ -32,15 +31,20 @@ Line = dict[str, str]
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
     names = [name for name in RANGES if f"{name}-shapes" in rows]
     if names and can_run(ONNX, contest):
-        yield table("New shapes, after prepare", [_new_shape_line(name, contest) for name in names])
+        lines = []
+        for name in names:
+            with contest.attempt(f"{name}-shapes"):
+                lines.append(_new_shape_line(name, contest))
+        yield table("New shapes, after prepare", lines)
     for family in FAMILIES:
         models = [model for model in family.models if f"{model.name}-checked" in rows]
         if models and can_run(family, contest):
-            lines = [
-                {"Model": model.title, "Input": spell(model.timed[0])}
-                | _checked_line(task_for(model, model.timed[0], family.peer, contest), contest)
-                for model in models
-            ]
+            lines = []
+            for model in models:
+                with contest.attempt(f"{model.name}-checked"):
+                    task = task_for(model, model.timed[0], family.peer, contest)
+                    line = {"Model": model.title, "Input": spell(model.timed[0])}
+                    lines.append(line | _checked_line(task, contest))
             yield table(f"A checked run: {family.title} models", lines)
 
 
@@ -58,7 +62,7 @@ def _new_shape_line(name: str, contest: Contest) -> Line:
             times, count = worker.call(jobs.run_new_shapes, path, ranges, calls)
         rounds.append(times)
         built += count
-    (first, at_once), (later, _) = np.min(rounds, axis=0).reshape(2, -1, 2).transpose(0, 2, 1)
+    first, at_once, later = np.min(rounds, axis=0)
 
     def spread(multiples: np.ndarray) -> str:
         worst = multiples.argmax()

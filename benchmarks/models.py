@@ -1,10 +1,11 @@
 """Published models beside their format's own runtime and OpenVINO."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from benchmarks import jobs
+from benchmarks.chart import LOAD
 from benchmarks.contest import INLOCO, Contest, Contestant, best
 from benchmarks.libraries import ModelTask
 from benchmarks.published.catalogue import (
@@ -34,6 +35,10 @@ class Family:
     # What fetching the models and making their inputs needs.
     packages: Sequence[str]
 
+    @property
+    def rows(self) -> list[str]:
+        return [model.name for model in self.models]
+
 
 ONNX = Family(
     "ONNX",
@@ -46,7 +51,7 @@ TFLITE = Family(
     "TFLite", TFLITE_MODELS, Contestant("LiteRT", "ai-edge-litert", "litert"), 1.25, ("scikit-image",)
 )
 FAMILIES = (ONNX, TFLITE)
-ROWS = tuple(model.name for family in FAMILIES for model in family.models)
+ROWS = (*ONNX.rows, *TFLITE.rows)
 OWN_TARGETS, MEAN_TARGET = {RESNET.name: 1.5}, 1.7
 # These run only when named, alone or as a group.
 ON_REQUEST = {
@@ -86,18 +91,33 @@ def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
     for family in (*FAMILIES, *ON_REQUEST.values()):
         models = [model for model in family.models if model.name in rows]
         if models and can_run(family, contest):
-            lines = []
+            lines, times = [], {}
             for model in models:
-                timed = {sizes: _time(model, sizes, family.peer, contest) for sizes in sorted(model.timed)}
-                lines += [_line(family, model, *each, contest) for each in timed.items()]
-                ratios[model.name] = geometric_mean(
-                    min(_peers(seconds, family)) / seconds[INLOCO.name] for seconds in timed.values()
-                )
+                with contest.attempt(model.name):
+                    timed = {
+                        sizes: _time(model, sizes, family.peer, contest) for sizes in sorted(model.timed)
+                    }
+                    lines += [_line(family, model, *each, contest) for each in timed.items()]
+                    title = model.title + f" at {spell(model.timed[0])}" * (len(timed) > 1)
+                    times[title] = timed[model.timed[0]]
+                    ratios[model.name] = geometric_mean(
+                        min(_peers(seconds, family)) / seconds[INLOCO.name] for seconds in timed.values()
+                    )
+            _chart(family, times, contest)
             yield table(f"{family.title} models", lines)
     if ratios.keys() >= set(ROWS):
         mean = geometric_mean(ratios[name] for name in ROWS)
         line = {"Models": str(len(ROWS))} | rating(1, [mean], MEAN_TARGET)
         yield table("Geometric mean, in which each model weighs the same", [line])
+
+
+def _chart(family: Family, times: Mapping[str, Times], contest: Contest) -> None:
+    """The main models each have a line, and the other families their mean."""
+    if family in FAMILIES:
+        for title, seconds in times.items():
+            contest.chart(LOAD, title, seconds)
+    else:
+        contest.chart(LOAD, f"{family.title} models", *times.values())
 
 
 def _time(model: Model, sizes: Sizes, peer: Contestant, contest: Contest) -> Times:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import jobs
+from benchmarks.chart import TORCH_COMPILE
 from benchmarks.contest import Contest, Contestant, best
 from benchmarks.libraries import Task
 from benchmarks.published.language_models import BUILDER, environment_with
@@ -48,12 +49,16 @@ ROWS = tuple(CASES)
 
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
-    cases = [case for name, case in CASES.items() if name in rows]
-    if not cases or not all(
-        contest.has(each, "PyTorch") for each in ("torch", "huggingface_hub", "safetensors")
-    ):
+    if not all(contest.has(each, "PyTorch") for each in ("torch", "huggingface_hub", "safetensors")):
         return
-    times = {case: _time(case, contest) for case in cases}
+    times = {}
+    for name in rows:
+        with contest.attempt(name):
+            case = CASES[name]
+            times[case] = _time(case, contest)
+            contest.chart(TORCH_COMPILE, f"{case.model}, inference", times[case][LIVE])
+    if not times:
+        return
     for work in (LIVE, FROZEN):
         lines = [_line(case.model, case.inference, seconds[work]) for case, seconds in times.items()]
         mean = geometric_mean(min(_peers(each[work])) / each[work][OWN.name] for each in times.values())
@@ -98,13 +103,6 @@ def _time(case: Case, outer: Contest) -> Times:
             training = _task(TRAINING, (case.model, *case.training, True), GRADIENT_TOLERANCE, contest)
             entries += [(each, training) for each in (*compilers, EAGER)]
             entries += [(each, _variant(training, CHECKED, check_numerics=True)) for each in (OWN, EAGER)]
-        # Only the first compilation is timed, so the contestants make their others side by side.
-        with ThreadPoolExecutor() as pool:
-            list(
-                pool.map(
-                    lambda who: [contest.first_call(*each) for each in entries if each[0] is who], compilers
-                )
-            )
         times = {work: best(timings) for work, timings in contest.time(entries).items()}
     for note in contest.notes:
         outer.note(f"{case.model}: {note}")

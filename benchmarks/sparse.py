@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.chart import JIT
 from benchmarks.contest import Contest, Contestant, Timings, best
 from benchmarks.libraries import Task
 from benchmarks.sparse_cases import SPARSE_CASES, SparseCase
@@ -23,20 +24,23 @@ PEERS = (
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
     cases = [case for case in SPARSE_CASES if case.name in rows]
-    if not cases or not contest.has("scipy", "Every sparse row"):
+    if not contest.has("scipy", "Every sparse row"):
         return
     peers = [peer for peer in PEERS if contest.has(peer.package, peer.name)]
     variants = [replace(variant, library=OWN.library) for variant in contest.variants()]
-    lines, remarks = [], []
+    lines, remarks, times = [], [], []
     for case in cases:
-        task = make_task(case, contest.settings.size)
-        contestants = [OWN, *variants, *([ALONE] if case.also_alone else []), *peers]
-        timings = contest.time([(contestant, task) for contestant in contestants])[case.work]
-        nanoseconds = {name: seconds * 1e9 / count_entries(task) for name, seconds in best(timings).items()}
-        lines.append(_line(case, task, nanoseconds, peers, variants))
-        remarks += _embedding_remarks(case, timings, peers)
-        if case.also_alone:
-            remarks.append(_threads_remark(case, task, nanoseconds, contest.settings.threads))
+        with contest.attempt(case.name):
+            task = make_task(case, contest.settings.size)
+            contestants = [OWN, *variants, *([ALONE] if case.also_alone else []), *peers]
+            timings = contest.time([(contestant, task) for contestant in contestants])[case.work]
+            nanoseconds = {name: each * 1e9 / count_entries(task) for name, each in best(timings).items()}
+            lines.append(_line(case, task, nanoseconds, peers, variants))
+            times.append(nanoseconds)
+            remarks += _embedding_remarks(case, timings, peers)
+            if case.also_alone:
+                remarks.append(_threads_remark(case, task, nanoseconds, contest.settings.threads))
+    contest.chart(JIT, "Sparse matrices", *times)
     yield table("Sparse matrices", lines)
     yield "Times are for one stored entry; in attention, for one entry in one head."
     yield from remarks

@@ -1,6 +1,5 @@
 """How soon a model gives its first result in a new process, and in how much memory."""
 
-import compileall
 import json
 import pickle
 import subprocess
@@ -13,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-import inloco
 from benchmarks import jobs
 from benchmarks.contest import INLOCO, Contest, alternating
 from benchmarks.libraries import ModelTask
@@ -75,22 +73,21 @@ results = {each["name"]: model.get_tensor(each["index"]) for each in model.get_o
 
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
-    if not set(ROWS).intersection(rows):
-        return
-    # pip does this when it installs a package, the peer included; a checkout may not have it.
-    for folder in filter(None, (Path(inloco.__file__).parent, contest.settings.baseline)):
-        compileall.compile_dir(folder, quiet=2)
     for family in FAMILIES:
         models = [model for model in family.models if f"{model.name}-start" in rows]
         if models and can_run(family, contest):
-            tasks = {each.title: task_for(each, each.timed[0], family.peer, contest) for each in models}
-            yield from _tables(
-                family, {title: _starts(each, family, contest) for title, each in tasks.items()}
-            )
+            starts = {}
+            for model in models:
+                with contest.attempt(f"{model.name}-start"):
+                    task = task_for(model, model.timed[0], family.peer, contest)
+                    starts[model.title] = _starts(task, family, contest)
+            yield from _tables(family, starts)
     if "shared-weights" in rows and sys.platform == "linux" and can_run(ONNX, contest):
-        yield _shared_weights(contest)
+        with contest.attempt("shared-weights"):
+            yield _shared_weights(contest)
     if "checked-chain" in rows:
-        yield table("Compiling a chain, empty cache", [_chain_line(each, contest) for each in CHAIN_LENGTHS])
+        with contest.attempt("checked-chain"):
+            yield table("Compiling a chain, empty cache", [_chain_line(it, contest) for it in CHAIN_LENGTHS])
 
 
 def _start(library: str, task: ModelTask, environment: Mapping[str, str]) -> list[float]:

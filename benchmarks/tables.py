@@ -7,6 +7,8 @@ MISSING = "-"
 
 def table(title: str, rows: Sequence[Mapping[str, str]]) -> str:
     """The rows all have the same keys, which head the columns."""
+    if not rows:
+        return f"## {title}\n\nNo row was measured."
     lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

@@ -17,6 +17,10 @@ class WorkerError(Exception):
     """A function failed in a worker, or the worker died."""
 
 
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+
+
 class Worker:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._process = subprocess.Popen(
@@ -43,6 +47,9 @@ class Worker:
             raise error
         return result
 
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
     def close(self) -> None:
         self._process.communicate()
 
@@ -66,7 +73,7 @@ def serve() -> None:
         try:
             reply = function(*arguments), None
         except Exception as error:
-            reply = None, (f"{type(error).__name__}: {error}".splitlines()[0], traceback.format_exc())
+            reply = None, (summary(error), traceback.format_exc())
         wait_until_idle()
         pickle.dump(reply, replies)
         replies.flush()

@@ -1,6 +1,5 @@
 """Libraries that call onnxruntime, unchanged: a whole process with it, and with inloco in its place."""
 
-import compileall
 import json
 import os
 import statistics
@@ -16,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-import inloco
+from benchmarks.chart import DROP_IN
 from benchmarks.contest import Contest, alternating
 from benchmarks.published import inputs
 from benchmarks.published.fetching import from_hub, installed
@@ -90,14 +89,20 @@ ROWS = tuple(JOBS)
 
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
-    jobs = [job for name, job in JOBS.items() if name in rows]
-    if jobs and all(contest.has(each, "The group drop-in") for each in ("onnxruntime", "torch")):
-        # pip does this when it installs a package, the peer included; a checkout may not have it.
-        compileall.compile_dir(Path(inloco.__file__).parent, quiet=2)
-        yield table("A library's whole process", [_line(each, contest) for each in jobs])
+    if not all(contest.has(each, "The group drop-in") for each in ("onnxruntime", "torch")):
+        return
+    lines, times = [], []
+    for name in rows:
+        with contest.attempt(name):
+            empty, seconds = _time(JOBS[name], contest)
+            lines.append(_line(JOBS[name], empty, *seconds.values()))
+            times.append(seconds)
+    contest.chart(DROP_IN, "A whole process, warm cache", *times)
+    yield table("A library's whole process", lines)
 
 
-def _line(job: Job, contest: Contest) -> dict[str, str]:
+def _time(job: Job, contest: Contest) -> tuple[float, dict[str, float]]:
+    """inloco's seconds with an empty cache, and each runtime's later ones."""
     environment = contest.environment()
     folders = (installed(REQUIREMENTS), environment.get("PYTHONPATH"))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -113,7 +118,10 @@ def _line(job: Job, contest: Contest) -> dict[str, str]:
             seconds, answer = _run(runtime, command, environment)
             job.check(answer, expected)
             samples[runtime].append(seconds)
-    warm, peer = (statistics.median(samples[each]) for each in RUNTIMES)
+    return empty, {each: statistics.median(samples[each]) for each in RUNTIMES}
+
+
+def _line(job: Job, empty: float, warm: float, peer: float) -> dict[str, str]:
     times = {"inloco, empty cache": empty, "inloco, warm cache": warm, "ONNX Runtime": peer}
     return (
         {"Work": job.title} | {name: figure(it, "s") for name, it in times.items()} | rating(warm, [peer], 1)

@@ -1,14 +1,15 @@
 """Runs the everyday rows: NumPy code with loops, masks and fresh arrays, beside Numba and JAX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from statistics import geometric_mean
 
 import numpy as np
 
 from benchmarks import jobs
+from benchmarks.chart import JIT
 from benchmarks.contest import Contest, Contestant, best
-from benchmarks.everyday.cases import CASES, TOLERANCE
+from benchmarks.everyday.cases import CASES, TOLERANCE, Case
 from benchmarks.libraries import Task
 from benchmarks.tables import MISSING, figure, table
 from benchmarks.worker import Worker
@@ -23,26 +24,37 @@ PEERS = (
 
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
-    cases = [case for case in CASES if case.name in rows]
-    if not cases:
-        return
     peers = [peer for peer in PEERS if contest.has(peer.package, peer.name)]
-    lines, ratios = [], {peer.name: list[float]() for peer in peers}
-    for case in cases:
-        size = max(8, round(case.size * contest.settings.size))
-        arguments = case.arguments(size)
-        task = Task(
-            case.function.__name__, arguments, np.asarray(case.function(*arguments)), TOLERANCE, TOLERANCE
-        )
-        seconds = best(contest.time([(each, task) for each in (OWN, *peers)])[task.work])
-        line = {"Row": case.name, "Work": case.title.format(f"{size:,}")}
-        for each in (OWN, *peers):
-            line[each.name] = figure(seconds[each.name] * 1e3 if each.name in seconds else None, "ms")
-        for name, found in ratios.items():
-            found += [seconds[name] / seconds[OWN.name]] if name in seconds else []
-            line[f"Over {name}"] = f"{found[-1]:.2f}" if name in seconds else MISSING
-        with closing(Worker(contest.environment())) as worker:
-            lines.append(line | {"First call": figure(worker.call(jobs.first_call, OWN.library, task), "s")})
-    means = {f"Over {name}": f"{geometric_mean(found):.2f}" for name, found in ratios.items() if found}
-    yield table("Everyday NumPy", [*lines, dict.fromkeys(lines[0], "") | {"Row": "geometric mean"} | means])
+    lines, times = [], []
+    for case in (case for case in CASES if case.name in rows):
+        with contest.attempt(case.name):
+            size = max(8, round(case.size * contest.settings.size))
+            task = _task(case, size)
+            seconds = best(contest.time([(each, task) for each in (OWN, *peers)])[task.work])
+            with closing(Worker(contest.environment())) as worker:
+                first = worker.call(jobs.first_call, OWN.library, task)
+            line = {"Row": case.name, "Work": case.title.format(f"{size:,}")}
+            for each in (OWN, *peers):
+                line[each.name] = figure(seconds[each.name] * 1e3 if each.name in seconds else None, "ms")
+            lines.append(line | _ratios([seconds], peers) | {"First call": figure(first, "s")})
+            times.append(seconds)
+    if lines:
+        lines.append(dict.fromkeys(lines[0], "") | {"Row": "geometric mean"} | _ratios(times, peers))
+    contest.chart(JIT, "Everyday NumPy", *times)
+    yield table("Everyday NumPy", lines)
     yield "A first call is inloco's, in a new process with an empty cache. It includes loading the compiler."
+
+
+def _task(case: Case, size: int) -> Task:
+    arguments = case.arguments(size)
+    return Task(
+        case.function.__name__, arguments, np.asarray(case.function(*arguments)), TOLERANCE, TOLERANCE
+    )
+
+
+def _ratios(times: Sequence[Mapping[str, float]], peers: Sequence[Contestant]) -> dict[str, str]:
+    """Each peer's time over inloco's, as the mean of the rows that it does."""
+    ratios = {peer.name: [it[peer.name] / it[OWN.name] for it in times if peer.name in it] for peer in peers}
+    return {
+        f"Over {name}": f"{geometric_mean(each):.2f}" if each else MISSING for name, each in ratios.items()
+    }

@@ -1,6 +1,5 @@
 """Text generation beside onnxruntime-genai, and its results beside transformers'."""
 
-import compileall
 import json
 import math
 from collections import defaultdict
@@ -10,6 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.chart import GENERATION
 from benchmarks.contest import Contest, alternating
 from benchmarks.generation import engines
 from benchmarks.published.language_models import BUILDER, GPT2, SMOL, built, environment_with, from_optimum
@@ -34,21 +34,20 @@ ROWS = tuple(f"generation-{each}" for each in (*TARGETS, "long", "perplexity", "
 
 
 def report(rows: Sequence[str], contest: Contest) -> Iterator[str]:
-    if not set(ROWS).intersection(rows) or not contest.has(PEER, "The group generation"):
+    if not contest.has(PEER, "The group generation"):
         return
-    import inloco
-
-    # pip does this when it installs a package, the peer included; a checkout may not have it.
-    compileall.compile_dir(Path(inloco.__file__).parent, quiet=2)
     environment = contest.environment()
-    for precision in (each for each in TARGETS if f"generation-{each}" in rows):
-        yield from _speed(precision, contest, environment)
-    if "generation-long" in rows:
-        yield _long_context(contest, environment)
-    if "generation-perplexity" in rows:
-        yield _perplexity(environment)
-    if "generation-greedy" in rows:
-        yield _greedy(environment)
+    for row in rows:
+        with contest.attempt(row):
+            match row.removeprefix("generation-"):
+                case "long":
+                    yield _long_context(contest, environment)
+                case "perplexity":
+                    yield _perplexity(environment)
+                case "greedy":
+                    yield _greedy(environment)
+                case precision:
+                    yield from _speed(precision, contest, environment)
 
 
 @contextmanager
@@ -79,6 +78,8 @@ def _speed(precision: str, contest: Contest, environment: Mapping[str, str]) -> 
     reading, decoding = (
         {name: median(it[at] for it in each) for name, each in samples.items()} for at in (0, 1)
     )
+    contest.chart(GENERATION, f"SmolLM2-135M {precision}, prompt of {PROMPT}", reading)
+    contest.chart(GENERATION, f"SmolLM2-135M {precision}, {NEW} new tokens", decoding)
     weights, target = Path(folder, "model.onnx.data").stat().st_size, current_target()
     # One low reading, as when other tenants are busy, would make any decoder seem near the limit.
     rooflines = (Roofline(target, contest.settings.threads) for _ in range(contest.settings.rounds))

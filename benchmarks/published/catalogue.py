@@ -21,7 +21,7 @@ class Model:
     fetch: Callable[[], str]
     # Takes the sizes of the main input.
     feeds: Callable[..., Feeds]
-    # The sizes to time. Starting and checking are measured at the first.
+    # The sizes to time. Starting, checking and the chart take the first.
     timed: Sequence[Sizes]
     # For a quantised model, the float model that it was made from.
     original: "Model | None" = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,18 +37,19 @@ class Reference:
                     f"{name} is {own / peer:.2f} times as far from the float model as ONNX Runtime's"
                 )
             elif not (share := _distance(result, expected) / _range(expected)) <= TOLERANCE:
-                exact = self._in_float64(name)
+                exact = self._exact[name]
                 assert _distance(result, exact) <= _distance(expected, exact), (
                     f"{name} is {share:.1e} of its range from the peer's, and further from a float64 run"
                 )
 
-    def _in_float64(self, name: str) -> np.ndarray:
+    @cached_property
+    def _exact(self) -> Feeds:
         if not self.path.endswith(".tflite"):
-            return in_float64(self.path, self.feeds)[name]
+            return in_float64(self.path, self.feeds)
         from benchmarks.published import tflite_float64
 
         results = tflite_float64.in_float64(Path(self.path).read_bytes(), *self.feeds.values())
-        return results[list(self.expected).index(name)]
+        return dict(zip(self.expected, results, strict=True))
 
 
 def reference(run: Callable[[str, Feeds], Feeds], path: str, feeds: Feeds, original: str | None) -> Reference:
