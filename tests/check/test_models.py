@@ -1,18 +1,15 @@
 """`check` and its fix on published models, which are downloaded on first use, against ONNX Runtime."""
 
-import os
-
 import onnx
 import pytest
 
 import inloco as il
 from benchmarks.published.catalogue import DETECTOR, MINILM
 from tests.helpers.check_oracles import assert_describes, assert_is_fix_of, exposed, faults
+from tests.helpers.environment import needs_models
 from tests.helpers.onnx_models import reference
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+pytestmark = needs_models
 
 
 def padded(batch, length):

@@ -1,7 +1,5 @@
 """`check` on random graphs, against ONNX's evaluator on the float32 model and on a converted one."""
 
-import os
-
 import numpy as np
 import onnx
 import pytest
@@ -10,8 +8,9 @@ from onnx import helper, numpy_helper
 import inloco as il
 from inloco._base.dtypes import as_dtype
 from tests.helpers.check_oracles import assert_describes, by_tensor, evaluated
+from tests.helpers.environment import seeds
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:16").split(":")))
+SEEDS = seeds(16)
 # Every runtime rounds these correctly, so the oracle's bits are ours.
 UNARY = ("Abs", "Neg", "Sqrt", "Transpose", "Floor")
 BINARY = ("Add", "Sub", "Mul", "Mul", "Div")

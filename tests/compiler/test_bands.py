@@ -1,6 +1,5 @@
 """Chains of kernels that run band by band. Here every chain is taken, and cut as finely as it can be."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -14,11 +13,12 @@ from inloco._compiler import bands
 from inloco._compiler.rows import ROW_COUNT
 from inloco._dispatch.dispatcher import Dispatcher
 from tests.helpers.buffers import fenced, fenced_bytes
+from tests.helpers.environment import seeds
 from tests.helpers.onnx_models import assert_matches_reference, parse, reference
 
 pytestmark = pytest.mark.cpu_only
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:8").split(":")))
+SEEDS = seeds(8)
 
 
 def spoilt_arena(_, size):

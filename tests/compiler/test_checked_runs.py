@@ -1,6 +1,5 @@
 """Checked runs name the operator that made a NaN or Inf, and change nothing else."""
 
-import os
 import pickle
 from random import Random
 from types import SimpleNamespace
@@ -15,9 +14,10 @@ from inloco._base.target import current_target, runnable_targets
 from inloco._graph.interpreter import interpret
 from inloco._schedule import replay, reporting
 from tests.helpers.buffers import scattered
+from tests.helpers.environment import seeds
 from tests.helpers.kernels import kernel_texts
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:90").split(":")))
+SEEDS = seeds(90)
 
 
 def failure(function, *arguments, mode=True, unchecked=(), **keywords):

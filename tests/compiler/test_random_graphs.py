@@ -1,6 +1,5 @@
 """Random graphs, shapes, strides and overlaps, against NumPy and the reference interpreter."""
 
-import os
 from random import Random
 
 import numpy as np
@@ -10,10 +9,10 @@ import inloco as il
 from inloco._base.target import runnable_targets
 from inloco._graph.interpreter import interpret
 from tests.helpers.buffers import scattered, spoilt_arenas
+from tests.helpers.environment import seeds
 from tests.helpers.random_programs import namespace_of, random_inputs, random_program, set_surroundings
 
-# INLOCO_TEST_SEEDS=start:stop runs a longer hunt.
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:60").split(":")))
+SEEDS = seeds(60)
 
 
 @pytest.fixture(params=SEEDS)

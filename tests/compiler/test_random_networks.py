@@ -1,6 +1,5 @@
 """Random convolutional graphs against the interpreter: whatever layout is chosen, the values stay."""
 
-import os
 from random import Random
 
 import numpy as np
@@ -10,8 +9,9 @@ import inloco as il
 from inloco._base.target import runnable_targets
 from inloco._graph.interpreter import interpret
 from tests.helpers.buffers import fenced
+from tests.helpers.environment import seeds
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:16").split(":")))
+SEEDS = seeds(16)
 
 
 def weights(*shape):

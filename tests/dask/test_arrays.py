@@ -1,6 +1,5 @@
 """Calls on Dask arrays, under the schedulers that need no cluster."""
 
-import os
 import pickle
 import random
 import threading
@@ -16,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import inloco as il
 from inloco._dask import tasks, threads
 from inloco.dask import map_batches
+from tests.helpers.environment import seeds
 from tests.helpers.onnx_models import parse, reference
 from tests.helpers.processes import run_fresh
 from tests.helpers.random_programs import random_program
@@ -24,7 +24,7 @@ X = np.random.default_rng(0).normal(size=(20, 12)).astype(np.float32)
 W = np.random.default_rng(1).normal(size=(12, 7)).astype(np.float32)
 ROWS = da.from_array(X, ((7, 0, 1, 12), 12))
 TILES = da.from_array(X, (8, 5))
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:60").split(":")))
+SEEDS = seeds(60)
 
 
 @pytest.fixture(autouse=True)

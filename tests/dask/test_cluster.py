@@ -1,7 +1,6 @@
 """Two worker processes on the loopback interface."""
 
 import collections
-import os
 import runpy
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import inloco as il
 from benchmarks.published import catalogue
 from inloco.dask import map_batches
+from tests.helpers.environment import needs_models
 from tests.helpers.layered_models import layered
 from tests.helpers.onnx_models import reference
 
@@ -123,9 +123,7 @@ def test_a_model_is_sent_once_and_outlives_a_worker(client):
     assert_array_equal(ending_a_worker(client, map_batches(program, x, batch_size=10)), expected)
 
 
-@pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+@needs_models
 @pytest.mark.filterwarnings("ignore:Sending large graph")
 def test_minilm_embeds_as_one_process_does(client):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "embed_sentences.py"))

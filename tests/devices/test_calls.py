@@ -1,7 +1,6 @@
 """Naming devices, and calls on them with the host's arrays and their own."""
 
 import gc
-import os
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +13,11 @@ from numpy.testing import assert_array_equal
 import inloco as il
 from inloco._devices import finding
 from inloco._runtime import timing
-from tests.helpers.device_arrays import affine, floats, get, put, traffic, view
+from tests.helpers.arrays import floats
+from tests.helpers.device_arrays import affine, get, put, traffic, view
+from tests.helpers.environment import seeds
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:150").split(":")))
+SEEDS = seeds(150)
 
 
 @pytest.mark.parametrize(

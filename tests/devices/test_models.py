@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import inloco as il
 from inloco._devices import finding
 from inloco._runtime import device_run
-from tests.helpers.device_arrays import floats, get, put, traffic
+from tests.helpers.arrays import floats
+from tests.helpers.device_arrays import get, put, traffic
 from tests.helpers.onnx_models import parse, reference
 
 

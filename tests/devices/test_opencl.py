@@ -8,7 +8,8 @@ from numpy.testing import assert_array_equal
 
 import inloco as il
 from inloco._devices import finding, opencl
-from tests.helpers.device_arrays import affine, floats, put, users_queue
+from tests.helpers.arrays import floats
+from tests.helpers.device_arrays import affine, put, users_queue
 from tests.helpers.devices import absence
 from tests.helpers.processes import run_fresh
 

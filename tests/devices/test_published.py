@@ -1,7 +1,5 @@
 """Published models on a GPU, against the processor's back end. INLOCO_TEST_MODELS=1 downloads them."""
 
-import os
-
 import numpy as np
 import onnx
 import pytest
@@ -9,10 +7,9 @@ from onnx import numpy_helper
 
 import inloco as il
 from benchmarks.published.catalogue import BLAZEFACE, MINILM
+from tests.helpers.environment import needs_models
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+pytestmark = needs_models
 
 
 @pytest.mark.parametrize(

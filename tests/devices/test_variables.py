@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import inloco as il
-from tests.helpers.device_arrays import floats, get, put, traffic
+from tests.helpers.arrays import floats
+from tests.helpers.device_arrays import get, put, traffic
 
 
 def step(variable):

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import weakref
 
 import numpy as np
@@ -12,8 +11,9 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 import inloco as il
 from inloco import TensorDesc
 from inloco.directml import compile_graph
+from tests.helpers.environment import seeds
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:24").split(":")))
+SEEDS = seeds(24)
 MATRIX = TensorDesc((4, 6), "float32")
 X = np.arange(24, dtype="float32").reshape(4, 6) - 7
 

@@ -8,7 +8,7 @@ import stat
 import sys
 import tempfile
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from onnx import numpy_helper
 import inloco as il
 from inloco._artifact import cache, digests
 from inloco._dispatch import entries
-from tests.helpers.onnx_models import assert_matches_reference, parse, reference
+from tests.helpers.onnx_models import assert_matches_reference, building_nothing, parse, reference
 from tests.helpers.processes import run_fresh
 from tests.helpers.tflite_models import accumulate, handle, initialise, new_graph
 
@@ -31,13 +31,6 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="has other permission
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("INLOCO_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-@contextmanager
-def warm():
-    before = il.stats()
-    yield
-    assert il.stats() == before
 
 
 def weights(seed):
@@ -76,7 +69,7 @@ def test_a_second_load_is_the_same_program_and_builds_nothing(tmp_path, is_exter
     path = save_layer(tmp_path / "model.onnx", is_external=is_external)
     cold = il.load(path)
     assert_is_layer(cold)
-    with warm():
+    with building_nothing():
         program = il.load(str(path), threads=1, device="cpu")
         assert program.explain() == cold.explain()
         assert_is_layer(program, x=X[:3])
@@ -117,7 +110,7 @@ def test_a_model_with_fixed_shapes_is_ready_when_it_is_loaded(tmp_path):
     path = save_layer(tmp_path / "model.onnx", rows="5")
     for source in (path, path.read_bytes()):
         program = il.load(source)
-        with warm():
+        with building_nothing():
             assert_is_layer(program)
 
 
@@ -159,7 +152,7 @@ def test_a_warm_program_outlives_its_file_and_its_entry(tmp_path, folder, is_ext
     assert_is_layer(pickle.loads(pickle.dumps(program)))
     assert_is_layer(il.load(path), 1)
     save_layer(path, 0, is_external)
-    with warm():
+    with building_nothing():
         assert_compiles_more(il.load(path))
 
 
@@ -194,7 +187,7 @@ def test_damage_to_any_file_only_costs_time(tmp_path, folder, damage):
         before = il.stats()["plans"]
         assert_is_layer(il.load(path))
         assert il.stats()["plans"] > before
-        with warm():
+        with building_nothing():
             assert_is_layer(il.load(path))
 
 
@@ -290,7 +283,7 @@ def test_the_cache_stays_within_its_limit(tmp_path, folder, monkeypatch):
     for seed in range(5):
         assert_is_layer(il.load(path := save_layer(tmp_path / "model.onnx", seed)), seed)
         assert sum(each.stat().st_size for each in folder.iterdir()) <= 600000
-    with warm():
+    with building_nothing():
         assert_is_layer(il.load(path), 4)
     monkeypatch.setenv("INLOCO_CACHE_BYTES", "1 GB")
     with pytest.raises(il.ArgumentError, match="INLOCO_CACHE_BYTES must be a whole number"):
@@ -338,7 +331,7 @@ def test_a_warm_model_starts_from_its_first_state_and_keeps_one_state(tmp_path):
     path, ones = save_accumulator(tmp_path / "model.tflite"), np.ones(3, "f4")
     cold = il.load(path)
     assert [cold(ones).tolist() for _ in range(2)] == [[1, 2, 3], [2, 3, 4]]
-    with warm():
+    with building_nothing():
         program = il.load(path)
         assert [program(ones).tolist() for _ in range(2)] == [[1, 2, 3], [2, 3, 4]]
     assert program(ones, out=np.zeros(6, "f4")[::2]).tolist() == [3, 4, 5]
@@ -352,7 +345,7 @@ def test_draws_are_the_same_with_a_warm_cache(tmp_path, seed):
     model = parse(f"(float[4] x) => (float[4] y) {{ y = RandomUniformLike{seed}(x) }}")
     onnx.save(model, path := tmp_path / "model.onnx")
     programs = [il.load(path)]
-    with nullcontext() if seed else warm():
+    with nullcontext() if seed else building_nothing():
         programs.append(il.load(path))
     draws = [each(X[0, :4]).tobytes() for each in programs for _ in range(2)]
     assert len(set(draws)) == (2 if seed else 4)
@@ -370,7 +363,7 @@ def test_segments_are_kept_and_added_to(tmp_path):
     cases = [{"x": np.float32(each)} for each in ([1, 0, -2, 3], [0, -1, -2], [0, 0], [], [2, 0, 0])]
     for count in range(1, len(cases) + 1):
         program = il.load(path)
-        with warm():
+        with building_nothing():
             for feeds in cases[: count - 1]:
                 assert_matches_reference(model, program, feeds)
         assert_matches_reference(model, program, cases[count - 1])
@@ -416,7 +409,7 @@ def test_an_entry_drops_the_constants_of_variants_that_are_gone(tmp_path, monkey
     for size in range(9, 19, 2):
         feeds, program = {"x": X[:1, :size, None] / 8}, il.load(tmp_path / "m")
         assert_matches_reference(model, program, feeds)
-        with warm():
+        with building_nothing():
             assert_matches_reference(model, il.load(tmp_path / "m"), feeds)
         counts.append(len(program._dispatcher.variants.entry._store.segments))
     assert counts[-1] == counts[1]

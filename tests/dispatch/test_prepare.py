@@ -2,7 +2,6 @@
 
 import itertools
 import tracemalloc
-from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -12,15 +11,8 @@ import pytest
 import inloco as il
 from benchmarks.published.decoder import Decoder
 from inloco._dispatch import dispatcher
-from tests.helpers.onnx_models import assert_matches_reference, parse
+from tests.helpers.onnx_models import assert_matches_reference, building_nothing, parse
 from tests.helpers.tflite_models import new_graph
-
-
-@contextmanager
-def building_nothing():
-    before = il.stats()
-    yield
-    assert il.stats() == before
 
 
 def numbers(*shape):

@@ -1,17 +1,14 @@
 """The example that finds a face with BlazeFace, which is downloaded on first use."""
 
-import os
 import sys
 
 import numpy as np
-import pytest
 from PIL import Image
 
 from examples import find_face
+from tests.helpers.environment import needs_models
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+pytestmark = needs_models
 
 
 def found_by_a_cascade(photo):

@@ -12,10 +12,6 @@ import numpy as np
 from inloco._devices import finding, transfers
 
 
-def floats(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
 def affine(x):
     return x * 2 + 1
 

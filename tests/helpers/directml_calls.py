@@ -1,11 +1,11 @@
 """Calling a DirectML operator whose inputs are described by the arrays themselves."""
 
 import numpy as np
-import onnxruntime
 from onnx import helper
 
 from inloco import TensorDesc
 from inloco.directml import compile_operator
+from tests.helpers.onnx_models import session_for
 
 
 def compiled(name, **fields):
@@ -87,6 +87,4 @@ def by_onnx_runtime(operator, arrays, outputs=1, domain="", **attributes):
     )
     versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=versions, ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    return session_for(model).run(None, feeds)

@@ -1,5 +1,7 @@
 """Small models for the ONNX tests."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import onnx.parser
 import onnxruntime
@@ -23,9 +25,11 @@ def random_feeds(program, **sizes):
     }
 
 
-def session_for(model):
+def session_for(model, optimises=True):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    if not optimises:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
@@ -44,3 +48,10 @@ def assert_matches_reference(model, program, feeds):
 
 def compiled():
     return il.stats().get("kernels_compiled", 0) + il.stats().get("kernels_from_disk", 0)
+
+
+@contextmanager
+def building_nothing():
+    before = il.stats()
+    yield
+    assert il.stats() == before

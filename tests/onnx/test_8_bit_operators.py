@@ -1,7 +1,5 @@
 """The 8-bit operators of `com.microsoft`, beyond the random nodes of `test_microsoft.py`."""
 
-import os
-
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +7,7 @@ from onnx import helper, numpy_helper
 
 import inloco as il
 from benchmarks.published.fetching import from_hub
+from tests.helpers.environment import needs_models
 from tests.helpers.microsoft_cases import case_of
 from tests.helpers.microsoft_cases.case import Case, Weight
 from tests.helpers.microsoft_cases.quantised import DRAWS
@@ -158,9 +157,7 @@ def test_a_quantised_lstm_of_one_sequence():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+@needs_models
 def test_kokoro_speaks_as_in_onnx_runtime():
     """One byte that rounds the other way changes all later ones, and in the end the timing and the phases.
     So the sound is only roughly the same, until each layer is given the bytes that ONNX Runtime's had."""

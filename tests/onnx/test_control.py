@@ -12,11 +12,8 @@ import onnx
 import pytest
 
 import inloco as il
+from tests.helpers.arrays import floats
 from tests.helpers.onnx_models import assert_matches_reference, compiled, parse, reference
-
-
-def floats(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def check(text, *feeds, functions="", **options):

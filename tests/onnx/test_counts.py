@@ -1,7 +1,5 @@
 """Sizes that come from data and stay within one artifact, against ONNX Runtime."""
 
-import os
-
 import numpy as np
 import onnx
 import pytest
@@ -10,10 +8,11 @@ from numpy.testing import assert_array_equal
 import inloco as il
 from inloco._dispatch import dispatcher
 from tests.helpers.buffers import fenced, fenced_bytes
+from tests.helpers.environment import seeds
 from tests.helpers.onnx_models import assert_matches_reference, compiled, parse, reference
 from tests.helpers.random_selections import candidates, random_selection
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:9").split(":")))
+SEEDS = seeds(9)
 DETECTOR = """(float[N,4] boxes, float[N] scores) => (float[K,4] picked, float[K] ranks)
     <float half = {0.5}, int64[1] most = {100}, int64[1] few = {5}, int64 two = {2}, int64[1] first = {0},
      int64[2] front = {0, 1}> {

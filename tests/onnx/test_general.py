@@ -8,11 +8,8 @@ import scipy.stats
 
 import inloco as il
 from inloco import onnx_backend
+from tests.helpers.arrays import normal
 from tests.helpers.onnx_models import assert_matches_reference, compiled, parse
-
-
-def noise(*shape):
-    return np.random.default_rng(0).standard_normal(shape)
 
 
 def parts(values):
@@ -28,13 +25,13 @@ def transform(x, attributes="", length=None):
 # Direct, in factors, prime and short, prime and long.
 @pytest.mark.parametrize("length", [1, 2, 400, 251, 257])
 def test_transforms_of_any_length(length):
-    x = noise(2, length, 2)
+    x = normal(2, length, 2)
     np.testing.assert_allclose(transform(x), parts(np.fft.fft(x[..., 0] + 1j * x[..., 1])), atol=1e-11)
 
 
 @pytest.mark.parametrize("length", [7, 12, 30])
 def test_one_sided_and_inverse_transforms(length):
-    x = noise(3, 11, 2)
+    x = normal(3, 11, 2)
     real, signal = x[..., :1], x[..., 0] + 1j * x[..., 1]
     for result, expected in [
         (transform(real, "<onesided=1>", length), parts(np.fft.rfft(real[..., 0], length))),
@@ -48,7 +45,7 @@ def test_a_spectrogram_takes_any_length_without_compiling():
     graph = "(float[1,n,1] x, float[100] w) => (float[?,?,?,?] y) <int64 s = {40}> { y = STFT(x, s, w) }"
     program, window, counts = il.load(parse(graph)), np.hanning(100).astype("float32"), []
     for length in (1000, 1777):
-        x = noise(1, length, 1).astype("float32")
+        x = normal(1, length, 1).astype("float32")
         frames = np.lib.stride_tricks.sliding_window_view(x[..., 0], 100, 1)[:, ::40].astype("float64")
         np.testing.assert_allclose(program(x, window), parts(np.fft.rfft(frames * window)), atol=1e-5)
         counts.append(compiled())
@@ -58,14 +55,14 @@ def test_a_spectrogram_takes_any_length_without_compiling():
 def test_determinants(target):
     program = il.load(parse("(double[b,n,n] x) => (double[b] y) { y = Det(x) }"))
     for order in (0, 1, 2, 9, 40):
-        x = noise(5, order, order)
+        x = normal(5, order, order)
         x[0, :, :1], x[1, :1, :1] = 0, 0
         np.testing.assert_allclose(program(x), np.linalg.det(x), rtol=1e-10)
 
 
 def test_log_cumulative_sums():
     program = il.load(parse("(float[a,b] x) => (float[a,b] y) { y = LogCumSumExp<axis=1>(x) }", 29))
-    x = (noise(4, 50) * 60).astype("float32")
+    x = (normal(4, 50) * 60).astype("float32")
     x[0, :5], x[1, 20:22], x[2, 30] = -np.inf, np.inf, np.nan
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(program(x), np.logaddexp.accumulate(x.astype("float64"), 1), rtol=1e-5)
@@ -112,12 +109,12 @@ def test_blocks_move_in_old_opsets_too(node):
     model = parse(f"(float[1,8,h,w] x) => (float[1,?,?,?] y) {{ y = {node}(x) }}", 13)
     program = il.load(model)
     for size in (6, 21):
-        assert_matches_reference(model, program, {"x": noise(1, 8, size, 9).astype("float32")})
+        assert_matches_reference(model, program, {"x": normal(1, 8, size, 9).astype("float32")})
 
 
 def test_sequences_are_reversed_up_to_lengths_that_fit():
     model = parse("(float[t,b,2] x, int64[b] n) => (float[t,b,2] y) { y = ReverseSequence(x, n) }")
-    program, x = il.load(model), noise(4, 3, 2).astype("float32")
+    program, x = il.load(model), normal(4, 3, 2).astype("float32")
     assert_matches_reference(model, program, {"x": x, "n": np.array([4, 0, 2])})
     for length in (-1, 5, -(2**63), 2**63 - 1):
         with pytest.raises(il.BoundsError):
@@ -191,7 +188,7 @@ DROPOUT = "(float[n] x, float r, bool t) => (float[n] y, bool[n] m) { y, m = Dro
 
 
 def test_dropout_in_training():
-    x = noise(20000).astype("float32")
+    x = normal(20000).astype("float32")
     y, mask = il.load(parse(DROPOUT))(x, np.float32(0.25), np.True_)
     assert abs(mask.mean() - 0.75) < 0.01
     np.testing.assert_allclose(y, x * mask / 0.75, rtol=1e-6)

@@ -11,13 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import inloco as il
 from inloco import onnx_backend
 from inloco._cli import main
+from tests.helpers.arrays import counting
 from tests.helpers.onnx_models import assert_matches_reference, compiled, parse, reference
 
 UNRANKED = "(float[] x, float[] v) => (float[] y) { a = Add(x, v)  y = Softmax(a) }"
-
-
-def counting(*shape):
-    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
 
 
 def with_defaults(ir=10):

@@ -1,17 +1,16 @@
 """The operators of `com.microsoft`, against ONNX Runtime on random attributes and optional inputs."""
 
-import os
-
 import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import inloco as il
 from inloco._onnx.converters.microsoft import SCHEMAS
+from tests.helpers.environment import seeds
 from tests.helpers.microsoft_cases import DRAWS, attention, case_of, diffusion, gelus, norms, quantised
 from tests.helpers.onnx_models import reference
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:4").split(":")))
+SEEDS = seeds(4)
 
 
 @pytest.mark.parametrize("operator", DRAWS)

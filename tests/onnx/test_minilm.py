@@ -1,6 +1,5 @@
 """The published all-MiniLM-L6-v2, which is downloaded on first use."""
 
-import os
 import runpy
 import subprocess
 import sys
@@ -8,16 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import numpy_helper
 
 import inloco as il
-from tests.helpers.onnx_models import compiled, reference
+from tests.helpers.environment import needs_models
+from tests.helpers.onnx_models import compiled, reference, session_for
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+pytestmark = needs_models
 
 
 @pytest.fixture(scope="module")
@@ -64,12 +61,7 @@ def first_fault(model, feeds):
     names = [name for node in model.graph.node for name in node.output]
     for name in names:
         exposed.graph.output.add(name=name)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(
-        exposed.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = session_for(exposed, optimises=False)
     values = dict(zip(names, session.run(names, feeds), strict=True))
     return next(
         node for node in model.graph.node if not all(np.isfinite(values[name]).all() for name in node.output)

@@ -1,6 +1,5 @@
 """Damaged and outsized models end in a result or in one of our errors, under a cap on memory and time."""
 
-import os
 import sys
 from collections import Counter
 
@@ -20,13 +19,14 @@ from tests.helpers.confined import (
     run_onnxruntime,
     run_reference,
 )
+from tests.helpers.environment import seeds
 from tests.helpers.onnx_cases import all_nodes
 from tests.helpers.onnx_models import assert_matches_reference, parse
 from tests.helpers.onnx_mutants import NETWORKS, mutant_of, network
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:200").split(":")))
+SEEDS = seeds(200)
 NARROW_INTEGERS = [onnx.TensorProto.DataType.Value(name) for name in ("INT2", "UINT2", "INT4", "UINT4")]
 BIG = 1 << 22
 ONES = "<int64[1] s = {100000000}> { a = ConstantOfShape<value=int64[1] {1}>(s) "
@@ -167,14 +167,14 @@ def test_mutants_give_the_right_result_or_our_error(child, peer):
 
 
 def test_mutants_are_checked_or_refused(child, tmp_path):
-    faults, seeds = [], SEEDS[::5]
-    for seed in seeds:
+    faults, taken = [], SEEDS[::5]
+    for seed in taken:
         mutant = mutant_of(seed)
         kind, detail = child.run(run_check, mutant.contents, mutant.feeds, tmp_path / f"{seed}.onnx")
         if kind == "fault":
             faults.append(f"seed {seed}, {mutant.story}: {detail}")
     assert not faults, "\n\n".join(faults)
-    assert len(list(tmp_path.glob("*.onnx"))) >= len(seeds) // 10
+    assert len(list(tmp_path.glob("*.onnx"))) >= len(taken) // 10
 
 
 @pytest.mark.parametrize("name", NETWORKS)

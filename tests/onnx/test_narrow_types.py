@@ -1,7 +1,6 @@
 """Models with the types of 8 bits and fewer: their rounding, and weights that stay packed."""
 
 import gc
-import os
 import pickle
 import tracemalloc
 from unittest import mock
@@ -13,6 +12,7 @@ from onnx import helper, numpy_helper
 
 import inloco as il
 from inloco._compiler import narrow
+from tests.helpers.environment import seeds
 from tests.helpers.microsoft_cases.case import Case, Weight
 from tests.helpers.narrow_types import (
     FLOATS,
@@ -24,7 +24,7 @@ from tests.helpers.narrow_types import (
 )
 from tests.helpers.onnx_models import parse, reference
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "2:4").split(":")))
+SEEDS = seeds(2, 4)
 random = np.random.default_rng(0)
 
 

@@ -1,7 +1,6 @@
 """Published models, which are downloaded on first use, against ONNX Runtime on real input."""
 
 import json
-import os
 from functools import cache, partial
 from pathlib import Path
 
@@ -23,12 +22,11 @@ from benchmarks.published.catalogue import (
 )
 from benchmarks.published.fetching import from_hub, from_wheel
 from benchmarks.published.matching import Reference, reference
+from tests.helpers.environment import needs_models
 from tests.helpers.onnx_models import compiled
 from tests.helpers.onnx_models import reference as onnx_runtime
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+pytestmark = needs_models
 
 OTHER_SIZES = {
     MINILM.name: [(1, 1), (2, 1), (3, 37)],

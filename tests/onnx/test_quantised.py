@@ -6,7 +6,6 @@ from unittest import mock
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
@@ -16,7 +15,7 @@ import inloco as il
 from inloco._compiler import plan
 from inloco._graph.convolution import Correlation
 from inloco._graph.nodes import Matmul
-from tests.helpers.onnx_models import compiled, parse, random_feeds, reference
+from tests.helpers.onnx_models import compiled, parse, random_feeds, reference, session_for
 
 
 def model_of(graph, opset=21, **weights):
@@ -43,10 +42,7 @@ def scales(shape, seed=0):
 
 def as_written(model, feeds):
     """ONNX Runtime without its own integer rewrites, whose 16-bit sums saturate on some processors."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0]
+    return session_for(model, optimises=False).run(None, feeds)[0]
 
 
 def run(model, feeds, **options):

@@ -1,6 +1,5 @@
 """Sequences and optionals, against ONNX Runtime. The loops are as PyTorch's exporter writes them."""
 
-import os
 import pickle
 
 import numpy as np
@@ -12,10 +11,11 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 import inloco as il
 from inloco import onnx_backend
 from inloco.onnxruntime import InferenceSession
+from tests.helpers.environment import seeds
 from tests.helpers.onnx_models import parse, reference
 from tests.helpers.random_sequences import random_inputs, random_model
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:6").split(":")))
+SEEDS = seeds(6)
 CONSTANTS = """<bool true = {1}, int64 zero = {0}, int64 one = {1}, int64 back = {-1}, int64[1] first = {0},
     float half = {0.5}>"""
 OPTIONAL = """(float[n] x, optional(float[n]) y, seq(float[?]) zs)

@@ -1,6 +1,5 @@
 """The files that ONNX Runtime's optimisers and quantisers write."""
 
-import os
 import pickle
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 import inloco as il
 from benchmarks.published.matching import reference
 from benchmarks.published.tools import EXTENDED, TOOLED_MODELS, TOOLS
+from tests.helpers.environment import needs_models
 from tests.helpers.microsoft_cases import case_of
 from tests.helpers.onnx_models import reference as onnx_runtime
 from tests.helpers.tiny_network import tiny_feeds, write_tiny
@@ -57,9 +57,7 @@ def test_a_fix_of_an_optimised_model_runs_in_onnx_runtime(tmp_path):
     )
 
 
-@pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+@needs_models
 @pytest.mark.parametrize(
     "model",
     [

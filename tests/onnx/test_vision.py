@@ -1,16 +1,15 @@
 """The image operators with random attributes and symbolic sizes, against ONNX Runtime or ONNX's reference."""
 
-import os
-
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import inloco as il
+from tests.helpers.environment import seeds
 from tests.helpers.onnx_models import compiled, reference
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:4").split(":")))
+SEEDS = seeds(4)
 
 
 class Dice:

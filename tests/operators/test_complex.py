@@ -1,7 +1,6 @@
 """Complex numbers, against NumPy."""
 
 import cmath
-import os
 import pickle
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import inloco as il
+from tests.helpers.environment import seeds
 
 TYPES = ("complex64", "complex128")
 
@@ -167,7 +167,7 @@ STATEMENTS = (
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(int(os.environ.get("INLOCO_TEST_SEEDS", 4))))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_random_programs(seed):
     lines, namespace = np.random.default_rng(seed).choice(STATEMENTS, 7), {"np": np}
     exec("def function(a, b, c):\n    " + "\n    ".join([*lines, "return a + 0, b - c"]), namespace)

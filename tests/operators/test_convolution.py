@@ -3,8 +3,6 @@
 The operands are small whole numbers, so every sum is exact in any order, and results must be equal.
 """
 
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,9 +11,10 @@ import inloco as il
 from inloco import conv, conv_transpose
 from inloco._graph.interpreter import interpret
 from tests.helpers.buffers import fenced
+from tests.helpers.environment import seeds
 from tests.helpers.onnx_models import compiled
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:24").split(":")))
+SEEDS = seeds(24)
 
 
 def whole(generator, shape, dtype="float32"):

@@ -1,6 +1,5 @@
 """NumPy's functions beyond the array API standard, against NumPy."""
 
-import os
 import warnings
 from random import Random
 
@@ -8,10 +7,10 @@ import numpy as np
 import pytest
 
 import inloco as il
+from tests.helpers.environment import seeds
 from tests.helpers.library_calls import CALLS, EXACT, NAMES, random_call, random_operands
 
-# INLOCO_TEST_SEEDS=start:stop runs a longer hunt.
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:1").split(":")))
+SEEDS = seeds(1)
 
 
 def described(result):

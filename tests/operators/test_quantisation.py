@@ -1,10 +1,10 @@
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import helper
 
 import inloco as il
 from tests.helpers.edge_values import BFLOAT16, assert_same
+from tests.helpers.onnx_models import session_for
 
 MEANS, STDDEVS = np.float32([123.675, 116.28, 103.53]), np.float32([58.395, 57.12, 57.375])
 
@@ -27,7 +27,7 @@ def run_onnx(operator, axis, result_type, *arrays):
         [described("y", result_type, arrays[0].shape)],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)[0]
+    return session_for(model).run(None, feeds)[0]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "float16", "float32", "float64"])

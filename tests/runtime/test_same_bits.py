@@ -1,6 +1,5 @@
 """`out=` gives the bits of a call without it, whatever its strides and whatever it overlaps."""
 
-import os
 from itertools import pairwise
 from random import Random
 
@@ -10,10 +9,12 @@ import pytest
 import inloco as il
 from inloco._dispatch.dispatcher import _copy_of
 from inloco._runtime.stride_classes import classify
+from tests.helpers.arrays import floats
 from tests.helpers.buffers import scattered
-from tests.helpers.device_arrays import floats, get, put, view
+from tests.helpers.device_arrays import get, put, view
+from tests.helpers.environment import seeds
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:40").split(":")))
+SEEDS = seeds(40)
 # Each keeps the shape of `x` and `y`, or gives one that broadcasts to it.
 STEPS = [
     "{x} + {y}",

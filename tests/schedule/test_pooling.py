@@ -1,6 +1,5 @@
 """Pools that go by tiles, against NumPy."""
 
-import os
 import re
 from random import Random
 
@@ -11,11 +10,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 import inloco as il
 from inloco._base.target import TARGETS
 from tests.helpers.buffers import fenced, scattered
+from tests.helpers.environment import seeds
 from tests.helpers.kernels import kernel_texts
 from tests.helpers.onnx_models import reference
 from tests.onnx.test_vision import one_node
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:6").split(":")))
+SEEDS = seeds(6)
 
 
 def windows(x, border, lengths, strides, pads, dilations):

@@ -1,17 +1,17 @@
 """Damaged TFLite files end in a result or in one of our errors, under a cap on memory and time."""
 
-import os
 import sys
 from collections import Counter
 
 import pytest
 
 from tests.helpers.confined import Child
+from tests.helpers.environment import seeds
 from tests.helpers.tflite_mutants import NETWORKS, load_and_run, mutant_of, network, serialised
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:600").split(":")))
+SEEDS = seeds(600)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Published TFLite models against LiteRT. Set INLOCO_TEST_MODELS=1 to download and run them."""
 
-import os
 from functools import cache
 from pathlib import Path
 from zipfile import ZipFile
@@ -15,11 +14,10 @@ from benchmarks.published import mediapipe
 from benchmarks.published.fetching import cached, download_wheel, verified
 from benchmarks.published.matching import Reference
 from inloco._tflite.file import open_model
+from tests.helpers.environment import needs_models
 from tests.helpers.tflite_models import Peer, layer_differences
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+pytestmark = needs_models
 CUSTOM = {
     "face_landmark_with_attention": "Landmarks2TransformMatrix.*TransformLandmarks.*TransformTensorBilinear",
 }

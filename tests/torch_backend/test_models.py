@@ -12,10 +12,9 @@ import torch
 from benchmarks.published.language_models import BUILDER, environment_with
 from benchmarks.published.modules import MODELS
 from benchmarks.worker import Worker
+from tests.helpers.environment import needs_models
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("INLOCO_TEST_MODELS") != "1", reason="set INLOCO_TEST_MODELS=1 to download and run models"
-)
+pytestmark = needs_models
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,14 @@ import torch
 
 from inloco._base.errors import UnsupportedError
 from inloco._torch.aten import CONVERTERS
+from tests.helpers.environment import seeds
 from tests.torch_backend.opinfo_names import INFOS
 from tests.torch_backend.opinfos import accepts, all_cases, batches, case_for, check, entries_reached
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Each seed takes one more sample of each OpInfo.
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:1").split(":")))
+SEEDS = seeds(1)
 GROUPS = 32
 # A search takes all OpInfos, and any other run some of them.
 TAKEN = range(0, GROUPS, 1 if "INLOCO_TEST_SEEDS" in os.environ else 4)

@@ -1,15 +1,15 @@
 """Random mixtures of views, writes, draws and eager operators, against eager PyTorch."""
 
-import os
 import random
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.helpers.environment import seeds
 from tests.torch_backend.comparing import compiled, shares_memory
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:12").split(":")))
+SEEDS = seeds(12)
 # Each makes a square matrix from two others.
 EXPRESSIONS = (
     *(

@@ -13,16 +13,13 @@ import inloco as il
 from inloco._base.target import AVX512, TARGETS, runnable_targets
 from inloco._llvm import engine
 from inloco._schedule import cpu
+from tests.helpers.arrays import normal
 from tests.helpers.buffers import fenced, spoilt_arenas
 from tests.helpers.kernels import pretend_target
 
 pytestmark = pytest.mark.usefixtures(spoilt_arenas.__name__)
 # Nothing, a few, half, and all.
 THRESHOLDS = (9.0, 2.5, 0.0, -9.0)
-
-
-def normal(*shape, dtype=np.float64, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
 def assert_as_numpy(function, *arrays, jitted=None, thresholds=THRESHOLDS):

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import inloco as il
+from tests.helpers.arrays import counting
 
 LAYOUTS = {
     "rows": lambda x: x,
@@ -17,10 +18,6 @@ LAYOUTS = {
     "cropped": lambda x: np.tile(x, 2)[:, :6],
     "reversed": lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
 }
-
-
-def counting(*shape):
-    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
 
 
 def assert_like_numpy(function, make, jitted=None):

@@ -1,15 +1,15 @@
 """Random loops and branches under jit, against the plain function."""
 
 import copy
-import os
 
 import numpy as np
 import pytest
 
 import inloco as il
+from tests.helpers.environment import seeds
 from tests.helpers.random_loops import random_arguments, random_function
 
-SEEDS = range(*map(int, os.environ.get("INLOCO_TEST_SEEDS", "0:12").split(":")))
+SEEDS = seeds(12)
 
 
 @pytest.mark.sweep

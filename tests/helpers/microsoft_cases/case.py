@@ -59,3 +59,11 @@ class Case:
 
 def floats(rng, *shape):
     return rng.standard_normal(shape, np.float32)
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def flags(rng, *names):
+    return {name: int(rng.integers(2)) for name in names}

@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.helpers.microsoft_cases.case import Case, Weight, floats
+from tests.helpers.microsoft_cases.case import Case, Weight, flags, floats
 
 AFTER_GEMM = {
     **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
@@ -16,10 +16,6 @@ AFTER_CONV = {
     "HardSigmoid": [0.3, 0.4],
     "LeakyRelu": [0.2],
 }
-
-
-def flags(rng, *names):
-    return {name: int(rng.integers(2)) for name in names}
 
 
 def matmul(operator, rng):

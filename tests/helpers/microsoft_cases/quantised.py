@@ -7,11 +7,7 @@ within 64 here. A result may be a step from its, as the two round products of sc
 import numpy as np
 
 from tests.helpers.microsoft_cases.attention import attention
-from tests.helpers.microsoft_cases.case import Case, Weight, floats
-
-
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
+from tests.helpers.microsoft_cases.case import Case, Weight, flags, floats, pick
 
 
 def maybe(rng, value):
@@ -119,20 +115,16 @@ def _window(rng, rank, may_dilate):
     return attributes | pick(rng, {}, {"dilations": rng.integers(1, 3, rank).tolist()} if may_dilate else {})
 
 
-def _flags(rng, *names):
-    return {name: int(rng.integers(2)) for name in names}
-
-
 def _average_pool(rng):
     dtype, rank = byte_type(rng), rng.integers(1, 4)
-    attributes = _window(rng, rank, False) | _flags(rng, "ceil_mode", "count_include_pad", "channels_last")
+    attributes = _window(rng, rank, False) | flags(rng, "ceil_mode", "count_include_pad", "channels_last")
     x = _image(rng, dtype, 3, rank, attributes["channels_last"])
     operands = [x, *parameters(rng, dtype), *parameters(rng, dtype)]
     return Case("QLinearAveragePool", operands, attributes, steps=1)
 
 
 def _global_average_pool(rng):
-    dtype, attributes = byte_type(rng), _flags(rng, "channels_last")
+    dtype, attributes = byte_type(rng), flags(rng, "channels_last")
     x = _image(rng, dtype, rng.integers(1, 20), rng.integers(1, 4), attributes["channels_last"])
     operands = [x, *parameters(rng, dtype), *parameters(rng, dtype, 0.01)]
     return Case("QLinearGlobalAveragePool", operands, attributes, steps=1)
@@ -141,13 +133,13 @@ def _global_average_pool(rng):
 def _max_pool(rng):
     rank = rng.integers(1, 4)
     x = _image(rng, byte_type(rng), rng.integers(1, 20), rank, True)
-    return Case("NhwcMaxPool", [x], _window(rng, rank, True) | _flags(rng, "ceil_mode"))
+    return Case("NhwcMaxPool", [x], _window(rng, rank, True) | flags(rng, "ceil_mode"))
 
 
 def _conv(rng):
     (dtype, weight_type), rank, group = _matmul_types(rng), rng.integers(1, 3), pick(rng, 1, 1, 2, 8)
     depth, outputs = (1, 8) if group == 8 else (pick(rng, 3, 8), group * rng.integers(1, 9))
-    attributes = _window(rng, rank, True) | _flags(rng, "channels_last") | {"group": group}
+    attributes = _window(rng, rank, True) | flags(rng, "channels_last") | {"group": group}
     operands = [
         _image(rng, dtype, depth * group, rank, attributes["channels_last"]),
         *parameters(rng, dtype),
@@ -196,7 +188,7 @@ def _matmul(operator):
 
 def _gemm(rng):
     (dtype, weight_type), (rows, depth, columns) = _matmul_types(rng), rng.integers(1, 20, 3)
-    attributes = _flags(rng, "transA", "transB") | pick(rng, {}, {"alpha": 0.7})
+    attributes = flags(rng, "transA", "transB") | pick(rng, {}, {"alpha": 0.7})
     a = codes(rng, dtype, *((depth, rows) if attributes["transA"] else (rows, depth)))
     _, *of_b = right_matrix(rng, weight_type, depth, columns)
     b = weights(rng, weight_type, *((columns, depth) if attributes["transB"] else (depth, columns)))
@@ -212,7 +204,7 @@ def _lstm(rng):
         rng.integers(1, 4, 2),
         rng.integers(2, 9, 2),
     )
-    attributes = {"direction": direction, "hidden_size": int(hidden)} | _flags(rng, "input_forget")
+    attributes = {"direction": direction, "hidden_size": int(hidden)} | flags(rng, "input_forget")
     attributes |= pick(rng, {}, {"clip": 1.5})
     named = {"activations": ["Sigmoid", "LeakyRelu", "Softsign"] * count, "activation_alpha": [0.2] * count}
     lengths = maybe(rng, rng.integers(1, steps + 1, batch, np.int32))
