@@ -102,7 +102,7 @@ INTRODUCTION = """\
 
 This page lists inloco's operators, the NumPy functions that trace, and the operators of each model format.
 
-Each of inloco's operators runs at once on arrays, and fuses inside `jit`. Those with one result also take `out=`.
+inloco's operators run at once on arrays, and fuse inside `jit`. Those with one result also take `out=`.
 Promotion and broadcasting are NumPy 2's; bfloat16 promotes as float16 does, and the two together give
 float32. On traced tensors, Python's operators, indexing, and NumPy's functions and methods of the same
 names reach these operators. The last column has the types of [`compile_operator`](directml.md) that
