@@ -148,7 +148,7 @@ def _softmax_operand(result: Node, readers: Counter[int]) -> Node | None:
 def _is_row_reduction(spread: Node, operation: str, source: Node) -> bool:
     if not isinstance(spread, nodes.View) or not isinstance(reduction := spread.operands[0], nodes.Reduce):
         return False
-    rows = tuple(0 if size == 1 else nodes.axis(number) for number, size in enumerate(reduction.shape))
+    rows = nodes.broadcast_index(reduction.shape, nodes.axes(len(reduction.shape)))
     is_same = (reduction.operation, reduction.operands[0], reduction.axes) == (
         operation,
         source,

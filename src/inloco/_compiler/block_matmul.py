@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from inloco._base.dtypes import FLOAT32, INT32, UINT8
 from inloco._base.symbolic import Integer, ceiling_divide, product
 from inloco._base.target import Machine
 from inloco._compiler.passes import is_constant
+from inloco._compiler.program_order import placed_before
 from inloco._compiler.weights import peak_of, through_streams
 from inloco._graph import build, nodes
 from inloco._graph.block_matmul import (
@@ -42,23 +41,10 @@ def lower_block_matmuls(graph: Graph, machine: Machine) -> Graph:
         if not isinstance(node, BlockMatmul):
             return node
         suits = not machine.is_gpu and _suits_panels(node)
-        return _built_in_place_of(node, partial(packer.packed if suits else _decomposed, node))
+        with originating_from(node.origin):
+            return placed_before(node, packer.packed(node) if suits else _decomposed(node))
 
     return graph.rewritten(rule).rewritten(packer.shared)
-
-
-def _built_in_place_of(old: Node, make: Callable[[], Node]) -> Node:
-    """What `make` builds, with the origin of `old` and its place in program order."""
-    first = nodes.next_number()
-
-    @cache
-    def placed(node: Node) -> Node:
-        if node.number < first:
-            return node
-        return replace(node, operands=tuple(map(placed, node.operands)), number=old.number)
-
-    with originating_from(old.origin):
-        return placed(make())
 
 
 def _suits_panels(node: BlockMatmul) -> bool:
@@ -89,10 +75,8 @@ class _Packer:
         left, codes, *others = node.operands
         form = BlockFormat(node.bits, node.block_size, self._steps(node))
         if (left, form) not in self._left_sides:
-            self._left_sides[left, form] = (
-                matrix := _built_in_place_of(node, partial(_as_matrix, left, form)),
-                _built_in_place_of(node, partial(_as_records, matrix, form)),
-            )
+            matrix = placed_before(node, _as_matrix(left, form))
+            self._left_sides[left, form] = matrix, placed_before(node, _as_records(matrix, form))
         weights = self._in_panels(codes, INT32.itemsize, form.words), *map(self._in_panels, others)
         return PackedBlockMatmul(FLOAT32, node.shape, (*self._left_sides[left, form], *weights), form)
 

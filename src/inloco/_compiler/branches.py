@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from inloco._graph import nodes
 from inloco._graph.in_place_loop import InPlaceLoop, LoopResult
-from inloco._graph.nodes import Graph, Node
+from inloco._graph.nodes import Graph, Node, is_map
 
 
 def absorb_joins(graph: Graph) -> Graph:
@@ -22,7 +22,7 @@ def absorb_joins(graph: Graph) -> Graph:
 
 
 def _is_join(node: Node) -> bool:
-    if not (isinstance(node, nodes.Map) and node.operation == "where"):
+    if not is_map(node, "where"):
         return False
     flags, result, other = node.operands
     if not (isinstance(result, LoopResult) and isinstance(flags, nodes.View) and not flags.index):
@@ -32,7 +32,7 @@ def _is_join(node: Node) -> bool:
     if loop.steps != 1 or loop.flag is None or other.number >= loop.number:
         return False
     word = loop.operands[loop.flag]
-    is_taken = isinstance(word, nodes.Map) and word.operation == "cast" and word.operands == flags.operands
+    is_taken = is_map(word, "cast") and word.operands == flags.operands
     return is_taken and loop.body.inputs[result.which] not in loop.body.nodes
 
 
@@ -52,7 +52,7 @@ def _absorbed(graph: Graph, join: Node) -> Graph:
     started = replace(loop, operands=tuple(operands), body=body)
 
     def rule(node: Node) -> Node:
-        is_join = node.number == join.number and isinstance(node, nodes.Map) and node.operation == "where"
+        is_join = node.number == join.number and is_map(node, "where")
         return node.operands[1] if is_join else started if node is loop else node
 
     return graph.rewritten(rule)

@@ -12,9 +12,10 @@ import numpy as np
 
 from inloco._base import dtypes
 from inloco._base.dtypes import INT64, UINT8
-from inloco._compiler.narrow import BYTES, in_place_of
+from inloco._compiler.narrow import BYTES
 from inloco._compiler.passes import constant_values
 from inloco._compiler.policy import cost_of
+from inloco._compiler.program_order import in_place_of
 from inloco._graph import nodes
 from inloco._graph.nodes import Graph, Node, beneath_views
 from inloco._schedule.stage import BYTE_VALUES, typical

@@ -21,7 +21,7 @@ from inloco._compiler.opaque import RULES
 from inloco._compiler.opaque.rule import over_box
 from inloco._graph import nodes
 from inloco._graph.in_place_loop import InPlaceLoop
-from inloco._graph.nodes import Graph, Node
+from inloco._graph.nodes import Graph, Node, is_map
 from inloco._graph.origin import INF, NAN
 from inloco._schedule.stage import Term, literal, term, walk
 
@@ -85,7 +85,7 @@ class Checker:
         if not self._is_checked or isinstance(node, InPlaceLoop):
             return value
         excuse, maker = None, node
-        if isinstance(node, nodes.Map) and node.operation == "masked":
+        if is_map(node, "masked"):
             excuse, maker = (
                 term("map", UINT8, [operands[0].plain, _byte(0), _byte(NAN)], "where"),
                 node.operands[1],

@@ -10,13 +10,14 @@ from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT16, UINT8, Array, DType
 from inloco._base.symbolic import ceiling_divide, loop_variable, product, variables_of
 from inloco._base.target import Machine
-from inloco._compiler.movement import bounded_axes, moved, peel, source_index
-from inloco._compiler.narrow import BYTES, in_place_of, is_map
+from inloco._compiler.movement import moved, peel, source_index
+from inloco._compiler.narrow import BYTES
 from inloco._compiler.passes import constant_values, is_constant
+from inloco._compiler.program_order import in_place_of
 from inloco._compiler.weights import peak_of, release_for, spelling_of
 from inloco._graph import nodes
 from inloco._graph.block_matmul import BlockMatmul
-from inloco._graph.nodes import Graph, Node, axis
+from inloco._graph.nodes import Graph, Node, axis, bounded_axes, is_map
 from inloco._graph.weight import LARGE_BYTES, releasable, remembered, values_of
 
 _BLOCK_SIZES = (512, 256, 128, 64, 32, 16)
@@ -39,7 +40,7 @@ class _Stored(NamedTuple):
 
     def varies_within(self, weights: Node, rows: int) -> bool:
         """Whether it may change within a block of so many rows, or from one matrix to the next."""
-        *batch, _, column = bounded_axes(weights)
+        *batch, _, column = bounded_axes(weights.shape)
         block, row = (
             loop_variable("block", ceiling_divide(weights.shape[-2], rows)),
             loop_variable("row", rows),

@@ -13,10 +13,10 @@ from inloco._base import guards
 from inloco._base.dtypes import is_float
 from inloco._base.symbolic import Symbol, ceiling_divide, clamp, extent_of, is_counted, product, symbols_of
 from inloco._base.target import Machine
-from inloco._compiler.narrow import in_place_of
 from inloco._compiler.parts import InPlaceBody, Part, Report
 from inloco._compiler.passes import is_constant
 from inloco._compiler.policy import cost_of
+from inloco._compiler.program_order import in_place_of
 from inloco._graph import nodes
 from inloco._graph.attention import Attention
 from inloco._graph.counts import size_symbols

@@ -11,13 +11,13 @@ from inloco._base.symbolic import product, slope, variables_of
 from inloco._compiler import rotation
 from inloco._compiler.faults import checked_body
 from inloco._compiler.groups import Place
-from inloco._compiler.movement import bounded_axes, moved, peel, source_index
+from inloco._compiler.movement import moved, peel, source_index
 from inloco._compiler.parts import Cursor, InPlaceBody, memory_of
-from inloco._compiler.passes import copy_of
+from inloco._compiler.program_order import copy_of
 from inloco._compiler.stencils import replace_whole_states
 from inloco._graph import nodes
 from inloco._graph.in_place_loop import InPlaceLoop, LoopResult
-from inloco._graph.nodes import Graph, Node
+from inloco._graph.nodes import Graph, Node, bounded_axes
 
 
 def trim_loops(graph: Graph) -> Graph:
@@ -116,7 +116,7 @@ def repeated_columns(body: Graph, places: Mapping[Node, Place]) -> set[Node]:
         is_broadcast = product(vector.shape) == node.shape[-1] and not (isinstance(rows, int) and rows < 4)
         views, source = peel(node)
         if is_broadcast and isinstance(vector, nodes.View) and source in places:
-            index = bounded_axes(node)
+            index = bounded_axes(node.shape)
             offset, size = places[source].offset_at(source_index(views, index)), node.dtype.itemsize
             along = variables_of([offset])
             if along == {index[-1]} and slope(offset, *along) not in (size, -size):

@@ -14,13 +14,14 @@ import numpy as np
 from inloco._base.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 from inloco._base.symbolic import Integer
 from inloco._base.target import Machine
-from inloco._compiler.movement import moved, peel, placed_before
-from inloco._compiler.narrow import BYTES, in_place_of, is_map, less_zero_point
+from inloco._compiler.movement import moved, peel
+from inloco._compiler.narrow import BYTES, less_zero_point
 from inloco._compiler.passes import constant_values, is_constant
+from inloco._compiler.program_order import in_place_of, placed_before
 from inloco._compiler.weights import fact_of
 from inloco._graph import build, nodes
 from inloco._graph.convolution import Convolution
-from inloco._graph.nodes import Graph, Node, axis, beneath_views
+from inloco._graph.nodes import Graph, Node, axis, beneath_views, is_map
 from inloco._schedule.excess import STEP, excess_of
 from inloco._schedule.panels import tile_for
 from inloco._schedule.stage import typical
@@ -185,7 +186,7 @@ def _corrected(sums: Node, zero: Node | None, shift: int) -> Node:
     else:
         first = rank - 1 - totals.ndim
         index = [*(axis(first + number) for number in range(totals.ndim - 1)), axis(rank - 1)]
-    columns = tuple(0 if size == 1 else entry for size, entry in zip(totals.shape, index, strict=True))
+    columns = nodes.broadcast_index(totals.shape, index)
     if zero is None or isinstance(zero, nodes.Constant):
         point = shift + (0 if zero is None else int(zero.values.item()))
         return combined("subtract", sums, spread(constant(totals * point), columns))

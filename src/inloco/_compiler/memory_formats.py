@@ -29,11 +29,11 @@ from inloco._base.symbolic import (
 )
 from inloco._base.target import Machine
 from inloco._compiler.groups import axis_order
-from inloco._compiler.movement import bounded_axes, peel, source_index
+from inloco._compiler.movement import peel, source_index
 from inloco._compiler.passes import constant_values, is_constant
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
-from inloco._graph.nodes import Graph, Node
+from inloco._graph.nodes import Graph, Node, bounded_axes
 from inloco._schedule.stage import typical
 from inloco._schedule.windows import block_of
 
@@ -64,7 +64,7 @@ def _makes_channels(view: nodes.View) -> bool:
         return False
     if source.shape[-1] != view.shape[1]:
         return False
-    index = bounded_axes(view)
+    index = bounded_axes(view.shape)
     return source_index(views, index)[-1] == index[1]
 
 
@@ -154,7 +154,7 @@ def arrange_operands(graph: Graph, input_strides: Sequence[Shape], machine: Mach
             if isinstance(source, nodes.Input)
             else strides_of(source, innermost)
         )
-        return dot(source_index(views, bounded_axes(node)), strides), positions
+        return dot(source_index(views, bounded_axes(node.shape)), strides), positions
 
     def is_arranged(node: Node, adjacent: int, may_broadcast: bool) -> bool:
         source = nodes.beneath_views(node)

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from inloco._base.symbolic import loop_variable, product, variables_of
+from inloco._base.symbolic import product, variables_of
 from inloco._graph import nodes
-from inloco._graph.nodes import Index, Node, beneath_views
+from inloco._graph.nodes import Index, Node, beneath_views, bounded_axes
 
 
 def _is_zero(node: Node) -> bool:
@@ -51,14 +51,6 @@ def _filled_like(zeros: Node, typed: Node, filler: int) -> Node:
     )
 
 
-def placed_before(reader: Node, new: Node) -> Node:
-    """With the reader's place in the program for the nodes that have just been built."""
-    if new.number <= reader.number:
-        return new
-    operands = tuple(placed_before(reader, each) for each in new.operands)
-    return replace(new, operands=operands, origin=reader.origin, number=reader.number)
-
-
 def source_index(moves: Sequence[Node], index: Index) -> Index:
     """Where the element at `index` of some views lies beneath them."""
     for move in moves:
@@ -67,14 +59,7 @@ def source_index(moves: Sequence[Node], index: Index) -> Index:
     return index
 
 
-def bounded_axes(node: Node) -> Index:
-    """Unlike the symbols for axes these have bounds, which let the remainders of a reshape cancel."""
-    return tuple(
-        0 if size == 1 else loop_variable(f"p{number}", size) for number, size in enumerate(node.shape)
-    )
-
-
 def varies_along(views: Sequence[Node], top: Node, axis: int) -> bool:
     """Whether a step along `axis` of `top`, the outermost of `views`, may reach another element."""
-    positions = bounded_axes(top)
+    positions = bounded_axes(top.shape)
     return top.shape[axis] != 1 and positions[axis] in variables_of(source_index(views, positions))

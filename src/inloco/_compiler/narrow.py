@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
 from inloco._base.symbolic import dot, packed_strides
-from inloco._compiler.movement import moved, peel, placed_before, source_index, varies_along
+from inloco._compiler.movement import moved, peel, source_index, varies_along
 from inloco._compiler.passes import constant_values, is_constant
+from inloco._compiler.program_order import in_place_of, placed_before
 from inloco._graph import build, nodes
 from inloco._graph.convolution import Convolution
-from inloco._graph.nodes import Graph, Node, beneath_views
+from inloco._graph.nodes import Graph, Node, beneath_views, is_map
 from inloco._graph.packing import unpacked
 from inloco._graph.weight import LARGE_BYTES, PackedWeight, releasable, remembered
 
@@ -23,15 +23,6 @@ BYTES = (INT8, UINT8)
 # A dequantisation is one or two casts, a difference, a product and perhaps another cast.
 _DECODING = ("cast", "subtract", "multiply")
 _DECODING_DEPTH = 5
-
-
-def is_map(node: Node, operation: str) -> bool:
-    return isinstance(node, nodes.Map) and node.operation == operation
-
-
-def in_place_of(node: Node) -> dict[str, Any]:
-    """The origin and order for a tree of nodes that replaces this one."""
-    return {"origin": node.origin, "number": node.number}
 
 
 def is_narrow_weight(node: Node) -> bool:
@@ -143,17 +134,13 @@ def less_zero_point(raw: Node, views_of_zero: list[Node], zero: Node) -> Node:
     left, shape, place = raw.operands[0], raw.shape, in_place_of(raw)
     wide = nodes.Map(INT32, left.shape, (left,), "cast", **place)
     sums = nodes.Reduce(INT32, (*left.shape[:-1], 1), (wide,), "add", (len(left.shape) - 1,), **place)
-    rows = nodes.View(INT32, shape, (sums,), _broadcast_index(sums, raw), **place)
+    by_row = nodes.broadcast_index(sums.shape, nodes.axes(len(shape)))
+    rows = nodes.View(INT32, shape, (sums,), by_row, **place)
     index = source_index(views_of_zero, column_index(raw))
     points = nodes.Map(INT32, zero.shape, (zero,), "cast", **place)
     columns = nodes.View(INT32, shape, (points,), index, **place)
     share = nodes.Map(INT32, shape, (rows, columns), "multiply", **place)
     return nodes.Map(INT32, shape, (raw, share), "subtract", **place)
-
-
-def _broadcast_index(source: Node, result: Node) -> nodes.Index:
-    positions = nodes.axes(len(result.shape))[len(result.shape) - len(source.shape) :]
-    return tuple(0 if size == 1 else each for size, each in zip(source.shape, positions, strict=True))
 
 
 def column_index(product: Node) -> nodes.Index:
@@ -167,7 +154,7 @@ def column_index(product: Node) -> nodes.Index:
             if is_one_group
             else (channel // width, 0, channel % width)
         )
-    *batch, _, column = _broadcast_index(weights, product)
+    *batch, _, column = nodes.broadcast_index(weights.shape, nodes.axes(len(product.shape)))
     return (*batch, 0, column)
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from inloco._base import dtypes
 from inloco._base.symbolic import Integer, is_nonnegative, unclamped
 from inloco._compiler.movement import peel
-from inloco._compiler.narrow import in_place_of
 from inloco._compiler.opaque.convolution import has_finite_weights
+from inloco._compiler.program_order import in_place_of
 from inloco._graph import build, nodes
 from inloco._graph.convolution import Convolution
 from inloco._graph.nodes import Graph, Node, axes, axis

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from inloco._base import guards
 from inloco._base.dtypes import Array, unsigned_like
 from inloco._base.symbolic import dot, evaluate, packed_strides, slope, symbols_of
+from inloco._compiler.program_order import copy_of
 from inloco._graph import nodes
 from inloco._graph.interpreter import interpret
 from inloco._graph.nodes import Graph, Node, beneath_views
@@ -86,12 +87,6 @@ def _strided(view: nodes.View, source: Array) -> Array | None:
             bits = as_strided(first.view(unsigned_like(source.dtype)), view.shape, rates, writeable=False)  # type: ignore[arg-type]
             return bits.view(source.dtype)
     return None
-
-
-def copy_of(node: Node, before: Node | None = None) -> Node:
-    """A copy made just ahead of `before` in program order, or last of all."""
-    copy = nodes.Map(node.dtype, node.shape, (node,), "copy", origin=(before or node).origin)
-    return copy if before is None else replace(copy, number=before.number)
 
 
 def store_loop_operands(graph: Graph) -> Graph:

@@ -23,7 +23,7 @@ from inloco._compiler.outputs import Outputs
 from inloco._compiler.parts import Body, Cursor, Flag, InPlaceBody, Part, Report
 from inloco._compiler.pipeline import prepared
 from inloco._compiler.policy import Policy
-from inloco._compiler.rotation import Rotation, homecoming, rotated
+from inloco._compiler.rotation import Rotation, copy_back, rotated
 from inloco._compiler.scan_loops import bodies_of, is_plain
 from inloco._graph import build, nodes
 from inloco._graph.in_place_loop import InPlaceLoop
@@ -175,7 +175,7 @@ def _add_loop(plan: Plan, body: Body, machine: Machine, is_paired: bool) -> None
     read = {storage for each in steps for storage in each.storages}
     kept = [storage for each in once for storage in each.written if storage in read]
     _add_to(plan, [*once, *steps], machine, lasting=[*spares, *kept])
-    plan.reports.extend(homecoming(each, body.movable) for each in rotations)
+    plan.reports.extend(copy_back(each, body.movable) for each in rotations)
     loop = Loop(
         range(first + len(once), len(plan.reports)),
         body.steps,

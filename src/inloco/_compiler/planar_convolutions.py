@@ -14,10 +14,10 @@ from inloco._base.memory import SHUFFLE_SPACING
 from inloco._base.symbolic import Integer, ceiling_divide, is_nonnegative, slope
 from inloco._base.target import Machine
 from inloco._compiler.memory_formats import innermost_axes
-from inloco._compiler.movement import peel, placed_before, source_index
-from inloco._compiler.narrow import in_place_of
+from inloco._compiler.movement import peel, source_index
 from inloco._compiler.opaque.convolution import has_finite_weights, winograd_for
 from inloco._compiler.passes import is_constant
+from inloco._compiler.program_order import in_place_of, placed_before
 from inloco._graph import build, nodes
 from inloco._graph.convolution import Convolution, PlanarConvolution
 from inloco._graph.nodes import Graph, Node

@@ -10,11 +10,12 @@ import numpy as np
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import FLOAT32, FLOAT64, INT16, INT32, Array
 from inloco._compiler.movement import moved, peel, source_index, varies_along
-from inloco._compiler.narrow import BYTES, column_index, in_place_of, is_map, keep_weights_narrow
+from inloco._compiler.narrow import BYTES, column_index, keep_weights_narrow
 from inloco._compiler.passes import constant_values, is_constant
+from inloco._compiler.program_order import in_place_of
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
-from inloco._graph.nodes import Graph, Node
+from inloco._graph.nodes import Graph, Node, is_map
 
 # The greatest difference of two bytes.
 _SPAN = 255

@@ -24,20 +24,20 @@ def share_repeats(graph: Graph) -> Graph:
     results.update(each for node in graph.nodes for each in node.operands if each.origin is not node.origin)
     costs: dict[Node, int] = {}
     firsts: dict[int, Node] = {}
-    twins: dict[Node, Node] = {}
+    repeated: dict[Node, Node] = {}
     for node in graph.nodes:
         own = (each for each in node.operands if each.origin is node.origin)
         costs[node] = _cost(node) + max((costs[each] for each in own), default=0)
         if costs[node] > _CHEAP and node in results and firsts.setdefault(values[node], node) is not node:
-            twins[node] = firsts[values[node]]
-    if not twins:
+            repeated[node] = firsts[values[node]]
+    if not repeated:
         return graph
-    origins = _stricter_origins(twins)
+    origins = _stricter_origins(repeated)
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         operands = tuple(map(new.__getitem__, node.operands))
-        if node in twins:
-            new[node] = new[twins[node]]
+        if node in repeated:
+            new[node] = new[repeated[node]]
         elif operands == node.operands and node not in origins:
             new[node] = node
         else:
@@ -53,15 +53,15 @@ def _cost(node: Node) -> int:
     return (_CHEAP + 1) * isinstance(node, SWEEPING)
 
 
-def _stricter_origins(twins: dict[Node, Node]) -> dict[Node, Origin]:
+def _stricter_origins(repeated: dict[Node, Node]) -> dict[Node, Origin]:
     """A repeat and all that leads to it may vanish, so their checks pass to the steps that stay.
 
     Leaving it unshared instead would let checks change the kernels, and with them the order of sums.
     """
     origins: dict[Node, Origin] = {}
-    pending, seen = list(twins.items()), set()
+    pending, seen = list(repeated.items()), set()
     for repeat, first in pending:
-        if repeat is (first := twins.get(first, first)) or (repeat, first) in seen:
+        if repeat is (first := repeated.get(first, first)) or (repeat, first) in seen:
             continue
         seen.add((repeat, first))
         kept = origins.get(first, first.origin)

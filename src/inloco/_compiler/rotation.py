@@ -110,7 +110,7 @@ def _copied(part: Part, body: InPlaceBody) -> tuple[Storage, Storage] | None:
     return (load.detail, store.detail.odd) if load.detail.size == copied else None
 
 
-def homecoming(rotation: Rotation, states: Mapping[Storage, Node]) -> Report:
+def copy_back(rotation: Rotation, states: Mapping[Storage, Node]) -> Report:
     """The copy after the loop. It may work in place, as it reads all blocks before it writes any."""
     state = next(states[each] for each in rotation.blocks if each in states)
     element = loop_variable("i1", product(shape_of(state)))

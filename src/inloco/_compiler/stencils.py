@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from inloco._base.symbolic import Integer, is_counted, symbols_of
-from inloco._compiler.movement import placed_before
+from inloco._compiler.program_order import placed_before
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Graph, Node
 

@@ -13,8 +13,8 @@ from inloco._base.dtypes import FLOAT16, FLOAT32, Array, DType, bfloat16, unsign
 from inloco._base.symbolic import Shape, dot, packed_strides
 from inloco._compiler.groups import Place
 from inloco._compiler.movement import peel
-from inloco._compiler.narrow import in_place_of
 from inloco._compiler.passes import constant_values
+from inloco._compiler.program_order import in_place_of
 from inloco._graph import nodes
 from inloco._graph.nodes import Index
 from inloco._graph.weight import Weight, remembered

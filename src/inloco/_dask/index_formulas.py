@@ -53,7 +53,7 @@ def _as_view(node: nodes.Gather, sizes: Mapping[Symbol, Integer]) -> Node:
 
 
 def _whole(node: Node) -> Integer:
-    index = tuple(0 if size == 1 else nodes.axis(axis) for axis, size in enumerate(node.shape))
+    index = nodes.broadcast_index(node.shape, nodes.axes(len(node.shape)))
     return _formula(node, index, iter(range(_NODE_LIMIT)))
 
 

@@ -1,17 +1,9 @@
 """The expressions in the fields of any kind of node."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 from typing import Any
 
 from inloco._base.symbolic import Expression, Integer, Symbol, substitute
-from inloco._graph.nodes import Node
-
-
-def own_fields(node: Node) -> dict[str, Any]:
-    """All but its operands, its origin and its number."""
-    skipped = ("operands", "origin", "number")
-    return {each.name: getattr(node, each.name) for each in fields(node) if each.name not in skipped}
 
 
 def substituted(value: Any, replacements: Mapping[Symbol, Integer]) -> Any:

@@ -15,9 +15,9 @@ from inloco._base.dtypes import UINT8, Array
 from inloco._base.errors import UnsupportedError
 from inloco._base.symbolic import Integer, Symbol
 from inloco._base.version import __version__
-from inloco._dask.node_fields import own_fields, substituted
+from inloco._dask.node_fields import substituted
 from inloco._graph import nodes
-from inloco._graph.nodes import Graph, Node
+from inloco._graph.nodes import Graph, Node, own_fields
 from inloco._graph.origin import Origin
 from inloco._graph.weight import Weight, releasable, remembered
 

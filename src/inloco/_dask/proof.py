@@ -12,13 +12,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from inloco._base.symbolic import Integer, Shape, Symbol, is_below, loop_variable, slope, symbols_of
-from inloco._dask.node_fields import own_fields, substituted, symbols_in
+from inloco._dask.node_fields import substituted, symbols_in
 from inloco._graph import nodes
 from inloco._graph.attention import Attention
 from inloco._graph.block_matmul import BlockMatmul
 from inloco._graph.convolution import Convolution
 from inloco._graph.fourier import Fourier
-from inloco._graph.nodes import Graph, Index, Node
+from inloco._graph.nodes import Graph, Index, Node, own_fields
 from inloco._graph.scan_loop import ScanLoop, ScanResult
 from inloco._graph.sequences import Accumulation, Determinant, Ranking, Scan, Search
 from inloco._graph.sparse import SparseMatmul

@@ -12,10 +12,10 @@ import numpy as np
 from inloco._base import dtypes
 from inloco._base.dtypes import DType
 from inloco._base.errors import AliasingError, ShapeError
-from inloco._base.symbolic import Integer, dot, loop_variable, step, substitute
+from inloco._base.symbolic import Integer, dot, step, substitute
 from inloco._dispatch.descriptions import TensorDesc
 from inloco._graph import build, nodes
-from inloco._graph.nodes import Index, Node
+from inloco._graph.nodes import Index, Node, bounded_axes
 from inloco._runtime.aliasing import overlaps_itself
 
 _SPAN_LIMIT = 2**32 - 1
@@ -165,17 +165,10 @@ def _located(offset: Integer, layout: Layout) -> tuple[Index, Integer]:
     return tuple(index), is_inside * step(-rest)
 
 
-def _positions(layout: Layout) -> Index:
-    # Unlike the symbols for axes these have bounds, which let quotients and tests cancel.
-    return tuple(
-        0 if size == 1 else loop_variable(f"p{axis}", size) for axis, size in enumerate(layout.shape)
-    )
-
-
 def _offset(layout: Layout) -> Integer:
-    return dot(_positions(layout), layout.strides)
+    return dot(bounded_axes(layout.shape), layout.strides)
 
 
 def _over_axes(formulas: Index, layout: Layout) -> Index:
-    axes = {each: nodes.axis(axis) for axis, each in enumerate(_positions(layout)) if each != 0}
+    axes = {each: nodes.axis(axis) for axis, each in enumerate(bounded_axes(layout.shape)) if each != 0}
     return tuple(substitute(formula, axes) for formula in formulas)

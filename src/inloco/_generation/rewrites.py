@@ -10,7 +10,7 @@ from inloco._base import dtypes, guards
 from inloco._base.errors import UnsupportedError
 from inloco._base.symbolic import Integer, Shape, symbols_of
 from inloco._compiler.concatenations import concatenations
-from inloco._compiler.narrow import in_place_of
+from inloco._compiler.program_order import in_place_of
 from inloco._graph import build, nodes
 from inloco._graph.block_matmul import BlockMatmul
 from inloco._graph.nodes import Graph, Index, Node

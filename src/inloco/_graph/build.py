@@ -121,9 +121,7 @@ def view(
 
 def broadcast(source: Node, shape: Shape) -> Node:
     """Each size of `source` is that of `shape`, or the int 1."""
-    added = len(shape) - len(source.shape)
-    index = [0 if size == 1 else axis(added + number) for number, size in enumerate(shape_of(source))]
-    return view(source, shape, index)
+    return view(source, shape, nodes.broadcast_index(shape_of(source), nodes.axes(len(shape))))
 
 
 def transpose(source: Node, order: Sequence[int]) -> Node:

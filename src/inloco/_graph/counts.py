@@ -7,7 +7,6 @@ empty axis. All that remains is that nothing else reads an empty operand. Operat
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields
 
 from inloco._base import guards
 from inloco._base.symbolic import Expression, Integer, Shape, Symbol, symbols_of
@@ -35,7 +34,7 @@ def why_unserved(node: Node) -> str | None:
 def size_symbols(node: Node) -> frozenset[Symbol]:
     """The sizes that a node's shape and formulas depend on."""
     found: set[Symbol] = set()
-    pending = [getattr(node, each.name) for each in fields(node) if each.name != "operands"]
+    pending = list(nodes.own_fields(node).values())
     while pending:
         value = pending.pop()
         if isinstance(value, Expression):

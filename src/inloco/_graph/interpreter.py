@@ -21,18 +21,20 @@ def interpret(
     roots: Sequence[Node], inputs: Sequence[Any], sizes: Mapping[Symbol, int], effects: Sequence[Node] = ()
 ) -> list[Array]:
     values: dict[Node, Array] = {}
-    scan_results: dict[Node, list[Array]] = {}
+    loop_results: dict[Node, list[Array]] = {}
     for node in nodes.ancestors([*roots, *effects]):
         if isinstance(node, nodes.Input):
             values[node] = np.asarray(inputs[node.position])
         elif isinstance(node, nodes.Count):
             sizes = guards.with_count(sizes, node.symbol, int(values[node.operands[0]]))
         elif isinstance(node, InPlaceLoop):
-            scan_results[node] = _stepped(node, [values[operand] for operand in node.operands], sizes)
+            loop_results[node] = _run_in_place_loop(
+                node, [values[operand] for operand in node.operands], sizes
+            )
         elif isinstance(node, ScanLoop):
-            scan_results[node] = _repeated(node, [values[operand] for operand in node.operands], sizes)
+            loop_results[node] = _run_scan_loop(node, [values[operand] for operand in node.operands], sizes)
         elif isinstance(node, ScanResult | LoopResult):
-            values[node] = scan_results[node.operands[0]][node.which]
+            values[node] = loop_results[node.operands[0]][node.which]
         else:
             with np.errstate(all="ignore"), originating_from(node.origin):
                 result = _meaning(node, [values[operand] for operand in node.operands], sizes)
@@ -41,7 +43,7 @@ def interpret(
     return [values[root] for root in roots]
 
 
-def _stepped(node: InPlaceLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
+def _run_in_place_loop(node: InPlaceLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
     for step in range(evaluate(node.steps, sizes)):
         if node.flag is not None and not operands[node.flag]:
             break
@@ -50,7 +52,7 @@ def _stepped(node: InPlaceLoop, operands: list[Array], sizes: Mapping[Symbol, in
     return operands
 
 
-def _repeated(node: ScanLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
+def _run_scan_loop(node: ScanLoop, operands: list[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
     history, steps = [], evaluate(node.steps, sizes)
     if isinstance(node, BranchScan):
         half = len(node.body.outputs) // 2

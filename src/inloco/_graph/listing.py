@@ -1,12 +1,8 @@
 """A graph as text, with a line for each node. The body of a loop is indented, and has its own names."""
 
-from dataclasses import fields
-
 from inloco._base.log import printable
 from inloco._base.symbolic import Expression
-from inloco._graph.nodes import Constant, Graph, Loop, Node
-
-_COMMON = frozenset(each.name for each in fields(Node))
+from inloco._graph.nodes import Constant, Graph, Loop, Node, own_fields
 
 
 def listing(graph: Graph) -> str:
@@ -26,9 +22,8 @@ def listing(graph: Graph) -> str:
 def _attributes(node: Node) -> list[str]:
     if isinstance(node, Constant):
         return [] if node.shape else [str(node.values)]
-    values = {each.name: getattr(node, each.name) for each in fields(node) if each.name not in _COMMON}
     return [
         f"{name}={value!r}"
-        for name, value in values.items()
-        if isinstance(value, int | float | str | tuple | Expression)
+        for name, value in own_fields(node).items()
+        if name != "shape" and isinstance(value, int | float | str | tuple | Expression)
     ]

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from inloco._base.dtypes import FLOAT64, Array, DType, is_float
-from inloco._base.symbolic import Integer, Shape, Symbol, substitute
+from inloco._base.symbolic import Integer, Shape, Symbol, loop_variable, substitute
 from inloco._graph.origin import Origin, current_origin
 from inloco._graph.weight import Weight
 
@@ -31,6 +31,18 @@ def axis(number: int) -> Symbol:
 
 def axes(rank: int) -> Index:
     return tuple(map(axis, range(rank)))
+
+
+def bounded_axes(shape: Shape) -> Index:
+    """Unlike `axes` these have bounds, which let the remainders of a reshape cancel."""
+    return tuple(0 if size == 1 else loop_variable(f"p{number}", size) for number, size in enumerate(shape))
+
+
+def broadcast_index(shape: Shape, leading: Sequence[Integer], *trailing: Integer) -> Index:
+    """An index into `shape`, whose leading axes may be missing or of size 1."""
+    sizes = shape[: len(shape) - len(trailing)]
+    entries = leading[len(leading) - len(sizes) :]
+    return (*(0 if size == 1 else entry for size, entry in zip(sizes, entries, strict=True)), *trailing)
 
 
 def at(formulas: Iterable[Integer], index: Index) -> Index:
@@ -276,6 +288,27 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
                 pending.append(operand)
     # A node that a pass puts in front of another shares its number, and is last found after it.
     return sorted(found, key=lambda node: -node.number)[::-1]
+
+
+def made_after(number: int, roots: Sequence[Node]) -> list[Node]:
+    """The `ancestors` that come after that place in program order."""
+    found: dict[Node, None] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node.number > number and node not in found:
+            found[node] = None
+            pending += node.operands
+    return sorted(found, key=lambda node: node.number)
+
+
+def own_fields(node: Node) -> dict[str, Any]:
+    """All but its operands, its origin and its number."""
+    return {name: value for name, value in vars(node).items() if name not in ("operands", "origin", "number")}
+
+
+def is_map(node: Node, operation: str) -> bool:
+    return isinstance(node, Map) and node.operation == operation
 
 
 def first_version(node: Node) -> Node:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from inloco._base.dtypes import BOOL, DType
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build, nodes
-from inloco._graph.nodes import Graph, Node
+from inloco._graph.nodes import Graph, Node, made_after
 from inloco._graph.origin import current_origin
 
 
@@ -171,14 +171,3 @@ def body_of(
             inner[node] = replace(node, operands=tuple(map(seen_inside, node.operands)))
     outputs = [seen_inside(root) for root in roots]
     return Graph.of(inputs, outputs, [inner[each] for each in effects]), captured
-
-
-def made_after(number: int, roots: Sequence[Node]) -> list[Node]:
-    found: dict[Node, None] = {}
-    pending = list(roots)
-    while pending:
-        node = pending.pop()
-        if node.number > number and node not in found:
-            found[node] = None
-            pending += node.operands
-    return sorted(found, key=lambda node: node.number)

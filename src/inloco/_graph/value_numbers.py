@@ -31,9 +31,7 @@ class ValueNumbers:
 
     def _key(self, node: Node) -> object:
         if isinstance(node, _PURE):
-            own = (
-                value for name, value in vars(node).items() if name not in ("operands", "origin", "number")
-            )
+            own = nodes.own_fields(node).values()
             operator = node.origin and node.origin.operator
             return type(node), operator, *own, *map(self._numbers.__getitem__, node.operands)
         if isinstance(node, nodes.Constant):

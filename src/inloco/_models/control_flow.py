@@ -19,7 +19,8 @@ from inloco._base.guards import ExamplesMustChange
 from inloco._base.symbolic import Integer, product, total
 from inloco._dispatch.containers import Forms, TensorList, flattened, forms_of, rebuilt
 from inloco._graph import build, nodes
-from inloco._graph.scan_loop import ScanResult, made_after, with_bodies
+from inloco._graph.nodes import made_after
+from inloco._graph.scan_loop import ScanResult, with_bodies
 from inloco._models.arguments import is_data, is_true, scalar
 from inloco._models.blocks import Block, Iteration, Scope, Value, check_state_types, only_tensors
 from inloco._models.counts import counted

@@ -14,7 +14,8 @@ from inloco._base.guards import DependsOnData
 from inloco._base.symbolic import Integer, product
 from inloco._graph import nodes
 from inloco._graph.counts import size_symbols, why_unserved
-from inloco._graph.scan_loop import ScanLoop, ScanResult, made_after
+from inloco._graph.nodes import made_after
+from inloco._graph.scan_loop import ScanLoop, ScanResult
 from inloco._graph.sequences import Compaction, Ranking, Scan, Suppression
 from inloco._models.arguments import integers
 from inloco._tracing.counts import as_count

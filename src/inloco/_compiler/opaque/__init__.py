@@ -7,8 +7,8 @@ from inloco._compiler.opaque import (
     block_matmul,
     convolution,
     fourier,
+    loops,
     matmul,
-    recurrence,
     sequences,
     sparse,
 )
@@ -21,7 +21,7 @@ RULES: dict[type[Node], Rule] = {
     **convolution.RULES,
     **fourier.RULES,
     **matmul.RULES,
-    **recurrence.RULES,
+    **loops.RULES,
     **sequences.RULES,
     **sparse.RULES,
 }

@@ -8,9 +8,9 @@ from inloco._base.dtypes import INT64
 from inloco._base.symbolic import Symbol
 from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
-from inloco._compiler.opaque.rule import Rule, broadcast_index, over_box
+from inloco._compiler.opaque.rule import Rule, over_box
 from inloco._graph.attention import Attention
-from inloco._graph.nodes import Node
+from inloco._graph.nodes import Node, broadcast_index
 from inloco._schedule.stage import Template, Term, term
 
 
@@ -22,7 +22,7 @@ def _expand(node: Attention, access: Access) -> Expansion:
     return Expansion(
         (
             Access(group, (*batch, query, key), (key,), "scores"),
-            Access(group, broadcast_index(values, tuple(batch), key, column), (key,), "stored"),
+            Access(group, broadcast_index(values.shape, batch, key, column), (key,), "stored"),
             *[Access(group, (*batch, query, 0))] * len(others),
         ),
         (key,),

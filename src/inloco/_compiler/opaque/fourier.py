@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from inloco._base.symbolic import dot, packed_strides
 from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
 from inloco._compiler.opaque.rule import Rule
+from inloco._compiler.program_order import placed_before
 from inloco._graph import build, nodes
 from inloco._graph.fourier import Fourier, radices_of, turns
 from inloco._graph.nodes import Graph, Node
@@ -50,7 +50,7 @@ def decompose_transforms(graph: Graph, machine: Machine) -> Graph:
         if not isinstance(node, Fourier):
             return node
         with originating_from(node.origin):
-            return _in_place_of(node, _by_sums(node))
+            return placed_before(node, _by_sums(node))
 
     return graph.rewritten(rule) if machine.is_gpu else graph
 
@@ -77,14 +77,3 @@ def _by_sums(node: Fourier) -> Node:
         sums = build.reduce("add", build.apply("multiply", *terms), [rank, rank + 1])
         pairs, stride = build.reshape(sums, whole), stride * radix
     return build.view(pairs, node.shape, nodes.axes(rank))
-
-
-def _in_place_of(old: Node, new: Node) -> Node:
-    """`new`, whose own nodes take the place of `old` in program order."""
-    done = {each: each for each in nodes.ancestors(old.operands)}
-    for each in nodes.ancestors([new]):
-        if each not in done:
-            done[each] = replace(
-                each, operands=tuple(map(done.__getitem__, each.operands)), number=old.number
-            )
-    return done[new]

@@ -9,11 +9,12 @@ from inloco._base.dtypes import FLOAT32, INT32
 from inloco._base.symbolic import Integer, Symbol, extent_of, slope
 from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
-from inloco._compiler.opaque.rule import Rule, broadcast_index
+from inloco._compiler.opaque.rule import Rule
 from inloco._compiler.passes import is_constant
 from inloco._compiler.weights import fact_of, packed_place
 from inloco._graph import nodes
 from inloco._graph.convolution import Convolution
+from inloco._graph.nodes import broadcast_index
 from inloco._schedule.excess import STEP, Excess, excess_of
 from inloco._schedule.panels import Tile, gpu_tile, tile_for
 from inloco._schedule.stage import Storage, Template, Term, plain, term, typical
@@ -28,8 +29,8 @@ def _expand(node: nodes.Matmul, access: Access) -> Expansion:
     group.scores_of = None
     return Expansion(
         (
-            Access(group, broadcast_index(left, tuple(batch), row, depth), (depth,), sides[0]),
-            Access(group, broadcast_index(right, tuple(batch), depth, column), (depth,), sides[1]),
+            Access(group, broadcast_index(left.shape, batch, row, depth), (depth,), sides[0]),
+            Access(group, broadcast_index(right.shape, batch, depth, column), (depth,), sides[1]),
         ),
         (depth,),
     )

@@ -9,7 +9,6 @@ from typing import Any
 from inloco._base.symbolic import Symbol
 from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion
-from inloco._graph.nodes import Index, Node
 from inloco._schedule.stage import Term, term
 
 
@@ -31,10 +30,3 @@ class Rule:
     judged: slice = field(default_factory=lambda: slice(None))
     # Before `greatest`: the term with only those variables that run freely, and these.
     tied: Callable[[Any, Access, Term, Sequence[Symbol]], tuple[Term, Sequence[Symbol]]] | None = None
-
-
-def broadcast_index(operand: Node, leading: Index, *trailing: Any) -> Index:
-    """An index into `operand`, whose leading axes may be missing or of size 1."""
-    sizes = operand.shape[: len(operand.shape) - len(trailing)]
-    entries = leading[len(leading) - len(sizes) :]
-    return (*(0 if size == 1 else entry for size, entry in zip(sizes, entries, strict=True)), *trailing)

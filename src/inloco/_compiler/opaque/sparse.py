@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from inloco._base.symbolic import Integer, Symbol, dot, packed_strides, product
 from inloco._base.target import Machine
 from inloco._compiler.groups import Access, Expansion, Group
-from inloco._compiler.opaque.rule import Rule, broadcast_index, over_box
-from inloco._graph.nodes import Node
+from inloco._compiler.opaque.rule import Rule, over_box
+from inloco._graph.nodes import Node, broadcast_index
 from inloco._graph.sparse import SampledMatmul, SparseMatmul, SparseSoftmax
 from inloco._schedule.stage import Storage, Template, Term, plain, term
 
@@ -31,7 +31,7 @@ def _expand_product(node: SparseMatmul, access: Access) -> Expansion:
     *batch, row = access.index[: len(access.index) - len(width)]
     entry = access.group.new_variable(columns.shape[0])
     column = access.group.new_lookup(dense.shape[-1 - len(width)])
-    pointer = broadcast_index(starts, tuple(batch), row)
+    pointer = broadcast_index(starts.shape, batch, row)
     field = access.group.new_variable(pieces.shape[0])
     return _reads(
         access.group,
@@ -39,8 +39,8 @@ def _expand_product(node: SparseMatmul, access: Access) -> Expansion:
         pointer,
         pointer,
         [entry],
-        broadcast_index(values, tuple(batch), entry),
-        broadcast_index(dense, tuple(batch), column, *width),
+        broadcast_index(values.shape, batch, entry),
+        broadcast_index(dense.shape, batch, column, *width),
         [field],
     )
 
@@ -87,8 +87,8 @@ def _expand_sampled(node: SampledMatmul, access: Access) -> Expansion:
         pointer,
         pointer,
         [entry],
-        broadcast_index(left, (copy, member), row, depth),
-        broadcast_index(right, (copy, member), column, depth),
+        broadcast_index(left.shape, (copy, member), row, depth),
+        broadcast_index(right.shape, (copy, member), column, depth),
     )
 
 
