@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import inloco as il
-from inloco._tracing.counts import as_count
+from inloco._tracing.counts import read_count
 from inloco._tracing.number import size_number
 from tests.helpers.buffers import fenced, spoilt_arenas
 
@@ -15,7 +15,7 @@ SIDE = 37
 
 
 def counted(value, limit=SIDE):
-    return size_number(as_count(value.node, limit))
+    return size_number(read_count(value.node, limit))
 
 
 def with_counts(function, counted=counted):

@@ -163,10 +163,9 @@ def test_what_cannot_be_delivered_is_refused():
     assert x.tolist() == [1, 1, 1]
 
 
-def test_structures_compare_name_their_leaves_and_have_limits():
+def test_structures_compare_and_have_limits():
     leaves, structure = trees.flatten({"a": [1, Body(2)], "b": Pair(3, ())})
     assert leaves == [1, 2, "body", 3]
-    assert structure.paths("s") == ["s['a'][0]", "s['a'][1].place", "s['a'][1].name", "s['b'].first"]
     assert {structure} == {trees.flatten(structure.rebuild("wxyz"))[1]}
     assert structure != trees.flatten({"b": Pair(3, ()), "a": [1, Body(2)]})[1]
     deep = cycle = []

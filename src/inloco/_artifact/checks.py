@@ -16,6 +16,8 @@ STATUS_WORDS = 4 + REPORT_DETAILS
 SAW_NAN, SAW_PLUS_INF, SAW_MINUS_INF = 1, 2, 4
 # A format whose indices do not count from the end adds this to a negative one, which then is in no range.
 NO_WRAP = -(1 << 61)
+EMPTY_AXIS = "no index is in range for an axis of size 0"
+UNKNOWN_LINE = "an unknown line"
 # The refusal of a look-up whose index is the spare room that a size from data would have needed.
 NO_ROOM = (
     "its result is longer than the memory laid out for it, and the call cannot be run again with more: it "

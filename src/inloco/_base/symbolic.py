@@ -9,10 +9,11 @@ constant is a Python int. `==` compares structure; `guards` answers questions ab
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+_Entry = TypeVar("_Entry")
 _Monomial: TypeAlias = "tuple[Atom, ...]"
 _Terms: TypeAlias = "dict[_Monomial, int]"
 
@@ -237,6 +238,11 @@ def packed_strides(shape: Shape, unit: Integer = 1) -> Shape:
     return tuple(reversed(strides))
 
 
+def with_entry(entries: Sequence[_Entry], axis: int, entry: _Entry) -> tuple[_Entry, ...]:
+    """A shape or an index with another entry for one axis, which is not negative."""
+    return (*entries[:axis], entry, *entries[axis + 1 :])
+
+
 def ceiling_divide(numerator: Integer, divisor: Integer) -> Integer:
     return (numerator + divisor - 1) // divisor
 
@@ -326,6 +332,11 @@ def step(argument: Integer) -> Integer:
 def clamp(value: Integer, size: Integer) -> Integer:
     """The nearest index of an axis of `size`."""
     return value - value * step(-1 - value) + (size - 1 - value) * step(value - size)
+
+
+def lies_inside(position: Integer, size: Integer) -> Integer:
+    """1 for an index of an axis of `size`, else 0. It has the steps of `clamp`, so both share them."""
+    return (1 - step(-1 - position)) * (1 - step(position - size))
 
 
 def unclamped(value: Integer) -> Integer:

@@ -7,9 +7,9 @@ temporary of the same layout, and is copied at the end.
 from collections.abc import Collection, Mapping, Sequence
 
 from inloco._base.symbolic import packed_strides, product
-from inloco._compiler import passes
 from inloco._compiler.checks import Checker
 from inloco._compiler.groups import Group, Place
+from inloco._compiler.program_order import copy_of
 from inloco._graph import nodes
 from inloco._graph.build import is_empty
 from inloco._graph.nodes import Graph, Node
@@ -61,7 +61,7 @@ class Outputs:
                 self._copies.append((node, value, place))
             else:
                 is_taken = node in self.places or node in inputs or isinstance(node, nodes.Constant)
-                own = passes.copy_of(node) if is_taken else node
+                own = copy_of(node) if is_taken else node
                 self.places[own] = place
                 if value is not node:
                     self._divert(

@@ -7,7 +7,7 @@ import numpy as np
 
 from inloco._base.dtypes import BOOL, INT64, UINT32
 from inloco._base.errors import ShapeError
-from inloco._base.symbolic import Integer
+from inloco._base.symbolic import Integer, with_entry
 from inloco._directml.rows import ALL, INDICES, NUMBERS, Fields, Row
 from inloco._operators import arithmetic, indexing, joining, logic, placing, scans, scattering, views
 from inloco._operators.formulas import formula, iota
@@ -15,10 +15,6 @@ from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
 _COUNTS = "InputDimensionCount:count IndicesDimensionCount:count"
-
-
-def with_size(sizes: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
-    return (*sizes[:axis], size, *sizes[axis + 1 :])
 
 
 def _clamped(indices: Tensor, size: Tensor | int) -> Tensor:
@@ -41,7 +37,7 @@ def _gather(fields: Fields) -> Tensor:
 
 def _gather_elements(fields: Fields) -> Tensor:
     sizes, axis = fields.sizes("InputTensor"), fields.Axis
-    fields.require_sizes("IndicesTensor", with_size(sizes, axis, fields.sizes("IndicesTensor")[axis]))
+    fields.require_sizes("IndicesTensor", with_entry(sizes, axis, fields.sizes("IndicesTensor")[axis]))
     x: Tensor = fields.InputTensor
     return indexing.take_along_axis(x, _clamped(fields.IndicesTensor, sizes[axis]), axis)
 
@@ -68,7 +64,7 @@ def _gather_nd(fields: Fields) -> Tensor:
 
 def _scatter_elements(fields: Fields) -> Tensor:
     sizes, given = fields.sizes("InputTensor"), fields.sizes("IndicesTensor")
-    if any(size > limit for size, limit in zip(with_size(given, fields.Axis, 1), sizes, strict=True)):
+    if any(size > limit for size, limit in zip(with_entry(given, fields.Axis, 1), sizes, strict=True)):
         raise ShapeError(f"IndicesTensor of shape {given} exceeds InputTensor's {sizes} beside Axis")
     fields.require_sizes("UpdatesTensor", given)
     x: Tensor = fields.InputTensor
@@ -85,7 +81,7 @@ def _scatter_nd(fields: Fields) -> Tensor:
 
 def _one_hot(fields: Fields) -> Tensor:
     shape, values = fields.sizes("OutputTensor"), views.ravel(fields.ValuesTensor)
-    fields.require_sizes("IndicesTensor", with_size(shape, fields.Axis, 1))
+    fields.require_sizes("IndicesTensor", with_entry(shape, fields.Axis, 1))
     if values.sizes == (1,):
         raise ShapeError("ValuesTensor must have at least two elements: the off value, then the on value")
     is_hot = placing.one_hot(fields.IndicesTensor, shape[fields.Axis], fields.Axis, counts_from_end=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from inloco._base.errors import ArgumentError, ShapeError
-from inloco._directml.indexing import with_size
+from inloco._base.symbolic import with_entry
 from inloco._directml.rows import ALL, UNSIGNED, Fields, Row
 from inloco._operators import joining, padding, pixel_shuffle, placing, types, views
 from inloco._operators.arithmetic import minimum
@@ -75,7 +75,7 @@ def _part_sizes(fields: Fields, parts: str, whole: str) -> list[int]:
     names, sizes = [f"{parts}[{number}]" for number in range(len(fields.values[parts]))], fields.sizes(whole)
     lengths = [fields.sizes(name)[fields.Axis] for name in names]
     for name, length in zip(names, lengths, strict=True):
-        fields.require_sizes(name, with_size(sizes, fields.Axis, length))
+        fields.require_sizes(name, with_entry(sizes, fields.Axis, length))
     if sum(lengths) != sizes[fields.Axis]:
         raise ShapeError(
             f"the sizes of {parts} along Axis, {lengths}, must add up to {whole}'s {sizes[fields.Axis]}"
@@ -125,7 +125,7 @@ def _space_to_depth(fields: Fields) -> Tensor:
 
 
 def _reverse(fields: Fields) -> Tensor:
-    fields.require_sizes("SequenceLengthsTensor", with_size(fields.sizes("InputTensor"), fields.Axis, 1))
+    fields.require_sizes("SequenceLengthsTensor", with_entry(fields.sizes("InputTensor"), fields.Axis, 1))
     # Too great a length stands for all.
     lengths = minimum(as_positions(fields.SequenceLengthsTensor), fields.sizes("InputTensor")[fields.Axis])
     return placing.reverse_prefixes(fields.InputTensor, lengths, fields.Axis)

@@ -8,7 +8,7 @@ from typing import Any
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import UnsupportedError
-from inloco._base.symbolic import Integer, Shape, symbols_of
+from inloco._base.symbolic import Integer, symbols_of, with_entry
 from inloco._compiler.concatenations import concatenations
 from inloco._compiler.program_order import in_place_of
 from inloco._graph import build, nodes
@@ -21,7 +21,7 @@ class Buffer:
 
     def __init__(self, title: str, whole: Node, axis: int, length: Integer, count: Integer) -> None:
         self.title, self.whole, self.axis, self._length, self._count = title, whole, axis, length, count
-        shape = _resized(whole.shape, axis, length)
+        shape = with_entry(whole.shape, axis, length)
         # `build.view` would ask whether it is empty.
         self.past: Node = (
             nodes.Blank(whole.dtype, shape, ())
@@ -34,7 +34,7 @@ class Buffer:
         return nodes.Update(self.whole.dtype, self.whole.shape, (self.whole, rows), index, **place)
 
     def check_holds(self, present: Node) -> None:
-        shape, found = _resized(self.whole.shape, self.axis, self._length + self._count), present.shape
+        shape, found = with_entry(self.whole.shape, self.axis, self._length + self._count), present.shape
         if len(found) != len(shape) or not all(map(guards.is_equal, found, shape)):
             raise UnsupportedError(
                 f"output {self.title!r} must be its past with the new tokens, "
@@ -42,17 +42,13 @@ class Buffer:
             )
 
     def new_rows(self, present: Node) -> Node:
-        shape = _resized(self.whole.shape, self.axis, self._count)
+        shape = with_entry(self.whole.shape, self.axis, self._count)
         rows = build.view(present, shape, _shifted(len(shape), self.axis, self._length))
         return build.cast(rows, self.whole.dtype)
 
 
-def _resized(shape: Shape, axis: int, size: Integer) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
 def _shifted(rank: int, axis: int, start: Integer) -> Index:
-    return _resized(nodes.axes(rank), axis, nodes.axis(axis) + start)
+    return with_entry(nodes.axes(rank), axis, nodes.axis(axis) + start)
 
 
 def grown_in_place(graph: Graph, buffers: Sequence[Buffer]) -> Graph:
@@ -114,7 +110,7 @@ def at_last_position(result: Node, axis: int, others: Sequence[Node]) -> Node:
     ends: dict[Node, Node] = {}
     for node in filter(wanted.__contains__, every):
         shape, along = build.shape_of(node), wanted[node]
-        short = _resized(shape, along, 1)
+        short = with_entry(shape, along, 1)
         if node in needs:
             pairs = zip(node.operands, needs[node], strict=True)
             operands = tuple(each if at is None else ends[each] for each, at in pairs)
@@ -126,8 +122,8 @@ def at_last_position(result: Node, axis: int, others: Sequence[Node]) -> Node:
 
 def _end_of(node: Node, axis: int) -> Node:
     shape = build.shape_of(node)
-    index = _resized(nodes.axes(len(shape)), axis, shape[axis] - 1)
-    short = _resized(shape, axis, 1)
+    index = with_entry(nodes.axes(len(shape)), axis, shape[axis] - 1)
+    short = with_entry(shape, axis, 1)
     return nodes.View(node.dtype, short, (node,), index, **in_place_of(node))
 
 

@@ -71,10 +71,7 @@ def reopen_step(parts: tuple[Any, ...], wiring: tuple[Any, ...], options: dict[s
 
 
 def _model(file: ModelFile, wiring: Wiring, options: Options) -> Model:
-    try:
-        model = onnx_model.read_model(file, None)
-    except ShapeError as error:
-        raise ModelError(f"a tensor's declaration is invalid: {error}") from None
+    model = onnx_model.read_model(file, None)
     feeds = _feeds(wiring)
     pasts = [_past(model, name, wiring) for name in model.inputs if name not in feeds]
     _check_ends(model, wiring, pasts)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from inloco._artifact.checks import EMPTY_AXIS
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT64, Array, DType
 from inloco._base.errors import BoundsError, ShapeError
@@ -15,6 +16,7 @@ from inloco._base.symbolic import (
     Symbol,
     clamp,
     dot,
+    lies_inside,
     packed_strides,
     product,
     step,
@@ -178,7 +180,7 @@ def embed(inner: Node, starts: Sequence[Integer], outer: Node) -> Node:
     for number, (start, size, whole) in enumerate(zip(starts, shape_of(inner), shape_of(outer), strict=True)):
         position = axis(number) - start
         is_whole = size == whole and start == 0
-        is_inside = 1 if is_whole else (1 - step(-1 - position)) * (1 - step(position - size))
+        is_inside = 1 if is_whole else lies_inside(position, size)
         index.append(position * is_inside if is_whole or may_be_zero(size) else clamp(position, size))
         inside = inside * is_inside
     return choose(inside, view(readable(inner, shape_of(outer)), shape_of(outer), index), outer)
@@ -198,7 +200,7 @@ def gather(source: Node, index: Sequence[Integer | Node], shape: Shape) -> Node:
     if is_empty(shape):
         return nodes.Blank(source.dtype, shape, ())
     if is_empty(source.shape):
-        raise BoundsError("no index is in range for an axis of size 0")
+        raise BoundsError(EMPTY_AXIS)
     looked_up = {number: entry for number, entry in enumerate(index) if isinstance(entry, Node)}
     formulas = tuple(0 if isinstance(entry, Node) else entry for entry in index)
     operands = (readable(source, shape), *looked_up.values())
@@ -211,7 +213,7 @@ def update(
     if is_empty(value.shape):
         return base
     if is_empty(limits):
-        raise BoundsError("no index is in range for an axis of size 0")
+        raise BoundsError(EMPTY_AXIS)
     # Should what is read overlap what is written, the compiler needs a node of its own to set aside.
     read = [apply("copy", each) if each is base else each for each in (value, *positions)]
     return nodes.Update(base.dtype, shape_of(base), (base, *read), tuple(index), limits)

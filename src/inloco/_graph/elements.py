@@ -141,6 +141,11 @@ def ufunc_of(operation: str) -> Any:
     return getattr(np, operation, None) or OPERATIONS[operation].meaning
 
 
+def on_bools(operation: str) -> str:
+    """What reduces bools, as bytes of 0 and 1, as that operation does."""
+    return {"add": "maximum", "multiply": "minimum", "and": "minimum"}.get(operation, operation)
+
+
 def identity_of(operation: str, dtype: DType) -> float:
     """The result of reducing no elements."""
     if operation in ("add", "multiply", "or", "xor"):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from inloco._artifact.checks import Iteration
+from inloco._artifact.checks import UNKNOWN_LINE, Iteration
 from inloco._base import guards
 from inloco._base.dtypes import BOOL
 from inloco._base.symbolic import Integer, Symbol
@@ -92,7 +92,7 @@ class LoopTracing:
             *(BOOL, (), (*(each.first for each in given), *captured), body, self._steps, len(moving)),
             self.counter,
             None if flag is None else [*placeholders, *captured].index(flag),
-            None if is_branch else Iteration(origin.place if origin else "an unknown line", self._index),
+            None if is_branch else Iteration(origin.place if origin else UNKNOWN_LINE, self._index),
             origin=origin,
         )
         self._effects += [loop] * may_fail

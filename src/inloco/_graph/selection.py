@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, INT16, INT32, INT64
-from inloco._base.symbolic import Integer, Shape, ceiling_divide, product, symbols_of
+from inloco._base.symbolic import Integer, Shape, ceiling_divide, product, symbols_of, with_entry
 from inloco._graph import build, nodes
 from inloco._graph.counts import why_unserved
 from inloco._graph.nodes import Node
@@ -62,7 +62,7 @@ class Selection:
 
     def picked(self, source: Node, axis: int) -> Node:
         """The selected elements along an axis of the mask's length."""
-        shape = _with(build.shape_of(source), axis, self.count)
+        shape = with_entry(build.shape_of(source), axis, self.count)
         if len(shape) == 1:
             return compacted(source, self.mask, self.tallies, self.count)
         return build.gather(source, self.index(shape, axis), shape)
@@ -132,7 +132,7 @@ class Selection:
                     or not self._are_free(node.index, along)
                 ):
                     return None
-                return build.view(source, operands[1].shape, _with(node.index, axis, along))
+                return build.view(source, operands[1].shape, with_entry(node.index, axis, along))
             case nodes.View():
                 own = region.get(node.operands[0])
                 if own is not None and node.index[own] != along:
@@ -150,7 +150,7 @@ class Selection:
                 return None
         if not self._are_free(tuple(formulas), along):
             return None
-        shape = _with(build.shape_of(node), region[node], length)
+        shape = with_entry(build.shape_of(node), region[node], length)
         return replace(node, shape=shape, operands=tuple(operands), number=nodes.next_number())
 
     def _depends_on_count(self, value: Integer) -> bool:
@@ -161,15 +161,11 @@ class Selection:
         return all(symbols_of(each).isdisjoint((along, self.count)) for each in formulas)
 
 
-def _with(entries: Shape, axis: int, entry: Integer) -> Shape:
-    return (*entries[:axis], entry, *entries[axis + 1 :])
-
-
 def _is_narrow(row: Shape) -> bool:
     return guards.is_always_at_most(product(row), _NARROW_ROW)
 
 
-def untested(values: Node) -> Node:
+def without_tests(values: Node) -> Node:
     """For an input that is only handed on. What is computed keeps its tests."""
     is_stored = isinstance(nodes.beneath_views(values), nodes.Input | nodes.Update)
     return masked(build.full(values.shape, False, BOOL), values) if is_stored else values

@@ -18,7 +18,7 @@ from inloco._graph.nodes import made_after
 from inloco._graph.scan_loop import ScanLoop, ScanResult
 from inloco._graph.sequences import Compaction, Ranking, Scan, Suppression
 from inloco._models.arguments import integers
-from inloco._tracing.counts import as_count
+from inloco._tracing.counts import read_count
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import NeedsValues, current_trace
 
@@ -43,7 +43,7 @@ def counted(value: nodes.Node, limit: Integer, low: int = 0) -> Integer:
         # Inside a jitted function, it follows from more than can be fixed.
         if trace.may_break:
             raise
-    return as_count(value, limit, low)
+    return read_count(value, limit, low)
 
 
 def check_counts(results: Sequence[Tensor], start: int) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx
 
-from inloco._base.errors import ModelError, ShapeError
 from inloco._dispatch.interface import Interface
 from inloco._dispatch.models import Model
 from inloco._dispatch.program import Program
@@ -38,10 +37,7 @@ def restore_onnx(*fields: Any) -> Program:
 def _model(
     open_file: Callable[[], ModelFile], is_borrowed: bool, names: list[str] | None, options: Options
 ) -> Model:
-    try:
-        model = read_model(file := open_file(), names)
-    except ShapeError as error:
-        raise ModelError(f"a tensor's declaration is invalid: {error}") from None
+    model = read_model(file := open_file(), names)
     block = model.block
     stripped = StrippedModel(replace(file, proto=copy.deepcopy(file.proto)) if is_borrowed else file, block)
     interface = Interface(

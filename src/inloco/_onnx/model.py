@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import ValueInfoProto
 
-from inloco._base.errors import ArgumentError, InlocoError, ModelError, locate
+from inloco._base.errors import ArgumentError, InlocoError, ModelError, ShapeError, locate
 from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
 from inloco._graph.weight import releasable
 from inloco._models.blocks import Block
@@ -121,6 +121,13 @@ def _concerning(place: str) -> Iterator[None]:
 
 
 def read_model(file: ModelFile, outputs: Sequence[str] | None, fed: Container[str] = ()) -> Model:
+    try:
+        return _read(file, outputs, fed)
+    except ShapeError as error:
+        raise ModelError(f"a tensor's declaration is invalid: {error}") from None
+
+
+def _read(file: ModelFile, outputs: Sequence[str] | None, fed: Container[str]) -> Model:
     selection = Selection(file, outputs, fed)
     missing = selection.missing()
     refuse(file.title, missing, advice_on(missing))

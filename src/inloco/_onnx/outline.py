@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx
 
 from inloco._base.dtypes import FLOAT16, Array
-from inloco._base.errors import ModelError, ShapeError, UnsupportedError
+from inloco._base.errors import UnsupportedError
 from inloco._dispatch.boundary import refuse_containers
 from inloco._graph.origin import originating_from
 from inloco._models import blocks
@@ -62,10 +62,7 @@ class OnnxOutline(Outline):
 def outline_of(source: Source, fed: Container[str]) -> OnnxOutline:
     """An initializer that is `fed` is an input here."""
     file = open_model(source)
-    try:
-        model = read_model(file, None, fed)
-    except ShapeError as error:
-        raise ModelError(f"a tensor's declaration is invalid: {error}") from None
+    model = read_model(file, None, fed)
     refuse_containers({**model.inputs, **model.declared_outputs}, "check")
     for node in model.block.all_nodes:
         if node.operator in sequences.CONVERTERS or node.operator in sequences.EXPANDED:

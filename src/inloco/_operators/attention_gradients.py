@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from inloco._operators.attention import Weighting, for_each_head
 from inloco._operators.functions import exp, log
-from inloco._operators.logic import where
 from inloco._operators.matmuls import matmul
+from inloco._operators.normalisations import masked_softmax_parts
 from inloco._operators.reductions import reduce
 from inloco._operators.views import expand_dims, squeeze, swapaxes
 from inloco._tracing.operands import widened
@@ -18,12 +16,7 @@ def attention_with_log_totals(
     query: Tensor, key: Tensor, value: Tensor, weighting: Weighting
 ) -> tuple[Tensor, Tensor]:
     """Also the logarithm of each softmax's divisor. A query whose keys are all masked gives 0 for both."""
-    scores = weighting.hiding(weighting.scores(query, key))
-    peak = reduce("maximum", scores, 3)
-    shift = where(peak == -math.inf, 0, peak)
-    powers = exp(scores - shift)
-    total = reduce("add", powers, 3)
-    total = where(total == 0, 1, total)
+    powers, total, shift = masked_softmax_parts(weighting.hiding(weighting.scores(query, key)), 3)
     return matmul(powers, for_each_head(value, query)) / total, squeeze(log(total) + shift, 3)
 
 

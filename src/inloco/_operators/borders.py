@@ -7,7 +7,7 @@ from typing import Any
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import ArgumentError
-from inloco._base.symbolic import Integer
+from inloco._base.symbolic import Integer, with_entry
 from inloco._graph import build
 from inloco._operators import padding, reductions
 from inloco._operators.arithmetic import floor, rint
@@ -59,7 +59,7 @@ def _bordered(x: Tensor, axis: int, amounts: tuple[Integer, Integer], mode: str,
     """`settings` has, for each side, the length of its statistic or the end of its ramp."""
     borders = []
     for side, (seen, amount) in enumerate(zip((x, flip(x, axis)), amounts, strict=True)):
-        shape = build.settle((*x.sizes[:axis], amount, *x.sizes[axis + 1 :]))
+        shape = build.settle(with_entry(x.sizes, axis, amount))
         if shape[axis] != 0:
             check_not_empty(x.sizes[axis], f"axis {axis} is empty, and mode {mode!r} cannot extend it")
         if build.is_empty(shape):

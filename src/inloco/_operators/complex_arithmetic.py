@@ -21,7 +21,7 @@ from inloco._operators.padding import pad
 from inloco._operators.types import copy
 from inloco._tracing.complex_tensor import ComplexTensor
 from inloco._tracing.number import size_number
-from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes, type_of
+from inloco._tracing.operands import Operand, as_tensor, some_axes, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating
@@ -262,9 +262,8 @@ def _prod(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fa
 @complex_form("cumprod")
 def _cumprod(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Each step doubles the number of factors in every product."""
-    if axis is None or not x.ndim:
-        x, axis = views.ravel(x), 0 if axis is None else axis
-    x, axis = copy(_in_type(x, dtype)), one_axis(axis, x.ndim)
+    x, axis = views.axis_or_flat(x, axis, takes_scalars=True)
+    x = copy(_in_type(x, dtype))
     for distance in _powers_of_two_below(x.sizes[axis]):
         x = x * pad(x, {axis: (distance, -distance)}, constant_values=1)
     return x

@@ -16,7 +16,7 @@ from inloco._graph import build
 from inloco._operators import joining, logic, reductions, views
 from inloco._operators.formulas import diagonals, formula, integer_range, iota
 from inloco._tracing.counts import require_at_most
-from inloco._tracing.number import Number, as_position, lift
+from inloco._tracing.number import Number, as_position, example_of, lift
 from inloco._tracing.operands import as_operand, as_sequence, as_tensor, one_axis, stretched, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.strides import Made
@@ -26,13 +26,9 @@ from inloco._tracing.trace import current_trace, operating
 _SIZE_FROM_DATA = "its size depends on an array's values; make it as large as it can be, and use a part"
 
 
-def _example(value: Any) -> Any:
-    return value.example if isinstance(value, Number) else value
-
-
 def _own_type(value: Any) -> DType:
     """A Python number has a type of its own in a new array."""
-    return value.dtype if isinstance(value, Tensor) else dtypes.as_dtype(np.asarray(_example(value)).dtype)
+    return value.dtype if isinstance(value, Tensor) else dtypes.as_dtype(np.asarray(example_of(value)).dtype)
 
 
 def _integer(value: Any) -> Integer:

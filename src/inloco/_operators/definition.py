@@ -31,7 +31,13 @@ from inloco._tracing.variable import Variable
 # `power` has shortcuts for these exponents, which a run-time number could not take.
 SHORTCUT_EXPONENTS = (2, 3, 1, 0.5, -1)
 Exponent = Operand
-_OPERAND_KINDS = ("Tensor", "Operand", "Exponent", "Sequence[Operand]")
+# What a traced call does to an argument, by its parameter's annotation.
+CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "Tensor": as_tensor,
+    "Operand": as_operand,
+    "Exponent": as_operand,
+    "Sequence[Operand]": lambda value: [as_operand(each) for each in _members_of(value)],
+}
 # The operators that take the narrow types: they only move elements, or convert them.
 _TAKING_NARROW = frozenset(
     {"cast", "bitcast", "copy", "quantize", "dequantize", "full_like", "zeros_like", "ones_like", "where"}
@@ -60,7 +66,7 @@ class _Definition:
         self.kinds = {
             name: kind
             for name, parameter in self.signature.parameters.items()
-            if (kind := str(parameter.annotation).removesuffix(" | None")) in _OPERAND_KINDS
+            if (kind := str(parameter.annotation).removesuffix(" | None")) in CONVERSIONS
         }
         self._forms: dict[tuple[Any, ...], list[str]] = {}
         self._dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
@@ -89,10 +95,8 @@ class _Definition:
                     and self.signature.parameters[name].default is not inspect.Parameter.empty
                 ):
                     given.pop(name, None)
-                elif kind == "Sequence[Operand]":
-                    given[name] = [as_operand(each) for each in members_of(given[name])]
                 else:
-                    given[name] = (as_tensor if kind == "Tensor" else as_operand)(given[name])
+                    given[name] = CONVERSIONS[kind](given[name])
             refuse_narrow(self.name, given.values())
             result = for_operands(self.name, self.function, given)(**given)
             refuse_narrow(self.name, [result])
@@ -127,7 +131,7 @@ class _Definition:
                 flat.append(Static(value))
             elif kind == "Sequence[Operand]":
                 with operating(self.name):
-                    flat += [self._operand(each, name) for each in members_of(value)]
+                    flat += [self._operand(each, name) for each in _members_of(value)]
                 members = len(value)
             else:
                 flat.append(value if type(value) in _PLAIN else self._operand(value, name))
@@ -203,7 +207,7 @@ def apart(result: Tensor, operands: Iterable[Any]) -> Tensor:
     )
 
 
-def members_of(value: Any) -> Sequence[Any]:
+def _members_of(value: Any) -> Sequence[Any]:
     if not isinstance(value, list | tuple | ndarray | Tensor):
         raise DTypeError(f"it takes a list of arrays, not a {type(value).__name__}")
     return list(value)

@@ -7,7 +7,9 @@ from typing import Any
 from inloco._base import guards
 from inloco._base.dtypes import BOOL
 from inloco._base.errors import ArgumentError
+from inloco._base.symbolic import with_entry
 from inloco._operators.definition import Operator
+from inloco._operators.indexing import sliced
 from inloco._operators.joining import concatenate
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.padding import pad
@@ -25,12 +27,11 @@ def diff(
         return a
     axis = one_axis(axis, a.ndim)
     if prepend is not None or append is not None:
-        edge = (*a.sizes[:axis], 1, *a.sizes[axis + 1 :])
+        edge = with_entry(a.sizes, axis, 1)
         pieces = [each for each in (prepend, a, append) if each is not None]
         a = concatenate([each if each.ndim else Tensor(stretch(each, edge)) for each in pieces], axis)
-    before = (slice(None),) * axis
     for _ in range(n):
-        later, earlier = a[(*before, slice(1, None))], a[(*before, slice(-1))]
+        later, earlier = sliced(a, axis, 1, None), sliced(a, axis, None, -1)
         a = later != earlier if a.dtype == BOOL else later - earlier
     return a
 

@@ -147,10 +147,7 @@ def _einsum(subscripts: str, operands: Sequence[Operand]) -> Tensor:
             except ShapeError:
                 shapes = " and ".join(guards.spell(each.sizes) for each in tensors)
                 raise ShapeError(f"shapes {shapes} do not fit {subscripts!r}") from None
-    tensors = [
-        tensor.mapped(partial(_fitted, labels=labels, sizes=sizes))
-        for tensor, labels in zip(tensors, inputs, strict=True)
-    ]
+    tensors = [_fitted(tensor, labels, sizes) for tensor, labels in zip(tensors, inputs, strict=True)]
     if len(operands) == 1 and isinstance(x := operands[0], Tensor) and set(inputs[0]) == set(output):
         own, index = _own_sizes(x, inputs[0]), [nodes.axis(output.index(label)) for label in inputs[0]]
         return _view(x, [own[label] for label in output], index) if output else copy(x)

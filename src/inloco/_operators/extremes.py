@@ -10,8 +10,7 @@ from inloco._base import dtypes
 from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, DTypeError
 from inloco._operators import logic, reductions
-from inloco._tracing.loops.values import require_exact_as_float
-from inloco._tracing.operands import as_operand, type_of
+from inloco._tracing.operands import as_operand, require_exact_as_float, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import operating
@@ -20,9 +19,7 @@ from inloco._tracing.trace import operating
 def _extreme(name: str, items: Tensor | Sequence[Any]) -> Tensor:
     with operating(name):
         best = _of_vector(name, items) if isinstance(items, Tensor) else _of_items(name, items)
-        result = Tensor(best.node)
-        result.is_scalar = True
-        return result
+        return Tensor(best.node).as_scalar()
 
 
 def _of_items(name: str, items: Sequence[Any]) -> Any:

@@ -14,7 +14,7 @@ from inloco._operators.numpy_function import numpy_function
 from inloco._operators.rearranging import roll
 from inloco._tracing.complex_tensor import ComplexTensor
 from inloco._tracing.number import as_int
-from inloco._tracing.operands import as_sequence, as_tensor, one_axis
+from inloco._tracing.operands import as_sequence, as_tensor, inexact_type, one_axis
 from inloco._tracing.tensor import Tensor
 
 # The power of the length by which a forward transform is divided. The inverse takes the rest.
@@ -22,7 +22,7 @@ _NORMS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
 
 
 def _real_type(x: Tensor) -> dtypes.DType:
-    return dtypes.part_type(x.dtype) if dtypes.is_float(x.dtype) else dtypes.FLOAT64
+    return dtypes.part_type(inexact_type(x.dtype))
 
 
 def _prepared(x: Tensor, n: Any, axis: Any, norm: Any, is_inverse: bool) -> tuple[Tensor, int, int]:

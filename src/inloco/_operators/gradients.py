@@ -11,9 +11,9 @@ from inloco._operators.arithmetic import maximum, power, square
 from inloco._operators.channel_norms import local_axes, local_sums
 from inloco._operators.formulas import formula
 from inloco._operators.logic import where
+from inloco._operators.placing import placed
 from inloco._operators.pooling import maxima, positions_of_maxima, window_sizes
 from inloco._operators.reductions import mean, reduce
-from inloco._operators.scattering import scatter
 from inloco._operators.windows import WindowAxis
 from inloco._tracing.tensor import Tensor
 
@@ -55,9 +55,8 @@ def window_sums_gradient(shares: Tensor, geometry: Sequence[WindowAxis]) -> Tens
 def max_pool_gradient(x: Tensor, incoming: Tensor, geometry: Sequence[WindowAxis]) -> Tensor:
     """Of equal maxima, the first takes all."""
     positions = positions_of_maxima(x, maxima(x, geometry), geometry, is_column_major=False)
-    zeros = Tensor(build.full([product(x.sizes)], 0, incoming.dtype))
     # A window that is all padding has no position.
-    sums = scatter(zeros, [maximum(positions, 0).node], where(positions < 0, 0, incoming), "add")
+    sums = placed(where(positions < 0, 0, incoming), maximum(positions, 0), product(x.sizes), "add")
     return Tensor(build.reshape(sums.node, x.sizes))
 
 

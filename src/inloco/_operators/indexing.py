@@ -7,11 +7,11 @@ from typing import Any
 
 from numpy import bool_, integer, ndarray
 
-from inloco._artifact.checks import NO_WRAP, index_error
+from inloco._artifact.checks import EMPTY_AXIS, NO_WRAP, index_error
 from inloco._base import dtypes, guards, symbolic
 from inloco._base.dtypes import BOOL, INT64, UINT64
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
-from inloco._base.symbolic import Integer, Shape, ceiling_divide
+from inloco._base.symbolic import Integer, Shape, ceiling_divide, with_entry
 from inloco._graph import build, nodes
 from inloco._graph.lookups import Lookup
 from inloco._graph.nodes import Node
@@ -21,15 +21,14 @@ from inloco._operators.definition import operator
 from inloco._operators.logic import where
 from inloco._operators.masks import Masked
 from inloco._operators.types import copy
-from inloco._operators.views import expand_dims, ravel
+from inloco._operators.views import axis_or_flat, expand_dims
 from inloco._runtime.arrays import is_array_like
-from inloco._tracing.counts import as_count, fail_if, require_at_most
+from inloco._tracing.counts import fail_if, read_count, require_at_most
 from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import (
     as_tensor,
     broadcast_shape,
     is_number,
-    one_axis,
     stretch,
     stretch_assigned,
 )
@@ -69,6 +68,11 @@ def range_along(x: Tensor, axis: int, start: Integer, stop: Integer, step: int =
     return x.viewed(build.view(x.node, shape, index))
 
 
+def sliced(x: Tensor, axis: int, start: Any, stop: Any) -> Tensor:
+    """`x[start:stop]` along an axis. Unlike `range_along`, it takes whatever Python's slices do."""
+    return x[(*[slice(None)] * axis, slice(start, stop))]
+
+
 def _bound(value: Any, size: Integer, low: Integer, high: Integer) -> Integer:
     """`clamped`, for whatever a slice may hold. One from data becomes a count."""
     trace = current_trace()
@@ -84,7 +88,7 @@ def _bound(value: Any, size: Integer, low: Integer, high: Integer) -> Integer:
         return low
     position, end = as_positions(given), Tensor(build.formula((), size))
     position = minimum(maximum(where(position < 0, position + end, position), low), end) - low
-    return low + as_count(position.node, high - low)
+    return low + read_count(position.node, high - low)
 
 
 def _slice_along(x: Tensor, axis: int, entry: slice) -> Tensor:
@@ -109,18 +113,16 @@ def _tested_if_counted(position: Integer, size: Integer) -> Integer | Tensor:
         return position
     if build.may_be_zero(size):
         # Whatever reads the element may then be empty too, and would be skipped with its look-up.
-        require_at_most(1, size, "no index is in range for an axis of size 0", BoundsError)
-    tested = Tensor(build.formula((), position))
-    tested.is_scalar = True
-    return tested
+        require_at_most(1, size, EMPTY_AXIS, BoundsError)
+    return Tensor(build.formula((), position)).as_scalar()
 
 
 def _unless_reached(x: Tensor, axis: int) -> Tensor:
     """For an index of an empty axis. In a body that may never run, only the run can fail."""
     if current_trace().body is None:
         return x
-    fail_if(build.full((), 1, INT64), "no index is in range for an axis of size 0", BoundsError)
-    return Tensor(build.full((*x.sizes[:axis], 1, *x.sizes[axis + 1 :]), 0, x.dtype))
+    fail_if(build.full((), 1, INT64), EMPTY_AXIS, BoundsError)
+    return Tensor(build.full(with_entry(x.sizes, axis, 1), 0, x.dtype))
 
 
 def _pick_along(x: Tensor, axis: int, position: Integer) -> Tensor:
@@ -198,9 +200,7 @@ def _entry(entry: Any) -> Any:
             positions.is_scalar = isinstance(entry, Tensor) and entry.is_scalar
         return positions
     if isinstance(entry, Number) and entry.symbolic is None and _is_integer(entry.example):
-        position = as_tensor(entry)
-        position.is_scalar = True
-        return position
+        return as_tensor(entry).as_scalar()
     if isinstance(entry, float) or (is_number(entry) and isinstance(getattr(entry, "example", 0), float)):
         raise DTypeError(f"an index must be an integer, not {entry!r}")
     return as_position(entry)
@@ -303,9 +303,7 @@ OPERATORS.update(index=_index, assign=_assign)
 @operator
 def take(x: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
     """The elements at `indices` along `axis`, or of the flattened `x`. Negative ones count from the end."""
-    if axis is None:
-        x, axis = ravel(x), 0
-    axis = one_axis(axis, x.ndim)
+    x, axis = axis_or_flat(x, axis)
     return gather_along(x, {axis: indices}, axis)
 
 
@@ -318,15 +316,13 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 @operator
 def take_along_axis(x: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
     """For each position of `indices`, the element that it names along `axis`."""
-    if axis is None:
-        x, axis = ravel(x), 0
-    axis = one_axis(axis, x.ndim)
+    x, axis = axis_or_flat(x, axis)
     if indices.ndim != x.ndim:
         raise ShapeError(
             f"indices of shape {guards.spell(indices.sizes)} need the rank of shape {guards.spell(x.sizes)}"
         )
-    shape = broadcast_shape([(*x.sizes[:axis], 1, *x.sizes[axis + 1 :]), indices.sizes])
-    source = stretch(x, (*shape[:axis], x.sizes[axis], *shape[axis + 1 :]))
+    shape = broadcast_shape([with_entry(x.sizes, axis, 1), indices.sizes])
+    source = stretch(x, with_entry(shape, axis, x.sizes[axis]))
     index: list[Integer | Node] = list(nodes.axes(x.ndim))
     index[axis] = spread = stretch(positions := as_positions(indices), shape)
     _note_lookup(positions, spread, x.sizes[axis])

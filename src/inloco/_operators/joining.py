@@ -8,11 +8,11 @@ from typing import Any
 
 from inloco._base import guards
 from inloco._base.errors import ArgumentError, ShapeError
-from inloco._base.symbolic import Integer, clamp, product, step, total
+from inloco._base.symbolic import Integer, clamp, product, step, total, with_entry
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._operators.definition import operator
-from inloco._operators.indexing import range_along
+from inloco._operators.indexing import range_along, sliced
 from inloco._operators.views import expand_dims, ravel
 from inloco._tracing.counts import fitted, may_equal
 from inloco._tracing.number import as_int
@@ -47,15 +47,13 @@ def concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
             )
     for number in others:
         tensors = [Tensor(fitted(each.node, number, first.sizes[number])) for each in tensors]
-    shape = build.settle(
-        [*first.sizes[:axis], total(each.sizes[axis] for each in tensors), *first.sizes[axis + 1 :]]
-    )
+    shape = build.settle(with_entry(first.sizes, axis, total(each.sizes[axis] for each in tensors)))
     pieces = [each.node for each in tensors if not build.is_empty((*each.sizes, *shape))]
     starts = list(accumulate((piece.shape[axis] for piece in pieces), initial=0))
     position = nodes.axes(len(shape))
 
-    def along(entry: Integer) -> list[Integer]:
-        return [*position[:axis], entry, *position[axis + 1 :]]
+    def along(entry: Integer) -> nodes.Index:
+        return with_entry(position, axis, entry)
 
     def chosen(low: int, high: int) -> Node:
         if high - low == 1:
@@ -93,10 +91,7 @@ def split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> tuple[Tensor, .
     """`x` cut along an axis into that many equal parts, or before each of the given positions."""
     axis = one_axis(axis, x.ndim)
     if isinstance(indices_or_sections, list | tuple | range) or getattr(indices_or_sections, "ndim", False):
-        before = (slice(None),) * axis
-        return tuple(
-            x[(*before, slice(start, stop))] for start, stop in pairwise([None, *indices_or_sections, None])
-        )
+        return tuple(sliced(x, axis, *ends) for ends in pairwise([None, *indices_or_sections, None]))
     count, size = as_int(indices_or_sections), x.sizes[axis]
     if count < 1 or not guards.is_equal(size % count, 0):
         raise ShapeError(

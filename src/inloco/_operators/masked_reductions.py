@@ -52,7 +52,7 @@ def _moment(
     return as_tensor(sqrt(variance) if name == "std" else variance, dtypes.part_type(dtype))
 
 
-def masked(operator: Operator, x: Any, out: Any = None, **given: Any) -> Any:
+def with_numpy_keywords(operator: Operator, x: Any, out: Any = None, **given: Any) -> Any:
     """The reduction `operator`, with the parameters that only NumPy's has."""
     name = operator.__name__
     if given.get("dtype") is None:

@@ -14,7 +14,7 @@ from inloco._base.symbolic import Shape, product
 from inloco._graph import build, nodes
 from inloco._graph.elements import identity_of
 from inloco._graph.nodes import Node
-from inloco._graph.selection import Selection, untested
+from inloco._graph.selection import Selection, without_tests
 from inloco._tracing.counts import fitted, may_equal
 from inloco._tracing.operands import stretch, stretch_assigned
 from inloco._tracing.selections import select, selection_of
@@ -75,7 +75,7 @@ class Masked:
             x.assign(Tensor(build.apply("where", mask, new, x.node)))
         else:
             # A checked run tests an input that has been updated where it is next read.
-            x.scatter(build.apply("where", mask, new, untested(x.node)), every)
+            x.scatter(build.apply("where", mask, new, without_tests(x.node)), every)
 
 
 def _moved(node: Node, source: int, destination: int) -> Node:

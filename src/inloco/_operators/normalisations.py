@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,15 @@ def log_softmax(x: Tensor, axis: Any = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     shifted = x - reduce("maximum", x, axis)
     return shifted - log_of_total(shifted, exp(shifted), axis)
+
+
+def masked_softmax_parts(x: Tensor, axis: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`exp(x - shift)`, its sum, and the shift. A row that is all -Inf gives zeros, 1 and 0."""
+    peak = reduce("maximum", x, axis)
+    shift = where(peak == -math.inf, 0, peak)
+    powers = exp(x - shift)
+    total = reduce("add", powers, axis)
+    return powers, where(total == 0, 1, total), shift
 
 
 def log_of_total(shifted: Tensor, weights: Tensor, axis: Any) -> Tensor:

@@ -21,21 +21,15 @@ from typing import Any
 
 from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._operators.complex_rules import for_operands
-from inloco._operators.definition import Operator, apart, members_of, refuse_narrow
-from inloco._operators.numpy_rules import following_numpy
-from inloco._operators.validation import require_trace
-from inloco._tracing.operands import as_operand, as_tensor, summed_for, write_out
+from inloco._operators.definition import CONVERSIONS, Operator, apart, refuse_narrow
+from inloco._operators.numpy_rules import following_numpy, map_results
+from inloco._operators.validation import refuse_keywords, require_trace
+from inloco._tracing.operands import summed_for, write_out
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.strides import Order
-from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import operating
 
 _signature = functools.cache(inspect.signature)
-_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    "Tensor": as_tensor,
-    "Operand": as_operand,
-    "Sequence[Operand]": lambda value: [as_operand(each) for each in members_of(value)],
-}
 
 
 def numpy_function(
@@ -72,14 +66,13 @@ def _call(name: str, function: Callable[..., Any], views: bool, /, *arguments: A
         result = for_operands(name, function, bound.arguments)(*bound.args, **bound.kwargs)
         if out is not None:
             return write_out(result, out)
-        return _each(result, lambda each: apart(each, operands) if views else each.detached())
+        return map_results(result, lambda each: apart(each, operands) if views else each.detached())
 
 
 def _bound(signature: inspect.Signature, arguments: Any, keywords: Any) -> inspect.BoundArguments:
     parameters = signature.parameters
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        for name in keywords.keys() - parameters.keys():
-            raise UnsupportedError(f"{name}= is not supported on traced tensors")
+        refuse_keywords(keywords.keys() - parameters.keys())
     try:
         bound = signature.bind(*arguments, **keywords)
     except TypeError as error:
@@ -99,13 +92,6 @@ def _converted(parameter: inspect.Parameter, value: Any) -> Any:
         honoured = ast.literal_eval(kind.removeprefix("Literal"))
         if not (isinstance(value, str | int | None) and value in honoured):
             raise UnsupportedError(f"{parameter.name}={value!r} is not supported on traced tensors")
-    if kind not in _CONVERSIONS or parameter.name == "out":
+    if kind not in CONVERSIONS or parameter.name == "out":
         return value
-    return _CONVERSIONS[kind](list(value) if isinstance(value, range) else value)
-
-
-def _each(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(result, tuple | list):
-        changed = [_each(each, change) for each in result]
-        return getattr(result, "_make", type(result))(changed)
-    return change(result) if isinstance(result, Tensor) else result
+    return CONVERSIONS[kind](list(value) if isinstance(value, range) else value)

@@ -15,7 +15,7 @@ from inloco._base.errors import ArgumentError, DTypeError
 from inloco._graph.origin import current_origin, originating_from
 from inloco._operators import arithmetic, indexing, logic, padding
 from inloco._runtime.arrays import is_array_like
-from inloco._tracing.number import Number, lift
+from inloco._tracing.number import Number, example_of, lift
 from inloco._tracing.operands import as_operand, as_tensor, is_number, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.strides import Given, Layout, Made, Order, Placed
@@ -37,7 +37,7 @@ _NEGATIVE_POWER = "an integer cannot be raised to a negative integer power; make
 
 
 def _kind(value: Any) -> str:
-    example = value.example if isinstance(value, Number) else value
+    example = example_of(value)
     dtype = example.dtype if hasattr(example, "dtype") else np.asarray(example).dtype
     return str(dtype.kind) if dtype.kind in "biu" else "f"
 
@@ -127,15 +127,20 @@ def _gives_scalar(name: str, arguments: Sequence[Any]) -> bool:
     return name not in _GIVING_ARRAYS
 
 
+def map_results(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Changes each tensor in what a function of NumPy's gives, also in a list or a named tuple."""
+    if isinstance(result, tuple | list):
+        return getattr(result, "_make", type(result))([map_results(each, change) for each in result])
+    return change(result) if isinstance(result, Tensor) else result
+
+
 def following_numpy(
     name: str, operator: Callable[..., Any], scalars: bool = True, order: Order | None = None
 ) -> Callable[..., Any]:
     """Without `scalars`, results of rank 0 are arrays. `order` overrides what the name implies."""
 
-    def marked(result: Any, values: Sequence[Any]) -> Any:
-        if isinstance(result, tuple | list):
-            return getattr(result, "_make", type(result))([marked(each, values) for each in result])
-        if not isinstance(result, Tensor) or result.owner is not None:
+    def marked(values: Sequence[Any], result: Tensor) -> Tensor:
+        if result.owner is not None:
             return result
         gives_scalar = scalars and _gives_scalar(name, values)
         if any(result is each for each in values):
@@ -154,7 +159,8 @@ def following_numpy(
         if name in (*_ON_BITS, "power", "pad"):
             with operating(name):
                 arguments = tuple(_checked(name, arguments, keywords))
-        return marked(operator(*arguments, **keywords), [*arguments, *keywords.values()])
+        values = [*arguments, *keywords.values()]
+        return map_results(operator(*arguments, **keywords), functools.partial(marked, values))
 
     return spelled
 

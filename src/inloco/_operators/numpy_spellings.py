@@ -28,10 +28,10 @@ from inloco._operators import (
 from inloco._operators.definition import Operator
 from inloco._operators.einsum import einsum
 from inloco._operators.formulas import formula
-from inloco._operators.masked_reductions import masked
+from inloco._operators.masked_reductions import with_numpy_keywords
 from inloco._operators.ufunc_keywords import as_ufunc, cast_by_rule, check_casting, written
-from inloco._operators.validation import check_choice
-from inloco._tracing.number import Number, as_int, as_size, size_number
+from inloco._operators.validation import check_choice, refuse_keywords
+from inloco._tracing.number import as_int, as_size, example_of, size_number
 from inloco._tracing.operands import (
     as_sequence,
     as_tensor,
@@ -145,7 +145,7 @@ def _typed(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> An
     def example(value: Any) -> Any:
         if isinstance(value, Tensor | Variable):
             return np.empty((0,) * value.ndim, value.dtype)
-        return value.example if isinstance(value, Number) else value
+        return example_of(value)
 
     return function(*map(example, arguments), **{name: example(each) for name, each in keywords.items()})
 
@@ -184,8 +184,7 @@ def _fabs(x: Any, **given: Any) -> Any:
 
 def _einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = False, **others: Any) -> Any:
     with operating("einsum"):
-        if others:
-            raise UnsupportedError(f"{next(iter(others))}= is not supported on traced tensors")
+        refuse_keywords(others)
         if isinstance(out, Tensor | Variable):
             # NumPy computes in the type in which the operands meet the output.
             least = dtypes.part_type(out.dtype)
@@ -232,11 +231,11 @@ def register() -> None:
     OPERATORS["fabs"] = _fabs
     for names, positional in _REDUCTIONS.items():
         for operator in (vars(reductions)[name] for name in names.split()):
-            _spell(operator, positional, partial(masked, operator))
+            _spell(operator, positional, partial(with_numpy_keywords, operator))
     for operator in (reductions.argmax, reductions.argmin):
         _spell(operator, "x axis out keepdims")
     for operator in (scans.cumsum, scans.cumprod):
-        _spell(operator, "x axis dtype out", partial(masked, operator))
+        _spell(operator, "x axis dtype out", partial(with_numpy_keywords, operator))
     for operator in (sorting.sort, sorting.argsort):
         _spell(operator, "x axis kind order", None, **_ANY_SORT)
     OPERATORS.update(einsum=_einsum, size=_size)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from inloco._base import guards
-from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.errors import ShapeError
 from inloco._base.symbolic import Integer, clamp, step
 from inloco._graph import build, nodes
 from inloco._operators.definition import operator
 from inloco._operators.indexing import range_along
+from inloco._operators.validation import check_choice
 from inloco._tracing.number import as_size
 from inloco._tracing.operands import Operand, as_sequence, as_tensor, one_axis, stretch
 from inloco._tracing.tensor import Tensor
@@ -78,8 +79,7 @@ def _pad_sides(x: Tensor, amounts: list[tuple[Integer, Integer]], values: Tensor
 @operator
 def pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: Operand = 0) -> Tensor:
     """A border in mode "constant", "edge", "reflect", "symmetric" or "wrap". Negative amounts crop first."""
-    if not isinstance(mode, str) or mode not in _MODES:
-        raise ArgumentError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
+    check_choice("mode", mode, _MODES)
     amounts = amounts_of(pad_width, x.ndim)
     for axis, pair in enumerate(amounts):
         front, back = (-amount if guards.is_less(amount, 0) else 0 for amount in pair)

@@ -27,9 +27,9 @@ def reverse_prefixes(x: Tensor, lengths: Tensor, axis: int) -> Tensor:
     return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), axis)
 
 
-def placed(values: Tensor, places: Tensor, size: Integer) -> Tensor:
+def placed(values: Tensor, places: Tensor, size: Integer, reduction: str = "none") -> Tensor:
     """A vector of zeros, but for `values` at their `places`."""
-    return scatter(Tensor(build.full([size], 0, values.dtype)), [places.node], values)
+    return scatter(Tensor(build.full([size], 0, values.dtype)), [places.node], values, reduction)
 
 
 def unravel(flat: Tensor, shape: Shape) -> list[Tensor]:

@@ -23,7 +23,15 @@ from inloco._graph import build
 from inloco._graph.nodes import Node
 from inloco._operators.logic import isfinite, isinf, isnan
 from inloco._tracing.counts import fail_if
-from inloco._tracing.number import Number, as_position, complex_number, data_number, is_typed, size_number
+from inloco._tracing.number import (
+    ROUNDINGS,
+    Number,
+    as_position,
+    complex_number,
+    data_number,
+    is_typed,
+    size_number,
+)
 from inloco._tracing.operands import as_operand, as_tensor, is_complex, is_number, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
@@ -38,7 +46,6 @@ _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq,
 _ON_BITS = (operator.and_, operator.or_, operator.xor)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _GROWING = (operator.add, operator.sub, operator.mul, operator.pow, abs)
-_ROUNDINGS = {int: "trunc", math.trunc: "trunc", math.floor: "floor", math.ceil: "ceil", round: "rint"}
 _TESTS = {math.isnan: isnan, math.isinf: isinf, math.isfinite: isfinite}
 _REAL_FUNCTIONS = {
     **{name: name for name in ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
@@ -50,7 +57,7 @@ _REAL_FUNCTIONS = {
 
 
 def _require(holds: Tensor, refusal: str) -> None:
-    fail_if(as_tensor(~holds, INT64).node, refusal, ArgumentError)
+    fail_if((~holds).node, refusal, ArgumentError)
 
 
 def _position(value: Any) -> Integer | None:
@@ -112,7 +119,7 @@ def _expression(function: Any, one: Integer, other: Integer | None = None) -> In
     if other is None:
         if function is abs:
             return next((each for each in (one, -one) if current_trace().proves_at_most(0, each)), None)
-        return -1 - one if function is operator.invert else one if function in _ROUNDINGS else None
+        return -1 - one if function is operator.invert else one if function in ROUNDINGS else None
     if function in (min, max):
         least = _least(one, other)
         return least if least is None or function is min else one + other - least
@@ -154,7 +161,7 @@ def _of_reals(function: Any, operands: Sequence[Any]) -> Tensor:
 
 def _rounded(function: Any, x: Tensor) -> Tensor:
     if dtypes.is_float(x.dtype):
-        x = OPERATORS[_ROUNDINGS[function]](as_tensor(x, FLOAT64))
+        x = OPERATORS[ROUNDINGS[function]](as_tensor(x, FLOAT64))
     if dtypes.is_float(x.dtype) or x.dtype == dtypes.UINT64:
         _require(abs(x) < _INT_LIMIT, "it is a NaN, or too large for the 64 bits that compiled code has")
     return as_tensor(x, INT64)
@@ -199,9 +206,7 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
         return function(*(as_operand(each) for each in operands))
     with operating(getattr(function, "__name__", "a function").strip("_")):
         if isinstance(function, type) and issubclass(function, np.generic):
-            scalar = as_tensor(operands[0], np.dtype(function)).detached()
-            scalar.is_scalar = True
-            return scalar
+            return as_tensor(operands[0], np.dtype(function)).as_scalar()
         positions = [each for each in map(_position, operands) if each is not None]
         if len(positions) == len(operands) <= 2:
             if function in _COMPARISONS and (answer := _compared(function, *positions)) is not None:
@@ -211,7 +216,7 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
         if function in (min, max):
             extreme = OPERATORS["min or max"](function.__name__, operands)
             return extreme if any(map(is_typed, operands)) else _item(extreme)
-        if function in _ROUNDINGS:
+        if function in ROUNDINGS:
             return _item(_rounded(function, as_tensor(*operands)))
         if function is complex:
             return complex_number(*operands) if len(operands) == 2 else operands[0] + 0j

@@ -17,7 +17,7 @@ from inloco._operators.numpy_function import numpy_function
 from inloco._operators.selecting import repeated
 from inloco._operators.types import zeros_like
 from inloco._operators.validation import as_flag, check_choice
-from inloco._operators.views import expand_dims, moveaxis, ravel, reshape, swapaxes
+from inloco._operators.views import axis_or_flat, expand_dims, moveaxis, ravel, reshape, swapaxes
 from inloco._tracing.number import as_int, as_position, as_size
 from inloco._tracing.operands import as_sequence, broadcast_shape, one_axis, stretch
 from inloco._tracing.tensor import Tensor
@@ -91,9 +91,8 @@ def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
 
 @numpy_function(order="C")
 def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
-    if axis is None or not a.ndim:
-        a, axis = ravel(a), 0 if axis is None else axis
-    axis, counts = one_axis(axis, a.ndim), repeats if isinstance(repeats, Tensor) else as_sequence(repeats)
+    a, axis = axis_or_flat(a, axis, takes_scalars=True)
+    counts = repeats if isinstance(repeats, Tensor) else as_sequence(repeats)
     if isinstance(counts, Tensor):
         return repeated(a, counts, axis)
     if any(guards.is_less(as_size(each), 0) for each in counts):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, FLOAT64, INT64, UINT8, UINT64, DType
+from inloco._base.dtypes import BOOL, FLOAT64, UINT8, DType
 from inloco._base.errors import ArgumentError, ShapeError
 from inloco._base.symbolic import product
 from inloco._graph import build, extremes
+from inloco._graph.elements import on_bools
 from inloco._operators.arithmetic import maximum, sqrt, square
 from inloco._operators.definition import float_operator, operator
 from inloco._operators.formulas import formula
@@ -16,7 +17,15 @@ from inloco._operators.functions import exp, log
 from inloco._operators.logic import isfinite, where
 from inloco._operators.masks import reduced
 from inloco._tracing.counts import fail_if, require_at_most
-from inloco._tracing.operands import Operand, as_tensor, one_axis, some_axes, widened
+from inloco._tracing.operands import (
+    Operand,
+    as_tensor,
+    inexact_type,
+    one_axis,
+    some_axes,
+    total_type,
+    widened,
+)
 from inloco._tracing.selections import selection_of
 from inloco._tracing.tensor import Tensor
 
@@ -27,8 +36,7 @@ def reduce(operation: str, x: Tensor, axis: Any, keepdims: bool = True) -> Tenso
     """The primitive, for any type; the maximum or minimum of nothing is the type's far end."""
     axes = some_axes(axis, x.ndim)
     if x.dtype == BOOL:
-        logical = {"add": "maximum", "multiply": "minimum", "and": "minimum"}.get(operation, operation)
-        return as_tensor(reduce(logical, as_tensor(x, UINT8), axes, keepdims), BOOL)
+        return as_tensor(reduce(on_bools(operation), as_tensor(x, UINT8), axes, keepdims), BOOL)
     result = Tensor(reduced(operation, widened(x).node, axes))
     return as_tensor(_finish(result, axes, keepdims), x.dtype)
 
@@ -44,9 +52,7 @@ def _finish(result: Tensor, axes: list[int], keepdims: bool) -> Tensor:
 
 
 def _accumulate(operation: str, x: Tensor, axis: Any, dtype: Any, keepdims: bool) -> Tensor:
-    if dtype is None:
-        dtype = x.dtype if dtypes.is_float(x.dtype) else UINT64 if x.dtype.kind == "u" else INT64
-    return reduce(operation, as_tensor(x, dtypes.as_dtype(dtype)), axis, keepdims)
+    return reduce(operation, as_tensor(x, total_type(x.dtype, dtype)), axis, keepdims)
 
 
 @operator
@@ -68,7 +74,7 @@ def _occupied_axes(x: Tensor, axis: Any) -> list[int]:
     for size in filter(guards.has_counts, (x.sizes[number] for number in axes)):
         if (selection := selection_of(size)) and build.may_be_zero(size):
             # This stops at the first true element, where a count would go through them all.
-            fail_if(as_tensor(~any(Tensor(selection.mask)), INT64).node, _EMPTY)
+            fail_if((~any(Tensor(selection.mask))).node, _EMPTY)
         else:
             require_at_most(1, size, _EMPTY)
     return axes
@@ -104,7 +110,7 @@ def element_count(x: Tensor, axes: list[int]) -> Tensor:
 
 
 def for_averaging(x: Tensor, dtype: Any) -> tuple[Tensor, DType]:
-    result = dtypes.as_dtype(dtype) if dtype is not None else x.dtype if dtypes.is_float(x.dtype) else FLOAT64
+    result = inexact_type(x.dtype) if dtype is None else dtypes.as_dtype(dtype)
     return as_tensor(x, dtypes.widened(result) if dtypes.is_float(result) else FLOAT64), result
 
 

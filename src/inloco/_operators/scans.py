@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from inloco._base import dtypes
-from inloco._base.dtypes import BOOL, INT64, UINT64
+from inloco._base.dtypes import BOOL, INT64
 from inloco._graph import build
 from inloco._graph.elements import identity_of
 from inloco._graph.sequences import Scan
 from inloco._operators.definition import operator
 from inloco._operators.padding import pad
-from inloco._operators.views import flip, ravel
-from inloco._tracing.operands import as_tensor, one_axis, widened
+from inloco._operators.views import axis_or_flat, flip
+from inloco._tracing.operands import as_tensor, total_type, widened
 from inloco._tracing.tensor import Tensor
 
 
@@ -36,11 +35,8 @@ def directed_scan(operation: str, x: Tensor, axis: int, is_exclusive: bool, is_r
 
 
 def _accumulate(operation: str, x: Tensor, axis: int | None, dtype: Any) -> Tensor:
-    if dtype is None:
-        dtype = x.dtype if dtypes.is_float(x.dtype) else UINT64 if x.dtype.kind == "u" else INT64
-    if axis is None or not x.ndim:
-        x, axis = ravel(x), 0 if axis is None else axis
-    return scan(operation, as_tensor(x, dtypes.as_dtype(dtype)), one_axis(axis, x.ndim))
+    x, axis = axis_or_flat(x, axis, takes_scalars=True)
+    return scan(operation, as_tensor(x, total_type(x.dtype, dtype)), axis)
 
 
 @operator

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import count
 
+from inloco._artifact.checks import EMPTY_AXIS
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64, INT64, UINT8, UINT64
 from inloco._base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Shape
 from inloco._graph import build, nodes
+from inloco._graph.elements import on_bools
 from inloco._graph.nodes import Node
 from inloco._graph.sequences import Accumulation
 from inloco._operators.definition import operator
@@ -20,8 +22,8 @@ from inloco._tracing.number import as_int
 from inloco._tracing.operands import as_tensor, check_same_kind, one_axis
 from inloco._tracing.tensor import Tensor
 
-_OPERATIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
-REDUCTIONS = ("none", *_OPERATIONS, "mean")
+OPERATIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+REDUCTIONS = ("none", *OPERATIONS, "mean")
 # For each axis of the data: an axis of the updates, or positions in the shape of the updates.
 Places = Sequence[Integer | Node]
 
@@ -37,7 +39,7 @@ def scatter(
     if build.is_empty(updates.sizes):
         return Tensor(build.apply("copy", x.node))
     if build.is_empty(x.sizes):
-        raise BoundsError("no index is in range for an axis of size 0")
+        raise BoundsError(EMPTY_AXIS)
     if reduction == "mean":
         return _mean(x, places, updates)
     positions = {axis: entry for axis, entry in enumerate(places) if isinstance(entry, Node)}
@@ -48,9 +50,9 @@ def scatter(
         # The copy leaves an argument of a jitted function as it was.
         base = build.apply("copy", x.node)
         return Tensor(build.update(base, updates.node, index, [*positions.values()], limits))
-    operation, wide = _OPERATIONS[reduction], dtypes.widened(x.dtype)
+    operation, wide = OPERATIONS[reduction], dtypes.widened(x.dtype)
     if x.dtype == BOOL:
-        operation, wide = {"add": "maximum", "multiply": "minimum"}.get(operation, operation), UINT8
+        operation, wide = on_bools(operation), UINT8
     operands = (as_tensor(x, wide).node, as_tensor(updates, wide).node, *positions.values())
     node = Accumulation(wide, x.sizes, operands, operation, index, limits, in_order)
     return as_tensor(Tensor(node), x.dtype)

@@ -22,14 +22,13 @@ from inloco._operators.numpy_function import numpy_function
 from inloco._operators.placing import placed, unravel
 from inloco._operators.scan_loop import repeat
 from inloco._operators.scans import cumsum
-from inloco._operators.scattering import scatter
 from inloco._operators.sorting import argsort, sort
 from inloco._operators.types import ones_like
 from inloco._operators.validation import as_flag
-from inloco._operators.views import moveaxis, ravel
+from inloco._operators.views import axis_or_flat, moveaxis, ravel
 from inloco._tracing.counts import fail_if, fitted, may_equal
 from inloco._tracing.number import as_position
-from inloco._tracing.operands import as_tensor, one_axis, stretch
+from inloco._tracing.operands import as_tensor, stretch
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.selections import Counting, counted, select
 from inloco._tracing.tensor import Tensor
@@ -80,7 +79,7 @@ def compress(condition: Tensor, a: Tensor, axis: int | None = None) -> Tensor:
     """The slices along `axis`, or the elements of the flattened `a`, for which `condition` is not 0."""
     if condition.ndim != 1:
         raise ShapeError(f"its condition must have one axis, not {condition.ndim}")
-    a, axis = (ravel(a), 0) if axis is None else (a, one_axis(axis, a.ndim))
+    a, axis = axis_or_flat(a, axis)
     if guards.is_always_at_most(condition.sizes[0], a.sizes[axis]):
         return compressed(a, condition, axis)
     return take(a, Tensor(select(condition.node).positions), axis)
@@ -173,7 +172,7 @@ def unique(
         as_flag(f"return_{name}", each)
         for name, each in (("index", return_index), ("inverse", return_inverse), ("counts", return_counts))
     ]
-    x, along = (ravel(ar), 0) if axis is None else (ar, one_axis(axis, ar.ndim))
+    x, along = axis_or_flat(ar, axis)
     # NumPy compares slices as records, in which no NaN equals another.
     equal_nan = as_flag("equal_nan", equal_nan) and x.ndim == 1
     if x.ndim == 1 and not any(wanted[:2]):
@@ -231,7 +230,7 @@ def _naturals(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
     # Without its sign, a negative number is greater than all others.
     greatest = reductions.reduce("maximum", as_tensor(x, dtypes.unsigned_like(x.dtype)), 0, keepdims=False)
     if x.dtype.kind == "i":
-        fail_if(as_tensor(as_tensor(greatest, x.dtype) < 0, INT64).node, f"{name} cannot be negative")
+        fail_if((as_tensor(greatest, x.dtype) < 0).node, f"{name} cannot be negative")
     return as_positions(x), as_positions(greatest)
 
 
@@ -249,8 +248,7 @@ def _length(wanted: Tensor, estimate: Integer, width: Integer = 1) -> Integer:
 
 def _sums(values: Tensor, places: Tensor, length: Integer) -> Tensor:
     """The values added up at their places. One that is `length` stands for none."""
-    zeros = Tensor(build.full([length + 1], 0, values.dtype))
-    return range_along(scatter(zeros, [places.node], values, "add"), 0, 0, length)
+    return range_along(placed(values, places, length + 1, "add"), 0, 0, length)
 
 
 @numpy_function()

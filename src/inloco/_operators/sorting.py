@@ -7,12 +7,12 @@ from typing import Any
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT64, INT64
 from inloco._base.errors import ShapeError
-from inloco._base.symbolic import Integer, Shape
+from inloco._base.symbolic import Integer, Shape, with_entry
 from inloco._graph import build, nodes
 from inloco._graph.sequences import Ranking, Sort
 from inloco._operators.definition import operator
 from inloco._operators.validation import as_flag
-from inloco._operators.views import ravel
+from inloco._operators.views import axis_or_flat
 from inloco._tracing.counts import fitted, require_at_most
 from inloco._tracing.number import as_size, size_number
 from inloco._tracing.operands import as_tensor, one_axis
@@ -26,7 +26,7 @@ def _has_short_rows(x: Tensor, axis: int) -> bool:
 
 def ranking(x: Tensor, axis: int, count: Integer, descending: bool = False) -> Tensor:
     """The positions of the first `count` elements in sorted order."""
-    shape = build.settle([*x.sizes[:axis], count, *x.sizes[axis + 1 :]])
+    shape = build.settle(with_entry(x.sizes, axis, count))
     if build.is_empty(shape) or x.sizes[axis] == 1:
         return Tensor(build.full(shape, 0, INT64))
     if not _has_short_rows(x, axis):
@@ -40,21 +40,17 @@ def _at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     return Tensor(build.gather(x.node, index, positions.sizes))
 
 
-def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    return (ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
-
-
 @operator
 def argsort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """The positions that would sort `x`, as int64. Equal elements keep their order; NaN is the greatest."""
-    x, axis = _along(x, axis)
+    x, axis = axis_or_flat(x, axis)
     return ranking(x, axis, x.sizes[axis], as_flag("descending", descending))
 
 
 @operator
 def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """The elements in that order."""
-    return sorted_within(*_along(x, axis), (), as_flag("descending", descending))
+    return sorted_within(*axis_or_flat(x, axis), (), as_flag("descending", descending))
 
 
 def sorted_within(x: Tensor, axis: int, needed: Shape, descending: bool = False) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any
 
 from inloco._base import dtypes
 from inloco._base.dtypes import BOOL, DType
-from inloco._base.errors import DTypeError, UnsupportedError
+from inloco._base.errors import DTypeError
 from inloco._operators import logic
-from inloco._operators.validation import as_mask, check_choice, require_trace
+from inloco._operators.validation import as_mask, check_choice, refuse_keywords, require_trace
 from inloco._tracing.operands import as_operand, as_tensor, is_number, type_of, write_out
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import operating
@@ -75,8 +75,7 @@ def as_ufunc(name: str, operator: Callable[..., Any], count: int = 1) -> Callabl
         **others: Any,
     ) -> Any:
         with operating(name):
-            for keyword in others:
-                raise UnsupportedError(f"{keyword}= is not supported on traced tensors")
+            refuse_keywords(others)
             check_choice("order", order or "K", ("K", "A", "C", "F"))
             if where is True and dtype is None and casting == "same_kind" and (count == 1 or out is None):
                 return operator(*operands, out=out)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, INT64, UINT64, DType
+from inloco._base.dtypes import BOOL, INT64, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import product
 from inloco._graph import build, nodes
@@ -30,6 +30,7 @@ from inloco._tracing.operands import (
     one_axis,
     some_axes,
     stretch,
+    total_type,
     type_of,
 )
 from inloco._tracing.protocols import OPERATORS
@@ -56,8 +57,8 @@ def _total_type(name: str, x: Tensor, given: Any) -> DType:
         return BOOL
     if name == "logaddexp" and given is None:
         return float_type(dtype)
-    if name in ("add", "multiply") and given is None and not dtypes.is_float(dtype):
-        return UINT64 if dtype.kind == "u" else INT64
+    if name in ("add", "multiply"):
+        return total_type(x.dtype, given)
     is_float = dtypes.is_float(dtype)
     if {"logical": dtype != BOOL, "logaddexp": not is_float, "bitwise": is_float}.get(name.split("_")[0]):
         raise DTypeError(f"it cannot compute in {dtype}")

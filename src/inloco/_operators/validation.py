@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from inloco._base import guards
-from inloco._base.dtypes import BOOL, INT64, Array
+from inloco._base.dtypes import BOOL, Array
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from inloco._base.symbolic import Integer
 from inloco._graph import build
@@ -62,12 +62,18 @@ def require(holds: Tensor, refusal: str) -> None:
     assert origin is not None
     known = fixed_values(holds)
     if (known is None or not known.all()) and not build.is_empty(holds.sizes):
-        refuse_where(as_tensor(~holds, INT64).node, replace(origin, refusal=refusal))
+        refuse_where((~holds).node, replace(origin, refusal=refusal))
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def refuse_keywords(names: Iterable[str]) -> None:
+    """For parameters of NumPy's that we lack."""
+    for name in names:
+        raise UnsupportedError(f"{name}= is not supported on traced tensors")
 
 
 def as_flag(name: str, value: Any) -> bool:

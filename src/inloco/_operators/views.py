@@ -134,3 +134,10 @@ def tile(x: Tensor, reps: Any) -> Tensor:
         for position, count, size in zip(nodes.axes(rank), counts, sizes, strict=True)
     ]
     return Tensor(build.view(x.node, shape, index[rank - x.ndim :]))
+
+
+def axis_or_flat(x: Tensor, axis: Any, takes_scalars: bool = False) -> tuple[Tensor, int]:
+    """`x` and one of its axes; for None, the flattened `x`. If it `takes_scalars`, rank 0 counts as 1."""
+    if axis is None or (takes_scalars and not x.ndim):
+        x = ravel(x)
+    return x, 0 if axis is None else one_axis(axis, x.ndim)

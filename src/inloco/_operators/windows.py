@@ -9,7 +9,7 @@ from typing import Any
 
 from inloco._base import guards
 from inloco._base.errors import ArgumentError, ShapeError, UnsupportedError
-from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, product, step
+from inloco._base.symbolic import Integer, Shape, ceiling_divide, clamp, lies_inside, product, step
 from inloco._graph import build, nodes
 from inloco._graph.nodes import Node
 from inloco._operators.validation import as_flag, check_choice, check_shape, per_axis
@@ -136,7 +136,7 @@ def windows(x: Tensor, geometry: Sequence[WindowAxis], border: float | None) -> 
         is_within = each.before == 0 and _is_never_positive(each.overhang)
         index.append(position if is_within else clamp(position, each.size))
         if not is_within:
-            inside = inside * (1 - step(-1 - position)) * (1 - step(position - each.size))
+            inside = inside * lies_inside(position, each.size)
     seen: Node = build.view(x.node, shape, index)
     return Tensor(seen if border is None else build.choose(inside, seen, build.full(shape, border, x.dtype)))
 

@@ -13,6 +13,7 @@ from inloco._artifact.checks import (
     SAW_NAN,
     SAW_PLUS_INF,
     STATUS_WORDS,
+    UNKNOWN_LINE,
     IndexCheck,
     NumericsCheck,
     Origin,
@@ -54,7 +55,7 @@ def error_of(
     iterations = tuple(int(evaluate(each.value, sizes)) for each in loops)
     places = [f"the loop at {each.place} is at {at}" for each, at in zip(loops, iterations, strict=True)]
     when = f", in the iteration where {' and '.join(places)}" if places else ""
-    origin = check.origin or Origin("a copy", "an unknown line")
+    origin = check.origin or Origin("a copy", UNKNOWN_LINE)
     origin = replace(origin, place=place) if place else origin
     if isinstance(check, IndexCheck):
         size = evaluate(check.size, sizes)

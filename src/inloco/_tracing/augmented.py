@@ -4,13 +4,13 @@ Python runs it as a read, an addition and a write. The read gives a copy, so ano
 variable before the write, and that update would be lost. The read is therefore put off until the write.
 """
 
-import dis
 import operator
 from collections.abc import Callable
 from functools import lru_cache, partialmethod
 from types import CodeType, FrameType
 from typing import Any, Self
 
+from inloco._tracing.capture.bytecode import instructions
 from inloco._tracing.protocols import ARITHMETIC
 
 
@@ -22,12 +22,12 @@ def is_augmenting(frame: FrameType) -> bool:
 @lru_cache(maxsize=256)
 def _targets(code: CodeType) -> frozenset[int]:
     # Only such a statement duplicates both the container and the key, which it needs again for the write.
-    steps = list(dis.get_instructions(code))
+    steps = instructions(code)
     return frozenset(
         offset
-        for first, second, subscript, following in zip(steps, steps[1:], steps[2:], steps[3:], strict=False)
-        if (first.opname, first.arg) == (second.opname, second.arg) == ("COPY", 2)
-        for offset in range(subscript.offset, following.offset)
+        for first, second, subscript in zip(steps, steps[1:], steps[2:], strict=False)
+        if (first.name, first.argument) == (second.name, second.argument) == ("COPY", 2)
+        for offset in range(second.end, subscript.end)
     )
 
 

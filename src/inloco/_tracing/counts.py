@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from inloco._base import guards
-from inloco._base.dtypes import FLOAT32
+from inloco._base.dtypes import INT64
 from inloco._base.errors import InlocoError, ShapeError
 from inloco._base.guards import DependsOnData
 from inloco._base.symbolic import Integer, Symbol, step
@@ -22,7 +22,7 @@ from inloco._graph.scan_loop import with_bodies
 from inloco._tracing.trace import call_site, current_trace
 
 
-def as_count(value: Node, limit: Integer, low: int = 0) -> Symbol:
+def read_count(value: Node, limit: Integer, low: int = 0) -> Symbol:
     """A single int64 as a size, brought within `low` to `limit`."""
     trace = current_trace()
     count = guards.new_count(f"count {len(trace.guards.counts)}", low, limit)
@@ -30,21 +30,19 @@ def as_count(value: Node, limit: Integer, low: int = 0) -> Symbol:
     return count
 
 
-def fail_if(flag: Node, refusal: str, kind: type[InlocoError] = ShapeError) -> None:
-    """The run raises that kind of error if the flag, a single int64, is positive."""
+def fail_if(flags: Node, refusal: str, kind: type[InlocoError] = ShapeError) -> None:
+    """The run raises that kind of error if any of the flags is true, or a positive integer."""
     trace = current_trace()
     if trace.may_break:
         raise DependsOnData
     origin = current_origin() or Origin("a size", call_site())
-    refuse_where(flag, replace(origin, refusal=refusal, refusal_kind=kind.__name__))
+    refuse_where(flags, replace(origin, refusal=refusal, refusal_kind=kind.__name__))
 
 
 def refuse_where(flags: Node, origin: Origin) -> None:
-    """The run raises the origin's refusal if any of these int64 is positive."""
+    """The run raises the origin's refusal if any of the flags is true, or a positive integer."""
     # A lookup is the one primitive that can fail a run.
-    with originating_from(origin):
-        zeros = build.gather(build.full((1,), 0, FLOAT32), [flags], shape := build.shape_of(flags))
-        current_trace().effects.append(nodes.Verify(FLOAT32, shape, (zeros,), "", False))
+    current_trace().check_positions(build.cast(flags, INT64), 1, origin)
 
 
 def require_at_most(

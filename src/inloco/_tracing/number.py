@@ -242,8 +242,13 @@ _SIZE_COMPARISONS: dict[Any, Callable[[Integer, Integer], bool]] = {
 }
 
 
+def example_of(value: Any) -> Any:
+    """A stand-in's number in the call being traced. Anything else is its own."""
+    return value.example if isinstance(value, Number) else value
+
+
 def is_complex_number(value: Any) -> bool:
-    return isinstance(value.example if isinstance(value, Number) else value, complex | np.complexfloating)
+    return isinstance(example_of(value), complex | np.complexfloating)
 
 
 def _part(value: Any, name: str) -> Any:
@@ -346,7 +351,7 @@ def lift(function: Callable[..., Any], *operands: Any) -> Any:
         return function(*(fixed if source is None else values[source] for source, fixed in sources))
 
     try:
-        example = function(*(each.example if isinstance(each, Number) else each for each in operands))
+        example = function(*map(example_of, operands))
     except (ArithmeticError, ValueError) as error:
         # The function may handle it, and then the trace holds only for numbers that fail alike.
         current_trace().require_failure(step, type(error))
@@ -377,7 +382,7 @@ def refuse_placeholder(text: Any) -> None:
 
 def is_typed(value: Any) -> bool:
     """Whether it is one of NumPy's scalars, or stands for one."""
-    return isinstance(value.example if isinstance(value, Number) else value, np.generic)
+    return isinstance(example_of(value), np.generic)
 
 
 def _symbolic(value: Any) -> Integer | None:

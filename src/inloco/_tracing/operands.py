@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from inloco._base import dtypes, guards
-from inloco._base.dtypes import BOOL, FLOAT64, INT64, Array, DType
+from inloco._base.dtypes import BOOL, FLOAT64, INT64, UINT64, Array, DType
 from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import Integer, Shape
 from inloco._devices.device import on_host
@@ -17,8 +17,8 @@ from inloco._graph.nodes import Constant, Node, axis
 from inloco._graph.weight import Weight
 from inloco._runtime.arrays import as_argument, is_array_like
 from inloco._tracing.complex_tensor import ComplexTensor
-from inloco._tracing.counts import broadcast_size, fitted, may_stretch
-from inloco._tracing.number import Number, as_int, as_size, is_complex_number, is_typed
+from inloco._tracing.counts import broadcast_size, fail_if, fitted, may_stretch
+from inloco._tracing.number import Number, as_int, as_size, example_of, is_complex_number, is_typed
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace, operating, scalar_array
@@ -26,6 +26,8 @@ from inloco._tracing.variable import Variable
 
 # A Python number has no type of its own: it takes that of the tensor it meets.
 Operand: TypeAlias = Tensor | Number | int | float | complex
+# Up to here, float64 holds every integer.
+_EXACT_LIMIT = 1 << 53
 
 
 def is_number(value: object) -> bool:
@@ -102,7 +104,7 @@ def type_of(operands: Iterable[Operand]) -> DType:
         if isinstance(operand, Tensor):
             strong.append(operand.dtype)
         else:
-            kinds.add(type(operand.example if isinstance(operand, Number) else operand))
+            kinds.add(type(example_of(operand)))
     dtype = reduce(dtypes.promote, strong, BOOL)
     if any(issubclass(kind, complex) for kind in kinds):
         return dtypes.complex_like(dtype) if dtypes.is_float(dtype) else dtypes.COMPLEX128
@@ -114,6 +116,18 @@ def type_of(operands: Iterable[Operand]) -> DType:
 def float_type(dtype: DType) -> DType:
     """The type in which NumPy's elementary functions take `dtype`."""
     return dtype if dtypes.is_float(dtype) else dtypes.promote(dtype, dtypes.FLOAT16)
+
+
+def total_type(dtype: DType, given: Any = None) -> DType:
+    """That of a sum or a product. Unless one is `given`, integers take 64 bits."""
+    if given is not None:
+        return dtypes.as_dtype(given)
+    return dtype if dtypes.is_float(dtype) else UINT64 if dtype.kind == "u" else INT64
+
+
+def inexact_type(dtype: DType) -> DType:
+    """Floats as they are, and float64 for any other type."""
+    return dtype if dtypes.is_float(dtype) else FLOAT64
 
 
 def as_tensor(operand: Any, dtype: DType | None = None) -> Tensor:
@@ -145,6 +159,16 @@ def _number_in(operand: Any, dtype: DType) -> Tensor:
     return Tensor(Constant(dtype, (), (), values, has_overflowed), refusal="it is a number")
 
 
+def require_exact_as_float(value: Any, is_kept: Any = True) -> None:
+    """Where data chooses between an integer and a float, Python would keep all of the integer's digits."""
+    is_small = isinstance(value, int) and abs(value) <= _EXACT_LIMIT
+    if not is_small and type_of([as_operand(value)]) in (INT64, UINT64):
+        whole = as_tensor(value)
+        is_rounded = ((whole > _EXACT_LIMIT) | (whole < -_EXACT_LIMIT)) & is_kept
+        refusal = "an integer beyond 2**53 would be rounded, as it stands in for a float; make both integers"
+        fail_if(is_rounded.node, refusal, ArgumentError)
+
+
 def _stretches(size: Integer, wanted: Integer) -> bool:
     """Whether `size` is 1 and `wanted` is not. Two sizes of 1 always count as equal, whichever call came
     first, since a trace for a stretched size may sum in another order."""
@@ -162,8 +186,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def as_inexact(x: Tensor) -> Tensor:
-    """Floats as they are, and any other type as float64."""
-    return x if dtypes.is_float(x.dtype) else as_tensor(x, FLOAT64)
+    return as_tensor(x, inexact_type(x.dtype))
 
 
 def broadcast_shape(shapes: Sequence[Shape], will_stretch: bool = False) -> Shape:

@@ -12,7 +12,7 @@ from inloco._graph.interpreter import interpret
 from inloco._graph.known import is_foldable
 from inloco._graph.nodes import Node
 from inloco._graph.selection import Selection, tallies_of
-from inloco._tracing.counts import as_count
+from inloco._tracing.counts import read_count
 from inloco._tracing.trace import current_trace
 
 # Makes a size of a single int64, given the most and the least that it can be.
@@ -25,7 +25,7 @@ def counted(value: Node, limit: Integer, low: int = 0) -> Integer:
         number = int(interpret([value], (), {})[0].item())
         if guards.is_always_at_most(low, number) and guards.is_always_at_most(number, limit):
             return number
-    return as_count(value, limit, low)
+    return read_count(value, limit, low)
 
 
 def select(flags: Node, counting: Counting = counted, low: int = 0) -> Selection:

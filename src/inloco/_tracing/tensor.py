@@ -140,6 +140,12 @@ class Tensor(Arithmetic):
         """A new array with the present contents."""
         return self.mapped(lambda part: Tensor(part.node))
 
+    def as_scalar(self) -> Tensor:
+        """The present contents of one of rank 0, as one of NumPy's scalars."""
+        scalar = self.detached()
+        scalar.is_scalar = True
+        return scalar
+
     def stored(self) -> Node:
         """The present contents, as they lie in a caller's array."""
         return self.node

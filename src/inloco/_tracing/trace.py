@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from inloco._artifact.checks import UNKNOWN_LINE
 from inloco._artifact.encoding import stored
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT32, Array, DType, integer_range, is_float, is_integer
@@ -209,11 +210,15 @@ class Trace:
         if not self.lookups:
             return
         for each in untested(self.lookups, [*outputs, *live_effects(outputs, self.effects)]):
-            with originating_from(each.origin):
-                shape = build.shape_of(each.positions)
-                zeros = build.gather(build.full((each.size,), 0, FLOAT32), [each.positions], shape)
-                if not build.is_empty(shape):
-                    self.effects.append(nodes.Verify(FLOAT32, shape, (zeros,), "", False))
+            self.check_positions(each.positions, each.size, each.origin)
+
+    def check_positions(self, positions: Node, size: Integer, origin: Origin) -> None:
+        """The run fails unless all lie within an axis of that size, whatever reads them."""
+        with originating_from(origin):
+            shape = build.shape_of(positions)
+            zeros = build.gather(build.full((size,), 0, FLOAT32), [positions], shape)
+            if not build.is_empty(shape):
+                self.effects.append(nodes.Verify(FLOAT32, shape, (zeros,), "", False))
 
     def carried(self, node: Node) -> Node:
         """The node, or what stands for it after a graph break: work that is not to be repeated."""
@@ -235,7 +240,7 @@ class Trace:
 
     def known(self, node: Node) -> list[Integer] | None:
         """The same, if sizes and small inputs decide them. Otherwise nothing is recorded."""
-        undo = self._undoing()
+        undo = self.checkpoint()
         known = known_values(node, self._read)
         if known is None:
             undo()
@@ -243,7 +248,7 @@ class Trace:
 
     def evident(self, node: Node) -> Integer | None:
         """The one element of the node, if it is known without a further guard."""
-        undo, before = self._undoing(), len(self.guards.signs) + len(self.guards.zeros)
+        undo, before = self.checkpoint(), len(self.guards.signs) + len(self.guards.zeros)
         known = None
         with suppress(guards.DependsOnData):
             known = known_values(node, lambda each, index, _: self.hints.get((each.position, index)))
@@ -253,12 +258,12 @@ class Trace:
 
     def proves_at_most(self, left: Integer, right: Integer) -> bool:
         """Whether that holds for all counts, without a further guard."""
-        undo, before = self._undoing(), len(self.guards.signs)
+        undo, before = self.checkpoint(), len(self.guards.signs)
         is_proved = guards.is_always_at_most(left, right) and len(self.guards.signs) == before
         undo()
         return is_proved
 
-    def _undoing(self) -> Callable[[], None]:
+    def checkpoint(self) -> Callable[[], None]:
         """Gives what forgets all that is learned from now on."""
         active, solved, local_counts = self.guards, self.guards.solved, self.guards.local_counts
         records: list[dict[Any, Any]] = [active.signs, active.zeros, active.examples, active.counts]
@@ -391,11 +396,7 @@ def call_site() -> str:
     # SciPy's Python runs under the watch too.
     frames = (each for each in user_frames() if not str(each.f_globals.get("__name__")).startswith("scipy."))
     frame = next(frames, None)
-    return (
-        "an unknown line"
-        if frame is None
-        else f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    )
+    return UNKNOWN_LINE if frame is None else f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def operating(name: str) -> AbstractContextManager[None]:

@@ -305,7 +305,7 @@ def trace_function(
     fresh = FreshArrays()
     while True:
         trace = Trace(names, guards, fresh=fresh)
-        undo = trace._undoing()
+        undo = trace.checkpoint()
         try:
             return _trace_once(trace, function, arguments, types, duplicates, captured)
         except Retrace:

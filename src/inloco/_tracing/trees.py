@@ -47,20 +47,8 @@ class Structure(NamedTuple):
             object.__setattr__(made, name, item)
         return made
 
-    def paths(self, root: str = "") -> list[str]:
-        """The way to each leaf, as in `state['u'][0].x`."""
-        if self.kind is None:
-            return [root]
-        names = () if self.kind in _DICTS else self.keys or getattr(self.kind, "_fields", ())
-        steps = [f".{name}" for name in names] or [
-            f"[{key!r}]" for key in self.keys or range(len(self.children))
-        ]
-        return [
-            path for step, each in zip(steps, self.children, strict=True) for path in each.paths(root + step)
-        ]
 
-
-LEAF = Structure()
+_LEAF = Structure()
 
 
 def is_branch(value: Any) -> bool:
@@ -81,12 +69,17 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
     return leaves, _taken_apart(tree, is_leaf, leaves, ())
 
 
+def children_of(branch: Any) -> tuple[list[Any], Structure]:
+    """`flatten`, by one level."""
+    return flatten(branch, lambda each: each is not branch)
+
+
 def _taken_apart(
     value: Any, is_leaf: Callable[[Any], bool] | None, leaves: list[Any], above: tuple[int, ...]
 ) -> Structure:
     if not is_branch(value) or (is_leaf is not None and is_leaf(value)):
         leaves.append(value)
-        return LEAF
+        return _LEAF
     kind = type(value)
     if id(value) in above:
         raise ArgumentError(f"a {kind.__name__} contains itself")

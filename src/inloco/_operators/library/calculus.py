@@ -12,7 +12,7 @@ from inloco._base.symbolic import step
 from inloco._operators.arithmetic import maximum, minimum
 from inloco._operators.formulas import formula
 from inloco._operators.functions import sin
-from inloco._operators.indexing import take
+from inloco._operators.indexing import sliced, take
 from inloco._operators.joining import concatenate
 from inloco._operators.logic import isnan, where
 from inloco._operators.numerics import reported_whole
@@ -24,10 +24,6 @@ from inloco._operators.validation import as_count, check_not_empty, check_rank, 
 from inloco._operators.views import expand_dims
 from inloco._tracing.operands import Operand, as_inexact, as_tensor, one_axis, some_axes
 from inloco._tracing.tensor import Tensor
-
-
-def _part(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
-    return x[(*[slice(None)] * axis, slice(start, stop))]
 
 
 def _steps(coordinates: Tensor, axis: int, rank: int) -> Tensor:
@@ -49,18 +45,18 @@ def _end_slope(f: list[Tensor], steps: list[Any]) -> Tensor:
 def _slopes(f: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
     if guards.is_at_most(f.sizes[axis], edge_order):
         raise ShapeError(f"axis {axis} of shape {guards.spell(f.sizes)} needs {edge_order + 1} elements")
-    before, middle, after = (_part(f, axis, *ends) for ends in ((0, -2), (1, -1), (2, None)))
+    before, middle, after = (sliced(f, axis, *ends) for ends in ((0, -2), (1, -1), (2, None)))
 
     def from_ends(x: Tensor, count: int) -> list[list[Tensor]]:
-        first = [_part(x, axis, each, each + 1) for each in range(count)]
-        return [first, [_part(x, axis, -each - 1, -each or None) for each in range(count)]]
+        first = [sliced(x, axis, each, each + 1) for each in range(count)]
+        return [first, [sliced(x, axis, -each - 1, -each or None) for each in range(count)]]
 
     if getattr(spacing, "ndim", 0):
         check_shape("the coordinates", spacing, [f.sizes[axis]])
         steps = _steps(as_inexact(spacing), axis, f.ndim)
         (head, tail), left, right = (
             from_ends(steps, edge_order),
-            *(_part(steps, axis, *ends) for ends in ((0, -1), (1, None))),
+            *(sliced(steps, axis, *ends) for ends in ((0, -1), (1, None))),
         )
         uneven = (
             -right / (left * (left + right)) * before
@@ -94,8 +90,8 @@ def trapezoid(y: Tensor, x: Tensor | None = None, dx: Operand = 1.0, axis: int =
     if x is not None and x.ndim == 1:
         dx = _steps(x, along, y.ndim)
     elif x is not None:
-        dx = _part(x, one_axis(axis, x.ndim), 1, None) - _part(x, one_axis(axis, x.ndim), 0, -1)
-    return ((_part(y, along, 1, None) + _part(y, along, 0, -1)) * dx / 2.0).sum(axis)
+        dx = sliced(x, one_axis(axis, x.ndim), 1, None) - sliced(x, one_axis(axis, x.ndim), 0, -1)
+    return ((sliced(y, along, 1, None) + sliced(y, along, 0, -1)) * dx / 2.0).sum(axis)
 
 
 def _periodic(xp: Tensor, fp: Tensor, period: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import ShapeError
-from inloco._base.symbolic import Integer, clamp, step
+from inloco._base.symbolic import Integer, clamp, lies_inside
 from inloco._graph import build, nodes
 from inloco._operators.library.stacking import with_rank
 from inloco._operators.numpy_function import numpy_function
@@ -22,7 +22,7 @@ def _sums(signal: Tensor, taps: Tensor, first: Integer, count: Integer, overhang
         Tensor(build.view(signal.node, shape, [clamp(position, length) if overhangs else position])) * taps
     )
     if overhangs:
-        is_inside = (1 - step(-1 - position)) * (1 - step(position - length))
+        is_inside = lies_inside(position, length)
         terms = Tensor(build.choose(is_inside, terms.node, build.full(shape, 0, terms.dtype)))
     return reduce("add", terms, 1, keepdims=False)
 

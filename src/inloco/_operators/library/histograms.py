@@ -24,18 +24,13 @@ from inloco._operators.types import bitcast
 from inloco._operators.validation import check_rank, check_shape, require
 from inloco._operators.views import broadcast_to, ravel
 from inloco._tracing.number import as_position
-from inloco._tracing.operands import Operand, apply, as_operand, as_sequence, as_tensor, type_of
+from inloco._tracing.operands import Operand, apply, as_operand, as_sequence, as_tensor, inexact_type, type_of
 from inloco._tracing.tensor import Tensor
 
 # Up to so many bins, a quotient in float32 is less than one bin off.
 _FLOAT32_BINS = 1 << 20
 # An edge and a quotient together take fewer roundings than twice this, each of half an epsilon of the range.
 _ROUNDINGS = 8
-
-
-def _inexact_type(operands: list[Operand]) -> DType:
-    dtype = type_of(operands)
-    return dtype if dtypes.is_float(dtype) else FLOAT64
 
 
 def _range_of(x: Tensor) -> list[Operand]:
@@ -72,11 +67,11 @@ class _EvenBins:
         if bounds is not None and (len(bounds) != 2 or any(getattr(each, "ndim", 0) for each in bounds)):
             raise ArgumentError("range must be two numbers")
         ends: list[Operand] = bounds or _range_of(x)
-        low, high = (as_tensor(each, _inexact_type(ends)) for each in ends)
+        low, high = (as_tensor(each, inexact_type(type_of(ends))) for each in ends)
         require(isfinite(low) & isfinite(high) & (low <= high), "the range must be finite, and cannot fall")
         low, high = where(low == high, low - 0.5, low), where(low == high, high + 0.5, high)
         width = (high - low) / formula(count, (), low.dtype)
-        return _EvenBins(low, high, width, count, _inexact_type([x, *ends]), ends)
+        return _EvenBins(low, high, width, count, inexact_type(type_of([x, *ends])), ends)
 
     def _edge(self, number: Tensor) -> Tensor:
         """With the roundings of `linspace`."""

@@ -16,7 +16,7 @@ from inloco._operators.logic import isnan, where
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.types import bitcast
 from inloco._operators.validation import require
-from inloco._tracing.operands import Operand, as_inexact, as_tensor, some_axes, widened
+from inloco._tracing.operands import Operand, as_tensor, inexact_type, some_axes, widened
 from inloco._tracing.tensor import Tensor
 
 
@@ -50,7 +50,7 @@ def nancumprod(a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None) 
 
 def _for_averaging(a: Tensor, dtype: Any) -> tuple[Tensor, dtypes.DType]:
     """`a` in the type in which it is summed, and the type of the result."""
-    result = dtypes.as_dtype(dtype) if dtype is not None else as_inexact(a).dtype
+    result = inexact_type(a.dtype) if dtype is None else dtypes.as_dtype(dtype)
     if not dtypes.is_float(result):
         raise DTypeError(f"it computes in a float type, not in {result}")
     return as_tensor(a, dtypes.widened(result)), result

@@ -24,7 +24,15 @@ from inloco._operators.sorting import sorted_within
 from inloco._operators.types import zeros_like
 from inloco._operators.validation import check_choice, check_rank, fixed_values, require
 from inloco._operators.views import moveaxis, ravel
-from inloco._tracing.operands import Operand, as_inexact, as_tensor, is_number, some_axes, widened
+from inloco._tracing.operands import (
+    Operand,
+    as_inexact,
+    as_tensor,
+    inexact_type,
+    is_number,
+    some_axes,
+    widened,
+)
 from inloco._tracing.tensor import Tensor
 
 # The rank of the quantile `q` among `n` elements.
@@ -125,7 +133,7 @@ def _interpolated(rows: _Rows, ranks: Tensor, is_weak: bool) -> Tensor:
     """It starts from the nearer element, and so is exact at both. Weak fractions take the elements' type."""
     below = floor(ranks)
     low, high, fraction = rows.at(below), rows.at(below + 1), ranks - below
-    dtype = as_inexact(low).dtype if is_weak else fraction.dtype
+    dtype = inexact_type(low.dtype) if is_weak else fraction.dtype
     from_low, from_high = ((high - low) * as_tensor(each, dtype) for each in (fraction, 1 - fraction))
     return where(fraction >= 0.5, high - from_high, low + from_low)
 

@@ -7,7 +7,7 @@ import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from inloco._base import dtypes
-from inloco._base.dtypes import INT64, DType
+from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._operators import arithmetic, functions, logic, types, ufuncs
 from inloco._operators.logic import where
@@ -49,7 +49,7 @@ def _refuse_zero(given: Operand, divisor: Tensor) -> None:
     if dtypes.is_integer(divisor.dtype) and not (
         type(given) is int and given % 2 ** (8 * divisor.dtype.itemsize)
     ):
-        fail_if(as_tensor(divisor == 0, INT64).node, "an integer is divided by zero", ArgumentError)
+        fail_if((divisor == 0).node, "an integer is divided by zero", ArgumentError)
 
 
 def divide(x: Operand, y: Operand, result_type: DType, rounding_mode: str | None = None) -> Any:

@@ -11,7 +11,7 @@ from inloco._graph import build, nodes
 from inloco._graph.elements import identity_of
 from inloco._operators.indexing import from_start, gather_along, lookup_index, take
 from inloco._operators.logic import where
-from inloco._operators.scattering import Places, scatter
+from inloco._operators.scattering import OPERATIONS, Places, scatter
 from inloco._operators.types import full_like, ones_like
 from inloco._operators.validation import check_rank, check_shape
 from inloco._operators.views import moveaxis, ravel
@@ -20,7 +20,6 @@ from inloco._tracing.operands import Operand, as_tensor, one_axis, stretch_assig
 from inloco._tracing.tensor import Tensor
 
 _REDUCTIONS = {"sum": "add", "mean": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
-_OPERATIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def _is_mask(index: Tensor) -> bool:
@@ -88,7 +87,7 @@ def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Any:
 def _scattered(x: Tensor, places: Places, updates: Tensor, reduce: str, include_self: bool) -> Tensor:
     reduction, rows = _REDUCTIONS.get(reduce, reduce), with_axis(x)
     if not include_self:
-        neutral = identity_of(_OPERATIONS[reduction], UINT8 if x.dtype == BOOL else x.dtype)
+        neutral = identity_of(OPERATIONS[reduction], UINT8 if x.dtype == BOOL else x.dtype)
         rows = scatter(rows, places, full_like(updates, neutral))
     if reduce != "mean":
         return scatter(rows, places, updates, reduction).reshaped(x.sizes)

@@ -11,7 +11,6 @@ from inloco._operators.arithmetic import sqrt, square
 from inloco._operators.channel_norms import channel_sums
 from inloco._operators.functions import exp
 from inloco._operators.gradients import standardised_gradient
-from inloco._operators.logic import where
 from inloco._operators.reductions import element_count, reduce
 from inloco._operators.windows import per_channel
 from inloco._torch.aten.promotion import on_floats
@@ -26,11 +25,8 @@ def _axis(x: Tensor, dim: int) -> int | None:
 
 def safe_softmax(x: Tensor, dim: int, dtype: Any, result_type: DType) -> Tensor:
     """A row that is all -Inf gives zeros."""
-    x = widened(as_tensor(x, result_type))
-    peak = reduce("maximum", x, _axis(x, dim))
-    weights = exp(x - where(peak == -math.inf, 0, peak))
-    total = reduce("add", weights, _axis(x, dim))
-    return weights / where(total == 0, 1, total)
+    powers, total, _ = normalisations.masked_softmax_parts(widened(as_tensor(x, result_type)), _axis(x, dim))
+    return powers / total
 
 
 def softmax_backward(incoming: Tensor, result: Tensor, dim: int, input_dtype: DType) -> Tensor:

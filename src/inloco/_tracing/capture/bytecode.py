@@ -24,6 +24,16 @@ class Instruction(NamedTuple):
     offset: int | None = None
     positions: dis.Positions | None = None
 
+    @property
+    def end(self) -> int:
+        """Where the next one of the original starts, with its prefixes. A jump to that one lands here."""
+        assert self.offset is not None
+        return self.offset + 2 * (1 + self.caches)
+
+    @property
+    def is_jump(self) -> bool:
+        return dis.opmap[self.name] in dis.hasjrel
+
 
 def instructions(code: CodeType) -> list[Instruction]:
     found = list(dis.get_instructions(code))
@@ -42,6 +52,10 @@ def instructions(code: CodeType) -> list[Instruction]:
     ]
 
 
+def exception_entries(code: CodeType) -> list[Any]:
+    return list(dis.Bytecode(code).exception_entries)  # type: ignore[attr-defined]
+
+
 def assembled(
     code: CodeType,
     replacements: Sequence[tuple[Instruction, Sequence[Instruction]]],
@@ -55,8 +69,7 @@ def assembled(
     firsts: dict[int, int] = {}
     end = 0
     for old, new in replacements:
-        assert old.offset is not None
-        firsts[end], end = len(flat), old.offset + 2 * (1 + old.caches)
+        firsts[end], end = len(flat), old.end
         for each in new:
             if each.name == "LOAD_CONST" and each.offset is None:
                 constants.append(each.value)
@@ -65,7 +78,7 @@ def assembled(
     firsts[end] = len(flat)
     flat, starts = _with_jumps(flat, firsts)
     handlers = bytearray()
-    for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
+    for entry in exception_entries(code):
         first, last, target = (starts[firsts[each]] for each in (entry.start, entry.end, entry.target))
         handlers += _handler(first, last - first, target, entry.depth << 1 | entry.lasti)
     return code.replace(
@@ -89,7 +102,7 @@ def _units(instruction: Instruction) -> int:
 
 def _with_jumps(flat: list[Instruction], firsts: dict[int, int]) -> tuple[list[Instruction], list[int]]:
     """Also gives where each starts. A jump that grows may need a prefix, which moves the others again."""
-    jumps = [number for number, each in enumerate(flat) if dis.opmap[each.name] in dis.hasjrel]
+    jumps = [number for number, each in enumerate(flat) if each.is_jump]
     while True:
         starts, moved = list(accumulate(map(_units, flat), initial=0)), list(flat)
         for number in jumps:

@@ -87,7 +87,7 @@ class External:
         stand_ins = list(kinds.stand_ins_in(values))
         if stand_ins:
             with self._failures(values):
-                result = self.made.traced(function, *_split(values, keywords))
+                result = self.made.traced(function, *kinds.split_keywords(values, keywords))
             if result is not NotImplemented:
                 return result
         if (
@@ -107,7 +107,7 @@ class External:
         if count and isinstance(values[0], Tensor):
             function = self._for_tensor(function, values[0], given[0])
         with self._failures(values), nullcontext() if package in _READING else self._changes(given, values):
-            result = self.made.call(function, *_split(values, keywords))
+            result = self.made.call(function, *kinds.split_keywords(values, keywords))
         if package == "_operator":
             check_finite(function, values, result)
         if kinds.is_generator(result) and any(each is not None for each in given):
@@ -182,11 +182,6 @@ class External:
             if picks <= _SINGLE_CHECKS and self.exposure.is_pinned(array):
                 return self._outside.read(source.item(key), lambda: array[key])
         return self.call(_index, (array, key), {})
-
-
-def _split(values: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-    count = len(values) - len(keywords)
-    return values[:count], dict(zip(keywords, values[count:], strict=True))
 
 
 def _is_extreme_of_tensors(items: Any) -> bool:

@@ -44,8 +44,7 @@ class Frozen:
             if name not in values:
                 values[name] = next(given)
                 if name in self.scalars:
-                    values[name] = values[name].detached()
-                    values[name].is_scalar = True
+                    values[name] = values[name].as_scalar()
         try:
             return self.form.run(watch, self.function, [values[name] for name in self.form.names])
         finally:

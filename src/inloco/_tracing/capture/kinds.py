@@ -8,7 +8,7 @@ import operator
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
@@ -229,3 +229,11 @@ def with_contents(container: Any, items: Sequence[Any]) -> Any:
     new = {} if type(container) is MappingProxyType else copy.copy(container)
     refill(new, items)
     return new
+
+
+def split_keywords(
+    values: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The arguments and keywords of a call, from `values`, which end in one for each of the `keywords`."""
+    count = len(values) - len(keywords)
+    return values[:count], dict(zip(keywords, values[count:], strict=True))

@@ -224,9 +224,8 @@ class Outside:
     def hide_numbers(self) -> None:
         """Takes the stand-ins of opened numbers out of their containers again."""
         for location, number in self._shown_numbers.items():
-            if (write := self.writes.places[location]).new is number and location[
-                0
-            ] not in self.writes.rearranged:
+            write = self.writes.places[location]
+            if write.new is number and location[0] not in self.writes.rearranged:
                 write.store(write.owner, write.key, write.old)
                 del self.writes.places[location]
 

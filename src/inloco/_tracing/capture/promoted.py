@@ -82,9 +82,7 @@ def with_numpy(
     if any(True for _ in kinds.stand_ins_in(values)):
         return NotImplemented
     try:
-        result = call(
-            function, values[: len(arguments)], dict(zip(keywords, values[len(arguments) :], strict=True))
-        )
+        result = call(function, *kinds.split_keywords(values, keywords))
     except ValueError as error:
         if "read-only" in str(error):
             return NotImplemented

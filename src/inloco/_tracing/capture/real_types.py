@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from inloco._tracing.loops.ranges import Range
-from inloco._tracing.number import Number
+from inloco._tracing.number import example_of
 from inloco._tracing.tensor import Tensor
 
 
@@ -27,7 +27,7 @@ class RealTypes:
             return range
         if isinstance(value, Tensor):
             return value.dtype.type if value.is_scalar else np.ndarray
-        return type(value.example if isinstance(value, Number) else value)
+        return type(example_of(value))
 
     def is_instance(self, value: Any, kinds: Any) -> bool:
         kind = self.of(value)

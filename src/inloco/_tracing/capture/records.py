@@ -18,7 +18,7 @@ from inloco._runtime.arrays import as_argument
 from inloco._tracing.capture.kinds import is_array, is_atom, is_fixed, with_contents
 from inloco._tracing.capture.reads import Check, Read, reader
 from inloco._tracing.complex_tensor import input_tensor
-from inloco._tracing.number import Number, lift
+from inloco._tracing.number import Number, example_of, lift
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.trace import current_trace
 from inloco._tracing.traced import Static, carried, frozen
@@ -32,7 +32,7 @@ def examples_of(value: Any) -> Any:
     """With the numbers of the call being traced, in place of their stand-ins."""
     if type(value) is tuple and not is_atom(value):
         return with_contents(value, list(map(examples_of, value)))
-    return value.example if isinstance(value, Number) else value
+    return example_of(value)
 
 
 class Record:

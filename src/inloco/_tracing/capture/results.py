@@ -129,7 +129,7 @@ class _Delivery:
         if self._is_leaf(value):
             return self._leaf(value)
         if id(value) not in self._containers:
-            items, structure = trees.flatten(value, lambda each: each is not value)
+            items, structure = trees.children_of(value)
             getters, rebuild = list(map(self._getter, items)), self._settled(structure).rebuild
             place = len(self._builders)
             self._builders.append(lambda values, made: rebuild([each(values, made) for each in getters]))

@@ -24,7 +24,6 @@ from inloco._tracing.loops.aliases import Aliases, Carried
 from inloco._tracing.loops.body import Body
 from inloco._tracing.loops.values import Kind, Path, kind_of
 from inloco._tracing.number import Number, size_number
-from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
 
 
@@ -250,7 +249,7 @@ class Carrying:
         """Without turns, a Python number would stay one."""
         for each in (each for slot in self.slots if slot.is_used_later for each in slot.carried.values()):
             if misfit := each.kind.misfit(each.label, each.first):
-                fail_if(as_tensor(turns <= 0, INT64).node, misfit, ArgumentError)
+                fail_if((turns <= 0).node, misfit, ArgumentError)
 
     def _last(self, carried: Carried, node: Node) -> Any:
         end, kind = carried.end, carried.kind

@@ -101,16 +101,12 @@ def _flag(origin: Origin, value: Any) -> bool | Tensor:
         if not guards.is_equal(product(tensor.sizes), 1):
             shape = guards.spell(tensor.sizes)
             raise ShapeError(f"its condition has the shape {shape}; reduce it with any() or all()")
-        flag = Tensor(build.reshape(as_tensor(tensor, BOOL).node, ()))
-    flag.is_scalar = True
-    return flag
+        return Tensor(build.reshape(as_tensor(tensor, BOOL).node, ())).as_scalar()
 
 
 def _word(origin: Origin, flag: bool | Tensor) -> Tensor:
     with originating_from(origin):
-        word = Tensor(as_tensor(flag, INT64).node)
-    word.is_scalar = True
-    return word
+        return as_tensor(flag, INT64).as_scalar()
 
 
 def _join(
@@ -133,7 +129,7 @@ def _join(
                     )
                 for operand, flag in zip(operands, flags, strict=True):
                     if misfit := kind.misfit(place.label, operand):
-                        fail_if(_word(origin, flag).node, misfit, ArgumentError)
+                        fail_if(flag.node, misfit, ArgumentError)
                 # With the later one first, its branch can overwrite the other.
                 choices = zip(flags, map(kind.node_of, operands), strict=True)
                 (_, earlier), (flag, later) = sorted(choices, key=lambda each: each[1].number)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dis
 import inspect
 import sys
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
-from inloco._tracing.capture.bytecode import Instruction, instructions
+from inloco._tracing.capture.bytecode import Instruction, exception_entries, instructions
 from inloco._tracing.capture.lost import UNBOUND
 from inloco._tracing.capture.reachable import Place
 from inloco._tracing.capture.rewriting import original_of
@@ -86,10 +85,8 @@ class _Flow:
     def __init__(self, code: CodeType) -> None:
         self.code = instructions(code)
         self._cells = frozenset((*code.co_cellvars, *code.co_freevars))
-        self._handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-        # A jump lands on an instruction's prefixes, which begin where the one before it ends.
-        ends = [(each.offset or 0) + 2 * (1 + each.caches) for each in self.code]
-        self._numbers = {offset: number for number, offset in enumerate([0, *ends])}
+        self._handlers = exception_entries(code)
+        self._numbers = {0: 0} | {each.end: number for number, each in enumerate(self.code, 1)}
 
     def target(self, at: int) -> int:
         return self._numbers[self.code[at].value]
@@ -106,7 +103,7 @@ class _Flow:
     def _successors(self, at: int) -> list[int]:
         name, offset = self.code[at].name, self.code[at].offset
         found = [self._numbers[each.target] for each in self._handlers if each.start <= offset < each.end]
-        found += [self.target(at)] if dis.opmap[name] in dis.hasjrel else []
+        found += [self.target(at)] if self.code[at].is_jump else []
         return found if name in _ENDING or name in _ALWAYS_JUMPING else [*found, at + 1]
 
     def live(self) -> list[frozenset[str]]:

@@ -20,7 +20,7 @@ from inloco._graph.origin import Origin, stamped
 from inloco._tracing.capture.exposure import refuse_advancing
 from inloco._tracing.capture.reachable import Reachable, reachable_from
 from inloco._tracing.capture.rewriting import is_watched
-from inloco._tracing.counts import as_count, fail_if
+from inloco._tracing.counts import fail_if, read_count
 from inloco._tracing.loops.carrying import Carrying, Slot, Verdict
 from inloco._tracing.loops.frames import ForStatement, local_place, starting_statement
 from inloco._tracing.loops.values import Kind, described, kind_of, operand_of
@@ -85,7 +85,7 @@ def _length(start: Any, stop: Any, step: Any) -> tuple[Integer, bool]:
 
 def _length_from_data(start: Any, stop: Any, step: Any) -> Any:
     if varies(step):
-        fail_if(as_tensor(as_tensor(step) == 0, INT64).node, _ZERO_STEP, ArgumentError)
+        fail_if((as_tensor(step) == 0).node, _ZERO_STEP, ArgumentError)
     span = as_tensor(stop) - start
     return OPERATORS["maximum"](span if type(step) is int and step == 1 else -(-span // step), 0)
 
@@ -96,7 +96,7 @@ def _refuse_zero(step: int) -> None:
 
 
 def _counted(length: Tensor, low: int) -> Integer:
-    count = as_count(length.node, _MOST_TURNS, low)
+    count = read_count(length.node, _MOST_TURNS, low)
     guards.make_local([count])
     return count
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64, INT64, DType
-from inloco._base.errors import ArgumentError
 from inloco._base.symbolic import Shape
 from inloco._graph.nodes import Node
 from inloco._tracing import trees
@@ -19,9 +18,15 @@ from inloco._tracing.capture.lost import Lost
 from inloco._tracing.capture.made import MadeArrays
 from inloco._tracing.capture.rewriting import performer
 from inloco._tracing.complex_tensor import ComplexTensor
-from inloco._tracing.counts import fail_if
 from inloco._tracing.number import Number, complex_number, data_number
-from inloco._tracing.operands import as_operand, as_tensor, is_complex, is_number, type_of
+from inloco._tracing.operands import (
+    as_operand,
+    as_tensor,
+    is_complex,
+    is_number,
+    require_exact_as_float,
+    type_of,
+)
 from inloco._tracing.strides import Made
 from inloco._tracing.tensor import Tensor
 from inloco._tracing.variable import Variable
@@ -29,7 +34,6 @@ from inloco._tracing.variable import Variable
 # The place of each container among the items of the one around it.
 Path = tuple[int, ...]
 _PYTHON_TYPES = {BOOL: bool, INT64: int, FLOAT64: float}
-_EXACT_LIMIT = 1 << 53
 
 
 class Kind(NamedTuple):
@@ -96,16 +100,6 @@ class Kind(NamedTuple):
         return Kind("scalar", strong.dtype if is_held else weak.dtype)
 
 
-def require_exact_as_float(value: Any, is_kept: Any = True) -> None:
-    """Where data chooses between an integer and a float, Python would keep all of the integer's digits."""
-    is_small = isinstance(value, int) and abs(value) <= _EXACT_LIMIT
-    if not is_small and type_of([as_operand(value)]) in (INT64, dtypes.UINT64):
-        whole = as_tensor(value)
-        is_rounded = ((whole > _EXACT_LIMIT) | (whole < -_EXACT_LIMIT)) & is_kept
-        refusal = "an integer beyond 2**53 would be rounded, as it stands in for a float; make both integers"
-        fail_if(as_tensor(is_rounded, INT64).node, refusal, ArgumentError)
-
-
 def operand_of(value: Any) -> Any:
     """The stand-in of an array, also of one from outside. Anything else stays what it is."""
     is_array = isinstance(value, np.number | np.bool_ | Variable) or kinds.is_array(value)
@@ -140,18 +134,14 @@ def _is_complex(value: Any) -> bool:
 def _items(value: Any) -> Sequence[Any]:
     """A complex value counts as a container of its two parts."""
     if trees.is_branch(value):
-        return _opened(value)[0]
+        return trees.children_of(value)[0]
     operand = operand_of(value)
     return operand.parts if isinstance(operand, Tensor) else (operand.real, operand.imag)
 
 
-def _opened(container: Any) -> tuple[list[Any], trees.Structure]:
-    return trees.flatten(container, lambda each: each is not container)
-
-
 def _rebuilt(value: Any, items: Sequence[Any]) -> Any:
     if trees.is_branch(value):
-        return _opened(value)[1].rebuild(items)
+        return trees.children_of(value)[1].rebuild(items)
     if not any(isinstance(each, Tensor) for each in items):
         return complex_number(*items)
     return ComplexTensor(*(as_tensor(each, type_of(items)) for each in items))
@@ -161,7 +151,7 @@ def _are_alike(one: Any, other: Any, is_whole: Callable[[Any], bool]) -> bool:
     if _is_complex(one) or _is_complex(other):
         return all(_is_complex(each) or is_number(each) for each in (one, other))
     are_open = trees.is_branch(one) and trees.is_branch(other) and not is_whole(other)
-    return are_open and _opened(one)[1] == _opened(other)[1]
+    return are_open and trees.children_of(one)[1] == trees.children_of(other)[1]
 
 
 def is_same(one: Any, other: Any) -> bool:
