@@ -216,8 +216,8 @@ class Fixer:
             mixer = Mixer(self._outline, replace(self._mixture, narrow=narrow), draft.store)
             draft.write(mixer.model())
             # Published models have flaws that runtimes pass over, and these are no reason to refuse a fix.
-            if (objection := draft.objection()) and not self._unconverted[0]:
-                raise _Unmet(f"onnx.checker refuses the converted model with {objection!r}")
+            if (complaint := draft.why_invalid()) and not self._unconverted[0]:
+                raise _Unmet(f"onnx.checker refuses the converted model with {complaint!r}")
             if (error := self._error_of(draft)) > self._examination.tolerance:
                 return None
             draft.keep()
@@ -263,7 +263,7 @@ class Fixer:
         """What the checker has against the model with every node in float32, and the error that it has."""
         with drafting(self._path) as draft:
             draft.write(Mixer(self._outline, self._mixture, draft.store).model())
-            return draft.objection(), self._error_of(draft)
+            return draft.why_invalid(), self._error_of(draft)
 
     def _kept(
         self, narrow: Collection[Node], widened: Mapping[Node, str], chosen: Collection[Node]

@@ -67,7 +67,7 @@ class Draft:
     def write(self, model: onnx.ModelProto) -> None:
         self.path.write_bytes(model.SerializeToString())
 
-    def objection(self) -> str | None:
+    def why_invalid(self) -> str | None:
         """What `onnx.checker` has against it."""
         try:
             onnx.checker.check_model(self.path, full_check=True)

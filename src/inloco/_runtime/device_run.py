@@ -29,7 +29,7 @@ from inloco._runtime.scripts import (
     Bases,
     DeviceExecutable,
     Piece,
-    Reading,
+    Readback,
     Script,
     unrolled,
 )
@@ -221,7 +221,7 @@ class DeviceRun:
 
     def _batches(
         self, pieces: Sequence[Piece], bases: Bases, variables: dict[int, Bases]
-    ) -> Iterator[list[Command] | Reading | None]:
+    ) -> Iterator[list[Command] | Readback | None]:
         """After each None, the steps' blocks of status words are used again. `variables` are an arena's."""
 
         def note_counts(block: int) -> None:

@@ -65,7 +65,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Reading:
+class Readback:
     """A word that the host must read, once all that comes before has been launched."""
 
     pointer: Pointer
@@ -97,7 +97,7 @@ class Script:
     marks: int
 
 
-def unrolled(steps: Sequence[Step], bases: Bases) -> Iterator[Command | Reading | None]:
+def unrolled(steps: Sequence[Step], bases: Bases) -> Iterator[Command | Readback | None]:
     """A mark, None, comes before each step of a loop and after its last. `bases` gets the variables."""
     number = 0
     while number < len(steps):
@@ -122,8 +122,8 @@ def unrolled(steps: Sequence[Step], bases: Bases) -> Iterator[Command | Reading 
                 number = jump
                 yield from [None] * (opcode == Opcode.WHILE)
         elif opcode == Opcode.READ:
-            yield (reading := Reading(values[0]))
-            bases[target] = reading.value
+            yield (readback := Readback(values[0]))
+            bases[target] = readback.value
         elif opcode == Opcode.WRITE:
             bases[COUNTS][values[0] // INT64.itemsize] = values[1]
         elif type(values[0]) is tuple:
