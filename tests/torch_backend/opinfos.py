@@ -15,6 +15,7 @@ from torch.testing._internal.common_device_type import precisionOverride, tolera
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from inloco._torch.calls import REPLACEMENTS
 from inloco._torch.conversion import key_for
 from inloco._torch.decompositions import decompositions
 from inloco._torch.eager import EagerStep
@@ -72,6 +73,9 @@ def _is_comparable(info, sample):
     if info.name == "index_put":
         # Nor that of the values that a mask places.
         return not (sample.args[0][0].dtype == torch.bool and sample.args[1].requires_grad)
+    if info.name.endswith("interpolate"):
+        # The whole graph would run in eager PyTorch.
+        return sample.input.is_floating_point() or info.variant_test_name.startswith("nearest")
     # Random operators have tests of their own.
     return not sample.kwargs.get("dropout_p")
 
@@ -119,16 +123,17 @@ def _in_float64(leaf):
     return torch.float64 if isinstance(leaf, torch.dtype) and leaf.is_floating_point else leaf
 
 
-def outcomes(cases, wrap=lambda function: function, change=lambda leaf: leaf):
+def outcomes(cases, wrap=lambda function: function, change=lambda leaf: leaf, replacements=()):
     """For each case: its results, its operands after the call, and their gradients."""
     leaves, spec = tree_flatten([(it.input, it.args, it.kwargs) for it in (case.sample for case in cases)])
     leaves = list(map(change, tree_map_only(torch.Tensor, _fresh, leaves)))
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    operators = [dict(replacements).get(case.info.op, case.info) for case in cases]
 
     def function(*tensors):
         given = dict(enumerate(leaves)) | dict(zip(places, tensors, strict=True))
-        calls = zip(cases, tree_unflatten(given.values(), spec), strict=True)
-        results = [_tensors(case.info(first, *rest, **keywords)) for case, (first, rest, keywords) in calls]
+        calls = zip(operators, tree_unflatten(given.values(), spec), strict=True)
+        results = [_tensors(call(first, *rest, **keywords)) for call, (first, rest, keywords) in calls]
         # AOTAutograd would make a view of an input by itself.
         return tree_map_only(torch.Tensor, torch.clone, results)
 
@@ -223,7 +228,8 @@ def check(cases):
         graphs.append(CompiledGraph(module, "a graph of samples", Options(threads=1), None))
         return graphs[-1]
 
-    found = outcomes(cases, _through(compiler, any(case.variant.is_symbolic for case in cases)))
+    wrap = _through(compiler, any(case.variant.is_symbolic for case in cases))
+    found = outcomes(cases, wrap, replacements=REPLACEMENTS)
     for case, ours, theirs in zip(cases, found, outcomes(cases), strict=True):
         for number, pair in enumerate(zip(ours, theirs, strict=True)):
             _compare(case, number, *pair)

@@ -98,6 +98,18 @@ def test_draws_are_eagers_and_cut_nothing(dynamic, left_to_eager, caplog):
     assert traces(caplog) == 1
 
 
+def test_draws_in_place_follow_the_strides():
+    def function(x):
+        in_place = (x + 1).t().bernoulli_(0.5), (x + 2)[:, ::2].normal_(), dropout((x + 3).t(), inplace=True)
+        return *in_place, torch.bernoulli(x.t(), 0.5)
+
+    x, outcomes = torch.randn(6, 8), []
+    for each in (compiled(function), function):
+        torch.manual_seed(1)
+        outcomes.append(each(x))
+    assert_alike(*outcomes)
+
+
 def test_training_makes_each_draw_once_even_an_unused_one():
     def function(x):
         dropout(x, 0.5)

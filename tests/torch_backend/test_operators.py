@@ -34,6 +34,65 @@ def test_edge_values(left_to_eager):
     assert not left_to_eager()
 
 
+def test_gradients_of_clipping_activations_at_edge_values(left_to_eager):
+    def function(x):
+        return functional.hardswish(x[0]) + functional.relu6(x[1]) + functional.hardshrink(x[2])
+
+    # Whole vectors: before 2.16, eager PyTorch's loops over a last few elements treat a NaN otherwise.
+    x = torch.tensor([*EDGES, 3.0, 6.0, -0.5, 0.2] * 4).repeat(3, 1).requires_grad_()
+    results = compiled(function)(x), function(x)
+    assert_close(*([each, torch.autograd.grad(each.sum(), x)] for each in results), equal_nan=True)
+    assert not left_to_eager()
+
+
+@pytest.mark.parametrize(
+    ("size", "corners", "layout"),
+    [
+        ((4, 7), False, torch.contiguous_format),
+        pytest.param((4, 5), False, torch.contiguous_format, marks=pytest.mark.sweep),
+        pytest.param((7, 3), True, torch.channels_last, marks=pytest.mark.sweep),
+    ],
+)
+def test_a_linear_resize_spreads_nan_and_inf_as_in_eager(size, corners, layout, left_to_eager):
+    def function(x):
+        return functional.interpolate(x, size, mode="bilinear", align_corners=corners)
+
+    x = torch.randn(1, 2, 4, 5).contiguous(memory_format=layout)
+    x[0, 0, 2, 2], x[0, 1, 1, 1] = math.nan, -math.inf
+    assert_close(compiled(function)(x), function(x), equal_nan=True, check_stride=True)
+    assert not left_to_eager()
+
+
+def test_bytes_are_resized_in_fixed_point():
+    def function(x):
+        return functional.interpolate(x, (7, 9), mode="bilinear")
+
+    x = torch.randint(256, (1, 3, 4, 5), dtype=torch.uint8)
+    assert_close(compiled(function)(x), function(x))
+
+
+def test_integer_ranges_truncate_their_ends_first():
+    def function(x):
+        return torch.linspace(0.9, 5.9, 4, dtype=x.dtype), torch.logspace(0.5, 3.5, 4, dtype=x.dtype), x.t()
+
+    x = torch.arange(4)
+    assert_close(compiled(function)(x), function(x))
+
+
+def test_a_boolean_power_of_booleans_is_boolean():
+    flags = torch.tensor([True, False])
+    assert_close(compiled(lambda x: ~(x**True))(flags), ~flags)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_an_alpha_of_zero_hides_a_nan_in_the_matrices(dynamic):
+    def function(addend, matrix):
+        return torch.addmm(addend, matrix, matrix, beta=2, alpha=len(addend) - 3)
+
+    result = compiled(function, dynamic)(torch.ones(3), torch.full((3, 3), math.nan))
+    assert_close(result, torch.full((3, 3), 2.0))
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_short_floats_round_where_eager_does(dtype):

@@ -23,6 +23,8 @@ GROUPS = 32
 TAKEN = range(0, GROUPS, 1 if "INLOCO_TEST_SEEDS" in os.environ else 4)
 # All that a sample may leave to eager PyTorch: each reason, with the operators that give it.
 DECLINED = {
+    "it has no converter": "linspace",
+    "with an alpha of 0, its kernels differ on whether a NaN counts": "addbmm addmm addmv baddbmm",
     "it may read its operand's storage beyond the operand": "as_strided as_strided_scatter",
     "a number does not fit its type": "add sub index_add",
     "it takes floats": "avg_pool2d avg_pool3d",

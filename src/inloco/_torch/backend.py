@@ -1,7 +1,7 @@
 """What `torch.compile(backend="inloco")` calls for each graph that Dynamo captures."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch._inductor import config as inductor_config
 
 from inloco._base.errors import ArgumentError
 from inloco._base.threads import THREAD_LIMIT
-from inloco._torch.decompositions import decompositions, resizes_ambiguously
+from inloco._torch.calls import replace_calls, why_eager_graph
+from inloco._torch.decompositions import decompositions
 from inloco._torch.eager import eager_graph
 from inloco._torch.freezing import FrozenGraph
 from inloco._torch.graphs import CompiledGraph
@@ -28,9 +29,9 @@ def compile_graph(module: Any, examples: Sequence[Any], options: Any = None, mod
     settings, freezes = _settings({} if options is None else options)
     if not settings.check_numerics and (devices := _devices(module)) and "cpu" not in devices:
         return eager_graph(module, f"tensors on {min(devices)} are not supported", False)
-    if resizes_ambiguously(module.graph):
-        reason = "it interpolates by a scale_factor that gives the size of a whole one; pass size instead"
+    if reason := why_eager_graph(module):
         return eager_graph(module, reason, bool(settings.check_numerics))
+    replace_calls(module)
 
     inputs, written = inputs_of(module), WrittenInputs(module, bool(settings.check_numerics))
 
@@ -55,13 +56,10 @@ def _settings(options: Any) -> tuple[Options, bool]:
     """Those of `jit`, and `freeze`."""
     if not isinstance(options, Mapping):
         raise ArgumentError(f"options must be a dict, not a {type(options).__name__}")
-    known = [*(each.name for each in fields(Options)), "freeze"]
-    if unknown := [name for name in options if name not in known]:
-        raise ArgumentError(f"there is no option {unknown[0]!r}; the options are {', '.join(known)}")
-    keywords = dict(options)
+    keywords: Any = dict(options)
     if not isinstance(freezes := keywords.pop("freeze", False), bool):
         raise ArgumentError(f"freeze must be True or False, not {freezes!r}")
-    settings = Options(**keywords)
+    settings = Options.of(keywords, others=["freeze"])
     # Dynamo compiles again when PyTorch's number of threads changes.
     return replace(settings, threads=settings.threads or min(torch.get_num_threads(), THREAD_LIMIT)), freezes
 

@@ -1,7 +1,7 @@
 """The operators that AOTAutograd rewrites in terms of others, before we see its graphs."""
 
-import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from inloco._torch.foreach import foreach_decompositions
 
 # Beyond those to core ATen: operators for which PyTorch's own decomposition serves us.
 FURTHER: tuple[str, ...] = ("dist",)
+_RANGES = (torch.ops.aten.linspace, torch.ops.aten.logspace)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -19,29 +20,18 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         get_decompositions([getattr(torch.ops.aten, name) for name in FURTHER]) | foreach_decompositions()
     )
     return {
-        target: function
+        target: partial(_for_floats, function) if target.overloadpacket in _RANGES else function
         for target, function in {**_core_aten_decompositions_post_autograd(), **further}.items()
         if converter_for(target) is None and not _draws(target)
     }
 
 
-def resizes_ambiguously(graph: Any) -> bool:
-    """Whether Dynamo's graph has a resize whose decomposition, which we cannot decline, may be wrong.
-
-    Some of eager PyTorch's kernels ignore the factor where the size stays, or doubles with `nearest`.
-    """
-    interpolate = torch.nn.functional.interpolate
-    for node in graph.find_nodes(op="call_function", target=interpolate):
-        given = inspect.signature(interpolate).bind(*node.args, **node.kwargs).arguments
-        if (factors := given.get("scale_factor")) is None or given.get("recompute_scale_factor"):
-            continue
-        before, after = (each.meta["example_value"].shape[2:] for each in (given["input"], node))
-        factors = factors if isinstance(factors, list | tuple) else [factors] * len(before)
-        wholes = (1, 2) if given.get("mode", "nearest").startswith("nearest") else (1,)
-        for old, new, factor in zip(before, after, factors, strict=True):
-            if any(factor != whole and new == whole * old for whole in wholes):
-                return True
-    return False
+def _for_floats(decomposition: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Eager PyTorch makes the integers: it truncates the ends first, and steps in float64."""
+    dtype = keywords.get("dtype")
+    return (
+        decomposition(*arguments, **keywords) if dtype is None or dtype.is_floating_point else NotImplemented
+    )
 
 
 def _draws(target: Any) -> bool:

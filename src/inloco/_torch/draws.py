@@ -11,13 +11,16 @@ from typing import Any
 import torch
 
 from inloco._torch.nodes import example, is_member, is_random
+from inloco._torch.origins import called_name
 from inloco._torch.symbols import Hoister
 from inloco._torch.tensors import why_foreign
 
-_SHAPED_LIKE_OPERAND = frozenset(
-    {"rand_like", "randn_like", "randint_like", "random", "uniform", "normal_functional", "log_normal"}
-    | {"exponential", "cauchy", "geometric", "bernoulli.p", "bernoulli.Tensor"}
+# AOTAutograd puts these in place of methods such as `uniform_`.
+_FILLS = frozenset(
+    {"random", "uniform", "normal_functional", "log_normal", "exponential", "cauchy", "geometric"}
+    | {"bernoulli.p", "bernoulli.Tensor"}
 )
+_SHAPED_LIKE_OPERAND = _FILLS | {"rand_like", "randn_like", "randint_like"}
 
 
 class _Draw:
@@ -41,7 +44,8 @@ def hoist_draws(graph: Any) -> None:
         name = str(node.target).removeprefix("aten.")
         is_dropout = name == "native_dropout.default" and type(node.args[1]) in (int, float)
         is_dropout = is_dropout and node.args[2] is not False
-        if not (is_dropout or name in _SHAPED_LIKE_OPERAND or name.split(".")[0] in _SHAPED_LIKE_OPERAND):
+        names = {name, name.split(".")[0]}
+        if not (is_dropout or names & _SHAPED_LIKE_OPERAND):
             continue
         operand = example(node.args[0])
         if why_foreign(operand) or not hoister.knows([*operand.shape, *operand.stride()]):
@@ -51,8 +55,17 @@ def hoist_draws(graph: Any) -> None:
             if is_dropout:
                 _expand_dropout(node, layout)
             else:
-                node.target = _Draw(str(node.target), node.target, operand.dtype)
+                was_in_place = names & _FILLS and called_name(node) not in names
+                function = partial(_filled, node.target) if was_in_place else node.target
+                node.target = _Draw(str(node.target), function, operand.dtype)
                 node.args = (*layout, *node.args[1:])
+
+
+def _filled(target: Any, operand: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The method's values depend on the operand's strides. The result has the strides that `target` gives."""
+    method = getattr(operand, target.overloadpacket.__name__.removesuffix("_functional") + "_")
+    method(*arguments, **keywords)
+    return operand.contiguous() if target is torch.ops.aten.bernoulli.p else operand.clone()
 
 
 def _expand_dropout(node: Any, layout: list[Any]) -> None:

@@ -172,14 +172,19 @@ def _subject(node: Any, name: str) -> str:
     return "a custom backward" if is_custom else f"the gradient of {name}"
 
 
-def _name(node: Any) -> str:
+def called_name(node: Any) -> str:
     """That of the function or method that the user called."""
     stack = node.meta.get("source_fn_stack") or node.meta.get("fwd_source_fn_stack")
     if not stack:
         return short_name(node)
     label, target = stack[-1]
     name = target if isinstance(target, str) else getattr(target, "__name__", label)
-    name = re.sub(r"_\d+$", "", label) if isinstance(target, type) else name.split(".")[0]
+    return re.sub(r"_\d+$", "", label) if isinstance(target, type) else name.split(".")[0]
+
+
+def _name(node: Any) -> str:
+    """The same for all spellings of a call."""
+    name = called_name(node)
     return _SPELLINGS.get(name, name).strip("_")
 
 

@@ -42,10 +42,12 @@ class Options:
         object.__setattr__(self, "unchecked", names)
 
     @staticmethod
-    def of(keywords: OptionKeywords) -> "Options":
+    def of(keywords: OptionKeywords, others: Iterable[str] = ()) -> "Options":
+        """`others` are options that the caller has taken out, for the message to list too."""
         known = [field.name for field in fields(Options)]
         if unknown := [name for name in keywords if name not in known]:
-            raise ArgumentError(f"there is no option {unknown[0]!r}; the options are {', '.join(known)}")
+            listed = ", ".join([*known, *others])
+            raise ArgumentError(f"there is no option {unknown[0]!r}; the options are {listed}")
         return Options(**keywords)
 
     def keywords(self) -> dict[str, Any]:

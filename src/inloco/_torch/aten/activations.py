@@ -1,6 +1,7 @@
 """Activations and their gradients.
 
-PyTorch's decompositions serve the rest. For most of these they overflow in a branch that is not taken.
+PyTorch's decompositions serve the rest. For most of these they overflow in a branch that is not taken, or
+treat a NaN otherwise than eager PyTorch's kernels.
 """
 
 from collections.abc import Callable
@@ -20,6 +21,10 @@ def elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Any:
 def elu_backward(grad: Tensor, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Tensor) -> Any:
     below = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
     return grad * where(x > 0, scale, below * input_scale)
+
+
+def hardswish_backward(grad: Tensor, x: Tensor) -> Any:
+    return where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
 def silu_backward(grad: Tensor, x: Tensor) -> Any:
@@ -46,6 +51,8 @@ _IN_FLOAT32: dict[str, Callable[..., Any]] = {
     "elu": elu,
     "elu_backward": elu_backward,
     "celu": lambda x, alpha: activations.celu(x, alpha),
+    "hardswish_backward": hardswish_backward,
+    "hardtanh_backward": lambda grad, x, low, high: where((x > low) & (x < high), grad, 0),
     "silu": lambda x: x * sigmoid(x),
     "silu_backward": silu_backward,
     "softplus": softplus,

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from inloco._base import dtypes
 from inloco._base.errors import UnsupportedError
 from inloco._operators.activations import gelu, relu
 from inloco._operators.logic import where
@@ -23,7 +24,12 @@ def _times(x: Tensor, factor: Operand) -> Tensor:
 
 def add_product(addend: Tensor, a: Tensor, b: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """With a `beta` of 0, not even a NaN in the addend counts."""
+    if _is(alpha, 0):
+        raise UnsupportedError("with an alpha of 0, its kernels differ on whether a NaN counts")
     product = _times(matmul(widened(a), b), alpha)
+    if not isinstance(alpha, int | float) and not dtypes.is_half(a.dtype):
+        # BLAS then reads neither matrix.
+        product = where(as_tensor(alpha) == 0, 0, product)
     if _is(beta, 0):
         return product
     addend = as_tensor(addend, product.dtype)
