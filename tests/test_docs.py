@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.published import catalogue
 from tests.helpers.devices import absence
+from tests.helpers.exported import HAS_CC
 from tests.helpers.manual_shell import ROOT, Shell
 
 PAGES = sorted(path.relative_to(ROOT).as_posix() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -61,6 +62,8 @@ def obstacle(text):
     ):
         if find_spec(module) is None:
             return f"{module} is not installed"
+    if re.search(r"^(\$ )?cc ", text, re.MULTILINE) and not HAS_CC:
+        return "an export needs Linux and cc"
     return "LiteRT is not installed" if "litert" in text and not find_spec("ai_edge_litert") else None
 
 
@@ -94,10 +97,13 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     namespace, shell = {"__name__": "__main__"}, Shell()
     reasons, python_obstacle = [], None
     for block in blocks_of(page):
-        assert block.language in ("python", "sh", "console", "text"), (
+        assert block.language in ("python", "c", "sh", "console", "text"), (
             f"line {block.line} starts no known block"
         )
-        if block.language == "text":
+        if block.language == "c":
+            # Its first line is a comment with the file's name, for the commands that follow.
+            Path(block.text.split()[1]).write_text(block.text)
+        if block.language in ("c", "text"):
             continue
         reason = obstacle(block.text)
         if block.language == "python":

@@ -11,14 +11,15 @@ if _typing.TYPE_CHECKING:
     from inloco._exports import range as range
 
 _MODULES = ("dask", "directml", "generation", "onnxruntime", "sparse")
-_CHECKING = ("check", "CheckResult")
+# These bring in the compiler or a parser.
+_HEAVY = {"check": "_check", "CheckResult": "_check", "export": "_c_export"}
 
 
 def __getattr__(name: str) -> object:
     if name in _MODULES:
         return _imported(f"inloco.{name}")
-    if name in _CHECKING:
-        return getattr(_imported("inloco._check"), name)
+    if name in _HEAVY:
+        return getattr(_imported(f"inloco.{_HEAVY[name]}"), name)
     # A model from the cache needs neither `jit` nor the operators, so it does not wait for their import.
     if name == "__all__" or not name.startswith("_"):
         exports = vars(_imported("inloco._exports"))

@@ -174,6 +174,7 @@ from inloco._tracing.options import unchecked
 from inloco._tracing.variable import Variable
 
 if _typing.TYPE_CHECKING:
+    from inloco._c_export import export
     from inloco._check import CheckResult, check
 
 abs, mod, bitwise_not = absolute, remainder, invert
@@ -251,6 +252,7 @@ __all__ = [
     "exp2",
     "expand_dims",
     "expm1",
+    "export",
     "flip",
     "floor",
     "floor_divide",

@@ -88,3 +88,19 @@ def test_a_cache_that_cannot_be_written_is_a_fault(inloco):
     status, _, errors = inloco("compile model.onnx")
     assert status == 1
     assert "the cache cannot keep model.onnx" in errors
+
+
+def test_export_writes_files_for_c(inloco):
+    command = "export model.onnx --output out/c --shape x=1:8x3 --name sum --target neon --check-numerics"
+    status, output, errors = inloco(command)
+    assert (status, errors) == (0, "")
+    assert [line.split()[0] for line in output.splitlines()[1:]] == [
+        str(Path("out/c", each)) for each in ("sum.h", "sum.o", "sum.weights", "main.c")
+    ]
+    header = Path("out/c/sum.h").read_text()
+    assert "AArch64" in header and "// input 0 'x': float32 (1:8, 3)" in header
+    assert b"made %s at element" in Path("out/c/sum.o").read_bytes()
+    Path("out/c/main.c").write_text("mine")
+    assert "main.c is not as an export wrote it, and was kept" in inloco(command)[1]
+    status, _, errors = inloco("export model.onnx --output out --shape x=1:8x4")
+    assert status == 1 and "must have shape" in errors

@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -21,7 +22,7 @@ MAKEFILE = (ROOT / "Makefile").read_text(encoding="utf-8")
 
 
 class Shell:
-    """Runs `inloco` and Python programs. Of what installs, tests or benchmarks, it checks the names."""
+    """Runs `inloco`, `cc` and programs. Of what installs, tests or benchmarks, it checks the names."""
 
     def __init__(self):
         self.variables = {}
@@ -47,6 +48,9 @@ class Shell:
         with mock.patch.dict(os.environ, settings):
             if program == "inloco":
                 return _captured(main, ["inloco", *arguments])
+            if program == "cc" or program.startswith("./"):
+                ended = subprocess.run(line, shell=True, stdout=subprocess.PIPE, text=True, check=False)
+                return ended.returncode, ended.stdout
             if program == "python" and arguments[0] == "-c":
                 return _captured(lambda: exec(arguments[1], {}), ["-c", *arguments[2:]])
             if program == "python" and arguments[0].startswith("examples/"):

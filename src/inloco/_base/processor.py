@@ -3,25 +3,13 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
 from inloco._base.errors import DeviceError
 from inloco._base.executable_memory import ExecutableMemory
 
-# Two functions of a pointer to four words. They load eax and ecx from it, run `cpuid` or `xgetbv`, and store
-# eax, ebx, ecx and edx there.
-_BEFORE = (
-    "53"  # push rbx
-    + ("4989c8" if sys.platform == "win32" else "4989f8")  # mov r8, the first argument
-    + "418b00 418b4808"  # mov eax, [r8]; mov ecx, [r8 + 8]
-)
-_AFTER = (
-    "418900 41895804 41894808 4189500c"  # mov [r8], eax; and so on to mov [r8 + 12], edx
-    "5b c3"  # pop rbx; ret
-)
-_CPUID, _XGETBV = (bytes.fromhex(_BEFORE + instruction + _AFTER) for instruction in ("0fa2", "0f01d0"))
 _EAX, _EBX, _ECX, _EDX = range(4)
 _EXTENDED = 0x8000_0001
 # By LLVM's name: the leaf, subleaf, register and bit that `cpuid` reports it in.
@@ -44,7 +32,8 @@ _FEATURE_BITS = {
     "lzcnt": (_EXTENDED, 0, _ECX, 5),
 }
 # The registers that the system must preserve, as `xgetbv` lists them. macOS adds AVX-512's on first use.
-_NEEDED_STATE = {"avx2": 0x06, "avx512f": 0x06 if sys.platform == "darwin" else 0xE6}
+_STATES = {"avx2": 0x06, "avx512f": 0xE6}
+_NEEDED_STATE = _STATES | {"avx512f": 0x06} if sys.platform == "darwin" else _STATES
 
 Query = Callable[[int, int], list[int]]
 
@@ -56,6 +45,39 @@ class Processor(NamedTuple):
     identity: str
 
 
+def probes(system: str) -> dict[str, bytes]:
+    """The code of two functions of a pointer to four words.
+
+    They load eax and ecx from it, run their instruction, and store eax, ebx, ecx and edx there.
+    """
+    before = (
+        "53"  # push rbx
+        + ("4989c8" if system == "win32" else "4989f8")  # mov r8, the first argument
+        + "418b00 418b4808"  # mov eax, [r8]; mov ecx, [r8 + 8]
+    )
+    after = (
+        "418900 41895804 41894808 4189500c"  # mov [r8], eax; and so on to mov [r8 + 12], edx
+        "5b c3"  # pop rbx; ret
+    )
+    return {
+        name: bytes.fromhex(before + code + after) for name, code in (("cpuid", "0fa2"), ("xgetbv", "0f01d0"))
+    }
+
+
+def tests(features: Collection[str]) -> list[tuple[str, str, int, int, int, int]]:
+    """For Linux on x86: each feature with a probe, its eax and ecx, a register, and the bits to find there.
+
+    No probe comes before those that show that the processor can answer it.
+    """
+    states = [(name, "xgetbv", 0, 0, _EAX, bits) for name, bits in _STATES.items() if name in features]
+    wanted = {*features, "xsave"} if states else features
+    return [
+        (name, "cpuid", leaf, subleaf, register, 1 << bit)
+        for name, (leaf, subleaf, register, bit) in _FEATURE_BITS.items()
+        if name in wanted
+    ] + states
+
+
 @cache
 def host_processor() -> Processor:
     architecture = _architecture()
@@ -65,8 +87,9 @@ def host_processor() -> Processor:
         return Processor(frozenset(["neon", "dotprod"] if __cpu_features__["ASIMDDP"] else ["neon"]), "")
     if architecture not in ("x86_64", "amd64"):
         raise DeviceError(f"inloco runs on x86-64 and AArch64, and this machine is {architecture}")
-    memory = ExecutableMemory(_CPUID + _XGETBV)
-    return x86_processor(_query(memory.address), _query(memory.address + len(_CPUID)))
+    cpuid, xgetbv = probes(sys.platform).values()
+    memory = ExecutableMemory(cpuid + xgetbv)
+    return x86_processor(_query(memory.address), _query(memory.address + len(cpuid)))
 
 
 def _architecture() -> str:

@@ -98,6 +98,18 @@ def portable_target(name: str) -> Target:
     return TARGETS[name]
 
 
+def portable_host_target() -> Target:
+    """The current target, not tuned for this processor, but with its instruction for bytes."""
+    current = current_target()
+    target = TARGETS[current.name]
+    return target if current.features == target.features else with_int8_matmul(target)
+
+
+def needed_features(target: Target) -> list[str]:
+    extra, _ = _INT8_MATMUL.get(target.name, ("", None))
+    return sorted(_NEEDED_FEATURES[target.name] | ({extra} if extra and extra in target.features else set()))
+
+
 def current_target() -> Target:
     return _host_target(os.environ.get("INLOCO_TARGET", "").strip().lower())
 

@@ -36,6 +36,19 @@ Shapes = Annotated[
         "--shape", "-s", metavar="NAME=1x3x224x224", help="The shape of an image, or of an input to make up."
     ),
 ]
+Ranges = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        "-s",
+        metavar="NAME=1:8x3x32:960x32:960",
+        help="An input's sizes, each a number, FIRST:LAST or FIRST:LAST:STEP.",
+    ),
+]
+TargetName = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="avx512, avx2, baseline or neon, for any processor that uses it."),
+]
 Fills = Annotated[
     list[str] | None,
     typer.Option("--fill", metavar="NAME=VALUE", help="The value of every element of an input to make up."),
@@ -90,7 +103,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run, compile, check, inspect and time ONNX and TFLite models, and generate text."""
+    """Run, compile, export, check, inspect and time ONNX and TFLite models, and generate text."""
 
 
 def _command(error_status: int = 1) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -272,19 +285,8 @@ def profile(
 @_command()
 def compile(
     model: ModelPath,
-    shapes: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--shape",
-            "-s",
-            metavar="NAME=1:8x3x32:960x32:960",
-            help="An input's sizes, each a number, FIRST:LAST or FIRST:LAST:STEP.",
-        ),
-    ] = None,
-    target: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="avx512, avx2, baseline or neon, for any processor that uses it."),
-    ] = None,
+    shapes: Ranges = None,
+    target: TargetName = None,
     signature: Signature = None,
     check_numerics: CheckNumerics = False,
     check_nan: CheckNan = False,
@@ -295,6 +297,30 @@ def compile(
 
     options = _load_options("cpu", None, check_numerics, check_nan, unchecked)
     compile_model(model, signature, shapes or [], target, options)
+
+
+@_command()
+def export(
+    model: ModelPath,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", readable=False, help="The folder to write to.")
+    ],
+    shapes: Ranges = None,
+    target: TargetName = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="Starts the names of the files and functions."),
+    ] = None,
+    signature: Signature = None,
+    check_numerics: CheckNumerics = False,
+    check_nan: CheckNan = False,
+    unchecked: Unchecked = None,
+) -> None:
+    """Write a model as a C header, an object file and its weights."""
+    from inloco._cli.compile import export_model
+
+    options = _load_options("cpu", None, check_numerics, check_nan, unchecked)
+    export_model(model, signature, shapes or [], output, target, name, options)
 
 
 @_command()

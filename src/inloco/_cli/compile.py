@@ -1,4 +1,4 @@
-"""`inloco compile`."""
+"""`inloco compile` and `inloco export`, which build for ranges of shapes."""
 
 import re
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ from inloco._artifact import cache
 from inloco._base.errors import ArgumentError, InlocoError
 from inloco._base.target import Target, current_target, portable_target
 from inloco._cli.feeds import by_input, inputs_of
-from inloco._cli.terminal import counted, printable, showing_progress
+from inloco._cli.terminal import counted, print_table, printable, showing_progress
 from inloco._dispatch.entries import Entry, header_of
 from inloco._dispatch.model_files import is_open_to_all
-from inloco._load import cached_program
+from inloco._dispatch.program import Program
+from inloco._load import cached_program, read_model
 from inloco._tracing.options import OptionKeywords, Options
 
 _EXAMPLE = "1:8x3x32:960x32:960"
@@ -44,15 +45,39 @@ def _fill(
     program, entry = cached_program(model, None, signature, options, target)
     if entry is None:
         raise ArgumentError("the cache keeps only ordinary files, and none under INLOCO_DEBUG")
-    texts = by_input(shapes, inputs_of(program, model), "--shape", _EXAMPLE)
-    if not program.optional_inputs.keys().isdisjoint(texts):
+    ranges = _ranges_by_input(shapes, program, model)
+    if not program.optional_inputs.keys().isdisjoint(ranges):
         raise ArgumentError("the cache keeps no program for calls that give optional inputs")
-    _, variants = program._prepared({each: _ranges(each, text) for each, text in texts.items()}, target)
+    _, variants = program._prepared(ranges, target)
     # `inloco.onnxruntime` needs it, and may not be allowed to add it.
     header_of(program)
     if entry.fault:
         raise InlocoError(entry.fault)
     return len({each.compiled for each in variants}), entry
+
+
+def export_model(
+    model: Path,
+    signature: str | None,
+    shapes: Sequence[str],
+    folder: Path,
+    target: str | None,
+    name: str | None,
+    options: OptionKeywords,
+) -> None:
+    from inloco._c_export import export
+
+    with showing_progress():
+        program = read_model(model, None, signature, Options.of(options)).program()
+        paths = export(program, folder, _ranges_by_input(shapes, program, model), target=target, name=name)
+    print_table(["file", "bytes"], [(each, f"{each.stat().st_size:,}") for each in paths], range(1, 2))
+    if folder / "main.c" not in paths:
+        print(printable(f"{folder / 'main.c'} is not as an export wrote it, and was kept."))
+
+
+def _ranges_by_input(shapes: Sequence[str], program: Program, model: Path) -> dict[str, list[range]]:
+    texts = by_input(shapes, inputs_of(program, model), "--shape", _EXAMPLE)
+    return {name: _ranges(name, text) for name, text in texts.items()}
 
 
 def _ranges(name: str, text: str) -> list[range]:

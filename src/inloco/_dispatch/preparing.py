@@ -35,8 +35,8 @@ from inloco._tracing.variable import Captures
 
 Shapes = Mapping[str, Sequence[int | range]]
 # Stand for any size, and for any value of an input that steers the program.
-_ANY_SIZE, _ANY_VALUE = range(1, 4097), range(-(1 << 20), 1 << 20)
-_SIZE_LIMIT = 1 << 40
+OPEN_SIZES, _ANY_VALUE = range(1, 4097), range(-(1 << 20), 1 << 20)
+SIZE_LIMIT = 1 << 40
 # Variants and refusals together.
 _REGION_LIMIT = 4 * VARIANT_LIMIT
 # After so many variants that each serve one size of an axis, the other sizes are taken to need their own too.
@@ -53,6 +53,7 @@ class _Cover(NamedTuple):
 
 
 class Variant(NamedTuple):
+    traced: Traced
     compiled: Compiled
     # Stand-ins for the arrays of the smallest call that it is to serve.
     smallest: list[Array]
@@ -63,7 +64,7 @@ class Variant(NamedTuple):
 def start_up(dispatcher: Dispatcher, interface: Interface, variants: Sequence[Variant]) -> None:
     """Does what the first calls of these variants would do before they run."""
     most = 0
-    for _, smallest, largest in variants:
+    for _, _, smallest, largest in variants:
         arguments = interface.arguments([each.copy() for each in smallest])
         call: Call = dispatcher.adapt(arguments, None, dispatcher.prepare)
         if call.device is None and largest and (twin := call.resized(largest)):
@@ -115,7 +116,7 @@ class Preparation:
                 if numbers[-1] == len(self._dimensions):
                     label = f"{name}.shape[{axis}]"
                     is_open = values is None
-                    self._dimensions.append(Dimension(label, values or _ANY_SIZE, is_open, is_open))
+                    self._dimensions.append(Dimension(label, values or OPEN_SIZES, is_open, is_open))
                     if isinstance(size, str):
                         named[size].append(numbers[-1])
         return [axes[name] for name in interface.arrays]
@@ -134,6 +135,11 @@ class Preparation:
     def _described(self) -> list[tuple[TensorDesc, list[int]]]:
         return list(zip(self._interface.arrays.values(), self._axes, strict=True))
 
+    def ranges(self) -> list[list[range | None]]:
+        """The sizes of each array's axes; None where they were left open."""
+        found = [[self._dimensions[each] for each in axes] for axes in self._axes]
+        return [[None if each.is_open else each.values for each in axes] for axes in found]
+
     def run(self) -> list[Variant]:
         variants = self._dispatcher.variants
         target = self._target or (current_target() if device_of(self._dispatcher) is None else GPU_TARGET)
@@ -145,7 +151,7 @@ class Preparation:
             for position in cover.steering:
                 self._explore(position)
         return [
-            Variant(self._build(*self._call_at(point))[1], self._arrays(point), largest)
+            Variant(*self._build(*self._call_at(point)), self._arrays(point), largest)
             for point, largest in cover.calls
         ]
 
@@ -286,7 +292,7 @@ def _ranges(name: str, shape: Any) -> list[range]:
         is_int = isinstance(size, int | np.integer) and not isinstance(size, bool)
         values = range(size, int(size) + 1) if is_int else size
         if not (
-            isinstance(values, range) and values and all(0 <= values[end] < _SIZE_LIMIT for end in (0, -1))
+            isinstance(values, range) and values and all(0 <= values[end] < SIZE_LIMIT for end in (0, -1))
         ):
             raise ArgumentError(f"in the shape of input {name!r}, {size!r} is no size, nor a range of sizes")
         ranges.append(values if values.step > 0 else values[::-1])

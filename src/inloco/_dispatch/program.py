@@ -8,8 +8,6 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-
 from inloco._base.dtypes import Array
 from inloco._base.errors import AliasingError, ArgumentError, InlocoError, UnsupportedError
 from inloco._base.fingerprint import fingerprint
@@ -35,7 +33,7 @@ from inloco._tracing.draws import undoing_draws
 from inloco._tracing.operands import is_traced, write_results
 from inloco._tracing.options import Options
 from inloco._tracing.trace import active_trace, operating
-from inloco._tracing.variable import Locks, Variable
+from inloco._tracing.variable import Variable, snapshots
 
 # Each choice of optional inputs, and each structure of sequences, has packed weights of its own.
 _EXTENSION_LIMIT = 8
@@ -134,18 +132,23 @@ class Program:
 
     def _prepared(self, shapes: Shapes | None, target: Target | None) -> tuple[Program, list[Variant]]:
         """Also gives the program that takes the optional inputs among the `shapes`."""
-        shapes = {} if shapes is None else shapes
-        if not isinstance(shapes, Mapping):
-            raise ArgumentError(f"shapes must be given as a dict by name, not as a {type(shapes).__name__}")
-        refuse_containers(self.inputs, "prepare")
-        program = self._extended_by(shapes)
-        if unknown := [name for name in shapes if name not in program._arrays]:
-            names = ", ".join(map(repr, program._arrays))
-            raise ArgumentError(f"there is no input {unknown[0]!r} (the inputs are {names})")
+        program, shapes = self._taking(shapes, "prepare")
         try:
             return program, Preparation(program._dispatcher, program._interface, shapes, target).run()
         finally:
             program._dispatcher.save()
+
+    def _taking(self, shapes: Shapes | None, use: str) -> tuple[Program, Shapes]:
+        """The program that has an input for each of the `shapes`."""
+        shapes = {} if shapes is None else shapes
+        if not isinstance(shapes, Mapping):
+            raise ArgumentError(f"shapes must be given as a dict by name, not as a {type(shapes).__name__}")
+        refuse_containers(self.inputs, use)
+        program = self._extended_by(shapes)
+        if unknown := [name for name in shapes if name not in program._arrays]:
+            names = ", ".join(map(repr, program._arrays))
+            raise ArgumentError(f"there is no input {unknown[0]!r} (the inputs are {names})")
+        return program, shapes
 
     def _prepare_fixed(self) -> None:
         """Makes a program whose shapes are all fixed ready for its first call."""
@@ -186,9 +189,7 @@ class Program:
 
     def _state(self) -> dict[str, Array]:
         variables = self._interface.variables
-        return Locks(variables.values()).around(
-            lambda: {name: np.array(each._residence.window(each._array)) for name, each in variables.items()}
-        )
+        return dict(zip(variables, snapshots(list(variables.values())), strict=True))
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         """One array, or a tuple if there are several outputs."""

@@ -2,21 +2,15 @@
 
 from collections.abc import Iterable
 
-from inloco._artifact.image import KERNEL_ENTRY, Image
+from inloco._artifact.image import KERNEL_ENTRY, Image, concatenated
 from inloco._base.executable_memory import ExecutableMemory
 
 
 class Code:
-    """Images in one executable mapping, which lasts as long as this object. Equal ones share a place."""
+    """Images in one executable mapping, which lasts as long as this object."""
 
     def __init__(self, images: Iterable[Image]) -> None:
-        self._offsets: dict[bytes, int] = {}
-        joined = bytearray()
-        for image in images:
-            if image.code not in self._offsets:
-                joined += bytes(-len(joined) % image.alignment)
-                self._offsets[image.code] = len(joined)
-                joined += image.code
+        joined, self._offsets = concatenated(images)
         self._memory = ExecutableMemory(joined) if joined else None
 
     def address(self, image: Image, entry: str = KERNEL_ENTRY) -> int:

@@ -24,7 +24,8 @@ from inloco._base.errors import InlocoError, NumericsError, locate
 from inloco._base.guards import at_limits
 from inloco._base.symbolic import Symbol, evaluate
 
-_SPELLINGS = {SAW_MINUS_INF: "-Inf", SAW_PLUS_INF: "+Inf", SAW_NAN: "NaN"}
+SPELLINGS = {SAW_MINUS_INF: "-Inf", SAW_PLUS_INF: "+Inf", SAW_NAN: "NaN"}
+UNKNOWN_ORIGIN = Origin("a copy", UNKNOWN_LINE)
 # For a run on a part of the caller's arrays: gives an index into the whole, and a remark for the message.
 Relocate = Callable[[NumericsCheck, tuple[int, ...]], tuple[tuple[int, ...], str]]
 
@@ -55,7 +56,7 @@ def error_of(
     iterations = tuple(int(evaluate(each.value, sizes)) for each in loops)
     places = [f"the loop at {each.place} is at {at}" for each, at in zip(loops, iterations, strict=True)]
     when = f", in the iteration where {' and '.join(places)}" if places else ""
-    origin = check.origin or Origin("a copy", UNKNOWN_LINE)
+    origin = check.origin or UNKNOWN_ORIGIN
     origin = replace(origin, place=place) if place else origin
     if isinstance(check, IndexCheck):
         size = evaluate(check.size, sizes)
@@ -70,19 +71,15 @@ def error_of(
     operands = tuple(
         _number(bits, dtype) for bits, dtype in zip(details[1:], check.operand_types, strict=False)
     )
-    found = f"{_SPELLINGS[details[0]]} at index {position}"
+    found = f"{SPELLINGS[details[0]]} at index {position}"
     if check.role == "message":
         text = (
             f"{check.message} : Tensor had {_kinds(seen, check.is_signed)} values ({origin}: first {found})"
         )
-    elif check.role == "operator":
-        text = f"{origin} made {found}" + (f" from {', '.join(map(str, operands))}" if operands else "")
     else:
-        is_named = origin.operator == check.role
-        text = (
-            f"{check.role} {origin.name!r} holds {found}"
-            if is_named
-            else f"{origin}: its {check.role} holds {found}"
+        has_operands = operands and check.role == "operator"
+        text = f"{culprit(check, origin)} {found}" + (
+            f" from {', '.join(map(str, operands))}" if has_operands else ""
         )
     operator = origin.alias or origin.operator if check.role in ("operator", "message") else check.role
     kind = "nan" if details[0] == SAW_NAN else "inf"
@@ -94,12 +91,20 @@ def error_of(
     return failure
 
 
+def culprit(check: NumericsCheck, origin: Origin) -> str:
+    """The start of a message, which the kind of value follows."""
+    if check.role == "operator":
+        return f"{origin} made"
+    is_named = origin.operator == check.role
+    return f"{check.role} {origin.name!r} holds" if is_named else f"{origin}: its {check.role} holds"
+
+
 def _number(bits: int, dtype: dtypes.DType) -> Any:
     return np.array(bits).astype(dtypes.unsigned_like(dtype)).view(dtype)[()]
 
 
 def _kinds(seen: int, is_signed: bool) -> str:
     """As TensorFlow words it."""
-    names = [name if is_signed else name.lstrip("+-") for bit, name in _SPELLINGS.items() if seen & bit]
+    names = [name if is_signed else name.lstrip("+-") for bit, name in SPELLINGS.items() if seen & bit]
     names = list(dict.fromkeys(names))
     return "{}, {}, and {}".format(*names) if len(names) == 3 else " and ".join(names)

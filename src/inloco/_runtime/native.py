@@ -13,7 +13,7 @@ from inloco._base.threads import THREAD_LIMIT
 from inloco._runtime.code import Code
 
 _METH_O, _METH_FASTCALL = 0x8, 0x80
-# The host's functions are in the order of `runner.h`, and the others in that of `python.ll`.
+# The host's functions are in the order of `pool.ll`, and the others in that of `python.ll`.
 _THREAD_FUNCTIONS = (
     "PyThread_allocate_lock",
     "PyThread_acquire_lock",

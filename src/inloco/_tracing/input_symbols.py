@@ -13,7 +13,7 @@ from inloco._graph import nodes
 from inloco._graph.pairs import as_pairs
 
 # A greater number is no size, but a way to say "to the end".
-_SYMBOL_LIMIT = 1 << 56
+SYMBOL_LIMIT = 1 << 56
 
 
 @stored
@@ -30,7 +30,7 @@ class InputSymbol:
     @staticmethod
     def of(position: int, index: tuple[int, ...], array: AnyArray) -> InputSymbol:
         value = int(array[index])
-        if array.dtype.kind == "b" or not 0 < abs(value) < _SYMBOL_LIMIT:
+        if array.dtype.kind == "b" or not 0 < abs(value) < SYMBOL_LIMIT:
             return InputSymbol(position, index, value, None)
         return InputSymbol(position, index, 1 if value > 0 else -1, Symbol(f"value {position}{list(index)}"))
 
@@ -51,7 +51,7 @@ def symbols_read(
             value = int(fetched[element.position][element.index])
         except IndexError:
             return None
-        if element.symbol is not None and 0 < value * element.factor < _SYMBOL_LIMIT:
+        if element.symbol is not None and 0 < value * element.factor < SYMBOL_LIMIT:
             symbols[element.symbol] = abs(value)
         elif element.symbol is not None or value != element.factor:
             return None

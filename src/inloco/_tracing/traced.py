@@ -226,11 +226,11 @@ class Traced:
         return (
             self.guards.hold_for(sizes)
             and self.has_values_of(arrays)
-            and (not self.reshapes or self._reshapes_alike(arrays, sizes))
+            and (not self.reshapes or self.reshapes_alike(arrays, sizes))
             and self.scalar_arrays(arguments, sizes) is not None
         )
 
-    def _reshapes_alike(self, arrays: Sequence[AnyArray], sizes: Mapping[Symbol, int]) -> bool:
+    def reshapes_alike(self, arrays: Sequence[AnyArray | None], sizes: Mapping[Symbol, int]) -> bool:
         sizes = self.guards.extended(dict(sizes)).examples
         return all(layout.is_view(arrays, sizes) is answer for layout, answer in self.reshapes.items())
 

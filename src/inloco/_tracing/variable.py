@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -218,3 +218,10 @@ class Captures(Exception):
 
     def __init__(self, variables: tuple[Variable, ...]) -> None:
         self.variables = variables
+
+
+def snapshots(variables: Sequence[Variable]) -> list[Array]:
+    """Copies on the host, all from one moment."""
+    return Locks(variables).around(
+        lambda: [np.array(each._residence.window(each._array)) for each in variables]
+    )

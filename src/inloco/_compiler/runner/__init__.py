@@ -1,6 +1,7 @@
-"""The native runner, which every artifact for a processor carries. `runner.h` describes its C interface."""
+"""The native runner, which every artifact for a processor carries, and every export for C."""
 
 import sys
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from string import Template
@@ -19,8 +20,8 @@ from inloco._artifact.instructions import (
 from inloco._base.target import Target
 from inloco._llvm import engine
 
-_FILES = ("pool.ll", "interpreter.ll", "parallel.ll", "nest.ll", "python.ll")
-_EXPORTS = ("inloco_set_sizes", "inloco_run", "python_set_sizes", "python_run", "python_is_interrupted")
+_FILES = ("pool.ll", "interpreter.ll", "parallel.ll", "nest.ll")
+_EXPORTS = ("python_set_sizes", "python_run", "python_is_interrupted")
 _SETTINGS = {
     # Longer than the gap between two calls from a Python loop; waking a sleeper takes about 50 µs.
     "spin_nanoseconds": 300_000,
@@ -37,17 +38,22 @@ _SETTINGS = {
 }
 
 
+def numbers_of(groups: Iterable[type]) -> dict[str, object]:
+    return {f"{group.__name__}_{name}": value for group in groups for name, value in vars(group).items()}
+
+
 def source(target: Target) -> str:
+    """For Python."""
+    system = "win64cc" if sys.platform == "win32" and target.name != "neon" else "ccc"
+    return source_with([Path(__file__).with_name("python.ll")], target, {"system": system})
+
+
+def source_with(files: Iterable[Path], target: Target, settings: Mapping[str, object]) -> str:
+    """The `files` hold the host's own functions. The setting `system` is its calling convention."""
     is_arm = target.name == "neon"
-    text = "\n".join(Path(__file__).with_name(name).read_text("utf-8") for name in _FILES)
-    numbers = {
-        f"{group.__name__}_{name}": value
-        for group in (Base, Header, Opcode, Outcome)
-        for name, value in vars(group).items()
-    }
+    text = "\n".join(each.read_text("utf-8") for each in (*map(Path(__file__).with_name, _FILES), *files))
     return Template(text).substitute(
-        _SETTINGS | numbers,
-        system="win64cc" if sys.platform == "win32" and not is_arm else "ccc",
+        {**_SETTINGS, **numbers_of((Base, Header, Opcode, Outcome)), **settings},
         pause_declaration="declare void @llvm.aarch64.hint(i32)"
         if is_arm
         else "declare void @llvm.x86.sse2.pause()",

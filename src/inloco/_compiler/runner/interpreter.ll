@@ -247,7 +247,8 @@ finish:
   ret i64 %outcome
 }
 
-define $system i64 @inloco_set_sizes(ptr %table) #0 {
+; Runs the prologue. Whoever loads an artifact has put the addresses, the threads and the parameters in the table.
+define internal $system i64 @inloco_set_sizes(ptr %table) #0 {
   %operands = alloca [2 x i64]
   ; The table's first word is zero: where the prologue starts, and a status with no failure.
   %first = call ptr @place(ptr %table, i64 $Header_ZERO)
@@ -296,7 +297,8 @@ done:
   ret void
 }
 
-define $system i64 @inloco_run(ptr %host, ptr %table, ptr %given, i64 %count, ptr %status, ptr %context) #0 {
+; The %count arrays are the arena, on a boundary of 64 bytes, the inputs, the outputs, and any counts.
+define internal $system i64 @inloco_run(ptr %host, ptr %table, ptr %given, i64 %count, ptr %status, ptr %context) #0 {
   %head = call i64 @frame_head(ptr %table)
   %words = add i64 %head, %count
   %frame = alloca i64, i64 %words

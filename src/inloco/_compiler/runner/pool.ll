@@ -2,15 +2,19 @@
 ; have the $$system's own convention.
 ;
 ; The host is an array of 128-byte lines, so that no two threads spin on one cache line.
-;   line 0      its functions, as `runner.h` lists them
+;   line 0      its functions, which are listed below
 ;   line 1      busy, threads started, whether a caller is starting more, GOMP_parallel, omp_get_thread_num
 ;   line 2      tasks remaining
 ;   line 3      the job: function, arguments, units, tasks, threads
-;   line 4 + i  thread i: ticket, sleeping, lock, i, the host. Thread 0 is whichever caller owns the pool.
+;   line 4 + i  thread i: ticket, sleeping, lock, i, the host, dismissed. Thread 0 is whichever caller owns the pool.
 ; A ticket is a range of tasks, next in its low half and end in its high half. Its thread takes from
 ; the front, so it meets the same data in each launch, and others steal from the back. A thread reads
 ; the job only after it has claimed a task, and the owner waits for claimed tasks alone: a worker that
 ; is asleep or descheduled holds up nobody.
+;
+;   0 timespec_get(time, base)      2 acquire(lock, waits)    4 start_thread(function, argument); -1 if it fails
+;   1 new_lock(); null if it fails  3 release(lock)           5 is_interrupted(host, context), if a run has a context
+; A new lock is free, and any thread may release a held one.
 ;
 ; A host that has OpenMP's two functions starts no threads: each launch is a parallel region of the caller's team.
 
@@ -57,7 +61,14 @@ define internal i64 @nanoseconds(ptr %host) #0 {
   ret i64 %now
 }
 
-; A worker waits for tasks, and the owner for the last task to end.
+define internal i1 @is_dismissed(ptr %host, i64 %thread) alwaysinline {
+  %pointer = call ptr @thread_word(ptr %host, i64 %thread, i64 5)
+  %flag = load atomic i64, ptr %pointer seq_cst, align 8
+  %is_dismissed = icmp ne i64 %flag, 0
+  ret i1 %is_dismissed
+}
+
+; A worker waits for tasks or its dismissal, and the owner for the last task to end.
 define internal i1 @is_ready(ptr %host, i64 %thread) #0 {
   %is_owner = icmp eq i64 %thread, 0
   br i1 %is_owner, label %owner, label %worker
@@ -72,7 +83,9 @@ worker:
   %next = and i64 %ticket, 4294967295
   %end = lshr i64 %ticket, 32
   %has_task = icmp ult i64 %next, %end
-  ret i1 %has_task
+  %is_dismissed = call i1 @is_dismissed(ptr %host, i64 %thread)
+  %is_called = or i1 %has_task, %is_dismissed
+  ret i1 %is_called
 }
 
 define internal void @wait(ptr %host, i64 %thread) #0 {
@@ -209,8 +222,21 @@ entry:
   br label %serve
 serve:
   call void @wait(ptr %host, i64 %thread)
+  %is_dismissed = call i1 @is_dismissed(ptr %host, i64 %thread)
+  br i1 %is_dismissed, label %done, label %work
+work:
   call void @take_part(ptr %host, i64 %thread)
   br label %serve
+done:
+  ret void
+}
+
+; Has a worker's function return. No launch may be under way.
+define internal void @dismiss(ptr %host, i64 %thread) #0 {
+  %flag = call ptr @thread_word(ptr %host, i64 %thread, i64 5)
+  store atomic i64 1, ptr %flag seq_cst, align 8
+  call void @wake(ptr %host, i64 %thread)
+  ret void
 }
 
 ; The whole team comes, since OpenMP ends the threads that a smaller region leaves out.

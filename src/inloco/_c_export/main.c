@@ -1,0 +1,111 @@
+// Runs the model once. It takes a raw file for each input, and then one to write for each output.
+#include "$name.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { INPUTS = ${NAME}_INPUTS, TENSORS = ${NAME}_INPUTS + ${NAME}_OUTPUTS };
+
+static void fail(const char *subject, const char *fault) {
+    fprintf(stderr, "%s: %s\n", subject, fault);
+    exit(1);
+}
+
+static void *allocate(size_t bytes) {
+    void *memory = calloc(1, bytes ? bytes : 1);
+    if (!memory) fail("$name", "out of memory");
+    return memory;
+}
+
+// Cuts a shape such as ":1x16" off the end of the argument, and tells whether it had one.
+static int take_shape(char *argument, inloco_tensor *tensor) {
+    char *text = strrchr(argument, ':');
+    if (!text || !text[1] || text[1 + strspn(text + 1, "0123456789x")]) return 0;
+    for (*text++ = 0; *text; text += *text == 'x') {
+        if (*text == 'x' || tensor->rank == INLOCO_MOST_AXES) fail(argument, "write its shape like 1x16");
+        tensor->shape[tensor->rank++] = strtoll(text, &text, 10);
+    }
+    return 1;
+}
+
+// The length of a file tells the size of one axis.
+static void infer_shape(const char *path, const inloco_declaration *declared, inloco_tensor *tensor) {
+    int64_t *varying = NULL;
+    size_t count = tensor->bytes / (size_t)declared->item_bytes;
+    for (tensor->rank = 0; tensor->rank < declared->rank; tensor->rank++) {
+        int64_t *size = &tensor->shape[tensor->rank];
+        *size = declared->sizes[tensor->rank].least;
+        if (*size == declared->sizes[tensor->rank].most) count /= *size ? (size_t)*size : 1;
+        else if (varying) fail(path, "several of its sizes may vary; give them, as in FILE:1x16");
+        else varying = size;
+    }
+    if (varying) *varying = (int64_t)count;
+}
+
+static size_t bytes_of(const inloco_declaration *declared, const inloco_tensor *tensor) {
+    size_t bytes = (size_t)declared->item_bytes;
+    for (int64_t axis = 0; axis < tensor->rank; axis++) bytes *= (size_t)tensor->shape[axis];
+    return declared->strided_bytes ? (size_t)declared->strided_bytes : bytes;
+}
+
+static void load(char *path, const inloco_declaration *declared, inloco_tensor *tensor) {
+    int has_shape = take_shape(path, tensor);
+    FILE *file = fopen(path, "rb");
+    if (!file) fail(path, strerror(errno));
+    for (size_t room = 1 << 16; !feof(file); room *= 2) {
+        char *data = (char *)realloc(tensor->data, room);
+        if (!data) fail(path, "out of memory");
+        tensor->data = data;
+        tensor->bytes += fread(data + tensor->bytes, 1, room - tensor->bytes, file);
+        if (ferror(file)) fail(path, strerror(errno));
+    }
+    fclose(file);
+    if (!has_shape) infer_shape(path, declared, tensor);
+    if (tensor->bytes != bytes_of(declared, tensor)) {
+        fprintf(stderr, "%s: its %zu bytes do not fit the shape of input '%s', of type %s\n",
+                path, tensor->bytes, declared->name, declared->type);
+        exit(1);
+    }
+}
+
+static void save(const char *path, const inloco_declaration *declared, const inloco_tensor *tensor) {
+    size_t bytes = bytes_of(declared, tensor);
+    FILE *file = fopen(path, "wb");
+    if (!file || fwrite(tensor->data, 1, bytes, file) != bytes || fclose(file)) fail(path, strerror(errno));
+    printf("%s %s (", declared->name, declared->type);
+    for (int64_t axis = 0; axis < tensor->rank; axis++) printf(axis ? ", %" PRId64 : "%" PRId64, tensor->shape[axis]);
+    printf(")\n");
+}
+
+int main(int count, char **arguments) {
+    static inloco_tensor tensors[TENSORS + 1];
+    inloco_tensor *inputs = tensors, *outputs = tensors + INPUTS;
+    const inloco_declaration *declared = ${name}_tensors;
+    if (count != 1 + TENSORS) {
+        fprintf(stderr, "It takes a raw file for each of these. An input's may end in its shape, as in FILE:1x16.\n");
+        for (int i = 0; i < TENSORS; i++)
+            fprintf(stderr, "  %s %s, %s\n", i < INPUTS ? "input" : "output", declared[i].name, declared[i].type);
+        return 2;
+    }
+    for (int i = 0; i < INPUTS; i++) load(arguments[1 + i], &declared[i], &tensors[i]);
+
+    char message[INLOCO_MESSAGE_BYTES];
+    ${name}_model *model;
+    if (${name}_create(&model, "$name.weights", 0, message)) fail("$name", message);
+
+    size_t scratch_bytes;
+    if (${name}_query(model, inputs, outputs, &scratch_bytes, message)) fail("$name", message);
+    void *scratch = allocate(scratch_bytes);
+    for (int i = INPUTS; i < TENSORS; i++) tensors[i].data = allocate(tensors[i].bytes);
+
+    if (${name}_run(model, inputs, outputs, scratch, scratch_bytes, message)) fail("$name", message);
+    for (int i = INPUTS; i < TENSORS; i++) save(arguments[1 + i], &declared[i], &tensors[i]);
+
+    ${name}_destroy(model);
+    free(scratch);
+    for (int i = 0; i < TENSORS; i++) free(tensors[i].data);
+    return 0;
+}
