@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import inloco
 from benchmarks import (
+    c_export,
     drop_in,
     everyday,
     first_result,
@@ -53,6 +54,7 @@ SECTIONS = {
     "start-up": Section(start_up.ROWS, start_up.report),
     "new-shapes": Section(model_costs.SHAPE_ROWS, model_costs.report),
     "checked": Section(model_costs.CHECKED_ROWS, model_costs.report),
+    "c": Section(c_export.ROWS, c_export.report, is_default=False),
     "drop-in": Section(drop_in.ROWS, drop_in.report, is_default=False),
     "generation": Section(generation.ROWS, generation.report, is_default=False),
     "pytorch": Section(pytorch.ROWS, pytorch.report, is_default=False),
