@@ -85,7 +85,12 @@ def read_photo(path: Path | None) -> Image.Image:
 
 
 def fetch_model() -> str:
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    checkout = Path(__file__).resolve().parents[1]
+    if not (checkout / "benchmarks").is_dir():
+        sys.exit(
+            "Outside inloco's repository, give MediaPipe's face_detection_short_range.tflite as --model."
+        )
+    sys.path.insert(0, str(checkout))
     from benchmarks.published import mediapipe
 
     return mediapipe.fetch("face_detection_short_range")

@@ -209,7 +209,7 @@ def test_images_beside_arrays(inloco):
     ("command", "message"),
     [
         ("absent.onnx -i large.npy", "cannot read absent.onnx"),
-        ("norm.onnx", "inloco: norm.onnx: input 'x' is missing"),
+        ("norm.onnx", "inloco: input 'x' is missing"),
         ("norm.onnx -i x=", "names no file"),
         ("norm.onnx -i absent", "cannot read absent"),
         (

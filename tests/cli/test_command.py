@@ -74,7 +74,10 @@ def test_bfloat16_is_read_as_numpy_saves_it_and_written_as_float32(inloco):
         ("absent.onnx --input both.npz", "cannot read absent.onnx"),
         ("cut.onnx --input both.npz", "truncated"),
         ("model.onnx --input z=x.npy", "there is no input 'z'"),
-        ("model.onnx --input x=x.npy", "input 'bias' is missing"),
+        ("model.onnx --input x=x.npy", "input 'bias' is missing, of float32 (3); give"),
+        ("model.onnx", "--input x=FILE. `inloco info` lists the 1 other to give"),
+        (". --input both.npz", "name a model in it, such as cut.onnx"),
+        ("both.npz --input both.npz", "It is an archive"),
         ("model.onnx --input x.npy", "say which input"),
         ("model.onnx --input both.npz --input x=x.npy", "given twice"),
         ("model.onnx --input x=absent.npy", "cannot read absent.npy"),
@@ -218,3 +221,26 @@ def test_narrow_types_travel_as_wider_numbers(inloco):
     np.save("x.npy", np.int8([8, 0, 7]))
     assert "int4 cannot hold" in inloco("run model.onnx --input x.npy")[2]
     assert "cannot be filled" in inloco("bench model.onnx --fill x=8")[2]
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.tflite"])
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:", "a Git LFS pointer"),
+        (b"\n<!DOCTYPE html>\n<html>", "a web page"),
+        (b"PK\x03\x04" + bytes(26) + b"archive/data.pklFB", "a PyTorch checkpoint"),
+        (b'\x10\x01\0\0\0\0\0\0{"__metadata__"', "a safetensors file"),
+        (b"", "empty"),
+    ],
+)
+def test_a_file_that_is_no_model_is_called_what_it_is(inloco, name, start, kind):
+    Path(name).write_bytes(start)
+    status, _, errors = inloco(f"info {name}")
+    assert status == 1 and f"model. It is {kind}" in errors
+
+
+def test_help_has_a_short_option_and_whole_summaries(inloco):
+    status, printed, _ = inloco("-h")
+    assert status == 0 and "shape and range." in " ".join(printed.split())
+    assert inloco("run -h")[:2] == inloco("run --help")[:2]

@@ -51,7 +51,12 @@ def test_a_choice_is_not_guessed(tmp_path):
     with pytest.raises(il.ModelError, match="there is no folder"):
         generation.load(str(tmp_path / "absent"))
     with pytest.raises(il.ArgumentError, match="is a file"):
-        generation.load(tmp_path / "onnx/model_q4.onnx")
+        generation.load(tmp_path / "onnx/model_q4.onnx", file="onnx/model_fp16.onnx")
+
+
+def test_a_file_stands_for_the_nearest_folder_with_a_config(tmp_path):
+    touch(tmp_path, "onnx/model_q4.onnx", "onnx/model.onnx", "config.json")
+    assert find_folder(tmp_path / "onnx/model_q4.onnx", None) == find_folder(tmp_path, "onnx/model_q4.onnx")
 
 
 def test_a_config_cannot_name_a_path_outside(folder, tmp_path):

@@ -4,6 +4,8 @@ from typing import Any, TypeVar
 
 _Kind = TypeVar("_Kind", bound=type)
 _PRIVATE: set[type] = set()
+# Where messages send those who bring PyTorch code to `jit` or `load`.
+TORCH_COMPILE = 'torch.compile(model, backend="inloco")'
 
 
 class InlocoError(Exception):

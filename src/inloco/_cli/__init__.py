@@ -17,7 +17,11 @@ from inloco._tracing.options import OptionKeywords
 from inloco._tracing.trace import call_site
 
 application = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 # Faults in the files are ours to report, in one line.
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", readable=False, help="An ONNX or TFLite file.")]
@@ -49,6 +53,9 @@ TargetName = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="avx512, avx2, baseline or neon, for any processor that uses it."),
 ]
+ImageShapes = Annotated[
+    list[str] | None, typer.Option("--shape", "-s", metavar="NAME=1x3x224x224", help="The shape of an image.")
+]
 Fills = Annotated[
     list[str] | None,
     typer.Option("--fill", metavar="NAME=VALUE", help="The value of every element of an input to make up."),
@@ -57,7 +64,8 @@ Layout = Annotated[
     str | None, typer.Option(metavar="NCHW", help="The axes of an image, where the shape does not tell.")
 ]
 Mean = Annotated[
-    str | None, typer.Option(metavar="R,G,B", help="Taken from an image's pixels, which run from 0 to 1.")
+    str | None,
+    typer.Option(metavar="R,G,B", help="Subtracted from an image's pixels, which run from 0 to 1."),
 ]
 Std = Annotated[
     str | None, typer.Option(metavar="R,G,B", help="Then divides them. Either may be one number.")
@@ -120,7 +128,9 @@ def _command(error_status: int = 1) -> Callable[[Callable[..., None]], Callable[
                 typer.echo(f"inloco: {printable(message)}", err=True)
                 raise SystemExit(error_status) from None
 
-        return application.command()(guarded)
+        # Left to itself, typer cuts the summary off at the end of a line.
+        summary = (function.__doc__ or "").partition("\n")[0]
+        return application.command(short_help=summary)(guarded)
 
     return register
 
@@ -136,7 +146,7 @@ def _load_options(
 def run(
     model: ModelPath,
     inputs: Inputs = None,
-    shapes: Shapes = None,
+    shapes: ImageShapes = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE.npz", readable=False, help="Save the outputs here."),
@@ -188,10 +198,7 @@ def check(
     ] = None,
     is_full: Annotated[bool, typer.Option("--all", help="List every tensor and every finding.")] = False,
     as_json: AsJson = False,
-    shapes: Annotated[
-        list[str] | None,
-        typer.Option("--shape", "-s", metavar="NAME=1x3x224x224", help="The shape of an image."),
-    ] = None,
+    shapes: ImageShapes = None,
     layout: Layout = None,
     mean: Mean = None,
     std: Std = None,
@@ -326,9 +333,12 @@ def export(
 @_command()
 def generate(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A folder with an ONNX decoder, or its name on the hub.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="An ONNX decoder's folder or file, or its name on Hugging Face."
+        ),
     ],
-    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Without one, it chats.")] = None,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Without one, it chats.")] = None,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The most in an answer.")] = 512,
     temperature: Annotated[float, typer.Option(metavar="T", help="0 takes the likeliest token.")] = 0,
     top_k: Annotated[int | None, typer.Option(metavar="K", help="Draw among the K likeliest.")] = None,
@@ -350,12 +360,14 @@ def generate(
 ) -> None:
     """Stream a language model's answer to a prompt, or chat with it."""
     from inloco._cli.generate import generate_text
+    from inloco._generation.folders import require_extra
     from inloco._generation.model import Choices, load
     from inloco._generation.sampling import Sampler
 
     options = _load_options(device, threads, check_numerics, check_nan, unchecked)
     # Bad settings are refused before the wait for the model.
     Sampler(temperature, top_k, top_p, seed)
+    require_extra("tokenizers")
     with showing_progress():
         loaded = load(model, file=file, context_length=context_length, **options)
     choices = Choices(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)

@@ -16,7 +16,7 @@ from inloco._base.errors import ArgumentError
 from inloco._base.forks import cached_property
 from inloco._cli.arrays import holds_arrays, narrowed, read_arrays
 from inloco._cli.images import ImageOptions, read_image
-from inloco._cli.terminal import print_table, printable, spell_shape
+from inloco._cli.terminal import counted, print_table, printable, spell_shape
 from inloco._dispatch.boundary import refuse_containers
 from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc
 from inloco._dispatch.program import Program
@@ -122,6 +122,19 @@ def read_sources(sources: Sequence[Source], wishes: Wishes, inputs: ModelInputs)
     if not feeds.images and wishes.images != ImageOptions():
         raise ArgumentError("--layout, --mean, --std and --bgr are for images, and no --input is one")
     return feeds
+
+
+def refuse_missing(feeds: Feeds, inputs: ModelInputs) -> None:
+    missing = [name for name in inputs.required if name not in feeds.arrays]
+    # For a name that the model lacks, the run has the better message.
+    if missing and feeds.arrays.keys() <= inputs.all.keys():
+        name, more = missing[0], len(missing) - 1
+        first = inputs.required[name]
+        others = f". `inloco info` lists the {counted(more, 'other')} to give" if more else ""
+        raise ArgumentError(
+            f"input {name!r} is missing, of {first.dtype} {spell_shape(first.shape)}; give an image or a "
+            f".npy or .npz file with --input {'' if inputs.sole else f'{name}='}FILE{others}"
+        )
 
 
 def _with_shape(name: str, inputs: ModelInputs, shape: tuple[int, ...] | None) -> TensorDesc:

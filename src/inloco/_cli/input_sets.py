@@ -7,7 +7,7 @@ from pathlib import Path
 
 from inloco._base.errors import ArgumentError
 from inloco._cli.arrays import holds_arrays
-from inloco._cli.feeds import Feeds, ModelInputs, Source, Wishes, read_sources, sources_of
+from inloco._cli.feeds import Feeds, ModelInputs, Source, Wishes, read_sources, refuse_missing, sources_of
 from inloco._cli.folders import list_folder
 from inloco._cli.images import ImageOptions
 
@@ -53,7 +53,10 @@ class InputSets:
         if self._images and self._images.isdisjoint(path for _, path in input_set.sources):
             # These options are meant for the images among the other sets.
             wishes = replace(wishes, shapes=[], images=ImageOptions())
-        return read_sources(input_set.sources, wishes, self._inputs)
+        feeds = read_sources(input_set.sources, wishes, self._inputs)
+        if input_set.title is None:
+            refuse_missing(feeds, self._inputs)
+        return feeds
 
 
 def _matched(folders: Sequence[tuple[Path, _Members]]) -> list[tuple[Path, list[Source]]]:

@@ -29,6 +29,7 @@ _NUMBERS: dict[type, Any] = {
     float: int | float | np.integer | np.floating,
     complex: int | float | complex | np.number,
 }
+_LISTED = 6
 
 
 class Declarations:
@@ -52,7 +53,8 @@ class Declarations:
                 )
             faults = [f"there is no {noun} {name!r}" for name in values if name not in names]
             faults += [f"{noun} {name!r} is missing" for name in names if name not in values]
-            raise ArgumentError(f"{'; '.join(faults)} (the {noun}s are {', '.join(map(repr, names))})")
+            known = _first(list(map(repr, names)), ", ")
+            raise ArgumentError(f"{_first(faults, '; ')} (the {noun}s are {known})")
 
     def takes_as_they_are(self, arrays: Sequence[Any], out: Any) -> bool:
         """Whether these are plain arrays of the right types, which leaves only shapes to check."""
@@ -66,6 +68,8 @@ class Declarations:
 
     def arguments(self, values: Sequence[Any], convert: Callable[[Any, str], AnyArray]) -> list[Any]:
         inputs = self._interface.inputs
+        if len(values) == 1 and isinstance(values[0], dict):
+            raise ArgumentError("a call takes arrays in order; give a dict by name to run()")
         if len(values) != len(inputs):
             raise ArgumentError(
                 f"it takes {len(inputs)} inputs ({', '.join(inputs)}), and was given {len(values)}"
@@ -142,6 +146,12 @@ class Declarations:
                     f"input {name!r} must have shape {description.shape}, not {guards.spell(tensor.sizes)}"
                 )
         return list(operands.values())
+
+
+def _first(parts: Sequence[str], separator: str) -> str:
+    """A decoder has dozens of inputs."""
+    more = len(parts) - _LISTED
+    return separator.join([*parts[:_LISTED], f"and {more} more"] if more > 1 else parts)
 
 
 def describe(interface: Interface, arrays: Sequence[AnyArray]) -> tuple[list[ArrayType], dict[Symbol, int]]:

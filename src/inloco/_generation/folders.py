@@ -19,8 +19,9 @@ from inloco._base.forks import imported
 from inloco._dispatch.model_files import external_file
 
 GENAI_CONFIG = "genai_config.json"
+_CONFIGS = (GENAI_CONFIG, "config.json")
 _COMPANIONS = (
-    *(GENAI_CONFIG, "config.json", "generation_config.json", "chat_template.jinja"),
+    *(*_CONFIGS, "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 )
 # What Optimum writes, the best first.
@@ -66,19 +67,26 @@ class Folder:
 
 def find_folder(source: str | os.PathLike[str], file: str | None) -> Folder:
     if not isinstance(source, str | os.PathLike):
-        raise ArgumentError(f"a language model is a folder or a hub name, not a {type(source).__name__}")
+        raise ArgumentError(f"a language model is a path or a hub name, not a {type(source).__name__}")
     if not (file is None or (isinstance(file, str) and _stays_inside(file))):
         raise ArgumentError(f"file= must be a path within the model's folder, not {file!r}")
     path = Path(os.fsdecode(source))
     if os.path.isdir(path):
         return _on_disk(path.absolute(), file)
     if os.path.isfile(path):
-        raise ArgumentError(
-            f"{path} is a file; give the folder that has its config, and the file's name apart"
-        )
+        if file is not None:
+            raise ArgumentError(f"{path} is a file, so it takes no further choice of one")
+        return _around(path.absolute())
     if isinstance(source, str) and _HUB_NAME.fullmatch(source) and not path.parent.exists():
         return _from_hub(source, file)
     raise ModelError(f"there is no folder {path}")
+
+
+def _around(model: Path) -> Folder:
+    """The nearest folder that has a config, no further up than a search would go down."""
+    folders = model.parents[: len(_SEARCHED)]
+    root = next((each for each in folders if any(os.path.isfile(each / it) for it in _CONFIGS)), model.parent)
+    return Folder(root, PurePosixPath(model.relative_to(root).as_posix()))
 
 
 def _on_disk(root: Path, file: str | None) -> Folder:

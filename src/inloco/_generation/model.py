@@ -38,7 +38,7 @@ def load(
     context_length: int | None = None,
     **options: Unpack[OptionKeywords],
 ) -> LanguageModel:
-    """The decoder in a folder, or in a repository of the Hugging Face Hub, compiled for generation.
+    """The decoder in a file, in a folder or in a repository of the Hugging Face Hub, compiled for generation.
 
     `file` chooses among several ONNX files, as in "onnx/model_q4.onnx". `context_length` lowers the model's
     own. The other options are those of `inloco.load`.

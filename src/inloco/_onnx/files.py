@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import ArgumentError, ModelError, UnparsableModel
+from inloco._base.mistaken_files import what_it_is
 from inloco._dispatch.model_files import HashedFile, opened
 from inloco._onnx import wire
 
@@ -49,7 +50,8 @@ def open_model(source: Source) -> ModelFile:
     except ModelError:
         raise
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        reason = getattr(error, "strerror", error)
+        raise ModelError(f"cannot read {path}: {reason}{what_it_is(path)}") from None
     return replace(file, hashed=source) if isinstance(source, HashedFile) else file
 
 
@@ -58,18 +60,18 @@ def _parsed(stream: BinaryIO, path: Path | None) -> ModelFile:
     try:
         return _checked(onnx.ModelProto.FromString(message), path, contents)
     except (DecodeError, UnicodeDecodeError):
-        raise UnparsableModel(
-            f"{path or 'the data'} is not an ONNX model, or is truncated or damaged"
-        ) from None
+        raise _unparsable(path, ", or is truncated or damaged") from None
+
+
+def _unparsable(path: Path | None, guess: str) -> UnparsableModel:
+    return UnparsableModel(f"{path or 'the data'} is not an ONNX model{what_it_is(path) or guess}")
 
 
 def _checked(proto: onnx.ModelProto, path: Path | None, contents: Mapping[bytes, Array]) -> ModelFile:
     # A file that is cut between two fields still parses.
     if not proto.HasField("graph") or not proto.opset_import:
         lacking = "opset" if proto.HasField("graph") else "graph"
-        raise UnparsableModel(
-            f"{path or 'the data'} is not an ONNX model, or is truncated: it has no {lacking}"
-        )
+        raise _unparsable(path, f", or is truncated: it has no {lacking}")
     return ModelFile(proto, path, contents)
 
 

@@ -18,6 +18,7 @@ from flatbuffers.number_types import Int32Flags
 
 from inloco._base.dtypes import Array
 from inloco._base.errors import InlocoError, ModelError, UnsupportedError
+from inloco._base.mistaken_files import what_it_is
 from inloco._dispatch.descriptions import Quantization
 from inloco._dispatch.model_files import opened
 from inloco._graph.build import RANK_LIMIT
@@ -110,7 +111,7 @@ class _Bytes(bytes):
 
 def open_model(source: Source) -> ModelFile:
     if isinstance(source, bytes | bytearray | memoryview):
-        title, label, data = "the model", "the data", _Bytes(source)
+        path, title, label, data = None, "the model", "the data", _Bytes(source)
     else:
         path = Path(os.fsdecode(source))
         try:
@@ -119,7 +120,8 @@ def open_model(source: Source) -> ModelFile:
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if not data.startswith(IDENTIFIER, 4):
-        raise ModelError(f"{label} is not a TFLite model: it lacks the identifier TFL3")
+        reason = what_it_is(path) or ": it lacks the identifier TFL3"
+        raise ModelError(f"{label} is not a TFLite model{reason}")
     try:
         return _Reader(data).model(title)
     except ModelError as error:
