@@ -16,6 +16,7 @@ from inloco._dispatch.models import Model
 from inloco._dispatch.program import Program
 from inloco._tflite.identify import is_tflite
 from inloco._tracing.options import OptionKeywords, Options
+from inloco._tracing.trace import hide_own_frames
 from inloco._tracing.variable import Variable
 
 if TYPE_CHECKING:
@@ -39,9 +40,14 @@ def load(
     `signature` picks one of a TFLite model's entry points, which then names the inputs and outputs.
     The other options are those of `jit`; `unchecked` takes the names of nodes and weights too.
     """
-    settings, names = Options.of(options), None if outputs is None else _names(outputs)
-    program, _ = cached_program(source, names, signature, settings, current_target())
-    program._prepare_fixed()
+    settings = Options.of(options, ["outputs", "signature"])
+    names = None if outputs is None else _names(outputs)
+    try:
+        program, _ = cached_program(source, names, signature, settings, current_target())
+        program._prepare_fixed()
+    except Exception as error:
+        hide_own_frames(error)
+        raise
     return program
 
 

@@ -2,6 +2,7 @@
 
 import array
 import math
+import traceback
 
 import numpy as np
 import pytest
@@ -71,12 +72,75 @@ def test_a_python_int_that_does_not_fit_is_refused_in_every_call():
     [
         lambda x, n: il.sum(x, axis=n),
         lambda x, n: x if n > 0 else -x,
-        lambda x, n: [x for _ in range(n)],
-        lambda x, n: il.reshape(x, (n, -1)),
-        lambda x, n: x * math.frexp(n)[0],
+        lambda x, n: np.stack([x * step for step in range(n + 1)]),
+        lambda x, n: x.reshape(n + 2, -1),
+        lambda x, n: (x, -x)[n],
     ],
 )
-def test_a_run_time_number_as_axis_condition_or_count_names_static(function):
+def test_a_number_as_axis_condition_or_count_has_a_trace_for_each_answer(function):
+    x, jitted = np.arange(6, dtype=np.float32).reshape(2, 3), il.jit(function)
+    program, traces = jitted.compile(x, 1), []
+    for n in (1, 0, 1, 0):
+        assert_array_equal(jitted(x, n), function(x, n), strict=True)
+        assert_array_equal(program(x, n), function(x, n), strict=True)
+        traces.append(il.stats()["traces"])
+    assert traces[1] == traces[3]
+
+
+def test_a_number_in_a_condition_stays_a_run_time_value():
+    shift, x = il.jit(lambda x, eps: x + eps if eps > 0 and eps else x), np.zeros(2)
+    before = il.stats()["traces"]
+    assert [shift(x, eps)[0] for eps in (0.5, 0.0, 3.0, -1.0, math.nan, 7.0)] == [0.5, 0, 3, 0, 0, 7]
+    assert il.stats()["traces"] == before + 2
+
+
+def test_a_trace_for_ever_new_numbers_is_warned_of():
+    rates = [2.0] * 20
+    scale, x = il.jit(lambda x, step: x * tuple(rates)[step]), np.ones(2)
+    with pytest.warns(RuntimeWarning, match=r"test_jit.py:\d+, is traced anew for each value") as caught:
+        assert [scale(x, step)[0] for step in range(20)] == rates
+    assert len(caught) == 1
+
+
+def test_a_traceback_has_only_the_users_lines(monkeypatch):
+    def invert(x):
+        return np.linalg.inv(x)
+
+    def fail(x):
+        raise KeyError("mine")
+
+    def names(call, kind):
+        with pytest.raises(kind) as caught:
+            call()
+        return [each.name for each in traceback.extract_tb(caught.tb)[2:]]
+
+    x, outer = np.eye(2), il.jit(lambda x: invert(x))
+    assert names(lambda: outer(x), il.UnsupportedError) == ["<lambda>", "invert"]
+    assert names(lambda: outer.compile(x), il.UnsupportedError) == ["<lambda>", "invert"]
+    assert names(lambda: il.jit(fail)(x), KeyError) == ["fail"]
+    assert names(lambda: il.add(x, np.ones(3)), il.ShapeError) == []
+    assert names(lambda: il.load(b"no model"), il.ModelError) == []
+    # What could be a bug of ours keeps its way there.
+    monkeypatch.setattr("inloco._tracing.traced.finished_graph", None)
+    assert names(lambda: il.jit(lambda x: x)(x), TypeError)[-1] == "_trace_once"
+
+
+def test_printing_a_tensor_shows_its_shape_and_formatting_one_is_refused(capsys):
+    def show(x):
+        print(f"{x}")
+        return f"{x.mean():.3f}"
+
+    with pytest.raises(il.ArgumentError, match=r"test_jit.py:\d+: .* as formatted text; return it"):
+        il.jit(show)(np.ones((5, 7)))
+    assert capsys.readouterr().out == "<traced tensor, float64 (5, 7)>\n"
+    with pytest.raises(il.ArgumentError, match=r"at test_jit.py:\d+"):
+        il.jit(lambda x: np.vectorize(math.sin)(x))(np.ones(2))
+
+
+def test_a_number_that_a_library_must_see_names_static():
+    def function(x, n):
+        return x * math.frexp(n)[0]
+
     x = np.ones((2, 3), np.float32)
     with pytest.raises(il.ArgumentError, match=r"test_jit.py:\d+.*static="):
         il.jit(function)(x, 1)

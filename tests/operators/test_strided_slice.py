@@ -129,8 +129,9 @@ def test_run_time_bounds_inside_jit():
 
 
 def test_what_must_be_known_when_compiling():
-    with pytest.raises(il.ArgumentError, match="static="):
-        il.jit(lambda x, stride: il.strided_slice(x, [0], [4], [stride]))(counting(4), 2)
+    thin = il.jit(lambda x, stride: il.strided_slice(x, [0], [4], [stride]))
+    for stride in (2, 3):
+        assert_same(thin(counting(4), stride), counting(4)[::stride])
     with pytest.raises(il.ArgumentError, match="begin is a traced tensor"):
         il.jit(lambda x, begin: il.strided_slice(x, begin, [4], [1]))(counting(4), np.array([1]))
 

@@ -164,3 +164,10 @@ def test_it_needs_no_import_no_compiler_and_no_threads_of_its_own(tmp_path):
     environment = {name: value for name, value in os.environ.items() if "THREADS" not in name}
     environment |= {"PATH": str(tmp_path), "CC": "none", "CXX": "none"}
     subprocess.run([sys.executable, "-c", WITHOUT_A_COMPILER], env=environment, check=True)
+
+
+def test_jit_sends_pytorch_code_to_torch_compile():
+    with pytest.raises(il.DTypeError, match=r"use torch\.compile"):
+        il.jit(Layer())
+    with pytest.raises(TypeError, match=r"use torch\.compile"):
+        il.jit(lambda x: torch.sin(x))(torch.ones(2))

@@ -268,9 +268,7 @@ def test_a_new_array_that_is_not_by_rows_is_not_taken_for_one(make):
     ("function", "remedy"),
     [
         (lambda x, n: x if x[0] > 0 else -x, r"np\.where.*il\.cond.*il\.while_loop"),
-        (lambda x, n: x if n > 0 else -x, r"il\.cond.*static="),
         (lambda x, n: range(x.argmax()), r"il\.range"),
-        (lambda x, n: range(n), r"il\.range.*static="),
         (lambda x, n: x.tolist(), "compute with the tensor"),
         (lambda x, n: max(x, -x), r"np\.maximum"),
         (lambda x, n: min(np.uint8(x[0]), 200), r"one type.*np\.minimum"),

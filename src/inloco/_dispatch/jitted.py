@@ -12,7 +12,7 @@ from typing import Any, SupportsIndex, Unpack, overload
 
 import numpy as np
 
-from inloco._base.errors import ArgumentError
+from inloco._base.errors import TORCH_COMPILE, ArgumentError, DTypeError
 from inloco._base.fingerprint import fingerprint
 from inloco._base.recent import Recent
 from inloco._dispatch.descriptions import TensorDesc
@@ -32,7 +32,7 @@ from inloco._tracing.capture.rewriting import performer
 from inloco._tracing.composites import Composite
 from inloco._tracing.operands import as_operand, write_results
 from inloco._tracing.options import OptionKeywords, Options
-from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.trace import active_trace, hide_own_frames, operating
 from inloco._tracing.trees import is_branch
 from inloco._tracing.variable import Variable
 
@@ -44,6 +44,10 @@ class Jitted(Wrapper):
     """A function that is traced and compiled on its first call, and runs as machine code from then on."""
 
     def __init__(self, function: Callable[..., Any], static: Iterable[str] | str, options: Options) -> None:
+        if not callable(function):
+            raise DTypeError(f"jit takes a function, and options by name, but was given {function!r}")
+        if any(each.__module__ == "torch.nn.modules.module" for each in type(function).__mro__):
+            raise DTypeError(f"jit takes functions of arrays; for a PyTorch module, use {TORCH_COMPILE}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._title = getattr(function, "__name__", type(function).__name__)
@@ -66,6 +70,9 @@ class Jitted(Wrapper):
         # One for each way of passing arguments: how many by position, and which by name.
         self._scopes: dict[Any, Scopes] = {}
         self._is_copy = False
+
+    def __repr__(self) -> str:
+        return f"<jitted function {self._title}>"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         function = self._function
@@ -90,11 +97,16 @@ class Jitted(Wrapper):
         if active_trace.get() is not None:
             return self._inline(arguments, keywords, out)
         key = (len(arguments), *keywords) if keywords else len(arguments)
-        scopes = self._scopes.get(key)
-        if scopes is None:
-            form = self._form(len(arguments), list(keywords))
-            scopes = self._scopes[key] = self._shared_scopes(form) if self._is_copy else Scopes(form)
-        return scopes.call(self._function, (*arguments, *keywords.values()) if keywords else arguments, out)
+        try:
+            scopes = self._scopes.get(key)
+            if scopes is None:
+                form = self._form(len(arguments), list(keywords))
+                scopes = self._scopes[key] = self._shared_scopes(form) if self._is_copy else Scopes(form)
+            values = (*arguments, *keywords.values()) if keywords else arguments
+            return scopes.call(self._function, values, out)
+        except Exception as error:
+            hide_own_frames(error)
+            raise
 
     def _shared_scopes(self, form: Form) -> Scopes:
         """A function from a pickle may come again, with every task of a computation."""
@@ -138,7 +150,11 @@ class Jitted(Wrapper):
                 inputs[name] = (
                     value if isinstance(value, TensorDesc) else TensorDesc(value.shape, value.dtype)
                 )
-        return self._compiled(False, list(form.names), list(keywords), inputs, numbers, fixed, scalars)
+        try:
+            return self._compiled(False, list(form.names), list(keywords), inputs, numbers, fixed, scalars)
+        except Exception as error:
+            hide_own_frames(error)
+            raise
 
     def _compiled(
         self,
@@ -253,7 +269,7 @@ def jit(
     a NaN or Inf, and `"nan"` for a NaN alone; `unchecked` names arguments and operators to exempt.
     `device` is "cpu", "cuda", "cuda:N", "opencl" or "opencl:N"; without it a call runs where its arrays are.
     """
-    settings = Options.of(options)
+    settings = Options.of(options, ["static"])
     return (
         functools.partial(Jitted, static=static, options=settings)
         if function is None

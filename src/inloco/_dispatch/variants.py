@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from inloco._dispatch.plans import Compiled, PlanKey, compile_trace
 from inloco._graph.origin import Checking, checked_as
 from inloco._tracing.draws import has_seeds
 from inloco._tracing.options import Options
+from inloco._tracing.trace import call_site
 from inloco._tracing.traced import NO_GRAPH, ArrayType, Static, Traced, trace_function
 from inloco._tracing.variable import Variable
 
@@ -27,6 +29,7 @@ from inloco._tracing.variable import Variable
 VARIANT_LIMIT = 64
 _SIGNATURE_LIMIT = 256
 _COVER_LIMIT = 16
+_SUSPICIOUS_COUNT = 16
 
 # By the types of the arguments, the latest first. Threads replace a list, and never change it.
 Traces: TypeAlias = dict[Hashable, list[Traced]]
@@ -140,9 +143,24 @@ class Variants:
         for twin in self.traces.get(key, ()):
             if twin.graph is NO_GRAPH and twin.adopt(traced):
                 return twin
+        if len(earlier := self.traces.get(key, [])) == _SUSPICIOUS_COUNT:
+            self._warn_of_numbers(earlier[0], arguments, guards)
         _add(self.traces, key, traced)
         self._note_change()
         return traced
+
+    def _warn_of_numbers(self, latest: Traced, arguments: Sequence[Any], guards: Guards) -> None:
+        """If they are why the latest trace did not serve."""
+        sizes = guards.examples
+        if latest.watched or not latest.guards.hold_for(sizes):
+            return
+        if latest.steps and latest.scalar_arrays(arguments, sizes) is None:
+            warnings.warn(
+                f"{self.title}, called at {call_site()}, is traced anew for each value of a number, which is "
+                "slow; loop over il.range in place of range, and index an array in place of a list",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def compiled(
         self, traced: Traced, key: PlanKey, sizes: dict[Symbol, int], target: Target, device: Device | None

@@ -24,7 +24,7 @@ from inloco._tracing.arguments import is_dynamic
 from inloco._tracing.operands import Operand, as_operand, as_tensor, float_type, is_traced, type_of, write_out
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.trace import active_trace, operating
+from inloco._tracing.trace import active_trace, hide_own_frames, operating
 from inloco._tracing.traced import Static
 from inloco._tracing.variable import Variable
 
@@ -221,7 +221,11 @@ def operator(function: Callable[..., Any]) -> Operator:
         # Inside a traced function an operator on plain arrays runs at once, as NumPy's would.
         if active_trace.get() is not None and (current_origin() is not None or is_traced((values, out))):
             return definition.trace(definition.names(form), values, out)
-        result = definition.run(form, values, out)
+        try:
+            result = definition.run(form, values, out)
+        except InlocoError as error:
+            hide_own_frames(error)
+            raise
         # But a checked run must learn who made a NaN or Inf, so then it is traced after all.
         if (
             active_trace.get() is not None

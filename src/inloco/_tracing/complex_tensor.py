@@ -81,9 +81,6 @@ class ComplexTensor(Tensor):
 
     __setitem__ = forward("assign_complex")
 
-    def __repr__(self) -> str:
-        return f"<traced tensor, {self.dtype} {self._parts[0]._node.shape}>"
-
 
 def input_tensor(dtype: DType, shape: Shape, example: AnyArray | None, name: str, *checking: Any) -> Tensor:
     """The stand-in for a new input. `checking` is as for `Trace.new_input`."""

@@ -27,11 +27,8 @@ from inloco._tracing.protocols import OPERATORS, call_numpy
 from inloco._tracing.trace import OtherNumber, active_trace, check_is_current, current_trace, operating
 
 _PLACEHOLDER = re.compile(r"<(size|run-time number), now ")
-# By the use that a number is put to: what serves besides `static=`.
-_REMEDIES = {
-    "an axis or a count": "loop with il.range(), or ",
-    "a condition": "use il.cond() or np.where(), or ",
-}
+# These uses meet few values, so an argument gets a trace for each. Any other could need one in every call.
+_COUNT, _CONDITION = "an axis or a count", "a condition"
 
 
 def _binary(function: Callable[[Any, Any], Any], name: str, is_reflected: bool = False) -> Callable[..., Any]:
@@ -110,14 +107,14 @@ class Number:
         check_is_current(self.trace)
         if self.varies:
             _refuse_varying(use)
-        if self.is_captured:
+        is_discrete = use == _CONDITION or (use == _COUNT and isinstance(self.example, int | np.integer))
+        if self.is_captured or (is_discrete and not self.is_size):
             self.trace.require(self.slot(), self.example)
             return self.example
         if not self.is_size:
             with operating("a run-time number"):
                 raise ArgumentError(
-                    f"it is used as {use}, which must be known when compiling; "
-                    f"{_REMEDIES.get(use, '')}name it in static="
+                    f"it is used as {use}, which must be known when compiling; name it in static="
                 )
         for value in self.symbols if self.symbolic is None else [self.symbolic]:
             guards.specialise(value)
@@ -144,7 +141,7 @@ class Number:
         return complex(self.fixed("a plain complex number"))
 
     def __index__(self) -> int:
-        return operator.index(self.fixed("an axis or a count"))
+        return operator.index(self.fixed(_COUNT))
 
     def __int__(self) -> int:
         return int(self.fixed("a plain int"))
@@ -157,7 +154,7 @@ class Number:
             return truth
         if self.is_size and self.symbolic is not None:
             return not guards.is_equal(self.symbolic, 0)
-        return bool((lift(bool, self) if self.is_captured else self).fixed("a condition"))
+        return bool((self if self.is_size or self.varies else lift(bool, self)).fixed(_CONDITION))
 
     def __hash__(self) -> int:
         return hash(self.fixed("a key"))
@@ -288,7 +285,7 @@ def varies(value: Any) -> bool:
 def _refuse_varying(use: str) -> NoReturn:
     remedy = (
         "use np.where, il.cond or il.while_loop"
-        if use == "a condition"
+        if use == _CONDITION
         else "index an array, or loop with il.range"
     )
     with operating("a run-time number"):
@@ -430,8 +427,8 @@ def as_position(value: Any) -> Integer:
 
 def as_int(value: Any) -> int:
     if isinstance(value, Number):
-        value = value.fixed("an axis or a count")
-    refuse_lazy(value, "an axis or a count")
+        value = value.fixed(_COUNT)
+    refuse_lazy(value, _COUNT)
     try:
         return operator.index(value)
     except TypeError:

@@ -30,7 +30,7 @@ from inloco._tracing.fills import overlaid
 from inloco._tracing.number import as_int, complex_number, data_number, size_number
 from inloco._tracing.protocols import OPERATORS, Arithmetic, call_numpy, forward
 from inloco._tracing.strides import Given, Layout, Part, Reshaped, Viewed
-from inloco._tracing.trace import check_is_current, current_trace, operating
+from inloco._tracing.trace import active_trace, check_is_current, current_trace, operating
 
 _RESHAPED = (
     "its values depend on whether NumPy would make a view or a copy in a reshape, which is not certain here; "
@@ -487,7 +487,11 @@ class Tensor(Arithmetic):
         return (self[position] for position in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<traced tensor, {self.dtype} {self._node.shape}>"
+        shape = guards.spell(self.sizes) if active_trace.get() is self._trace else "from another call"
+        return f"<traced tensor, {self.dtype} {shape}>"
+
+    def __format__(self, spec: str) -> str:
+        return _refusing("as formatted text; return it, and format the result")(self) if spec else repr(self)
 
     __bool__ = _refusing(
         "as a condition; use np.where() to choose elements, il.cond() for an if, il.while_loop() for a "
@@ -495,7 +499,7 @@ class Tensor(Arithmetic):
     )
     __index__ = _refusing(
         "as a count, a bound or an index of a list; loop with il.range(), index an array, or pass a Python "
-        "int and name it in static="
+        "int"
     )
     __int__ = __float__ = __complex__ = tolist = _refusing(
         "as plain Python numbers; compute with the tensor itself, or do this outside the jitted function"

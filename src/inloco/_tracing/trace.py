@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from inloco._artifact.checks import UNKNOWN_LINE
 from inloco._artifact.encoding import stored
 from inloco._base import guards
 from inloco._base.dtypes import FLOAT32, Array, DType, integer_range, is_float, is_integer
-from inloco._base.errors import ArgumentError, UnsupportedError
+from inloco._base.errors import ArgumentError, InlocoError, UnsupportedError
 from inloco._base.guards import Guards
 from inloco._base.symbolic import Integer, Shape, Symbol, product, symbols_of
 from inloco._devices.device import AnyArray
@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 # The most elements of an input on whose values a program may be specialised.
 _SPECIALISED_ELEMENTS = 64
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# These call us on the user's behalf.
+_LIBRARIES = ("numpy.", "scipy.")
 
 # Computes a Python number from the numbers before it (first the call's arguments) and the call's sizes.
 Step = Callable[[Sequence[Any], Mapping[Symbol, int]], Any]
@@ -393,10 +395,25 @@ def user_frames() -> Iterator[FrameType]:
 
 def call_site() -> str:
     """The line of the user's code that we were called from."""
-    # SciPy's Python runs under the watch too.
-    frames = (each for each in user_frames() if not str(each.f_globals.get("__name__")).startswith("scipy."))
+    frames = (
+        each for each in user_frames() if not str(each.f_globals.get("__name__")).startswith(_LIBRARIES)
+    )
     frame = next(frames, None)
     return UNKNOWN_LINE if frame is None else f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def hide_own_frames(error: Exception) -> None:
+    """Leaves only the user's lines in its traceback, unless it may be our bug or Python runs with -X dev."""
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    kept = [each for each in entries if not each.tb_frame.f_code.co_filename.startswith(_PACKAGE)]
+    if sys.flags.dev_mode or not (isinstance(error, InlocoError) or entries[-1] in kept):
+        return
+    for each in reversed(kept):
+        entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    error.__traceback__ = entry
 
 
 def operating(name: str) -> AbstractContextManager[None]:

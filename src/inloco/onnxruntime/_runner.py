@@ -7,6 +7,7 @@ from typing import Any
 
 from inloco._base.errors import InlocoError, NumericsError
 from inloco._dispatch.header import Port
+from inloco._tracing.trace import hide_own_frames
 from inloco.onnxruntime._errors import Fail, InvalidArgument, run_error
 from inloco.onnxruntime._feeds import Feeds, Inputs
 from inloco.onnxruntime._options import RunOptions
@@ -52,6 +53,7 @@ class Runner:
         except NumericsError:
             raise
         except InlocoError as error:
+            hide_own_frames(error)
             self.inputs.checked(feeds)
             raise run_error(error) from error
         if run_options is not None and run_options._releases_memory():

@@ -9,13 +9,14 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from inloco._base.errors import ModelError, ShapeError, UnsupportedError
+from inloco._base.errors import InlocoError, ModelError, ShapeError, UnsupportedError
 from inloco._dispatch.descriptions import TensorDesc
 from inloco._dispatch.entries import header_of
 from inloco._dispatch.header import Header, Port
 from inloco._dispatch.program import Program
 from inloco._load import load
 from inloco._tracing.options import OptionKeywords
+from inloco._tracing.trace import hide_own_frames
 from inloco.onnxruntime import _environment
 from inloco.onnxruntime._environment import PROVIDER
 from inloco.onnxruntime._errors import InvalidProtobuf, load_error, unsupported
@@ -75,7 +76,11 @@ class InferenceSession:
 
     def run(self, output_names: Names, input_feed: Feeds, run_options: RunOptions | None = None) -> list[Any]:
         """New arrays for the named outputs, or for all."""
-        return self._sess.run(output_names, input_feed, run_options)
+        try:
+            return self._sess.run(output_names, input_feed, run_options)
+        except InlocoError as error:
+            hide_own_frames(error)
+            raise
 
     def run_with_ort_values(
         self,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from inloco._base.errors import AliasingError, InlocoError
+from inloco._base.errors import TORCH_COMPILE, AliasingError, InlocoError
 from inloco._tracing.capture import kinds
 from inloco._tracing.capture.exposure import Exposure, draw_refusal
 from inloco._tracing.capture.kinds import MUTABLE, contents
@@ -106,7 +106,8 @@ class External:
                 values = list(map(_plain, values))
         if count and isinstance(values[0], Tensor):
             function = self._for_tensor(function, values[0], given[0])
-        with self._failures(values), nullcontext() if package in _READING else self._changes(given, values):
+        changes = nullcontext() if package in _READING else self._changes(given, values)
+        with self._failures(values, package), changes:
             result = self.made.call(function, *kinds.split_keywords(values, keywords))
         if package == "_operator":
             check_finite(function, values, result)
@@ -123,7 +124,8 @@ class External:
         is_cast = isinstance(function, type) and issubclass(function, np.number | np.bool_)
         is_cast = is_cast and len(values) == 1 and not any(each.ndim for each in tensors)
         is_fitting = is_cast or (is_pythons and _gives_number(function, numbers))
-        if not (is_fitting and (tensors or any(map(varies, values)))):
+        is_passed = is_cast and isinstance(values[0], Number) and not values[0].is_visible
+        if not (is_fitting and (tensors or is_passed or any(map(varies, values)))):
             return False
         if current_trace().body is None:
             self._record.unfollow(tensors)
@@ -147,7 +149,7 @@ class External:
         return function
 
     @contextmanager
-    def _failures(self, values: Sequence[Any]) -> Iterator[None]:
+    def _failures(self, values: Sequence[Any], package: str = "") -> Iterator[None]:
         """What fails on a stand-in may work on the real thing."""
         try:
             yield
@@ -155,6 +157,8 @@ class External:
             self._record.unfollow(kinds.stand_ins_in(values))
             if type(error) is ValueError and "read-only" in str(error):
                 raise AliasingError(_READ_ONLY) from error
+            if package == "torch" and any(isinstance(each, Tensor) for each in values):
+                error.add_note(f"PyTorch's functions take no traced tensors; use {TORCH_COMPILE}")
             raise
 
     @contextmanager
