@@ -381,3 +381,14 @@ def test_a_stretched_size_leaves_no_mark_on_later_bits():
         function(x, np.ones(first, "f4"))
         results.add(function(x, np.ones(1, "f4"))[1].tobytes())
     assert len(results) == 1
+
+
+def test_numpy_takes_a_passed_number_without_a_new_trace():
+    def function(x, dt, k):
+        return x * np.float32(dt), x * np.float64(dt), np.int8(dt * 10), np.take(np.arange(5), k)
+
+    jitted, x, before = il.jit(function), np.ones(2, np.float32), il.stats()["traces"]
+    for numbers in ((0.1, 1), (-2.77, -2)):
+        for actual, expected in zip(jitted(x, *numbers), function(x, *numbers), strict=True):
+            assert_array_equal(actual, expected, strict=True)
+    assert il.stats()["traces"] == before + 1

@@ -25,6 +25,11 @@ EXACT = {
         "([{x, y|x|u, v|x, u|u, 3|s, s * 2, s|x, y, x, y, x}])",
     ),
     "append": "({x|u}, {y|v|2|[1.5]}, {None|None|0|-1})",
+    "delete": "(x, {0|-1|k|-k|4|len(u) - 1}, {None|0|-1})",
+    "insert": "(x, {0|-1|k|len(u)}, {2|u|abs(y[..., :1]).T|[1, 2]}, {None|0|-1})",
+    "r_": "[{x, y|0, u|u, q|k, 1.5|u, v, [1, 2]|x|u.max(), u}]",
+    "c_": "[{x, y|u, t|u, u, np.ones(len(u))|x|q, k|s, s}]",
+    "unravel_index": "({x.argmax(), x.shape|(u > 0) * 6, (k, 7)|abs(u), (2, len(v), 4)|u.argmin(), 9})",
     **{f"atleast_{rank}d": "({x|x, u|x.max(), s})" for rank in (1, 2, 3)},
     "array_split": "(x, {1|2|3|5|0|[1, 3]|[2, -1]}, {0|-1})",
     **dict.fromkeys(("hsplit", "vsplit", "dsplit"), "(x, {1|2|[1, 3]})"),
@@ -87,6 +92,7 @@ ROUNDED = {
     **dict.fromkeys(("convolve", "correlate"), "({u, v|v, u|u, u|v, [1, 2]}, '{full|same|valid}')"),
     "pad": "(x, {1|(2, 0)|(3, 5)}, {'maximum'|'mean'|'median', stat_length=2|'minimum', stat_length=(1, 3)"
     "|'linear_ramp'|'linear_ramp', end_values=(5, 2)|'edge', stat_length=1})",
+    "unwrap": "(x{|, 4.5|, axis=0}{|, period=2.0|, period=q + 1})",
     "sinc": "(x)",
     "histogram ": f"(x, {_BINS}, {{weights=y|density=True|weights=abs(y), density=True}})",
 }

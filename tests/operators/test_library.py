@@ -5,6 +5,7 @@ from random import Random
 
 import numpy as np
 import pytest
+import scipy.special
 
 import inloco as il
 from tests.helpers.environment import seeds
@@ -291,3 +292,23 @@ def test_checked_runs_blame_the_function_but_not_its_inner_steps(call, values, b
 def test_a_nan_in_an_input_is_reported_even_if_it_is_skipped():
     with pytest.raises(il.NumericsError, match="input 'x'"):
         il.jit(lambda x: np.nansum(x), check_numerics=True)(np.float32([1, np.nan]))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
+def test_scipys_ufuncs_compute_in_scipys_types(dtype):
+    def functions(x):
+        names = ("cbrt", "erf", "erfc", "exp2", "expit", "expm1", "log1p", "round")
+        return tuple(getattr(scipy.special, name)(x) for name in names)
+
+    x = np.array([0, 1, 2.5, 3.5, 20]).astype(dtype)
+    for ours, theirs in zip(il.jit(functions)(x), functions(x), strict=True):
+        np.testing.assert_allclose(ours, theirs, 20 * np.finfo(theirs.dtype).eps, strict=True)
+
+
+def test_another_librarys_ufunc_is_not_taken_for_the_operator_of_its_name(monkeypatch):
+    # It then stands for one from `numba.vectorize`.
+    foreign = scipy.special.log1p
+    monkeypatch.delattr(scipy.special, "log1p")
+    with pytest.raises(il.UnsupportedError, match="the ufunc log1p at test_library"):
+        il.jit(lambda x: foreign(x))(np.ones(2))

@@ -1,7 +1,11 @@
 """How Python's and NumPy's spellings reach our operators, which register themselves here by name."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy._core import umath
 
 from inloco._base.errors import UnsupportedError
 from inloco._base.forks import imported
@@ -67,6 +71,10 @@ class Arithmetic:
 
 def numpy_name(function: Any) -> str:
     """Its key in `OPERATORS`, which as a rule is its path below `numpy`, such as "linalg.norm"."""
+    if isinstance(function, np.ufunc) and getattr(umath, function.__name__, None) is not function:
+        # Another library's, as from `numba.vectorize`, may have an operator's name and differ from it.
+        is_scipys = getattr(sys.modules.get("scipy.special"), function.__name__, None) is function
+        return f"{'scipy.special.' if is_scipys else 'the ufunc '}{function.__name__}"
     name = f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}".removeprefix("numpy.")
     return _NUMPY_NAMES.get(name, name)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from inloco._base import dtypes, guards
 from inloco._base.dtypes import BOOL, FLOAT64
-from inloco._base.errors import ArgumentError, ShapeError
+from inloco._base.errors import ArgumentError, DTypeError, ShapeError
 from inloco._base.symbolic import step
 from inloco._operators.arithmetic import maximum, minimum
 from inloco._operators.formulas import formula
@@ -22,7 +22,7 @@ from inloco._operators.sorting import argsort
 from inloco._operators.types import zeros_like
 from inloco._operators.validation import as_count, check_not_empty, check_rank, check_shape, require
 from inloco._operators.views import expand_dims
-from inloco._tracing.operands import Operand, as_inexact, as_tensor, one_axis, some_axes
+from inloco._tracing.operands import Operand, as_inexact, as_tensor, one_axis, some_axes, type_of
 from inloco._tracing.tensor import Tensor
 
 
@@ -92,6 +92,24 @@ def trapezoid(y: Tensor, x: Tensor | None = None, dx: Operand = 1.0, axis: int =
     elif x is not None:
         dx = sliced(x, one_axis(axis, x.ndim), 1, None) - sliced(x, one_axis(axis, x.ndim), 0, -1)
     return ((sliced(y, along, 1, None) + sliced(y, along, 0, -1)) * dx / 2.0).sum(axis)
+
+
+@numpy_function(order="K")
+def unwrap(
+    p: Tensor, discont: Operand | None = None, axis: int = -1, *, period: Operand = math.tau
+) -> Tensor:
+    axis = one_axis(axis, p.ndim)
+    later = sliced(p, axis, 1, None)
+    steps = later - sliced(p, axis, 0, -1)
+    if not dtypes.is_float(dtype := type_of([steps, period])):
+        raise DTypeError(f"it takes real floats, or integers with a float for the period, not {dtype}")
+    half = period / 2
+    wrapped = (steps + half) % period - half
+    wrapped = where((wrapped == -half) & (steps > 0), half, wrapped)
+    jumps = where(abs(steps) < (half if discont is None else discont), 0, wrapped - steps)
+    return reported_whole(
+        concatenate([as_tensor(sliced(p, axis, 0, 1), dtype), later + jumps.cumsum(axis)], axis)
+    )
 
 
 def _periodic(xp: Tensor, fp: Tensor, period: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
 
-from inloco._base.errors import ArgumentError
+from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._base.symbolic import clamp
 from inloco._operators.indexing import range_along
 from inloco._operators.joining import concatenate, split
@@ -15,7 +15,7 @@ from inloco._operators.numpy_function import numpy_function
 from inloco._operators.validation import check_rank
 from inloco._operators.views import expand_dims
 from inloco._tracing.number import as_int
-from inloco._tracing.operands import Operand, as_tensor, one_axis
+from inloco._tracing.operands import Operand, as_operand, as_tensor, one_axis, type_of
 from inloco._tracing.protocols import OPERATORS
 from inloco._tracing.tensor import Tensor
 
@@ -73,6 +73,25 @@ def dstack(tup: Sequence[Operand]) -> Any:
 @numpy_function()
 def column_stack(tup: Sequence[Operand]) -> Any:
     return _joined(tup, lambda each: each if each.ndim > 1 else with_rank(each, 2).T, 1)
+
+
+def _listed(key: Any) -> list[Tensor]:
+    """What stands in the brackets of `r_` or `c_`, in one type."""
+    items = key if type(key) is tuple else (key,)
+    if any(isinstance(each, str | slice) for each in items):
+        raise UnsupportedError("it takes no string or slice beside traced values; use np.concatenate")
+    dtype = type_of(operands := list(map(as_operand, items)))
+    return [with_rank(as_tensor(each, dtype), 1) for each in operands]
+
+
+@numpy_function("r_")
+def joined_rows(key: Any) -> Any:
+    return concatenate(_listed(key), 0)
+
+
+@numpy_function("c_")
+def joined_columns(key: Any) -> Any:
+    return concatenate([each if each.ndim > 1 else each[:, None] for each in _listed(key)], -1)
 
 
 @numpy_function()

@@ -31,6 +31,7 @@ _MAKERS = {
     for name in ("zeros", "ones", "empty", "full", "eye", "identity", "tri", "indices", "arange", "linspace")
 }
 _LIKES = {id(np.zeros_like): 0, id(np.empty_like): 0, id(np.ones_like): 1, id(np.full_like): None}
+_JOINERS = {id(np.r_): "r_", id(np.c_): "c_"}
 CONVERSIONS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.from_dlpack)
 # By name: the operators, functions and methods that write to their first argument.
 _WRITERS = {"setitem", "__setitem__", *(f"i{name}" for name in ARITHMETIC.values()), "fill", "at", "copyto"}
@@ -60,6 +61,8 @@ class MadeArrays:
             return result
         if function is operator.getitem or function is operator.setitem:
             self._count_indexing(arguments[0])
+        if function is operator.getitem and id(arguments[0]) in _JOINERS and _has_run_time_values(arguments):
+            return OPERATORS[_JOINERS[id(arguments[0])]](arguments[1])
         if id(function) in _LIKES:
             return self._made_like(function, arguments, keywords)
         if id(function) in _MAKERS:
@@ -123,7 +126,7 @@ class MadeArrays:
             function = np.zeros_like
         elif _is_array_method(function) and any(isinstance(each, Tensor) for each in given):
             function, arguments = getattr(as_tensor(arguments[0]), function.__name__), arguments[1:]
-        elif function is np.take and arguments and any(isinstance(each, Tensor) for each in given):
+        elif function is np.take and arguments and _has_run_time_values(given):
             # NumPy does not pass on a call in which only the indices are traced.
             arguments = as_tensor(arguments[0]), *arguments[1:]
         # The body of a compiled loop runs here only once, so it must change none of them in any other way.
