@@ -24,6 +24,8 @@ INDUCTOR = Contestant("Inductor", "torch", LIBRARY, {"backend": "inductor"})
 MEAN_TARGET, FIRST_CALL_TARGET, MOST_ROUNDS = 1.2, 3, 5
 # Of the range of a result, or of all gradients. Those jump where rounding takes a ReLU's operand across zero.
 TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 5e-3
+# Otherwise glibc hands the gradients' memory back at irregular steps, which then take a fifth longer.
+STEADY_HEAP = dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 30))
 FIRST, LIVE, FROZEN, TRAINING, CHECKED = "first call", "live", "frozen", "training", "checked"
 
 # Seconds, by the work and then the contestant.
@@ -86,7 +88,7 @@ def _time(case: Case, outer: Contest) -> Times:
     }
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Contest(settings, variables | {"TMPDIR": folder})) as contest,
+        closing(Contest(settings, variables | STEADY_HEAP | {"TMPDIR": folder})) as contest,
     ):
         compilers = [OWN] if settings.quick else [OWN, INDUCTOR]
         with ThreadPoolExecutor() as pool:
