@@ -60,6 +60,38 @@ def test_numbers_from_arguments_and_from_sizes(tmp_path):
         il.export(program, tmp_path)
 
 
+def test_an_infinite_number_is_a_bound_in_a_checked_run(tmp_path):
+    def limited(x, top, gain):
+        return np.minimum(x, top) * gain
+
+    program, x = il.jit(limited, check_numerics=True).compile(VECTOR, 1.0, 1.0), np.float32([0, 1e30])
+    net = Exported(program, tmp_path)
+    assert_same_bits(net(x, np.array(np.inf), np.array(2.0)), limited(x, np.inf, 2.0))
+    for top, gain, message in [
+        (np.nan, 2.0, "input 'top' holds NaN"),
+        (np.inf, 1e30, r"multiply .* made \+Inf at element 1"),
+        (1.0, np.inf, "multiply .* made NaN at element 0"),
+    ]:
+        with pytest.raises(Failure, match=f"NOT_FINITE: {message}"):
+            net(x, np.array(top), np.array(gain))
+
+
+def guarded_division(x):
+    try:
+        return x * (1 / (len(x) - 1001))
+    except ZeroDivisionError:
+        return x
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(guarded_division, "cannot cover n = 1001"), (lambda x: x[: 2**70] + 1, "more than 64 bits")],
+)
+def test_arithmetic_that_only_python_can_do_is_refused(tmp_path, function, cause):
+    with pytest.raises(il.UnsupportedError, match=cause):
+        il.export(il.jit(function).compile(VECTOR), tmp_path, {"x": (range(1, 3000),)})
+
+
 def test_a_reshape_is_a_view_only_where_it_is_in_numpy(tmp_path):
     def marked(x):
         y = x + 0

@@ -74,6 +74,13 @@ def test_scratch_memory_may_start_anywhere_but_must_be_enough(net):
         np.testing.assert_allclose(result, np.maximum(X @ WEIGHTS + 1, 0) @ WEIGHTS, atol=1e-3)
 
 
+def test_a_query_takes_the_buffers_of_a_smaller_call(net):
+    memory = np.ones(X.size + BIAS.size + X.size // 2, np.float32)
+    result, x, bias = np.split(memory, [X.size // 2, X.size // 2 + X.size])
+    inputs = tensors([x.reshape(X.shape), bias.reshape(BIAS.shape)])
+    assert net.query(inputs, tensors([result])) == net.query(inputs, tensors([None]))
+
+
 def test_null_arguments(net):
     arguments = [net.model, tensors([X, BIAS]), tensors([None]), ctypes.byref(ctypes.c_size_t())]
     for number in range(len(arguments)):

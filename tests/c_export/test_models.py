@@ -78,6 +78,20 @@ def test_draws_go_on_from_pythons_if_they_have_a_seed(tmp_path):
     assert len({each.tobytes() for each in unseeded}) == len(unseeded)
 
 
+def test_two_calls_of_a_model_draw_twice(tmp_path):
+    model = il.load(
+        parse("""(float[8] x) => (float[8] seeded, float[8] free) {
+        seeded = RandomUniformLike<seed=3.0>(x) free = RandomUniform<shape=[8]>() }""")
+    )
+    x = np.zeros(8, np.float32)
+    program = il.jit(lambda x: (*model(x), *model(x))).compile(x)
+    net = Exported(program, tmp_path)
+    for _ in range(2):
+        results = net(x)
+        assert_same_bits(results[::2], program(x)[::2])
+        assert len({each.tobytes() for each in results}) == 4
+
+
 def test_an_index_of_a_model_is_tested(tmp_path):
     model = parse(
         """(int64[N] i) => (float[N] y) <float[3] table = {1, 2, 3}> { [pick] y = Gather(table, i) }"""

@@ -122,11 +122,13 @@ def test_the_users_files_are_kept(tmp_path):
     assert main in il.export(program, tmp_path, name="two") and "two_run" in main.read_text()
     main.write_text(edited := main.read_text() + "// mine\n")
     assert main not in il.export(program, tmp_path, name="two") and main.read_text() == edited
-    for name in ("a.h", "b.weights", "c.o"):
-        (tmp_path / name).write_text("mine")
+    subprocess.run(["cc", "-c", "main.c"], cwd=tmp_path, check=True)
+    compiled = (tmp_path / "main.o").read_bytes()
+    for name, contents in {"a.h": b"// Written", "b.weights": b"mine", "c.o": compiled}.items():
+        (tmp_path / name).write_bytes(contents)
         with pytest.raises(il.ArgumentError, match=f"{name} is from no export"):
             il.export(program, tmp_path, name=name[0])
-        assert [each.read_text() for each in tmp_path.glob(f"{name[0]}.*")] == ["mine"]
+        assert [each.read_bytes() for each in tmp_path.glob(f"{name[0]}.*")] == [contents]
 
 
 @pytest.mark.parametrize(

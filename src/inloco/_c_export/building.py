@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 from inloco._base import log
@@ -11,14 +12,18 @@ from inloco._base.dtypes import DType
 from inloco._base.errors import UnsupportedError
 from inloco._base.symbolic import Symbol, substitute
 from inloco._base.target import Target
+from inloco._devices.device import AnyArray
 from inloco._dispatch.boundary import refuse_containers
+from inloco._dispatch.declarations import describe
 from inloco._dispatch.descriptions import ANY_SHAPE, TensorDesc, buffer_length
 from inloco._dispatch.interface import Interface, describe_outputs
 from inloco._dispatch.preparing import SIZE_LIMIT, Preparation, Shapes, Variant
 from inloco._dispatch.program import Program
+from inloco._graph.origin import NAN, Checking, checked_as, input_origin
+from inloco._runtime.executable import exact_table
 from inloco._tracing.operands import as_tensor
 from inloco._tracing.tensor import Tensor
-from inloco._tracing.traced import Traced
+from inloco._tracing.traced import ArrayType, Traced
 from inloco._tracing.variable import Variable
 
 ANY_SIZE = range(1, SIZE_LIMIT)
@@ -80,10 +85,13 @@ def _built(program: Program, function: Callable[..., Any], shapes: Shapes, targe
     are_numbers = [name in interface.numbers for name in interface.inputs]
     interface = replace(interface, numbers={}, divisible=None, optional_inputs={})
     twin = Program(partial(_on_buffers, function, are_numbers), interface, replace(options, device="cpu"), {})
+    twin._dispatcher.describe = partial(_types_of_buffers, interface, are_numbers, options.checking)
     preparation = Preparation(twin._dispatcher, interface, shapes, target)
     # The more sizes a variant has fixed, the faster it is.
     variants = sorted(preparation.run(), key=lambda each: len(_symbols_by_axis(each.traced)))
     traces = [each.traced for each in variants]
+    if any(map(_overflows, variants)):
+        raise UnsupportedError("its arithmetic on sizes, such as a slice's bounds, needs more than 64 bits")
     ranges = [[ANY_SIZE if each is None else each for each in axes] for axes in preparation.ranges()]
     inputs = [
         Declared(
@@ -98,6 +106,27 @@ def _built(program: Program, function: Callable[..., Any], shapes: Shapes, targe
     ]
     outputs = _outputs(traces, interface, inputs)
     return Built(inputs, outputs, variants, twin._dispatcher.captured, options.threads)
+
+
+def _types_of_buffers(
+    interface: Interface, are_numbers: Sequence[bool], checking: Checking | None, arrays: Sequence[AnyArray]
+) -> tuple[list[ArrayType], dict[Symbol, int]]:
+    """As in Python, a checked run takes an infinite number for a bound or a mask."""
+    types, sizes = describe(interface, arrays)
+    with checked_as(checking or Checking()):
+        for position, name in compress(enumerate(interface.inputs), are_numbers):
+            origin = input_origin(name)
+            types[position] = replace(
+                types[position], origin=replace(origin, forbidden=origin.forbidden & NAN)
+            )
+    return types, sizes
+
+
+def _overflows(variant: Variant) -> bool:
+    """Python would redo such a prologue with its own integers."""
+    artifact, sizes = variant.compiled.artifact, variant.compiled.guards.examples
+    table = exact_table(artifact, sizes, memoryview(artifact.table).cast("q").tolist()) or ()
+    return not all(-(2**63) <= word < 2**63 for word in table)
 
 
 def _on_buffers(function: Callable[..., Any], are_numbers: Sequence[bool], *tensors: Tensor) -> Any:

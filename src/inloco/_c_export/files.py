@@ -11,7 +11,7 @@ from inloco._base.destinations import check_destination, replacing
 from inloco._base.errors import ArgumentError
 from inloco._base.target import Target, needed_features
 from inloco._c_export.building import Built, Declared
-from inloco._c_export.layout import MESSAGE_BYTES
+from inloco._c_export.layout import MESSAGE_BYTES, OBJECT_MARK
 from inloco._c_export.messages import spell_ranges
 from inloco._c_export.weights import SIGNATURE, Weights
 from inloco._graph.build import RANK_LIMIT
@@ -19,8 +19,8 @@ from inloco._graph.build import RANK_LIMIT
 _NAME_LIMIT = 64
 # With these, a function of ours would take the place of one in the C library.
 _TAKEN = re.compile(r"inloco|(pthread|posix)(_.*)?|cnd|epoll|memfd|mtx|res|sem|svc|thrd|timer|tss")
-# How each of our files starts.
-_STARTS = {".h": b"// Written by `inloco export`", ".o": b"\x7fELF", ".weights": SIGNATURE}
+# What each of our files holds, and a user's own header or object does not.
+_MARKS = {".h": b"// Written by `inloco export`", ".o": OBJECT_MARK.encode(), ".weights": SIGNATURE}
 
 
 def checked_name(name: object) -> str:
@@ -88,14 +88,18 @@ def check_folder(folder: Path, name: str) -> None:
     """Refuses, before any work is done, to replace what no export has written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for suffix, start in _STARTS.items():
+        for suffix in _MARKS:
             check_destination(path := folder / f"{name}{suffix}", suffix, ())
-            if path.exists():
-                with path.open("rb") as file:
-                    if not start.startswith(file.read(len(start))):
-                        raise ArgumentError(f"{path} is from no export; give another folder or name")
+            if path.exists() and path.stat().st_size and not _is_ours(path):
+                raise ArgumentError(f"{path} is from no export; give another folder or name")
     except OSError as error:
         raise ArgumentError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def _is_ours(path: Path) -> bool:
+    mark = _MARKS[path.suffix]
+    with path.open("rb") as file:
+        return mark in file.read(-1 if path.suffix == ".o" else len(mark))
 
 
 def write(folder: Path, name: str, text: str, code: bytes, weights: Weights) -> list[Path]:

@@ -7,6 +7,8 @@ from inloco._graph.build import RANK_LIMIT
 
 WORD_BYTES = 8
 MESSAGE_BYTES = 1024
+# The name of the source, which the object keeps among its symbols.
+OBJECT_MARK = "inloco export"
 # The host of the pool needs its lines on this boundary.
 _LINE_WORDS = 16
 
@@ -64,8 +66,13 @@ class Layout:
         return self.arrays + self.array_count(self.most_hidden)
 
     @property
+    def draws(self) -> int:
+        """A word for each hidden number, which is used if that is the number of a random draw."""
+        return self.counts + self.most_counts
+
+    @property
     def state(self) -> int:
-        return in_whole_lines(self.counts + self.most_counts)
+        return in_whole_lines(self.draws + self.most_hidden)
 
     @property
     def saved_state(self) -> int:

@@ -1,8 +1,8 @@
 """Makes an artifact serve a C caller, by more instructions around its own.
 
 Before its prologue they read the known inputs, test that the variant serves them, and give the artifact its
-sizes and addresses. After the prologue they say what memory the call needs. After the body they give the
-sizes that came from data.
+sizes and addresses. After the prologue they say what memory the call needs. Before the body they number the
+random draws, and after it they give the sizes that came from data.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,8 +20,10 @@ from inloco._c_export.state import State
 from inloco._c_export.weights import Weights
 from inloco._compiler.assembler import Assembler
 from inloco._dispatch.preparing import Variant
+from inloco._tracing.draws import Stream
 from inloco._tracing.input_symbols import SYMBOL_LIMIT
 from inloco._tracing.traced import Traced
+from inloco._tracing.variable import Variable
 
 
 class Linked(NamedTuple):
@@ -63,8 +65,8 @@ class Linking(Assembler):
             is_read = symbol in self._words
             self.publish(word, self.word(symbol if is_read else variant.compiled.guards.examples[symbol]))
         self._prologue += words[:body]
+        hidden = [*self._variable_addresses(), *self._number_addresses(traced)]
         self._body += words[body:]
-        hidden = self._hidden_inputs(traced)
         arrays = shared.layout.array_count(len(hidden))
         self._store_all(shared.layout.arrays + 1 + len(self._inputs), hidden)
         self._store_all(shared.layout.arrays + arrays - 2, [self._address(shared.layout.counts)])
@@ -129,27 +131,22 @@ class Linking(Assembler):
         for word, (start, offset) in enumerate(offsets, Header.WORDS):
             self._write(self._prologue, Opcode.ADD, word, 0, [self.operand(start), self.operand(offset)])
 
-    def _hidden_inputs(self, traced: Traced) -> list[Integer]:
-        """The addresses of the captured variables, and then those of the numbers."""
-        state, weights, start = (
-            self._shared.state,
-            self._shared.weights,
-            self._address(self._shared.layout.state),
-        )
-        addresses = [
-            self._weights + weights.offset_of(state.read_only[number])
-            if number in state.read_only
-            else start + state.offset_of(variable)
-            for number, variable in enumerate(self._shared.built.captured)
+    def _in_state(self, variable: Variable | Stream) -> Integer:
+        return self._address(self._shared.layout.state) + self._shared.state.offset_of(variable)
+
+    def _variable_addresses(self) -> list[Integer]:
+        read_only, weights = self._shared.state.read_only, self._shared.weights
+        return [
+            self._weights + weights.offset_of(read_only[at]) if at in read_only else self._in_state(variable)
+            for at, variable in enumerate(self._shared.built.captured)
         ]
+
+    def _number_addresses(self, traced: Traced) -> list[Integer]:
         row = self._row_of_numbers(traced) if traced.steps or traced.reshapes else 0
-        for word, scalar in enumerate(traced.scalars, 1):
-            if scalar.stream is None:
-                addresses.append(row + word * WORD_BYTES)
-            else:
-                addresses.append(start + state.offset_of(scalar.stream))
-                self._count_draw(addresses[-1])
-        return addresses
+        return [
+            row + (1 + at) * WORD_BYTES if scalar.stream is None else self._draw(scalar.stream, at)
+            for at, scalar in enumerate(traced.scalars)
+        ]
 
     def _row_of_numbers(self, traced: Traced) -> Integer:
         numbers = tabulated(traced, ranges_by_symbol(traced, self._inputs))
@@ -161,9 +158,13 @@ class Linking(Assembler):
         self._bind(1, self._load_from(row))
         return row
 
-    def _count_draw(self, address: Integer) -> None:
-        self.emit(Opcode.READ, count := self.new_variable(), [self.operand(address)])
-        self.emit(Opcode.WRITE, 0, [self.operand(address), (count, self.word(1))])
+    def _draw(self, stream: Stream, place: int) -> Integer:
+        """The address of the draw's number. It is a copy of the count, since a run may draw again."""
+        counter, address = self._in_state(stream), self._address(self._shared.layout.draws + place)
+        self.emit(Opcode.READ, count := self.new_variable(), [self.operand(counter)])
+        self.emit(Opcode.WRITE, 0, [self.operand(address), self.holding(count)])
+        self.emit(Opcode.WRITE, 0, [self.operand(counter), (count, self.word(1))])
+        return address
 
     def _describe_tensors(self, traced: Traced) -> None:
         outputs = self._shared.built.outputs

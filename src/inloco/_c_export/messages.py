@@ -24,8 +24,8 @@ TEXTS = {
     "other_rank": "%s must have rank %lld, not %lld",
     "out_of_range": "%s, and its axis %lld has size %lld",
     "no_variant": "this export does not serve these inputs: their sizes do not fit together, the model "
-    "refuses them or the value of a steering input, or a size that was given no range is above "
-    f"{OPEN_SIZES[-1]}",
+    "refuses them, a steering input's value is unfit or above a million, or a size that was given no range "
+    f"is above {OPEN_SIZES[-1]}",
     "small_buffer": "%s needs %llu bytes, and has %llu",
     "arena": "the scratch memory",
     "arena_and_copies": "with copies of the inputs that outputs overlap, the scratch memory",

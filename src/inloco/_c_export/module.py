@@ -118,7 +118,8 @@ def compiled(built: Built, name: str, target: Target) -> tuple[bytes, Weights]:
     plain = TARGETS["neon" if target.name == "neon" else "baseline"]
     files = [Path(__file__).with_name(each) for each in _FILES]
     text = runner.source_with(files, plain, runner.numbers_of(groups) | settings | {"system": "ccc"})
-    return codegen.object_code("\n".join([text, *data.lines]), plain), weights
+    lines = [f'source_filename = "{layout.OBJECT_MARK}"', text, *data.lines]
+    return codegen.object_code("\n".join(lines), plain), weights
 
 
 def _variant(linked: Linked, places: Layout, data: _Data) -> list[int | str]:

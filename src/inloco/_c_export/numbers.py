@@ -5,7 +5,6 @@ So any function of them has the bits that it has in Python.
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
@@ -55,8 +54,14 @@ def tabulated(traced: Traced, ranges: Mapping[Symbol, range]) -> Numbers:
             raise UnsupportedError(
                 "it writes through a reshape that is a view at some of these sizes and a copy at others"
             )
-        # Python would raise at these sizes, and the export refuses them.
-        with suppress(ArgumentError):
-            if (scalars := traced.scalar_arrays(arguments, sizes)) is not None:
-                row[:] = [1, *(int.from_bytes(each.tobytes(), "little") for each in scalars)]
+        try:
+            scalars = traced.scalar_arrays(arguments, sizes)
+        except ArgumentError:
+            # A call from Python raises at these sizes, and one from C fails.
+            continue
+        if scalars is not None:
+            row[:] = [1, *(int.from_bytes(each.tobytes(), "little") for each in scalars)]
+        elif traced.guards.hold_for(sizes):
+            where = ", ".join(f"{symbol} = {sizes[symbol]}" for symbol in used)
+            raise UnsupportedError(f"it cannot cover {where}, where Python's arithmetic takes another course")
     return Numbers(used, rows)

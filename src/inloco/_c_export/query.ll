@@ -217,13 +217,22 @@ done:
   ret i32 %status
 }
 
+; Where a call's use of a buffer ends. A query may still be given the buffers of a smaller call.
+define internal i64 @end_of(ptr %model, ptr %tensor, i64 %number) alwaysinline {
+  %start = load i64, ptr %tensor
+  %needed = call i64 @needed_bytes(ptr %model, i64 %number)
+  %claimed = call i64 @read(ptr %tensor, i64 $Tensor_BYTES)
+  %bytes = call i64 @llvm.umin.i64(i64 %needed, i64 %claimed)
+  %end = add i64 %start, %bytes
+  ret i64 %end
+}
+
 ; The number of the first written tensor that overlaps this other one, or -1. One without data overlaps none.
 define internal i64 @overwriter(ptr %model, ptr %inputs, ptr %outputs, i64 %number) #0 {
 entry:
   %tensor = call ptr @given(ptr %inputs, ptr %outputs, i64 %number)
   %start = load i64, ptr %tensor
-  %bytes = call i64 @needed_bytes(ptr %model, i64 %number)
-  %end = add i64 %start, %bytes
+  %end = call i64 @end_of(ptr %model, ptr %tensor, i64 %number)
   br label %next
 next:
   %cursor = phi ptr [@written, %entry], [%next_cursor, %compare]
@@ -233,8 +242,7 @@ next:
 compare:
   %other_tensor = call ptr @given(ptr %inputs, ptr %outputs, i64 %other)
   %other_start = load i64, ptr %other_tensor
-  %other_bytes = call i64 @needed_bytes(ptr %model, i64 %other)
-  %other_end = add i64 %other_start, %other_bytes
+  %other_end = call i64 @end_of(ptr %model, ptr %other_tensor, i64 %other)
   %low = call i64 @llvm.umax.i64(i64 %start, i64 %other_start)
   %high = call i64 @llvm.umin.i64(i64 %end, i64 %other_end)
   %meet = icmp ult i64 %low, %high

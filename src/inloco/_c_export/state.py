@@ -43,5 +43,5 @@ class State:
         self.initial: Array = np.concatenate(parts)
 
     def offset_of(self, owner: Variable | Stream) -> int:
-        is_seeded = isinstance(owner, Stream) and owner.count is not None
-        return self._offsets[id(vars(owner)["count"] if is_seeded else owner)]
+        count = owner.count if isinstance(owner, Stream) else None
+        return self._offsets[id(owner if count is None else count)]

@@ -48,6 +48,10 @@ def stamped(origin: Origin) -> Origin:
     return replace(origin, forbidden=0 if is_exempt else checking.forbidden)
 
 
+def input_origin(name: str, role: str = "input") -> Origin:
+    return stamped(Origin(role, f"{role} {name!r}", name))
+
+
 @contextmanager
 def checked_as(checking: Checking | None) -> Iterator[None]:
     """None keeps what is in force."""

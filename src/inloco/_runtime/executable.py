@@ -36,6 +36,24 @@ def _too_large(size: int) -> ShapeError:
     return ShapeError(f"there is not enough memory for the {size} bytes of its intermediate values")
 
 
+def exact_table(artifact: Artifact, sizes: Mapping[Symbol, int], table: list[int]) -> list[int] | None:
+    """The table after the prologue, by Python's arithmetic, which never overflows; None if a guard fails."""
+    for parameter, word in artifact.parameters.items():
+        table[word] = int(sizes[parameter])
+    prologue = decoded(memoryview(artifact.instructions).cast("i"), 0, table[Header.BODY])
+    for opcode, target, immediate, operands, _ in prologue:
+        values = [table[word] for _, word in operands]
+        if opcode == Opcode.GUARD:
+            if values[0] != immediate:
+                return None
+        elif opcode == Opcode.DIVIDE and not values[1]:
+            # The divisor is a size that a later guard requires to be positive.
+            return None
+        else:
+            table[target] = ARITHMETIC[opcode](*values)
+    return table
+
+
 class Table(NamedTuple):
     # On a GPU, a `Script`.
     words: Any
@@ -59,21 +77,8 @@ class Runnable(ABC):
         """As `table`, with the threads and the distances of an earlier one."""
 
     def _evaluated(self, sizes: Mapping[Symbol, int], start: Array) -> list[int] | None:
-        """The table after the prologue, by Python's arithmetic, which never overflows."""
-        table = start.tolist()
-        for parameter, word in self.artifact.parameters.items():
-            table[word] = int(sizes[parameter])
-        prologue = decoded(memoryview(self.artifact.instructions).cast("i"), 0, table[Header.BODY])
-        for opcode, target, immediate, operands, _ in prologue:
-            values = [table[word] for _, word in operands]
-            if opcode == Opcode.GUARD:
-                if values[0] != immediate:
-                    return None
-            elif opcode == Opcode.DIVIDE and not values[1]:
-                # The divisor is a size that a later guard requires to be positive.
-                return None
-            else:
-                table[target] = ARITHMETIC[opcode](*values)
+        if (table := exact_table(self.artifact, sizes, start.tolist())) is None:
+            return None
         if table[Header.SCRATCH_BYTES] >= WORD_LIMIT:
             raise _too_large(table[Header.SCRATCH_BYTES])
         return [max(-2 * WORD_LIMIT, min(each, WORD_LIMIT)) for each in table]

@@ -28,7 +28,16 @@ from inloco._graph.interpreter import interpret
 from inloco._graph.known import is_brief, known_values
 from inloco._graph.lookups import Lookup, untested
 from inloco._graph.nodes import Node
-from inloco._graph.origin import INF, NAN, Origin, current_origin, forbidden_now, originating_from, stamped
+from inloco._graph.origin import (
+    INF,
+    NAN,
+    Origin,
+    current_origin,
+    forbidden_now,
+    input_origin,
+    originating_from,
+    stamped,
+)
 from inloco._graph.scan_loop import Placeholder
 from inloco._graph.selection import Selection
 from inloco._graph.value_numbers import ValueNumbers
@@ -158,7 +167,7 @@ class Trace:
         origin: Origin | None = None,
     ) -> nodes.Input:
         """`kinds` are those that a checked run may blame it for."""
-        origin = origin or stamped(Origin(role, f"{role} {name!r}", name))
+        origin = origin or input_origin(name, role)
         origin = replace(origin, forbidden=origin.forbidden & kinds)
         self.inputs.append(nodes.Input(dtype, shape, (), len(self.inputs), origin=origin))
         self.examples.append(example)
