@@ -91,7 +91,7 @@ def _axes(entries: Sequence[_Entry], rank: int) -> dict[int, int]:
 
 
 def _counted_from_zero(bounds: Sequence[Any], entries: Sequence[_Entry], x: Any) -> list[Any]:
-    """Outside `jit`, makes each begin a plain position. A negative or clamped one is another kernel."""
+    """Outside `jit`, makes the bounds plain positions. A negative or clamped one is another kernel."""
     result = list(bounds)
     if active_trace.get() is not None:
         return result
@@ -102,6 +102,8 @@ def _counted_from_zero(bounds: Sequence[Any], entries: Sequence[_Entry], x: Any)
             result[number] = first + size
         elif entry.kind == "range":
             result[number] = max(first, 0) if entry.stride > 0 else min(first, size - 1)
+        end = bounds[len(entries) + number]
+        result[len(entries) + number] = end + size if -size <= end < 0 else min(end, size)
     return result
 
 
