@@ -20,7 +20,7 @@ test: $(VENV)/installed-test
 
 # Some of the general tests, with their kernels on DEVICE.
 test-device: extras
-	INLOCO_TEST_SEEDS=0:3 $(PYTEST) --device $(DEVICE) --compile-for 80 --compile-for 90 \
+	INLOCO_TEST_SEEDS=0:3 $(PYTEST) --device $(DEVICE) --compile-for 90 \
 		tests/compiler/test_random_graphs.py tests/sparse/test_cases.py tests/operators/test_check_numerics.py \
 		tests/compiler/test_loop_failures.py \
 		tests/compiler/test_in_place_loops.py::test_states_trade_memory_and_come_home_after_any_number_of_steps $(ARGS)
