@@ -15,6 +15,9 @@ pytest_plugins = ["tests.helpers.devices", "tests.helpers.sweeps"]
 
 # ONNX Runtime would otherwise keep records of its use in the user's cache folder, to send them.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Idle threads of PyTorch and OpenBLAS would spin on the cores of the other workers, which inherit these.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 codegen.verifies = True
 
 
@@ -46,10 +49,15 @@ def use_target(monkeypatch):
     definition_of.cache_clear()
 
 
-@pytest.fixture(params=runnable_targets())
+BEST_TARGET, *_OLDER_TARGETS = runnable_targets()
+
+
+@pytest.fixture(
+    params=[BEST_TARGET, *(pytest.param(each, marks=pytest.mark.sweep("targets")) for each in _OLDER_TARGETS)]
+)
 def target(request, use_target):
     """Runs a test once for each instruction set that this processor has."""
-    if request.config.getoption("--device") and request.param != runnable_targets()[0]:
+    if request.config.getoption("--device") and request.param != BEST_TARGET:
         pytest.skip("a GPU has one instruction set")
     use_target(request.param)
     return request.param

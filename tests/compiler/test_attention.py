@@ -27,7 +27,7 @@ def operands(generator, queries, keys, depth, width, dtype="float32", batch=(2, 
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_random_shapes_and_masks(seed, target):
     generator = np.random.default_rng(seed)
     queries, keys = generator.choice([2, 7, 16, 33, 140, 300], 2)
@@ -107,6 +107,7 @@ def test_a_fixed_single_query_without_a_finite_peak(drops_nan):
 
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 3e38), ("float32", 1e-33), ("float64", 1e308)])
 @pytest.mark.parametrize("keys", [2, 64, 1000])
+@pytest.mark.sweep
 def test_values_at_the_ends_of_their_range(dtype, size, keys):
     generator = np.random.default_rng(0)
     q, k, v = operands(generator, 20, keys, 8, 16, dtype, batch=())

@@ -100,6 +100,7 @@ def test_an_inf_constant_is_a_mask_but_what_it_leads_to_is_checked(target):
 
 
 @pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.sweep
 def test_a_product_blames_its_operands_before_itself(target, is_constant):
     a, b = np.ones((50, 500), np.float32), np.ones((500, 37), np.float32)
 
@@ -306,7 +307,7 @@ def reference_report(steps, values, mode):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_a_planted_fault_is_reported_as_the_interpreter_finds_it(seed, use_target):
     random, targets = Random(seed), runnable_targets()
     use_target(targets[seed % len(targets)])
@@ -373,6 +374,7 @@ def test_a_quotient_hides_no_overflow(function):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("length", [40, 300])
 @pytest.mark.parametrize("mode", [True, "nan"])
+@pytest.mark.sweep
 def test_checks_add_little_code_to_a_chain(monkeypatch, length, mode):
     def chain(x):
         for number in range(length // 4):
@@ -399,7 +401,7 @@ EXACT = {
 
 
 @pytest.mark.parametrize("seed", SEEDS[::6])
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_a_fault_in_a_long_chain_is_reported_as_numpy_finds_it(seed, use_target):
     random, targets = Random(seed), runnable_targets()
     use_target(random.choice(targets))

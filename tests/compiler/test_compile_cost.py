@@ -71,6 +71,7 @@ def dense(x, length):
 
 
 @pytest.mark.parametrize("function", [chain, outputs, sums, layers, dense])
+@pytest.mark.sweep
 def test_a_checked_graph_takes_linear_work_and_code(monkeypatch, function):
     def costs(length):
         calls = 0

@@ -57,6 +57,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_kernel_counts(name, target):
     count, function = CASES[name]
     x = generator.standard_normal((3, 21, 48)).astype(np.float32)

@@ -223,6 +223,7 @@ def test_pools_and_joined_resizes_are_stored_before_they_are_transposed(image):
     ("mode", "transformation"),
     [("linear", "half_pixel"), ("linear", "align_corners"), ("cubic", "asymmetric")],
 )
+@pytest.mark.sweep
 def test_a_resize_to_a_fixed_size_takes_any_number_of_rows(mode, transformation):
     """Up to as many as it has taps, it stores them all; beyond that, only those that it reads."""
     body = f'y = Resize<mode = "{mode}", coordinate_transformation_mode = "{transformation}">(x, , , sizes)'

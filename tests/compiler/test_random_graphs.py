@@ -38,7 +38,7 @@ def on_numpy(function, inputs):
 
 
 @pytest.mark.parametrize("writes", [False, True])
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_functions_mean_what_they_mean_on_numpy(random, writes):
     function, source, pattern, kind, inputs = random_program(random, writes)
     print(source)
@@ -59,7 +59,7 @@ def test_functions_mean_what_they_mean_on_numpy(random, writes):
 
 @pytest.mark.usefixtures(spoilt_arenas.__name__)
 @pytest.mark.parametrize("random", SEEDS[::4], indirect=True)
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_masks_mean_what_they_mean_on_numpy(random):
     function, source, _, kind, inputs = random_program(random, writes=True, has_masks=True)
     print(source, kind, [each.shape for each in inputs])
@@ -79,7 +79,7 @@ def test_masks_mean_what_they_mean_on_numpy(random):
             assert_same([*results, *placed], [*expected[0], *expected[1]], source)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_everyday_programs_do_what_plain_python_does(random):
     is_fresh = random.random() < 0.4
     _, source, pattern, kind, inputs = random_program(
@@ -176,7 +176,7 @@ _UNARY = [
 _BINARY = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "add", "multiply"]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_fusion_never_changes_a_bit(random):
     kinds = ["float32", "float32", "float64", "float16", "bfloat16"]
     steps = []

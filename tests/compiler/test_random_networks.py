@@ -79,7 +79,7 @@ def random_step(random):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_random_networks(seed, use_target):
     random, targets = Random(seed), runnable_targets()
     use_target(targets[seed % len(targets)])

@@ -320,9 +320,9 @@ def random_chunks(generator, size):
     return tuple(np.diff([0, *edges, size]).tolist())
 
 
-def test_random_functions_are_right_or_refused():
+def test_random_functions_are_right_or_refused(swept):
     served = 0
-    for seed in SEEDS:
+    for seed in swept(SEEDS):
         generator = random.Random(seed)
         function, source, _, _, inputs = random_program(generator, writes=seed % 4 == 0)
         expected = tuple(map(np.asarray, function(*(each.copy() for each in inputs))))
@@ -343,7 +343,7 @@ def test_random_functions_are_right_or_refused():
                     assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
                 served += 1
                 break
-    assert served > len(SEEDS) / 5
+    assert served > len(swept(SEEDS)) / 5
 
 
 MASKED = """(int64[N,L] ids, float[N,L] mask, float[2,M,4] state, float[4] bias)

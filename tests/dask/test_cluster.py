@@ -64,6 +64,7 @@ def ending_a_worker(client, array):
     return values
 
 
+@pytest.mark.thorough
 def test_an_array_larger_than_the_workers_memory(client):
     chain = il.jit(lambda x, gain: il.clip(il.leaky_relu(x * gain - 300, 0.25), -50, 900))
     row = np.arange(1 << 11, dtype=np.float32)

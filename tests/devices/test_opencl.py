@@ -114,6 +114,7 @@ def test_a_device_without_float64_says_so():
     ],
     ids=["trigonometry", "power", "linear", "cubic", "nearest"],
 )
+@pytest.mark.sweep
 def test_float32_needs_no_float64(function):
     x = floats(40)
     assert_array_equal(on_lesser_device(x, function, double_fp_config=0), il.jit(function, device="cpu")(x))

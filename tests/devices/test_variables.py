@@ -86,6 +86,7 @@ def test_bindings_on_either_side_take_turns(device):
 
 
 @pytest.mark.parametrize("key", [..., slice(4, 30, 2), "positions"])
+@pytest.mark.sweep
 def test_a_failed_call_restores_it_there(device, key):
     variable, positions, value = (
         il.Variable(floats(4000)),

@@ -626,6 +626,7 @@ def assert_matches(actual, expected):
 
 
 @pytest.mark.parametrize(("name", "fields"), CASES, ids=[name for name, _ in CASES])
+@pytest.mark.sweep
 def test_values(name, fields):
     program, arrays = program_for(name, fields), arrays_of(fields)
     assert {*program.inputs, *program.outputs} == set(arrays)

@@ -211,6 +211,7 @@ def test_every_type_is_tested():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_values_and_in_place(name):
     case = CASES[name]
     arrays = operands(case, case.types[0])
@@ -226,6 +227,7 @@ def test_values_and_in_place(name):
 
 
 @pytest.mark.parametrize("dtype", ALL)
+@pytest.mark.sweep
 def test_allowed_types_and_no_others(dtype):
     """The programs are called inside one function, so that they share a compilation."""
     accepted = {}

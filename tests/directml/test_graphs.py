@@ -451,6 +451,7 @@ def convolved(x, weights):
 
 @pytest.mark.parametrize("layout", [floats, channels_last])
 @pytest.mark.parametrize("check_numerics", [False, True])
+@pytest.mark.sweep
 def test_a_convolutional_network(layout, check_numerics):
     random = np.random.default_rng(0)
     shapes = {"w1": (16, 3, 3, 3), "b1": (1, 16, 1, 1), "w2": (16, 16, 3, 3), "w3": (10, 256), "b3": (10,)}

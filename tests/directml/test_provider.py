@@ -18,6 +18,7 @@ def drawn_window(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sweep
 def test_pools_in_ceil_mode(seed):
     x, attributes, fields = drawn_window(seed)
     fields["WindowSize"], attributes["ceil_mode"] = attributes["kernel_shape"], 1
@@ -63,6 +64,7 @@ def test_a_pool_takes_no_other_size(width, count):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sweep
 def test_output_padding_is_implied_by_the_output(seed):
     x, attributes, fields = drawn_window(seed)
     weights, bias = normal(1)(2, 3, *attributes["kernel_shape"]), normal(2)(3)

@@ -163,6 +163,7 @@ def test_products_as_floats_do_not_wrap():
 
 @pytest.mark.parametrize(("rank", "is_full"), [(2, False), (2, True), (1, True)])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.sweep
 def test_convolutions(name, rank, is_full):
     maker, one, each = Maker(is_full, name == CONVOLUTIONS[1]), (1,) * (rank + 2), (1, 6, *[1] * rank)
     fields = {"Strides": [2, 1], "Dilations": [1, 2], "StartPadding": [1, 0], "EndPadding": [0, 2]}

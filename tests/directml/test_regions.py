@@ -87,6 +87,7 @@ def test_first_version_is_onnx_with_half_pixels():
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.sweep
 def test_align(variant):
     # An empty region, and two that are far larger than the image.
     others = np.array([[2.2, 1.3, 2.2, 1.3], [-120.2, 0.2, 70.5, 3], [2, 99.1, 3.3, -60.2]], "float32")

@@ -26,6 +26,7 @@ def four_axes(shape):
     ("direction", "is_full"), [("FORWARD", False), ("BACKWARD", False), ("BIDIRECTIONAL", True)]
 )
 @pytest.mark.parametrize("name", GATES)
+@pytest.mark.sweep
 def test_recurrent(name, direction, is_full):
     random, ways, width, is_lstm = normal(0), 1 + is_full, GATES[name] * 5, name == "LSTM"
     tensors = {

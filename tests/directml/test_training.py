@@ -166,6 +166,7 @@ def test_slice(offsets, sizes, strides, key):
 
 
 @pytest.mark.parametrize(("across", "size"), [(True, 3), (True, 4), (False, 2), (False, 9)])
+@pytest.mark.sweep
 def test_local_response_normalization(across, size):
     def forward(x):
         sums = np.zeros(x.shape)

@@ -55,6 +55,7 @@ def test_a_form_is_exact_wherever_its_guards_hold(seed):
         lambda x: x * int(len(x) * 0.7),
     ],
 )
+@pytest.mark.sweep
 def test_a_jitted_function_has_one_trace(function):
     jitted, before = il.jit(function), il.stats()["traces"]
     for length in [*range(8, 400), 10_010, 163_840, 1_000_000]:
@@ -67,6 +68,7 @@ def test_a_jitted_function_has_one_trace(function):
     "shrunk",
     [lambda n: int(n * 0.7), lambda n: round(n * 0.9), lambda n: int(n * n / (n + 9))],
 )
+@pytest.mark.sweep
 def test_the_levels_of_a_pyramid_stay_short(shrunk):
     def function(x):
         for _ in range(14):

@@ -1,7 +1,8 @@
 """The device as a parameter of the tests.
 
-A test that takes `device` runs on each GPU back end that is present. With `--device`, every test runs its
-kernels on that one. With `--compile-for`, NVRTC also compiles each GPU kernel that a test brings about.
+A test that takes `device` runs on each GPU back end that is present; outside `tests/devices`, as part of one
+sweep. With `--device`, every test runs its kernels on that one. With `--compile-for`, NVRTC also compiles
+each GPU kernel that a test brings about.
 """
 
 from functools import cache
@@ -33,7 +34,10 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("--device")
-        metafunc.parametrize("device", [chosen] if chosen else DEVICES, indirect=True)
+        # A driver takes ten times as long as LLVM over a kernel. Its own tests have few.
+        is_swept = not metafunc.module.__name__.startswith("tests.devices.")
+        every = [pytest.param(each, marks=[pytest.mark.sweep("devices")] * is_swept) for each in DEVICES]
+        metafunc.parametrize("device", [chosen] if chosen else every, indirect=True)
 
 
 def pytest_runtest_setup(item):

@@ -228,6 +228,7 @@ def inputs(name, dtype, count, seed=0):
 
 @each_type
 @each_function
+@pytest.mark.sweep
 def test_accuracy_special_values_and_range(name, dtype):
     uses_mpmath = name in SPECIAL and dtype == np.float64
     operands = inputs(name, dtype, 600 if uses_mpmath else 20_000)
@@ -308,6 +309,7 @@ def test_power_is_exact_where_it_can_be(dtype, target):
 
 @each_type
 @each_function
+@pytest.mark.sweep
 def test_a_lane_ignores_its_neighbours_and_their_count(name, dtype):
     operands = inputs(name, dtype, 500)
     order = np.random.default_rng(2).permutation(operands[0].size)
@@ -319,6 +321,7 @@ def test_a_lane_ignores_its_neighbours_and_their_count(name, dtype):
 
 @each_type
 @pytest.mark.parametrize("target", TARGETS.values(), ids=list(TARGETS))
+@pytest.mark.sweep
 def test_no_library_is_called(target, dtype):
     def chain(x, y):
         for name, function in FUNCTIONS.items():

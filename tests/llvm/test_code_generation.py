@@ -223,6 +223,7 @@ def test_a_cache_that_cannot_be_written_is_a_miss(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.thorough
 def test_memory_stays_flat_over_a_thousand_compiles(tmp_path):
     script = """
         import gc

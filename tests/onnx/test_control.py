@@ -157,6 +157,7 @@ def loop_feeds(rows, count, go=True):
 
 
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.sweep
 def test_loops_match_and_compile_once(name):
     model = parse(loop(BODIES[name]))
     program = il.load(model)

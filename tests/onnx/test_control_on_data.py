@@ -32,6 +32,7 @@ def check_random_model(seed, **options):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep
 def test_random_control_flow_matches_onnx_runtime(seed):
     check_random_model(seed)
 
@@ -220,6 +221,7 @@ def test_an_input_is_tested_only_if_something_reads_it(last):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep
 def test_the_interpreter_gives_branches_and_loops_the_same_meaning(seed):
     model = parse(random_control_flow.model_text(seed))
     program, (feeds,) = il.load(model), random_control_flow.feeds(seed, 1)

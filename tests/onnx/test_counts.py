@@ -119,6 +119,7 @@ def test_errors_give_the_real_sizes():
             d = Identity(c) e = Gather(a, i) t = Add(s, e) }>""",
     ],
 )
+@pytest.mark.sweep
 def test_what_is_made_of_nothing_is_as_for_an_empty_input(last):
     counted, given = (
         il.load(parse(f"(float[N] x) => (float y) <float zero = {{0}}> {{ {first} {last} }}"))

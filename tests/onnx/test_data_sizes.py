@@ -120,6 +120,7 @@ def test_compress(axis):
 
 
 @pytest.mark.parametrize("attributes", ["sorted=1", "sorted=0", "axis=0", "axis=-1, sorted=0"])
+@pytest.mark.sweep
 def test_unique(attributes):
     rank = "[?,?]" if "axis" in attributes else "[?]"
     text = f"""(float[A,B] x) => (float{rank} y, int64[?] first, int64[?] inverse, int64[?] counts) {{

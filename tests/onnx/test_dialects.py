@@ -54,6 +54,7 @@ OLD_GRAPHS = [
 
 @pytest.mark.parametrize("opset", [7, 8])
 @pytest.mark.parametrize("graph", OLD_GRAPHS)
+@pytest.mark.sweep
 def test_opsets_7_and_8(graph, opset):
     agrees(parse(graph, opset, ir=4))
 
@@ -115,6 +116,7 @@ def test_scan_of_opset_8_refuses_a_length_out_of_range(length):
         "y, a = SimplifiedLayerNormalization(x, v)  b = Neg(a)",
     ],
 )
+@pytest.mark.sweep
 def test_norms_that_optimisers_write_into_any_opset(node, opset):
     agrees(parse(f"(float[n, 4] x, float[4] v) => (float[] y, float[] a, float[] b) {{ {node} }}", opset))
 
@@ -187,6 +189,7 @@ ENDINGS = ["Identity(c)", "Less(i, three)", "Less(total, limit)"]
 
 @pytest.mark.parametrize(("condition", "ending"), [*(("go", each) for each in ENDINGS), ('""', ENDINGS[0])])
 @pytest.mark.parametrize(("counter", "flag"), [("[1]", ""), ("", "[1]"), ("[1]", "[1]")])
+@pytest.mark.sweep
 def test_a_body_takes_its_counter_and_condition_in_the_rank_that_it_declares(
     counter, flag, condition, ending
 ):
@@ -339,6 +342,7 @@ def test_auto_pad_overrules_the_pads_of_a_pool(operator):
         "dilations = [2, 1]",
     ],
 )
+@pytest.mark.sweep
 def test_an_infinite_weight_of_conv_transpose_reaches_only_its_own_positions(attributes, source):
     w = np.random.default_rng(0).standard_normal((2, 3, 3, 4)).astype(np.float32)
     w[0, 0, 0, 0], w[1, 2, 2, 1] = np.inf, np.nan

@@ -94,6 +94,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize("graph", MODELS, ids=range(len(MODELS)))
+@pytest.mark.sweep
 def test_models_match_onnx_runtime(graph):
     model = parse(graph)
     program = il.load(model)

@@ -47,6 +47,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sweep
 def test_an_input_of_no_declared_rank_takes_any(way):
     program = il.load(model := parse(UNRANKED))
     assert program.inputs["x"].shape == program.outputs["y"].shape == ("...",)

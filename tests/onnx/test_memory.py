@@ -50,6 +50,7 @@ def test_weights_are_held_once(kind, as_nodes, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_released_weights_come_back_to_the_bit(kind):
     model, x, arrays = layered(kind)
     with mock.patch.object(Weight, "release", autospec=True, side_effect=Weight.release) as release:
@@ -62,6 +63,7 @@ def test_released_weights_come_back_to_the_bit(kind):
 
 @pytest.mark.parametrize("check_numerics", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_a_new_plan_restores_no_weight(kind, check_numerics):
     model, x, _ = layered(kind)
     program = il.load(model, check_numerics=check_numerics)
@@ -122,11 +124,11 @@ def test_protobuf_sees_no_large_tensor():
     assert parsed(message, contents) == nested()
 
 
-def test_damage_has_the_effect_that_protobuf_gives_it():
+def test_damage_has_the_effect_that_protobuf_gives_it(is_thorough):
     whole = nested().SerializeToString()
     starts = [at for at in range(len(whole)) if whole[at : at + 4] != whole[at + 4 : at + 8]]
     random = np.random.default_rng(0)
-    for at in starts:
+    for at in starts[:: 1 if is_thorough else 5]:
         changed = (whole[:at] + bytes([byte]) + whole[at + 1 :] for byte in random.integers(0, 256, 6))
         for data in (whole[:at], *changed):
             assert parsed(*wire.split(io.BytesIO(data))) == parsed(data, {})

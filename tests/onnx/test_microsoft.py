@@ -14,6 +14,7 @@ SEEDS = seeds(4)
 
 
 @pytest.mark.parametrize("operator", DRAWS)
+@pytest.mark.sweep
 def test_random_nodes_match_onnx_runtime(operator):
     # Other tests compare further nodes of these.
     is_halved = operator in attention.DRAWS | diffusion.DRAWS | gelus.DRAWS | norms.DRAWS | quantised.DRAWS

@@ -66,6 +66,7 @@ GRAPHS = [
 
 
 @pytest.mark.parametrize(("opset", "inputs", "output", "weights", "nodes"), GRAPHS)
+@pytest.mark.sweep
 def test_matches_onnx_runtime(opset, inputs, output, weights, nodes):
     model = parse(f"({inputs}) => ({output} y) <{weights}> {{ {nodes} }}", opset)
     program = il.load(model)

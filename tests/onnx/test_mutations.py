@@ -155,19 +155,19 @@ def verdict_on(mutant, child, peer):
     return f"we give {results}, and ONNX Runtime {theirs.detail}"
 
 
-def test_mutants_give_the_right_result_or_our_error(child, peer):
+def test_mutants_give_the_right_result_or_our_error(child, peer, swept):
     verdicts, faults = Counter(), []
-    for seed in SEEDS:
+    for seed in swept(SEEDS):
         mutant = mutant_of(seed)
         verdicts[verdict := verdict_on(mutant, child, peer)] += 1
         if verdict not in ("refused", "ran", "matched"):
             faults.append(f"seed {seed}, {mutant.story}: {verdict}")
     assert not faults, "\n\n".join(faults)
-    assert min(verdicts["refused"], verdicts["matched"]) >= len(SEEDS) // 50 * 8
+    assert min(verdicts["refused"], verdicts["matched"]) >= verdicts.total() // 50 * 8
 
 
-def test_mutants_are_checked_or_refused(child, tmp_path):
-    faults, taken = [], SEEDS[::5]
+def test_mutants_are_checked_or_refused(child, tmp_path, swept):
+    faults, taken = [], swept(SEEDS)[::5]
     for seed in taken:
         mutant = mutant_of(seed)
         kind, detail = child.run(run_check, mutant.contents, mutant.feeds, tmp_path / f"{seed}.onnx")
@@ -178,6 +178,7 @@ def test_mutants_are_checked_or_refused(child, tmp_path):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.sweep
 def test_the_networks_are_valid_before_they_are_changed(name):
     _, model, feeds = network(name)
     onnx.checker.check_model(model)

@@ -53,6 +53,15 @@ def passing(cases):
     return [case for case in cases if is_claimed(case) and not MISRECORDED.fullmatch(case.name)]
 
 
+@pytest.fixture(scope="module")
+def taken(cases, is_thorough):
+    """A quick run takes one case of each operator."""
+    if is_thorough:
+        return passing(cases)
+    lone = (case for case in passing(cases) if len(case.model.graph.node) == 1)
+    return list({case.model.graph.node[0].op_type: case for case in lone}.values())
+
+
 def check(case):
     prepared = onnx_backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
@@ -73,10 +82,9 @@ def assert_similar(result, expected, case):
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
-@pytest.mark.sweep
-def test_claimed_cases_pass(cases, group):
+def test_claimed_cases_pass(taken, group):
     failures = {}
-    for case in passing(cases)[group::GROUPS]:
+    for case in taken[group::GROUPS]:
         try:
             check(case)
         except Exception as error:

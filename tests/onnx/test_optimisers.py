@@ -26,6 +26,7 @@ def embedding(ids, **attributes):
 
 # Gelu makes a NaN of no number.
 @pytest.mark.parametrize("operator", [each for each in OPERATORS if each != "Gelu"])
+@pytest.mark.sweep
 def test_a_checked_run_on_open_sizes_is_right_and_blames_the_node(operator):
     case = case_of(operator, 1)
     case = replace(case, operands=[getattr(each, "values", each) for each in case.operands])

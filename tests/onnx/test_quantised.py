@@ -137,6 +137,7 @@ def test_blocks_in_the_public_operators():
         ((4, 9), (9,), (4,), ()),
     ],
 )
+@pytest.mark.sweep
 def test_integer_products_are_exact(left, right, rows, columns, is_constant):
     a, a_zero = integers(left, "uint8"), integers(rows, "uint8", 1)
     b, b_zero = integers(right, "int8", 2), integers(columns, "int8", 3)
@@ -171,6 +172,7 @@ def channels_of(shape, attributes):
 
 
 @pytest.mark.parametrize(("shape", "attributes"), CONVOLUTIONS)
+@pytest.mark.sweep
 def test_integer_convolutions_are_exact(shape, attributes):
     channels, count = channels_of(shape, attributes), shape[0]
     x, w = integers((2, channels, 7, 6), "uint8"), integers(shape, "uint8", 1)
@@ -291,11 +293,13 @@ def assert_runs_as(model, expected_products):
         ((3, 40, 9), "y = MatMul(a, b)", {"axis": 0, "zero": None, "rank": 3}),
     ],
 )
+@pytest.mark.sweep
 def test_dequantised_matrices_multiply_as_integers(shape, product, options):
     assert_runs_as(dequantised(shape, product, **options), [("int32", options.get("dtype", "int8"))])
 
 
 @pytest.mark.parametrize(("shape", "attributes"), CONVOLUTIONS)
+@pytest.mark.sweep
 def test_dequantised_images_convolve_as_integers(shape, attributes, request):
     inputs = f"N,{channels_of(shape, attributes)},7,6"
     model = dequantised(shape, f"y = Conv{attributes}(a, b, t)", 0, inputs=inputs, rank=4)
@@ -329,6 +333,7 @@ def test_float_weights_that_the_model_quantises():
     ],
     ids=["scale by depth", "input scale by depth", "wide weights", "wide input", "padded", "by channel"],
 )
+@pytest.mark.sweep
 def test_other_products_stay_in_floats(model):
     assert_runs_as(model, [("float32", "float32")])
 

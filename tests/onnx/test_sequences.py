@@ -94,6 +94,7 @@ DRIVEN = {
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
 def test_random_programs(seed):
     model = random_model(seed)
     program = il.load(model)
@@ -102,6 +103,7 @@ def test_random_programs(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
 def test_random_splits_and_concatenations(seed):
     generator = np.random.default_rng(seed)
     axis, other, keepdims, new_axis = *generator.integers(-2, 2, 2), *generator.integers(2, size=2)

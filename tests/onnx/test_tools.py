@@ -26,6 +26,7 @@ QUICK = ("minilm-transformers", "lstm-dynamic")
 
 
 @pytest.mark.parametrize("tool", TOOLS, ids=lambda tool: tool.name)
+@pytest.mark.sweep
 def test_a_tiny_network_matches_after_each_tool(tool, tmp_path):
     original, path = write_tiny(tmp_path, tool)
     assert WRITTEN[tool.name] <= {node.op_type for node in onnx.load(path).graph.node}

@@ -70,6 +70,7 @@ def test_an_empty_past_is_no_variant_on_a_gpu(device):
         ("int64[4,k] y", "y = NonZero(new)"),
     ],
 )
+@pytest.mark.sweep
 def test_an_empty_past_may_have_other_uses(output, nodes, lengths):
     model = parse(f"""(float[b,2,p,4] past, float[b,2,n,4] new) => ({output}, float[b,2,t,4] present)
         <int64[1] axes = {{2}}, int64[1] zero = {{0}}> {{ {nodes} present = Concat<axis=2>(past, new) }}""")
@@ -120,6 +121,7 @@ def sized_by(nodes, constant, kind="float"):
         ("i = Div(half, c) p = Mul(f, i) r = Floor(p)", 0.9, "float"),
     ],
 )
+@pytest.mark.sweep
 def test_a_size_may_pass_through_floats(nodes, constant, kind):
     model = sized_by(nodes, constant, kind)
     session = session_for(model)
@@ -186,6 +188,7 @@ def test_a_root_of_a_size_is_fixed_where_a_model_cannot_be_cut():
 
 
 @pytest.mark.parametrize("scale", [0.7, 0.82, 0.70710678, 1.3])
+@pytest.mark.sweep
 def test_resize_takes_any_fractional_scale(scale):
     model = parse(f"""(float[1,1,2,w] x) => (float[1,1,2,v] y) <float[4] scales = {{1, 1, 1, {scale}}}> {{
         y = Resize<mode="linear">(x, "", scales)

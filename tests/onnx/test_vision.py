@@ -76,6 +76,7 @@ def random_windows(dice, rank):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("operator", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.sweep
 def test_pooling(operator, seed):
     dice = Dice([seed, len(operator)])
     attributes, space = random_windows(dice, dice.pick(1, 2, 2, 3))
@@ -97,6 +98,7 @@ def test_pooling(operator, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
 def test_transposed_convolution_to_a_shape(seed):
     dice = Dice(seed)
     strides, space = np.array(dice.ints(1, 3, 2)), dice.ints(3, 7, 2)
@@ -155,6 +157,7 @@ def test_resize(mode, seed):
     ("operator", "opset", "scales"),
     [("Upsample", 9, (2, 1.5)), ("Resize", 10, (3, 2.5)), ("Resize", 10, (0.75, 0.625))],
 )
+@pytest.mark.sweep
 def test_older_resizes(operator, opset, scales, mode):
     check(operator, {"x": Dice(0).normal(1, 2, 9, 11)}, np.float32([1, 1, *scales]), opset=opset, mode=mode)
 
@@ -171,7 +174,7 @@ def test_resized_sizes_are_those_of_onnx_runtime(scale):
 @pytest.mark.parametrize("seed", SEEDS[::4])
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_grid_sample(mode, padding_mode, seed):
     dice = Dice([seed, len(mode), len(padding_mode)])
     rank = 2 if mode == "cubic" else dice.pick(2, 3)
@@ -279,6 +282,7 @@ def test_max_unpool_puts_the_maxima_back():
         ("GlobalLpPool", 0, {"p": 3, "opset": 13}),
     ],
 )
+@pytest.mark.sweep
 def test_norms_and_global_pools(operator, vectors, attributes):
     dice = Dice(0)
     check(operator, {"x": dice.normal(2, 6, 7, 19)}, *dice.uniform(0.5, 2, vectors, 6), **attributes)
@@ -297,6 +301,7 @@ def test_norms_and_global_pools(operator, vectors, attributes):
         ("Resize", (None, None, np.int64([5, 6])), {"mode": "cubic", "antialias": 1, "axes": [2, 3]}),
     ],
 )
+@pytest.mark.sweep
 def test_a_new_size_compiles_nothing(operator, constants, attributes):
     dice = Dice(0)
     model = one_node(operator, {"x": dice.normal(1, 8, 1, 1)}, *constants, **attributes)

@@ -137,7 +137,7 @@ def check_random_case(seed, is_transposed, is_spoilt=False):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_random_convolutions(seed):
     check_random_case(seed, is_transposed=False)
 
@@ -186,6 +186,7 @@ def test_a_checked_run_finds_no_nan_where_an_infinite_weight_makes_none():
 
 
 @pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.sweep
 def test_an_overflow_is_placed_in_the_result_though_the_weights_may_hold_a_mask(seed):
     generator = np.random.default_rng(seed)
     group, depth, outputs, window, options = random_layer(generator)
@@ -220,6 +221,7 @@ def test_the_interpreter_leaves_the_same_taps_out():
         (37, (37, 1, 3, 5), {"pads": (1, 2, 0, 3), "strides": (2, 1), "group": 37}),
     ],
 )
+@pytest.mark.sweep
 def test_every_instruction_set(target, channels, weights, options):
     generator = np.random.default_rng(0)
     x, w, bias = (whole(generator, shape) for shape in ((2, channels, 9, 15), weights, weights[0]))
@@ -327,6 +329,7 @@ def test_empty_operands():
         (conv_transpose, expected_transpose, (12, 9, 3, 3), {"strides": 2, "pads": 1}),
     ],
 )
+@pytest.mark.sweep
 def test_a_checked_run_names_the_operator_and_the_place(operator, oracle, weights, options):
     generator = np.random.default_rng(6)
     x, w = whole(generator, (2, 12, 8, 11)), np.sign(whole(generator, weights))

@@ -73,6 +73,7 @@ def wrapped(values, dtype):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+@pytest.mark.sweep
 def test_integer_operators_against_python_ints(dtype, target):
     def quotient(a, b):
         return int(Fraction(a, b)) if b else 0
@@ -101,6 +102,7 @@ def test_integer_operators_against_python_ints(dtype, target):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.sweep
 def test_float_operators_that_numpy_lacks(dtype, target):
     a, b = edge_pairs(dtype)
     bits, wide = f"uint{8 * dtype.itemsize}", np.promote_types(dtype, "float32")
@@ -147,6 +149,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.sweep
 def test_elementary_functions(dtype):
     a, b = edge_pairs(dtype)
     x, y = a.astype("float64"), b.astype("float64")
@@ -243,28 +246,29 @@ def test_mixed_types_promote_as_numpy(dtype):
     check_expressions(lines, x=edge_values(dtype), **others)
 
 
-def test_result_types_of_every_pair():
+@pytest.mark.parametrize("dtype", NUMPY_TYPES, ids=str)
+@pytest.mark.sweep
+def test_result_types_of_every_pair(dtype):
     """Tracing alone, which compiles nothing."""
     names = [*BINARY, *BITS, "left_shift", "right_shift", "power", "arctan2"]
     checked = []
 
-    def trace(*tensors):
-        for a in tensors:
-            example = np.ones(1, a.dtype)
-            for name in UNARY + [name for name in FUNCTIONS if hasattr(np, name)]:
-                if a.dtype != "bool" or name not in NOT_FOR_BOOL:
-                    assert getattr(il, name)(a).dtype == getattr(np, name)(example).dtype, (name, a.dtype)
-            for b in (*tensors, True, 5, 2.5):
-                other = np.ones(1, b.dtype) if hasattr(b, "dtype") else b
-                for name in names:
-                    try:
-                        expected = getattr(np, name)(example, other).dtype
-                    except TypeError:
-                        continue
-                    checked.append((name, a.dtype, other, getattr(il, name)(a, b).dtype, expected))
+    def trace(a, *tensors):
+        example = np.ones(1, a.dtype)
+        for name in UNARY + [name for name in FUNCTIONS if hasattr(np, name)]:
+            if a.dtype != "bool" or name not in NOT_FOR_BOOL:
+                assert getattr(il, name)(a).dtype == getattr(np, name)(example).dtype, (name, a.dtype)
+        for b in (*tensors, True, 5, 2.5):
+            other = np.ones(1, b.dtype) if hasattr(b, "dtype") else b
+            for name in names:
+                try:
+                    expected = getattr(np, name)(example, other).dtype
+                except TypeError:
+                    continue
+                checked.append((name, a.dtype, other, getattr(il, name)(a, b).dtype, expected))
 
-    il.jit(trace)(*(np.ones(1, dtype) for dtype in NUMPY_TYPES))
-    assert len(checked) > 3000
+    il.jit(trace)(*(np.ones(1, each) for each in (dtype, *NUMPY_TYPES)))
+    assert len(checked) > 250
     assert [case for case in checked if case[-1] != case[-2]] == []
 
 
@@ -279,6 +283,7 @@ def test_bfloat16_promotes_as_float16_does():
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "uint64", "float16", "float32"])
+@pytest.mark.sweep
 def test_python_numbers_written_out_or_passed_in(dtype):
     forms = ["x + {}", "{} - x", "x / {}", "x // {}", "x <= {}", "np.where(x, {}, x)", "np.maximum(x, {})"]
     lines = [form.format(number) for form in forms for number in ("3", "0.1", "whole", "fraction")]
@@ -288,6 +293,7 @@ def test_python_numbers_written_out_or_passed_in(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int64", "uint64"])
+@pytest.mark.sweep
 def test_comparisons_with_ints_out_of_range(dtype):
     x = edge_values(dtype)
     numbers = [-(2**70), -129, -1, 127, 256, 2**63, 2**64 - 1, 2**64]

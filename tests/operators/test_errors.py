@@ -81,10 +81,13 @@ OPERATORS = [name for name in il.__all__ if "._operators." in getattr(getattr(il
 
 
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
-def test_nonsense_in_any_parameter_never_gives_a_foreign_error():
+@pytest.mark.parametrize("group", range(8))
+@pytest.mark.sweep
+def test_nonsense_in_any_parameter_never_gives_a_foreign_error(group):
     usual = {"dtype": "int32", "shape": (2, 2), "indices": [[0]], "axis": 0, "axis1": 0, "axis2": 1}
     usual |= {"source": 0, "destination": 1, "reps": 2, "pad_width": 1, "indices_or_sections": 2}
     usual |= {"subscripts": "ij->j"}
+    names = OPERATORS[group::8]
 
     def trace(x):
         foreign, refused = [], []
@@ -105,7 +108,7 @@ def test_nonsense_in_any_parameter_never_gives_a_foreign_error():
             x > 0,
         ]
         nonsense += [np.ones((2, 2, 2)), np.array(["a"]), slice(1), [None], x[0, 0], x[:0]]
-        for name in OPERATORS:
+        for name in names:
             parameters = inspect.signature(getattr(il, name)).parameters
             required = {
                 each: usual.get(each, [x, x] if each == "arrays" else x)
@@ -128,5 +131,5 @@ def test_nonsense_in_any_parameter_never_gives_a_foreign_error():
     with pytest.raises(EOFError) as ended:
         il.jit(trace)(np.ones((2, 2), "float32"))
     foreign, refused = ended.value.args
-    assert set(refused) == set(OPERATORS)
+    assert set(refused) == set(names)
     assert not foreign, "\n".join(foreign)

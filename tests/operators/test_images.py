@@ -85,6 +85,7 @@ def test_resized_integers_round_and_saturate():
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.sweep
 def test_any_coordinate_is_safe(mode, padding_mode):
     x, grid = np.float32([[[3, 4, 5]]]), np.float32([0, -np.inf, 1e30, np.nan]).reshape(1, 4, 1)
     result = il.grid_sample(x, grid, mode, padding_mode)[0, 0]
@@ -94,6 +95,7 @@ def test_any_coordinate_is_safe(mode, padding_mode):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 4e-3), ("float32", 1e-5), ("float64", 1e-12)])
+@pytest.mark.sweep
 def test_norms(dtype, tolerance):
     x, (scale, bias, mean, var) = normal(2, 6, 5, 7, dtype=dtype), abs(normal(4, 6, dtype=dtype)) + 0.5
     wide, (factor, shift, centre, spread) = (

@@ -108,6 +108,7 @@ def test_32_bit_integers_lose_nothing_to_the_zero_point():
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
 @pytest.mark.parametrize("axis", [None, 0, 1, -1])
+@pytest.mark.sweep
 def test_against_the_formula_and_onnx_runtime(dtype, axis):
     shape, limits, random = (3, 5, 37), np.iinfo(dtype), np.random.default_rng(1)
     channels = () if axis is None else (shape[axis],)

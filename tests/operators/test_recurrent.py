@@ -80,6 +80,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("kind", "absent", "attributes"), CASES)
+@pytest.mark.sweep
 def test_matches_onnx_runtime(kind, absent, attributes):
     directions = 2 if attributes.get("direction") == "bidirectional" else 1
     arrays = without(operands(kind, directions=directions), absent)
@@ -93,6 +94,7 @@ def test_matches_onnx_runtime(kind, absent, attributes):
 
 
 @pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.sweep
 def test_operators_take_weights_as_arguments_and_the_batch_first(kind):
     arrays = without(operands(kind), "sequence_lens")
     y, *last = reference(model_of(kind, arrays, ["x"]), {"x": arrays["x"]}).values()

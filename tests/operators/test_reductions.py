@@ -42,6 +42,7 @@ def test_every_type(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint64", "float16", "float32"])
+@pytest.mark.sweep
 def test_edge_values_in_any_lane(dtype, target):
     values = edge_values(dtype)
     x = np.ones((values.size, 37), dtype)
@@ -68,6 +69,7 @@ def test_empty_axes():
 
 
 @pytest.mark.parametrize("shape", [(100_003,), (3, 40_001), (40_001, 3), (70, 1001)], ids=str)
+@pytest.mark.sweep
 def test_reductions_long_enough_for_pieces(shape):
     x = sample(shape)
     x.flat[-2] = 7
@@ -135,6 +137,7 @@ def test_variance_of_values_far_from_zero():
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.sweep
 def test_softmax_family(dtype):
     # Eighths make the differences from the maximum exact.
     x = (np.rint(normal((6, 45)) * 16) / 8).astype(dtype)
@@ -164,6 +167,7 @@ def test_logsumexp_of_infinities():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.sweep
 def test_norms(dtype, target):
     x, scale, bias = normal((2, 3, 45), dtype) * 200, normal(45, dtype), sample(45, dtype)
     wide = x.astype("float64")

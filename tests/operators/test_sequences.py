@@ -34,6 +34,7 @@ def test_scans_have_the_bits_of_numpys(target):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "float64"])
+@pytest.mark.sweep
 def test_scans_follow_numpys_types(dtype):
     check_expressions(
         """
@@ -82,6 +83,7 @@ def test_a_size_that_later_turns_out_to_be_one():
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.sweep
 def test_sorting_edge_values(dtype):
     x = np.random.default_rng(1).choice(edge_values(dtype), 150)
     wide = x.astype("float32") if dtype == BFLOAT16 else x
@@ -103,6 +105,7 @@ def test_sorting_along_any_axis(target):
 
 
 @pytest.mark.parametrize("k", [0, 1, 5, 100, 4000, 5000])
+@pytest.mark.sweep
 def test_top_k_of_rows_in_any_order(k):
     rising = np.arange(5000, dtype="float32")
     x = np.stack([rising, -rising, rising * 0, rising % 7, noise(5000)])
@@ -111,6 +114,7 @@ def test_top_k_of_rows_in_any_order(k):
 
 
 @pytest.mark.parametrize("reduction", UFUNCS)
+@pytest.mark.sweep
 def test_scatters_join_in_order(reduction, target):
     generator, x = np.random.default_rng(2), noise((6, 300))
     rows, updates = generator.integers(-6, 6, (40, 1)), noise((40, 300), seed=1)
@@ -174,12 +178,14 @@ EQUATIONS = [
 
 
 @pytest.mark.parametrize(("equation", "shapes"), EQUATIONS)
+@pytest.mark.sweep
 def test_einsum(equation, shapes):
     operands = [sample(tuple(map(int, each)), seed=seed) for seed, each in enumerate(shapes.split())]
     assert_same(il.einsum(equation, *operands), np.einsum(equation, *operands), zero_signs=False)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float16"])
+@pytest.mark.sweep
 def test_numpys_functions_trace(dtype):
     check_expressions(
         """

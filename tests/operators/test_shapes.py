@@ -67,7 +67,7 @@ def test_indexing(target):
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_moving_elements_of_every_type(dtype):
     check_expressions(
         """
@@ -132,6 +132,7 @@ def test_joining():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sweep
 def test_padding(mode, target):
     amounts = [(0, 0), (1, 2), (4, 4), (5, 0), (0, 6), (12, 23)]
     lines = [f"np.pad(row, {pair}, mode)" for pair in amounts]
@@ -144,6 +145,7 @@ def test_padding(mode, target):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sweep
 def test_padding_sizes_that_change_and_cropping(mode):
     function = il.jit(lambda x: (il.pad(x, (3, 4), mode), il.pad(x, (-1, 5), mode), il.pad(x, (2, -1), mode)))
     for size in (40, 2, 3, 4, 5, 6):
@@ -173,6 +175,7 @@ def test_forms_of_padding():
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (2, 1, 3, 2, 1, 2, 3, 2), (0,), (3, 0), (0, 2, 5)], ids=str)
+@pytest.mark.sweep
 def test_ranks_and_empty_tensors(shape):
     check_expressions(
         """

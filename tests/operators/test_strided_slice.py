@@ -31,7 +31,7 @@ def compiled():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=12)
 def test_recorded_case(case):
     x = counting(*case["shape"])
     spec = case["begin"], case["end"], case["strides"]
@@ -206,6 +206,7 @@ def test_the_value_may_overlap_the_slice():
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.sweep
 def test_every_type(dtype):
     x, value = sample(9, dtype), sample(4, dtype, seed=1)
     expected = x.copy()

@@ -87,6 +87,7 @@ def test_random_functions(seed):
     "operator", [il.sum, il.var, il.softmax, il.logsumexp], ids=lambda each: each.__name__
 )
 @pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.sweep
 def test_operators_into_transposed_arrays(operator, axis):
     x = np.random.default_rng(0).standard_normal((40, 33, 24), "float32")
     expected = operator(x, axis)

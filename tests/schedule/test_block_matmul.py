@@ -113,6 +113,7 @@ MORE_LAYERS = [
 
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
 @pytest.mark.usefixtures("on_processor")
+@pytest.mark.sweep
 def test_a_row_has_the_same_bits_among_any_number_of_others(layer):
     assert_right_for_any_rows(layer)
 

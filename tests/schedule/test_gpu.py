@@ -40,6 +40,7 @@ def test_both_back_ends_schedule_every_primitive():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64"])
+@pytest.mark.sweep
 def test_element_wise_results_have_the_bits_of_the_processor(device, dtype):
     def function(x, y):
         functions = il.exp, il.log, il.sin, il.tanh, il.erf, il.sqrt, il.floor
@@ -61,6 +62,7 @@ def test_element_wise_results_have_the_bits_of_the_processor(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
+@pytest.mark.sweep
 def test_integers_wrap_and_never_trap(device, dtype):
     def function(x, y):
         return x + y, x * y, -x, abs(x), x // y, x % y, x << y, x >> y, x + 1 > x
@@ -85,6 +87,7 @@ def test_pads_and_transposes(device, whole):
 
 
 @pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.sweep
 def test_reductions_in_place(device, whole, axis):
     def function(x):
         x -= x.sum(axis, keepdims=True) + x.max(axis, keepdims=True)
@@ -98,6 +101,7 @@ def test_reductions_in_place(device, whole, axis):
 
 
 @pytest.mark.parametrize(("dtype", "is_turned"), [("float32", False), ("float64", True), ("int32", False)])
+@pytest.mark.sweep
 def test_products(device, whole, dtype, is_turned):
     def function(a, b, bias):
         return np.maximum(a @ b + bias, 0)
@@ -118,6 +122,7 @@ def test_padding_of_the_depth_turns_no_infinity_into_nan(device):
 
 
 @pytest.mark.parametrize(("outputs", "group", "stride"), [(20, 1, 1), (80, 2, 2), (6, 6, 2)])
+@pytest.mark.sweep
 def test_convolutions(device, whole, outputs, group, stride):
     weights = whole(outputs, 6 // group, 3, 2)
     compiled = il.jit(
@@ -148,6 +153,7 @@ def test_attention(device, whole):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.sweep
 def test_scans(device, whole, axis):
     compiled = il.jit(lambda x: il.cumsum(x + 1, axis) * 2, device=device)
     for shape in [(5, 5), (33, 70), (64, 257), (8192, 5), (8193, 5), (5, 17000)]:

@@ -90,6 +90,7 @@ MOVES = {
 
 
 @pytest.mark.parametrize(("name", "dtype"), [*zip(MOVES, cycle(["uint8", "float32", "int16"]))])
+@pytest.mark.sweep
 def test_moves_of_narrow_and_wide_rows(name, dtype):
     moved = il.jit(MOVES[name])
     for shape in ((4, 1500, 3), (5, 4, 3), (4, 900, 5), (7, 130, 9), (18, 4, 67), (33, 5, 16)):

@@ -36,6 +36,7 @@ def check_layer(shape, weights, options, dtype="float32"):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.sweep
 def test_windows_strides_and_groups(always, layer):
     check_layer(*layer)
 

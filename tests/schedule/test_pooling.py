@@ -41,6 +41,7 @@ def random_pool(dice):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
 def test_random_pools(target, seed):
     dice = Random(f"{target} {seed}")
     shape, geometry = random_pool(dice)

@@ -22,6 +22,7 @@ from tests.helpers.onnx_models import parse, reference
 
 
 @pytest.mark.parametrize("columns", [7, 64, 100, 330])
+@pytest.mark.sweep
 def test_a_row_gives_the_same_bits_alone_as_in_a_matrix(columns, target):
     generator = np.random.default_rng(columns)
     x, w = (generator.standard_normal(shape, np.float32) for shape in [(9, 501), (501, columns)])
@@ -45,6 +46,7 @@ def whole_numbers(generator, shape, dtype, order="C"):
 
 
 @pytest.mark.parametrize(("dtype", "orders"), [("float32", "CC"), ("float32", "CF"), ("float64", "FC")])
+@pytest.mark.sweep
 def test_skinny_and_deep_products(dtype, orders, target):
     generator, function = np.random.default_rng(0), il.jit(lambda x, y: x @ y + 1)
     sizes = [(1, 130, 70), (1, 5000, 200), (24, 128, 5), (23, 2100, 67), (25, 300, 33), (8, 60_001, 8)]
@@ -54,6 +56,7 @@ def test_skinny_and_deep_products(dtype, orders, target):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int32"])
+@pytest.mark.sweep
 def test_transposed_and_shallow_products_of_other_types(dtype, target):
     generator, function = np.random.default_rng(0), il.jit(lambda x, y: x @ y)
     for rows, depth, columns in [(5, 131, 70), (30, 131, 21), (31, 3, 75)]:
@@ -141,6 +144,7 @@ def centred(x, zero_point):
 @pytest.mark.parametrize("kind", ["uint8", "int8"])
 @pytest.mark.parametrize("largest", [64, 127])
 @pytest.mark.parametrize("depth", [30, 31, 600])
+@pytest.mark.sweep
 def test_products_of_bytes_are_exact(kind, largest, depth, target):
     generator, limits = np.random.default_rng(depth), np.iinfo(kind)
     x = generator.choice([limits.min, limits.max, 5], (2, 13, depth)).astype(kind)
@@ -154,6 +158,7 @@ def test_products_of_bytes_are_exact(kind, largest, depth, target):
 @pytest.mark.parametrize("kind", ["uint8", "int8"])
 @pytest.mark.parametrize("is_fixed", [False, True])
 @pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.sweep
 def test_convolutions_of_bytes_pad_with_the_zero_point(kind, is_fixed, window):
     generator, limits = np.random.default_rng(0), np.iinfo(kind)
     x = generator.integers(limits.min, limits.max, (1, 16, 6, 7), kind, endpoint=True)
@@ -262,6 +267,7 @@ def test_each_target_uses_its_dot_product(monkeypatch, target, instruction):
 
 @pytest.mark.parametrize("group", [1, 2, 8])
 @pytest.mark.parametrize(("scale", "is_folded"), [(1.5, True), (1e30, False), (0.0, False)])
+@pytest.mark.sweep
 def test_a_models_constant_scales_are_folded(group, scale, is_folded):
     generator = np.random.default_rng(group)
     model = parse(

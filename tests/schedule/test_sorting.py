@@ -32,6 +32,7 @@ def assert_sorts(function, x, count):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8"])
+@pytest.mark.sweep
 def test_hard_rows_of_any_length(dtype, target):
     function = il.jit(
         lambda x, like: (il.sort(x), il.argsort(x), il.top_k(x, like.shape[0], largest=False)[1])

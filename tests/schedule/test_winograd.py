@@ -89,6 +89,7 @@ def test_offsets_and_wide_ranges_keep_their_accuracy(side):
 
 
 @pytest.mark.parametrize("outputs", [23, 90])
+@pytest.mark.sweep
 def test_inf_and_nan_spread_as_in_the_direct_sum(target, side, outputs):
     x, w, scale = normal(2, 70, 9, 11), normal(outputs, 70, 3, 3), normal(outputs, 1, 1)
     w[3, 5] = 0

@@ -63,6 +63,7 @@ def inputs_for(program, seed):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_detections_are_those_of_litert(settings):
     data, options = detector(**settings), OPTIONS | settings
     program, peer = il.load(data), Peer(data)

@@ -21,6 +21,7 @@ def child():
 
 
 @pytest.mark.parametrize("build", NETWORKS)
+@pytest.mark.sweep
 def test_the_networks_run_before_they_are_changed(child, build):
     assert child.run(load_and_run, serialised(network(build))) == ("results", None)
 
@@ -34,13 +35,13 @@ def test_a_truncated_file_is_refused(child, build):
         assert kind == "refusal", (length, detail)
 
 
-def test_mutants_give_results_or_our_errors(child):
+def test_mutants_give_results_or_our_errors(child, swept):
     kinds, faults = Counter(), []
-    for seed in SEEDS:
+    for seed in swept(SEEDS):
         mutant = mutant_of(seed)
         kind, detail = child.run(load_and_run, mutant.contents)
         kinds[kind] += 1
         if kind == "fault":
             faults.append(f"seed {seed}, {mutant.story}: {detail}")
     assert not faults, "\n\n".join(faults)
-    assert min(kinds["refusal"], kinds["results"]) >= len(SEEDS) // 10
+    assert min(kinds["refusal"], kinds["results"]) >= kinds.total() // 10

@@ -274,6 +274,7 @@ Convolution2DTransposeBias
 
 
 @pytest.mark.parametrize(("operator", "operands", "kind", "gives", "fields"), CASES)
+@pytest.mark.sweep
 def test_operator_matches_litert(operator, operands, kind, gives, fields):
     graph = new_graph()
     inputs = [graph.input(x.values.dtype, x.values.shape) if isinstance(x, Fed) else x for x in operands]

@@ -84,6 +84,7 @@ def classifier(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.sweep
 def test_each_layer_is_within_a_step_of_the_reference_kernel(dtype):
     data, x = classifier(dtype).serialised(), random.standard_normal((1, 16, 16, 3), np.float32)
     differences = layer_differences(data, x)

@@ -45,6 +45,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sweep
 def test_fixed_sizes_change_as_in_litert(way):
     data = classifier([-1, 4])
     program, peer = il.load(data), Peer(data)

@@ -87,8 +87,10 @@ def samples(info, dtype):
     if (info.full_name, dtype) not in _samples:
         torch.manual_seed(0)
         has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-        found = info.sample_inputs("cpu", dtype, requires_grad=has_gradient and dtype.is_floating_point)
-        _samples[info.full_name, dtype] = [each for each in found if _is_comparable(info, each)]
+        # PyTorch would search the stack, with each frame's source, for a test case of its own.
+        with mock.patch("inspect.stack", list):
+            found = info.sample_inputs("cpu", dtype, requires_grad=has_gradient and dtype.is_floating_point)
+            _samples[info.full_name, dtype] = [each for each in found if _is_comparable(info, each)]
     return _samples[info.full_name, dtype]
 
 

@@ -78,6 +78,7 @@ def test_views_and_copies_are_numpys_for_the_strides_of_each_call(source):
 @pytest.mark.parametrize(
     "source", ["x * 2", "x.copy()", "np.copy(x)", "x.astype(int)", "np.zeros_like(x)", "x + x[0]"]
 )
+@pytest.mark.sweep
 def test_new_arrays_are_ordered_as_numpys(source):
     make = eval(f"lambda x: {source}")
 

@@ -55,6 +55,7 @@ STATEMENTS = [
 
 @pytest.mark.parametrize("statement", STATEMENTS)
 @pytest.mark.parametrize("how", ["directly", "as an argument", "captured"])
+@pytest.mark.sweep
 def test_assignment_follows_numpy(statement, how):
     expected = np.arange(1600).reshape(40, 40)
     v = il.Variable(expected)
