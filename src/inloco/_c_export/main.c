@@ -1,4 +1,5 @@
 // Runs the model once. It takes a raw file for each input, and then one to write for each output.
+#define _DEFAULT_SOURCE
 #include "$name.h"
 
 #include <errno.h>
@@ -6,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { INPUTS = ${NAME}_INPUTS, TENSORS = ${NAME}_INPUTS + ${NAME}_OUTPUTS };
 
@@ -17,6 +19,9 @@ static void fail(const char *subject, const char *fault) {
 static void *allocate(size_t bytes) {
     void *memory = calloc(1, bytes ? bytes : 1);
     if (!memory) fail("$name", "out of memory");
+    // Huge pages make a large model a few percent faster.
+    size_t page = 1 << 16, skipped = -(uintptr_t)memory % page;
+    if (bytes >= 4 << 20) madvise((char *)memory + skipped, bytes - page, MADV_HUGEPAGE);
     return memory;
 }
 
