@@ -52,7 +52,7 @@ TRACED_REFUSALS = [
     ("x[::0]", il.ArgumentError, "step"),
     ("x[0.5]", il.DTypeError, "integer"),
     ("x[x > 0].squeeze()", il.UnsupportedError, "where"),
-    ("np.unwrap(x)", il.UnsupportedError, "unwrap at "),
+    ("np.i0(x)", il.UnsupportedError, "i0 at "),
     ("np.sum(x, where=x)", il.DTypeError, "sum at .*where= takes bools"),
     ("np.subtract.reduce(x)", il.UnsupportedError, "subtract.reduce at "),
     ("x.max(where=x > 0)", il.ArgumentError, "max at .*needs initial="),
