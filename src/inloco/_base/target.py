@@ -94,7 +94,7 @@ def runnable_targets() -> tuple[str, ...]:
 def portable_target(name: str) -> Target:
     """The form of a target that runs on every processor that has it, and gives the same bits as their own."""
     if name not in TARGETS:
-        raise ArgumentError(f"the target must be one of {', '.join(TARGETS)}, not {name!r}")
+        raise ArgumentError(f"the target must be one of {', '.join(TARGETS)} (for AArch64), not {name!r}")
     return TARGETS[name]
 
 

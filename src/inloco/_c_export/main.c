@@ -36,18 +36,19 @@ static int take_shape(char *argument, inloco_tensor *tensor) {
     return 1;
 }
 
-// The length of a file tells the size of one axis.
-static void infer_shape(const char *path, const inloco_declaration *declared, inloco_tensor *tensor) {
+// The length of a file tells the size of one axis. With more that vary, this gives 0.
+static int infer_shape(const inloco_declaration *declared, inloco_tensor *tensor) {
     int64_t *varying = NULL;
     size_t count = tensor->bytes / (size_t)declared->item_bytes;
     for (tensor->rank = 0; tensor->rank < declared->rank; tensor->rank++) {
         int64_t *size = &tensor->shape[tensor->rank];
         *size = declared->sizes[tensor->rank].least;
         if (*size == declared->sizes[tensor->rank].most) count /= *size ? (size_t)*size : 1;
-        else if (varying) fail(path, "several of its sizes may vary; give them, as in FILE:1x16");
+        else if (varying) return 0;
         else varying = size;
     }
     if (varying) *varying = (int64_t)count;
+    return 1;
 }
 
 static size_t bytes_of(const inloco_declaration *declared, const inloco_tensor *tensor) {
@@ -56,7 +57,8 @@ static size_t bytes_of(const inloco_declaration *declared, const inloco_tensor *
     return declared->strided_bytes ? (size_t)declared->strided_bytes : bytes;
 }
 
-static void load(char *path, const inloco_declaration *declared, inloco_tensor *tensor) {
+// `before` is the input before this one, or NULL.
+static void load(char *path, const inloco_declaration *declared, inloco_tensor *tensor, const inloco_tensor *before) {
     int has_shape = take_shape(path, tensor);
     FILE *file = fopen(path, "rb");
     if (!file) fail(path, strerror(errno));
@@ -68,10 +70,15 @@ static void load(char *path, const inloco_declaration *declared, inloco_tensor *
         if (ferror(file)) fail(path, strerror(errno));
     }
     fclose(file);
-    if (!has_shape) infer_shape(path, declared, tensor);
+    if (!has_shape && !infer_shape(declared, tensor)) {
+        if (!before || memcmp(declared->sizes, declared[-1].sizes, sizeof declared->sizes))
+            fail(path, "several of its sizes may vary, so end the argument in its shape, as in FILE:2x16");
+        tensor->rank = before->rank;
+        memcpy(tensor->shape, before->shape, sizeof tensor->shape);
+    }
     if (tensor->bytes != bytes_of(declared, tensor)) {
-        fprintf(stderr, "%s: its %zu bytes do not fit the shape of input '%s', of type %s\n",
-                path, tensor->bytes, declared->name, declared->type);
+        fprintf(stderr, "%s: it has %zu bytes, and input '%s', of type %s, needs %zu\n",
+                path, tensor->bytes, declared->name, declared->type, bytes_of(declared, tensor));
         exit(1);
     }
 }
@@ -90,16 +97,17 @@ int main(int count, char **arguments) {
     inloco_tensor *inputs = tensors, *outputs = tensors + INPUTS;
     const inloco_declaration *declared = ${name}_tensors;
     if (count != 1 + TENSORS) {
-        fprintf(stderr, "It takes a raw file for each of these. An input's may end in its shape, as in FILE:1x16.\n");
+        fprintf(stderr, "Run it beside $name.weights, with a raw file for each of these. $name.h has their shapes.\n");
         for (int i = 0; i < TENSORS; i++)
             fprintf(stderr, "  %s %s, %s\n", i < INPUTS ? "input" : "output", declared[i].name, declared[i].type);
         return 2;
     }
-    for (int i = 0; i < INPUTS; i++) load(arguments[1 + i], &declared[i], &tensors[i]);
+    for (int i = 0; i < INPUTS; i++) load(arguments[1 + i], &declared[i], &tensors[i], i ? &tensors[i - 1] : NULL);
 
     char message[INLOCO_MESSAGE_BYTES];
     ${name}_model *model;
-    if (${name}_create(&model, "$name.weights", 0, message)) fail("$name", message);
+    inloco_status status = ${name}_create(&model, "$name.weights", 0, message);
+    if (status) fail(status == INLOCO_BAD_WEIGHTS ? "run it in its export's folder" : "$name", message);
 
     size_t scratch_bytes;
     if (${name}_query(model, inputs, outputs, &scratch_bytes, message)) fail("$name", message);

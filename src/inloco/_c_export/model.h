@@ -35,7 +35,8 @@ typedef struct {
     int64_t rank, shape[INLOCO_MOST_AXES];
 } inloco_tensor;
 
-// What the list above says, for programs. Only an input has a rank and sizes here.
+// What the list above says, for programs. Only an input has a rank and sizes here. `strided_bytes` is 0 unless
+// it has strides. The value of a steering input decides a size or a branch.
 typedef struct {
     const char *name, *type;
     int64_t item_bytes, strided_bytes, is_written, is_steering, rank;

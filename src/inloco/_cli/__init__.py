@@ -51,7 +51,7 @@ Ranges = Annotated[
 ]
 TargetName = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="avx512, avx2, baseline or neon, for any processor that uses it."),
+    typer.Option(metavar="NAME", help="avx512, avx2 or baseline for x86-64; neon for AArch64."),
 ]
 ImageShapes = Annotated[
     list[str] | None, typer.Option("--shape", "-s", metavar="NAME=1x3x224x224", help="The shape of an image.")
