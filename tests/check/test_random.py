@@ -40,6 +40,7 @@ def random_model(seed, dtype):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
 def test_random_graph(seed, tmp_path):
     dtype, out = as_dtype("bfloat16" if seed % 3 == 2 else "float16"), tmp_path / "fixed.onnx"
     (model, sets), (converted, narrow_sets) = (

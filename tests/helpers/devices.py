@@ -35,8 +35,9 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("--device")
         # A driver takes ten times as long as LLVM over a kernel. Its own tests have few.
-        is_swept = not metafunc.module.__name__.startswith("tests.devices.")
-        every = [pytest.param(each, marks=[pytest.mark.sweep("devices")] * is_swept) for each in DEVICES]
+        is_own = metafunc.module.__name__.startswith("tests.devices.")
+        marks = [] if is_own else pytest.mark.sweep("devices", one_in=8)
+        every = [pytest.param(each, marks=marks) for each in DEVICES]
         metafunc.parametrize("device", [chosen] if chosen else every, indirect=True)
 
 

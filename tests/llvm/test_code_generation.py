@@ -82,7 +82,7 @@ def layers(x):
         (layers, ("n", 70), "float32"),
     ],
 )
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_no_kernel_needs_a_library(monkeypatch, name, function, shape, kind):
     texts = kernel_texts(monkeypatch, TARGETS[name], function, il.TensorDesc(shape, kind))
     assert texts
@@ -114,6 +114,7 @@ def test_kernels_use_the_full_vectors_of_their_target(monkeypatch, name, instruc
 
 
 @pytest.mark.parametrize("other", [AVX512, NEON])
+@pytest.mark.sweep
 def test_the_schedules_of_other_machines_are_right(monkeypatch, other):
     """Their tiles, widths and masks run here too, as LLVM splits vectors to fit this processor."""
     host = current_target()

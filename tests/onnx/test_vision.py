@@ -213,6 +213,7 @@ def test_roi_align(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.sweep
 def test_max_roi_pool(seed):
     dice = Dice(seed)
     starts = dice.uniform(-8, 20, 6, 2)

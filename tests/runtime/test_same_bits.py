@@ -57,7 +57,7 @@ def assert_same_bits(actual, expected, message):
 
 # In the last two, a fused cast to the type of `out=` would reorder a sum.
 @pytest.mark.parametrize("seed", dict.fromkeys([*SEEDS, 151, 246]))
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_random_functions(seed):
     random = Random(seed)
     shape = random.choices([1, 3, 17, 17, 40, 70], k=random.choice([2, 2, 3]))

@@ -79,6 +79,7 @@ def broadcast_result(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['id']}-{case['op']}")
+@pytest.mark.sweep
 def test_recorded_case(case):
     if case["op"] == "components" and "expect" in case:
         for result, name in zip(run(case), ("row_ptrs", "col_inds", "values"), strict=True):

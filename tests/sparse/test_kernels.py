@@ -57,7 +57,7 @@ def random_batches(generator, count):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 def test_products_with_dense(seed, target):
     generator = np.random.default_rng(seed)
     dtype = generator.choice(["float32", "float32", "float64", "complex64", "complex128"])
@@ -70,6 +70,7 @@ def test_products_with_dense(seed, target):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep
 def test_captured_matrices_of_any_shape(seed):
     generator = np.random.default_rng(seed)
     rows, depth, width = generator.choice([1, 1, 2, 9, 70], 3)
@@ -99,6 +100,7 @@ def long_rows(generator, members):
 @pytest.mark.parametrize(
     ("members", "batch", "width"), [(1, (), None), (2, (), 5), (1, (3,), 70), (2, (2,), 1)]
 )
+@pytest.mark.sweep
 def test_long_rows_are_summed_in_pieces_whatever_the_threads(members, batch, width):
     generator = np.random.default_rng(members)
     a, dense, _ = long_rows(generator, members)
@@ -128,6 +130,7 @@ def test_rows_that_end_exactly_on_a_piece():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
 def test_sampled_products_and_softmax(seed, target):
     generator = np.random.default_rng(seed)
     dtype = generator.choice(["float32", "float64"])

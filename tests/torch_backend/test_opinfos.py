@@ -47,7 +47,7 @@ def assert_compiled(cases):
                 assert operator.split(".")[1] in DECLINED.get(reason, "").split(), f"{operator} ran in eager"
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=8)
 @pytest.mark.parametrize("group", TAKEN)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_seeded_samples(seed, group):

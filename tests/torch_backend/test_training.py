@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
@@ -32,6 +33,7 @@ def assert_trains_alike(module, batches, optimiser):
     assert_close(twin.state_dict(), module.state_dict(), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_transformer_learns_to_count(left_to_eager):
     rows = (torch.randint(WORDS, (200, 4, 1)) + torch.arange(9)) % WORDS
     batches = [(each[:, :-1].contiguous(), each[:, 1:].contiguous()) for each in rows]
