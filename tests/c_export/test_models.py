@@ -53,6 +53,14 @@ def test_the_values_of_inputs_steer(tmp_path):
             assert_same_bits(net(*feeds.values()), reference(model, feeds)["y"])
 
 
+def test_a_size_that_must_fit_64_bits(tmp_path):
+    program = il.load(parse("(int32 n) => (float[?] y) { y = HannWindow(n) }"))
+    net = Exported(program, tmp_path)
+    for size in (np.array(2, np.int32), np.array(9, np.int32)):
+        assert_same_bits(results := net(size), program(size))
+        np.testing.assert_allclose(results[0], np.hanning(size + 1)[:-1], atol=1e-6)
+
+
 def test_an_optional_input_is_taken_if_it_has_a_shape(tmp_path):
     model = parse(
         "(float[2] x, float[2] bias) => (float[2] y) <float[2] bias = {10, 20}> { y = Add(x, bias) }"

@@ -83,7 +83,10 @@ class _Assembly:
         for each in guards:
             for opcode, answers in ((Opcode.EQUAL, each.zeros), (Opcode.AT_LEAST, each.signs)):
                 for size, answer in answers.items():
-                    assembler.guard(assembler.apply(opcode, assembler.word(size), Header.ZERO), answer)
+                    # With the constant on the other side, `size <= 2**63` does not overflow.
+                    bound = -size.terms.get((), 0)
+                    left, right = map(assembler.word, (size + bound, bound))
+                    assembler.guard(assembler.apply(opcode, left, right), answer)
         self._places: dict[Storage, Operand] = {STATUS: (Base.STATUS, Header.ZERO)}
         self._chains = {each.launches.start: each for each in plan.chains}
         self._divisions = {start: each.division(assembler) for start, each in self._chains.items()}
