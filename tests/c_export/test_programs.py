@@ -47,7 +47,7 @@ def test_the_sample_runs_on_raw_files(tmp_path):
     for arguments, message in [
         ("", "  input x, float32\n  input w, float32\n  output y, float32"),
         ("none 1.in y best", "none: No such file"),
-        ("short 1.in y best", "short: its 330 bytes do not fit the shape of input 'x'"),
+        ("short 1.in y best", "short: it has 330 bytes, and input 'x', of type float32, needs 320"),
         ("0.in:9x4000 1.in y best", "(2:999, 40), and its axis 1 has size 4000"),
         ("0.in:x 1.in y best", "write its shape like"),
         ("0.in:900x40 1.in y none/best", "none/best: No such file"),
@@ -56,6 +56,17 @@ def test_the_sample_runs_on_raw_files(tmp_path):
             ["./a.out", *arguments.split()], cwd=tmp_path, capture_output=True, text=True, check=False
         )
         assert ended.returncode in (1, 2) and message in ended.stderr
+
+
+def test_a_shape_serves_the_like_inputs_after_it(tmp_path):
+    x, matrix = np.arange(6, dtype=np.float32), il.TensorDesc(("n", "m"), "float32")
+    il.export(il.jit(lambda a, b: (a * b).T).compile(matrix, matrix), tmp_path, {"a": (range(2, 4),) * 2})
+    build_sample(tmp_path)
+    x.tofile(tmp_path / "x")
+    subprocess.run(["./a.out", "x:2x3", "x", "y"], cwd=tmp_path, check=True)
+    assert (tmp_path / "y").read_bytes() == (x * x).reshape(2, 3).T.tobytes()
+    with pytest.raises(AssertionError, match="several of its sizes may vary"):
+        run_sample(tmp_path, [x, x], 1)
 
 
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")

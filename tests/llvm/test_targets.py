@@ -58,7 +58,7 @@ def test_the_portable_target_gives_the_bits_of_the_hosts_own(monkeypatch):
 
 
 def test_an_unknown_portable_target_is_refused():
-    with pytest.raises(il.ArgumentError, match="avx512, avx2, baseline, neon, not 'sse9'"):
+    with pytest.raises(il.ArgumentError, match=r"avx512, avx2, baseline, neon .*, not 'sse9'"):
         portable_target("sse9")
 
 
