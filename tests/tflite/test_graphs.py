@@ -17,6 +17,17 @@ def calls(*shape):
     return [[weights(*shape)] for _ in range(3)]
 
 
+def test_a_variable_that_decides_a_size_cannot_be_built_ahead(tmp_path):
+    graph = new_graph()
+    initialise(graph, np.int32([2]))
+    times = graph.add("READ_VARIABLE", [handle(graph)], graph.tensor("int32", (1,)))
+    program = il.load(graph.gives(graph.add("TILE", [graph.input(shape=(2,)), times])).serialised())
+    for build in (program.prepare, lambda: il.export(program, tmp_path)):
+        with pytest.raises(il.UnsupportedError, match="a variable whose values decide"):
+            build()
+    assert program(np.float32([1, 2])).tolist() == [1, 2, 1, 2]
+
+
 def test_resource_variable_keeps_its_value_between_calls():
     graph = new_graph()
     initialise(graph, np.float32([1, 2, 3]))

@@ -166,6 +166,8 @@ class Preparation:
 
     def _explore(self, position: int) -> None:
         """Makes a dimension of the value of an input."""
+        if position >= len(self._axes):
+            raise UnsupportedError("it cannot cover a variable whose values decide a size or a branch")
         name, (description, axes) = list(self._interface.arrays)[position], self._described()[position]
         dtype = description.dtype
         if any(self._dimensions[each].values != range(1, 2) for each in axes) or dtype.kind not in "biu":
