@@ -63,6 +63,20 @@ def test_a_linear_resize_spreads_nan_and_inf_as_in_eager(size, corners, layout, 
     assert not left_to_eager()
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_bicubic_resize_to_the_same_size_copies_the_gradient(dynamic):
+    def function(x):
+        return functional.interpolate(x, (6, 5), mode="bicubic")
+
+    x = torch.randn(1, 2, 6, 5).contiguous(memory_format=torch.channels_last)
+    incoming = torch.randn(x.shape)
+    x[0, 0, 2, 2], incoming[0, 1, 1, 1] = math.inf, math.nan
+    ours, theirs = compiled(function, dynamic)(x.requires_grad_()), function(x)
+    assert_close(ours, theirs, equal_nan=True, check_stride=True)
+    assert_close(*(torch.autograd.grad(each, x, incoming) for each in (ours, theirs)), equal_nan=True)
+
+
 def test_bytes_are_resized_in_fixed_point():
     def function(x):
         return functional.interpolate(x, (7, 9), mode="bilinear")

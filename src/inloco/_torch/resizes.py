@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._prims_common import suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 from torch.nn import functional
 
 _SIGNATURE = inspect.signature(functional.interpolate)
@@ -17,10 +17,14 @@ def interpolate(*arguments: Any, **keywords: Any) -> Any:
     given = _SIGNATURE.bind(*arguments, **keywords).arguments
     # Of a linear one, only the shape, type and layout are used.
     theirs = functional.interpolate(*arguments, **keywords)
-    if not given.get("mode", "").endswith("linear") or given.get("antialias"):
-        return theirs
-    x = given["input"].to(torch.promote_types(theirs.dtype, torch.float32))
+    x, mode = given["input"], "" if given.get("antialias") else given.get("mode", "")
     layout, aligns_corners = suggest_memory_format(theirs), bool(given.get("align_corners"))
+    if mode == "bicubic" and theirs.requires_grad and guard_or_false(sym_eq(x.shape, theirs.shape)):
+        # The result is `x` but for the NaNs that spread. Eager PyTorch copies the gradient, where none does.
+        return (x + theirs.detach().where(theirs.isnan(), 0)).contiguous(memory_format=layout)
+    if not mode.endswith("linear"):
+        return theirs
+    x = x.to(torch.promote_types(theirs.dtype, torch.float32))
     # The axes go in the order of the result's memory, so that no step transposes.
     channels, first = (1, 2) if layout == torch.contiguous_format else (-1, 1)
     steps = enumerate(zip(theirs.shape[2:], _factors(given, x.ndim - 2), strict=True), first)
