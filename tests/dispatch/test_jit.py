@@ -94,6 +94,29 @@ def test_a_number_in_a_condition_stays_a_run_time_value():
     assert il.stats()["traces"] == before + 2
 
 
+def test_passed_numbers_may_be_digits_and_a_modulus():
+    def function(x, a, n):
+        return x * [round(a, n), round(a, x.shape[0]), pow(n, 2, 7), pow(2, n, mod=x.shape[0])]
+
+    jitted, x = il.jit(function), np.ones((3, 1))
+    for numbers in ((1.23456, 1), (2.34567, 4)):
+        assert_array_equal(jitted(x, *numbers), function(x, *numbers), strict=True)
+    with pytest.raises(il.UnsupportedError, match=r"^pow at test_jit.py:\d+: .*use \*\* and %"):
+        il.jit(lambda x: pow(int(x[1, 0]), 2, 7))(x)
+    with pytest.raises(il.UnsupportedError, match=r"^round at test_jit.py:\d+: .*use np.round"):
+        il.jit(lambda x: round(float(x[0, 0]), 2))(x)
+
+
+@pytest.mark.parametrize("misfit", [300, -1, math.nan])
+def test_the_numbers_of_an_assigned_list_must_fit(misfit):
+    def assign(x):
+        x[:] = [misfit, 2]
+
+    for function in (assign, lambda x: np.insert(x, 1, (misfit, 2))):
+        with pytest.raises(il.ArgumentError, match="fit uint8"):
+            il.jit(function)(np.ones(2, np.uint8))
+
+
 def test_a_trace_for_ever_new_numbers_is_warned_of():
     rates = [2.0] * 20
     scale, x = il.jit(lambda x, step: x * tuple(rates)[step]), np.ones(2)

@@ -26,6 +26,7 @@ from inloco._runtime.arrays import is_array_like
 from inloco._tracing.counts import fail_if, read_count, require_at_most
 from inloco._tracing.number import Number, as_int, as_position
 from inloco._tracing.operands import (
+    as_assigned,
     as_tensor,
     broadcast_shape,
     is_number,
@@ -285,7 +286,7 @@ def _index(x: Tensor, key: Any) -> Tensor:
 
 def _assign(x: Tensor, key: Any, value: Any) -> None:
     with operating("assign"):
-        (target, looked_up, place), source = _select(x, _entries(x, key)), as_tensor(value, x.dtype)
+        (target, looked_up, place), source = _select(x, _entries(x, key)), as_assigned(value, x.dtype)
         if isinstance(looked_up, Masked):
             looked_up.write(source, place)
         elif looked_up:

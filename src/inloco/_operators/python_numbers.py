@@ -42,6 +42,7 @@ _INT_LIMIT = 2.0**63 - 2.0**13
 # Expressions have room for a few sums beyond this.
 _EXPRESSION_LIMIT = 1 << 60
 _TOO_LONG = "a Python int outgrows the 64 bits that compiled code has for it"
+_NOT_FROM_DATA = "it cannot take a number from data or from a compiled loop"
 _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 _ON_BITS = (operator.and_, operator.or_, operator.xor)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
@@ -148,9 +149,7 @@ def _of_reals(function: Any, operands: Sequence[Any]) -> Tensor:
         return reduce(OPERATORS["hypot"], reals)
     name = _REAL_FUNCTIONS.get(getattr(function, "__name__", ""))
     if name is None:
-        raise UnsupportedError(
-            "it cannot take a number from data or from a compiled loop; use NumPy's function"
-        )
+        raise UnsupportedError(f"{_NOT_FROM_DATA}; use NumPy's function")
     result: Tensor = OPERATORS[name](*reals)
     are_finite = reduce(operator.and_, map(isfinite, reals))
     has_nan = reduce(operator.or_, map(isnan, reals))
@@ -207,6 +206,9 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
     with operating(getattr(function, "__name__", "a function").strip("_")):
         if isinstance(function, type) and issubclass(function, np.generic):
             return as_tensor(operands[0], np.dtype(function)).as_scalar()
+        if function is pow or (function is round and len(operands) == 2):
+            remedy = "use ** and %, within 64 bits" if function is pow else "use np.round for digits"
+            raise UnsupportedError(f"{_NOT_FROM_DATA}; {remedy}")
         positions = [each for each in map(_position, operands) if each is not None]
         if len(positions) == len(operands) <= 2:
             if function in _COMPARISONS and (answer := _compared(function, *positions)) is not None:

@@ -185,7 +185,7 @@ class Number:
         return lift(abs, self)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return lift(round if digits is None else lambda value: round(value, digits), self)
+        return lift(round, self) if digits is None else lift(round, self, digits)
 
     def __invert__(self) -> Any:
         return lift(operator.invert, self)

@@ -147,6 +147,16 @@ def as_tensor(operand: Any, dtype: DType | None = None) -> Tensor:
     return ComplexTensor(result, Tensor(build.full(result.sizes, 0, result.dtype)))
 
 
+def as_assigned(value: Any, dtype: DType) -> Tensor:
+    """`as_tensor`, but as in NumPy's assignments the Python numbers in a list must fit."""
+    if isinstance(value, list | tuple) and dtypes.is_integer(dtype) and not is_traced(value):
+        try:
+            value = np.array(value, dtype)
+        except (OverflowError, TypeError, ValueError) as error:
+            raise ArgumentError(f"the values do not fit {dtype}: {error}") from None
+    return as_tensor(value, dtype)
+
+
 def _number_in(operand: Any, dtype: DType) -> Tensor:
     if dtypes.is_complex(dtype):
         return ComplexTensor(

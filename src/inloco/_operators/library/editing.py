@@ -6,25 +6,21 @@ from typing import Any, Literal
 
 from inloco._base import dtypes, guards
 from inloco._base.errors import BoundsError, DTypeError, ShapeError, UnsupportedError
-from inloco._base.symbolic import Integer, product
+from inloco._base.symbolic import Integer, product, with_entry
 from inloco._operators.indexing import range_along
 from inloco._operators.joining import concatenate
 from inloco._operators.library.stacking import with_rank
 from inloco._operators.numpy_function import numpy_function
 from inloco._operators.validation import require
-from inloco._operators.views import broadcast_to, moveaxis, ravel
-from inloco._tracing.number import Number, as_size, size_number
-from inloco._tracing.operands import Operand, as_sequence, as_tensor, one_axis
+from inloco._operators.views import axis_or_flat, broadcast_to, moveaxis
+from inloco._tracing.number import as_size, example_of, size_number
+from inloco._tracing.operands import as_assigned, as_sequence, as_tensor
 from inloco._tracing.tensor import Tensor
-
-
-def _along(x: Tensor, axis: Any) -> tuple[Tensor, int]:
-    return (ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
 
 
 def _place(index: Any, size: Integer, last: Integer) -> Integer:
     """From the start. A negative index counts back from `size`."""
-    example = index.example if isinstance(index, Number) else index
+    example = example_of(index)
     is_single = type(example) is int or (
         getattr(example, "ndim", 1) == 0 and dtypes.is_integer(example.dtype)
     )
@@ -43,20 +39,20 @@ def _range(x: Tensor, axis: int, start: Integer, stop: Integer) -> Tensor:
 
 @numpy_function(order="unknown")
 def delete(arr: Tensor, obj: Any, axis: Any = None) -> Any:
-    arr, axis = _along(arr, axis)
+    arr, axis = axis_or_flat(arr, axis)
     size = arr.sizes[axis]
     place = _place(obj, size, size - 1)
     return concatenate([_range(arr, axis, 0, place), _range(arr, axis, place + 1, size)], axis)
 
 
 @numpy_function(order="unknown")
-def insert(arr: Tensor, obj: Any, values: Operand, axis: Any = None) -> Any:
-    arr, axis = _along(arr, axis)
+def insert(arr: Tensor, obj: Any, values: Any, axis: Any = None) -> Any:
+    arr, axis = axis_or_flat(arr, axis)
     size = arr.sizes[axis]
     place = _place(obj, size, size)
     # The first axis of the values counts what is inserted.
-    new = moveaxis(with_rank(as_tensor(values, arr.dtype), arr.ndim), 0, axis)
-    shape = [*arr.sizes[:axis], new.sizes[axis], *arr.sizes[axis + 1 :]]
+    new = moveaxis(with_rank(as_assigned(values, arr.dtype), arr.ndim), 0, axis)
+    shape = with_entry(arr.sizes, axis, new.sizes[axis])
     new = broadcast_to(new, tuple(map(size_number, shape)))
     return concatenate([_range(arr, axis, 0, place), new, _range(arr, axis, place, size)], axis)
 

@@ -68,6 +68,8 @@ class External:
             return as_length(values[0].shape[0])
         if len(values) == 1 and isinstance(values[0], Number) and values[0].linear and function in ROUNDINGS:
             return as_length(lift(function, *values))
+        if function is pow and len(values) == 3 and keywords.keys() <= {"mod"} and _are_numbers(values):
+            return lift(pow, *values)
         if (function is min or function is max) and count and not keywords:
             if kinds.is_iterator(values[0]):
                 values[0] = list(values[0])
@@ -218,8 +220,12 @@ def _without_lengths(value: Any) -> Any:
     return value.fixed("a plain number") if isinstance(value, Number) and value.is_length else value
 
 
+def _are_numbers(values: Sequence[Any]) -> bool:
+    return all(isinstance(each, Number | int | float | complex | np.number) for each in values)
+
+
 def _gives_number(function: Callable[..., Any], values: Sequence[Any]) -> bool:
-    if not all(isinstance(each, Number | int | float | complex | np.number) for each in values):
+    if not _are_numbers(values):
         return False
     package = kinds.package_of(function)
     is_math = package in ("math", "cmath") and function.__name__ not in ("frexp", "modf", "polar")
