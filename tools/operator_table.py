@@ -189,7 +189,7 @@ def numpy_section() -> str:
         found = reduce(lambda owner, each: getattr(owner, each, None), [*owners, name], np)
         if isinstance(getattr(found, "__self__", None), np.ufunc):
             groups[f"The ufuncs' method `{name}`"].append(owners[0])
-        elif callable(found):
+        elif callable(found) and (path != name or numpy_name(found) in OPERATORS):
             groups[f"`{'.'.join(['np', *owners])}`"].append(name)
     groups["The ufuncs' method `outer`"] = ["all that take two operands"]
     text = (

@@ -117,6 +117,11 @@ def test_the_numbers_of_an_assigned_list_must_fit(misfit):
             il.jit(function)(np.ones(2, np.uint8))
 
 
+def test_numpys_resize_is_not_taken_for_ours():
+    with pytest.raises(il.UnsupportedError, match=r"^np.resize at .* no such operator"):
+        il.jit(lambda x: np.resize(x, (2, 2)))(np.ones((2, 3)))
+
+
 def test_a_trace_for_ever_new_numbers_is_warned_of():
     rates = [2.0] * 20
     scale, x = il.jit(lambda x, step: x * tuple(rates)[step]), np.ones(2)

@@ -22,6 +22,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {}
 ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
 ARITHMETIC |= {"@": "matmul", "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"}
 _NUMPY_NAMES = {"amax": "max", "amin": "min", "around": "round", "astype": "cast", "asanyarray": "asarray"}
+# Ours scales images, which NumPy's does not.
+_NUMPY_NAMES["resize"] = "np.resize"
 
 
 def register_operators() -> None:
