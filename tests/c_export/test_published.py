@@ -1,22 +1,14 @@
 """Published models from the sample program: the bits of Python, and no fault under Valgrind."""
 
-import os
-
 import numpy as np
 import pytest
 
 import inloco as il
 from benchmarks.published.catalogue import BLAZEFACE, DETECTOR, MINILM, SILERO
+from tests.helpers.environment import needs_models
 from tests.helpers.exported import build_sample, needs, needs_cc, run_sample
 
-pytestmark = [
-    needs_cc,
-    pytest.mark.cpu_only,
-    pytest.mark.skipif(
-        os.environ.get("INLOCO_TEST_MODELS") != "1",
-        reason="set INLOCO_TEST_MODELS=1 to download and run models",
-    ),
-]
+pytestmark = [needs_cc, needs_models, pytest.mark.cpu_only]
 SIDES = range(32, 961, 32)
 CASES = [
     pytest.param(BLAZEFACE, None, [(1, 128, 128, 3)], id="blazeface"),

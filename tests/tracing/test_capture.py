@@ -977,6 +977,20 @@ def test_a_program_sees_its_own_writes_and_leaves_none():
     assert (state.table is table, state.count, len(state.memo), len(state.terms)) == (True, 0, 1, 1)
 
 
+def test_a_program_that_reads_its_own_log_sees_it_as_it_was():
+    log = [1.0]
+
+    def scaled(x):
+        log.append(3.0)
+        return x * sum(log) if len(x) > 2 else sum(log) * x if len(x) > 1 else x * sum(log) + 0
+
+    program = il.jit(scaled).compile(il.TensorDesc(("n",), "float32"))
+    assert [program(np.ones(count, np.float32))[0] for count in (3, 2)] == [4, 4]
+    log[0] = 7.0
+    with pytest.raises(il.ArgumentError, match="log has changed since the program was compiled"):
+        program(np.ones(1, np.float32))
+
+
 def test_a_programs_pickle_has_its_weights_once_and_a_buffers_old_values():
     weights, buffer = np.ones(1 << 16, np.float32), il.TensorBuffer.create_fixed_size((1,), "float32")
     data = cloudpickle.dumps(program := il.jit(lambda x: x * weights + buffer).compile(weights))

@@ -17,6 +17,7 @@ from inloco._tracing.capture.outside import Outside
 from inloco._tracing.capture.reads import FUNCTION, argument, lacks
 from inloco._tracing.capture.records import Snapshot
 from inloco._tracing.capture.watch import Watch
+from inloco._tracing.capture.writes import ABSENT
 
 _WRAPPERS = {
     MethodType: ("__func__", "__self__"),
@@ -39,7 +40,7 @@ class Frozen:
 
     def __call__(self, *stand_ins: Any) -> Any:
         watch, given = Watch(self.snapshot), iter(stand_ins)
-        values, writes = self._fixed(watch.outside), watch.outside.writes
+        values = self._fixed(outside := watch.outside)
         for name in self.form.names:
             if name not in values:
                 values[name] = next(given)
@@ -48,8 +49,8 @@ class Frozen:
         try:
             return self.form.run(watch, self.function, [values[name] for name in self.form.names])
         finally:
-            # They were made from old values.
-            writes.undo(keeps_logs=True)
+            # They were made from old values. A log stays, unless the next trace would read it.
+            outside.writes.undo(lambda log: not outside.was_read(log, ABSENT))
             self.snapshot.end_trace()
 
     def _fixed(self, outside: Outside) -> dict[str, Any]:

@@ -194,6 +194,10 @@ class Outside:
                 found = [self._opened_item(container, whole, items, keys, number) for number in range(count)]
             if key not in before:
                 self._opened[key] = kinds.with_contents(container, found)
+            elif self.record.is_snapshot:
+                # The function has written to the container itself, so no older copy can take its place.
+                outline = repr([each if is_atom(each) else None for each in items])
+                self.record.pin(whole.through("repr({})"), outline)
         return self._opened[key]
 
     def _opened_item(

@@ -69,10 +69,11 @@ class Writes:
         self._shown: set[int] = set()
         self._appends: set[Callable[[], object]] = set()
 
-    def undo(self, keeps_logs: bool = False) -> None:
+    def undo(self, is_kept: Callable[[Any], bool] = lambda _: False) -> None:
+        """`is_kept` says whether a list keeps what was appended to it."""
         while self._undo:
             step = self._undo.pop()
-            if not (keeps_logs and step in self._appends):
+            if not (step in self._appends and is_kept(step.args[0])):
                 step()
 
     def take_back(self, owner: Any) -> None:
