@@ -107,6 +107,29 @@ def test_passed_numbers_may_be_digits_and_a_modulus():
         il.jit(lambda x: round(float(x[0, 0]), 2))(x)
 
 
+def test_passed_numbers_have_their_methods():
+    def function(x, a, n):
+        return x * [n.bit_length(), len(x).bit_length(), a.is_integer()]
+
+    jitted, x = il.jit(function), np.ones((5, 1))
+    for numbers in ((1.5, 300), (-2.0, -4), (math.inf, 0)):
+        assert_array_equal(jitted(x, *numbers), function(x, *numbers), strict=True)
+
+
+@pytest.mark.parametrize(
+    "item", [lambda x, n: n, lambda x, n: x.sum().item() + n], ids=["passed", "from data"]
+)
+def test_the_run_time_numbers_of_an_assigned_list_must_fit(item):
+    @il.jit
+    def assign(x, n):
+        x[:] = [[item(x, n), x[0, 0]], [1.9, 2]]
+
+    assign(x := np.zeros((2, 2), np.uint8), 255)
+    assert x.tolist() == [[255, 0], [1, 2]]
+    with pytest.raises(il.ArgumentError, match="does not fit uint8"):
+        assign(x * 0, 300)
+
+
 @pytest.mark.parametrize("misfit", [300, -1, math.nan])
 def test_the_numbers_of_an_assigned_list_must_fit(misfit):
     def assign(x):

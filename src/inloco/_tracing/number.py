@@ -137,6 +137,12 @@ class Number:
             return complex_number(self.real, -self.imag) if self.parts else self
         return lift(lambda value: value.conjugate(), self)
 
+    def bit_length(self) -> Any:
+        return lift(int.bit_length, self)
+
+    def is_integer(self) -> Any:
+        return self % 1 == 0
+
     def __complex__(self) -> complex:
         return complex(self.fixed("a plain complex number"))
 

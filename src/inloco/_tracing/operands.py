@@ -149,7 +149,9 @@ def as_tensor(operand: Any, dtype: DType | None = None) -> Tensor:
 
 def as_assigned(value: Any, dtype: DType) -> Tensor:
     """`as_tensor`, but as in NumPy's assignments the Python numbers in a list must fit."""
-    if isinstance(value, list | tuple) and dtypes.is_integer(dtype) and not is_traced(value):
+    if isinstance(value, list | tuple) and dtypes.is_integer(dtype):
+        if is_traced(value):
+            return as_tensor([as_assigned(each, dtype) for each in value], dtype)
         try:
             value = np.array(value, dtype)
         except (OverflowError, TypeError, ValueError) as error:
