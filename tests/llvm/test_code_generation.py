@@ -133,6 +133,14 @@ def test_the_schedules_of_other_machines_are_right(monkeypatch, other):
         assert_allclose(one, wanted, atol=1e-5)
 
 
+def test_bytes_are_shuffled_without_sse4a(monkeypatch):
+    target, pixels = current_target(), il.TensorDesc(("n", 3), "uint8")
+    texts = kernel_texts(monkeypatch, target, lambda x: x.sum(1), pixels)
+    assert texts and not any(
+        re.search(r"\b(insertq|extrq)", codegen.assembly(each, target)) for each in texts
+    )
+
+
 def test_every_element_wise_operation_has_a_lowering():
     lowered = {
         *FUNCTIONS,

@@ -24,12 +24,17 @@ class _Machine:
         _initialise(target.triple)
         self.llvm = llvm.Target.from_triple(target.triple).create_target_machine(
             cpu=llvm.get_host_cpu_name() if target.host else target.processor,
-            features=llvm.get_host_cpu_features().flatten() if target.host else target.features,
+            features=_host_features() if target.host else target.features,
             opt=2 * optimises,
             reloc="pic",
             codemodel="small",
         )
         self.heading = f'target datalayout = "{self.llvm.target_data}"\ntarget triple = "{target.triple}"\n'
+
+
+def _host_features() -> str:
+    # LLVM shuffles bytes by SSE4a's `insertq`, which has no AVX form, and takes 100 ns among AVX code.
+    return f"{llvm.get_host_cpu_features().flatten()},-sse4a"
 
 
 _idle: defaultdict[tuple[Target, bool], list[_Machine]] = defaultdict(list)
