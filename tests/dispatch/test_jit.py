@@ -111,7 +111,7 @@ def test_passed_numbers_have_their_methods():
     def function(x, a, n):
         return x * [n.bit_length(), len(x).bit_length(), a.is_integer()]
 
-    jitted, x = il.jit(function), np.ones((5, 1))
+    jitted, x = il.jit(function, check_numerics=True), np.ones((5, 1))
     for numbers in ((1.5, 300), (-2.0, -4), (math.inf, 0)):
         assert_array_equal(jitted(x, *numbers), function(x, *numbers), strict=True)
 

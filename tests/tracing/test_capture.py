@@ -977,16 +977,18 @@ def test_a_program_sees_its_own_writes_and_leaves_none():
     assert (state.table is table, state.count, len(state.memo), len(state.terms)) == (True, 0, 1, 1)
 
 
-def test_a_program_that_reads_its_own_log_sees_it_as_it_was():
-    log = [1.0]
+@pytest.mark.parametrize("kind", [float, np.array, lambda value: [value]], ids=["number", "array", "list"])
+def test_a_program_that_reads_its_own_log_sees_it_as_it_was(kind):
+    log = [kind(1.0)]
 
     def scaled(x):
         log.append(3.0)
-        return x * sum(log) if len(x) > 2 else sum(log) * x if len(x) > 1 else x * sum(log) + 0
+        total = sum(np.sum(each) for each in log)
+        return x * total if len(x) > 2 else total * x if len(x) > 1 else x * total + 0
 
     program = il.jit(scaled).compile(il.TensorDesc(("n",), "float32"))
     assert [program(np.ones(count, np.float32))[0] for count in (3, 2)] == [4, 4]
-    log[0] = 7.0
+    log[0] = kind(7.0)
     with pytest.raises(il.ArgumentError, match="log has changed since the program was compiled"):
         program(np.ones(1, np.float32))
 

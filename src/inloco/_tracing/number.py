@@ -141,7 +141,7 @@ class Number:
         return lift(int.bit_length, self)
 
     def is_integer(self) -> Any:
-        return self % 1 == 0
+        return self % 1 == 0 if self.varies else lift(lambda value: value.is_integer(), self)
 
     def __complex__(self) -> complex:
         return complex(self.fixed("a plain complex number"))

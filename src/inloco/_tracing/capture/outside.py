@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import zip_longest
 from types import BuiltinMethodType, CodeType, MethodType
 from typing import Any
 
@@ -196,8 +197,11 @@ class Outside:
                 self._opened[key] = kinds.with_contents(container, found)
             elif self.record.is_snapshot:
                 # The function has written to the container itself, so no older copy can take its place.
-                outline = repr([each if is_atom(each) else None for each in items])
-                self.record.pin(whole.through("repr({})"), outline)
+                outline = [
+                    each if is_atom(each) or isinstance(each, np.ndarray) else each is old
+                    for each, old in zip_longest(items, found)
+                ]
+                self.record.pin(whole.through("digest({})"), digest(outline))
         return self._opened[key]
 
     def _opened_item(
