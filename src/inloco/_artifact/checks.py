@@ -18,10 +18,11 @@ SAW_NAN, SAW_PLUS_INF, SAW_MINUS_INF = 1, 2, 4
 NO_WRAP = -(1 << 61)
 EMPTY_AXIS = "no index is in range for an axis of size 0"
 UNKNOWN_LINE = "an unknown line"
+TOO_LONG = "its result is longer than the memory laid out for it"
 # The refusal of a look-up whose index is the spare room that a size from data would have needed.
 NO_ROOM = (
-    "its result is longer than the memory laid out for it, and the call cannot be run again with more: it "
-    "writes to its arguments or to Python's state, or is bound to its buffers"
+    f"{TOO_LONG}, and the call cannot be run again with more: it writes to its arguments or to Python's "
+    "state, or is bound to its buffers"
 )
 
 

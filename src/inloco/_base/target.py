@@ -102,12 +102,16 @@ def portable_host_target() -> Target:
     """The current target, not tuned for this processor, but with its instruction for bytes."""
     current = current_target()
     target = TARGETS[current.name]
-    return target if current.features == target.features else with_int8_matmul(target)
+    return with_int8_matmul(target) if optional_features(current) else target
+
+
+def optional_features(target: Target) -> list[str]:
+    """Those that it uses beyond what its name requires."""
+    return [feature for feature, _ in _INT8_MATMUL.values() if f"+{feature}" in target.features.split(",")]
 
 
 def needed_features(target: Target) -> list[str]:
-    extra, _ = _INT8_MATMUL.get(target.name, ("", None))
-    return sorted(_NEEDED_FEATURES[target.name] | ({extra} if extra and extra in target.features else set()))
+    return sorted([*_NEEDED_FEATURES[target.name], *optional_features(target)])
 
 
 def current_target() -> Target:

@@ -9,7 +9,7 @@ from typing import Any
 
 from inloco._base.destinations import check_destination, replacing
 from inloco._base.errors import ArgumentError
-from inloco._base.target import Target, needed_features
+from inloco._base.target import Target, optional_features
 from inloco._c_export.building import Built, Declared
 from inloco._c_export.layout import MESSAGE_BYTES, OBJECT_MARK
 from inloco._c_export.messages import spell_ranges
@@ -51,14 +51,12 @@ def _filled(file: str, name: str, **fields: object) -> str:
 
 def header(built: Built, name: str, target: Target) -> str:
     is_arm = target.name == "neon"
-    extras = (
-        each for each in needed_features(target) if f"+{each}" in target.features and each != target.name
-    )
+    features = ", ".join([target.name, *optional_features(target)])
     lines = [_line(*each) for tensors in (built.inputs, built.outputs) for each in enumerate(tensors)]
     return _filled(
         "model.h",
         name,
-        target=f"{'AArch64' if is_arm else 'x86-64'} Linux ({', '.join([target.name, *extras])})",
+        target=f"{'AArch64' if is_arm else 'x86-64'} Linux ({features})",
         tensors="\n".join(lines),
         inputs=len(built.inputs),
         outputs=len(built.outputs),

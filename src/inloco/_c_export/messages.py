@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from inloco._artifact.checks import NO_ROOM, Check, IndexCheck, NumericsCheck
+from inloco._artifact.checks import NO_ROOM, TOO_LONG, Check, IndexCheck, NumericsCheck
 from inloco._base.log import printable
 from inloco._base.threads import THREAD_LIMIT
 from inloco._c_export.building import ANY_SIZE, Declared
@@ -38,8 +38,10 @@ def spell_ranges(ranges: Sequence[range]) -> str:
     """As `--shape` takes them, with "?" for any size."""
 
     def spell(values: range) -> str:
-        if values is ANY_SIZE or len(values) == 1:
-            return "?" if values is ANY_SIZE else str(values[0])
+        if values is ANY_SIZE:
+            return "?"
+        if len(values) == 1:
+            return str(values[0])
         return f"{values[0]}:{values[-1]}" + f":{values.step}" * (values.step > 1)
 
     return f"({', '.join(map(spell, ranges))})"
@@ -58,7 +60,7 @@ def check_format(check: Check) -> tuple[int, str]:
         return Status.NOT_FINITE, f"{_literal(subject)} %s at element %lld"
     assert isinstance(check, IndexCheck)
     if origin.refusal:
-        refusal = origin.refusal.partition(", and")[0] if origin.refusal == NO_ROOM else origin.refusal
+        refusal = TOO_LONG if origin.refusal == NO_ROOM else origin.refusal
         return Status.BAD_DATA, _literal(f"{origin}: {refusal}")
     axis = f"an axis of size {check.size}" if isinstance(check.size, int) else "its axis"
     return Status.BAD_DATA, f"{_literal(str(origin))}: %.0sindex %lld is out of range for {axis}"

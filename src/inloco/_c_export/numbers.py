@@ -41,13 +41,14 @@ def tabulated(traced: Traced, ranges: Mapping[Symbol, range]) -> Numbers:
     sizes = _Watched(traced.guards.examples)
     traced.scalar_arrays(arguments, sizes)
     used = {each: values for each, values in ranges.items() if each in sizes.asked or traced.reshapes}
-    if math.prod(map(len, used.values())) > _ROW_LIMIT or not sizes.asked <= ranges.keys():
+    count = math.prod(map(len, used.values()))
+    if count > _ROW_LIMIT or not sizes.asked <= ranges.keys():
         cause = "it writes through a reshape" if traced.reshapes else "Python computes a number from sizes"
         raise UnsupportedError(
             f"{cause}, which is done ahead for each combination of {', '.join(sorted(map(str, used)))}; "
             f"give shapes with at most {_ROW_LIMIT:,} of them"
         )
-    rows = np.zeros((math.prod(map(len, used.values())), 1 + len(traced.scalars)), UINT64)
+    rows = np.zeros((count, 1 + len(traced.scalars)), UINT64)
     for row, point in zip(rows, product(*used.values()), strict=True):
         sizes.update(zip(used, point, strict=True))
         if traced.reshapes and traced.guards.hold_for(sizes) and not traced.reshapes_alike(arguments, sizes):

@@ -1,10 +1,10 @@
 """The weights file: a line that says what it is, then arrays. Only the object knows where each lies."""
 
-import hashlib
 from collections.abc import Iterator
 
 import numpy as np
 
+from inloco._artifact.digests import sha256
 from inloco._base.dtypes import UINT8, UINT64, Array
 from inloco._base.memory import LINE_BYTES
 
@@ -31,7 +31,7 @@ class Weights:
 
     def offset_of(self, array: Array) -> int:
         data = padded(array)
-        digest = hashlib.sha256(data.data).digest()
+        digest = sha256(data.data)
         if digest not in self._offsets:
             self._offsets[digest] = self.size
             self._arrays.append(array)

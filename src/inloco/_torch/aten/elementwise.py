@@ -11,7 +11,7 @@ from inloco._base.dtypes import DType
 from inloco._base.errors import ArgumentError, UnsupportedError
 from inloco._operators import arithmetic, functions, logic, types, ufuncs
 from inloco._operators.logic import where
-from inloco._torch.aten.promotion import binary, computed, converted, fitting, unary
+from inloco._torch.aten.promotion import binary, computed, converted, fitting, is_constant, unary
 from inloco._torch.nodes import example
 from inloco._torch.tensors import element_type
 from inloco._tracing.counts import fail_if
@@ -20,7 +20,7 @@ from inloco._tracing.tensor import Tensor
 
 
 def _scaled(y: Operand, alpha: Operand, dtype: DType) -> Tensor:
-    is_one = isinstance(alpha, int | float) and alpha == 1
+    is_one = is_constant(alpha, 1)
     return computed(y, dtype) if is_one else computed(y, dtype) * widened(fitting(alpha, dtype))
 
 

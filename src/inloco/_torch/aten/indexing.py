@@ -15,7 +15,7 @@ from inloco._operators.scattering import OPERATIONS, Places, scatter
 from inloco._operators.types import full_like, ones_like
 from inloco._operators.validation import check_rank, check_shape
 from inloco._operators.views import moveaxis, ravel
-from inloco._torch.aten.promotion import converted, fitting, with_axis
+from inloco._torch.aten.promotion import converted, fitting, is_constant, with_axis
 from inloco._tracing.operands import Operand, as_tensor, one_axis, stretch_assigned, stretched, widened
 from inloco._tracing.tensor import Tensor
 
@@ -131,7 +131,7 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Operand) -> Any:
 
 
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Any:
-    is_one = isinstance(alpha, int | float) and alpha == 1
+    is_one = is_constant(alpha, 1)
     return scatter_slices(
         x, dim, from_start(index), source if is_one else source * fitting(alpha, x.dtype), "sum"
     )

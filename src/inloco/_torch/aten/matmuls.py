@@ -10,27 +10,24 @@ from inloco._operators.activations import gelu, relu
 from inloco._operators.logic import where
 from inloco._operators.matmuls import matmul
 from inloco._operators.views import swapaxes
+from inloco._torch.aten.promotion import is_constant
 from inloco._tracing.operands import Operand, as_tensor, widened
 from inloco._tracing.tensor import Tensor
 
 
-def _is(factor: Operand, value: int) -> bool:
-    return isinstance(factor, int | float) and factor == value
-
-
 def _times(x: Tensor, factor: Operand) -> Tensor:
-    return x if _is(factor, 1) else x * as_tensor(factor, x.dtype)
+    return x if is_constant(factor, 1) else x * as_tensor(factor, x.dtype)
 
 
 def add_product(addend: Tensor, a: Tensor, b: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """With a `beta` of 0, not even a NaN in the addend counts."""
-    if _is(alpha, 0):
+    if is_constant(alpha, 0):
         raise UnsupportedError("with an alpha of 0, its kernels differ on whether a NaN counts")
     product = _times(matmul(widened(a), b), alpha)
     if not isinstance(alpha, int | float) and not dtypes.is_half(a.dtype):
         # BLAS then reads neither matrix.
         product = where(as_tensor(alpha) == 0, 0, product)
-    if _is(beta, 0):
+    if is_constant(beta, 0):
         return product
     addend = as_tensor(addend, product.dtype)
     if not isinstance(beta, int | float):

@@ -21,6 +21,11 @@ def _fits(number: Any, dtype: DType) -> bool:
     return dtype == BOOL or not math.isfinite(number) or math.isfinite(scalar_array(number, dtype))
 
 
+def is_constant(operand: Operand, value: int) -> bool:
+    """False for a number that only the run knows."""
+    return isinstance(operand, int | float) and operand == value
+
+
 def converted(operand: Operand, dtype: DType) -> Tensor:
     """As C++ casts: integers wrap, also from a float, and 16-bit floats are reached through float32."""
     if not isinstance(operand, Tensor):
